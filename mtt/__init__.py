@@ -1,0 +1,2 @@
+from mtt import kernels
+from mtt.kernels import attend

@@ -1,0 +1,104 @@
+"""Checks of users' input. Shapes are always checked, and values wherever they are concrete."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array
+
+AnyArray = Array | np.ndarray
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any leaf is a tracer, whose value is not known yet."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def describe(value: Any) -> str:
+    """What arrived, in a few words for an error message."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"an array of shape {tuple(value.shape)}"
+    text = repr(value)
+    return text if len(text) <= 60 else f"a {type(value).__name__}"
+
+
+def real_array(value: Any, name: str) -> AnyArray:
+    """An array of real numbers. Input from the host stays there, at its own precision."""
+    try:
+        if isinstance(value, jax.Array):
+            array = value
+        else:
+            array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise ValueError(
+            f"{name} must be a rectangular array of numbers, got {describe(value)}: {error}"
+        ) from None
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
+        raise ValueError(f"{name} must be real numbers, got {describe(value)} ({array.dtype}).")
+    return array
+
+
+def float_array(value: Any, name: str) -> Array:
+    """A JAX array of floats."""
+    array = real_array(value, name)
+    with np.errstate(over="ignore"):
+        return jnp.asarray(array, None if jnp.issubdtype(array.dtype, jnp.floating) else float)
+
+
+def time_array(value: Any, name: str) -> Array:
+    """A JAX array of times. Integers stay integers, and rounding may not change their order."""
+    array = real_array(value, name)
+    if not isinstance(array, np.ndarray):
+        return array
+    distinct = np.unique(array)
+    with np.errstate(over="ignore"):
+        rounded = distinct.astype(jax.dtypes.canonicalize_dtype(array.dtype))
+    wrapped = array.dtype.kind in "iu" and (rounded != distinct).any()
+    if wrapped or (rounded[1:] == rounded[:-1]).any():
+        raise ValueError(
+            f"{name} from {distinct[0]} to {distinct[-1]} cannot be told apart in {rounded.dtype}. "
+            "Subtract the earliest time, or enable jax_enable_x64."
+        )
+    return jnp.asarray(array)
+
+
+def first(bad: np.ndarray) -> tuple[int, ...]:
+    """The index of the first true entry."""
+    return tuple(int(i) for i in np.argwhere(bad)[0])
+
+
+def check_weights(weights: AnyArray, name: str = "weights") -> None:
+    """Refuse negative and non-finite weights."""
+    if is_traced(weights):
+        return
+    values = np.asarray(weights, np.float64)
+    bad = ~np.isfinite(values) | (values < 0)
+    if bad.any():
+        index = first(bad)
+        raise ValueError(
+            f"{name} must be finite and non-negative, but {name}{list(index)} is "
+            f"{values[index]:g}. To leave an atom out, give it weight 0."
+        )
+
+
+def check_counts(least: int = 1, **values: Any) -> None:
+    """Refuse a size that is not a whole number of at least `least`."""
+    for name, value in values.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+            raise ValueError(
+                f"{name} must be a whole number of at least {least}, got {describe(value)}."
+            )
+
+
+def check_positive(**values: Any) -> None:
+    """Refuse a setting that is not a positive, finite number."""
+    for name, value in values.items():
+        if is_traced(value):
+            continue
+        array = real_array(value, name)
+        if array.ndim or not 0 < float(array) < math.inf:
+            raise ValueError(f"{name} must be a positive number, got {describe(value)}.")

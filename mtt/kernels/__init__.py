@@ -1,0 +1,13 @@
+"""Weighted attention on bare arrays.
+
+A kernel is a frozen, hashable value. All kernels compute the same function: pass one to
+`mtt.attend` or to a layer as `kernel=`, or leave the choice to mtt.
+"""
+
+from mtt.kernels._attend import attend
+from mtt.kernels._dense import Dense
+from mtt.kernels._fused import Fused
+from mtt.kernels._kernel import Kernel
+from mtt.kernels._tiled import Tiled
+
+__all__ = ["Dense", "Fused", "Kernel", "Tiled", "attend"]

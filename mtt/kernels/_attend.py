@@ -1,0 +1,141 @@
+"""`attend`: checks the arrays, and chooses a kernel."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike
+
+from mtt._checks import check_weights, float_array, time_array
+from mtt._dead import finite_gradient
+from mtt.kernels._dense import Dense
+from mtt.kernels._fused import Fused
+from mtt.kernels._kernel import (
+    Averages,
+    Kernel,
+    Keys,
+    Queries,
+    Times,
+    Values,
+    Weights,
+    check_kernel,
+)
+from mtt.kernels._library import library
+from mtt.kernels._tiled import Tiled
+
+
+def attend(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    weights: ArrayLike,
+    query_times: ArrayLike | None = None,
+    key_times: ArrayLike | None = None,
+    kernel: Kernel | None = None,
+) -> Averages:
+    """Weighted attention: Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k) vⱼ / Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k), for each head.
+
+    A key of weight zero affects no value, whatever it holds. A query that sees no mass gets zero.
+    Batch axes broadcast, and half precision is computed in float32.
+
+    Args:
+        q: Queries, (*batch, m, H, k).
+        k: Keys, (*batch, n, H, k).
+        v: Values, (*batch, n, H, d_head).
+        weights: The keys' weights, (*batch, n). They need not sum to 1.
+        query_times: (*batch, m). A query sees the keys whose time is at most its own.
+        key_times: (*batch, n). Give both kinds of time, or neither.
+        kernel: One of `mtt.kernels`. The default is the fused kernel wherever it can run.
+
+    Returns:
+        The averages, (*batch, m, H, d_head).
+
+    >>> zeros, values = jnp.zeros((2, 1, 1)), jnp.array([[[0.0]], [[4.0]]])
+    >>> mtt.attend(zeros, zeros, values, [1, 3]).round(3).ravel().tolist()
+    [3.0, 3.0]
+    """
+    check_kernel(kernel)
+    q, k, v = float_array(q, "q"), float_array(k, "k"), float_array(v, "v")
+    weights = float_array(weights, "weights")
+    if query_times is None and key_times is None:
+        times = None
+    elif query_times is None or key_times is None:
+        given = "key_times" if query_times is None else "query_times"
+        raise ValueError(f"Got {given} alone. Pass both query_times and key_times, or neither.")
+    else:
+        times = time_array(query_times, "query_times"), time_array(key_times, "key_times")
+    batch = _batch_shape(q, k, v, weights, times)
+    check_weights(weights)
+    return _attend(q, k, v, weights, times, batch, kernel)
+
+
+def _batch_shape(q: Array, k: Array, v: Array, w: Array, times: Times) -> tuple[int, ...]:
+    """Check that the shapes agree, and return the batch shape that they broadcast to."""
+    arrays = {"q": (q, "m H k"), "k": (k, "n H k"), "v": (v, "n H d_head"), "weights": (w, "n")}
+    if times is not None:
+        arrays |= {"query_times": (times[0], "m"), "key_times": (times[1], "n")}
+
+    def mismatch(cause: str) -> ValueError:
+        lines = [
+            f"  {name}: got {array.shape}, needs (*batch, {', '.join(axes.split())})"
+            for name, (array, axes) in arrays.items()
+        ]
+        return ValueError("\n".join([f"The shapes do not fit: {cause}.", *lines]))
+
+    sizes: dict[str, int] = {}
+    batches = []
+    for name, (array, axes) in arrays.items():
+        rank = len(axes.split())
+        if array.ndim < rank:
+            raise mismatch(f"{name} has too few axes")
+        batches.append(array.shape[:-rank])
+        for axis, size in zip(axes.split(), array.shape[-rank:], strict=True):
+            if sizes.setdefault(axis, size) != size:
+                raise mismatch(f"{axis} is {sizes[axis]}, but {size} in {name}")
+    if sizes["n"] == 0 or sizes["k"] == 0:
+        raise mismatch("there are no atoms" if sizes["n"] == 0 else "the keys have size 0")
+    try:
+        return jnp.broadcast_shapes(*batches)
+    except ValueError:
+        raise mismatch("the batch axes do not broadcast") from None
+
+
+@functools.partial(jax.jit, static_argnames=("batch", "kernel"))
+def _attend(
+    q: Queries,
+    k: Keys,
+    v: Values,
+    w: Weights,
+    times: Times,
+    batch: tuple[int, ...],
+    kernel: Kernel | None,
+) -> Averages:
+    dtype = jnp.result_type(q, k, v)
+    shape = (*batch, *q.shape[-3:-1], v.shape[-1])
+    if math.prod(shape) == 0:
+        return jnp.zeros(shape, dtype)
+
+    def spread(array: Array, rank: int, dtype: jnp.dtype) -> Array:
+        return jnp.broadcast_to(array.astype(dtype), batch + array.shape[-rank:])
+
+    precise = jnp.promote_types(dtype, jnp.float32)
+    q, k, v = (spread(array, 3, precise) for array in (q, k, v))
+    w = spread(finite_gradient(w, w == 0), 1, precise)
+    if times is not None:
+        whole = all(jnp.issubdtype(array.dtype, jnp.integer) for array in times)
+        common = jnp.result_type(*times, jnp.int32 if whole else jnp.float32)
+        times = jax.lax.stop_gradient((spread(times[0], 1, common), spread(times[1], 1, common)))
+    average = _choose if kernel is None else kernel._average
+    return average(q, k, v, w, times).astype(dtype)
+
+
+def _choose(q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+    tiled = Tiled()
+    portable = Dense() if q.shape[-3] * k.shape[-3] <= tiled.queries * tiled.keys else tiled
+    if q.dtype != jnp.float32 or library().problem:
+        return portable._average(q, k, v, w, times)
+    # The platform is known only when the program is lowered, which may be for export.
+    return jax.lax.platform_dependent(
+        q, k, v, w, times, cpu=Fused()._average, default=portable._average
+    )

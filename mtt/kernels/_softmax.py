@@ -1,0 +1,60 @@
+"""The steps of a weighted softmax, shared by the kernels that are written in JAX."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mtt._dead import saturation
+from mtt.kernels._kernel import Averages, Keys, Queries, Times, Values, Weights
+
+Logits = Float[Array, "*batch H m n"]
+PerQuery = Float[Array, "*batch H m 1"]
+
+_WILD = 1e15  # the product of two such numbers is still a float32
+_SMALL = 2.0**-60  # below this, a weight's derivative would underflow along with its attention
+
+
+def clean(k: Keys, v: Values, w: Weights, times: Times) -> tuple[Keys, Values]:
+    """Remove what a zero weight or a mask could not hide, because 0 × NaN is NaN."""
+    ordinary = (jnp.abs(k) <= _WILD).all(-1) & (jnp.abs(v) <= _WILD).all(-1)
+    keep = (ordinary | (w != 0)[..., None])[..., None]
+    k, v = jnp.where(keep, k, 0), jnp.where(keep, v, 0)
+    if times is None:
+        return k, v
+    # A bad value moves into its key, so that it spoils just the queries that see it.
+    finite = jnp.isfinite(v).all(-1, keepdims=True)
+    return jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
+
+
+def logits(q: Queries, k: Keys, times: Times) -> Logits:
+    """⟨q, k⟩/√k, and −∞ where the key is later than the query."""
+    s = jnp.einsum("...mhk,...nhk->...hmn", q / math.sqrt(q.shape[-1]), k)
+    if times is None:
+        return s
+    query_times, key_times = times
+    return jnp.where(key_times[..., None, None, :] <= query_times[..., None, :, None], s, -jnp.inf)
+
+
+def peak(s: Logits, w: Weights) -> PerQuery:
+    """The largest of s + log w. It cancels in the softmax, so it has no gradient."""
+    s, w = jax.lax.stop_gradient((s, w))
+    return (s + jnp.log(w)[..., None, None, :]).max(-1, keepdims=True)
+
+
+def integrals(s: Logits, v: Values, w: Weights, shift: PerQuery) -> tuple[Array, PerQuery]:
+    """The numerator Σ w exp(s) v and the denominator Σ w exp(s), both over exp(shift)."""
+    # Through log w, the derivative at w = 0 would be NaN. So w stays a factor, and only a constant
+    # of about its size joins the exponent. With the peak as shift, just dead keys reach the cap.
+    w = w[..., None, None, :]
+    size = jax.lax.stop_gradient(jnp.where(w == 0, 1, jnp.maximum(w, _SMALL)))
+    exponent = s + jnp.log(size) - jnp.where(shift == -jnp.inf, 0, shift)
+    p = (w / size) * jnp.exp(jnp.minimum(exponent, math.log(saturation(s.dtype))))
+    return jnp.einsum("...hmn,...nhd->...hmd", p, v), p.sum(-1, keepdims=True)
+
+
+def ratio(numerator: Float[Array, "*batch H m d_head"], mass: PerQuery) -> Averages:
+    """The weighted average. A query that sees no mass gets zero."""
+    empty = mass == 0
+    return jnp.where(empty, 0, numerator / jnp.where(empty, 1, mass)).swapaxes(-3, -2)

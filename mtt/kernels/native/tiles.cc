@@ -1,0 +1,158 @@
+// The arithmetic of one head, forward and backward. No array of queries by keys is ever stored.
+//
+// Each pass puts in the vector lanes the side that it sums for: queries going forward, and keys
+// going backward. Nothing is then reduced across lanes. Both passes add up a logit in the same
+// order, so they agree to the bit however large it is.
+
+#include "simd.h"
+
+namespace mtt {
+namespace {
+
+constexpr Index kBlock = 96;  // rows of logits held at once, to stay in the first-level cache
+constexpr float kSaturation = 115.2f;  // log2 of the float32 saturation in mtt/_dead.py
+
+template <int W>
+void forward_tile(const Head& head, const Averages& result, Index first) {
+  const Index count = smaller(W * kLanes, head.queries - first);
+  const Index K = head.key_dim, D = head.value_dim;
+  Vec* q = reinterpret_cast<Vec*>(head.scratch);
+  Vec* out = q + K * W;
+  to_lanes<W>(head.q + first * K, count, K, K, 0, q);
+  for (Index i = 0; i < D * W; ++i) out[i] = Vec{};
+
+  Vec p[kBlock * W], peak[W], mass[W] = {};
+  Ints reach[W] = {};
+  for (int c = 0; c < W; ++c) peak[c] = splat(-__FLT_MAX__);
+  for (Index i = 0; i < count; ++i) reach[i / kLanes][i % kLanes] = head.reach[first + i];
+  const Index seen_by_all = head.reach[first], seen_by_any = head.reach[first + count - 1];
+
+  for (Index j0 = 0; j0 < seen_by_any; j0 += kBlock) {
+    const Index rows = smaller(kBlock, seen_by_any - j0);
+    product<W>(
+        rows, K, {head.k + j0 * head.key_stride, head.key_stride, 1}, {q, W},
+        [&](Index j, int) { return splat(head.bias[j0 + j]); },
+        [&](Index j, int c, Vec logit) { p[j * W + c] = logit; });
+    for (Index j = seen_by_all > j0 ? seen_by_all - j0 : 0; j < rows; ++j) {
+      MTT_UNROLL for (int c = 0; c < W; ++c) {
+        p[j * W + c] = reach[c] > std::int32_t(j0 + j) ? p[j * W + c] : splat(-kInfinity);
+      }
+    }
+
+    // The online softmax: what was summed under the old peak decays to the new one.
+    Vec top[W], decay[W], sum[W] = {};
+    MTT_UNROLL for (int c = 0; c < W; ++c) top[c] = peak[c];
+    for (Index j = 0; j < rows; ++j) {
+      MTT_UNROLL for (int c = 0; c < W; ++c) top[c] = at_least(p[j * W + c], top[c]);
+    }
+    for (Index j = 0; j < rows; ++j) {
+      MTT_UNROLL for (int c = 0; c < W; ++c) sum[c] += p[j * W + c] = exp2(p[j * W + c] - top[c]);
+    }
+    MTT_UNROLL for (int c = 0; c < W; ++c) {
+      decay[c] = exp2(peak[c] - top[c]);
+      mass[c] = mass[c] * decay[c] + sum[c];
+      peak[c] = top[c];
+    }
+    product<W>(
+        D, rows, {head.v + j0 * D, 1, D}, {p, W}, [](Index, int) { return Vec{}; },
+        [&](Index d, int c, Vec total) { out[d * W + c] = out[d * W + c] * decay[c] + total; });
+  }
+
+  for (int c = 0; c < W; ++c) {
+    const Vec inverse = mass[c] == 0 ? Vec{} : 1 / mass[c];
+    for (Index d = 0; d < D; ++d) out[d * W + c] *= inverse;
+  }
+  from_lanes<W>(out, count, D, result.out + first * D);
+  from_lanes<W>(peak, count, 1, result.peak + first);
+  from_lanes<W>(mass, count, 1, result.mass + first);
+}
+
+// dq += ds k, with the channels in the lanes.
+void add_to_dq(const Head& head, Scalars ds, Index rows, Index first_key, Index keys, float* dq) {
+  const Index stride = head.key_stride / kLanes;
+  for_each_tile(head.key_stride, [&](auto width, Index channel) {
+    Vec* sums = reinterpret_cast<Vec*>(dq + channel);
+    const Vec* k = reinterpret_cast<const Vec*>(head.k + first_key * head.key_stride + channel);
+    product<decltype(width)::value>(
+        rows, keys, ds, {k, stride}, [](Index, int) { return Vec{}; },
+        [&](Index i, int c, Vec total) { sums[i * stride + c] += total; });
+  });
+}
+
+template <int W>
+void backward_tile(const Head& head, const Gradients& grad, Index first, Index first_query) {
+  const Index count = smaller(W * kLanes, head.keys - first);
+  const Index K = head.key_dim, D = head.value_dim;
+  Vec* k = reinterpret_cast<Vec*>(head.scratch);
+  Vec *v = k + K * W, *dk = v + D * W, *dv = dk + K * W;
+  to_lanes<W>(head.k + first * head.key_stride, count, head.key_stride, K, 0, k);
+  to_lanes<W>(head.v + first * D, count, D, D, 0, v);
+  for (Index i = 0; i < (K + D) * W; ++i) dk[i] = Vec{};
+
+  Vec p[kBlock * W], ds[kBlock * W], bias[W], share[W], dw[W] = {};
+  Ints position[W];
+  to_lanes<W>(head.bias + first, count, 1, 1, -kInfinity, bias);
+  to_lanes<W>(grad.share + first, count, 1, 1, 0, share);
+  for (int j = 0; j < W * kLanes; ++j) position[j / kLanes][j % kLanes] = first + j;
+  const auto zero = [](Index, int) { return Vec{}; };
+
+  for (Index i0 = first_query; i0 < head.queries; i0 += kBlock) {
+    const Index rows = smaller(kBlock, head.queries - i0);
+    const float *q = head.q + i0 * K, *g = grad.g + i0 * D;
+    product<W>(
+        rows, K, {q, K, 1}, {k, W}, [&](Index, int c) { return bias[c]; },
+        [&](Index i, int c, Vec logit) { p[i * W + c] = logit; });
+    product<W>(
+        rows, D, {g, D, 1}, {v, W}, [&](Index i, int) { return splat(-grad.delta[i0 + i]); },
+        [&](Index i, int c, Vec dp) { ds[i * W + c] = dp; });
+    for (Index i = 0; i < rows && head.reach[i0 + i] < first + count; ++i) {
+      const std::int32_t reach = head.reach[i0 + i];
+      MTT_UNROLL for (int c = 0; c < W; ++c) {
+        p[i * W + c] = position[c] < reach ? p[i * W + c] : splat(-kInfinity);
+      }
+    }
+
+    for (int c = 0; c < W; ++c) {
+      Vec sum{};
+      _Pragma("GCC unroll 4") for (Index i = 0; i < rows; ++i) {
+        const Vec e = exp2(at_most(splat(kSaturation), p[i * W + c] - grad.peak[i0 + i]));
+        const Vec dp = ds[i * W + c], attention = e * share[c];
+        sum += e * dp;
+        p[i * W + c] = attention;
+        ds[i * W + c] = attention * dp;
+      }
+      dw[c] += sum;
+    }
+
+    product<W>(D, rows, {g, 1, D}, {p, W}, zero,
+               [&](Index d, int c, Vec total) { dv[d * W + c] += total; });
+    product<W>(K, rows, {q, 1, K}, {ds, W}, zero,
+               [&](Index d, int c, Vec total) { dk[d * W + c] += total; });
+    add_to_dq(head, {reinterpret_cast<float*>(ds), W * kLanes, 1}, rows, first, count,
+              grad.dq + i0 * head.key_stride);
+  }
+
+  from_lanes<W>(dk, count, K, grad.dk + first * K);
+  from_lanes<W>(dv, count, D, grad.dv + first * D);
+  from_lanes<W>(dw, count, 1, grad.dw + first);
+}
+
+void forward(const Head& head, const Averages& result) {
+  for_each_tile(head.queries, [&](auto width, Index first) {
+    forward_tile<decltype(width)::value>(head, result, first);
+  });
+}
+
+void backward(const Head& head, const Gradients& grad) {
+  Index first_query = 0;
+  for_each_tile(head.keys, [&](auto width, Index first) {
+    while (first_query < head.queries && head.reach[first_query] <= first) ++first_query;
+    backward_tile<decltype(width)::value>(head, grad, first, first_query);
+  });
+}
+
+}  // namespace
+
+const Tiles MTT_TILES{kLanes, forward, backward};
+
+}  // namespace mtt

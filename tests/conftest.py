@@ -1,0 +1,32 @@
+import jax
+import pytest
+
+import mtt
+from mtt.kernels._library import library
+
+ON_CPU = jax.default_backend() == "cpu"
+KERNELS = {
+    "default": None,
+    "dense": mtt.kernels.Dense(),
+    "tiled": mtt.kernels.Tiled(queries=5, keys=7),  # small, so that small inputs span many tiles
+    **{name: mtt.kernels.Fused(name) for name in library().instruction_sets if ON_CPU},
+}
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request):
+    """Runs a test through every kernel that this machine has."""
+    return KERNELS[request.param]
+
+
+@pytest.fixture
+def fused():
+    if library().problem or not ON_CPU:
+        pytest.skip(f"no fused kernel: {library().problem or 'JAX is not on the CPU'}")
+    return mtt.kernels.Fused()
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64():
+        yield

@@ -1,0 +1,64 @@
+"""The formulas again, in NumPy and float64, sharing no code with mtt."""
+
+import numpy as np
+
+
+def f64(*arrays):
+    return [np.asarray(array, np.float64) for array in arrays]
+
+
+def assert_close(actual, expected, tolerance=2e-5):
+    """The error is at most `tolerance` times the largest expected entry, or times 1."""
+    actual, expected = f64(actual, expected)
+    assert actual.shape == expected.shape
+    assert np.isfinite(expected).all()
+    scale = max(1.0, np.abs(expected).max(initial=0))
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+
+
+def _densities(q, k, w, query_times, key_times):
+    """exp(logit) over its integral, (H, m, n): attention's density with respect to w."""
+    logits = np.einsum("mhk,nhk->hmn", q, k) / np.sqrt(q.shape[-1])
+    seen = np.ones(logits.shape[1:], bool)
+    if query_times is not None:
+        seen = np.asarray(key_times)[None, :] <= np.asarray(query_times)[:, None]
+    e = np.exp(logits - logits.max(-1, keepdims=True)) * seen
+    total = (e * w).sum(-1, keepdims=True)
+    return np.divide(e, total, out=np.zeros_like(e), where=total > 0)
+
+
+def attention(q, k, v, w, query_times=None, key_times=None):
+    q, k, v, w = f64(q, k, v, w)
+    return np.einsum("hmn,n,nhd->mhd", _densities(q, k, w, query_times, key_times), w, v)
+
+
+def attention_gradients(g, q, k, v, w, query_times=None, key_times=None):
+    """The gradients of <g, attention> in q, k, v and w, derived by hand."""
+    g, q, k, v, w = f64(g, q, k, v, w)
+    r = _densities(q, k, w, query_times, key_times)
+    out = attention(q, k, v, w, query_times, key_times)
+    gain = np.einsum("mhd,nhd->hmn", g, v) - np.einsum("mhd,mhd->hm", g, out)[..., None]
+    ds = r * w * gain / np.sqrt(q.shape[-1])
+    return (
+        np.einsum("hmn,nhk->mhk", ds, k),
+        np.einsum("hmn,mhk->nhk", ds, q),
+        np.einsum("hmn,mhd->nhd", r * w, g),
+        (r * gain).sum((0, 1)),
+    )
+
+
+def gamma(Q, K, V, W, points, weights, x):
+    """Γ_θ(μ, x), one query and one head at a time."""
+    Q, K, V, W, points, weights, x = f64(Q, K, V, W, points, weights, x)
+    out = x.copy()
+    for i, query in enumerate(x):
+        for h in range(len(Q)):
+            e = weights * np.exp(points @ K[h].T @ Q[h] @ query / np.sqrt(Q.shape[1]))
+            out[i] += W[h] @ V[h] @ (e @ points) / e.sum()
+    return out
+
+
+def derivative(f, x, direction, step=1e-6):
+    """A central difference."""
+    x, direction = f64(x, direction)
+    return (f(x + step * direction) - f(x - step * direction)) / (2 * step)
