@@ -52,8 +52,8 @@ def attend(
         The averages, (*batch, m, H, d_head).
 
     >>> zeros, values = jnp.zeros((2, 1, 1)), jnp.array([[[0.0]], [[4.0]]])
-    >>> mtt.attend(zeros, zeros, values, [1, 3]).round(3).ravel().tolist()
-    [3.0, 3.0]
+    >>> print(f"{mtt.attend(zeros[:1], zeros, values, [1, 3]).item():.3f}")
+    3.000
     """
     check_kernel(kernel)
     q, k, v = float_array(q, "q"), float_array(k, "k"), float_array(v, "v")

@@ -15,4 +15,4 @@ class Dense(Kernel):
     def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
         k, v = clean(k, v, w, times)
         s = logits(q, k, times)
-        return ratio(*integrals(s, v, w, peak(s, w)))
+        return ratio(*integrals(s, v, w, peak(s, w[..., None, None, :])))

@@ -37,20 +37,30 @@ def logits(q: Queries, k: Keys, times: Times) -> Logits:
     return jnp.where(key_times[..., None, None, :] <= query_times[..., None, :, None], s, -jnp.inf)
 
 
-def peak(s: Logits, w: Weights) -> PerQuery:
+def peak(s: Float[Array, "... n"], w: Float[Array, "... n"]) -> Float[Array, "... 1"]:
     """The largest of s + log w. It cancels in the softmax, so it has no gradient."""
     s, w = jax.lax.stop_gradient((s, w))
-    return (s + jnp.log(w)[..., None, None, :]).max(-1, keepdims=True)
+    return (s + jnp.log(w)).max(-1, keepdims=True)
+
+
+def tilt(s: Float[Array, "... n"], w: Float[Array, "... n"], shift: Array) -> Float[Array, "... n"]:
+    """w exp(s − shift), where the shift is the peak."""
+    # Through log w, the derivative at w = 0 would be NaN. So w stays a factor, and only a constant
+    # of about its size joins the exponent. Just dead keys can reach the cap.
+    size = jax.lax.stop_gradient(jnp.where(w == 0, 1, jnp.maximum(w, _SMALL)))
+    exponent = s + jnp.log(size) - jnp.where(shift == -jnp.inf, 0, shift)
+    return (w / size) * jnp.exp(jnp.minimum(exponent, math.log(saturation(exponent.dtype))))
+
+
+def softmax(s: Float[Array, "... n"], w: Float[Array, " n"]) -> Float[Array, "... n"]:
+    """w exp(s), scaled to sum to 1."""
+    p = tilt(s, w, peak(s, w))
+    return p / p.sum(-1, keepdims=True)
 
 
 def integrals(s: Logits, v: Values, w: Weights, shift: PerQuery) -> tuple[Array, PerQuery]:
     """The numerator Σ w exp(s) v and the denominator Σ w exp(s), both over exp(shift)."""
-    # Through log w, the derivative at w = 0 would be NaN. So w stays a factor, and only a constant
-    # of about its size joins the exponent. With the peak as shift, just dead keys reach the cap.
-    w = w[..., None, None, :]
-    size = jax.lax.stop_gradient(jnp.where(w == 0, 1, jnp.maximum(w, _SMALL)))
-    exponent = s + jnp.log(size) - jnp.where(shift == -jnp.inf, 0, shift)
-    p = (w / size) * jnp.exp(jnp.minimum(exponent, math.log(saturation(s.dtype))))
+    p = tilt(s, w[..., None, None, :], shift)
     return jnp.einsum("...hmn,...nhd->...hmd", p, v), p.sum(-1, keepdims=True)
 
 

@@ -65,7 +65,7 @@ def _sweep(q: Queries, query_times: Array | None, key_tiles: tuple[Any, ...]) ->
         return logits(q, k, None if query_times is None else (query_times, key_times))
 
     def tile_peak(k: Keys, _: Values, w: Weights, key_times: Array) -> Array:
-        return peak(tile_logits(k, key_times), w)
+        return peak(tile_logits(k, key_times), w[..., None, None, :])
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def tile_integrals(k: Keys, v: Values, w: Weights, key_times: Array) -> tuple[Array, Array]:

@@ -1,0 +1,77 @@
+"""Turns what a user passes as points, weights and times into the arrays of a measure."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from mtt._checks import check_weights, first, float_array, is_traced, real_array, time_array
+from mtt._dead import finite_gradient
+
+
+def checked(points: Any, weights: Any, times: Any) -> tuple[Array, Array, Array | None]:
+    """Points as floats, weights that sum to 1, and times, or else a `ValueError`."""
+    points = float_array(points, "points")
+    if points.size == 0:
+        raise ValueError(
+            f"A measure needs atoms, but points has shape {points.shape}. "
+            "Pass at least one point with at least one coordinate, as (n, d)."
+        )
+    if points.ndim < 2:
+        raise ValueError(
+            f"points must have shape (n, d), got {points.shape}. For numbers on a line pass "
+            "points[:, None], and for a single point pass points[None]."
+        )
+    atoms, owner = points.shape[:-1], f"points of shape {points.shape}"
+    weights = normalised(weights, atoms, owner, jnp.promote_types(points.dtype, jnp.float32))
+    _check_live_are_finite(points, weights, "points")
+    if times is not None:
+        times = time_array(times, "times")
+        if times.shape != atoms:
+            raise ValueError(f"{owner} need times of shape {atoms}, got {times.shape}.")
+        _check_live_are_finite(times[..., None], weights, "times")
+    return points, weights, times
+
+
+def normalised(
+    weights: Any, shape: tuple[int, ...], owner: str, dtype: DTypeLike = float
+) -> Float[Array, "*batch n"]:
+    """Weights of the given shape that sum to 1, and are uniform if `weights` is `None`."""
+    weights = np.ones(shape) if weights is None else real_array(weights, "weights")
+    if weights.shape != shape:
+        raise ValueError(f"{owner} need weights of shape {shape}, got {weights.shape}.")
+    if is_traced(weights):
+        return _normalise(jnp.asarray(weights, dtype))
+    check_weights(weights)
+    weights = np.asarray(weights, np.float64)  # counts may be beyond the range of float32
+    top = weights.max(-1, keepdims=True)
+    if not top.all():
+        which = f" of measure {list(first(top[..., 0] == 0))}" if len(shape) > 1 else ""
+        raise ValueError(f"All {shape[-1]} weights{which} are zero. Make at least one positive.")
+    weights = weights / top
+    return jnp.asarray(weights / weights.sum(-1, keepdims=True), dtype)
+
+
+@jax.jit
+def _normalise(weights: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+    dead = weights == 0
+    # Traced weights cannot be refused. A negative one becomes NaN, so that it does not go unseen.
+    top = jnp.where(weights.min(-1) < 0, jnp.nan, weights.max(-1))[..., None]
+    weights = finite_gradient(weights, dead) / jax.lax.stop_gradient(top)
+    return finite_gradient(weights / weights.sum(-1, keepdims=True), dead)
+
+
+def _check_live_are_finite(rows: Array, weights: Array, name: str) -> None:
+    if is_traced(rows, weights):
+        return
+    values = np.asarray(rows)
+    bad = (np.asarray(weights) != 0) & ~np.isfinite(values).all(-1)
+    if bad.any():
+        index = first(bad)
+        raise ValueError(
+            f"{name}{list(index)} is {values[index].squeeze()} in {values.dtype}, and its weight "
+            "is not zero. Make it finite, or give that atom weight 0."
+        )

@@ -1,0 +1,34 @@
+"""A measure's own coordinates, in which it has mean 0 and spread 1."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mtt._dead import largest, tame
+from mtt.measure import Measure, centred, tamed
+
+
+class Frame(NamedTuple):
+    """x ↦ (x − mean) / scale, where the mean is anchor + correction."""
+
+    anchor: Float[Array, " d"]
+    correction: Float[Array, " d"]
+    scale: Float[Array, "*d"]
+
+    def __call__(self, x: Float[Array, "*m d"]) -> Float[Array, "*m d"]:
+        return (x - self.anchor - self.correction) / self.scale
+
+
+def frame(mu: Measure) -> Frame:
+    """The scale is the root mean square of the centred coordinates, and 1 for a Dirac mass."""
+    mu = tamed(mu)
+    y, anchor, correction = centred(mu)
+    unit = positive(largest(y, mu.weights).squeeze())  # so that no square leaves the float range
+    variance = mu.with_points(tame(y / unit, mu.weights) ** 2).mean().mean()
+    return Frame(anchor, correction, unit * jnp.sqrt(positive(variance)))
+
+
+def positive(x: Array) -> Array:
+    """x, with 1 in place of 0, to divide by."""
+    return jnp.where(x == 0, 1, x)

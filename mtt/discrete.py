@@ -1,0 +1,47 @@
+"""The classical forms, on a matrix X of n tokens as rows, (n, d).
+
+Each is the measure-theoretic form at μ = (1/n) Σ δ(xᵢ). Row i has time i, so a causal map gets
+the usual triangular mask.
+"""
+
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from mtt._checks import describe, real_array
+from mtt.maps import Attention, InContextMap
+from mtt.maps._base import check_map
+from mtt.measure import Measure
+
+__all__ = ["G", "MAtt", "T"]
+
+
+def _empirical(X: ArrayLike) -> Measure:
+    tokens = real_array(X, "X")
+    if tokens.ndim != 2:
+        raise ValueError(f"X must have shape (n, d), with a token in each row, got {tokens.shape}.")
+    return Measure(tokens, times=np.arange(len(tokens)))
+
+
+def G(
+    gamma: InContextMap, X: ArrayLike, x: ArrayLike, *, times: ArrayLike | None = None
+) -> Float[Array, "*m d_out"]:
+    """G_θ(X, x): what the tokens X make of the queries x, (m, d) or (d,)."""
+    check_map(gamma, "gamma")
+    return gamma(_empirical(X), x, times=times)
+
+
+def MAtt(gamma: Attention, X: ArrayLike) -> Float[Array, "n d"]:
+    """Multi-head self-attention with its skip connection. Row i is G_θ(X, xᵢ)."""
+    if not isinstance(gamma, Attention):
+        raise ValueError(f"MAtt takes one Attention, got {describe(gamma)}. For any map, use T.")
+    return T(gamma, X)
+
+
+def T(model: InContextMap, X: ArrayLike) -> Float[Array, "n d_out"]:
+    """The whole transformer. Row i is Λ(μ, xᵢ).
+
+    >>> mtt.discrete.T(mtt.Transformer(2, 5, rngs=nnx.Rngs(0)), np.ones((3, 2))).shape
+    (3, 5)
+    """
+    check_map(model, "model")
+    return model.push(_empirical(X)).points

@@ -1,0 +1,7 @@
+"""In-context maps, and the ways to combine them."""
+
+from mtt.maps._attention import Attention
+from mtt.maps._base import Chain, InContextMap, Model
+from mtt.maps._pointwise import MLP, Pointwise
+
+__all__ = ["MLP", "Attention", "Chain", "InContextMap", "Model", "Pointwise"]

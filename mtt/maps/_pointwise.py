@@ -1,0 +1,84 @@
+"""Context-free maps: F(μ, x) = F(x)."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, final
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mtt._checks import check_counts, describe, float_array
+from mtt.maps._base import Conditioned, InContextMap, Model, Points, Times, admit, function
+from mtt.measure import Measure
+
+
+def hold(fn: Callable[..., Any], name: str) -> Any:
+    """A function as a module's attribute: data if it carries arrays, and otherwise static."""
+    if not callable(fn) or isinstance(fn, Model):
+        raise ValueError(f"{name} must be a function of one array, got {describe(fn)}.")
+    return fn if jax.tree_util.all_leaves([fn]) else nnx.data(fn)
+
+
+@final
+class Pointwise(InContextMap):
+    """A function of one point, (d,) to (d′,), as a map that ignores its context.
+
+    If `fn` is a flax module, its parameters train with the rest.
+
+    >>> mtt.Pointwise(jnp.cumsum).push(mtt.Measure([[1, 2], [3, 4]])).points.tolist()
+    [[1.0, 3.0], [3.0, 7.0]]
+    """
+
+    def __init__(self, fn: Callable[[Float[Array, " d"]], Float[Array, " d_out"]]) -> None:
+        self.fn = hold(fn, "fn")
+
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        """Return `fn`, and μ pushed by it."""
+        mu = admit(mu, self, getattr(self.fn, "in_features", None))
+        return function(Pointwise._answer, mu.dim, self), mu.push(self.fn)
+
+    def _answer(self, x: Points, times: Times) -> Points:
+        return jax.vmap(lambda point: float_array(self.fn(point), "fn(x)"))(x)
+
+
+@final
+class MLP(InContextMap):
+    """F_ξ: a multilayer perceptron, as a map that ignores its context.
+
+    Args:
+        in_dim: The dimension of the points that it takes.
+        out_dim: The dimension of those that it returns.
+        hidden: The widths of the hidden layers. With none, the map is affine.
+        activation: What follows each hidden layer.
+        rngs: The source of the initial parameters.
+    """
+
+    def __init__(
+        self,
+        in_dim: int,
+        out_dim: int,
+        hidden: int | Sequence[int] = (64,),
+        *,
+        activation: Callable[[Array], Array] = jax.nn.gelu,
+        rngs: nnx.Rngs,
+    ) -> None:
+        hidden = tuple(hidden) if isinstance(hidden, Sequence) else (hidden,)
+        check_counts(
+            in_dim=in_dim, out_dim=out_dim, **{f"hidden[{i}]": h for i, h in enumerate(hidden)}
+        )
+        self.in_dim, self.out_dim, self.hidden = in_dim, out_dim, hidden
+        self.activation = hold(activation, "activation")
+        sizes = itertools.pairwise((in_dim, *hidden, out_dim))
+        self.layers = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in sizes])
+
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        """Return F_ξ, and μ pushed by it."""
+        mu = admit(mu, self, self.in_dim)
+        return function(MLP._answer, mu.dim, self), mu.with_points(self._answer(mu.points))
+
+    def _answer(self, x: Points, times: Times = None) -> Points:
+        *hidden, last = self.layers
+        for layer in hidden:
+            x = self.activation(layer(x))
+        return last(x)

@@ -1,0 +1,310 @@
+"""Probability measures with finitely many atoms."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
+
+from mtt import _atoms, _dead
+from mtt._checks import check_counts, check_weights, describe, float_array, is_traced, real_array
+
+__all__ = ["Measure", "mixture", "stack"]
+
+
+@final
+@dataclass(frozen=True, init=False, eq=False, repr=False)
+class Measure:
+    """μ = Σⱼ wⱼ δ(yⱼ), as a pytree of points, weights and optional times.
+
+    An atom of weight zero is *dead*: it affects no value, whatever its point holds. Leading axes
+    make a batch of measures, as `mtt.stack` builds for `jax.vmap`.
+
+    Args:
+        points: (*batch, n, d).
+        weights: (*batch, n), non-negative, and uniform by default. They are scaled to sum to 1.
+        times: (*batch, n), integer or real. Causal maps need them.
+
+    >>> mu = mtt.Measure([[0, 0], [4, 8]], [3, 1])
+    >>> mu
+    Measure(2 atoms in ℝ², mean [1. 2.])
+    >>> mu.weights.tolist()
+    [0.75, 0.25]
+    """
+
+    points: Float[Array, "*batch n d"]
+    weights: Float[Array, "*batch n"]
+    times: Real[Array, "*batch n"] | None
+
+    def __init__(self, points: Any, weights: Any = None, *, times: Any = None) -> None:
+        _fill(self, *_atoms.checked(points, weights, times))
+
+    @classmethod
+    def from_image(cls, image: ArrayLike) -> "Measure":
+        """The pixels of a (*batch, rows, columns) image, upright on [−1, 1]², by intensity.
+
+        >>> mtt.Measure.from_image([[0, 5], [0, 0]]).mean().tolist()
+        [1.0, 1.0]
+        """
+        pixels = real_array(image, "image")
+        if pixels.ndim < 2:
+            raise ValueError(f"image must have shape (rows, columns), got {pixels.shape}.")
+        check_weights(pixels, "image")
+        *batch, rows, columns = pixels.shape
+        axes = np.meshgrid(np.linspace(-1, 1, columns), np.linspace(1, -1, rows))
+        points = np.broadcast_to(np.stack(axes, -1).reshape(-1, 2), (*batch, rows * columns, 2))
+        return cls(points, pixels.reshape(points.shape[:-1]))
+
+    @classmethod
+    def from_histogram(cls, counts: ArrayLike, edges: Any) -> "Measure":
+        """One atom at the centre of each bin, from `np.histogram` or `np.histogramdd`.
+
+        >>> mtt.Measure.from_histogram([1, 3], [0, 2, 4]).mean().tolist()
+        [2.5]
+        """
+        table = real_array(counts, "counts")
+        one_axis = table.ndim == 1 and len(edges) != 1
+        axes = [real_array(axis, "edges") for axis in ([edges] if one_axis else edges)]
+        expected = [(bins + 1,) for bins in table.shape]
+        if [axis.shape for axis in axes] != expected:
+            raise ValueError(
+                f"counts of shape {table.shape} need edges of shapes {expected}, "
+                f"got {[axis.shape for axis in axes]}."
+            )
+        check_weights(table, "counts")
+        xp = jnp if is_traced(axes) else np
+        centres = xp.meshgrid(*(axis[:-1] / 2 + axis[1:] / 2 for axis in axes), indexing="ij")
+        return cls(xp.stack(list(centres), -1).reshape(-1, table.ndim), table.reshape(-1))  # pyright: ignore[reportArgumentType]
+
+    @property
+    def dim(self) -> int:
+        """The dimension d of the space."""
+        return self.points.shape[-1]
+
+    @property
+    def size(self) -> int:
+        """The number n of atoms, dead ones included."""
+        return self.points.shape[-2]
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """The leading axes of a batch, and () for one measure."""
+        return self.points.shape[:-2]
+
+    def integrate(self, f: Callable[[Float[Array, " d"]], Any]) -> Array:
+        """∫ f dμ, where f takes one point.
+
+        >>> mtt.Measure([[1], [3]]).integrate(lambda y: y[0] ** 2).item()
+        5.0
+        """
+        return _each(lambda mu: _weighted_mean(mu.weights, _images(mu, f)), self)
+
+    def mean(self) -> Float[Array, "*batch d"]:
+        """∫ y dμ(y)."""
+        return _each(_mean, self)
+
+    def covariance(self) -> Float[Array, "*batch d d"]:
+        """∫ (y − m)(y − m)ᵀ dμ(y), where m is the mean."""
+        return _each(_covariance, self)
+
+    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "*batch n d"]:
+        """Draw n independent points from μ."""
+        check_counts(least=0, n=n)
+
+        def draw(mu: Measure, key: PRNGKeyArray) -> Array:
+            # Rounding can land a draw on a dead atom, unless those come last and are cut off.
+            order = jnp.argsort(jnp.where(mu.weights == 0, jnp.inf, mu.weights))
+            index = jax.random.choice(key, mu.size, (n,), p=mu.weights[order])
+            return mu.points[order[jnp.minimum(index, jnp.count_nonzero(mu.weights) - 1)]]
+
+        return _each(draw, self, jax.random.split(key, self.batch_shape))
+
+    def push(self, f: Callable[[Float[Array, " d"]], Any]) -> "Measure":
+        """f♯μ: move each atom by f, which takes one point, and keep its weight and time."""
+        return self.with_points(_each(lambda mu: _images(mu, f), self))
+
+    def with_points(self, points: ArrayLike) -> "Measure":
+        """The same weights and times on new points, (*batch, n, d′)."""
+        moved = float_array(points, "points")
+        if moved.shape[:-1] != self.weights.shape:
+            raise ValueError(
+                f"Each atom must move to one point, so the shape must be {self.weights.shape} "
+                f"followed by a dimension, got {moved.shape}. Return a scalar y as y[..., None]."
+            )
+        return unchecked(moved, self.weights, self.times)
+
+    def __getitem__(self, index: Any) -> "Measure":
+        """Some of the measures in a batch."""
+        if not self.batch_shape:
+            raise ValueError("Only a batch can be indexed. For one measure's atoms, use mu.points.")
+        # NumPy refuses an index that is out of range, where JAX would clamp it.
+        positions = np.arange(np.prod(self.batch_shape)).reshape(self.batch_shape)
+        chosen = (jnp.asarray(positions) if is_traced(index) else positions)[index]
+        rank = len(self.batch_shape)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[rank:])[chosen], self)
+
+    def __repr__(self) -> str:
+        if len(getattr(self.points, "shape", ())) < 2:  # JAX fills pytrees with other things too
+            return f"Measure(points={self.points}, weights={self.weights}, times={self.times})"
+        space = "ℝ" + str(self.dim).translate(str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹"))
+        parts = [f"{self.size} atom{'s' * (self.size != 1)} in {space}"]
+        if self.batch_shape:
+            parts.insert(0, f"batch of {'×'.join(map(str, self.batch_shape))}")
+        elif isinstance(self.points, jax.Array) and not is_traced(self):
+            points, weights = np.asarray(self.points, float), np.asarray(self.weights, float)
+            live = weights != 0
+            if not live.all():
+                parts.append(f"{live.sum()} live")
+            with np.errstate(all="ignore"):
+                mean = weights[live] @ points[live] / weights.sum()
+            parts.append(f"mean {np.array2string(mean, precision=3, threshold=6, edgeitems=2)}")
+        return f"Measure({', '.join(parts + ['timed'] * (self.times is not None))})"
+
+
+def _fill(mu: Measure, *arrays: Any) -> Measure:
+    for field, array in zip(fields(Measure), arrays, strict=True):
+        object.__setattr__(mu, field.name, array)
+    return mu
+
+
+def unchecked(points: Any, weights: Any, times: Any) -> Measure:
+    """A measure from arrays that are taken as they are."""
+    return _fill(object.__new__(Measure), points, weights, times)
+
+
+# Unflattening bypasses the constructor, which would normalise a gradient as if it were a measure.
+jax.tree_util.register_pytree_with_keys(
+    Measure,
+    lambda mu: (
+        [(jax.tree_util.GetAttrKey(f.name), getattr(mu, f.name)) for f in fields(mu)],
+        None,
+    ),
+    lambda _, arrays: unchecked(*arrays),
+)
+
+
+def check_measure(mu: Any, name: str = "mu") -> None:
+    """Refuse anything but one measure."""
+    if not isinstance(mu, Measure):
+        raise ValueError(
+            f"{name} must be a Measure, got {describe(mu)}. Make one with mtt.Measure(points)."
+        )
+    if mu.batch_shape:
+        raise ValueError(
+            f"{name} must be one measure, got {mu}. Map over a batch with jax.vmap, or index it."
+        )
+
+
+def tamed(mu: Measure) -> Measure:
+    """The same measure, with no dead atom that could turn a value or a gradient into NaN."""
+    if vars(mu).get("tame"):
+        return mu
+    weights = _dead.finite_gradient(mu.weights, mu.weights == 0)
+    nu = unchecked(_dead.tame(mu.points, weights), weights, mu.times)
+    vars(nu)["tame"] = True  # spares nested maps the work; it is no part of the pytree
+    return nu
+
+
+def _each(f: Callable[..., Any], mu: Measure, *arguments: Any) -> Any:
+    """Apply a function of one measure to each measure of a batch."""
+    for _ in mu.batch_shape:
+        f = jax.vmap(f)
+    return f(mu, *arguments)
+
+
+def _images(mu: Measure, f: Callable[[Array], Any]) -> Array:
+    # f may be singular at a dead point, as the norm is at 0.
+    points = _dead.finite_gradient(tamed(mu).points, (mu.weights == 0)[:, None])
+    return jax.vmap(lambda y: float_array(f(y), "f(y)"))(points)
+
+
+def _weighted_mean(weights: Float[Array, " n"], values: Float[Array, "n *shape"]) -> Array:
+    dead = weights == 0
+    hidden = dead.reshape(-1, *[1] * (values.ndim - 1)) & ~jnp.isfinite(values)
+    weights = _dead.finite_gradient(weights, dead)
+    return jnp.einsum("n,n...->...", weights / weights.sum(), jnp.where(hidden, 0, values))
+
+
+def centred(mu: Measure) -> tuple[Float[Array, "n d"], Float[Array, " d"], Float[Array, " d"]]:
+    """The points less their mean, and the mean as an atom's point plus a correction.
+
+    Subtracting an atom first is exact, so this stays accurate far from the origin.
+    """
+    mu = tamed(mu)
+    anchor = jax.lax.stop_gradient(_dead.heaviest(mu.points, mu.weights)[0])
+    correction = _weighted_mean(mu.weights, mu.points - anchor)
+    return mu.points - anchor - correction, anchor, correction
+
+
+@jax.jit
+def _mean(mu: Measure) -> Float[Array, " d"]:
+    return _weighted_mean(mu.weights, tamed(mu).points)
+
+
+@jax.jit
+def _covariance(mu: Measure) -> Float[Array, "d d"]:
+    mu = tamed(mu)
+    y = centred(mu)[0]
+    return (y.T * (mu.weights / mu.weights.sum())) @ y
+
+
+def _alike(measures: Iterable[Measure]) -> list[Measure]:
+    """A non-empty list of measures on one space, all with times or all without."""
+    if isinstance(measures, Measure) and not measures.batch_shape:
+        raise ValueError(f"Expected several measures, got {measures}. Pass a list, as in [mu, nu].")
+    measures = list(measures)
+    if not measures:
+        raise ValueError("Got no measures. Pass at least one.")
+    for i, mu in enumerate(measures):
+        check_measure(mu, f"measures[{i}]")
+        if mu.dim != measures[0].dim or (mu.times is None) != (measures[0].times is None):
+            raise ValueError(
+                "The measures must share a dimension, and have times all or none, but "
+                f"measures[0] is {measures[0]} and measures[{i}] is {mu}."
+            )
+    return measures
+
+
+def stack(measures: Iterable[Measure], *, size: int | None = None) -> Measure:
+    """Batch measures of any sizes, for `jax.vmap`.
+
+    Each is padded to `size` atoms, by default the largest size, with dead copies of a live atom.
+    A fixed `size` lets one compiled function serve every batch.
+
+    >>> mtt.stack([mtt.Measure([[1], [3]]), mtt.Measure([[5]])]).weights.tolist()
+    [[0.5, 0.5], [1.0, 0.0]]
+    """
+    measures = _alike(measures)
+    largest = max(mu.size for mu in measures)
+    size = largest if size is None else size
+    check_counts(least=largest, size=size)
+    xp: Any = jnp if is_traced(measures) else np  # JAX would compile anew for each size
+
+    def pad(mu: Measure) -> Measure:
+        mu = jax.tree.map(xp.asarray, mu)
+        real = xp.arange(size) < mu.size
+        index = xp.where(real, xp.arange(size), xp.argmax(mu.weights))
+        mu = jax.tree.map(lambda array: array[index], mu)
+        return unchecked(mu.points, xp.where(real, mu.weights, 0), mu.times)
+
+    return jax.tree.map(lambda *arrays: jnp.asarray(xp.stack(arrays)), *map(pad, measures))
+
+
+def mixture(
+    measures: Iterable[Measure], weights: Sequence[float] | ArrayLike | None = None
+) -> Measure:
+    """Σᵢ λᵢ μᵢ. The proportions λ are equal by default, and are scaled to sum to 1.
+
+    >>> mtt.mixture([mtt.Measure([[0], [2]]), mtt.Measure([[5]])], [1, 3]).weights.tolist()
+    [0.125, 0.125, 0.75]
+    """
+    measures = _alike(measures)
+    shares = _atoms.normalised(weights, (len(measures),), f"{len(measures)} measures")
+    parts = [
+        unchecked(mu.points, share * mu.weights / mu.weights.sum(), mu.times)
+        for mu, share in zip(measures, shares, strict=True)
+    ]
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)

@@ -1,0 +1,55 @@
+"""Puts two measures in units where their costs are accurate, and computes those costs."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mtt._dead import finite_gradient, heaviest, largest, tame
+from mtt._frame import positive
+from mtt.measure import Measure, centred, tamed
+
+
+class Pair(NamedTuple):
+    """Two measures, shifted and divided by `unit`. `gap` is what the shifts took from W₂²."""
+
+    x: Float[Array, "n d"]
+    a: Float[Array, " n"]
+    y: Float[Array, "m d"]
+    b: Float[Array, " m"]
+    unit: Float[Array, ""]
+    gap: Float[Array, ""]
+
+
+def rescaled(mu: Measure, nu: Measure, *, centre_each: bool) -> Pair:
+    """Bring the live points within [−1, 1]. Centring each on its own mean suits p = 2 only."""
+    dtype = jnp.result_type(mu.points, nu.points, jnp.float32)
+    mu, nu = (tamed(rho.with_points(rho.points.astype(dtype))) for rho in (mu, nu))
+    a, b = (rho.weights.astype(dtype) for rho in (mu, nu))
+    if centre_each:
+        (x, mu_anchor, mu_correction), (y, nu_anchor, nu_correction) = centred(mu), centred(nu)
+        shift = (mu_anchor - nu_anchor) + (mu_correction - nu_correction)
+    else:
+        anchor = jax.lax.stop_gradient(heaviest(mu.points, a)[0])
+        x, y, shift = mu.points - anchor, nu.points - anchor, jnp.zeros_like(anchor)
+    spread = jnp.maximum(largest(x, a), largest(y, b)).squeeze()
+    size = positive(jnp.maximum(spread, jax.lax.stop_gradient(jnp.abs(shift).max())))
+    unit = jnp.ldexp(jnp.ones((), dtype), jnp.frexp(size)[1])  # a power of 2 divides exactly
+    a, b = (finite_gradient(w / w.sum(), w == 0) for w in (a, b))
+    x, y, shift = (z.astype(dtype) / unit for z in (x, y, shift))
+    return Pair(tame(x, a), a, tame(y, b), b, unit, (shift**2).sum())
+
+
+def power(x: Array, exponent: float) -> Array:
+    """x^exponent for x ≥ 0. At 0, and at the rounding errors below it, the gradient is 0."""
+    return jnp.where(x <= 0, 0, jnp.where(x <= 0, 1, x) ** exponent)
+
+
+def cost(x: Float[Array, "... d"], y: Float[Array, "... d"], p: float) -> Float[Array, "..."]:
+    """|x − y|^p, from differences: x² + y² − 2xy would cancel."""
+    squared = ((x - y) ** 2).sum(-1)
+    if p == 2:
+        return squared
+    ceiling = float(jnp.finfo(squared.dtype).max) ** min(1 / p, 0.5)  # for far dead atoms
+    return power(jnp.minimum(squared, ceiling), p / 2)

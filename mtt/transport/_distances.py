@@ -1,0 +1,220 @@
+"""The distances that users call."""
+
+import functools
+from typing import Literal, overload
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from mtt._checks import check_counts, check_positive, is_traced
+from mtt._frame import positive
+from mtt.measure import Measure, check_measure
+from mtt.transport._costs import cost, power, rescaled
+from mtt.transport._exact import exact_wasserstein
+from mtt.transport._line import line_cost
+from mtt.transport._sinkhorn import Scalar, certified, entropic, envelope, symmetric
+from mtt.transport._warning import warn_unless
+
+Flagged = tuple[Scalar, Bool[Array, ""]]
+_ACCURACY = 0.019  # the relative error that `wasserstein` certifies
+_MISPLACED = 1e-3  # the share of the mass that the divergence's plans may misplace
+
+
+def _check(mu: Measure, nu: Measure, p: float) -> None:
+    check_measure(mu)
+    check_measure(nu, "nu")
+    if mu.dim != nu.dim:
+        raise ValueError(f"mu and nu must lie in the same space, got {mu} and {nu}.")
+    if is_traced(p):
+        raise ValueError("p must be a Python number. Under jit, pass static_argnames='p'.")
+    check_positive(p=p)
+    if p < 1:
+        raise ValueError(f"W_p is a distance for p ≥ 1, got p = {p}.")
+
+
+@overload
+def wasserstein(
+    mu: Measure,
+    nu: Measure,
+    p: float = ...,
+    *,
+    exact: bool = ...,
+    max_iterations: int = ...,
+    return_converged: Literal[False] = ...,
+) -> Scalar: ...
+@overload
+def wasserstein(
+    mu: Measure,
+    nu: Measure,
+    p: float = ...,
+    *,
+    exact: bool = ...,
+    max_iterations: int = ...,
+    return_converged: Literal[True],
+) -> Flagged: ...
+def wasserstein(
+    mu: Measure,
+    nu: Measure,
+    p: float = 2,
+    *,
+    exact: bool = False,
+    max_iterations: int = 30_000,
+    return_converged: bool = False,
+) -> Scalar | Flagged:
+    """The Wasserstein distance W_p, not its power.
+
+    In one dimension it is exact, by sorting. Otherwise ott-jax's Sinkhorn lowers ε until bounds
+    from both sides put the value within 2%, and a `ConvergenceWarning` tells if they never do.
+    It works under `jit` and `vmap`, and has first derivatives in points and weights.
+
+    Args:
+        mu: A measure.
+        nu: A measure on the same space.
+        p: The order, at least 1.
+        exact: Whether to solve the linear program instead, with POT, on the host, in float64.
+        max_iterations: The most Sinkhorn iterations.
+        return_converged: Whether to return (value, converged) and never warn.
+
+    >>> print(f"{mtt.wasserstein(mtt.Measure([[0, 0]]), mtt.Measure([[3, 4]])):.4f}")
+    5.0000
+    """
+    _check(mu, nu, p)
+    check_counts(max_iterations=max_iterations)
+    if exact:
+        value: Scalar = exact_wasserstein(mu, nu, p)  # pyright: ignore[reportAssignmentType]
+        return (value, jnp.array(True)) if return_converged else value
+    value, converged = _wasserstein(mu, nu, float(p), max_iterations)
+    if return_converged:
+        return value, converged
+    if mu.dim > 1:
+        warn_unless(
+            converged,
+            f"wasserstein did not converge in {max_iterations} iterations, so it may be more than "
+            "2% off. Raise max_iterations, or pass exact=True.",
+        )
+    return value
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _wasserstein(mu: Measure, nu: Measure, p: float, max_iterations: int) -> Flagged:
+    x, a, y, b, unit, gap = rescaled(mu, nu, centre_each=p == 2 and mu.dim > 1)
+    if mu.dim == 1:
+        return unit * power(line_cost(x[:, 0], a, y[:, 0], b, p), 1 / p), jnp.array(True)
+    problem = cost(x[:, None], y, p), a, b
+    fixed_cost, fixed_a, fixed_b, offset = jax.lax.stop_gradient((*problem, gap))
+    tolerance = 1 - (1 + _ACCURACY) ** -p
+    solution = certified(fixed_cost, fixed_a, fixed_b, offset, tolerance, max_iterations)
+    total = envelope(jnp.vdot(solution.plan(fixed_a, fixed_b), fixed_cost), solution, *problem)
+    return unit * power(gap + total, 1 / p), solution.converged | ~jnp.isfinite(total)
+
+
+@overload
+def sinkhorn_divergence(
+    mu: Measure,
+    nu: Measure,
+    *,
+    relative_epsilon: float = ...,
+    max_iterations: int = ...,
+    return_converged: Literal[False] = ...,
+) -> Scalar: ...
+@overload
+def sinkhorn_divergence(
+    mu: Measure,
+    nu: Measure,
+    *,
+    relative_epsilon: float = ...,
+    max_iterations: int = ...,
+    return_converged: Literal[True],
+) -> Flagged: ...
+def sinkhorn_divergence(
+    mu: Measure,
+    nu: Measure,
+    *,
+    relative_epsilon: float = 0.01,
+    max_iterations: int = 10_000,
+    return_converged: bool = False,
+) -> Scalar | Flagged:
+    """OT_ε(μ, ν) − ½ OT_ε(μ, μ) − ½ OT_ε(ν, ν) for the cost |x − y|²: a smooth loss near W₂².
+
+    It is zero for equal measures, and tends to underestimate W₂². It works under `jit` and
+    `vmap`, and has first derivatives in points and weights.
+
+    Args:
+        mu: A measure.
+        nu: A measure on the same space.
+        relative_epsilon: ε, as a share of the sum of the two measures' total variances.
+        max_iterations: The most Sinkhorn iterations.
+        return_converged: Whether to return (value, converged) and never warn.
+
+    >>> mu = mtt.Measure([[0, 0], [1, 1]])
+    >>> print(f"{mtt.sinkhorn_divergence(mu, mu.push(lambda y: y + 2)):.4f}")
+    8.0000
+    """
+    _check(mu, nu, 2)
+    check_positive(relative_epsilon=relative_epsilon)
+    check_counts(max_iterations=max_iterations)
+    value, converged = _divergence(mu, nu, relative_epsilon, max_iterations)
+    if return_converged:
+        return value, converged
+    warn_unless(
+        converged,
+        f"sinkhorn_divergence did not converge in {max_iterations} iterations. "
+        "Raise max_iterations or relative_epsilon.",
+    )
+    return value
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _divergence(mu: Measure, nu: Measure, relative_epsilon: Scalar, max_iterations: int) -> Flagged:
+    x, a, y, b, unit, gap = rescaled(mu, nu, centre_each=True)
+    # Dividing the cost by the variance, in place of scaling ε, keeps the gradient exact.
+    variance = positive(a @ (x**2).sum(-1) + b @ (y**2).sum(-1))
+    epsilon = jax.lax.stop_gradient(jnp.asarray(relative_epsilon, x.dtype))
+
+    def regularised(x: Array, a: Array, y: Array, b: Array, same: bool) -> Flagged:
+        problem = cost(x[:, None], y, 2) / variance, a, b
+        fixed_cost, a, b = jax.lax.stop_gradient(problem)
+        if same:
+            solution = symmetric(fixed_cost, a, epsilon, _MISPLACED)
+        else:
+            solution = entropic(fixed_cost, a, b, epsilon, _MISPLACED, max_iterations)
+        return envelope(solution.f @ a + solution.g @ b, solution, *problem), solution.converged
+
+    terms = [(x, a, y, b, False), (x, a, x, a, True), (y, b, y, b, True)]
+    (across, first, second), flags = zip(*(regularised(*term) for term in terms), strict=True)
+    divergence = across - (first + second) / 2
+    # Rounding can leave it just below 0. Lift the value there, and keep the gradient.
+    divergence += jax.lax.stop_gradient(jnp.maximum(-divergence, 0))
+    value = unit * (unit * (gap + variance * divergence))
+    return value, jnp.stack(flags).all() | ~jnp.isfinite(divergence)
+
+
+def sliced_wasserstein(
+    mu: Measure,
+    nu: Measure,
+    p: float = 2,
+    *,
+    directions: int = 128,
+    key: PRNGKeyArray | None = None,
+) -> Scalar:
+    """The p-th root of the mean of W_p^p over projections onto random lines.
+
+    It costs a sort for each direction, and has derivatives in points and weights. Without a `key`
+    the directions are the same in every call.
+
+    >>> print(f"{mtt.sliced_wasserstein(mtt.Measure([[1]]), mtt.Measure([[3]])):.4f}")
+    2.0000
+    """
+    _check(mu, nu, p)
+    check_counts(directions=directions)
+    lines = jax.random.normal(jax.random.key(0) if key is None else key, (directions, mu.dim))
+    return _sliced(mu, nu, lines, float(p))
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _sliced(mu: Measure, nu: Measure, lines: Float[Array, "directions d"], p: float) -> Scalar:
+    x, a, y, b, unit, _ = rescaled(mu, nu, centre_each=False)
+    lines = (lines / jnp.linalg.norm(lines, axis=-1, keepdims=True)).astype(x.dtype)
+    costs = jax.vmap(lambda line: line_cost(x @ line, a, y @ line, b, p))(lines)
+    return unit * power(costs.mean(), 1 / p)

@@ -1,0 +1,44 @@
+"""Transport on a line, where the optimal plan matches quantiles."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mtt.transport._costs import cost
+
+Line = Float[Array, " n"]
+
+
+def sorted_atoms(x: Line, weights: Line) -> tuple[Line, Line, Line]:
+    """The points in order; the same, clipped to the live ones' range; and the CDF at each."""
+    order = jnp.argsort(x)
+    x, weights = x[order], weights[order]
+    live, fixed = weights != 0, jax.lax.stop_gradient(x)
+    low, high = jnp.where(live, fixed, jnp.inf).min(), jnp.where(live, fixed, -jnp.inf).max()
+    clipped = jnp.where(x < low, low, jnp.where(x > high, high, x))
+
+    # cumsum rounds each entry in its own way, which would hand dead atoms slivers of mass.
+    running = jnp.cumsum(weights)
+    exact = jax.lax.cummax(jnp.where(live, jax.lax.stop_gradient(running), 0))
+    exact = jnp.where(exact == exact[-1], 1, exact / exact[-1])
+    cdf = running / running[-1]
+    return x, clipped, exact + (cdf - jax.lax.stop_gradient(cdf))
+
+
+def line_cost(x: Line, a: Line, y: Float[Array, " m"], b: Float[Array, " m"], p: float) -> Array:
+    """W_p^p = ∫ |F⁻¹(t) − G⁻¹(t)|^p dt, summed over the steps of both quantile functions."""
+    (x, x_clipped, F), (y, y_clipped, G) = sorted_atoms(x, a), sorted_atoms(y, b)
+    levels = jnp.concatenate([F[:-1], G[:-1]])
+    order = jnp.argsort(levels)
+    lengths = jnp.diff(
+        jnp.concatenate([jnp.zeros_like(F[:1]), levels[order], jnp.ones_like(F[:1])])
+    )
+    i = jnp.cumsum(jnp.concatenate([jnp.array([False]), order < len(x) - 1]))
+    j = jnp.arange(len(i)) - i
+
+    def c(x: Array, y: Array) -> Array:
+        return cost(x[i, None], y[j, None], p)
+
+    # On live atoms this is c(x, y). A dead atom at an end is paired with a live one, never with
+    # another dead one, so that the gradient in its weight is the one-sided derivative.
+    return lengths @ (c(x, y_clipped) + c(x_clipped, y) - c(x_clipped, y_clipped))
