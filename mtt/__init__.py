@@ -1,8 +1,53 @@
-"""Measure-theoretic transformers in JAX."""
+"""Measure-theoretic transformers in JAX.
 
-from mtt import discrete, kernels
+The public interface is the names listed here, and those in the `__all__` of `mtt.discrete`,
+`mtt.kernels`, `mtt.plot` and `mtt.tasks`.
+"""
+
+import importlib.metadata
+
+from mtt import discrete, kernels, plot, tasks
 from mtt.kernels import attend
 from mtt.maps import MLP, Attention, Chain, InContextMap, Model, Pointwise
 from mtt.measure import Measure, mixture, stack
 from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
+from mtt.tasks import Dataset, Task
+from mtt.training import FitResult, Report, evaluate, fit, load, save
 from mtt.transport import ConvergenceWarning, sinkhorn_divergence, sliced_wasserstein, wasserstein
+
+__version__ = importlib.metadata.version("mtt")
+
+__all__ = [
+    "MLP",
+    "Attention",
+    "Chain",
+    "ContextFree",
+    "ConvergenceWarning",
+    "Dataset",
+    "DeepSets",
+    "FitResult",
+    "InContextMap",
+    "Measure",
+    "Model",
+    "Pointwise",
+    "Pushforward",
+    "Readout",
+    "Report",
+    "Reweighting",
+    "Task",
+    "Transformer",
+    "attend",
+    "discrete",
+    "evaluate",
+    "fit",
+    "kernels",
+    "load",
+    "mixture",
+    "plot",
+    "save",
+    "sinkhorn_divergence",
+    "sliced_wasserstein",
+    "stack",
+    "tasks",
+    "wasserstein",
+]

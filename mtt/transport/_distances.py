@@ -26,6 +26,11 @@ def _check(mu: Measure, nu: Measure, p: float) -> None:
     check_measure(nu, "nu")
     if mu.dim != nu.dim:
         raise ValueError(f"mu and nu must lie in the same space, got {mu} and {nu}.")
+    check_order(p)
+
+
+def check_order(p: float) -> None:
+    """Refuse a p for which W_p is not defined here."""
     if is_traced(p):
         raise ValueError("p must be a Python number. Under jit, pass static_argnames='p'.")
     check_positive(p=p)

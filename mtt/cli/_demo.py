@@ -1,0 +1,69 @@
+"""`mtt demo`."""
+
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from flax import nnx
+
+from mtt import plot
+from mtt._checks import check_counts
+from mtt.cli._info import default_kernel
+from mtt.maps import Chain
+from mtt.measure import Measure
+from mtt.models import Transformer
+from mtt.tasks import Dataset, EntropicMap, digits
+from mtt.training import evaluate, fit, load, save
+from mtt.training._checkpoint import check_destination
+
+_TRAINING_DIGITS = 1347
+_PICTURED_DIGITS = 8
+
+
+def demo(out: Path = Path("runs/demo"), steps: int = 5000, seed: int = 0) -> int:
+    """Learn to transport a handwritten digit onto the uniform measure, in one forward pass.
+
+    Args:
+        out: The folder for the model and its picture.
+        steps: The number of training steps.
+        seed: Decides the initial parameters and the order of the digits.
+    """
+    check_counts(steps=steps)
+    check_counts(least=0, seed=seed)
+    check_destination(out)  # now, and not after the training
+    print(f"Kernel: {default_kernel()}\nSolving each digit's transport with ott-jax.", flush=True)
+    measures, labels = digits()
+    target = EntropicMap(Measure.from_image(np.ones((8, 8))), epsilon=0.05)
+    data = Dataset(measures, target, holdout=range(_TRAINING_DIGITS, len(labels)))
+
+    print(f"Training on {len(data.train)} digits.", flush=True)
+    start = time.perf_counter()
+    model = Transformer(2, 2, width=64, depth=3, octaves=3, residual=True, rngs=nnx.Rngs(seed))
+    result = fit(model, data, steps, seed=seed)
+    save(result.model, out)
+    print(f"Saved to {out} after {time.perf_counter() - start:.0f} s.", flush=True)
+    if result.stopped:
+        return 1
+
+    model = load(out)
+    print(f"\nMean W2 between predicted and true pushforward, on {len(data.test)} test digits:")
+    print(f"{'':<14}{'ott-jax':>9}{'exact':>9}")
+    for name, candidate in (("transformer", model), ("identity", Chain())):
+        report = evaluate(candidate, data)
+        failures = report.metrics.get("ott_unconverged")
+        note = f"  ({failures:.0f} ott-jax solves did not converge)" if failures else ""
+        print(
+            f"{name:<14}{report['wasserstein_ott']:>9.4f}{report['wasserstein']:>9.4f}{note}",
+            flush=True,
+        )
+
+    shown = measures[data.test[:_PICTURED_DIGITS]]
+    rows = {
+        "input": shown,
+        "prediction": jax.jit(jax.vmap(model.push))(shown),
+        "target": jax.jit(jax.vmap(lambda mu: mu.with_points(target(mu, mu.points))))(shown),
+    }
+    plot.gallery(rows, out / "digits.png")
+    print(f"\nPicture: {out / 'digits.png'}")
+    return 0

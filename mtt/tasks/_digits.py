@@ -1,0 +1,18 @@
+"""Real data that needs no download."""
+
+import numpy as np
+from jaxtyping import Int
+
+from mtt.measure import Measure
+
+
+def digits() -> tuple[Measure, Int[np.ndarray, " 1797"]]:
+    """scikit-learn's 1,797 handwritten digits, as a batch of measures on 8 × 8 pixels, and labels.
+
+    The data are from E. Alpaydin and C. Kaynak, "Optical Recognition of Handwritten Digits",
+    UCI Machine Learning Repository.
+    """
+    from sklearn.datasets import load_digits  # here, because it is slow to import
+
+    pixels, labels = map(np.asarray, load_digits(return_X_y=True))
+    return Measure.from_image(pixels.reshape(-1, 8, 8)), labels

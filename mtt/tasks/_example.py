@@ -1,0 +1,70 @@
+"""One input with its target, in the form that training and evaluation share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from mtt._checks import describe, float_array, real_array
+from mtt.measure import Measure, check_measure, tamed, unchecked
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Example:
+    """A measure, the weighted queries if the target has any, and the target."""
+
+    mu: Measure
+    queries: Measure | None
+    y: Array | Measure
+    on_atoms: bool = field(metadata={"static": True})  # the queries are the points of mu
+
+
+def takes_queries(target: Callable[..., Any]) -> bool:
+    """Whether a target is called as target(mu, x), and not as target(mu)."""
+    try:
+        inspect.signature(target).bind(None)
+    except (TypeError, ValueError):
+        return True
+    return False
+
+
+def label(target: Callable[..., Any], mu: Measure, x: Any = None) -> Example:
+    """Apply a target. With no x, the queries are the atoms of μ, with their weights."""
+    check_measure(mu, "The sampled mu")
+    context = tamed(mu)
+    if not takes_queries(target):
+        return Example(context, None, _as_target(target(context)), on_atoms=False)
+    if x is None or x is mu:
+        queries = context
+    elif x is mu.points:
+        queries = _uniform(context.points, mu.times)
+    else:
+        queries = tamed(as_queries(x, mu))
+    y = _as_target(target(context, queries.points))
+    return Example(context, queries, y, on_atoms=queries.points is context.points)
+
+
+def as_queries(x: Any, mu: Measure) -> Measure:
+    """Queries as a measure: as they are if they are one, and otherwise with equal weights."""
+    points = x.points if isinstance(x, Measure) else float_array(x, "x")
+    if points.ndim != 2 or points.shape[1] != mu.dim or not len(points):
+        raise ValueError(f"The queries for {mu} must have shape (m, {mu.dim}), got {points.shape}.")
+    return x if isinstance(x, Measure) else _uniform(points, None)
+
+
+def _uniform(points: Array, times: Array | None) -> Measure:
+    return unchecked(points, jnp.full(len(points), 1 / len(points), float), times)
+
+
+def _as_target(y: Any) -> Array | Measure:
+    if isinstance(y, Measure):
+        check_measure(y, "The target")
+        return y
+    if y is None:
+        raise ValueError(f"The target must return an array or a Measure, got {describe(y)}.")
+    return jnp.asarray(real_array(y, "The target's values"))

@@ -1,0 +1,168 @@
+"""Measures a model's errors on a task."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray
+
+from mtt._checks import check_counts
+from mtt.maps import InContextMap
+from mtt.tasks import Dataset, Task
+from mtt.tasks._example import Example, label
+from mtt.training._outcome import Measures, Rows, check_call, run, targets_are_valid
+from mtt.training._report import Report
+from mtt.transport._distances import check_order
+
+_DOMAIN_QUERIES = 256
+
+
+class _Trial(NamedTuple):
+    """All that is learnt from one example."""
+
+    rows: Rows | None
+    measures: Measures | None
+    on_domain: Rows | None
+    valid: Array
+    weights: Array  # of the context
+
+
+def evaluate(
+    model: Any,
+    task: Task | Dataset,
+    *,
+    count: int = 64,
+    sizes: Sequence[int] | None = None,
+    p: float = 2,
+    seed: int | PRNGKeyArray = 0,
+) -> Report:
+    """Measure a model on fresh examples of a `Task`, or on all that a `Dataset` holds out.
+
+    Args:
+        model: An in-context map or a head.
+        task: The source of examples.
+        count: How many measures to draw from a `Task`, at each size.
+        sizes: Other numbers of atoms to try, if the sampler takes `n=`. The default is a quarter
+            of the sampler's own size and four times it.
+        p: The order of the Wasserstein distance.
+        seed: An integer or a key. No seed gives examples that `fit` drew.
+
+    >>> task = mtt.Task(mtt.tasks.UniformBoxes(dim=1), lambda mu, x: x + 0.5)
+    >>> report = mtt.evaluate(mtt.Pointwise(lambda x: x), task, count=4, sizes=[])
+    >>> round(report["mean_error"], 4), round(report["wasserstein"], 4)
+    (0.5, 0.5)
+    """
+    key = jax.random.fold_in(
+        check_call(model, task, seed), 2**32 - 1
+    )  # a step that fit never takes
+    check_counts(
+        count=count, **{f"sizes[{i}]": n for i, n in enumerate(() if sizes is None else sizes)}
+    )
+    check_order(p)
+    omitted: dict[str, str] = {}
+
+    if isinstance(task, Dataset):
+        if not len(task.test):
+            raise ValueError(f"{task} has nothing to evaluate on. Make it with holdout > 0.")
+        held_out = task._take(task.test)
+        trials = _trials(model, lambda model, x: _try(model, x, None, key, omitted), held_out)
+        omitted["by_size"] = "a data set has only its own sizes"
+        return _report(model, trials, {}, p, omitted)
+
+    def at_size(n: int | None) -> _Trial:
+        def one(model: Any, keys: PRNGKeyArray) -> _Trial:
+            return _try(model, task._draw(keys[0], n), task, keys[1], omitted)
+
+        return _trials(model, one, jax.random.split(key, (count, 2)))
+
+    trials = at_size(None)
+    if not task._resizable:
+        omitted["by_size"] = "the task's sampler takes no size n="
+        sizes = []
+    elif sizes is None:
+        own = trials.weights.shape[-1]
+        sizes = [max(own // 4, 1), 4 * own]
+    return _report(model, trials, {int(n): at_size(int(n)) for n in sizes}, p, omitted)
+
+
+def _trials(model: Any, one: Callable[[Any, Any], _Trial], inputs: Any) -> _Trial:
+    """Try one example at a time, so that memory does not grow with their number."""
+    held = model if isinstance(model, nnx.Module) else jax.tree_util.Partial(model)
+    trials = jax.jit(lambda model, xs: jax.lax.map(lambda x: one(model, x), xs))(held, inputs)
+    if not trials.valid.all():
+        raise ValueError(
+            f"The target of example {int(jnp.argmin(trials.valid))} is not finite, or is a class "
+            "outside 0 to out_dim − 1."
+        )
+    return trials
+
+
+def _try(
+    model: Any, example: Example, task: Task | None, key: PRNGKeyArray, omitted: dict[str, str]
+) -> _Trial:
+    """Whatever cannot be computed is `None`, with its reason added to `omitted`."""
+    mu, outcome = example.mu, run(model, example)
+    trial = _Trial(None, None, None, targets_are_valid(outcome), mu.weights)
+    if isinstance(outcome, Measures):
+        omitted["mean_error"] = "the target is a measure, with no value at a point"
+        return trial._replace(measures=outcome)
+    trial = trial._replace(rows=outcome)
+    if not isinstance(model, InContextMap) or outcome.classes:
+        omitted["wasserstein"] = "the target is a class or a number, with no pushforward"
+        return trial
+
+    if task is not None:
+        at_atoms: Any = run(model, label(task.target, mu))
+    elif example.on_atoms and example.queries is not None:
+        at_atoms = outcome
+    else:
+        at_atoms = None
+        omitted["wasserstein"] = "the data set has no targets at the atoms"
+    if at_atoms is not None:
+        trial = trial._replace(measures=Measures(*map(mu.with_points, at_atoms[:2])))
+
+    if task is None or task.domain is None:
+        omitted["domain_error"] = "the task has no domain"
+    elif example.queries is not None and example.queries.times is not None:
+        omitted["domain_error"] = "the queries have times, and the domain has none"
+    else:
+        low, high = (jnp.asarray(corner, float) for corner in task.domain)
+        if not {low.size, high.size} <= {1, mu.dim}:
+            raise ValueError(f"The domain {task.domain} does not have the dimension of {mu}.")
+        x = jax.random.uniform(key, (_DOMAIN_QUERIES, mu.dim), minval=low, maxval=high)
+        trial = trial._replace(on_domain=run(model, label(task.target, mu, x)))
+    return trial
+
+
+def _report(
+    model: Any, trials: _Trial, resized: dict[int, _Trial], p: float, omitted: dict[str, str]
+) -> Report:
+    from mtt.training import _scores  # here, because SciPy is slow to import
+
+    def score(trials: _Trial, where: str = "") -> tuple[dict[str, float], np.ndarray]:
+        figures, errors = {}, np.empty(0)
+        if trials.measures is not None:
+            figures, missing, distances = _scores.transport_figures(trials.measures, p)
+            omitted.update({name + where: reason for name, reason in missing.items()})
+            errors = errors if distances is None else distances
+        if trials.on_domain is not None:
+            wide = _scores.row_figures(trials.on_domain)
+            ends = {"domain_error": wide["mean_error"], "worst_domain_error": wide["worst_error"]}
+            figures = ends | figures
+        if trials.rows is not None:
+            figures = _scores.row_figures(trials.rows) | figures
+            errors = _scores.row_errors(trials.rows)[np.asarray(trials.rows.weights) > 0]
+        return {name: float(value) for name, value in figures.items()}, errors
+
+    metrics, errors = score(trials)
+    by_size = {n: score(trials, f" at n = {n}")[0] for n, trials in sorted(resized.items())}
+    if "mean_error" in metrics and "relative_mse" not in metrics:
+        omitted["relative_mse"] = "the targets do not vary"
+    atoms = np.count_nonzero(trials.weights, axis=-1)
+    span = str(atoms.min()) + (f" to {atoms.max()}" if np.ptp(atoms) else "")
+    title = f"{type(model).__name__} on {len(atoms)} measures of {span} atoms"
+    outcomes: Any = trials.measures if trials.rows is None else trials.rows
+    return Report(metrics, by_size, omitted, p, title, atoms.mean(), errors, outcomes)

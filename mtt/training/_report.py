@@ -1,0 +1,112 @@
+"""What `evaluate` returns: figures that print as a table and draw a picture."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, final
+
+import numpy as np
+from jaxtyping import Float
+
+from mtt import plot
+from mtt.training._outcome import Measures, Rows
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_DOTS = 4000
+
+
+@final
+@dataclass(frozen=True, repr=False, eq=False)
+class Report:
+    """A model's errors. `report["mean_error"]` is short for `report.metrics["mean_error"]`.
+
+    Attributes:
+        metrics: The figures at the task's own sizes, by name.
+        by_size: The same, for each other number of atoms.
+        omitted: What could not be measured, and why.
+    """
+
+    metrics: dict[str, float]
+    by_size: dict[int, dict[str, float]]
+    omitted: dict[str, str]
+    _p: float
+    _title: str
+    _atoms: float
+    _errors: Float[np.ndarray, " count"]
+    _outcomes: Rows | Measures
+
+    def __getitem__(self, name: str) -> float:
+        if name not in self.metrics:
+            cause = self.omitted.get(name, f"the report has {', '.join(self.metrics)}")
+            raise KeyError(f"No {name!r}: {cause}.")
+        return self.metrics[name]
+
+    def __repr__(self) -> str:
+        columns = {"own sizes": self.metrics} | {f"n = {n}": m for n, m in self.by_size.items()}
+        names = list(dict.fromkeys(name for figures in columns.values() for name in figures))
+        labels = [f"{name} (p = {self._p:g})" if name == "wasserstein" else name for name in names]
+        width = max(map(len, labels), default=0)
+        lines = [self._title]
+        if self.by_size:
+            lines.append(" " * width + "".join(f"{heading:>12}" for heading in columns))
+        for name, label in zip(names, labels, strict=True):
+            cells = [f"{m[name]:.4g}" if name in m else "-" for m in columns.values()]
+            lines.append(label.ljust(width) + "".join(f"{cell:>12}" for cell in cells))
+        lines += [f"Left out: {name}, as {reason}." for name, reason in self.omitted.items()]
+        return "\n".join(lines)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
+        """Draw predictions against targets, the errors, and the effect of the context's size."""
+        figure, (axes,) = plot._grid(1, 3 if self.by_size else 2, (4.2, 3.6))
+        figure.suptitle(self._title)
+        self._draw_predictions(axes[0])
+        axes[1].hist(self._errors[np.isfinite(self._errors)], bins=40)
+        if isinstance(self._outcomes, Measures):
+            axes[1].set(xlabel=f"Wasserstein error (p = {self._p:g})", ylabel="measures")
+        else:
+            name = "cross-entropy" if self._outcomes.classes else "error"
+            axes[1].set(
+                xlabel=name, ylabel="predictions", yscale="log" if len(self._errors) else "linear"
+            )
+        if self.by_size:
+            self._draw_sizes(axes[2])
+        return plot._finish(figure, path)
+
+    def _draw_predictions(self, ax: "Axes") -> None:
+        outcomes = self._outcomes
+        if isinstance(outcomes, Measures):
+            worst = int(np.argmax(self._errors)) if len(self._errors) else 0
+            plot.measure(outcomes.target[worst], ax, label="target")
+            plot.measure(outcomes.prediction[worst], ax, label="prediction")
+            ax.set_title("the worst example" if len(self._errors) else "an example")
+            ax.legend()
+            return
+        live = np.asarray(outcomes.weights) > 0
+        prediction, target = (
+            np.asarray(outcomes.prediction)[live],
+            np.asarray(outcomes.target)[live],
+        )
+        if outcomes.classes:
+            confusion = np.zeros((prediction.shape[-1],) * 2)
+            np.add.at(confusion, (prediction.argmax(-1), target), 1)
+            ax.figure.colorbar(ax.imshow(confusion, cmap="Blues", origin="lower"), label="count")
+            ax.locator_params(integer=True)
+        else:
+            every = -(-len(target) // _MOST_DOTS)
+            ax.plot(target[::every], prediction[::every], ".", markersize=3, alpha=0.5)
+            ax.axline((float(target.mean()),) * 2, slope=1, color="black", linewidth=0.7)  # pyright: ignore[reportArgumentType]
+        ax.set(xlabel="target", ylabel="prediction")
+
+    def _draw_sizes(self, ax: "Axes") -> None:
+        points = sorted([(self._atoms, self.metrics), *self.by_size.items()], key=lambda x: x[0])
+        for name in ("mean_error", "worst_error", "cross_entropy", "wasserstein"):
+            if name in self.metrics:
+                values = [figures.get(name, np.nan) for _, figures in points]
+                ax.plot([n for n, _ in points], values, "o-", label=name)
+        ax.set(xlabel="atoms in the context", xscale="log", ylim=(0, None))
+        ax.set_xticks([n for n, _ in points], [f"{n:.0f}" for n, _ in points])
+        ax.minorticks_off()
+        if ax.lines:
+            ax.legend()

@@ -1,0 +1,69 @@
+"""Turns a batch of outcomes into figures, on the host."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float
+from scipy.special import log_softmax
+
+from mtt.measure import Measure, tamed
+from mtt.training._outcome import Measures, Rows
+from mtt.transport import wasserstein
+
+Figures = dict[str, float]
+
+_MOST_FOR_OTT = 512  # atoms; above this the linear program is much the quicker
+_MOST_FOR_POT = 4096
+
+
+def row_errors(rows: Rows) -> Float[np.ndarray, "count m"]:
+    """The Euclidean error at each query, or the cross-entropy for classes."""
+    prediction, target = np.asarray(rows.prediction, float), np.asarray(rows.target)
+    if rows.classes:
+        return -np.take_along_axis(log_softmax(prediction, -1), target[..., None], -1)[..., 0]
+    return np.linalg.norm(prediction - target, axis=-1)
+
+
+def row_figures(rows: Rows) -> Figures:
+    """Means weigh the measures equally, and the queries of each by their weights."""
+    errors, target = row_errors(rows), np.asarray(rows.target, float)
+    weights = np.asarray(rows.weights, float) / len(errors)
+    if rows.classes:
+        right = np.asarray(rows.prediction).argmax(-1) == target
+        return {"accuracy": np.vdot(weights, right), "cross_entropy": np.vdot(weights, errors)}
+    figures = {"mean_error": np.vdot(weights, errors), "worst_error": errors.max()}
+    if np.ptp(target, axis=(0, 1)).any():
+        mean = np.einsum("cm,cmd->d", weights, target)
+        variance = np.vdot(weights, ((target - mean) ** 2).sum(-1))
+        figures["relative_mse"] = np.vdot(weights, errors**2) / variance
+    return figures
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _by_ott(pairs: Measures, p: float) -> Any:
+    return jax.lax.map(lambda pair: wasserstein(*pair, p, return_converged=True), pairs)
+
+
+def transport_figures(
+    pairs: Measures, p: float
+) -> tuple[Figures, dict[str, str], np.ndarray | None]:
+    """The figures, why any are left out, and the exact distance for each pair."""
+    on_a_line = pairs.target.dim == 1
+    size = max(mu.size for mu in pairs)
+    if size > _MOST_FOR_POT and not on_a_line:
+        return {}, {"wasserstein": f"it is slow above {_MOST_FOR_POT} atoms"}, None
+    host: list[Measure] = jax.tree.map(np.asarray, [tamed(mu) for mu in pairs])
+    if not all(np.isfinite(mu.points).all() and np.isfinite(mu.weights).all() for mu in host):
+        return {}, {"wasserstein": "some predictions are not finite"}, None
+
+    exact = np.array([wasserstein(mu, nu, p, exact=True) for mu, nu in zip(*host, strict=True)])  # pyright: ignore
+    figures = {"wasserstein": exact.mean(), "worst_wasserstein": exact.max()}
+    if size > _MOST_FOR_OTT and not on_a_line:
+        return figures, {"wasserstein_ott": f"it is slow above {_MOST_FOR_OTT} atoms"}, exact
+    values, converged = map(np.asarray, _by_ott(pairs, p))
+    figures["wasserstein_ott"] = values.mean()
+    if not converged.all():
+        figures["ott_unconverged"] = (~converged).sum()
+    return figures, {}, exact
