@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from mtt._checks import check_weights, first, float_array, is_traced, real_array, time_array
+from mtt._checks import check_weights, first, float_array, is_traced, real_array, time_array, to_jax
 from mtt._dead import finite_gradient
 
 
@@ -50,16 +50,19 @@ def normalised(
     top = weights.max(-1, keepdims=True)
     if not top.all():
         which = f" of measure {list(first(top[..., 0] == 0))}" if len(shape) > 1 else ""
-        raise ValueError(f"All {shape[-1]} weights{which} are zero. Make at least one positive.")
+        raise ValueError(
+            f"All {weights.shape[-1]} weights{which} are zero. Make at least one positive."
+        )
     weights = weights / top
-    return jnp.asarray(weights / weights.sum(-1, keepdims=True), dtype)
+    return to_jax(weights / weights.sum(-1, keepdims=True), dtype)
 
 
 @jax.jit
 def _normalise(weights: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
     dead = weights == 0
     # Traced weights cannot be refused. A negative one becomes NaN, so that it does not go unseen.
-    top = jnp.where(weights.min(-1) < 0, jnp.nan, weights.max(-1))[..., None]
+    # The cap keeps 1 / top, which XLA multiplies by, from underflowing.
+    top = jnp.where(weights.min(-1) < 0, jnp.nan, jnp.minimum(weights.max(-1), 1e30))[..., None]
     weights = finite_gradient(weights, dead) / jax.lax.stop_gradient(top)
     return finite_gradient(weights / weights.sum(-1, keepdims=True), dead)
 

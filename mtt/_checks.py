@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 AnyArray = Array | np.ndarray
@@ -42,11 +43,18 @@ def real_array(value: Any, name: str) -> AnyArray:
     return array
 
 
+def to_jax(array: AnyArray, dtype: DTypeLike | None = None) -> Array:
+    """A JAX array. A constant stays concrete inside `jit`, so that it can still be checked."""
+    if not isinstance(array, np.ndarray):
+        return jnp.asarray(array, dtype)
+    with np.errstate(over="ignore"), jax.ensure_compile_time_eval():
+        return jnp.asarray(array, dtype)
+
+
 def float_array(value: Any, name: str) -> Array:
     """A JAX array of floats."""
     array = real_array(value, name)
-    with np.errstate(over="ignore"):
-        return jnp.asarray(array, None if jnp.issubdtype(array.dtype, jnp.floating) else float)
+    return to_jax(array, None if jnp.issubdtype(array.dtype, jnp.floating) else float)
 
 
 def time_array(value: Any, name: str) -> Array:
@@ -63,7 +71,7 @@ def time_array(value: Any, name: str) -> Array:
             f"{name} from {distinct[0]} to {distinct[-1]} cannot be told apart in {rounded.dtype}. "
             "Subtract the earliest time, or enable jax_enable_x64."
         )
-    return jnp.asarray(array)
+    return to_jax(array)
 
 
 def first(bad: np.ndarray) -> tuple[int, ...]:

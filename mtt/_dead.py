@@ -25,9 +25,11 @@ def heaviest(points: Shaped[Array, "*batch n d"], weights: Float[Array, "*batch 
 
 
 def largest(points: Float[Array, "*batch n d"], weights: Float[Array, "*batch n"]) -> Array:
-    """The largest live coordinate in absolute value, as a constant of shape (*batch, 1, 1)."""
-    sizes = jnp.where((weights == 0)[..., None], 0, jnp.abs(jax.lax.stop_gradient(points)))
-    return sizes.max(axis=(-2, -1), keepdims=True)
+    """The largest finite live coordinate in absolute value, as a constant (*batch, 1, 1)."""
+    sizes = jnp.abs(jax.lax.stop_gradient(points))
+    return jnp.where((weights != 0)[..., None] & (sizes < jnp.inf), sizes, 0).max(
+        axis=(-2, -1), keepdims=True
+    )
 
 
 @jax.jit

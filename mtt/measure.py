@@ -1,6 +1,6 @@
 """Probability measures with finitely many atoms."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, final
 
@@ -146,6 +146,9 @@ class Measure:
         rank = len(self.batch_shape)
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[rank:])[chosen], self)
 
+    def __iter__(self) -> Iterator["Measure"]:
+        return (self[i] for i in range(self[:].batch_shape[0]))
+
     def __repr__(self) -> str:
         if len(getattr(self.points, "shape", ())) < 2:  # JAX fills pytrees with other things too
             return f"Measure(points={self.points}, weights={self.weights}, times={self.times})"
@@ -251,10 +254,12 @@ def _covariance(mu: Measure) -> Float[Array, "d d"]:
     return (y.T * (mu.weights / mu.weights.sum())) @ y
 
 
-def _alike(measures: Iterable[Measure]) -> list[Measure]:
+def alike(measures: Iterable[Measure]) -> list[Measure]:
     """A non-empty list of measures on one space, all with times or all without."""
     if isinstance(measures, Measure) and not measures.batch_shape:
         raise ValueError(f"Expected several measures, got {measures}. Pass a list, as in [mu, nu].")
+    if isinstance(measures, Measure) and not is_traced(measures):
+        measures = jax.tree.map(np.asarray, measures)  # which is much quicker to slice
     measures = list(measures)
     if not measures:
         raise ValueError("Got no measures. Pass at least one.")
@@ -277,7 +282,7 @@ def stack(measures: Iterable[Measure], *, size: int | None = None) -> Measure:
     >>> mtt.stack([mtt.Measure([[1], [3]]), mtt.Measure([[5]])]).weights.tolist()
     [[0.5, 0.5], [1.0, 0.0]]
     """
-    measures = _alike(measures)
+    measures = alike(measures)
     largest = max(mu.size for mu in measures)
     size = largest if size is None else size
     check_counts(least=largest, size=size)
@@ -301,7 +306,7 @@ def mixture(
     >>> mtt.mixture([mtt.Measure([[0], [2]]), mtt.Measure([[5]])], [1, 3]).weights.tolist()
     [0.125, 0.125, 0.75]
     """
-    measures = _alike(measures)
+    measures = alike(measures)
     shares = _atoms.normalised(weights, (len(measures),), f"{len(measures)} measures")
     parts = [
         unchecked(mu.points, share * mu.weights / mu.weights.sum(), mu.times)

@@ -12,7 +12,7 @@ __all__ = ["main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command, and return its exit status. A user's mistake gets a message, not a traceback."""
+    """Run a command, and return its exit status. A user's mistake gets one clear message."""
     commands = {"demo": demo, "info": info}
     try:
         return tyro.extras.subcommand_cli_from_dict(

@@ -11,7 +11,7 @@ _PACKAGES = ("mtt", "jax", "jaxlib", "flax", "optax", "ott-jax", "pot", "orbax-c
 
 
 def default_kernel() -> str:
-    """The kernel that `kernel=None` gives in float32, with the reason if it is not the fused one."""
+    """The kernel that `kernel=None` gives in float32, and why if it is not the fused one."""
     supported, problem = library()
     if jax.default_backend() != "cpu":
         problem = f"it is for CPUs, and JAX runs on the {jax.default_backend()}"

@@ -5,6 +5,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from mtt._checks import check_weights, float_array, time_array
@@ -96,7 +97,7 @@ def _batch_shape(q: Array, k: Array, v: Array, w: Array, times: Times) -> tuple[
     if sizes["n"] == 0 or sizes["k"] == 0:
         raise mismatch("there are no atoms" if sizes["n"] == 0 else "the keys have size 0")
     try:
-        return jnp.broadcast_shapes(*batches)
+        return np.broadcast_shapes(*batches)
     except ValueError:
         raise mismatch("the batch axes do not broadcast") from None
 

@@ -127,7 +127,7 @@ def _differentiate_tangent(arrays: list[Array], tangents: list[Any], call: _Call
     return jax.jvp(evaluate, tuple(arrays), tuple(map(ad.instantiate_zeros, tangents)))
 
 
-def _transpose_tangent(cotangent: Any, *arrays: Any, call: _Call) -> list[Array | None]:
+def _transpose_tangent(cotangent: Any, *arrays: Any, call: _Call) -> list[Any]:
     known, wanted = arrays[:-4], [ad.is_undefined_primal(array) for array in arrays[-4:]]
     gradients = _backward(call, wanted[3], *known, ad.instantiate_zeros(cotangent))
     return [None] * len(known) + [

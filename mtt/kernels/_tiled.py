@@ -36,7 +36,7 @@ class Tiled(Kernel):
         query_times, key_times = times or (None, None)
         key_tiles = _cut((k, v, w, key_times), axis, self.keys)  # the padding has weight zero
         query_tiles = _cut((q, query_times), axis, self.queries)
-        out = jax.lax.map(lambda tile: _sweep(*tile, key_tiles), query_tiles)
+        out = jax.lax.map(lambda tile: _sweep(tile[0], tile[1], key_tiles), query_tiles)
         out = jnp.moveaxis(out, 0, axis).reshape(*w.shape[:-1], -1, *v.shape[-2:])
         return out[..., : q.shape[axis], :, :]
 

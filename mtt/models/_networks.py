@@ -8,11 +8,11 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._checks import check_counts
+from mtt._frame import Frame, frame
 from mtt.kernels import Kernel
 from mtt.maps import Attention, Chain, InContextMap
 from mtt.maps._base import Conditioned, Function, Points, Times, admit, function
 from mtt.measure import Measure
-from mtt._frame import Frame, frame
 from mtt.models._block import Block, Pool, layer_norm
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Int
 
 from mtt._checks import describe, first, real_array
-from mtt.measure import Measure, stack, tamed
+from mtt.measure import Measure, alike, stack, tamed
 from mtt.tasks._example import Example, as_queries, label
 
 
@@ -40,14 +40,14 @@ class Dataset:
 
     def __init__(
         self,
-        measures: Iterable[Measure] | Measure,
+        measures: Iterable[Measure],
         targets: Any,
         *,
         queries: Any = None,
         holdout: float | Sequence[int] | ArrayLike = 0.2,
         seed: int = 0,
     ) -> None:
-        inputs = list(_each(measures))
+        inputs = alike(measures)
         self.measures = stack(inputs)
         self.train, self.test = _split(len(inputs), holdout, seed)
         asked = None
@@ -55,7 +55,7 @@ class Dataset:
             pairs = zip(_one_each(queries, inputs, "queries"), inputs, strict=True)
             asked = [as_queries(x, mu) for x, mu in pairs]
         if callable(targets):
-            examples = _apply(targets, self.measures, asked and stack(asked))
+            examples = _apply(targets, self.measures, stack(asked) if asked else None)
         else:
             examples = _pair(_one_each(targets, inputs, "targets"), self.measures, inputs, asked)
         _check_finite(examples)
@@ -71,16 +71,11 @@ class Dataset:
         )
 
 
-def _each(values: Any) -> Iterable[Any]:
-    """The entries of a sequence, an array or a batch. Arrays are sliced on the host, for speed."""
-    if isinstance(values, Measure | jax.Array):
-        values = jax.tree.map(np.asarray, values)
-    return values
-
-
 def _one_each(values: Any, inputs: list[Measure], name: str) -> list[Any]:
+    if isinstance(values, Measure):
+        values = alike(values)
     try:
-        entries = list(_each(values))
+        entries = list(np.asarray(values) if isinstance(values, jax.Array) else values)
     except TypeError:
         raise ValueError(
             f"{name} must have one entry for each measure, got {describe(values)}."

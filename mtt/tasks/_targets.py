@@ -121,11 +121,10 @@ class Quantile(_Target):
         check_positive(**{"high − low": self.high - self.low})
 
     def _values(self, mu: Measure, x: Points) -> Array:
-        def marginal(y: Array, levels: Array) -> Array:
-            _, points, cdf = sorted_atoms(y, mu.weights)
-            return points[jnp.searchsorted(cdf, jnp.clip(levels, 0, 1))]
-
-        return jax.vmap(marginal, 1, 1)(mu.points, (x - self.low) / (self.high - self.low))
+        _, points, cdf = jax.vmap(sorted_atoms, (1, None), 1)(mu.points, mu.weights)
+        levels = jnp.clip((x - self.low) / (self.high - self.low), 0, 1)
+        # Not a searchsorted mapped over columns: jax 0.10.2 scrambles that when x is a constant.
+        return jnp.take_along_axis(points, (cdf < levels[:, None]).sum(1), axis=0)
 
 
 @final
@@ -181,7 +180,7 @@ def _inverse_root_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array
 class EntropicMap(_Target):
     """The entropic transport map from μ to `reference` = Σⱼ bⱼ δ(yⱼ), for the cost |x − y|².
 
-    It is Σⱼ yⱼ softmaxⱼ((gⱼ − |x − yⱼ|²)/ε + log bⱼ), where g is the reference's Sinkhorn potential.
+    It is Σⱼ yⱼ softmaxⱼ((gⱼ − |x − yⱼ|²)/ε + log bⱼ), with the reference's Sinkhorn potential g.
     """
 
     reference: Measure

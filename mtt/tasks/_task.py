@@ -57,7 +57,7 @@ class Task:
     def _draw(self, key: PRNGKeyArray, n: int | None = None) -> Example:
         try:
             drawn = self.sample(key) if n is None else self.sample(key, n=n)
-            pair = (drawn, None) if isinstance(drawn, Measure) else drawn
+            pair: Any = (drawn, None) if isinstance(drawn, Measure) else drawn
             if not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise ValueError(f"sample must return (mu, x) or mu, got {describe(drawn)}.")
             return label(self.target, *pair)

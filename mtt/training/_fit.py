@@ -152,7 +152,7 @@ def _draw(task: Task | Dataset, data: Example | None, key: PRNGKeyArray) -> Exam
 def _loop(
     step: Callable[[list[Array], int], Any], state: list[Array], steps: int, progress: bool
 ) -> tuple[list[Array], list[tuple[float, float]], str | None]:
-    """Return the last good state, the (loss, gradient norm) of its steps, and any reason to stop."""
+    """The last good state, the (loss, gradient norm) of its steps, and any reason to stop."""
     records: list[tuple[float, float]] = []
     good, stopped = (state, 0), None  # one name, so that Ctrl-C cannot part a state from its count
     with tqdm(total=steps, unit="step", disable=not progress) as bar:

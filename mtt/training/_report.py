@@ -67,9 +67,7 @@ class Report:
             axes[1].set(xlabel=f"Wasserstein error (p = {self._p:g})", ylabel="measures")
         else:
             name = "cross-entropy" if self._outcomes.classes else "error"
-            axes[1].set(
-                xlabel=name, ylabel="predictions", yscale="log" if len(self._errors) else "linear"
-            )
+            axes[1].set(xlabel=name, ylabel="predictions", yscale="symlog")
         if self.by_size:
             self._draw_sizes(axes[2])
         return plot._finish(figure, path)

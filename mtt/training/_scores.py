@@ -12,7 +12,7 @@ from mtt.measure import Measure, tamed
 from mtt.training._outcome import Measures, Rows
 from mtt.transport import wasserstein
 
-Figures = dict[str, float]
+Figures = dict[str, Any]
 
 _MOST_FOR_OTT = 512  # atoms; above this the linear program is much the quicker
 _MOST_FOR_POT = 4096
@@ -43,7 +43,7 @@ def row_figures(rows: Rows) -> Figures:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _by_ott(pairs: Measures, p: float) -> Any:
-    return jax.lax.map(lambda pair: wasserstein(*pair, p, return_converged=True), pairs)
+    return jax.lax.map(lambda pair: wasserstein(pair[0], pair[1], p, return_converged=True), pairs)
 
 
 def transport_figures(

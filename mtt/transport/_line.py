@@ -25,10 +25,20 @@ def sorted_atoms(x: Line, weights: Line) -> tuple[Line, Line, Line]:
     return x, clipped, exact + (cdf - jax.lax.stop_gradient(cdf))
 
 
+def _snapped(levels: Line, onto: Float[Array, " m"]) -> Line:
+    """Make levels equal where only rounding parts them. The root would magnify such slivers."""
+    fixed, onto = jax.lax.stop_gradient((levels, onto))
+    above = jnp.searchsorted(onto, fixed)
+    upper, lower = onto[above], onto[jnp.maximum(above - 1, 0)]
+    nearest = jnp.where(upper - fixed <= fixed - lower, upper, lower)
+    close = jnp.abs(nearest - fixed) <= 2 * jnp.finfo(fixed.dtype).eps * fixed
+    return jnp.where(close, nearest, fixed) + (levels - fixed)
+
+
 def line_cost(x: Line, a: Line, y: Float[Array, " m"], b: Float[Array, " m"], p: float) -> Array:
     """W_p^p = ∫ |F⁻¹(t) − G⁻¹(t)|^p dt, summed over the steps of both quantile functions."""
     (x, x_clipped, F), (y, y_clipped, G) = sorted_atoms(x, a), sorted_atoms(y, b)
-    levels = jnp.concatenate([F[:-1], G[:-1]])
+    levels = jnp.concatenate([F[:-1], _snapped(G, F)[:-1]])
     order = jnp.argsort(levels)
     lengths = jnp.diff(
         jnp.concatenate([jnp.zeros_like(F[:1]), levels[order], jnp.ones_like(F[:1])])

@@ -114,7 +114,7 @@ def _anneal(
 
 
 def _repair(plan: Cost, cost: Cost, b: Columns) -> Scalar:
-    """What it costs to make the plan feasible, by spreading what overfills a column over the rest."""
+    """The cost of making the plan feasible, by spreading each column's excess over the rest."""
     arrived = plan.sum(0)
     excess = plan * jnp.maximum(1 - b / positive(arrived), 0)
     missing = jnp.maximum(b - arrived, 0)

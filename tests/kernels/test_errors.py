@@ -48,7 +48,7 @@ def test_a_traced_bad_weight_is_not_taken_for_a_dead_one(kernel):
 def test_bad_settings(fused):
     with pytest.raises(ValueError, match="keys must be a whole number of at least 1, got 0"):
         Tiled(keys=0)
-    with pytest.raises(ValueError, match="one that this CPU has.*got 'sse2'"):
+    with pytest.raises(ValueError, match=r"one that this CPU has.*got 'sse2'"):
         Fused("sse2")
 
 

@@ -1,0 +1,43 @@
+# Each target sets up what it needs in $(VENV). Choose another Python or folder like so:
+#   make test PYTHON=python3.13 VENV=.venv-3.13
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+NATIVE := $(wildcard mtt/kernels/native/*)
+
+.PHONY: demo test lint bench experiments notebooks clean
+
+demo: $(VENV)/.core
+	$(BIN)/mtt demo
+
+test: $(VENV)/.test
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --nbmake $(ARGS)
+
+lint: $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+	$(BIN)/lint-imports
+
+bench: $(VENV)/.bench
+	$(BIN)/mtt info
+	$(BIN)/python experiments/bench_attention.py
+
+experiments: $(VENV)/.core
+	$(BIN)/python experiments/functionals.py
+
+notebooks: $(VENV)/.notebooks
+	$(BIN)/jupyter lab notebooks
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# A stamp for each set of extras. A change to the C++ builds the kernel again.
+$(VENV)/.core $(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.notebooks: \
+$(VENV)/.%: pyproject.toml $(NATIVE) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS)) \
+		--editable '.$(if $(filter-out core,$*),[$*])'
+	touch $@

@@ -1,0 +1,10 @@
+"""Helpers for tests that need a model."""
+
+import jax
+import numpy as np
+
+
+def randomised(model, seed=0):
+    """The model with noise on every parameter, so that no initial zero or one hides a fault."""
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda x: x + 0.2 * rng.normal(size=x.shape).astype(x.dtype), model)

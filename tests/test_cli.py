@@ -1,0 +1,70 @@
+import re
+import subprocess
+import sys
+
+import jax
+import pytest
+from oracles import assert_close
+
+import mtt
+from mtt.cli import main
+from mtt.kernels import _library
+
+
+def test_importing_mtt_loads_nothing_slow_and_starts_no_back_end():
+    program = (
+        "import mtt, sys, jax; jax.config.update('jax_num_cpu_devices', 2); print(*sys.modules)"
+    )
+    loaded = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+    slow = {"ott", "ot", "matplotlib", "orbax.checkpoint", "pandas", "polars", "sklearn", "torch"}
+    assert not slow & set(loaded.stdout.split())
+
+
+def test_info_names_the_kernel(fused, capsys):
+    assert main(["info"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(rf"^jax +{jax.__version__}$", printed, re.M)
+    assert re.search(r"^kernel +fused, on (avx512|avx2|neon)$", printed, re.M)
+
+
+@pytest.mark.parametrize(
+    ("exists", "reason"), [(False, "it was not built"), (True, "does not load")]
+)
+def test_without_the_library_all_works_and_info_says_why(
+    fused, exists, reason, monkeypatch, tmp_path, capsys
+):
+    (tmp_path / "broken.so").write_text("no library")
+    monkeypatch.setattr(_library, "_locate", lambda: tmp_path / "broken.so" if exists else None)
+    _library.library.cache_clear()
+    try:
+        main(["info"])
+        assert re.search(f"^kernel +tiled.*{reason}", capsys.readouterr().out, re.M)
+        ones = jax.numpy.ones((317, 1, 1))
+        assert_close(mtt.attend(ones, ones, ones, ones[:, 0, 0]), ones)
+        with pytest.raises(ValueError, match=reason):
+            mtt.kernels.Fused()
+    finally:
+        _library.library.cache_clear()
+
+
+def test_the_demo(tmp_path, capsys):
+    assert main(["demo", "--steps", "150", "--out", str(tmp_path)]) == 0
+    rows = re.findall(r"^(transformer|identity) +(\S+) +(\S+)$", capsys.readouterr().out, re.M)
+    (_, by_ott, exact), (_, identity_by_ott, identity) = rows
+    assert float(exact) < 0.15
+    assert float(identity) == pytest.approx(0.34, abs=0.005)
+    assert [float(by_ott), float(identity_by_ott)] == pytest.approx(
+        [float(exact), float(identity)], rel=0.02
+    )
+    assert (tmp_path / "digits.png").stat().st_size > 10_000
+    assert isinstance(mtt.load(tmp_path), mtt.Transformer)
+
+
+def test_the_demo_refuses_a_foreign_folder_before_it_trains(tmp_path, capsys):
+    (tmp_path / "mine.txt").touch()
+    assert main(["demo", "--out", str(tmp_path)]) == 1
+    printed = capsys.readouterr()
+    assert "is not a saved mtt model" in printed.err
+    assert not printed.out

@@ -1,0 +1,300 @@
+"""Distances against POT and closed forms, with each way in which plain ott-jax goes wrong."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import ot
+import pytest
+from oracles import assert_close, derivative, f64
+from scipy.spatial.distance import cdist
+
+import mtt
+from mtt import Measure, sinkhorn_divergence, sliced_wasserstein, wasserstein
+
+DISTANCES = [wasserstein, sinkhorn_divergence, sliced_wasserstein]
+
+
+def linear_program(x, a, y, b, p=2):
+    x, a, y, b = f64(x, a, y, b)
+    costs = cdist(x, y) ** p
+    return (costs.max() * ot.emd2(a / a.sum(), b / b.sum(), costs / costs.max())) ** (1 / p)
+
+
+def truth(mu, nu, p=2):
+    return linear_program(mu.points, mu.weights, nu.points, nu.weights, p)
+
+
+def clouds(kind, seed, n=100, dim=2):
+    rng = np.random.default_rng(seed)
+    (x, y), (a, b) = rng.normal(size=(2, n, dim)), rng.exponential(size=(2, n))
+    centres = 30 * rng.normal(size=(4, dim))[np.arange(n) % 4]
+    return {
+        "one law": (x, a, y, b),
+        "two laws": (x, a, y * rng.uniform(0.3, 2, dim) + 0.3, b),
+        "heavy tails": (x / rng.normal(size=x.shape), a, y / rng.normal(size=y.shape), b),
+        "clusters": (x + centres, a, y + centres, b),
+        "balanced clusters": (x + centres, a, y + centres, a),
+        "nearly equal": (x, a, x + 0.02 * y, a),
+        "reweighted": (x, a, x, a * np.exp(0.2 * y[:, 0])),
+        "very uneven": (x, a**8, y, b**8),
+    }[kind]
+
+
+def pair(x, a, y, b):
+    return Measure(x, a), Measure(y, b)
+
+
+KINDS = (
+    "one law,two laws,heavy tails,clusters,balanced clusters,nearly equal,reweighted,very uneven"
+)
+
+
+@pytest.mark.parametrize("kind", KINDS.split(","))
+@pytest.mark.parametrize(("p", "dim"), [(2, 2), (1, 2), (3, 2), (2, 10)])
+def test_wasserstein_is_within_two_percent(kind, p, dim):
+    for seed in range(100, 104):
+        mu, nu = pair(*clouds(kind, seed, dim=dim))
+        assert wasserstein(mu, nu, p) == pytest.approx(truth(mu, nu, p), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset", "apart"),
+    [
+        (1e-12, 0, 0),
+        (1e-30, 0, 0),
+        (1e10, 0, 0),
+        (1e30, 0, 0),
+        (1, 1e5, 0),
+        (1e-3, 1e2, 0),
+        (1, 0, 1e6),
+    ],
+)
+@pytest.mark.parametrize("p", [1, 2])
+def test_any_scale_and_offset(scale, offset, apart, p):
+    x, a, y, b = clouds("two laws", 0)
+    mu, nu = pair(x * scale + offset, a, y * scale + offset + apart, b)
+    expected = truth(mu, nu, p)
+    assert wasserstein(mu, nu, p) == pytest.approx(expected, rel=0.02, abs=0)
+    assert wasserstein(mu, nu, p, exact=True) == pytest.approx(expected, rel=1e-9, abs=0)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(2.0**-40, 0), (2.0**33, 0), (1, 2.0**16)])
+@pytest.mark.parametrize(
+    ("distance", "degree"), [(sinkhorn_divergence, 2), (sliced_wasserstein, 1)]
+)
+def test_the_other_distances_scale_and_shift(distance, degree, scale, offset):
+    x, a, y, b = clouds("two laws", 0)
+    x, y = np.round(x * 64) / 64, np.round(y * 64) / 64  # so that the shift is exact
+    moved = distance(*pair(x * scale + offset, a, y * scale + offset, b))
+    assert moved == pytest.approx(
+        float(distance(*pair(x, a, y, b))) * scale**degree, rel=1e-4, abs=0
+    )
+
+
+@pytest.mark.parametrize("flat", [0, 1], ids=["line", "plane"])
+@pytest.mark.parametrize(
+    ("x", "a", "y", "b", "squared"),
+    [
+        ([1, 0], [1, 0], [3], [1], 4),
+        ([0], [1], [5], [1], 25),
+        ([0, 1], [1, 0], [0, 1], [0, 1], 1),
+        ([0, 1], [0.9, 0.1], [0, 1], [0.1, 0.9], 0.8),
+    ],
+)
+def test_known_answers(flat, x, a, y, b, squared):
+    direction = [0.6, 0.8] if flat else [1]
+    mu, nu = pair(np.outer(x, direction), a, np.outer(y, direction), b)
+    assert wasserstein(mu, nu) ** 2 == pytest.approx(squared, rel=0.005 if flat else 1e-6)
+    assert wasserstein(mu, nu, exact=True) ** 2 == pytest.approx(squared, rel=1e-6)
+    assert sinkhorn_divergence(mu, nu) == pytest.approx(squared, rel=0.005)
+
+
+@pytest.mark.parametrize("distance", DISTANCES)
+def test_a_dirac_mass_against_itself(distance):
+    mu = Measure([[1, 2]])
+    value, gradient = jax.value_and_grad(distance, (0, 1))(mu, mu)
+    assert value == 0
+    chex.assert_tree_all_finite(gradient)
+
+
+@pytest.mark.parametrize(
+    ("distance", "bound"), list(zip(DISTANCES, [1e-4, 1e-6, 1e-6], strict=True))
+)
+def test_equal_measures_give_nothing_negative(distance, bound):
+    both = jax.jit(jax.value_and_grad(distance))
+    for seed in range(4):
+        mu = Measure(*clouds("one law", seed)[:2])
+        value, gradient = both(mu, mu)
+        assert 0 <= value < bound
+        chex.assert_tree_all_finite(gradient)
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+@pytest.mark.parametrize(
+    "distance",
+    [*DISTANCES, functools.partial(wasserstein, p=1), functools.partial(wasserstein, p=8)],
+    ids=["W2", "divergence", "sliced", "W1", "W8"],
+)
+def test_padding_changes_no_value_and_spoils_no_gradient(distance, dim):
+    x, a, y, b = clouds("two laws", 1, n=20, dim=dim)
+    expected = float(distance(*pair(x, a, y, b)))
+    both = jax.jit(jax.value_and_grad(lambda *arrays: distance(*pair(*arrays)), range(4)))
+    for junk in (0, -1e3, 1e6, 1e20, np.inf, np.nan):
+        extra = np.full((5, dim), junk)
+        value, gradient = both(
+            np.r_[extra, x], np.r_[np.zeros(5), a], np.r_[y, extra], np.r_[b, np.zeros(5)]
+        )
+        assert value == pytest.approx(expected, rel=1e-4)  # which also holds under value_and_grad
+        chex.assert_tree_all_finite(gradient)
+
+
+@pytest.mark.parametrize("p", [1, 1.5, 2])
+def test_the_line_is_exact_with_padding_and_ties(p):
+    rng = np.random.default_rng(2)
+    for _ in range(100):
+        x, y = rng.integers(-9, 9, (12, 1)), rng.normal(size=(7, 1)) * 5
+        a, b = (np.r_[1, rng.integers(0, 3, n - 1)] for n in (12, 7))
+        expected = linear_program(x, a, y, b, p)
+        x = np.where(a[:, None] > 0, x, rng.choice([0, -1e6, 1e6, np.nan], (12, 1)))
+        assert wasserstein(*pair(x, a, y, b), p) == pytest.approx(expected, rel=1e-5)
+        assert wasserstein(*pair(x, a, y, b), p, exact=True) == pytest.approx(expected, rel=1e-6)
+
+
+def test_the_sliced_distance_is_pots():
+    x, a, y, b = clouds("two laws", 3, dim=3)
+    a[::3] = 0
+    key = jax.random.key(5)
+    lines = np.asarray(jax.random.normal(key, (32, 3)), float).T
+    lines /= np.linalg.norm(lines, axis=0)
+    expected = ot.sliced_wasserstein_distance(x, y, a / a.sum(), b / b.sum(), projections=lines)
+    assert_close(sliced_wasserstein(*pair(x, a, y, b), directions=32, key=key), expected)
+
+
+def divergence(x, a, y, b, relative_epsilon):
+    """The definition, by plain iterations in float64."""
+    a, b = a / a.sum(), b / b.sum()
+    epsilon = relative_epsilon * (a @ (x - a @ x) ** 2 + b @ (y - b @ y) ** 2).sum()
+
+    def regularised(x, a, y, b):
+        kernel, v = np.exp(-cdist(x, y, "sqeuclidean") / epsilon), np.ones(len(b))
+        for _ in range(1500):
+            u = 1 / (kernel @ (b * v))
+            v = 1 / (kernel.T @ (a * u))
+        return epsilon * (a @ np.log(u) + b @ np.log(v))
+
+    return regularised(x, a, y, b) - (regularised(x, a, x, a) + regularised(y, b, y, b)) / 2
+
+
+@pytest.mark.parametrize("kind", ["one law", "two laws"])
+def test_the_divergence_is_its_definition(kind):
+    arrays = clouds(kind, 4)
+    assert sinkhorn_divergence(*pair(*arrays)) == pytest.approx(divergence(*arrays, 0.01), rel=1e-3)
+
+
+def check_gradients(ours, oracle, arrays, tolerance):
+    gradients = jax.grad(lambda *arrays: ours(*pair(*arrays)), range(4))(*arrays)
+    for i, gradient in enumerate(gradients):
+
+        def along(value, i=i):
+            return oracle(*arrays[:i], value, *arrays[i + 1 :])
+
+        # Shifted by one step, so that the difference is one-sided at a weight of zero.
+        steps = np.eye(gradient.size).reshape(-1, *gradient.shape)
+        expected = np.array([derivative(along, arrays[i] + 1e-6 * e, e) for e in steps])
+        assert_close(
+            gradient.ravel() / np.abs(expected).max(), expected / np.abs(expected).max(), tolerance
+        )
+
+
+def with_dead_ends(dim):
+    x, a, y, b = clouds("two laws", 5, n=7, dim=dim)
+    x[:2], y[:2] = np.array([[-4], [4]]), np.array([[-5], [3.5]])
+    a[:3], b[:2] = 0, 0
+    return x, a, y, b
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_gradients_on_the_line(p):
+    ours, oracle = (functools.partial(f, p=p) for f in (wasserstein, linear_program))
+    check_gradients(ours, oracle, with_dead_ends(1), 1e-5)
+
+
+def test_gradients_of_the_divergence():
+    ours, oracle = (
+        functools.partial(f, relative_epsilon=0.2) for f in (sinkhorn_divergence, divergence)
+    )
+    x, a, y, b = clouds("two laws", 5, n=7)
+    # Among the live atoms: far from them, the derivative at 0 holds only for steps far below 1e-6.
+    x[0], y[0], a[0], b[0] = x[1:].mean(0), y[1:].mean(0), 0, 0
+    check_gradients(ours, oracle, (x, a, y, b), 1e-3)
+
+
+def test_gradients_of_wasserstein_in_the_plane():
+    # The plan is entropic, so these are close to those of the linear program, not equal.
+    check_gradients(wasserstein, linear_program, with_dead_ends(2), 0.1)
+
+
+@pytest.mark.parametrize("distance", DISTANCES)
+def test_jit_of_grad_of_vmap_over_numpy_constants(distance):
+    x, a, y, b = clouds("two laws", 6, n=10)
+
+    def one(shift):
+        return distance(Measure(x + shift, a), Measure(y, b))
+
+    shifts = jnp.array([0.0, 1.0, -2.0])
+    batched = jax.jit(jax.grad(lambda shifts: jax.vmap(one)(shifts).sum()))(shifts)
+    assert_close(batched, [jax.grad(one)(shift) for shift in shifts], 1e-3)
+
+
+@pytest.mark.parametrize("distance", [wasserstein, sinkhorn_divergence])
+def test_a_solve_that_stops_early_says_so(distance):
+    mu, nu = pair(*clouds("clusters", 7))
+    hasty = functools.partial(distance, max_iterations=1)
+    batch = mtt.stack([mu, nu]), mtt.stack([nu, mu])
+    for call in (lambda: hasty(mu, nu), lambda: jax.jit(jax.vmap(jax.grad(hasty)))(*batch)):
+        with pytest.warns(mtt.ConvergenceWarning, match="did not converge in 1 iterations"):  # noqa: PT031
+            jax.block_until_ready(call())
+            jax.effects_barrier()
+    assert not hasty(mu, nu, return_converged=True)[1]
+    assert distance(mu, nu, return_converged=True)[1]
+
+
+@pytest.mark.parametrize("distance", DISTANCES)
+@pytest.mark.parametrize("dim", [1, 2])
+def test_a_live_nan_is_not_hidden(distance, dim):
+    mu = Measure(np.eye(3)[:, :dim])
+    assert np.isnan(distance(mu.with_points(mu.points.at[1].set(np.nan)), mu))
+
+
+def test_float64(float64):
+    arrays = clouds("two laws", 8, dim=1)
+    assert wasserstein(*pair(*arrays)) == pytest.approx(linear_program(*arrays), rel=1e-12)
+    x, a, y, _ = clouds("one law", 8)
+    mu, nu = pair(x, a, x + 1e-5 * y, a)
+    assert wasserstein(mu, nu) == pytest.approx(truth(mu, nu), rel=0.02)
+
+
+MU = Measure([[0, 0], [1, 1]])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: wasserstein(MU, Measure([[0]])), "same space.*ℝ².*ℝ¹"),
+        (lambda: sinkhorn_divergence(MU, MU.points), "nu must be a Measure"),
+        (lambda: sliced_wasserstein(mtt.stack([MU]), MU), "jax.vmap"),
+        (lambda: wasserstein(MU, MU, 0.5), "p ≥ 1, got p = 0.5"),
+        (lambda: wasserstein(MU, MU, np.inf), "p must be a positive number, got inf"),
+        (lambda: jax.jit(wasserstein)(MU, MU, 2), "static_argnames"),
+        (lambda: jax.jit(lambda mu: wasserstein(mu, mu, exact=True))(MU), "on the host"),
+        (lambda: wasserstein(MU.push(jnp.log), MU, exact=True), "finite live points"),
+        (lambda: sinkhorn_divergence(MU, MU, relative_epsilon=0), "relative_epsilon must be"),
+        (lambda: sliced_wasserstein(MU, MU, directions=0), "directions must be"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()

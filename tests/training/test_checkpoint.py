@@ -1,0 +1,237 @@
+import json
+import shutil
+from pathlib import Path
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import randomised
+from oracles import assert_close
+
+import mtt
+from mtt.training import _checkpoint
+
+SAVED = Path(__file__).parent / "saved"
+MU = mtt.Measure([[0.5, -1], [0.25, 0], [1, 1]], [1, 2, 5], times=[0, 1, 2])
+
+
+def everything():
+    """One model with every kind of part that format 1 can describe."""
+    rngs = nnx.Rngs(0)
+    sizes = {"width": 2, "depth": 1, "hidden": 3, "rngs": rngs}
+    shared = mtt.MLP(2, 2, (3, 1), activation=jax.nn.relu, rngs=rngs)
+    body = mtt.Chain(
+        mtt.Transformer(2, 2, heads=1, octaves=1, residual=True, standardize=True, **sizes),
+        mtt.Transformer(2, 2, heads=2, residual=True, causal=True, **sizes),
+        mtt.DeepSets(2, 2, residual=True, **sizes),
+        mtt.ContextFree(2, 2, residual=True, **sizes),
+        attention := mtt.Attention(2, 3, 1, 4, causal=True, rngs=rngs),
+        mtt.Pointwise(jnp.sin),
+        attention,
+        mtt.Pointwise(nnx.Linear(2, 3, use_bias=False, rngs=rngs)),
+        mtt.Pointwise(nnx.LayerNorm(3, epsilon=0.1, rngs=rngs)),
+        mtt.MLP(3, 2, (), rngs=rngs),
+    )
+    return mtt.Readout(randomised(body), randomised(shared))
+
+
+def tiny(seed=0, **options):
+    return mtt.Attention(2, rngs=nnx.Rngs(seed), **options)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    mtt.save(tiny(), tmp_path / "model")
+    return tmp_path / "model"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        everything,
+        lambda: mtt.Pushforward(tiny()),
+        lambda: mtt.Reweighting(mtt.MLP(2, 1, [3] * 11, rngs=nnx.Rngs(0))),
+        lambda: mtt.Pointwise(jax.nn.tanh),
+        lambda: mtt.Attention.from_weights(*jnp.ones((4, 1, 2, 2), jnp.bfloat16)),
+    ],
+)
+def test_a_model_comes_back_whole(make, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = make()
+    mtt.save(model.with_kernel(mtt.kernels.Dense()), "runs/a b é")
+    loaded = mtt.load("runs/a b é")
+    chex.assert_trees_all_equal_structs(loaded, model)  # so the kernel is None again
+    chex.assert_trees_all_equal(loaded, model, strict=True)
+
+
+def test_a_shared_part_is_still_shared(tmp_path):
+    shared = tiny()
+    mtt.save(mtt.Readout(tiny(1) @ shared, shared), tmp_path)
+    loaded = mtt.load(tmp_path)
+    assert loaded.then is loaded.body.layers[0]
+
+
+@pytest.mark.parametrize("version", range(1, _checkpoint.FORMAT_VERSION + 1))
+def test_every_format_still_opens_and_computes_the_same(version):
+    folder = SAVED / f"format-{version}"
+    model, expected = mtt.load(folder), json.loads((folder / "expected.json").read_text())
+    assert_close(jax.jit(lambda m: m.body.push(MU).points)(model), expected["points"])
+    assert_close(jax.jit(lambda m: m(MU))(model), expected["output"])
+
+
+def test_float64_is_not_rounded_in_silence(tmp_path):
+    with jax.enable_x64():
+        model = mtt.Attention.from_weights(*np.full((4, 1, 1, 1), 0.1))
+        mtt.save(model, tmp_path)
+        assert mtt.load(tmp_path).Q[...].item() == 0.1
+    with pytest.raises(ValueError, match="float64, which JAX would round"):
+        mtt.load(tmp_path)
+
+
+class Scale(mtt.InContextMap):
+    def __init__(self, factor):
+        self.factor = nnx.Param(jnp.asarray(factor))
+        self.offset = jnp.asarray(-factor)
+
+    def condition(self, mu, key=None):
+        def f(x, times=None):
+            return self.factor[...] * x + self.offset
+
+        return f, mu.push(f)
+
+
+def test_a_users_code_needs_a_skeleton(tmp_path):
+    def build(seed, **options):
+        return mtt.Pointwise(lambda x: x**3) @ Scale(seed + 2.0) @ tiny(seed, **options)
+
+    mtt.save(build(0), tmp_path)
+    with pytest.raises(ValueError, match=r"code of your own \(Scale\).*skeleton=model"):
+        mtt.load(tmp_path)
+    skeleton = build(1)
+    chex.assert_trees_all_equal(mtt.load(tmp_path, skeleton).push(MU), build(0).push(MU))
+    assert skeleton.layers[1].factor[...] == 3
+    with pytest.raises(ValueError, match=r"At maps/0/K, .* holds \(1, 2, 2\), but .* \(1, 5, 2\)"):
+        mtt.load(tmp_path, build(1, key_dim=5))
+    with pytest.raises(ValueError, match="at causal, it has True in place of False"):
+        mtt.load(tmp_path, build(1, causal=True))
+
+
+def test_an_edited_model_is_not_taken_for_the_stock_one(tmp_path):
+    model = mtt.ContextFree(2, 2, width=2, depth=1, rngs=nnx.Rngs(0))
+    model.blocks.layers[0].mlp.activation = jnp.sin
+    mtt.save(model, tmp_path)
+    with pytest.raises(ValueError, match="customised ContextFree"):
+        mtt.load(tmp_path)
+    assert mtt.load(tmp_path, model).blocks.layers[0].mlp.activation is jnp.sin
+
+
+def test_saving_again_replaces_the_model_and_nothing_else(folder):
+    (folder / "notes.txt").write_text("mine")
+    mtt.save(tiny(1), folder)
+    chex.assert_trees_all_equal(mtt.load(folder), tiny(1))
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert len(list(folder.iterdir())) == 3
+
+
+@pytest.mark.parametrize("failure", [OSError("disk full"), KeyboardInterrupt()])
+def test_a_save_that_fails_changes_nothing(folder, monkeypatch, failure):
+    def fail(*_):
+        chex.assert_trees_all_equal(mtt.load(folder), tiny())  # as a kill here would leave it
+        raise failure
+
+    before = contents(folder)
+    monkeypatch.setattr(_checkpoint, "_flush", fail)
+    for path in (folder, folder.parent / "new"):
+        with pytest.raises(type(failure)):
+            mtt.save(tiny(1), path)
+    assert contents(folder) == before
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_the_remains_of_a_killed_first_save_do_not_block_the_next(folder):
+    (folder / "model.json").unlink()
+    with pytest.raises(ValueError, match=r"it has no model\.json"):
+        mtt.load(folder)
+    mtt.save(tiny(1), folder)
+    chex.assert_trees_all_equal(mtt.load(folder), tiny(1))
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("thesis.tex", "..."), ("model.json", '{"format": "layers-model"}'), ("model.json", "[")],
+)
+def test_a_foreign_folder_or_file_is_never_replaced(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    for path in (tmp_path, tmp_path / name):
+        with pytest.raises(ValueError, match="Nothing was saved"):
+            mtt.save(tiny(), path)
+    assert contents(tmp_path) == {tmp_path / name: text.encode()}
+
+
+def rewrite(folder, change, sign=True):
+    manifest = json.loads((folder / "model.json").read_text())
+    change(manifest)
+    if sign:
+        del manifest["sha256"]
+        manifest["sha256"] = _checkpoint._digest(manifest)
+    (folder / "model.json").write_text(json.dumps(manifest))
+
+
+def test_a_newer_format_is_neither_loaded_nor_replaced(folder):
+    rewrite(folder, lambda manifest: manifest.update(format_version=99), sign=False)
+    for action in (mtt.load, lambda path: mtt.save(tiny(), path)):
+        with pytest.raises(ValueError, match=r"model has format version 99.*Upgrade mtt"):
+            action(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "sign", "message"),
+    [
+        (lambda m: m["architecture"]["arguments"].update(skip=False), False, "was edited"),
+        (
+            lambda m: m["architecture"]["arguments"].update(rotary=True),
+            True,
+            "no argument 'rotary'",
+        ),
+        (lambda m: m["architecture"].update(module="os.system"), True, "does not know 'os.system'"),
+        (lambda m: m.update(architecture={"function": "builtins.eval"}), True, "does not know"),
+        (lambda m: m.update(folder="../elsewhere"), True, "damaged"),
+        (lambda m: m["arrays"]["Q"].update(sha256="0"), True, "the checksum of Q"),
+    ],
+)
+def test_a_manifest_is_only_data(folder, change, sign, message):
+    rewrite(folder, change, sign)
+    with pytest.raises(ValueError, match=message):
+        mtt.load(folder)
+
+
+def test_damage_to_any_file_is_refused_or_harmless(folder, tmp_path):
+    refused = 0
+    for file, data in contents(folder).items():
+        for spoil in (
+            lambda path, data=data: path.write_bytes(data[: len(data) // 2]),
+            Path.unlink,
+        ):
+            copy = shutil.copytree(folder, tmp_path / "copy")
+            spoil(copy / file.relative_to(folder))
+            try:
+                chex.assert_trees_all_equal(mtt.load(copy), tiny())
+            except ValueError as error:
+                assert str(copy) in str(error)  # noqa: PT017
+                refused += 1
+            shutil.rmtree(copy)
+    assert refused >= 4
+
+
+def test_bad_arguments(tmp_path):
+    with pytest.raises(FileNotFoundError, match="nowhere does not exist"):
+        mtt.load(tmp_path / "nowhere")
+    with pytest.raises(ValueError, match="a model and then a path"):
+        mtt.save("runs/a", tiny())
