@@ -4,8 +4,6 @@ Every contender gets the same float32 inputs, laid out as it prefers, and non-un
 torch and jax.nn take log w as a mask, and compute no gradient in w. mtt computes that too.
 """
 
-import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
 import tyro
+from racing import Contender, race, row
 
 import mtt
 
@@ -27,13 +26,6 @@ class Shape(NamedTuple):
     size: int
     atoms: int
     causal: bool = False
-
-
-class Contender(NamedTuple):
-    """One timed call, and how to read its result as (out, dq, dk, dv) in the axes of jax.nn."""
-
-    run: Callable[[], Any]
-    read: Callable[[Any], list[np.ndarray]]
 
 
 SHAPES = (
@@ -113,38 +105,18 @@ def contenders(shape: Shape, seed: int) -> dict[str, Contender]:
     }
 
 
-def race(field: dict[str, Contender], rounds: int) -> dict[str, float]:
-    """Check that all agree, then return each one's median time in milliseconds."""
-    results = {name: read(run()) for name, (run, read) in field.items()}
-    for name, arrays in results.items():
-        for actual, expected in zip(arrays, results["torch"], strict=True):
-            np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg=f"{name} and torch")
-
-    seconds: dict[str, list[float]] = {name: [] for name in field}
-    for _ in range(rounds):
-        for name, (run, _) in field.items():
-            time.sleep(0.05)  # the last contender's threads spin for a while
-            run()
-            start = time.perf_counter()
-            run()
-            seconds[name].append(time.perf_counter() - start)
-    return {name: 1e3 * statistics.median(times) for name, times in seconds.items()}
-
-
 def main(config: Config) -> None:
     """Print the table."""
     print(
         f"jax {jax.__version__}, torch {torch.__version__} on {torch.get_num_threads()} threads\n"
     )
-    print("| Batch, heads, head size, atoms | mtt ms | torch ms | tiled ms | jax.nn ms ", end="")
-    print("| torch / mtt | jax.nn / mtt |\n|---|---|---|---|---|---|---|")
+    names = ["mtt ms", "torch ms", "tiled ms", "jax.nn ms", "torch / mtt", "jax.nn / mtt"]
+    row("Batch, heads, head size, atoms", *names, heading=True)
     for shape in SHAPES:
         ms = race(contenders(shape, config.seed), config.rounds)
         label = ", ".join(map(str, shape[:4])) + (", causal" if shape.causal else "")
         ratios = [f"{ms[peer] / ms['mtt']:.2f}" for peer in ("torch", "jax.nn")]
-        print(
-            "|", " | ".join([label, *(f"{t:.1f}" for t in ms.values()), *ratios]), "|", flush=True
-        )
+        row(label, *(f"{t:.1f}" for t in ms.values()), *ratios)
 
 
 if __name__ == "__main__":

@@ -173,9 +173,7 @@ inline void backward_head(const Tiles& tiles, const Inputs& in, Residuals from, 
     const Index row = packed.queries[i];
     const float mass = *from.mass[row];
     copy_scaled(from.cotangent[row], D, mass == 0 ? 0 : 1 / mass, g + i * D);
-    float sum = 0;
-    for (Index c = 0; c < D; ++c) sum += g[i * D + c] * from.out[row][c];
-    delta[i] = sum;
+    delta[i] = tiles.dot(g + i * D, from.out[row], D);
     peak[i] = *from.peak[row];
   }
   for (Index j = 0; j < n; ++j) {

@@ -102,9 +102,8 @@ void backward_tile(const Head& head, const Gradients& grad, Index first, Index f
     product<W>(
         rows, K, {q, K, 1}, {k, W}, [&](Index, int c) { return bias[c]; },
         [&](Index i, int c, Vec logit) { p[i * W + c] = logit; });
-    product<W>(
-        rows, D, {g, D, 1}, {v, W}, [&](Index i, int) { return splat(-grad.delta[i0 + i]); },
-        [&](Index i, int c, Vec dp) { ds[i * W + c] = dp; });
+    product<W>(rows, D, {g, D, 1}, {v, W}, zero,
+               [&](Index i, int c, Vec gain) { ds[i * W + c] = gain; });
     for (Index i = 0; i < rows && head.reach[i0 + i] < first + count; ++i) {
       const std::int32_t reach = head.reach[i0 + i];
       MTT_UNROLL for (int c = 0; c < W; ++c) {
@@ -116,7 +115,7 @@ void backward_tile(const Head& head, const Gradients& grad, Index first, Index f
       Vec sum{};
       _Pragma("GCC unroll 4") for (Index i = 0; i < rows; ++i) {
         const Vec e = exp2(at_most(splat(kSaturation), p[i * W + c] - grad.peak[i0 + i]));
-        const Vec dp = ds[i * W + c], attention = e * share[c];
+        const Vec dp = ds[i * W + c] - grad.delta[i0 + i], attention = e * share[c];
         sum += e * dp;
         p[i * W + c] = attention;
         ds[i * W + c] = attention * dp;
@@ -137,6 +136,13 @@ void backward_tile(const Head& head, const Gradients& grad, Index first, Index f
   from_lanes<W>(dw, count, 1, grad.dw + first);
 }
 
+// Where one key takes all the attention, dp is then exactly zero, and not rounding noise.
+float dot(const float* a, const float* b, Index size) {
+  float sum = 0;
+  for (Index c = 0; c < size; ++c) sum = __builtin_fmaf(a[c], b[c], sum);
+  return sum;
+}
+
 void forward(const Head& head, const Averages& result) {
   for_each_tile(head.queries, [&](auto width, Index first) {
     forward_tile<decltype(width)::value>(head, result, first);
@@ -153,6 +159,6 @@ void backward(const Head& head, const Gradients& grad) {
 
 }  // namespace
 
-const Tiles MTT_TILES{kLanes, forward, backward};
+const Tiles MTT_TILES{kLanes, dot, forward, backward};
 
 }  // namespace mtt

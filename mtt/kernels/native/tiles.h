@@ -35,7 +35,7 @@ struct Averages {
 // which is not zero where the share is.
 struct Gradients {
   const float* g;      // (queries, value_dim): the output's cotangent over the mass
-  const float* delta;  // (queries): <g, out>
+  const float* delta;  // (queries): dot(g, out)
   const float* peak;   // (queries)
   const float* share;  // (keys)
   float* dq;           // (queries, key_stride): gains the sum over j of p dp k
@@ -46,6 +46,7 @@ struct Gradients {
 
 struct Tiles {
   Index lanes;
+  float (*dot)(const float*, const float*, Index);  // rounded as the tiles round
   void (*forward)(const Head&, const Averages&);
   void (*backward)(const Head&, const Gradients&);
 };

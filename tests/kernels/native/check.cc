@@ -1,0 +1,101 @@
+// Compares one build of the tiles with plain loops in double, on ragged sizes. It needs no XLA,
+// so it runs under sanitizers and under an emulator. Each array is allocated at its exact size.
+
+#include <cstdio>
+#include <random>
+
+#include "heads.h"
+
+using mtt::Index;
+using Array = std::vector<float>;
+
+std::mt19937 generator(0);
+
+Array normal(Index size) {
+  Array array(size);
+  for (float& x : array) x = std::normal_distribution<float>()(generator);
+  return array;
+}
+
+std::vector<std::int32_t> times(Index size) {
+  std::vector<std::int32_t> array(size);
+  for (auto& t : array) t = generator() % 50;
+  return array;
+}
+
+// The largest error over the largest entry, or over 1. A NaN counts as infinite.
+double error(const Array& actual, const std::vector<double>& expected) {
+  double worst = 0, scale = 1;
+  for (size_t i = 0; i < actual.size(); ++i) {
+    worst = std::isnan(actual[i]) ? INFINITY : std::max(worst, std::fabs(actual[i] - expected[i]));
+    scale = std::max(scale, std::fabs(expected[i]));
+  }
+  return worst / scale;
+}
+
+double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool wants_dw) {
+  const Array q = normal(m * K), k = normal(n * K), v = normal(n * D), g = normal(m * D);
+  Array w = normal(n);
+  for (float& x : w) x = x < -0.5 ? 0 : std::exp(x);
+  const auto query_times = times(m), key_times = times(n);
+  const mtt::Inputs in{m, n, K, D, {q.data(), K}, {k.data(), K}, {v.data(), D}, w.data(),
+                       causal ? query_times.data() : nullptr, causal ? key_times.data() : nullptr};
+
+  Array out(m * D, NAN), peak(m), mass(m), dq(m * K), dk(n * K, NAN), dv(n * D, NAN), dw(n, NAN);
+  for (Index part = 0; part < parts; ++part) {
+    forward_head(mtt::MTT_TILES, in, {part, parts}, {{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}});
+  }
+  for (Index part = 0; part < parts; ++part) {
+    Array term(m * K, NAN);
+    backward_head(mtt::MTT_TILES, in,
+                  {{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}, {g.data(), D}}, {part, parts},
+                  wants_dw, {{term.data(), K}, {dk.data(), K}, {dv.data(), D}, {dw.data(), 1}});
+    for (Index i = 0; i < m * K; ++i) dq[i] += term[i];
+  }
+
+  std::vector<double> Out(m * D), Dq(m * K), Dk(n * K), Dv(n * D), Dw(n), e(n);
+  for (Index i = 0; i < m; ++i) {
+    double total = 0;
+    for (Index j = 0; j < n; ++j) {
+      double logit = 0;
+      for (Index c = 0; c < K; ++c) logit += double(q[i * K + c]) * k[j * K + c] / std::sqrt(K);
+      e[j] = causal && key_times[j] > query_times[i] ? 0 : std::exp(logit);
+      total += w[j] * e[j];
+    }
+    if (total == 0) continue;
+    for (Index j = 0; j < n; ++j) {
+      for (Index c = 0; c < D; ++c) Out[i * D + c] += w[j] * e[j] / total * v[j * D + c];
+    }
+    for (Index j = 0; j < n; ++j) {
+      const double p = w[j] * e[j] / total;
+      double gain = 0;
+      for (Index c = 0; c < D; ++c) {
+        gain += g[i * D + c] * (v[j * D + c] - Out[i * D + c]);
+        Dv[j * D + c] += p * g[i * D + c];
+      }
+      for (Index c = 0; c < K; ++c) {
+        Dq[i * K + c] += p * gain * k[j * K + c] / std::sqrt(K);
+        Dk[j * K + c] += p * gain * q[i * K + c] / std::sqrt(K);
+      }
+      if (wants_dw || w[j] > 0) Dw[j] += e[j] / total * gain;
+    }
+  }
+  return std::max({error(out, Out), error(dq, Dq), error(dk, Dk), error(dv, Dv), error(dw, Dw)});
+}
+
+int main() {
+  const Index sizes[] = {0, 1, 7, 16, 33, 65, 97, 400}, dims[] = {1, 3, 8, 17, 70};
+  double worst = 0;
+  int count = 0;
+  for (Index m : sizes) {
+    for (Index n : sizes) {
+      for (bool causal : {false, true}) {
+        const Index K = dims[generator() % 5], D = dims[generator() % 5], parts = 1 + generator() % 3;
+        worst = std::max(worst, check(m, n, K, D, causal, parts, generator() % 2));
+        ++count;
+      }
+    }
+  }
+  std::printf("%d cases, worst error %.1e\n", count, worst);
+  return worst < 2e-5 ? 0 : 1;
+}
