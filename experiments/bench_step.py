@@ -35,16 +35,16 @@ def on_flax(model: Any, mu: mtt.Measure) -> jax.Array:
     """The model's forward pass in flax's own layers and attention."""
     x = model.embedding(mu.points)
     for block in model.blocks.layers:
-        layer, h = block.mixer, nnx.LayerNorm.__call__(block.mixer_norm, x)
+        layer, h = block.mixer, block.mixer_norm(x)
         q, k, v = (jnp.einsum("nd,hkd->nhk", h, M[...]) for M in (layer.Q, layer.K, layer.V))
         mixed = flax.linen.dot_product_attention(q, k, v, jnp.log(mu.weights)[None, None])
         x += jnp.einsum("nhk,hdk->nd", mixed, layer.W[...])
         up, down = block.mlp.layers
-        x += down(jax.nn.gelu(up(nnx.LayerNorm.__call__(block.mlp_norm, x))))
-    return model.output(nnx.LayerNorm.__call__(model.norm, x))
+        x += down(jax.nn.gelu(up(block.mlp_norm(x))))
+    return model.output(model.norm(x))
 
 
-def in_jax(forward: Any, model: mtt.Transformer, batch: mtt.Measure, y: np.ndarray) -> Contender:
+def in_jax(forward: Any, model: Any, batch: mtt.Measure, y: np.ndarray) -> Contender:
     """Adam steps on a forward pass of (model, measure)."""
     adam = optax.adam(RATE)
     state, structure = jax.tree.flatten((model, adam.init(model)))

@@ -1,5 +1,6 @@
 """Turns what a user passes as points, weights and times into the arrays of a measure."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -14,7 +15,8 @@ from mtt._dead import finite_gradient
 
 def checked(points: Any, weights: Any, times: Any) -> tuple[Array, Array, Array | None]:
     """Points as floats, weights that sum to 1, and times, or else a `ValueError`."""
-    points = float_array(points, "points")
+    given = real_array(points, "points")
+    points = float_array(given, "points")
     if points.size == 0:
         raise ValueError(
             f"A measure needs atoms, but points has shape {points.shape}. "
@@ -28,6 +30,8 @@ def checked(points: Any, weights: Any, times: Any) -> tuple[Array, Array, Array 
     atoms, owner = points.shape[:-1], f"points of shape {points.shape}"
     weights = normalised(weights, atoms, owner, jnp.promote_types(points.dtype, jnp.float32))
     _check_live_are_finite(points, weights, "points")
+    if isinstance(given, np.ndarray) and given.dtype != points.dtype and not is_traced(weights):
+        _warn_if_blurred(given, np.asarray(points), np.asarray(weights) != 0)
     if times is not None:
         times = time_array(times, "times")
         if times.shape != atoms:
@@ -77,4 +81,17 @@ def _check_live_are_finite(rows: Array, weights: Array, name: str) -> None:
         raise ValueError(
             f"{name}{list(index)} is {values[index].squeeze()} in {values.dtype}, and its weight "
             "is not zero. Make it finite, or give that atom weight 0."
+        )
+
+
+def _warn_if_blurred(given: np.ndarray, rounded: np.ndarray, live: np.ndarray) -> None:
+    """Far from the origin, rounding to float32 can erase a measure's shape."""
+    exact, rounded = given[live].astype(np.float64), rounded[live]
+    spread, error = np.ptp(exact, axis=0).max(), np.abs(rounded - exact).max()
+    if 1e-12 * np.abs(exact).max() < spread < 20 * error:
+        warnings.warn(
+            f"Rounding to {rounded.dtype} moves the points by up to {error:.2g}, and they span "
+            f"only {spread:.2g}. Subtract a common offset, or enable jax_enable_x64.",
+            RuntimeWarning,
+            stacklevel=4,
         )

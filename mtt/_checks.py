@@ -1,7 +1,9 @@
 """Checks of users' input. Shapes are always checked, and values wherever they are concrete."""
 
+import inspect
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,8 +29,18 @@ def describe(value: Any) -> str:
     return text if len(text) <= 60 else f"a {type(value).__name__}"
 
 
+def accepts(f: Callable[..., Any], name: str) -> bool:
+    """Whether f has a parameter of this name."""
+    try:
+        return name in inspect.signature(f).parameters
+    except (TypeError, ValueError):
+        return False
+
+
 def real_array(value: Any, name: str) -> AnyArray:
     """An array of real numbers. Input from the host stays there, at its own precision."""
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries. Fill them, and give those atoms weight 0.")
     try:
         if isinstance(value, jax.Array):
             array = value

@@ -3,6 +3,9 @@
 Multiplying by a weight of zero is not enough, because 0 × NaN and 0 × inf are NaN.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
@@ -44,6 +47,28 @@ def tame(
     ordinary = (jnp.abs(points) / _ORDINARY <= bound).all(axis=-1)
     refuge = heaviest(jax.lax.stop_gradient(points), weights)
     return jnp.where((ordinary | (weights != 0))[..., None], points, refuge)
+
+
+def map_atoms(
+    f: Callable[[Array, Any], Array],
+    points: Float[Array, "n d"],
+    weights: Array,
+    times: Array | None,
+) -> Array:
+    """f(point, time) at each atom, where f may be singular at a dead one, as the norm is at 0."""
+    dead = weights == 0
+    points = finite_gradient(points, dead[:, None])
+    g, parameters = jax.closure_convert(f, points[0], None if times is None else times[0])
+
+    def images(points: Array, parameters: list[Array]) -> Array:
+        return jax.vmap(lambda y, time: g(y, time, *parameters))(points, times)
+
+    if not parameters:
+        return images(points, [])
+    # The gradient in what f closes over is a sum over atoms, so the dead ones must stay out of it.
+    live = images(jnp.where(dead[:, None], heaviest(points, weights), points), parameters)
+    frozen = images(points, jax.lax.stop_gradient(parameters))
+    return jnp.where(dead.reshape(-1, *[1] * (live.ndim - 1)), frozen, live)
 
 
 def finite_gradient(x: Float[Array, "*shape"], dead: Bool[Array, "..."]) -> Float[Array, "*shape"]:

@@ -10,7 +10,15 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
 from mtt import _atoms, _dead
-from mtt._checks import check_counts, check_weights, describe, float_array, is_traced, real_array
+from mtt._checks import (
+    accepts,
+    check_counts,
+    check_weights,
+    describe,
+    float_array,
+    is_traced,
+    real_array,
+)
 
 __all__ = ["Measure", "mixture", "stack"]
 
@@ -123,7 +131,10 @@ class Measure:
         return _each(draw, self, jax.random.split(key, self.batch_shape))
 
     def push(self, f: Callable[[Float[Array, " d"]], Any]) -> "Measure":
-        """f♯μ: move each atom by f, which takes one point, and keep its weight and time."""
+        """f♯μ: move each atom by f, which takes one point, and keep its weight and time.
+
+        For a function of all the rows at once, `mu.with_points(f(mu.points))` is quicker.
+        """
         return self.with_points(_each(lambda mu: _images(mu, f), self))
 
     def with_points(self, points: ArrayLike) -> "Measure":
@@ -218,10 +229,15 @@ def _each(f: Callable[..., Any], mu: Measure, *arguments: Any) -> Any:
     return f(mu, *arguments)
 
 
-def _images(mu: Measure, f: Callable[[Array], Any]) -> Array:
-    # f may be singular at a dead point, as the norm is at 0.
-    points = _dead.finite_gradient(tamed(mu).points, (mu.weights == 0)[:, None])
-    return jax.vmap(lambda y: float_array(f(y), "f(y)"))(points)
+def _images(mu: Measure, f: Callable[..., Any]) -> Array:
+    """f at each atom, which is passed its time too if f has a parameter `times`."""
+    mu = tamed(mu)
+    timed = mu.times is not None and accepts(f, "times")
+
+    def image(y: Array, time: Array | None) -> Array:
+        return float_array(f(y, times=time) if timed else f(y), "f(y)")
+
+    return _dead.map_atoms(image, mu.points, mu.weights, mu.times)
 
 
 def _weighted_mean(weights: Float[Array, " n"], values: Float[Array, "n *shape"]) -> Array:

@@ -6,7 +6,6 @@ from mtt.kernels._library import library
 
 ON_CPU = jax.default_backend() == "cpu"
 KERNELS = {
-    "default": None,
     "dense": mtt.kernels.Dense(),
     "tiled": mtt.kernels.Tiled(queries=5, keys=7),  # small, so that small inputs span many tiles
     **{name: mtt.kernels.Fused(name) for name in library().instruction_sets if ON_CPU},
@@ -17,6 +16,12 @@ KERNELS = {
 def kernel(request):
     """Runs a test through every kernel that this machine has."""
     return KERNELS[request.param]
+
+
+@pytest.fixture(params=["default", *KERNELS])
+def kernel_or_default(request):
+    """The same, and then through the choice that `kernel=None` makes."""
+    return KERNELS.get(request.param)
 
 
 @pytest.fixture

@@ -213,3 +213,34 @@ def test_repr():
     assert repr(Measure(np.ones((4, 1, 12)))) == "Measure(batch of 4, 1 atom in ℝ¹²)"
     assert repr(jax.eval_shape(lambda: mu)) == "Measure(2 atoms in ℝ¹, timed)"
     assert repr(jax.tree.map(jnp.ndim, mu)) == "Measure(points=2, weights=1, times=1)"
+
+
+@pytest.mark.parametrize(
+    ("f", "junk"),
+    [
+        (lambda a, y: jnp.log(a * y[0]), 0),
+        (lambda a, y: jnp.linalg.norm(a * y), 0),
+        (lambda a, y: jnp.exp(a * y[0]), 100),
+    ],
+)
+def test_a_function_that_is_singular_at_a_dead_atom_keeps_its_own_gradient(f, junk):
+    @jax.grad
+    def gradient(a, mu):
+        return mu.integrate(lambda y: f(a, y)) + mu.push(lambda y: f(a, y)[None]).mean()[0]
+
+    assert_close(
+        gradient(1.0, Measure([[1], [2], [junk]], [1, 1, 0])), gradient(1.0, Measure([[1], [2]]))
+    )
+
+
+def test_push_passes_times_to_a_function_that_takes_them():
+    mu = Measure([[0], [0]], times=[1, 2])
+    assert mu.push(lambda x, times=None: x + times).points.tolist() == [[1], [2]]
+
+
+def test_input_that_would_change_in_silence():
+    with pytest.warns(RuntimeWarning, match="moves the points by up to 10, and they span only 10"):
+        Measure([[1.7e9], [1.7e9 + 10]])
+    with pytest.raises(ValueError, match="points has masked entries"):
+        Measure(np.ma.array([[1], [999]], mask=[[0], [1]]))
+    Measure([[0.1 + 0.2], [0.3]])  # equal but for noise, and so no cause for a warning

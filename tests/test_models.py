@@ -122,3 +122,34 @@ def test_a_head_ignores_a_dead_nan(head):
 def test_bad_input(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_repr():
+    model = mtt.Readout(mtt.Pointwise(jnp.tanh) @ mtt.Attention(2, causal=True, rngs=nnx.Rngs(0)))
+    assert (
+        repr(model)
+        == str(model)
+        == (
+            "Readout(body=Chain(Attention(token_dim=2, key_dim=2, value_dim=2, causal=True), "
+            "Pointwise(fn=tanh)))  # 16 parameters"
+        )
+    )
+
+
+def test_derivatives_of_a_batch_agree_with_flax():
+    model = randomised(mtt.ContextFree(2, 2, width=4, depth=1, rngs=nnx.Rngs(0)))
+
+    def in_flax(model, x):
+        h, (block,) = model.embedding(x), model.blocks.layers
+        up, down = block.mlp.layers
+        return model.output(model.norm(h + down(jax.nn.gelu(up(block.mlp_norm(h))))))
+
+    def derivatives(forward):
+        def loss(model, x):
+            return jnp.sin(jax.vmap(forward, (None, 0))(model, x)).sum()
+
+        x, ensemble = np.stack([POINTS, X]), jax.tree.map(lambda p: jnp.stack([p, -p]), model)
+        return jax.vmap(jax.grad(loss), (0, None))(ensemble, x), jax.hessian(loss, 1)(model, x)
+
+    ours = jax.jit(lambda: derivatives(lambda model, x: model(MU, x)))()
+    jax.tree.map(assert_close, ours, jax.jit(lambda: derivatives(in_flax))())

@@ -9,6 +9,7 @@ import numpy as np
 import ot
 import pytest
 from oracles import assert_close, derivative, f64
+from scipy.optimize import linear_sum_assignment
 from scipy.spatial.distance import cdist
 
 import mtt
@@ -298,3 +299,30 @@ MU = Measure([[0, 0], [1, 1]])
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("p", [8, 16, 40])
+def test_a_high_order_is_right_or_says_that_it_may_not_be(p):
+    for dim in (1, 2):
+        x, y = np.random.default_rng(dim).random((2, 100, dim)).astype("f")
+        costs = cdist(x, y) ** p
+        expected = costs[linear_sum_assignment(costs)].mean() ** (1 / p)
+        assert wasserstein(Measure(x), Measure(y), p, exact=True) == pytest.approx(
+            expected, rel=1e-6
+        )
+        value, converged = wasserstein(Measure(x), Measure(y), p, return_converged=True)
+        assert converged or (dim, p) > (2, 8)
+        assert not converged or value == pytest.approx(expected, rel=0.02)
+
+
+def test_a_small_gap_beside_a_large_spread_on_the_line():
+    mu, nu = Measure([[0], [1000]]), Measure([[0.01], [1000]])
+    assert wasserstein(mu, nu, 8) == pytest.approx(0.01 * 0.5 ** (1 / 8))
+
+
+@pytest.mark.parametrize("far", [1e2, 1e3, 1e4, 1e5])
+def test_far_clusters_are_right_or_say_that_they_may_not_be(far):
+    x, y = np.random.default_rng(0).normal(size=(2, 100, 2)) + far * (np.arange(100) < 50)[:, None]
+    value, converged = wasserstein(Measure(x), Measure(y), return_converged=True)
+    assert converged or far > 1e2
+    assert not converged or value == pytest.approx(truth(Measure(x), Measure(y)), rel=0.02)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from mtt._checks import check_weights, float_array, time_array
+from mtt._checks import check_weights, float_array, real_array, time_array
 from mtt._dead import finite_gradient
 from mtt.kernels._dense import Dense
 from mtt.kernels._fused import Fused
@@ -58,7 +58,7 @@ def attend(
     """
     check_kernel(kernel)
     q, k, v = float_array(q, "q"), float_array(k, "k"), float_array(v, "v")
-    weights = float_array(weights, "weights")
+    weights = _in_range(weights)
     if query_times is None and key_times is None:
         times = None
     elif query_times is None or key_times is None:
@@ -67,8 +67,17 @@ def attend(
     else:
         times = time_array(query_times, "query_times"), time_array(key_times, "key_times")
     batch = _batch_shape(q, k, v, weights, times)
-    check_weights(weights)
     return _attend(q, k, v, weights, times, batch, kernel)
+
+
+def _in_range(given: ArrayLike) -> Weights:
+    """Checked weights. Those from the host are rescaled there, as they may not fit a float32."""
+    weights = real_array(given, "weights")
+    check_weights(weights)
+    if isinstance(weights, np.ndarray) and weights.ndim:
+        top = weights.max(-1, keepdims=True, initial=0)
+        weights = weights / np.where(top == 0, 1, top)
+    return float_array(weights, "weights")
 
 
 def _batch_shape(q: Array, k: Array, v: Array, w: Array, times: Times) -> tuple[int, ...]:

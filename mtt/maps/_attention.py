@@ -1,5 +1,6 @@
 """Γ_θ."""
 
+import itertools
 from typing import final
 
 import jax.numpy as jnp
@@ -10,7 +11,10 @@ from mtt._checks import check_counts, float_array
 from mtt.kernels import Kernel, attend
 from mtt.kernels._kernel import check_kernel
 from mtt.maps._base import Conditioned, InContextMap, Points, Times, admit, function
+from mtt.maps._rows import matmul
 from mtt.measure import Measure
+
+_Context = tuple[Array, Array, Array, Times]  # keys, values, weights and times
 
 
 @final
@@ -106,23 +110,28 @@ class Attention(InContextMap):
             raise ValueError(
                 f"Causal attention needs times, got {mu}. Pass mtt.Measure(..., times=...)."
             )
-        k, v = _project(self.K[...], mu.points), _project(self.V[...], mu.points)
-        times = mu.times if self.causal else None
-        f = function(Attention._answer, mu.dim, self, k, v, mu.weights, times)
-        return f, mu.with_points(f(mu.points, mu.times))
+        q, k, v = _project(mu.points, self.Q[...], self.K[...], self.V[...])
+        context = k, v, mu.weights, mu.times
+        f = function(Attention._answer, mu.dim, self, context)
+        return f, mu.with_points(self._attend(context, q, mu.points, mu.times))
 
-    def _answer(
-        self, k: Array, v: Array, w: Array, key_times: Times, x: Points, times: Times
-    ) -> Points:
+    def _answer(self, context: _Context, x: Points, times: Times) -> Points:
         if self.causal and times is None:
             raise ValueError("Causal attention needs the queries' times. Pass times= along with x.")
-        q = _project(self.Q[...], x)
-        averages = attend(q, k, v, w, times if self.causal else None, key_times, self.kernel)
+        return self._attend(context, _project(x, self.Q[...])[0], x, times)
+
+    def _attend(self, context: _Context, q: Array, x: Points, times: Times) -> Points:
+        k, v, weights, key_times = context
+        query_times, key_times = (times, key_times) if self.causal else (None, None)
+        averages = attend(q, k, v, weights, query_times, key_times, self.kernel)
         W = self.W[...].swapaxes(1, 2).reshape(-1, self.token_dim)
-        y = averages.reshape(len(x), len(W)) @ W
+        y = matmul(averages.reshape(len(x), len(W)), W)
         return x + y if self.skip else y
 
 
-def _project(matrices: Float[Array, "H k d"], x: Points) -> Float[Array, "m H k"]:
-    """Each head's matrix times each point, as one matrix product."""
-    return (x @ matrices.reshape(-1, x.shape[-1]).T).reshape(len(x), *matrices.shape[:2])
+def _project(x: Points, *stacks: Float[Array, "H _ d"]) -> list[Float[Array, "m H _"]]:
+    """Each head's matrix in each stack times each point, all as one matrix product."""
+    flat = [stack.reshape(-1, x.shape[-1]) for stack in stacks]
+    ends = list(itertools.accumulate(map(len, flat)))
+    parts = jnp.split(matmul(x, jnp.concatenate(flat).T), ends[:-1], axis=-1)
+    return [y.reshape(len(x), *stack.shape[:2]) for y, stack in zip(parts, stacks, strict=True)]

@@ -1,6 +1,8 @@
 """The one method of an in-context map, and all that derives from it."""
 
 import abc
+import inspect
+import math
 from collections.abc import Callable
 from typing import Any, Self, final
 
@@ -34,6 +36,27 @@ class Model(nnx.Module):
                 module.kernel = kernel  # pyright: ignore[reportAttributeAccessIssue]
         return copy
 
+    def __repr__(self) -> str:
+        count = sum(math.prod(jnp.shape(x)) for x in jax.tree.leaves(nnx.state(self, nnx.Param)))
+        return f"{_call_of(self)}  # {count:,} parameters"
+
+    __str__ = __repr__
+
+
+def _call_of(value: Any) -> str:
+    """A model in one line, as the call that would build it. `nnx.display` shows its arrays."""
+    if isinstance(value, Chain):
+        return f"Chain({', '.join(map(_call_of, value.layers))})"
+    if not isinstance(value, nnx.Module):
+        return getattr(value, "__name__", repr(value))
+    settings = [
+        f"{name}={_call_of(vars(value)[name])}"
+        for name, parameter in inspect.signature(type(value).__init__).parameters.items()
+        if vars(value).get(name, parameter.default) is not parameter.default
+        and not isinstance(vars(value)[name], nnx.Variable | jax.Array)
+    ]
+    return f"{type(value).__name__}({', '.join(settings)})"
+
 
 class InContextMap(Model):
     """A map Γ(μ, x) of a measure and a query point. A subclass implements `condition` alone.
@@ -42,7 +65,7 @@ class InContextMap(Model):
     ...     def condition(self, mu, key=None):
     ...         mean = mu.mean()
     ...         f = lambda x, times=None: x - mean
-    ...         return f, mu.push(f)
+    ...         return f, mu.with_points(f(mu.points, mu.times))
     >>> (mtt.Pointwise(jnp.abs) @ Centre())(mtt.Measure([[1], [3]]), [-1]).tolist()
     [3.0]
     """
@@ -51,7 +74,8 @@ class InContextMap(Model):
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Γ(μ, ·) and ν = f♯μ.
 
-        `f(x, times=None)` answers any number of queries without reading μ again.
+        `f(x, times=None)` answers the queries in the rows of x, (m, d), each on its own and
+        without reading μ again.
         """
         raise NotImplementedError(f"{type(self).__name__} must define condition(mu, key=None).")
 
@@ -141,7 +165,7 @@ def condition(gamma: InContextMap, mu: Measure, key: PRNGKeyArray | None) -> Con
     if not (pair and callable(result[0]) and isinstance(result[1], Measure)):
         raise ValueError(
             f"{type(gamma).__name__}.condition must return a function and a measure, "
-            f"as in `return f, mu.push(f)`, got {describe(result)}."
+            f"as in `return f, mu.with_points(f(mu.points, mu.times))`, got {describe(result)}."
         )
     f, nu = result
     if not isinstance(f, _Function):
@@ -150,7 +174,7 @@ def condition(gamma: InContextMap, mu: Measure, key: PRNGKeyArray | None) -> Con
 
 
 def _call(f: Function, x: Points, times: Times) -> Points:
-    return f(x, times)
+    return f(x) if times is None else f(x, times)
 
 
 def function(rule: Callable[..., Points], dim: int, *state: Any) -> Function:
@@ -164,6 +188,9 @@ class _Function:
 
     def __init__(self, rule: Callable[..., Points], dim: int, state: tuple[Any, ...]) -> None:
         self._rule, self._dim, self._state = rule, dim, state
+
+    def __repr__(self) -> str:
+        return f"<Γ(μ, ·) on points of dimension {self._dim}>"
 
     def tree_flatten(self) -> tuple[Any, Any]:
         return self._state, (self._rule, self._dim)

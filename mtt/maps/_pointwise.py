@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._checks import check_counts, describe, float_array
 from mtt.maps._base import Conditioned, InContextMap, Model, Points, Times, admit, function
+from mtt.maps._rows import affine
 from mtt.measure import Measure
 
 
@@ -80,5 +81,5 @@ class MLP(InContextMap):
     def _answer(self, x: Points, times: Times = None) -> Points:
         *hidden, last = self.layers
         for layer in hidden:
-            x = self.activation(layer(x))
-        return last(x)
+            x = self.activation(affine(layer, x))
+        return affine(last, x)

@@ -9,6 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from mtt.maps import MLP, InContextMap
 from mtt.maps._base import Conditioned, Function, Points, Times, admit, function
+from mtt.maps._rows import affine, normalise
 from mtt.measure import Measure
 
 
@@ -31,17 +32,17 @@ class Block(InContextMap):
         mu = admit(mu)
         mix, y = None, mu.points
         if self.mixer is not None and self.mixer_norm is not None:
-            mix, mixed = self.mixer.condition(mu.with_points(self.mixer_norm(y)), key)
+            mix, mixed = self.mixer.condition(mu.with_points(normalise(self.mixer_norm, y)), key)
             y = y + mixed.points
         return function(Block._answer, mu.dim, self, mix), mu.with_points(self._feed_forward(y))
 
     def _answer(self, mix: Function | None, x: Points, times: Times) -> Points:
         if mix is not None and self.mixer_norm is not None:
-            x = x + mix(self.mixer_norm(x), times)
+            x = x + mix(normalise(self.mixer_norm, x), times)
         return self._feed_forward(x)
 
     def _feed_forward(self, x: Points) -> Points:
-        return x + self.mlp._answer(self.mlp_norm(x))
+        return x + self.mlp._answer(normalise(self.mlp_norm, x))
 
 
 @final
@@ -54,7 +55,7 @@ class Pool(InContextMap):
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         mu = admit(mu)
-        summary = self.output(mu.with_points(jax.nn.gelu(self.features(mu.points))).mean())
+        summary = self.output(mu.with_points(jax.nn.gelu(affine(self.features, mu.points))).mean())
         f = function(_constant, mu.dim, summary)
         return f, mu.with_points(f(mu.points))
 

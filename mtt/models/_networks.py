@@ -12,6 +12,7 @@ from mtt._frame import Frame, frame
 from mtt.kernels import Kernel
 from mtt.maps import Attention, Chain, InContextMap
 from mtt.maps._base import Conditioned, Function, Points, Times, admit, function
+from mtt.maps._rows import affine, normalise
 from mtt.measure import Measure
 from mtt.models._block import Block, Pool, layer_norm
 
@@ -73,10 +74,10 @@ class _Network(InContextMap):
         return self._read(units, x, blocks(self._embed(x if units is None else units(x)), times))
 
     def _embed(self, x: Points) -> Points:
-        return self.embedding(fourier_features(x, self.octaves))
+        return affine(self.embedding, fourier_features(x, self.octaves))
 
     def _read(self, units: Frame | None, x: Points, tokens: Points) -> Points:
-        y = self.output(self.norm(tokens))
+        y = affine(self.output, normalise(self.norm, tokens))
         if not self.residual:
             return y
         return x + (y if units is None else units.scale * y)

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Int
 
 from mtt._checks import describe, first, real_array
 from mtt.measure import Measure, alike, stack, tamed
-from mtt.tasks._example import Example, as_queries, label
+from mtt.tasks._example import Example, as_queries, label, written_in_jax
 
 
 @final
@@ -22,7 +22,7 @@ class Dataset:
         measures: The inputs, of any sizes, as a sequence or a batch.
         targets: One for each measure: a number, a vector, a class as an integer, a `Measure`, or
             an array (m, d′) with a row for each query. Or a function, as for `mtt.Task`, which is
-            then applied once to each measure.
+            then applied once to each measure, padded with dead atoms to the largest size.
         queries: For each measure, its queries, as an array (m, d) or a `Measure`. The default is
             the measure's weighted atoms.
         holdout: The share of the examples to hold out at random, or else their indices.
@@ -103,7 +103,8 @@ def _split(count: int, holdout: Any, seed: int) -> tuple[np.ndarray, np.ndarray]
 
 
 def _apply(target: Callable[..., Any], measures: Measure, queries: Measure | None) -> Example:
-    return jax.lax.map(lambda pair: label(target, *pair), (measures, queries))
+    with written_in_jax("A data set's target runs", "Or compute the targets, and pass a list."):
+        return jax.lax.map(lambda pair: label(target, *pair), (measures, queries))
 
 
 def _pair(

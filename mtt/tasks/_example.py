@@ -1,7 +1,8 @@
 """One input with its target, in the form that training and evaluation share."""
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,13 +25,26 @@ class Example:
     on_atoms: bool = field(metadata={"static": True})  # the queries are the points of mu
 
 
-def takes_queries(target: Callable[..., Any]) -> bool:
-    """Whether a target is called as target(mu, x), and not as target(mu)."""
+def takes_queries(f: Callable[..., Any]) -> bool:
+    """Whether a target or a model is called as f(mu, x), and not as f(mu)."""
     try:
-        inspect.signature(target).bind(None)
+        signature = inspect.signature(f)
+        signature.bind(None)
     except (TypeError, ValueError):
         return True
-    return False
+    return any(p.name == "x" or p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+
+
+@contextlib.contextmanager
+def written_in_jax(what: str, otherwise: str) -> Iterator[None]:
+    """Explain the errors that come of tracing a user's NumPy code."""
+    try:
+        yield
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(
+            f"{what} under jax.jit, and so must use jax.numpy, with fixed shapes. {otherwise} "
+            f"JAX said: {str(error).splitlines()[0]}"
+        ) from error
 
 
 def label(target: Callable[..., Any], mu: Measure, x: Any = None) -> Example:
@@ -42,7 +56,8 @@ def label(target: Callable[..., Any], mu: Measure, x: Any = None) -> Example:
     if x is None or x is mu:
         queries = context
     elif x is mu.points:
-        queries = _uniform(context.points, mu.times)
+        live = jnp.sign(mu.weights)
+        queries = unchecked(context.points, live / live.sum(), mu.times)
     else:
         queries = tamed(as_queries(x, mu))
     y = _as_target(target(context, queries.points))
@@ -54,11 +69,9 @@ def as_queries(x: Any, mu: Measure) -> Measure:
     points = x.points if isinstance(x, Measure) else float_array(x, "x")
     if points.ndim != 2 or points.shape[1] != mu.dim or not len(points):
         raise ValueError(f"The queries for {mu} must have shape (m, {mu.dim}), got {points.shape}.")
-    return x if isinstance(x, Measure) else _uniform(points, None)
-
-
-def _uniform(points: Array, times: Array | None) -> Measure:
-    return unchecked(points, jnp.full(len(points), 1 / len(points), float), times)
+    if isinstance(x, Measure):
+        return x
+    return unchecked(points, jnp.full(len(points), 1 / len(points), float), None)
 
 
 def _as_target(y: Any) -> Array | Measure:

@@ -61,7 +61,7 @@ class _Smoothed(_Target):
         check_positive(bandwidth=self.bandwidth)
 
     def _log_kernel(self, x: Array, y: Array) -> Array:
-        return -cost(x, y, 2) / (2 * self.bandwidth**2)
+        return -cost(x, y) / (2 * self.bandwidth**2)
 
 
 @final

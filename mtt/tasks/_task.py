@@ -1,6 +1,9 @@
 """A task with an endless supply of examples."""
 
+import functools
 import inspect
+import pickle
+import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, final
@@ -9,9 +12,11 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mtt._checks import describe, real_array
+from mtt._checks import accepts, describe, is_traced, real_array
 from mtt.measure import Measure
-from mtt.tasks._example import Example, label
+from mtt.tasks._example import Example, label, written_in_jax
+
+_OTHERWISE = "To vary the size, give atoms weight 0. For examples made in NumPy, use mtt.Dataset."
 
 
 @final
@@ -22,7 +27,8 @@ class Task:
     Args:
         sample: `sample(key)` returns `(mu, x)`, with queries x of shape (m, d). x may be a
             `Measure`, to give the queries weights or times. If `mu` comes alone, the queries are
-            its weighted atoms. If `sample` takes a size `n=`, `evaluate` tries other sizes too.
+            its weighted atoms, and `mu.points` as x gives its live atoms equal weights. If
+            `sample` takes a size `n=`, `evaluate` tries other sizes too.
         target: `target(mu, x)` returns Λ*(μ, x), a row for each query. Or `target(mu)` returns a
             `Measure`, numbers, or a class as an integer.
         domain: The corners (low, high) of Ω, where `evaluate` also measures the error. The default
@@ -45,6 +51,12 @@ class Task:
                     f"{name} must be a function, or an instance such as mtt.tasks.Whiten(), got "
                     f"{describe(f)}. For a finite set of examples, use mtt.Dataset."
                 )
+        try:
+            inspect.signature(self.sample).bind(None)
+        except TypeError as error:
+            raise ValueError(
+                f"sample must work as sample(key), so give any other parameter a default: {error}."
+            ) from None
         if self.domain is None:
             object.__setattr__(self, "domain", getattr(self.sample, "domain", None))
         if self.domain is not None:
@@ -52,21 +64,32 @@ class Task:
 
     @property
     def _resizable(self) -> bool:
-        return "n" in inspect.signature(self.sample).parameters
+        return accepts(self.sample, "n")
 
     def _draw(self, key: PRNGKeyArray, n: int | None = None) -> Example:
-        try:
-            drawn = self.sample(key) if n is None else self.sample(key, n=n)
+        sample = self.sample if n is None else functools.partial(self.sample, n=n)
+        with written_in_jax("A task's sample and target run", _OTHERWISE):
+            before = _global_randomness()
+            drawn = sample(key)
             pair: Any = (drawn, None) if isinstance(drawn, Measure) else drawn
             if not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise ValueError(f"sample must return (mu, x) or mu, got {describe(drawn)}.")
+            varies = not is_traced(drawn) and not _equal(drawn, sample(key))
+            if varies or _global_randomness() != before:
+                raise ValueError(
+                    "sample draws random numbers without its key. It runs just once, under "
+                    f"jax.jit, so every example would be the same. Use jax.random. {_OTHERWISE}"
+                )
             return label(self.target, *pair)
-        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-            raise ValueError(
-                "A task's sample and target run under jax.jit, so they must use jax.numpy and "
-                "jax.random, with fixed shapes. To vary the size, give atoms weight 0. For "
-                f"examples made in NumPy, use mtt.Dataset. JAX said: {str(error).splitlines()[0]}"
-            ) from error
+
+
+def _global_randomness() -> bytes:
+    return pickle.dumps((np.random.get_state(), random.getstate()))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=False)
+    return all(np.array_equal(x, y, equal_nan=True) for x, y in pairs)
 
 
 def _check_box(domain: Any) -> None:

@@ -4,7 +4,9 @@ The tables here are part of the saved format. An entry may gain arguments that h
 may never be removed or renamed.
 """
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -12,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt.maps import MLP, Attention, Chain, Pointwise
+from mtt.maps import MLP, Attention, Chain, Model, Pointwise
 from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
 
+CUSTOMISED = "customised "
 _NETWORK = "in_dim out_dim width depth hidden octaves residual"
 
 # Each class, with the arguments of its constructor that it keeps as attributes of the same name.
@@ -47,32 +50,101 @@ class NeedsSkeleton(Exception):
     """The architecture holds code that is not mtt's. The argument names it."""
 
 
-def describe_model(model: nnx.Module) -> Any:
-    """The architecture. A part that data cannot build again appears as {"foreign": its name}."""
-    seen: dict[int, int] = {}
+def named_arrays(model: nnx.Module) -> dict[str, Any]:
+    """The model's arrays by path, in the order of its state's leaves."""
+    named = {}
+    for path, variable in nnx.to_flat_state(nnx.state(model)):
+        leaves = jax.tree.leaves(variable)
+        for i, leaf in enumerate(leaves):
+            name = "/".join(map(str, [*path, i] if len(leaves) > 1 else path))
+            if jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
+                raise ValueError(
+                    f"The model holds a random key at {name}. Pass keys as key= instead."
+                )
+            named[name] = leaf
+    return named
 
-    def describe(value: Any) -> Any:
-        if isinstance(value, np.generic):
-            return value.item()
-        if value is None or isinstance(value, bool | int | float):
-            return value
-        if isinstance(value, tuple):
-            return [describe(entry) for entry in value]
-        if id(value) in seen:
-            return {"same_as": seen[id(value)]}
-        for name, function in _FUNCTIONS.items():
-            if value is function:
-                return {"function": name}
-        for name, (cls, arguments) in _MODULES.items():
-            if type(value) is cls:
-                node = {
-                    argument: describe(getattr(value, argument)) for argument in arguments.split()
-                }
-                seen[id(value)] = len(seen)
-                return {"module": name, "arguments": node}
-        return {"foreign": getattr(value, "__name__", type(value).__name__)}
 
-    return describe(model)
+def describe_model(model: nnx.Module) -> dict[str, Any]:
+    """The architecture. A part that data cannot build again is {"foreign": its name, ...}."""
+
+    def outline(model: Any) -> Any:
+        plain = model.with_kernel(None) if isinstance(model, Model) else model
+        shapes = {name: jnp.shape(array) for name, array in named_arrays(plain).items()}
+        return jax.tree.structure(plain), shapes
+
+    architecture = _describe(model, {})
+    # If the user has edited the model since it was built, its arguments do not tell all.
+    with contextlib.suppress(ValueError):
+        try:
+            if outline(build_model(architecture)) == outline(model):
+                return architecture
+        except NeedsSkeleton:
+            return architecture
+    return {"foreign": CUSTOMISED + type(model).__name__, "parts": _parts(model, {})}
+
+
+def _describe(value: Any, seen: dict[int, int]) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return str(value) if isinstance(value, float) and not np.isfinite(value) else value
+    if isinstance(value, tuple | list | nnx.List):
+        return [_describe(entry, seen) for entry in value]
+    if id(value) in seen:
+        return {"same_as": seen[id(value)]}
+    for name, function in _FUNCTIONS.items():
+        if value is function:
+            return {"function": name}
+    for name, (cls, arguments) in _MODULES.items():
+        if type(value) is cls:
+            node = {key: _describe(getattr(value, key), seen) for key in arguments.split()}
+            seen[id(value)] = len(seen)
+            return {"module": name, "arguments": node}
+    if isinstance(value, nnx.Module):
+        return {"foreign": type(value).__name__, "parts": _parts(value, seen)}
+    return {"foreign": getattr(value, "__name__", type(value).__name__)}
+
+
+def _parts(module: nnx.Module, seen: dict[int, int]) -> dict[str, Any]:
+    """What can be told of a foreign module, to check a skeleton against."""
+    seen = seen | {id(module): -1}  # apart, so that it shifts no number of a known module
+    return {
+        name: _describe(value, seen)
+        for name, value in sorted(vars(module).items())
+        if not name.startswith("_pytree")
+        and name != "kernel"
+        and not isinstance(value, nnx.Variable | jax.Array | np.ndarray)
+    }
+
+
+def mismatch(saved: dict[str, Any], skeleton: nnx.Module) -> str | None:
+    """The first place where a skeleton departs from the saved architecture, if there is one."""
+    given = {"parts": _parts(skeleton, {})} if "foreign" in saved else _describe(skeleton, {})
+    return next(_differences(saved, given), None)
+
+
+def _differences(saved: Any, given: Any, where: str = "the top") -> Iterator[str]:
+    # Foreign code is compared by its parts alone, so that users may rename it.
+    if isinstance(saved, dict) and "foreign" in saved:
+        saved, given = (
+            saved.get("parts", {}),
+            given.get("parts", {}) if isinstance(given, dict) else {},
+        )
+        for key in sorted(saved.keys() & given.keys()):
+            yield from _differences(saved[key], given[key], key)
+    elif (
+        isinstance(saved, dict)
+        and isinstance(given, dict)
+        and saved.get("module", 0) == given.get("module")
+    ):
+        for key, argument in saved["arguments"].items():
+            yield from _differences(argument, given["arguments"].get(key), key)
+    elif isinstance(saved, list) and isinstance(given, list) and len(saved) == len(given):
+        for pair in zip(saved, given, strict=True):
+            yield from _differences(pair[0], pair[1], where)
+    elif saved != given:
+        yield f"at {where}, it has {given} in place of {saved}"
 
 
 def build_model(architecture: Any) -> nnx.Module:

@@ -13,7 +13,6 @@ import re
 import secrets
 import shutil
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +22,15 @@ import numpy as np
 from flax import nnx
 
 from mtt._checks import describe
-from mtt.maps import Model
-from mtt.training._architecture import NeedsSkeleton, build_model, describe_model
+from mtt.training._architecture import (
+    CUSTOMISED,
+    NeedsSkeleton,
+    build_model,
+    describe_model,
+    mismatch,
+    named_arrays,
+)
+from mtt.training._arrays import flush, read_arrays, write_arrays
 
 FORMAT_VERSION = 1
 _MANIFEST = "model.json"
@@ -47,35 +53,40 @@ def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
         )
     folder = Path(path).expanduser().absolute()
     replaced = check_destination(folder)
-    arrays = {name: np.asarray(array) for name, array in _named_arrays(model).items()}
-    name = f"arrays-{secrets.token_hex(8)}"
-    manifest = {
-        "format": "mtt",
-        "format_version": FORMAT_VERSION,
-        "mtt_version": importlib.metadata.version("mtt"),
-        "architecture": _architecture(model),
-        "folder": name,
-        "arrays": {name: _fingerprint(array) for name, array in arrays.items()},
-    }
-    manifest["sha256"] = _digest(manifest)
+    arrays = {name: np.asarray(array) for name, array in named_arrays(model).items()}
+    architecture = describe_model(model)
+    if architecture.get("foreign", "").startswith(CUSTOMISED):
+        warnings.warn(
+            f"This {type(model).__name__} has parts or attributes that its constructor does not "
+            "give it. To load it, you will have to build it again and pass it as skeleton=.",
+            stacklevel=2,
+        )
 
+    name = f"arrays-{secrets.token_hex(8)}"
     is_new, draft = not folder.exists(), folder / f"{name}.json"
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        if arrays:
-            with _orbax() as orbax:
-                orbax.save(folder / name, _numbered(arrays))
+        manifest = {
+            "format": "mtt",
+            "format_version": FORMAT_VERSION,
+            "mtt_version": importlib.metadata.version("mtt"),
+            "architecture": architecture,
+            "folder": name,
+            **write_arrays(folder / name, arrays),
+        }
+        manifest["sha256"] = _digest(manifest)
         draft.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-        _flush(folder / name, draft)
+        flush(draft)
     except BaseException:
-        _remove(*folder.glob(f"{name}*"))
-        if is_new:
-            with contextlib.suppress(OSError):
+        shutil.rmtree(folder / name, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            draft.unlink(missing_ok=True)
+            if is_new:
                 folder.rmdir()
         raise
     draft.replace(folder / _MANIFEST)
     if replaced:
-        _remove(folder / replaced)
+        shutil.rmtree(folder / replaced, ignore_errors=True)
 
 
 def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> Any:
@@ -96,56 +107,20 @@ def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> An
     else:
         raise ValueError(f"skeleton must be a model, got {describe(skeleton)}.")
 
-    targets = _named_arrays(model)
+    targets = named_arrays(model)
     for name in sorted(saved.keys() | targets.keys()):
         has = tuple(saved[name]["shape"]) if name in saved else "nothing"
         needs = tuple(jnp.shape(targets[name])) if name in targets else "nothing"
         if has != needs:
             raise ValueError(f"At {name}, {folder} holds {has}, but the model has {needs}.")
-    if skeleton is not None and (
-        change := _difference(manifest["architecture"], _architecture(skeleton))
-    ):
+    if skeleton is not None and (change := mismatch(manifest["architecture"], skeleton)):
         raise ValueError(f"The skeleton is not the model that {folder} holds: {change}.")
 
-    arrays = _read_arrays(folder, manifest)
+    _check_dtypes(folder, saved)
+    arrays = read_arrays(folder / manifest["folder"], manifest)
     graph, state = nnx.split(model)
-    return nnx.merge(
-        graph, jax.tree.unflatten(jax.tree.structure(state), [arrays[name] for name in targets])
-    )
-
-
-def _named_arrays(model: nnx.Module) -> dict[str, Any]:
-    """The model's arrays by path, in the order of its state's leaves."""
-    named = {}
-    for path, variable in nnx.to_flat_state(nnx.state(model)):
-        leaves = jax.tree.leaves(variable)
-        for i, leaf in enumerate(leaves):
-            name = "/".join(map(str, [*path, i] if len(leaves) > 1 else path))
-            if jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
-                raise ValueError(
-                    f"The model holds a random key at {name}. Pass keys as key= instead."
-                )
-            named[name] = leaf
-    return named
-
-
-def _architecture(model: nnx.Module) -> Any:
-    """The model's description, unless edits since it was built make that description false."""
-
-    def outline(model: Any) -> Any:
-        plain = model.with_kernel(None) if isinstance(model, Model) else model
-        return jax.tree.structure(plain), {
-            name: jnp.shape(x) for name, x in _named_arrays(plain).items()
-        }
-
-    architecture = describe_model(model)
-    try:
-        faithful = outline(build_model(architecture)) == outline(model)
-    except NeedsSkeleton:
-        return architecture
-    except ValueError:
-        faithful = False
-    return architecture if faithful else {"foreign": f"customised {type(model).__name__}"}
+    leaves = [jnp.asarray(arrays[name]) for name in targets]
+    return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), leaves))
 
 
 def _build(folder: Path, architecture: Any) -> nnx.Module:
@@ -158,22 +133,6 @@ def _build(folder: Path, architecture: Any) -> nnx.Module:
         ) from None
     except (ValueError, TypeError, LookupError) as error:
         raise ValueError(f"The model in {folder} cannot be built: {error}. Upgrade mtt.") from error
-
-
-def _difference(saved: Any, given: Any, where: str = "the top") -> str | None:
-    """The first place where two architectures differ. Users may rename their own code."""
-    if isinstance(saved, dict) and isinstance(given, dict):
-        if "foreign" in saved or "foreign" in given:
-            return None
-        if saved.keys() == given.keys() or where == "arguments":
-            pairs = [(saved[key], given.get(key), key) for key in saved]
-            return next(filter(None, (_difference(*pair) for pair in pairs)), None)
-    if isinstance(saved, list) and isinstance(given, list) and len(saved) == len(given):
-        return next(
-            filter(None, (_difference(a, b, where) for a, b in zip(saved, given, strict=True))),
-            None,
-        )
-    return None if saved == given else f"at {where}, it has {given} in place of {saved}"
 
 
 def check_destination(folder: Path) -> str | None:
@@ -218,66 +177,14 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def _read_arrays(folder: Path, manifest: dict[str, Any]) -> dict[str, jax.Array]:
-    saved = manifest["arrays"]
-    for name, entry in saved.items():
+def _check_dtypes(folder: Path, arrays: dict[str, Any]) -> None:
+    for name, entry in arrays.items():
         if jax.dtypes.canonicalize_dtype(entry["dtype"]) != jnp.dtype(entry["dtype"]):
             raise ValueError(
                 f"{folder} holds {name} in {entry['dtype']}, which JAX would round. "
                 "First call jax.config.update('jax_enable_x64', True)."
             )
-    if not saved:
-        return {}
-    blanks = {name: np.empty(x["shape"], jnp.dtype(x["dtype"])) for name, x in saved.items()}
-    damaged = f"{folder} is truncated or damaged"
-    with _orbax() as orbax:
-        try:
-            loaded = orbax.load(folder / manifest["folder"], _numbered(blanks))
-        except Exception as error:  # Orbax and TensorStore raise many kinds, the bare one too
-            raise ValueError(f"{damaged}: Orbax cannot read {manifest['folder']}.") from error
-    arrays = {
-        name: loaded[number] for number, name in _numbered({name: name for name in saved}).items()
-    }
-    for name, array in arrays.items():
-        if _fingerprint(array) != saved[name]:
-            raise ValueError(f"{damaged}: the checksum of {name} does not match.")
-    return {name: jnp.asarray(array) for name, array in arrays.items()}
-
-
-def _numbered(arrays: dict[str, Any]) -> dict[str, Any]:
-    """Orbax makes file names of its keys, so it gets numbers, in the order of the sorted paths."""
-    return {str(i): arrays[name] for i, name in enumerate(sorted(arrays))}
-
-
-def _fingerprint(array: np.ndarray) -> dict[str, Any]:
-    digest = hashlib.sha256(array.tobytes()).hexdigest()
-    return {"shape": list(array.shape), "dtype": array.dtype.name, "sha256": digest}
 
 
 def _digest(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
-
-
-@contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "jax.sharding.SingleDeviceSharding is deprecated")
-        import orbax.checkpoint.experimental.v1 as orbax  # here, because it is slow to import
-
-        yield orbax
-
-
-def _flush(arrays: Path, draft: Path) -> None:
-    """Put the new files on the disk before the manifest points to them."""
-    for file in [*arrays.rglob("*"), draft]:
-        if file.is_file():
-            with file.open("rb+") as stream:
-                os.fsync(stream.fileno())
-
-
-def _remove(*paths: Path) -> None:
-    for path in paths:
-        if path.is_dir():
-            shutil.rmtree(path, ignore_errors=True)
-        else:
-            path.unlink(missing_ok=True)

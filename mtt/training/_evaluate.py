@@ -10,10 +10,17 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from mtt._checks import check_counts
-from mtt.maps import InContextMap
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example, label
-from mtt.training._outcome import Measures, Rows, check_call, run, targets_are_valid
+from mtt.training._outcome import (
+    BAD_EXAMPLE,
+    Measures,
+    Rows,
+    answers_queries,
+    check_call,
+    is_valid,
+    run,
+)
 from mtt.training._report import Report
 from mtt.transport._distances import check_order
 
@@ -42,7 +49,7 @@ def evaluate(
     """Measure a model on fresh examples of a `Task`, or on all that a `Dataset` holds out.
 
     Args:
-        model: An in-context map or a head.
+        model: An in-context map or a head, or a plain function of (mu, x) or of mu.
         task: The source of examples.
         count: How many measures to draw from a `Task`, at each size.
         sizes: Other numbers of atoms to try, if the sampler takes `n=`. The default is a quarter
@@ -93,10 +100,7 @@ def _trials(model: Any, one: Callable[[Any, Any], _Trial], inputs: Any) -> _Tria
     held = model if isinstance(model, nnx.Module) else jax.tree_util.Partial(model)
     trials = jax.jit(lambda model, xs: jax.lax.map(lambda x: one(model, x), xs))(held, inputs)
     if not trials.valid.all():
-        raise ValueError(
-            f"The target of example {int(jnp.argmin(trials.valid))} is not finite, or is a class "
-            "outside 0 to out_dim − 1."
-        )
+        raise ValueError(f"Example {int(jnp.argmin(trials.valid))} {BAD_EXAMPLE}.")
     return trials
 
 
@@ -105,12 +109,12 @@ def _try(
 ) -> _Trial:
     """Whatever cannot be computed is `None`, with its reason added to `omitted`."""
     mu, outcome = example.mu, run(model, example)
-    trial = _Trial(None, None, None, targets_are_valid(outcome), mu.weights)
+    trial = _Trial(None, None, None, is_valid(example, outcome), mu.weights)
     if isinstance(outcome, Measures):
         omitted["mean_error"] = "the target is a measure, with no value at a point"
         return trial._replace(measures=outcome)
     trial = trial._replace(rows=outcome)
-    if not isinstance(model, InContextMap) or outcome.classes:
+    if not answers_queries(model) or outcome.classes:
         omitted["wasserstein"] = "the target is a class or a number, with no pushforward"
         return trial
 
@@ -163,6 +167,8 @@ def _report(
         omitted["relative_mse"] = "the targets do not vary"
     atoms = np.count_nonzero(trials.weights, axis=-1)
     span = str(atoms.min()) + (f" to {atoms.max()}" if np.ptp(atoms) else "")
-    title = f"{type(model).__name__} on {len(atoms)} measures of {span} atoms"
+    title = (
+        f"{type(model).__name__} on {len(atoms)} measure{'s' * (len(atoms) > 1)} of {span} atoms"
+    )
     outcomes: Any = trials.measures if trials.rows is None else trials.rows
     return Report(metrics, by_size, omitted, p, title, atoms.mean(), errors, outcomes)

@@ -17,7 +17,7 @@ from tqdm import tqdm
 from mtt._checks import check_counts, check_positive, describe
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example
-from mtt.training._outcome import Loss, check_call, mean_loss, run, targets_are_valid
+from mtt.training._outcome import BAD_EXAMPLE, Loss, check_call, is_valid, mean_loss, run
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -50,7 +50,7 @@ def fit(
     steps: int = 2000,
     *,
     batch_size: int = 16,
-    learning_rate: float | None = None,
+    learning_rate: float | optax.Schedule | None = None,
     optimizer: optax.GradientTransformation | None = None,
     loss: Loss | None = None,
     seed: int | PRNGKeyArray = 0,
@@ -66,12 +66,14 @@ def fit(
         task: The source of examples.
         steps: The number of updates.
         batch_size: The measures in each update.
-        learning_rate: The peak rate of the default optimiser, by default 3e-3.
+        learning_rate: The peak rate of the default optimiser, by default 3e-3, or its schedule.
         optimizer: Any optax optimiser. The default is AdamW, with warm-up, cosine decay, and
             gradients clipped to norm 1.
-        loss: `loss(prediction, target)`, on two measures or on rows. The default is the squared
-            error for numbers, the cross-entropy for classes, W₂² for measures on a line, and the
-            Sinkhorn divergence for other measures.
+        loss: `loss(prediction, target)`, on one example's two measures, or on its rows (m, d′).
+            A result with a value for each row is averaged by the queries' weights, which a loss
+            also gets if it has a parameter `weights`. The default is the squared error for
+            numbers, the cross-entropy for classes, W₂² for measures on a line, and the Sinkhorn
+            divergence for other measures.
         seed: An integer or a key, which decides the examples.
         progress: Whether to show a progress bar.
 
@@ -87,6 +89,11 @@ def fit(
     if not isinstance(model, nnx.Module) or not jax.tree.leaves(nnx.state(model, nnx.Param)):
         raise ValueError(
             f"This {type(model).__name__} holds no nnx.Param, so nothing can be trained."
+        )
+    if jax.tree.leaves(nnx.state(model, nnx.RngState)):
+        raise ValueError(
+            "The model holds an nnx.Rngs, as nnx.Dropout does, and would repeat its random numbers "
+            "under jit. Draw them from the key that condition(mu, key) receives."
         )
     update = optax.with_extra_args_support(_optimizer(optimizer, learning_rate, steps))
     graph, parameters, constants = nnx.split(model, nnx.Param, ...)
@@ -105,7 +112,7 @@ def fit(
         def objective(parameters: Any) -> tuple[Array, Array]:
             def one(example: Example, key: PRNGKeyArray) -> tuple[Array, Array]:
                 outcome = run(nnx.merge(graph, parameters, constants), example, key)
-                return mean_loss(outcome, loss), targets_are_valid(outcome)
+                return mean_loss(outcome, loss), is_valid(example, outcome)
 
             losses, valid = jax.vmap(one)(batch, keys[1])
             return losses.mean(), valid.all()
@@ -128,13 +135,16 @@ def fit(
     return FitResult(trained, {"loss": losses, "gradient_norm": norms}, stopped)
 
 
-def _optimizer(given: Any, learning_rate: float | None, steps: int) -> optax.GradientTransformation:
+def _optimizer(given: Any, learning_rate: Any, steps: int) -> optax.GradientTransformation:
     if given is None:
-        peak = 3e-3 if learning_rate is None else learning_rate
-        check_positive(learning_rate=peak)
-        warmup = steps // 10
-        schedule = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps)
+        schedule: Any = 3e-3 if learning_rate is None else learning_rate
+        if not callable(learning_rate):
+            check_positive(learning_rate=schedule)
+            peak, warmup = schedule, steps // 10
+            schedule = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps)
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+    if isinstance(given, optax.MultiSteps):
+        given = given.gradient_transformation()
     if not isinstance(given, optax.GradientTransformation):
         raise ValueError(f"optimizer must be one such as optax.adam(1e-3), got {describe(given)}.")
     if learning_rate is not None:
@@ -178,7 +188,7 @@ def _loop(
 
 def _fault(index: int, loss: float, norm: float, valid: bool) -> str | None:
     if not valid:
-        return f"a target at step {index} is not finite, or is a class outside 0 to out_dim − 1."
+        return f"an example at step {index} {BAD_EXAMPLE}."
     if not math.isfinite(loss):
         return f"the loss is {loss} at step {index}. Lower the learning rate, or scale the data."
     if not math.isfinite(norm):

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
-from mtt._checks import check_counts, describe
+from mtt._checks import accepts, check_counts, describe
 from mtt.maps import InContextMap
 from mtt.measure import Measure, tamed
 from mtt.tasks import Dataset, Task
-from mtt.tasks._example import Example
+from mtt.tasks._example import Example, takes_queries
 from mtt.transport import sinkhorn_divergence, wasserstein
 
-Loss = Callable[[Any, Any], Array]
+Loss = Callable[..., Array]
 
 
 class Rows(NamedTuple):
@@ -48,26 +48,42 @@ def check_call(model: Any, task: Any, seed: Any) -> PRNGKeyArray:
         raise ValueError(f"task must be an mtt.Task or an mtt.Dataset, got {describe(task)}.")
     if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
         return seed
+    if isinstance(seed, jax.Array) and seed.shape == (2,):  # from jax.random.PRNGKey
+        return jax.random.wrap_key_data(seed)
     check_counts(least=0, seed=seed)
     return jax.random.key(seed)
+
+
+def answers_queries(model: Any) -> bool:
+    """Whether the model is called as model(mu, x), and not as a head."""
+    return isinstance(model, InContextMap) or takes_queries(model)
 
 
 def run(model: Any, example: Example, key: PRNGKeyArray | None = None) -> Rows | Measures:
     """The model's prediction beside the target."""
     mu, queries, y = example.mu, example.queries, example.y
-    if not isinstance(model, InContextMap):
-        prediction = model(mu) if key is None else model(mu, key=key)
+
+    def call(*arguments: Any, times: Array | None = None) -> Any:
+        offered = {"times": times, "key": key}
+        return model(*arguments, **{k: v for k, v in offered.items() if accepts(model, k)})
+
+    def push() -> Measure:
+        if isinstance(model, InContextMap):
+            return model.push(mu, key=key)
+        return mu.with_points(call(mu, mu.points, times=mu.times))
+
+    if not answers_queries(model):
+        prediction = call(mu)
     elif isinstance(y, Measure):
-        prediction = model.push(mu, key=key)
+        prediction = push()
     elif queries is None:
         raise ValueError(
             f"The task has one target for each measure, but a {type(model).__name__} predicts at "
             "each query. Wrap it in mtt.Readout, or give targets with a row for each query."
         )
-    elif example.on_atoms:
-        return _rows(model.push(mu, key=key).points, y, queries.weights)
     else:
-        return _rows(model(mu, queries.points, times=queries.times, key=key), y, queries.weights)
+        rows = push().points if example.on_atoms else call(mu, queries.points, times=queries.times)
+        return _rows(rows, y, queries.weights)
 
     if isinstance(prediction, Measure) and isinstance(y, Measure):
         return Measures(prediction, y)
@@ -89,26 +105,32 @@ def _rows(prediction: Array, y: Array, weights: Array) -> Rows:
     else:
         raise ValueError(
             f"The model predicts shape {prediction.shape}, but the target has shape {y.shape}. "
-            "Give the target a row for each query, and the model an out_dim of that row's length."
+            "Give the target a row for each query, and the model an out_dim of that row's length. "
+            "Classes must be integers."
         )
 
-    def live(rows: Array) -> Array:
-        """A dead query takes a live one's row, on which any loss is defined."""
-        return rows[jnp.where(weights == 0, jnp.argmax(weights), jnp.arange(m))]
+    # Dead queries take the live ones' rows in turn, on which any loss is defined.
+    dead, rows = weights == 0, jnp.arange(m)
+    rows = jnp.where(dead, jnp.nonzero(~dead, size=m)[0][rows % (~dead).sum()], rows)
+    return Rows(prediction[rows], y[rows], weights / weights.sum())
 
-    return Rows(live(prediction), live(y), weights / weights.sum())
+
+BAD_EXAMPLE = (
+    "has a non-finite point or target, a weight that is negative or not finite, or a class "
+    "outside 0 to out_dim − 1"
+)
 
 
-def targets_are_valid(outcome: Rows | Measures) -> Array:
-    """Whether the targets are finite, or else classes that the model has logits for."""
-    if isinstance(outcome, Measures):
-        return (
-            jnp.isfinite(tamed(outcome.target).points).all()
-            & jnp.isfinite(outcome.target.weights).all()
-        )
-    if outcome.classes:
-        return ((outcome.target >= 0) & (outcome.target < outcome.prediction.shape[-1])).all()
-    return jnp.isfinite(outcome.target).all()
+def is_valid(example: Example, outcome: Rows | Measures) -> Array:
+    """Makes the checks on an example that its traced values have escaped."""
+    if isinstance(outcome, Rows) and outcome.classes:
+        checks = [(outcome.target >= 0) & (outcome.target < outcome.prediction.shape[-1])]
+    else:
+        checks = [jnp.isfinite(outcome.target)] if isinstance(outcome, Rows) else []
+    for mu in (example.mu, example.queries, example.y):
+        if isinstance(mu, Measure):
+            checks += [jnp.isfinite(tamed(mu).points), mu.weights >= 0]
+    return jnp.stack([check.all() for check in checks]).all()
 
 
 def mean_loss(outcome: Rows | Measures, loss: Loss | None) -> Array:
@@ -116,10 +138,14 @@ def mean_loss(outcome: Rows | Measures, loss: Loss | None) -> Array:
     if isinstance(outcome, Measures):
         return jnp.mean((loss or _transport_loss)(*outcome))
     classes = optax.softmax_cross_entropy_with_integer_labels
-    on_rows = loss or (classes if outcome.classes else optax.squared_error)
-    # One row at a time, so that the queries' weights count even if the loss takes its own mean.
-    each = jax.vmap(lambda p, y: jnp.mean(on_rows(p[None], y[None])))
-    return outcome.weights @ each(outcome.prediction, outcome.target)
+    on_rows: Any = loss or (classes if outcome.classes else optax.squared_error)
+    prediction, target, weights = outcome
+    values = jnp.asarray(
+        on_rows(prediction, target, **({"weights": weights} if accepts(on_rows, "weights") else {}))
+    )
+    if values.shape[:1] != weights.shape:
+        return values.mean()
+    return weights @ values.reshape(len(weights), -1).mean(1)
 
 
 def _transport_loss(prediction: Measure, target: Measure) -> Array:

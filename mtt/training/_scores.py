@@ -31,7 +31,7 @@ def row_figures(rows: Rows) -> Figures:
     errors, target = row_errors(rows), np.asarray(rows.target, float)
     weights = np.asarray(rows.weights, float) / len(errors)
     if rows.classes:
-        right = np.asarray(rows.prediction).argmax(-1) == target
+        right = (np.asarray(rows.prediction).argmax(-1) == target) & ~np.isnan(errors)
         return {"accuracy": np.vdot(weights, right), "cross_entropy": np.vdot(weights, errors)}
     figures = {"mean_error": np.vdot(weights, errors), "worst_error": errors.max()}
     if np.ptp(target, axis=(0, 1)).any():

@@ -46,10 +46,14 @@ def power(x: Array, exponent: float) -> Array:
     return jnp.where(x <= 0, 0, jnp.where(x <= 0, 1, x) ** exponent)
 
 
-def cost(x: Float[Array, "... d"], y: Float[Array, "... d"], p: float) -> Float[Array, "..."]:
-    """|x − y|^p, from differences: x² + y² − 2xy would cancel."""
-    squared = ((x - y) ** 2).sum(-1)
-    if p == 2:
-        return squared
-    ceiling = float(jnp.finfo(squared.dtype).max) ** min(1 / p, 0.5)  # for far dead atoms
-    return power(jnp.minimum(squared, ceiling), p / 2)
+def cost(x: Float[Array, "... d"], y: Float[Array, "... d"]) -> Float[Array, "..."]:
+    """|x − y|², from differences: x² + y² − 2xy would cancel."""
+    return ((x - y) ** 2).sum(-1)
+
+
+def relative_power(x: Array, exponent: float, counts: Array) -> tuple[Array, Float[Array, ""]]:
+    """(x / top)^exponent and top, the largest x that `counts`. No power then leaves the range."""
+    top = positive(jnp.where(counts, jax.lax.stop_gradient(x), 0).max())
+    ceiling = float(jnp.finfo(x.dtype).max) ** (0.5 / max(exponent, 1))  # for far dead atoms
+    ratio = jnp.where(counts, x / top, jnp.minimum(x / top, ceiling))
+    return ratio if exponent == 1 else power(ratio, exponent), top

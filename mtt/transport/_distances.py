@@ -10,9 +10,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from mtt._checks import check_counts, check_positive, is_traced
 from mtt._frame import positive
 from mtt.measure import Measure, check_measure
-from mtt.transport._costs import cost, power, rescaled
+from mtt.transport._costs import cost, power, relative_power, rescaled
 from mtt.transport._exact import exact_wasserstein
-from mtt.transport._line import line_cost
+from mtt.transport._line import line_distance
 from mtt.transport._sinkhorn import Scalar, certified, entropic, envelope, symmetric
 from mtt.transport._warning import warn_unless
 
@@ -71,7 +71,8 @@ def wasserstein(
 
     In one dimension it is exact, by sorting. Otherwise ott-jax's Sinkhorn lowers ε until bounds
     from both sides put the value within 2%, and a `ConvergenceWarning` tells if they never do.
-    It works under `jit` and `vmap`, and has first derivatives in points and weights.
+    It works under `jit` and `vmap`, and has first derivatives in points and weights. Sinkhorn's
+    second derivatives hold the plan fixed, and so are not the true ones.
 
     Args:
         mu: A measure.
@@ -95,8 +96,9 @@ def wasserstein(
     if mu.dim > 1:
         warn_unless(
             converged,
-            f"wasserstein did not converge in {max_iterations} iterations, so it may be more than "
-            "2% off. Raise max_iterations, or pass exact=True.",
+            f"wasserstein did not converge in {max_iterations} iterations, or within the "
+            "precision of its floats, so it may be more than 2% off. Raise max_iterations, or "
+            "pass exact=True.",
         )
     return value
 
@@ -105,13 +107,16 @@ def wasserstein(
 def _wasserstein(mu: Measure, nu: Measure, p: float, max_iterations: int) -> Flagged:
     x, a, y, b, unit, gap = rescaled(mu, nu, centre_each=p == 2 and mu.dim > 1)
     if mu.dim == 1:
-        return unit * power(line_cost(x[:, 0], a, y[:, 0], b, p), 1 / p), jnp.array(True)
-    problem = cost(x[:, None], y, p), a, b
-    fixed_cost, fixed_a, fixed_b, offset = jax.lax.stop_gradient((*problem, gap))
+        return unit * line_distance(x[:, 0], a, y[:, 0], b, p), jnp.array(True)
+    costs, top = relative_power(cost(x[:, None], y), p / 2, (a[:, None] != 0) & (b != 0))
+    problem = costs, a, b
+    costs, a, b, offset = jax.lax.stop_gradient((*problem, gap / top))
     tolerance = 1 - (1 + _ACCURACY) ** -p
-    solution = certified(fixed_cost, fixed_a, fixed_b, offset, tolerance, max_iterations)
-    total = envelope(jnp.vdot(solution.plan(fixed_a, fixed_b), fixed_cost), solution, *problem)
-    return unit * power(gap + total, 1 / p), solution.converged | ~jnp.isfinite(total)
+    resolution = (10 * float(jnp.finfo(x.dtype).eps)) ** p  # the cost of a rounding error
+    solution = certified(costs, a, b, offset, tolerance, resolution, max_iterations)
+    total = envelope(jnp.vdot(solution.plan(a, b), costs), solution, *problem)
+    value = power(gap + top * total, 0.5) if p == 2 else jnp.sqrt(top) * power(total, 1 / p)
+    return unit * value, solution.converged | ~jnp.isfinite(total)
 
 
 @overload
@@ -143,7 +148,8 @@ def sinkhorn_divergence(
     """OT_ε(μ, ν) − ½ OT_ε(μ, μ) − ½ OT_ε(ν, ν) for the cost |x − y|²: a smooth loss near W₂².
 
     It is zero for equal measures, and tends to underestimate W₂². It works under `jit` and
-    `vmap`, and has first derivatives in points and weights.
+    `vmap`, and has first derivatives in points and weights. Its second derivatives hold the plans
+    fixed, and so are not the true ones.
 
     Args:
         mu: A measure.
@@ -178,7 +184,7 @@ def _divergence(mu: Measure, nu: Measure, relative_epsilon: Scalar, max_iteratio
     epsilon = jax.lax.stop_gradient(jnp.asarray(relative_epsilon, x.dtype))
 
     def regularised(x: Array, a: Array, y: Array, b: Array, same: bool) -> Flagged:
-        problem = cost(x[:, None], y, 2) / variance, a, b
+        problem = cost(x[:, None], y) / variance, a, b
         fixed_cost, a, b = jax.lax.stop_gradient(problem)
         if same:
             solution = symmetric(fixed_cost, a, epsilon, _MISPLACED)
@@ -221,5 +227,6 @@ def sliced_wasserstein(
 def _sliced(mu: Measure, nu: Measure, lines: Float[Array, "directions d"], p: float) -> Scalar:
     x, a, y, b, unit, _ = rescaled(mu, nu, centre_each=False)
     lines = (lines / jnp.linalg.norm(lines, axis=-1, keepdims=True)).astype(x.dtype)
-    costs = jax.vmap(lambda line: line_cost(x @ line, a, y @ line, b, p))(lines)
-    return unit * power(costs.mean(), 1 / p)
+    distances = jax.vmap(lambda line: line_distance(x @ line, a, y @ line, b, p))(lines)
+    costs, top = relative_power(distances, p, jnp.array(True))
+    return unit * top * power(costs.mean(), 1 / p)

@@ -1,5 +1,7 @@
 """The linear program, solved by POT on the host in float64."""
 
+from typing import Any
+
 import numpy as np
 
 from mtt._checks import is_traced
@@ -18,13 +20,31 @@ def exact_wasserstein(mu: Measure, nu: Measure, p: float) -> np.float64:
 
     (x, a), (y, b) = _live_atoms(mu, "mu"), _live_atoms(nu, "nu")
     x, y = x - x[0], y - x[0]
-    unit = max(np.abs(x).max(), np.abs(y).max()) or 1.0  # POT's tolerances are absolute
+    unit = max(np.abs(x).max(), np.abs(y).max()) or 1.0
     x, y = x / unit, y / unit
+
+    def length(i: np.ndarray, j: np.ndarray, mass: np.ndarray) -> float:
+        """The p-mean of the distances that a plan covers."""
+        real = mass > 1e-13 * np.minimum(a[i], b[j])  # the rest is the solver's rounding
+        gaps = np.linalg.norm(x[i[real]] - y[j[real]], axis=-1)
+        return gaps.max() and gaps.max() * (mass[real] @ (gaps / gaps.max()) ** p) ** (1 / p)
+
     if mu.dim == 1:
-        total = ot.emd2_1d(x, y, a, b, metric="minkowski", p=p)
-    else:
-        total = ot.emd2(a, b, cdist(x, y) ** p, numItermax=2**31 - 1)
-    return np.float64(unit * max(float(total), 0.0) ** (1 / p))  # pyright: ignore[reportArgumentType]
+        plan: Any = ot.emd_1d(x, y, a, b, dense=False)
+        return np.float64(unit * length(plan.row, plan.col, plan.data))
+
+    # The simplex cannot tell apart costs far below the largest. If those turn out to decide the
+    # answer, solve again in units of that answer, with the large costs capped.
+    distances = cdist(x, y)
+    best = scale = distances.max()
+    while best > 0:
+        costs = np.minimum(distances / scale, 1e6 ** (1 / p)) ** p
+        plan = ot.emd(a, b, costs, numItermax=2**31 - 1)
+        best = min(best, length(*np.nonzero(plan), plan[plan != 0]))  # pyright: ignore[reportCallIssue]
+        if (best / scale) ** p > 1e-6:
+            break
+        scale = best
+    return np.float64(unit * best)
 
 
 def _live_atoms(mu: Measure, name: str) -> tuple[np.ndarray, np.ndarray]:

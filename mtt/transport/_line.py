@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt.transport._costs import cost
+from mtt.transport._costs import power, relative_power
 
 Line = Float[Array, " n"]
 
@@ -17,12 +17,12 @@ def sorted_atoms(x: Line, weights: Line) -> tuple[Line, Line, Line]:
     low, high = jnp.where(live, fixed, jnp.inf).min(), jnp.where(live, fixed, -jnp.inf).max()
     clipped = jnp.where(x < low, low, jnp.where(x > high, high, x))
 
-    # cumsum rounds each entry in its own way, which would hand dead atoms slivers of mass.
-    running = jnp.cumsum(weights)
-    exact = jax.lax.cummax(jnp.where(live, jax.lax.stop_gradient(running), 0))
-    exact = jnp.where(exact == exact[-1], 1, exact / exact[-1])
-    cdf = running / running[-1]
-    return x, clipped, exact + (cdf - jax.lax.stop_gradient(cdf))
+    # cumsum rounds each entry in its own way, which would hand dead atoms slivers of mass. It also
+    # rounds differently when differentiated, so the value and the gradient are summed apart.
+    constant = jax.lax.stop_gradient(weights)
+    cdf = jax.lax.cummax(jnp.where(live, jnp.cumsum(constant), 0))
+    cdf = jnp.where(cdf == cdf[-1], 1, cdf / cdf[-1])
+    return x, clipped, cdf + jnp.cumsum(weights - constant)
 
 
 def _snapped(levels: Line, onto: Float[Array, " m"]) -> Line:
@@ -35,8 +35,10 @@ def _snapped(levels: Line, onto: Float[Array, " m"]) -> Line:
     return jnp.where(close, nearest, fixed) + (levels - fixed)
 
 
-def line_cost(x: Line, a: Line, y: Float[Array, " m"], b: Float[Array, " m"], p: float) -> Array:
-    """W_p^p = ∫ |F⁻¹(t) − G⁻¹(t)|^p dt, summed over the steps of both quantile functions."""
+def line_distance(
+    x: Line, a: Line, y: Float[Array, " m"], b: Float[Array, " m"], p: float
+) -> Array:
+    """W_p, from W_p^p = ∫ |F⁻¹(t) − G⁻¹(t)|^p dt, summed over the steps of F⁻¹ and G⁻¹."""
     (x, x_clipped, F), (y, y_clipped, G) = sorted_atoms(x, a), sorted_atoms(y, b)
     levels = jnp.concatenate([F[:-1], _snapped(G, F)[:-1]])
     order = jnp.argsort(levels)
@@ -46,9 +48,8 @@ def line_cost(x: Line, a: Line, y: Float[Array, " m"], b: Float[Array, " m"], p:
     i = jnp.cumsum(jnp.concatenate([jnp.array([False]), order < len(x) - 1]))
     j = jnp.arange(len(i)) - i
 
-    def c(x: Array, y: Array) -> Array:
-        return cost(x[i, None], y[j, None], p)
-
-    # On live atoms this is c(x, y). A dead atom at an end is paired with a live one, never with
-    # another dead one, so that the gradient in its weight is the one-sided derivative.
-    return lengths @ (c(x, y_clipped) + c(x_clipped, y) - c(x_clipped, y_clipped))
+    # On live atoms all three gaps are equal. A dead atom at an end is paired with a live one, and
+    # never with another dead one, so that the gradient in its weight is the one-sided derivative.
+    gaps = jnp.stack([x[i] - y_clipped[j], x_clipped[i] - y[j], x_clipped[i] - y_clipped[j]])
+    costs, top = relative_power(jnp.abs(gaps), p, lengths != 0)
+    return top * power(lengths @ (costs[0] + costs[1] - costs[2]), 1 / p)

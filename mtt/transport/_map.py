@@ -20,7 +20,7 @@ def entropic_map(
 ) -> Float[Array, "m d"]:
     """Σⱼ yⱼ softmaxⱼ((gⱼ − |x − yⱼ|²)/ε + log bⱼ), for ν = Σⱼ bⱼ δ(yⱼ) and its potential g."""
     mu, nu = tamed(mu), tamed(nu)
-    costs = cost(mu.points[:, None], nu.points, 2)
+    costs = cost(mu.points[:, None], nu.points)
     a, b = ((w / w.sum()).astype(costs.dtype) for w in (mu.weights, nu.weights))
     problem = jax.lax.stop_gradient((costs, a, b, jnp.asarray(epsilon, costs.dtype)))
     solution = entropic(*problem, _MISPLACED, _MAX_ITERATIONS)
@@ -39,4 +39,4 @@ def entropic_map(
         solve=lambda _, g: g,
         tangent_solve=lambda linear, y: jnp.linalg.pinv(jax.jacobian(linear)(y)) @ y,
     )
-    return softmax((g - cost(x[:, None], nu.points, 2)) / epsilon, b) @ nu.points
+    return softmax((g - cost(x[:, None], nu.points)) / epsilon, b) @ nu.points

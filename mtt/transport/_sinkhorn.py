@@ -21,6 +21,7 @@ Scalar = Float[Array, ""]
 
 _ROUND = 30  # iterations
 _OVER_RELAXATION = 1.8
+_FIRST_EPSILON = 0.01  # as a share of the largest cost
 _ANNEALING = 0.4
 _NEGLIGIBLE = 1e-15  # lighter atoms would underflow in ott, so only the log-domain steps see them
 
@@ -84,7 +85,7 @@ def _anneal(
     cost: Cost,
     a: Rows,
     b: Columns,
-    least: Scalar | float,
+    least: Any,
     judge: Callable[[Solution], tuple[Array, Array]],
     max_iterations: int,
 ) -> Solution:
@@ -107,7 +108,7 @@ def _anneal(
         return state._replace(converged=converged), ready, in_range, iterations + _ROUND
 
     # Start from the largest cost, so that outliers find their partners while moves are cheap.
-    start = 0.01 * positive(jnp.where((a[:, None] > 0) & (b > 0), cost, 0).max())
+    start = _FIRST_EPSILON * positive(jnp.where((a[:, None] > 0) & (b > 0), cost, 0).max())
     no = jnp.array(False)
     state = Solution(jnp.zeros_like(a), jnp.zeros_like(b), cost, start, no)
     return jax.lax.while_loop(unfinished, one_round, (state, no, ~no, jnp.array(0)))[0]
@@ -145,17 +146,23 @@ def symmetric(cost: Cost, a: Rows, epsilon: Scalar, tolerance: float) -> Solutio
 
 
 def certified(
-    cost: Cost, a: Rows, b: Columns, offset: Scalar, tolerance: float, max_iterations: int
+    cost: Cost,
+    a: Rows,
+    b: Columns,
+    offset: Scalar,
+    tolerance: float,
+    resolution: float,
+    max_iterations: int,
 ) -> Solution:
     """Lower ε until offset + ⟨plan, cost⟩ is provably within a share `tolerance` of its minimum.
 
     Feasible potentials bound the minimum from below, and a feasible plan bounds it from above.
     The gap between the two has a part from the blur of ε and a part from the unmet marginal.
-    ε falls whenever the first is the larger.
+    ε falls whenever the first is the larger. The live costs are at most 1, and a value below
+    `resolution` counts as 0.
     """
-    rounding = (
-        10 * jnp.finfo(cost.dtype).eps * (a @ cost @ b)
-    )  # the worth of the weights' last digits
+    eps = jnp.finfo(cost.dtype).eps
+    rounding = 10 * eps * (a @ cost @ b)  # what the weights' last digits are worth
 
     def judge(state: Solution) -> tuple[Array, Array]:
         plan = state.plan(a, b)
@@ -169,9 +176,14 @@ def certified(
         below = (state.g + lift) @ (arrived - b)
 
         unmet = jnp.maximum(_repair(plan, cost, b) + jnp.maximum(below, 0) - rounding, 0)
-        return blur + unmet <= tolerance * (offset + value) + 1e-3 * rounding, unmet <= blur
+        done = (blur + unmet <= tolerance * (offset + value)) | (offset + value < resolution)
+        return done, unmet <= blur
 
-    return _anneal(cost, a, b, 0.0, judge, max_iterations)
+    solution = _anneal(cost, a, b, jnp.finfo(cost.dtype).tiny ** 0.75, judge, max_iterations)
+    # The first potentials, of about the first ε in size, left their rounding errors in the cost.
+    total = offset + jnp.vdot(solution.plan(a, b), cost)
+    resolved = (_FIRST_EPSILON * eps <= tolerance * total) | (total < resolution)
+    return solution._replace(converged=solution.converged & resolved)
 
 
 def envelope(value: Scalar, solution: Solution, cost: Cost, a: Rows, b: Columns) -> Scalar:

@@ -42,7 +42,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-def test_transforms(kernel, name):
+def test_transforms(kernel_or_default, name):
     def through(attend):
         def f(x):  # x moves all four inputs, and moves the zero weight off zero
             w = WEIGHTS + x[:, 0, 0] - jax.lax.stop_gradient(x[:, 0, 0])
@@ -52,11 +52,11 @@ def test_transforms(kernel, name):
 
     with jax.enable_x64():
         expected = np.asarray(through(plain))
-    assert_close(through(lambda *arrays: mtt.attend(*arrays, kernel=kernel)), expected)
+    assert_close(through(lambda *arrays: mtt.attend(*arrays, kernel=kernel_or_default)), expected)
 
 
 @pytest.mark.parametrize("mapped", range(6))
-def test_vmap_over_one_input(kernel, mapped):
+def test_vmap_over_one_input(mapped):
     inputs = [X, DIRECTION, np.sin(X), WEIGHTS + 1, TIMES + 1, TIMES]
     both = np.stack([inputs[mapped], inputs[mapped][::-1]])
 
@@ -66,7 +66,7 @@ def test_vmap_over_one_input(kernel, mapped):
             others[1]
         )
 
-    actual = jax.vmap(lambda x: gradient(lambda *a: mtt.attend(*a, kernel=kernel), x))(both)
+    actual = jax.vmap(lambda x: gradient(mtt.attend, x))(both)
     jax.tree.map(assert_close, actual, jax.vmap(lambda x: gradient(plain, x))(both))
 
 

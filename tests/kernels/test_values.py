@@ -46,8 +46,8 @@ def test_the_oracle_agrees_with_finite_differences():
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1, 1, 1), (9, 17, 3, 2, 7), (101, 203, 2, 19, 4)])
-def test_values_and_gradients(kernel, sizes):
-    check(kernel, *draw(*sizes))
+def test_values_and_gradients(kernel_or_default, sizes):
+    check(kernel_or_default, *draw(*sizes))
 
 
 @pytest.mark.parametrize("kind", ["ordered", "tied", "real"])
@@ -124,10 +124,12 @@ def test_the_derivative_in_a_zero_weight_saturates(kernel, key):
     assert 1e34 < dw < 1e35
 
 
-@pytest.mark.parametrize("factor", [1e-30, 1e30])
+@pytest.mark.parametrize("factor", [1e-60, 1e-30, 1e30, 1e60])
 def test_the_scale_of_the_weights_is_free(kernel, factor):
     _, q, k, v, w = draw(9, 17)
-    assert_close(mtt.attend(q, k, v, w * factor, kernel=kernel), attention(q, k, v, w))
+    scaled = w.astype("d") * factor
+    scaled = jnp.asarray(scaled) if 1e-38 < factor < 1e38 else scaled
+    assert_close(mtt.attend(q, k, v, scaled, kernel=kernel), attention(q, k, v, w))
 
 
 @pytest.mark.parametrize("sharpness", [1e4, 1e12])

@@ -1,5 +1,5 @@
 import json
-import shutil
+import re
 from pathlib import Path
 
 import chex
@@ -65,8 +65,8 @@ def folder(tmp_path):
 def test_a_model_comes_back_whole(make, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = make()
-    mtt.save(model.with_kernel(mtt.kernels.Dense()), "runs/a b é")
-    loaded = mtt.load("runs/a b é")
+    mtt.save(model.with_kernel(mtt.kernels.Dense()), "runs/[é] a=[1, 2]?#%20*")
+    loaded = mtt.load("runs/[é] a=[1, 2]?#%20*")
     chex.assert_trees_all_equal_structs(loaded, model)  # so the kernel is None again
     chex.assert_trees_all_equal(loaded, model, strict=True)
 
@@ -123,10 +123,35 @@ def test_a_users_code_needs_a_skeleton(tmp_path):
         mtt.load(tmp_path, build(1, causal=True))
 
 
+class Repeat(mtt.InContextMap):
+    def __init__(self, inner, count):
+        self.inner, self.count = inner, count
+
+    def condition(self, mu, key=None):
+        return mtt.Chain(*[self.inner] * self.count).condition(mu, key)
+
+
+def test_a_skeleton_is_checked_inside_a_users_map_too(tmp_path):
+    def build(count=2, activation=jax.nn.relu):
+        return Repeat(mtt.MLP(2, 2, 3, activation=activation, rngs=nnx.Rngs(0)), count)
+
+    mtt.save(build(), tmp_path)
+    chex.assert_trees_all_equal(mtt.load(tmp_path, randomised(build())), build())
+    for skeleton, place in [
+        (build(count=3), "count"),
+        (build(activation=lambda x: x), "activation"),
+    ]:
+        with pytest.raises(ValueError, match=f"The skeleton is not the model .* at {place}"):
+            mtt.load(tmp_path, skeleton)
+
+
 def test_an_edited_model_is_not_taken_for_the_stock_one(tmp_path):
     model = mtt.ContextFree(2, 2, width=2, depth=1, rngs=nnx.Rngs(0))
     model.blocks.layers[0].mlp.activation = jnp.sin
-    mtt.save(model, tmp_path)
+    with pytest.warns(UserWarning, match="pass it as skeleton"):
+        mtt.save(model, tmp_path)
+    with pytest.raises(ValueError, match=r"at activation, it has .*gelu.* in place of .*sin"):
+        mtt.load(tmp_path, mtt.ContextFree(2, 2, width=2, depth=1, rngs=nnx.Rngs(0)))
     with pytest.raises(ValueError, match="customised ContextFree"):
         mtt.load(tmp_path)
     assert mtt.load(tmp_path, model).blocks.layers[0].mlp.activation is jnp.sin
@@ -147,7 +172,7 @@ def test_a_save_that_fails_changes_nothing(folder, monkeypatch, failure):
         raise failure
 
     before = contents(folder)
-    monkeypatch.setattr(_checkpoint, "_flush", fail)
+    monkeypatch.setattr(_checkpoint, "flush", fail)
     for path in (folder, folder.parent / "new"):
         with pytest.raises(type(failure)):
             mtt.save(tiny(1), path)
@@ -203,7 +228,6 @@ def test_a_newer_format_is_neither_loaded_nor_replaced(folder):
         (lambda m: m["architecture"].update(module="os.system"), True, "does not know 'os.system'"),
         (lambda m: m.update(architecture={"function": "builtins.eval"}), True, "does not know"),
         (lambda m: m.update(folder="../elsewhere"), True, "damaged"),
-        (lambda m: m["arrays"]["Q"].update(sha256="0"), True, "the checksum of Q"),
     ],
 )
 def test_a_manifest_is_only_data(folder, change, sign, message):
@@ -212,22 +236,19 @@ def test_a_manifest_is_only_data(folder, change, sign, message):
         mtt.load(folder)
 
 
-def test_damage_to_any_file_is_refused_or_harmless(folder, tmp_path):
-    refused = 0
-    for file, data in contents(folder).items():
-        for spoil in (
-            lambda path, data=data: path.write_bytes(data[: len(data) // 2]),
-            Path.unlink,
-        ):
-            copy = shutil.copytree(folder, tmp_path / "copy")
-            spoil(copy / file.relative_to(folder))
-            try:
-                chex.assert_trees_all_equal(mtt.load(copy), tiny())
-            except ValueError as error:
-                assert str(copy) in str(error)  # noqa: PT017
-                refused += 1
-            shutil.rmtree(copy)
-    assert refused >= 4
+def test_damage_to_any_file_is_refused_by_name(folder):
+    files = {file: data for file, data in contents(folder).items() if data}
+    assert len(files) > 4
+    for file, data in files.items():
+        for spoilt in (data[: len(data) // 2], bytes([data[0] ^ 1]) + data[1:]):
+            file.write_bytes(spoilt)
+            with pytest.raises(ValueError, match=re.escape(f"{file} is truncated or damaged")):
+                mtt.load(folder)
+        file.unlink()
+        with pytest.raises(ValueError, match=re.escape(file.name)):
+            mtt.load(folder)
+        file.write_bytes(data)
+    chex.assert_trees_all_equal(mtt.load(folder), tiny())
 
 
 def test_bad_arguments(tmp_path):

@@ -102,6 +102,18 @@ def test_a_diverged_model_is_reported_as_such():
     report.plot()
 
 
+def test_a_nan_is_never_the_right_class():
+    data = mtt.Dataset(MEASURES, [0, 0, 0], holdout=[0])
+    assert mtt.evaluate(lambda mu: jnp.full(2, jnp.nan), data)["accuracy"] == 0
+
+
+@pytest.mark.parametrize("junk", [0, 1000, np.nan])
+def test_the_points_as_queries_leave_out_dead_atoms(junk):
+    mu = Measure([[1], [2], [junk]], [1, 9, 0])
+    task = mtt.Task(lambda key: (mu, mu.points), lambda mu, x: jnp.log2(x))
+    assert mtt.evaluate(lambda mu, x: 0 * x, task, count=1)["mean_error"] == pytest.approx(0.5)
+
+
 def test_no_example_was_seen_in_training():
     seen = []
 
@@ -136,7 +148,7 @@ def test_pictures(tmp_path):
     ("task", "options", "message"),
     [
         (mtt.Dataset(MEASURES, MEASURES, holdout=0), {}, "nothing to evaluate on"),
-        (mtt.Task(lambda key: MEASURES[0], lambda mu, x: 1 / x), {}, "example 0 is not finite"),
+        (mtt.Task(lambda key: MEASURES[0], lambda mu, x: 1 / x), {}, "Example 0 has a non-finite"),
         (mtt.Task(lambda key: MEASURES[0], lambda mu, x: x, ([0, 0], 1)), {}, "dimension of"),
         (mtt.Dataset(MEASURES, MEASURES), {"sizes": [0]}, r"sizes\[0\] must be"),
         (mtt.Dataset(MEASURES, MEASURES), {"p": 0}, "p must be"),

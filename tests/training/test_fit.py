@@ -14,6 +14,7 @@ from mtt import Measure
 from mtt.training import _fit
 
 SAMPLE = mtt.tasks.UniformBoxes(1, atoms=(4, 12), queries=6)
+RNG = np.random.default_rng(0)
 DOUBLE = mtt.Task(SAMPLE, lambda mu, x: 2 * x + 1)
 
 
@@ -58,7 +59,7 @@ def test_it_compiles_once_leaves_the_model_alone_and_shows_progress(capsys):
 def test_a_seed_decides_the_run_to_the_bit():
     model = mtt.Transformer(1, 1, width=8, depth=1, heads=1, rngs=nnx.Rngs(0))
     task = mtt.Task(mtt.tasks.UniformBoxes(1, atoms=(200, 400)), lambda mu, x: x - mu.mean())
-    a, b = (fit(model, task, 5, batch_size=1, seed=seed) for seed in (3, jax.random.key(3)))
+    a, b = (fit(model, task, 5, batch_size=1, seed=seed) for seed in (3, jax.random.PRNGKey(3)))
     chex.assert_trees_all_equal((a.model, a.history), (b.model, b.history))
     assert line(fit(affine(), DOUBLE, 2, seed=3).model) != line(
         fit(affine(), DOUBLE, 2, seed=4).model
@@ -70,7 +71,7 @@ def test_one_step_is_gradient_descent_on_the_weighted_error():
     task = mtt.Task(lambda key: Measure(x[:, None], w), lambda mu, x: x[:, 0] ** 2)
     slope, intercept = line(affine())
     residual = (slope * x + intercept - x**2)[:2]
-    for loss in (None, lambda p, y: ((p - y) ** 2).sum(axis=1).mean()):
+    for loss in (None, lambda p, y, weights: weights @ ((p - y) ** 2).sum(axis=1)):
         result = fit(affine(), task, 1, optimizer=optax.sgd(0.1), loss=loss)
         expected = slope - 0.2 * w[:2] @ (residual * x[:2]), intercept - 0.2 * w[:2] @ residual
         assert_close(line(result.model), expected)
@@ -81,6 +82,7 @@ def test_one_step_is_gradient_descent_on_the_weighted_error():
     ("optimizer", "loss"),
     [
         (optax.lbfgs(), None),
+        (optax.MultiSteps(optax.sgd(0.9), 2), optax.l2_loss),
         (
             optax.chain(optax.sgd(0.5), optax.contrib.reduce_on_plateau(patience=50)),
             optax.huber_loss,
@@ -90,6 +92,40 @@ def test_one_step_is_gradient_descent_on_the_weighted_error():
 def test_optimisers_that_want_more_than_the_gradient(optimizer, loss):
     result = fit(affine(), DOUBLE, 100, optimizer=optimizer, loss=loss)
     assert_close(line(result.model), (2, 1), 1e-3)
+
+
+def test_a_loss_sees_all_of_an_examples_rows():
+    task = mtt.Task(
+        lambda key: (Measure([[0]]), [[1], [-3], [2]]), lambda *arguments: 0 * arguments[1]
+    )
+    slope = line(affine())[0]
+    result = fit(
+        affine(), task, 1, loss=lambda p, y: jnp.abs(p - y).max(), learning_rate=lambda _: 0
+    )
+    assert_close(result.history["loss"], [3 * abs(slope)])
+    assert line(result.model) == line(affine())
+
+
+def test_a_plain_module_trains_as_a_head():
+    class Scale(nnx.Module):
+        def __init__(self):
+            self.factor = nnx.Param(jnp.zeros(()))
+
+        def __call__(self, mu):
+            return self.factor[...] * mu.mean()
+
+    model = fit(
+        Scale(), mtt.Task(SAMPLE, lambda mu: 3 * mu.mean()), 50, optimizer=optax.sgd(3.0)
+    ).model
+    assert_close(model.factor[...], 3)
+
+
+def test_a_samplers_negative_weights_are_named():
+    task = mtt.Task(
+        lambda key: (Measure(np.ones((9, 1)), jax.random.normal(key, (9,))), [[0]]), DOUBLE.target
+    )
+    with pytest.warns(RuntimeWarning, match="a weight that is negative"):
+        fit(affine(), task, 1)
 
 
 def test_a_layer_shared_between_parts_stays_tied():
@@ -158,7 +194,12 @@ def test_a_last_update_that_breaks_the_model_is_undone():
 @pytest.mark.parametrize(
     ("target", "out_dim", "loss", "message"),
     [
-        (lambda mu, x: jnp.log(x), 1, None, "a target at step 0 is not finite"),
+        (
+            lambda mu, x: jnp.log(x),
+            1,
+            None,
+            "an example at step 0 has a non-finite point or target",
+        ),
         (lambda mu, x: jnp.full(6, -1), 3, None, "class outside"),
         (lambda mu, x: jnp.full(6, 3), 3, None, "class outside"),
         (lambda mu, x: x, 1, lambda p, y: jnp.sqrt(0 * p), "gradient's norm is nan at step 0"),
@@ -197,6 +238,9 @@ def test_ctrl_c_keeps_the_model(monkeypatch):
         ({"task": mtt.Task(SAMPLE, lambda mu, x: np.sin(x))}, "must use jax.numpy"),
         ({"task": mtt.Task(SAMPLE, lambda mu, x: None)}, "must return an array or a Measure"),
         ({"task": mtt.Task(lambda key: jnp.ones((3, 1)), DOUBLE.target)}, r"must return \(mu, x\)"),
+        ({"task": mtt.Task(lambda key: Measure(np.random.rand(3, 1)), jnp.add)}, "without its key"),
+        ({"task": mtt.Task(lambda key: Measure(RNG.random((3, 1))), jnp.add)}, "without its key"),
+        ({"model": affine() @ mtt.Pointwise(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))}, "nnx.Rngs"),
         ({"task": SAMPLE}, "task must be an mtt.Task"),
         ({"steps": 0}, "steps must be a whole number"),
         ({"optimizer": optax.adam}, r"such as optax.adam\(1e-3\)"),
