@@ -3,15 +3,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 NATIVE := $(wildcard mtt/kernels/native/*)
 
-.PHONY: demo test lint bench experiments notebooks clean
+.PHONY: demo test test-docs lint bench experiments notebooks clean
 
 demo: $(VENV)/.core
 	$(BIN)/mtt demo
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal --nbmake $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-docs: $(VENV)/.test
+	PATH="$(abspath $(BIN)):$$PATH" $(PYTEST) --optimise --nbmake README.md docs notebooks
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -22,6 +26,7 @@ lint: $(VENV)/.lint
 bench: $(VENV)/.bench
 	$(BIN)/mtt info
 	$(BIN)/python experiments/bench_attention.py
+	$(BIN)/python experiments/bench_step.py
 
 experiments: $(VENV)/.core
 	$(BIN)/python experiments/functionals.py

@@ -24,6 +24,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--optimise", action="store_true", help="compile as for users, more slowly")
+
+
+def pytest_configure(config):
+    if config.getoption("optimise"):
+        return
+    # The tests spend most of their time compiling programs that then run once.
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version__.startswith("0.10."):  # later versions abort on this flag
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+
+
 @pytest.fixture(autouse=True)
 def _examples(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):

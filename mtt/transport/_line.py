@@ -17,8 +17,7 @@ def sorted_atoms(x: Line, weights: Line) -> tuple[Line, Line, Line]:
     low, high = jnp.where(live, fixed, jnp.inf).min(), jnp.where(live, fixed, -jnp.inf).max()
     clipped = jnp.where(x < low, low, jnp.where(x > high, high, x))
 
-    # cumsum rounds each entry in its own way, which would hand dead atoms slivers of mass. It also
-    # rounds differently when differentiated, so the value and the gradient are summed apart.
+    # cumsum rounds each entry in its own way, which would hand dead atoms slivers of mass.
     constant = jax.lax.stop_gradient(weights)
     cdf = jax.lax.cummax(jnp.where(live, jnp.cumsum(constant), 0))
     cdf = jnp.where(cdf == cdf[-1], 1, cdf / cdf[-1])
@@ -31,7 +30,7 @@ def _snapped(levels: Line, onto: Float[Array, " m"]) -> Line:
     above = jnp.searchsorted(onto, fixed)
     upper, lower = onto[above], onto[jnp.maximum(above - 1, 0)]
     nearest = jnp.where(upper - fixed <= fixed - lower, upper, lower)
-    close = jnp.abs(nearest - fixed) <= 2 * jnp.finfo(fixed.dtype).eps * fixed
+    close = jnp.abs(nearest - fixed) <= 4 * jnp.finfo(fixed.dtype).eps * fixed
     return jnp.where(close, nearest, fixed) + (levels - fixed)
 
 
