@@ -191,7 +191,8 @@ def test_law_6_the_future_does_not_reach_the_present(kernel, seed, now, future):
     rng, (points, weights, times), (x, query_times) = draw(seed)
     y, nu = apply(model, points, weights, times, x, query_times)
     later = times > now
-    points[later], weights[later] = future, 100 * rng.random(later.sum())
+    points = np.where(later[:, None], np.float32(future), points)
+    weights = np.where(later, 100 * rng.random(N, "f"), weights)
     other_y, other_nu = apply(model, points, weights, times, x, query_times)
     assert_close(other_y[query_times <= now], y[query_times <= now])
     assert_close(other_nu.points[~later], nu.points[~later])
@@ -210,7 +211,7 @@ def test_junk_in_a_dead_atom_changes_no_other_gradient(model):
     _, (points, weights, times), queries = draw(1)
     expected = gradients(model, points, weights, times, *queries)
     for junk in (np.nan, -np.inf, 1e20, 1e5):
-        points[-1] = junk
+        points = np.vstack([points[:-1], np.full(DIM, junk, "f")])  # JAX may still be reading it
         in_model, in_points, in_weights = gradients(model, points, weights, times, *queries)
         jax.tree.map(assert_close, (in_model, in_points), expected[:2])
         assert_close(in_weights[:-1], expected[2][:-1])
