@@ -17,10 +17,10 @@ from mtt import tasks
 
 @dataclass(frozen=True)
 class Config:
-    """Train the transformer and its two baselines on each functional."""
+    """Train the transformer and Deep Sets on each functional."""
 
     steps: int = 2000
-    measures: int = 256
+    measures: int = 128
     """How many fresh measures to evaluate on."""
     seed: int = 0
 
@@ -37,9 +37,9 @@ def main(config: Config) -> None:
         "Whitening": tasks.Whiten(),
         "Entropic map": tasks.EntropicMap(mtt.Measure.from_image(np.ones((8, 8)))),
     }
-    networks = (mtt.Transformer, mtt.DeepSets, mtt.ContextFree)
+    networks = (mtt.Transformer, mtt.DeepSets)
     print(
-        "| Target |", " | ".join(network.__name__ for network in networks), "|\n|---|---|---|---|"
+        "| Target |", " | ".join(network.__name__ for network in networks), "|\n|---|---|---|"
     )
     for name, target in targets.items():
         task = mtt.Task(tasks.GaussianMixtures(dim=2), target)
