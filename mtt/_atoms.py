@@ -68,6 +68,7 @@ def _normalise(weights: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
     # The cap keeps 1 / top, which XLA multiplies by, from underflowing.
     top = jnp.where(weights.min(-1) < 0, jnp.nan, jnp.minimum(weights.max(-1), 1e30))[..., None]
     weights = finite_gradient(weights, dead) / jax.lax.stop_gradient(top)
+    weights = jax.lax.optimization_barrier(weights)  # or XLA divides once, by top × the sum
     return finite_gradient(weights / weights.sum(-1, keepdims=True), dead)
 
 

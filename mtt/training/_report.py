@@ -62,7 +62,8 @@ class Report:
         figure, (axes,) = plot._grid(1, 3 if self.by_size else 2, (4.2, 3.6))
         figure.suptitle(self._title)
         self._draw_predictions(axes[0])
-        axes[1].hist(self._errors[np.isfinite(self._errors)], bins=40)
+        errors = self._errors[np.isfinite(self._errors)]
+        axes[1].hist(errors, bins=40, range=(0, errors.max(initial=0) or 1))
         if isinstance(self._outcomes, Measures):
             axes[1].set(xlabel=f"Wasserstein error (p = {self._p:g})", ylabel="measures")
         else:
