@@ -38,9 +38,7 @@ def main(config: Config) -> None:
         "Entropic map": tasks.EntropicMap(mtt.Measure.from_image(np.ones((8, 8)))),
     }
     networks = (mtt.Transformer, mtt.DeepSets)
-    print(
-        "| Target |", " | ".join(network.__name__ for network in networks), "|\n|---|---|---|"
-    )
+    print("| Target |", " | ".join(network.__name__ for network in networks), "|\n|---|---|---|")
     for name, target in targets.items():
         task = mtt.Task(tasks.GaussianMixtures(dim=2), target)
         out_dim = len(target(mtt.Measure(np.eye(2)), [0, 0]))
