@@ -1,0 +1,144 @@
+"""Plain softmax attention in bfloat16: cuDNN's, splash, and a stand-in for both."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array
+
+from mtt.kernels._folding import Routine
+from mtt.kernels._kernel import Averages, Keys, Queries, Values
+from mtt.kernels._tiled import Tiled
+
+
+def on_any_platform(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
+    """The routine of the platform that the program is lowered for."""
+    routines = {"tpu": splash, "default": stand_in}
+    if has_cuda():  # every branch is traced, and cuDNN's asks the GPU what it can do
+        routines["cuda"] = cudnn
+    branches: dict[str, Any] = {
+        platform: functools.partial(in_bfloat16, routine, causal=causal)
+        for platform, routine in routines.items()
+    }
+    return jax.lax.platform_dependent(q, k, v, **branches)
+
+
+def has_cuda() -> bool:
+    """Whether this process has an NVIDIA GPU."""
+    try:
+        return bool(jax.devices("cuda"))
+    except RuntimeError:
+        return False
+
+
+def cudnn(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
+    """cuDNN's flash attention. It wants keys and values of one size, a multiple of 8."""
+    size = max(k.shape[-1], v.shape[-1])
+    wide = (_widen(array, size + -size % 8) for array in (q, k, v))
+    out = jax.nn.dot_product_attention(*wide, scale=1, is_causal=causal, implementation="cudnn")
+    return out[..., : v.shape[-1]]
+
+
+def splash(q: Queries, k: Keys, v: Values, causal: bool, interpret: bool = False) -> Averages:
+    """Splash attention. It wants the heads first, and is written for vectors of 128 lanes."""
+    from jax.experimental.pallas.ops.tpu import splash_attention as library
+
+    (_, m, heads, _), n = q.shape, k.shape[1]
+    rows, columns = math.gcd(m, 512), math.gcd(n, 512)
+    mask = library.CausalMask((m, n)) if causal else library.FullMask((m, n))
+    attend = library.make_splash_mha_single_device(
+        library.MultiHeadMask([mask] * heads),
+        block_sizes=library.BlockSizes(
+            block_q=rows,
+            block_kv=columns,
+            block_q_dkv=rows,
+            block_kv_dkv=columns,
+            block_q_dq=rows,
+            block_kv_dq=columns,
+        ),
+        interpret=interpret,
+    )
+    wide = (_widen(x, x.shape[-1] + -x.shape[-1] % 128).swapaxes(1, 2) for x in (q, k, v))
+    out: Any = jax.vmap(attend)(*wide)
+    return out.swapaxes(1, 2)[..., : v.shape[-1]]
+
+
+def stand_in(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
+    """The tiled kernel on the same rounded numbers, summing in float32 as the others do."""
+    dtype = q.dtype
+    q, k, v = (array.astype(jnp.float32) for array in (q, k, v))
+    places = jnp.broadcast_to(jnp.arange(k.shape[1]), k.shape[:2])
+    times = (places, places) if causal else None
+    out = Tiled()._average(q * math.sqrt(q.shape[-1]), k, v, jnp.ones(k.shape[:2], q.dtype), times)
+    return out.astype(dtype)
+
+
+def in_bfloat16(routine: Routine, q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
+    """The routine on rounded arrays, with the same derivatives on every platform."""
+    out: Any = _call(routine, causal, *(array.astype(jnp.bfloat16) for array in (q, k, v)))
+    return out.astype(q.dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _call(routine: Routine, causal: bool, *qkv: Array) -> Averages:
+    return _run(routine, lambda q, k, v: routine(q, k, v, causal), *qkv)
+
+
+def _forward(routine: Routine, causal: bool, *qkv: Array) -> tuple[Averages, Any]:
+    with_pullback = functools.partial(jax.vjp, lambda q, k, v: routine(q, k, v, causal))
+    return _run(routine, with_pullback, *qkv)
+
+
+def _backward(routine: Routine, _: bool, pull: Any, cotangent: Array) -> tuple[Array, ...]:
+    return _run(routine, lambda pull, cotangent: pull(cotangent), pull, cotangent)
+
+
+_call.defvjp(_forward, _backward)
+
+
+def _run(routine: Routine, one_pass: Callable[..., Any], *arrays: Any) -> Any:
+    """Run a routine's forward or backward pass, which JAX traces at different times."""
+    arrays = _underivable(arrays)
+    if routine is cudnn:
+        arrays = _mapped_alike(arrays)
+    # The user's settings stay outside: precise products of rounded numbers gain little, and splash
+    # does not lower with 64-bit indices.
+    with jax.default_matmul_precision("default"), jax.enable_x64(False):
+        return one_pass(*arrays)
+
+
+@jax.custom_jvp
+def _underivable(arrays: Any) -> Any:
+    """The identity. A second derivative fails here, and not deep inside the routine."""
+    return arrays
+
+
+@_underivable.defjvp
+def _refuse(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "The flash kernel has no higher derivatives. Use kernel=None or mtt.kernels.Tiled()."
+    )
+
+
+@custom_vmap
+def _mapped_alike(arrays: Any) -> Any:
+    """The identity. Under `vmap` it maps all arrays on their first axis, as cuDNN's rule needs."""
+    return arrays
+
+
+@_mapped_alike.def_vmap
+def _map_all(size: int, mapped: Any, arrays: Any) -> Any:
+    def spread(array: Array, is_mapped: bool) -> Array:
+        return array if is_mapped or not array.size else jax.lax.broadcast(array, (size,))
+
+    # cuDNN's absent arguments are empty arrays, which it knows by their rank.
+    now_mapped = jax.tree.map(lambda x, is_mapped: is_mapped or x.size > 0, arrays, mapped[0])
+    return _mapped_alike(jax.tree.map(spread, arrays, mapped[0])), now_mapped
+
+
+def _widen(array: Array, size: int) -> Array:
+    return jnp.pad(array, [(0, 0), (0, 0), (0, 0), (0, size - array.shape[-1])])
