@@ -6,8 +6,10 @@ A kernel is a frozen, hashable value. All kernels compute the same function: pas
 
 from mtt.kernels._attend import attend
 from mtt.kernels._dense import Dense
+from mtt.kernels._flash import Flash
 from mtt.kernels._fused import Fused
 from mtt.kernels._kernel import Kernel
+from mtt.kernels._scalar import Scalar
 from mtt.kernels._tiled import Tiled
 
-__all__ = ["Dense", "Fused", "Kernel", "Tiled", "attend"]
+__all__ = ["Dense", "Flash", "Fused", "Kernel", "Scalar", "Tiled", "attend"]

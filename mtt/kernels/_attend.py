@@ -10,8 +10,7 @@ from jaxtyping import Array, ArrayLike
 
 from mtt._checks import check_weights, float_array, real_array, time_array
 from mtt._dead import finite_gradient
-from mtt.kernels._dense import Dense
-from mtt.kernels._fused import Fused
+from mtt.kernels._fused import fastest
 from mtt.kernels._kernel import (
     Averages,
     Kernel,
@@ -22,8 +21,10 @@ from mtt.kernels._kernel import (
     Weights,
     check_kernel,
 )
-from mtt.kernels._library import library
-from mtt.kernels._tiled import Tiled
+from mtt.kernels._scalar import Scalar
+
+_FEWEST_FOR_SERIES = 512  # atoms
+_QUERIES_PER_PANEL = 12  # a panel costs at most as much as this many queries
 
 
 def attend(
@@ -47,7 +48,8 @@ def attend(
         weights: The keys' weights, (*batch, n). They need not sum to 1.
         query_times: (*batch, m). A query sees the keys whose time is at most its own.
         key_times: (*batch, n). Give both kinds of time, or neither.
-        kernel: One of `mtt.kernels`. The default is the fused kernel wherever it can run.
+        kernel: One of `mtt.kernels`. The default is the scalar kernel for many keys of size 1,
+            and otherwise the fused kernel wherever it can run.
 
     Returns:
         The averages, (*batch, m, H, d_head).
@@ -141,11 +143,8 @@ def _attend(
 
 
 def _choose(q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-    tiled = Tiled()
-    portable = Dense() if q.shape[-3] * k.shape[-3] <= tiled.queries * tiled.keys else tiled
-    if q.dtype != jnp.float32 or library().problem:
-        return portable._average(q, k, v, w, times)
-    # The platform is known only when the program is lowered, which may be for export.
-    return jax.lax.platform_dependent(
-        q, k, v, w, times, cpu=Fused()._average, default=portable._average
-    )
+    m, n = q.shape[-3], k.shape[-3]
+    if q.shape[-1] == 1 and min(m, n) >= _FEWEST_FOR_SERIES:
+        panels = min(m // _QUERIES_PER_PANEL, Scalar.panels)
+        return Scalar(panels)._average(q, k, v, w, times)
+    return fastest(q, k, v, w, times)

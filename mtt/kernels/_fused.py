@@ -2,7 +2,7 @@
 
 The forward pass has a `custom_jvp` whose tangent is a linear primitive. Reverse mode transposes
 that primitive, which calls the native backward pass. Forward mode and higher orders evaluate or
-differentiate it, which goes through the tiled kernel.
+differentiate it, which goes through the same kernel in plain JAX.
 """
 
 import functools
@@ -18,7 +18,8 @@ from jaxtyping import Array, Int
 from mtt._dead import batch_in_front
 from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
 from mtt.kernels._library import library
-from mtt.kernels._tiled import Tiled
+from mtt.kernels._series import series
+from mtt.kernels._tiled import portable
 
 
 @final
@@ -50,14 +51,34 @@ class Fused(Kernel):
                 f"The fused kernel computes in float32, got {q.dtype}. "
                 "Use kernel=None or mtt.kernels.Tiled()."
             )
-        call = _Call(self.instruction_set or library().instruction_sets[0], times is not None)
-        unused = jnp.zeros((*w.shape[:-1], 1), jnp.int32)
-        return _forward(call, q, k, v, w, *(_as_int32(*times) if times else (unused, unused)))[0]
+        return _fused(q, k, v, w, times, instruction_set=self.instruction_set)
+
+
+def fastest(q: Queries, k: Keys, v: Values, w: Weights, times: Times, panels: int = 0) -> Averages:
+    """Attend in C++ wherever it can run, and otherwise in JAX. With `panels`, by the series."""
+    in_jax = functools.partial(_in_jax, panels=panels)
+    if q.dtype != jnp.float32 or library().problem:
+        return in_jax(q, k, v, w, times)
+    # The platform is known only when the program is lowered, which may be for export.
+    native = functools.partial(_fused, panels=panels)
+    return jax.lax.platform_dependent(q, k, v, w, times, cpu=native, default=in_jax)
+
+
+def _in_jax(q: Queries, k: Keys, v: Values, w: Weights, times: Times, panels: int) -> Averages:
+    return series(q, k, v, w, panels) if panels else portable(q, k, v, w, times)
 
 
 class _Call(NamedTuple):
     instruction_set: str
     causal: bool
+    panels: int
+
+
+def _fused(*inputs: Any, instruction_set: str | None = None, panels: int = 0) -> Averages:
+    q, k, v, w, times = inputs
+    call = _Call(instruction_set or library().instruction_sets[0], times is not None, panels)
+    unused = jnp.zeros((*w.shape[:-1], 1), jnp.int32)
+    return _forward(call, q, k, v, w, *(_as_int32(*times) if times else (unused, unused)))[0]
 
 
 def _as_int32(query_times: Array, key_times: Array) -> tuple[Int[Array, "..."], Int[Array, "..."]]:
@@ -81,7 +102,8 @@ def _native(name: str, shapes: list[tuple[int, ...]], *arrays: Array, **attribut
 
 def _twin(call: _Call, inputs: tuple[Array, ...]) -> Any:
     """The same function of (q, k, v, w), in JAX."""
-    return lambda *qkvw: Tiled()._average(*qkvw, times=inputs[4:6] if call.causal else None)  # pyright: ignore[reportArgumentType]
+    times = inputs[4:6] if call.causal else None
+    return functools.partial(_in_jax, times=times, panels=call.panels)  # pyright: ignore[reportArgumentType]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -4,7 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from mtt._dead import saturation
 from mtt.kernels._kernel import Averages, Keys, Queries, Times, Values, Weights
@@ -16,10 +16,14 @@ _WILD = 1e15  # the product of two such numbers is still a float32
 _SMALL = 2.0**-60  # below this, a weight's derivative would underflow along with its attention
 
 
+def ordinary(k: Keys, v: Values) -> Bool[Array, "*batch n H"]:
+    """Where a key and its value are small enough that a zero weight hides them."""
+    return (jnp.abs(k) <= _WILD).all(-1) & (jnp.abs(v) <= _WILD).all(-1)
+
+
 def clean(k: Keys, v: Values, w: Weights, times: Times) -> tuple[Keys, Values]:
     """Remove what a zero weight or a mask could not hide, because 0 × NaN is NaN."""
-    ordinary = (jnp.abs(k) <= _WILD).all(-1) & (jnp.abs(v) <= _WILD).all(-1)
-    keep = (ordinary | (w != 0)[..., None])[..., None]
+    keep = (ordinary(k, v) | (w != 0)[..., None])[..., None]
     k, v = jnp.where(keep, k, 0), jnp.where(keep, v, 0)
     if times is None:
         return k, v
@@ -64,7 +68,14 @@ def integrals(s: Logits, v: Values, w: Weights, shift: PerQuery) -> tuple[Array,
     return jnp.einsum("...hmn,...nhd->...hmd", p, v), p.sum(-1, keepdims=True)
 
 
-def ratio(numerator: Float[Array, "*batch H m d_head"], mass: PerQuery) -> Averages:
+def quotient(
+    numerator: Float[Array, "... d"], mass: Float[Array, "... 1"]
+) -> Float[Array, "... d"]:
     """The weighted average. A query that sees no mass gets zero."""
     empty = mass == 0
-    return jnp.where(empty, 0, numerator / jnp.where(empty, 1, mass)).swapaxes(-3, -2)
+    return jnp.where(empty, 0, numerator / jnp.where(empty, 1, mass))
+
+
+def ratio(numerator: Float[Array, "*batch H m d_head"], mass: PerQuery) -> Averages:
+    """`quotient`, with the axes in the order of the output."""
+    return quotient(numerator, mass).swapaxes(-3, -2)

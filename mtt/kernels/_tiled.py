@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from mtt._checks import check_counts
+from mtt.kernels._dense import Dense
 from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
+from mtt.kernels._skipping import anywhere, needed
 from mtt.kernels._softmax import clean, integrals, logits, peak, ratio
 
 
@@ -17,7 +19,8 @@ from mtt.kernels._softmax import clean, integrals, logits, peak, ratio
 class Tiled(Kernel):
     """Attention one tile of logits at a time, for any platform and dtype.
 
-    Memory is linear in the atoms, because the backward pass computes each tile again.
+    Memory is linear in the atoms, because the backward pass computes each tile again. It skips a
+    tile of dead or future keys, if all the examples of a batch allow it.
 
     Args:
         queries: The most queries in a tile.
@@ -34,11 +37,19 @@ class Tiled(Kernel):
         k, v = clean(k, v, w, times)
         axis = w.ndim - 1
         query_times, key_times = times or (None, None)
-        key_tiles = _cut((k, v, w, key_times), axis, self.keys)  # the padding has weight zero
+        key_tiles = _cut((k, v, w, key_times, needed(w)), axis, self.keys)  # padded with dead keys
         query_tiles = _cut((q, query_times), axis, self.queries)
         out = jax.lax.map(lambda tile: _sweep(tile[0], tile[1], key_tiles), query_tiles)
         out = jnp.moveaxis(out, 0, axis).reshape(*w.shape[:-1], -1, *v.shape[-2:])
         return out[..., : q.shape[axis], :, :]
+
+
+def portable(q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+    """Attend in plain JAX: on tiles, unless one would do."""
+    # On an accelerator, each tile costs several launches and a wait for whether to skip it.
+    side = 256 if jax.default_backend() == "cpu" else 1024
+    kernel = Dense() if q.shape[-3] * k.shape[-3] <= side**2 else Tiled(side, side)
+    return kernel._average(q, k, v, w, times)
 
 
 def _cut(arrays: tuple[Array | None, ...], axis: int, most: int) -> Any:
@@ -67,18 +78,40 @@ def _sweep(q: Queries, query_times: Array | None, key_tiles: tuple[Any, ...]) ->
     def tile_peak(k: Keys, _: Values, w: Weights, key_times: Array) -> Array:
         return peak(tile_logits(k, key_times), w[..., None, None, :])
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def tile_integrals(k: Keys, v: Values, w: Weights, key_times: Array) -> tuple[Array, Array]:
         return integrals(tile_logits(k, key_times), v, w, shift)
 
-    shift = _fold(tile_peak, jnp.maximum, -jnp.inf, key_tiles)
-    return ratio(*_fold(tile_integrals, jnp.add, 0, key_tiles))
+    *tiles, wanted = key_tiles
+    if query_times is not None:
+        wanted &= tiles[-1] <= jnp.nanmax(query_times, -1, keepdims=True)
+    shift = _fold(tile_peak, _larger, -jnp.inf, tiles, wanted)
+    return ratio(*_fold(tile_integrals, _add, 0, tiles, wanted))
 
 
-def _fold(term: Any, combine: Any, start: float, tiles: tuple[Any, ...]) -> Any:
-    """Combine `term(*tile)` over the tiles."""
+def _fold(term: Any, combine: Any, start: float, tiles: list[Any], wanted: Array) -> Any:
+    """Combine `term(*tile)` over the tiles in which any key is wanted."""
     shapes = jax.eval_shape(term, *jax.tree.map(lambda array: array[0], tiles))
-    total = jax.tree.map(lambda shape: jnp.full(shape.shape, start, shape.dtype), shapes)
-    return jax.lax.scan(
-        lambda total, tile: (jax.tree.map(combine, total, term(*tile)), None), total, tiles
-    )[0]
+
+    def nothing(*_: Any) -> Any:
+        return jax.tree.map(lambda shape: jnp.full(shape.shape, start, shape.dtype), shapes)
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def term_or_nothing(tile: list[Any], wanted: Array) -> Any:
+        return jax.lax.cond(anywhere(wanted), term, nothing, *tile)
+
+    def step(carry: tuple[Any, Any], inputs: tuple[list[Any], Array]) -> Any:
+        return combine(*carry, term_or_nothing(*inputs)), None
+
+    return jax.lax.scan(step, (nothing(), nothing()), (tiles, wanted))[0][0]
+
+
+def _larger(top: Array, unused: Array, term: Array) -> tuple[Array, Array]:
+    return jnp.maximum(top, term), unused
+
+
+def _add(total: Any, lost: Any, term: Any) -> tuple[Any, Any]:
+    """Kahan's summation, as a plain sum drifts over thousands of tiles."""
+    gain = jax.tree.map(jnp.add, term, lost)
+    new = jax.tree.map(jnp.add, total, gain)
+    lost = jax.tree.map(lambda a, b, c: a - (b - c), *jax.lax.stop_gradient((gain, new, total)))
+    return new, lost

@@ -1,36 +1,14 @@
 """Every kernel against NumPy: values, and gradients in all four inputs."""
 
-import functools
-
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from kernel_checks import check, draw, forward_and_backward
 from oracles import assert_close, attention, attention_gradients, derivative
 
 import mtt
-
-
-def draw(m, n, heads=2, key_dim=3, value_dim=5, seed=0):
-    rng = np.random.default_rng(seed)
-    shapes = [(m, heads, key_dim), (n, heads, key_dim), (n, heads, value_dim)]
-    q, k, v = (rng.normal(size=shape).astype("f") for shape in shapes)
-    w = rng.exponential(size=n).astype("f")
-    w[1::3] = 0
-    return rng.normal(size=(m, heads, value_dim)).astype("f"), q, k, v, w
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def forward_and_backward(kernel, g, q, k, v, w, *times):
-    out, pull = jax.vjp(lambda *qkvw: mtt.attend(*qkvw, *times, kernel=kernel), q, k, v, w)
-    return out, *pull(g)
-
-
-def check(kernel, g, *inputs, tolerance=2e-5):
-    expected = attention(*inputs), *attention_gradients(g, *inputs)
-    for actual, right in zip(forward_and_backward(kernel, g, *inputs), expected, strict=True):
-        assert_close(actual, right, tolerance)
 
 
 def test_the_oracle_agrees_with_finite_differences():
@@ -188,3 +166,9 @@ def test_the_fused_kernel_at_every_ragged_edge(fused):
     for size in [*range(1, 34, 4), 8, 16, 24, 48, 64, 65, 96, 97]:
         g, q, k, v, w = draw(size, size, 1, size, 98 - size, seed=size)
         check(fused, g, q, k, v, w + 0.1)
+
+
+@pytest.mark.parametrize("kernel", [None, mtt.kernels.Tiled()])
+def test_rounding_does_not_pile_up_over_a_million_equal_keys(kernel):
+    k, v = np.zeros((10**6, 1, 2), "f"), np.full((10**6, 1, 1), 0.7, "f")
+    assert_close(mtt.attend(k[:1], k, v, np.ones(10**6), kernel=kernel), v[:1], 5e-6)

@@ -3,8 +3,8 @@
 #include <numeric>
 #include <string_view>
 
-#include "heads.h"
 #include "parallel.h"
+#include "series.h"
 
 #define MTT_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -66,9 +66,8 @@ struct Layout {
     return work < kWorthWaking ? 1 : std::max<Index>(1, pool.num_threads());
   }
 
-  // Into how many parts to cut each head's `rows`, so that every thread has an equal share.
-  Index parts(Index threads, Index rows) const {
-    const Index whole = examples * heads;
+  // Into how many parts to cut the `rows` of `whole` heads, so that threads have equal shares.
+  static Index parts(Index threads, Index whole, Index rows) {
     if (whole >= 4 * threads) return 1;
     return std::clamp<Index>(rows / kStripe, 1, threads / std::gcd(threads, whole));
   }
@@ -88,6 +87,26 @@ struct Arguments {
   }
 };
 
+// The heads that the series leaves to the tiles, or nothing if memory ran out.
+// try_series(head, team) says whether it took that head.
+template <class Try>
+std::optional<std::vector<Index>> heads_left(ffi::ThreadPool& pool, const Layout& at, Index panels,
+                                             const Try& try_series) {
+  std::vector<Index> heads(at.examples * at.heads);
+  std::iota(heads.begin(), heads.end(), 0);
+  if (panels == 0) return heads;
+  const Index threads = at.threads(pool), parts = at.parts(threads, heads.size(), at.n / 16);
+  const Team team{parts, [&](const auto& body) {
+    if (!parallel_for(pool, parts, parts, body)) throw std::bad_alloc();
+  }};
+  const bool ok = parallel_for(pool, threads, heads.size(), [&](Index head) {
+    if (try_series(head, team)) heads[head] = -1;
+  });
+  if (!ok) return std::nullopt;
+  heads.erase(std::remove(heads.begin(), heads.end(), -1), heads.end());
+  return heads;
+}
+
 ffi::Error unsupported(std::string_view name) {
   return ffi::Error::InvalidArgument("This CPU lacks the instruction set " + std::string(name));
 }
@@ -96,54 +115,76 @@ ffi::Error out_of_memory() {
   return {ffi::ErrorCode::kResourceExhausted, "The fused attention kernel ran out of memory"};
 }
 
-ffi::Error forward(ffi::ThreadPool pool, std::string_view instruction_set, bool causal, Array q,
-                   Array k, Array v, Array weights, Times query_times, Times key_times, Result out,
-                   Result peak, Result mass) {
+ffi::Error forward(ffi::ThreadPool pool, std::string_view instruction_set, bool causal,
+                   Index panels, Array q, Array k, Array v, Array weights, Times query_times,
+                   Times key_times, Result out, Result peak, Result mass) {
   const Tiles* tiles = find_tiles(instruction_set);
   if (!tiles) return unsupported(instruction_set);
   const Arguments arguments{q, k, v, weights, query_times, key_times, causal};
   const Layout at(out->dimensions(), k.dimensions());
-  const Index threads = at.threads(pool), parts = at.parts(threads, at.m);
-
-  const bool ok = parallel_for(pool, threads, at.examples * at.heads * parts, [&](Index item) {
-    const Index head = item / parts;
+  const auto outputs = [&](Index head) {
     const auto to = [&](Result& array) { return at.rows<float>(*array, head); };
-    forward_head(*tiles, arguments.head(at, head), {item % parts, parts},
-                 {to(out), to(peak), to(mass)});
+    return ForwardOutputs{to(out), to(peak), to(mass)};
+  };
+
+  const auto heads = heads_left(pool, at, panels, [&](Index head, const auto& team) {
+    return forward_series(*tiles, arguments.head(at, head), panels, team, outputs(head));
+  });
+  if (!heads) return out_of_memory();
+
+  const Index threads = at.threads(pool), parts = at.parts(threads, heads->size(), at.m);
+  const bool ok = parallel_for(pool, threads, heads->size() * parts, [&](Index item) {
+    const Index head = (*heads)[item / parts];
+    forward_head(*tiles, arguments.head(at, head), {item % parts, parts}, outputs(head));
   });
   return ok ? ffi::Error::Success() : out_of_memory();
 }
 
-ffi::Error backward(ffi::ThreadPool pool, std::string_view instruction_set, bool causal, Array q,
-                    Array k, Array v, Array weights, Times query_times, Times key_times,
-                    bool wants_dw, Array out, Array peak, Array mass, Array cotangent, Result dq,
-                    Result dk, Result dv, Result dw) {
+ffi::Error backward(ffi::ThreadPool pool, std::string_view instruction_set, bool causal,
+                    Index panels, Array q, Array k, Array v, Array weights, Times query_times,
+                    Times key_times, bool wants_dw, Array out, Array peak, Array mass,
+                    Array cotangent, Result dq, Result dk, Result dv, Result dw) {
   const Tiles* tiles = find_tiles(instruction_set);
   if (!tiles) return unsupported(instruction_set);
   const Arguments arguments{q, k, v, weights, query_times, key_times, causal};
   Layout at(dv->dimensions(), k.dimensions());
   at.m = q.dimensions()[at.batch.size()];
-  const Index threads = at.threads(pool), parts = at.parts(threads, at.n);
+  const auto outputs = [&](Index head) {
+    const auto to = [&](Result& array) { return at.rows<float>(*array, head); };
+    return BackwardOutputs{to(dq), to(dk), to(dv), to(dw)};
+  };
+
+  const auto heads = heads_left(pool, at, panels, [&](Index head, const auto& team) {
+    return backward_series(*tiles, arguments.head(at, head), panels, team,
+                           at.rows(cotangent, head), wants_dw, outputs(head));
+  });
+  if (!heads) return out_of_memory();
 
   // Each part of a head has a term of dq. They are added in a fixed order, so results repeat.
-  const Index size = dq->element_count();
-  const std::unique_ptr<float[]> terms(new (std::nothrow) float[(parts - 1) * size]);
+  const Index threads = at.threads(pool), parts = at.parts(threads, heads->size(), at.n);
+  const Index size = at.m * at.key_dim;
+  const std::unique_ptr<float[]> terms(new (std::nothrow) float[heads->size() * (parts - 1) * size]);
   if (!terms) return out_of_memory();
-  float* const total = dq->typed_data();
+  const auto term = [&](Index index, Index part) {
+    return Rows<float>{terms.get() + (index * (parts - 1) + part - 1) * size, at.key_dim};
+  };
 
-  const bool ok = parallel_for(pool, threads, at.examples * at.heads * parts, [&](Index item) {
-    const Index head = item / parts, part = item % parts;
+  const bool ok = parallel_for(pool, threads, heads->size() * parts, [&](Index item) {
+    const Index head = (*heads)[item / parts], part = item % parts;
     const auto from = [&](const Array& array) { return at.rows(array, head); };
-    const auto to = [&](Result& array) { return at.rows<float>(*array, head); };
-    Rows<float> term = to(dq);
-    if (part > 0) term.data = terms.get() + (part - 1) * size + (term.data - total);
+    BackwardOutputs to = outputs(head);
+    if (part > 0) to.dq = term(item / parts, part);
     backward_head(*tiles, arguments.head(at, head),
-                  {from(out), from(peak), from(mass), from(cotangent)}, {part, parts}, wants_dw,
-                  {term, to(dk), to(dv), to(dw)});
+                  {from(out), from(peak), from(mass), from(cotangent)}, {part, parts}, wants_dw, to);
   });
   if (!ok) return out_of_memory();
-  for (Index part = 1; part < parts; ++part) {
-    for (Index i = 0; i < size; ++i) total[i] += terms[(part - 1) * size + i];
+  for (Index index = 0; index < Index(heads->size()); ++index) {
+    const Rows<float> total = outputs((*heads)[index]).dq;
+    for (Index part = 1; part < parts; ++part) {
+      for (Index i = 0; i < at.m; ++i) {
+        for (Index c = 0; c < at.key_dim; ++c) total[i][c] += term(index, part)[i][c];
+      }
+    }
   }
   return ffi::Error::Success();
 }
@@ -153,6 +194,7 @@ auto bind_arguments() {
       .Ctx<ffi::ThreadPool>()
       .Attr<std::string_view>("instruction_set")
       .Attr<bool>("causal")
+      .Attr<Index>("panels")
       .Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>()  // q, k, v, weights
       .Arg<Times>().Arg<Times>();
 }

@@ -12,16 +12,23 @@ namespace {
 constexpr Index kBlock = 96;  // rows of logits held at once, to stay in the first-level cache
 constexpr float kSaturation = 115.2f;  // log2 of the float32 saturation in mtt/_dead.py
 
+// sum = sum * decay + term, by Kahan's method: plain sums drift by 1e-4 over a million keys.
+MTT_INLINE void accumulate(Vec& sum, Vec& lost, Vec decay, Vec term) {
+  const Vec before = sum * decay, gain = lost * decay + term;
+  sum = before + gain;
+  lost = gain - (sum - before);
+}
+
 template <int W>
 void forward_tile(const Head& head, const Averages& result, Index first) {
   const Index count = smaller(W * kLanes, head.queries - first);
   const Index K = head.key_dim, D = head.value_dim;
   Vec* q = reinterpret_cast<Vec*>(head.scratch);
-  Vec* out = q + K * W;
+  Vec *out = q + K * W, *lost = out + D * W;
   to_lanes<W>(head.q + first * K, count, K, K, 0, q);
-  for (Index i = 0; i < D * W; ++i) out[i] = Vec{};
+  for (Index i = 0; i < 2 * D * W; ++i) out[i] = Vec{};
 
-  Vec p[kBlock * W], peak[W], mass[W] = {};
+  Vec p[kBlock * W], peak[W], mass[W] = {}, lost_mass[W] = {};
   Ints reach[W] = {};
   for (int c = 0; c < W; ++c) peak[c] = splat(-__FLT_MAX__);
   for (Index i = 0; i < count; ++i) reach[i / kLanes][i % kLanes] = head.reach[first + i];
@@ -50,12 +57,14 @@ void forward_tile(const Head& head, const Averages& result, Index first) {
     }
     MTT_UNROLL for (int c = 0; c < W; ++c) {
       decay[c] = exp2(peak[c] - top[c]);
-      mass[c] = mass[c] * decay[c] + sum[c];
+      accumulate(mass[c], lost_mass[c], decay[c], sum[c]);
       peak[c] = top[c];
     }
     product<W>(
         D, rows, {head.v + j0 * D, 1, D}, {p, W}, [](Index, int) { return Vec{}; },
-        [&](Index d, int c, Vec total) { out[d * W + c] = out[d * W + c] * decay[c] + total; });
+        [&](Index d, int c, Vec total) {
+          accumulate(out[d * W + c], lost[d * W + c], decay[c], total);
+        });
   }
 
   for (int c = 0; c < W; ++c) {

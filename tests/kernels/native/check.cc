@@ -4,7 +4,7 @@
 #include <cstdio>
 #include <random>
 
-#include "heads.h"
+#include "series.h"
 
 using mtt::Index;
 using Array = std::vector<float>;
@@ -33,7 +33,8 @@ double error(const Array& actual, const std::vector<double>& expected) {
   return worst / scale;
 }
 
-double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool wants_dw) {
+double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool wants_dw,
+             Index panels = 0) {
   const Array q = normal(m * K), k = normal(n * K), v = normal(n * D), g = normal(m * D);
   Array w = normal(n);
   for (float& x : w) x = x < -0.5 ? 0 : std::exp(x);
@@ -42,15 +43,23 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
                        causal ? query_times.data() : nullptr, causal ? key_times.data() : nullptr};
 
   Array out(m * D, NAN), peak(m), mass(m), dq(m * K), dk(n * K, NAN), dv(n * D, NAN), dw(n, NAN);
-  for (Index part = 0; part < parts; ++part) {
-    forward_head(mtt::MTT_TILES, in, {part, parts}, {{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}});
-  }
-  for (Index part = 0; part < parts; ++part) {
-    Array term(m * K, NAN);
-    backward_head(mtt::MTT_TILES, in,
-                  {{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}, {g.data(), D}}, {part, parts},
-                  wants_dw, {{term.data(), K}, {dk.data(), K}, {dv.data(), D}, {dw.data(), 1}});
-    for (Index i = 0; i < m * K; ++i) dq[i] += term[i];
+  const mtt::ForwardOutputs outputs{{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}};
+  const mtt::Residuals residuals{{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}, {g.data(), D}};
+  mtt::BackwardOutputs gradients{{dq.data(), K}, {dk.data(), K}, {dv.data(), D}, {dw.data(), 1}};
+  const mtt::Team team{parts, [&](const auto& body) {
+    for (Index part = 0; part < parts; ++part) body(part);
+  }};
+  if (panels) {
+    if (!forward_series(mtt::MTT_TILES, in, panels, team, outputs)) return INFINITY;
+    backward_series(mtt::MTT_TILES, in, panels, team, residuals.cotangent, wants_dw, gradients);
+  } else {
+    team.run([&](Index part) { forward_head(mtt::MTT_TILES, in, {part, parts}, outputs); });
+    team.run([&](Index part) {
+      Array term(m * K, NAN);
+      gradients.dq.data = term.data();
+      backward_head(mtt::MTT_TILES, in, residuals, {part, parts}, wants_dw, gradients);
+      for (Index i = 0; i < m * K; ++i) dq[i] += term[i];
+    });
   }
 
   std::vector<double> Out(m * D), Dq(m * K), Dk(n * K), Dv(n * D), Dw(n), e(n);
@@ -94,6 +103,9 @@ int main() {
         worst = std::max(worst, check(m, n, K, D, causal, parts, generator() % 2));
         ++count;
       }
+      const Index D = dims[generator() % 3], parts = 1 + generator() % 3;
+      worst = std::max(worst, check(m, n == 400 ? 1601 : n, 1, D, false, parts, generator() % 2, 64));
+      ++count;
     }
   }
   std::printf("%d cases, worst error %.1e\n", count, worst);

@@ -1,0 +1,121 @@
+"""Attention with scalar keys as a Taylor series, in plain JAX. native/series.h does the same.
+
+Write a key as k = middle + radius · z, with z in [−1, 1], and a query as q = c + δ / radius, where
+c is the centre of its panel and |δ| ≤ 1. Up to a factor that cancels in the softmax,
+
+    exp(q k) = exp(c k) Σᵣ δʳ zʳ / r!
+
+So the queries of a panel share the moments of z under the attention of its centre. Those moments
+are themselves attention, with the few centres as its queries.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from mtt.kernels._kernel import Averages, Keys, Queries, Values, Weights
+from mtt.kernels._skipping import anywhere
+from mtt.kernels._softmax import quotient
+from mtt.kernels._tiled import Tiled, portable
+
+_TERMS = {"float32": 12, "float64": 20}  # the series' relative error is below e² / terms!
+_REACH = 8  # how far from 0 a query may lie, in panels for each one that may be occupied
+
+Line = Float[Array, " atoms"]
+Rows = Float[Array, "atoms d_head"]
+Moments = Float[Array, "panels d_head+1 terms"]
+
+
+def series(q: Queries, k: Keys, v: Values, w: Weights, most: int) -> Averages:
+    """Attend with at most `most` panels in each head. A dead key that is NaN is left out."""
+    heads = jax.vmap(functools.partial(_head, most=most), (1, 1, 1, None), 1)
+    for _ in w.shape[:-1]:
+        heads = jax.vmap(heads)
+    return heads(q[..., 0], k[..., 0], v, w)
+
+
+def _head(q: Line, k: Line, v: Rows, w: Line, most: int) -> Rows:
+    span = _span(*jax.lax.stop_gradient((q, k)))
+    panels = _panels(jax.lax.stop_gradient(q), span.radius, most)
+    return jax.lax.cond(
+        anywhere(panels.overflow),
+        lambda: portable(q[:, None, None], k[:, None, None], v[:, None], w, None)[:, 0],
+        lambda: _sum(q, _moments(k, v, w, span, panels), span, panels),
+    )
+
+
+class _Span(NamedTuple):
+    """An interval that holds the finite keys."""
+
+    low: Float[Array, ""]
+    high: Float[Array, ""]
+    radius: Float[Array, ""]
+
+
+def _span(q: Line, k: Line) -> _Span:
+    finite = jnp.isfinite(k)
+    low = jnp.where(finite.any(), k.min(where=finite, initial=jnp.inf), 0)
+    high = jnp.where(finite, k, low).max()
+    # Any larger radius is valid too. This floor keeps 1 / radius in range and adds no panel.
+    floor = 0.5 / jnp.abs(q).max(where=jnp.isfinite(q), initial=1)
+    return _Span(low, high, jnp.maximum(high / 2 - low / 2, floor))
+
+
+class _Panels(NamedTuple):
+    """The occupied panels, followed by spare ones, and the panel of each query."""
+
+    centres: Float[Array, " panels"]
+    occupied: Bool[Array, " panels"]
+    of_query: Int[Array, " atoms"]
+    overflow: Bool[Array, ""]
+
+
+def _panels(q: Line, radius: Float[Array, ""], most: int) -> _Panels:
+    reach, most = _REACH * most, min(most, len(q))
+    place = jnp.where(jnp.isfinite(q), jnp.round(q * (radius / 2)), 0)
+    cell = jnp.clip(place, -reach, reach).astype(jnp.int32) + reach
+    rank = jnp.cumsum(jnp.zeros(2 * reach + 1, jnp.int32).at[cell].set(1))
+    of_query = rank[cell] - 1
+    centres = jnp.zeros(most, q.dtype).at[of_query].set(place, mode="drop") * (2 / radius)
+    overflow = (rank[-1] > most) | (jnp.abs(place).max() > reach)
+    return _Panels(centres, jnp.arange(most) < rank[-1], of_query, overflow)
+
+
+def _powers(x: Line) -> Float[Array, "atoms terms"]:
+    """1, x, x², …, by repeated squaring."""
+    r = np.arange(_TERMS[x.dtype.name])
+    factors = [
+        jnp.where(r >> bit & 1, x[:, None] ** 2**bit, 1) for bit in range(len(r).bit_length())
+    ]
+    return functools.reduce(jnp.multiply, factors)
+
+
+def _moments(k: Line, v: Rows, w: Line, span: _Span, panels: _Panels) -> Moments:
+    """The averages of (v, 1) zʳ / r! under the attention of each centre."""
+    absent = (w == 0) & jnp.isnan(k)
+    k, v = jnp.where(absent, span.low, k), jnp.where(absent[:, None], 0, v)
+    powers = _powers((k - (span.low / 2 + span.high / 2)) / span.radius)
+    features = jnp.pad(v, ((0, 0), (0, 1)), constant_values=1)[..., None] * powers[:, None]
+    # A centre meets the keys as measured from the end that it favours. The logits that matter are
+    # then small, and so are their rounding errors.
+    keys = k[:, None] - jnp.stack([span.high, span.low])
+    centres = jnp.stack([jnp.maximum(panels.centres, 0), jnp.minimum(panels.centres, 0)], -1)
+    # A spare panel is earlier than every key, so the kernel skips it.
+    times = panels.occupied.astype(jnp.int32), jnp.ones(len(k), jnp.int32)
+    moments = Tiled(128, 1024)._average(
+        math.sqrt(2) * centres[:, None], keys[:, None], features.reshape(len(k), 1, -1), w, times
+    )
+    factorials = np.array([math.factorial(r) for r in range(powers.shape[1])], k.dtype)
+    return moments.reshape(-1, *features.shape[1:]) / factorials
+
+
+def _sum(q: Line, moments: Moments, span: _Span, panels: _Panels) -> Rows:
+    """Sum each query's series, for the numerator and the denominator."""
+    delta = (q - panels.centres[panels.of_query]) * span.radius
+    sums = jnp.einsum("mdr,mr->md", moments[panels.of_query], _powers(delta))
+    return quotient(sums[:, :-1], sums[:, -1:])
