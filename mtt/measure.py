@@ -217,9 +217,13 @@ def tamed(mu: Measure) -> Measure:
     if vars(mu).get("tame"):
         return mu
     weights = _dead.finite_gradient(mu.weights, mu.weights == 0)
-    nu = unchecked(_dead.tame(mu.points, weights), weights, mu.times)
-    vars(nu)["tame"] = True  # spares nested maps the work; it is no part of the pytree
-    return nu
+    return known_tame(unchecked(_dead.tame(mu.points, weights), weights, mu.times))
+
+
+def known_tame(mu: Measure) -> Measure:
+    """Mark a measure that `tamed` need not change. The mark is no part of the pytree."""
+    vars(mu)["tame"] = True
+    return mu
 
 
 def _each(f: Callable[..., Any], mu: Measure, *arguments: Any) -> Any:

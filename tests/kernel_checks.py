@@ -1,12 +1,13 @@
-"""Random inputs for `attend`, and a check of a kernel against NumPy in both directions."""
+"""Checks of `attend` and of the fused layer against NumPy, forward and backward."""
 
 import functools
 
 import jax
 import numpy as np
-from oracles import assert_close, attention, attention_gradients
+from oracles import assert_close, attention, attention_gradients, derivative, linear_layer
 
 import mtt
+from mtt.kernels._layer import layer
 
 
 def draw(m, n, heads=2, key_dim=3, value_dim=5, seed=0):
@@ -28,3 +29,27 @@ def check(kernel, g, *inputs, tolerance=2e-5):
     expected = attention(*inputs), *attention_gradients(g, *inputs)
     for actual, right in zip(forward_and_backward(kernel, g, *inputs), expected, strict=True):
         assert_close(actual, right, tolerance)
+
+
+def check_layer(rows, size, widths, before):
+    rng = np.random.default_rng(0)
+    shapes = [(rows, size), (size, sum(widths)), (sum(widths),)]
+    inputs = [rng.normal(size=shape).astype("f") for shape in shapes]
+    g = rng.normal(size=(rows, sum(widths))).astype("f")
+
+    @jax.jit
+    def both_ways(*inputs):
+        f = functools.partial(layer, before=before, epsilon=0.01, widths=widths)
+        parts, pull = jax.vjp(f, *inputs)
+        return parts, pull(np.split(g, np.cumsum(widths)[:-1], axis=1))
+
+    parts, gradients = both_ways(*inputs)
+    assert_close(np.concatenate(parts, axis=1), linear_layer(*inputs, before, 0.01))
+    for i, gradient in enumerate(gradients):
+        direction = rng.normal(size=gradient.shape)
+
+        def loss(x, i=i):
+            return (g * linear_layer(*inputs[:i], x, *inputs[i + 1 :], before, 0.01)).sum()
+
+        error = np.vdot(gradient, direction) - derivative(loss, inputs[i], direction)
+        assert abs(error) <= 2e-5 * max(1, np.linalg.norm(gradient))

@@ -58,6 +58,15 @@ def gamma(Q, K, V, W, points, weights, x):
     return out
 
 
+def linear_layer(x, matrix, bias, before, epsilon):
+    x, matrix, bias = f64(x, matrix, bias)
+    if before == "standardise":
+        x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + epsilon)
+    if before == "gelu":
+        x = x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
+    return x @ matrix + bias
+
+
 def derivative(f, x, direction, step=1e-6):
     """A central difference."""
     x, direction = f64(x, direction)

@@ -44,6 +44,6 @@ def library() -> Library:
     supported = tuple(name for name in INSTRUCTION_SETS if native.mtt_supports(name.encode()))
     if not supported:
         return Library(problem="this CPU has neither AVX2 with FMA nor NEON")
-    for name in ("mtt_forward", "mtt_backward"):
+    for name in ("mtt_forward", "mtt_backward", "mtt_layer_forward", "mtt_layer_backward"):
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(native[name]), platform="cpu")
     return Library(supported)

@@ -1,6 +1,5 @@
 """Γ_θ."""
 
-import itertools
 from typing import final
 
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ from mtt._checks import check_counts, float_array
 from mtt.kernels import Kernel, attend
 from mtt.kernels._kernel import check_kernel
 from mtt.maps._base import Conditioned, InContextMap, Points, Times, admit, function
-from mtt.maps._rows import matmul
+from mtt.maps._rows import Step, project
 from mtt.measure import Measure
 
 _Context = tuple[Array, Array, Array, Times]  # keys, values, weights and times
@@ -105,33 +104,36 @@ class Attention(InContextMap):
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Compute the context's keys and values once."""
+        return self._condition(mu, None)
+
+    def _condition(self, mu: Measure, norm: Step) -> Conditioned:
+        """With `norm` applied to the atoms and the queries on their way into Q, K and V."""
         mu = admit(mu, self, self.token_dim)
         if self.causal and mu.times is None:
             raise ValueError(
                 f"Causal attention needs times, got {mu}. Pass mtt.Measure(..., times=...)."
             )
-        q, k, v = _project(mu.points, self.Q[...], self.K[...], self.V[...])
+        q, k, v = _project(mu.points, norm, self.Q[...], self.K[...], self.V[...])
         context = k, v, mu.weights, mu.times
-        f = function(Attention._answer, mu.dim, self, context)
+        f = function(Attention._answer, mu.dim, self, norm, context)
         return f, mu.with_points(self._attend(context, q, mu.points, mu.times))
 
-    def _answer(self, context: _Context, x: Points, times: Times) -> Points:
+    def _answer(self, norm: Step, context: _Context, x: Points, times: Times) -> Points:
         if self.causal and times is None:
             raise ValueError("Causal attention needs the queries' times. Pass times= along with x.")
-        return self._attend(context, _project(x, self.Q[...])[0], x, times)
+        return self._attend(context, _project(x, norm, self.Q[...])[0], x, times)
 
     def _attend(self, context: _Context, q: Array, x: Points, times: Times) -> Points:
         k, v, weights, key_times = context
         query_times, key_times = (times, key_times) if self.causal else (None, None)
         averages = attend(q, k, v, weights, query_times, key_times, self.kernel)
         W = self.W[...].swapaxes(1, 2).reshape(-1, self.token_dim)
-        y = matmul(averages.reshape(len(x), len(W)), W)
+        (y,) = project(averages.reshape(len(x), len(W)), W)
         return x + y if self.skip else y
 
 
-def _project(x: Points, *stacks: Float[Array, "H _ d"]) -> list[Float[Array, "m H _"]]:
+def _project(x: Points, norm: Step, *stacks: Float[Array, "H _ d"]) -> list[Float[Array, "m H _"]]:
     """Each head's matrix in each stack times each point, all as one matrix product."""
     flat = [stack.reshape(-1, x.shape[-1]) for stack in stacks]
-    ends = list(itertools.accumulate(map(len, flat)))
-    parts = jnp.split(matmul(x, jnp.concatenate(flat).T), ends[:-1], axis=-1)
+    parts = project(x, jnp.concatenate(flat).T, first=norm, widths=[len(rows) for rows in flat])
     return [y.reshape(len(x), *stack.shape[:2]) for y, stack in zip(parts, stacks, strict=True)]

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._checks import check_counts, describe, float_array
 from mtt.maps._base import Conditioned, InContextMap, Model, Points, Times, admit, function
-from mtt.maps._rows import affine
+from mtt.maps._rows import Step, affine
 from mtt.measure import Measure
 
 
@@ -79,7 +79,10 @@ class MLP(InContextMap):
         return function(MLP._answer, mu.dim, self), mu.with_points(self._answer(mu.points))
 
     def _answer(self, x: Points, times: Times = None) -> Points:
-        *hidden, last = self.layers
-        for layer in hidden:
-            x = self.activation(affine(layer, x))
-        return affine(last, x)
+        return self._after(None, x)
+
+    def _after(self, first: Step, x: Points) -> Points:
+        """F_ξ(first(x))."""
+        for layer in self.layers:
+            x, first = affine(layer, x, first), self.activation
+        return x

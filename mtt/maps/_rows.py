@@ -1,63 +1,61 @@
-"""Linear layers and layer norm, written so that XLA's CPU back end differentiates them quickly."""
+"""Flax's linear layers and layer norm, on the fused layer of `mtt.kernels`.
 
+A layer of another class, or with settings that the fused one lacks, is simply called.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
+from mtt.kernels._layer import layer
 
-def matmul(x: Float[Array, "m a"], matrix: Float[Array, "a b"]) -> Float[Array, "m b"]:
-    """x @ matrix. Under `vmap` over x, it stays one product of two matrices.
-
-    With a batch axis, XLA would copy x into transposed order for the gradient in the matrix.
-    """
-    dtype = jnp.result_type(x, matrix)
-    return _matmul.bind(x.astype(dtype), matrix.astype(dtype))
+Step = Callable[[Array], Array] | None  # what comes before a linear layer
 
 
-def _batch(arrays: tuple[Array, Array], axes: tuple[int | None, int | None]) -> tuple[Array, int]:
-    x, matrix = arrays
-    if axes[0] is None or axes[1] is not None:
-        return jax.vmap(jnp.matmul, axes)(x, matrix), 0
-    x = jnp.moveaxis(x, axes[0], 0)
-    size, m, a = x.shape
-    return matmul(x.reshape(size * m, a), matrix).reshape(size, m, matrix.shape[1]), 0
+def project(
+    x: Float[Array, "m a"],
+    matrix: Float[Array, "a b"],
+    bias: Float[Array, " b"] | None = None,
+    first: Step = None,
+    widths: Sequence[int] | None = None,
+) -> list[Float[Array, "m _"]]:
+    """first(x) @ matrix + bias, cut into columns of the given widths."""
+    if first is jax.nn.gelu:
+        return layer(x, matrix, bias, before="gelu", widths=widths)
+    if not _is_plain_norm(first):
+        return layer(x if first is None else first(x), matrix, bias, widths=widths)
+    # The norm's scale and bias move into the matrix, which is much smaller than x.
+    norm: Any = first
+    shift = norm.bias[...] @ matrix + (0 if bias is None else bias)
+    scaled = norm.scale[...][:, None] * matrix
+    return layer(x, scaled, shift, before="standardise", epsilon=norm.epsilon, widths=widths)
 
 
-_matmul = Primitive("mtt_matmul")
-_matmul.def_impl(jnp.matmul)
-_matmul.def_abstract_eval(lambda x, matrix: jax.make_jaxpr(jnp.matmul)(x, matrix).out_avals[0])
-mlir.register_lowering(_matmul, mlir.lower_fun(jnp.matmul, multiple_results=False))
-ad.defjvp(_matmul, lambda dx, x, matrix: dx @ matrix, lambda dmatrix, x, matrix: x @ dmatrix)
-batching.primitive_batchers[_matmul] = _batch
+def affine(linear: nnx.Linear, x: Float[Array, "m a"], first: Step = None) -> Float[Array, "m b"]:
+    """linear(first(x))."""
+    if not _is_plain_linear(linear):
+        return linear(x if first is None else first(x))
+    bias = None if linear.bias is None else linear.bias[...]
+    return project(x, linear.kernel[...], bias, first)[0]
 
 
-def affine(layer: nnx.Linear, x: Float[Array, "m a"]) -> Float[Array, "m b"]:
-    """What `layer(x)` computes."""
-    y = matmul(x, layer.kernel[...])
-    return y if layer.bias is None else y + layer.bias[...]
+def _is_plain_linear(linear: Any) -> bool:
+    return (
+        type(linear) is nnx.Linear
+        and linear.dot_general is jax.lax.dot_general
+        and (linear.dtype, linear.precision, linear.preferred_element_type) == (None, None, None)
+    )
 
 
-def normalise(layer: Any, x: Float[Array, "m d"]) -> Float[Array, "m d"]:
-    """What an `nnx.LayerNorm` computes."""
-    return _standardise(x, layer.epsilon) * layer.scale[...] + layer.bias[...]
-
-
-def _moments(x: Array, epsilon: float) -> tuple[Array, Array]:
-    centred = x - x.mean(-1, keepdims=True)
-    scale = jax.lax.rsqrt((centred**2).mean(-1, keepdims=True) + epsilon)
-    return centred * scale, scale
-
-
-_standardise = jax.custom_jvp(lambda x, epsilon: _moments(x, epsilon)[0], nondiff_argnums=(1,))
-
-
-@_standardise.defjvp
-def _standardise_jvp(epsilon: float, primals: tuple[Array], tangents: tuple[Array]) -> Any:
-    # In this form the backward pass keeps one array of the size of x, in place of three.
-    (y, scale), dx = _moments(primals[0], epsilon), tangents[0]
-    return y, scale * (dx - dx.mean(-1, keepdims=True) - y * (y * dx).mean(-1, keepdims=True))
+def _is_plain_norm(norm: Any) -> bool:
+    return (
+        type(norm) is nnx.LayerNorm
+        and norm.scale is not None
+        and norm.bias is not None
+        and (norm.reduction_axes, norm.feature_axes) == (-1, -1)
+        and norm.dtype is None
+        and norm.axis_name is None
+    )

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
-from mtt.maps import MLP, InContextMap
+from mtt.maps import MLP, Attention, InContextMap
 from mtt.maps._base import Conditioned, Function, Points, Times, admit, function
-from mtt.maps._rows import affine, normalise
-from mtt.measure import Measure
+from mtt.maps._rows import affine
+from mtt.measure import Measure, known_tame
 
 
 def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -32,17 +32,32 @@ class Block(InContextMap):
         mu = admit(mu)
         mix, y = None, mu.points
         if self.mixer is not None and self.mixer_norm is not None:
-            mix, mixed = self.mixer.condition(mu.with_points(normalise(self.mixer_norm, y)), key)
+            mix, mixed = _after_norm(self.mixer, self.mixer_norm, mu, key)
             y = y + mixed.points
-        return function(Block._answer, mu.dim, self, mix), mu.with_points(self._feed_forward(y))
+        nu = mu.with_points(self._feed_forward(y))
+        # Behind a layer norm, attention and the MLP move every atom by a bounded amount.
+        bounded = isinstance(self.mixer, Attention | Pool | None)
+        return function(Block._answer, mu.dim, self, mix), known_tame(nu) if bounded else nu
 
     def _answer(self, mix: Function | None, x: Points, times: Times) -> Points:
-        if mix is not None and self.mixer_norm is not None:
-            x = x + mix(normalise(self.mixer_norm, x), times)
-        return self._feed_forward(x)
+        return self._feed_forward(x if mix is None else x + mix(x, times))
 
     def _feed_forward(self, x: Points) -> Points:
-        return x + self.mlp._answer(normalise(self.mlp_norm, x))
+        return x + self.mlp._after(self.mlp_norm, x)
+
+
+def _after_norm(
+    mixer: InContextMap, norm: nnx.LayerNorm, mu: Measure, key: PRNGKeyArray | None
+) -> Conditioned:
+    """Condition mixer ⋄ norm."""
+    if isinstance(mixer, Attention) and not mixer.skip:
+        return mixer._condition(mu, norm)  # which never stores the normalised points
+    mix, mixed = mixer.condition(mu.with_points(norm(mu.points)), key)
+    return function(_mix_normalised, mu.dim, mix, norm), mixed
+
+
+def _mix_normalised(mix: Function, norm: nnx.LayerNorm, x: Points, times: Times) -> Points:
+    return mix(norm(x), times)
 
 
 @final

@@ -12,7 +12,7 @@ from mtt._frame import Frame, frame
 from mtt.kernels import Kernel
 from mtt.maps import Attention, Chain, InContextMap
 from mtt.maps._base import Conditioned, Function, Points, Times, admit, function
-from mtt.maps._rows import affine, normalise
+from mtt.maps._rows import affine
 from mtt.measure import Measure
 from mtt.models._block import Block, Pool, layer_norm
 
@@ -77,7 +77,7 @@ class _Network(InContextMap):
         return affine(self.embedding, fourier_features(x, self.octaves))
 
     def _read(self, units: Frame | None, x: Points, tokens: Points) -> Points:
-        y = affine(self.output, normalise(self.norm, tokens))
+        y = affine(self.output, tokens, self.norm)
         if not self.residual:
             return y
         return x + (y if units is None else units.scale * y)

@@ -15,7 +15,7 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE)
 
-add_library(mtt_fused MODULE handlers.cc)
+add_library(mtt_fused MODULE attention.cc layer.cc)
 set_target_properties(mtt_fused PROPERTIES PREFIX "lib" SUFFIX ".so")
 target_include_directories(mtt_fused SYSTEM PRIVATE "${JAXLIB}/include")
 
@@ -25,7 +25,7 @@ function(add_tiles name lanes vectors)
   add_library(tiles_${name} OBJECT tiles.cc)
   target_compile_definitions(tiles_${name}
     PRIVATE MTT_TILES=${name} MTT_LANES=${lanes} MTT_VECTORS=${vectors})
-  target_compile_options(tiles_${name} PRIVATE -O3 -ffp-contract=fast ${ARGN})
+  target_compile_options(tiles_${name} PRIVATE -O3 -ffp-contract=fast -fno-math-errno ${ARGN})
   target_link_libraries(mtt_fused PRIVATE tiles_${name})
 endfunction()
 

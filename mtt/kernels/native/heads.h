@@ -7,15 +7,12 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <memory>
-#include <new>
 #include <vector>
 
-#include "tiles.h"
+#include "floats.h"
 
 namespace mtt {
 
-constexpr float kLog2e = 1.44269504f;
 constexpr float kWild = 1e15f, kSmallestBias = -60;  // see _WILD and _SMALL in _softmax.py
 constexpr Index kStripe = 192;  // whole tiles on every instruction set
 
@@ -40,20 +37,6 @@ struct Inputs {
 // Part `index` of `count` takes every count-th stripe, which balances a causal triangle.
 struct Part {
   Index index = 0, count = 1;
-};
-
-class Floats {
- public:
-  explicit Floats(Index size)
-      : data_(static_cast<float*>(::operator new(size * sizeof(float), kAlignment))) {}
-  operator float*() const { return data_.get(); }
-
- private:
-  static constexpr std::align_val_t kAlignment{kMaxLanes * sizeof(float)};
-  struct Free {
-    void operator()(float* data) const { ::operator delete(data, kAlignment); }
-  };
-  std::unique_ptr<float, Free> data_;
 };
 
 // The rows that `keep` accepts and that fall to this part, in order of time.
@@ -167,8 +150,8 @@ inline void backward_head(const Tiles& tiles, const Inputs& in, Residuals from, 
                           bool wants_dw, BackwardOutputs to) {
   const Packed packed(in, tiles.lanes, Part{}, part, /*keep_dead=*/wants_dw);
   const Index m = packed.m, n = packed.n, K = packed.K, D = packed.D;
-  Floats g(m * D), delta(m), peak(m), dq(m * packed.stride), dk(n * K), dv(n * D), dw(n);
-  std::fill_n(+dq, m * packed.stride, 0.0f);
+  Floats g(m * D), delta(m), peak(m), dk(n * K), dv(n * D), dw(n);
+  const Floats dq = Floats::zeros(m * packed.stride);
   for (Index i = 0; i < m; ++i) {
     const Index row = packed.queries[i];
     const float mass = *from.mass[row];

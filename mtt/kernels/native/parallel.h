@@ -7,18 +7,18 @@
 #include <new>
 #include <thread>
 
-#include "tiles.h"
+#include "team.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace mtt {
 
-// Runs body(i) for i in [0, count) on up to `threads` threads, and returns false if memory ran out.
+// Runs body(i) for i in [0, count) on up to `threads` threads. It passes on a bad_alloc.
 //
 // The caller may itself be one of the pool's threads. So it works too, and waits only for items
 // that another thread has begun. A helper that starts late finds nothing left and never
 // touches `body`.
 template <class Body>
-bool parallel_for(xla::ffi::ThreadPool& pool, Index threads, Index count, const Body& body) {
+void parallel_for(xla::ffi::ThreadPool& pool, Index threads, Index count, const Body& body) {
   struct Progress {
     std::atomic<Index> begun{0}, finished{0};
     std::atomic<bool> ok{true};
@@ -38,7 +38,11 @@ bool parallel_for(xla::ffi::ThreadPool& pool, Index threads, Index count, const 
   }
   work();
   while (progress->finished < count) std::this_thread::yield();
-  return progress->ok;
+  if (!progress->ok) throw std::bad_alloc();
+}
+
+inline auto team(xla::ffi::ThreadPool& pool, Index threads, Index parts) {
+  return Team{parts, [=, &pool](const auto& body) { parallel_for(pool, threads, parts, body); }};
 }
 
 }  // namespace mtt

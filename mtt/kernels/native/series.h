@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "heads.h"
+#include "team.h"
 
 namespace mtt {
 
@@ -125,24 +126,6 @@ struct Moments {
     peak[panel] = top;
   }
 };
-
-// Shares a head between threads: run(body) calls body(part) for each part, in any order.
-template <class Run>
-struct Team {
-  Index parts;
-  Run run;
-
-  // Calls body(part, i) for i = 0, step, 2 step, ... below count. Each part takes a run of them.
-  template <class Body>
-  void for_each(Index count, Index step, Body body) const {
-    const Index items = (count + step - 1) / step;
-    run([&](Index part) {
-      for (Index i = items * part / parts; i < items * (part + 1) / parts; ++i) body(part, i * step);
-    });
-  }
-};
-template <class Run>
-Team(Index, Run) -> Team<Run>;
 
 template <class Run>
 Moments moments_of(const Tiles& tiles, const Inputs& in, const Panels& panels,

@@ -4,6 +4,7 @@
 // going backward. Nothing is then reduced across lanes. Both passes add up a logit in the same
 // order, so they agree to the bit however large it is.
 
+#include "layer_tiles.h"
 #include "simd.h"
 
 namespace mtt {
@@ -168,6 +169,6 @@ void backward(const Head& head, const Gradients& grad) {
 
 }  // namespace
 
-const Tiles MTT_TILES{kLanes, dot, forward, backward};
+const Tiles MTT_TILES{kLanes, dot, forward, backward, layer_forward, layer_backward};
 
 }  // namespace mtt

@@ -7,6 +7,8 @@ namespace mtt {
 
 using Index = std::int64_t;
 
+constexpr float kLog2e = 1.44269504f;
+
 // The widest register and the widest tile of any instruction set, in floats.
 constexpr Index kMaxLanes = 16;
 constexpr Index kMaxTile = 64;
@@ -44,11 +46,32 @@ struct Gradients {
   float* dw;           // (keys): the sum over i of e dp
 };
 
+enum class Before { kNothing, kStandardise, kGelu };
+
+// y = before(x) matrix + bias. Every row is aligned, and padded with zeros to its stride.
+struct Layer {
+  Index in, out, in_stride, out_stride;
+  Before before;
+  float epsilon;
+  const float* matrix;  // (in, out_stride), and going backward its transpose, (out, in_stride)
+  const float* bias;    // (out_stride), and going backward zeros, (in_stride)
+};
+
+struct LayerGradients {
+  float* g;        // (rows, out_stride): the cotangent of y
+  float* dx;       // (rows, in_stride)
+  float* dmatrix;  // (in, out_stride): gains this block's term
+  float* dbias;    // (out_stride): likewise
+  float* scratch;  // (rows, in_stride)
+};
+
 struct Tiles {
   Index lanes;
   float (*dot)(const float*, const float*, Index);  // rounded as the tiles round
   void (*forward)(const Head&, const Averages&);
   void (*backward)(const Head&, const Gradients&);
+  void (*layer_forward)(const Layer&, Index rows, float* x, float* y);  // both overwrite x
+  void (*layer_backward)(const Layer&, Index rows, float* x, const LayerGradients&);
 };
 
 extern const Tiles avx512, avx2, neon;

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <random>
 
+#include "layers.h"
 #include "series.h"
 
 using mtt::Index;
@@ -33,6 +34,12 @@ double error(const Array& actual, const std::vector<double>& expected) {
   return worst / scale;
 }
 
+auto in_turn(Index parts) {
+  return mtt::Team{parts, [=](const auto& body) {
+    for (Index part = 0; part < parts; ++part) body(part);
+  }};
+}
+
 double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool wants_dw,
              Index panels = 0) {
   const Array q = normal(m * K), k = normal(n * K), v = normal(n * D), g = normal(m * D);
@@ -46,9 +53,7 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
   const mtt::ForwardOutputs outputs{{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}};
   const mtt::Residuals residuals{{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}, {g.data(), D}};
   mtt::BackwardOutputs gradients{{dq.data(), K}, {dk.data(), K}, {dv.data(), D}, {dw.data(), 1}};
-  const mtt::Team team{parts, [&](const auto& body) {
-    for (Index part = 0; part < parts; ++part) body(part);
-  }};
+  const auto team = in_turn(parts);
   if (panels) {
     if (!forward_series(mtt::MTT_TILES, in, panels, team, outputs)) return INFINITY;
     backward_series(mtt::MTT_TILES, in, panels, team, residuals.cotangent, wants_dw, gradients);
@@ -92,6 +97,51 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
   return std::max({error(out, Out), error(dq, Dq), error(dk, Dk), error(dv, Dv), error(dw, Dw)});
 }
 
+// What the layer's matrix takes from one row.
+std::vector<double> prepared(std::vector<double> x, mtt::Before before) {
+  double mean = 0, variance = 0;
+  for (double t : x) mean += t / x.size();
+  for (double t : x) variance += (t - mean) * (t - mean) / x.size();
+  for (double& t : x) {
+    if (before == mtt::Before::kStandardise) t = (t - mean) / std::sqrt(variance + 0.125);
+    if (before == mtt::Before::kGelu) {
+      t *= (1 + std::tanh(std::sqrt(2 / M_PI) * (t + 0.044715 * t * t * t))) / 2;
+    }
+  }
+  return x;
+}
+
+double check_layer(Index m, Index A, Index B, mtt::Before before, Index parts) {
+  const Array x = normal(m * A), matrix = normal(A * B), bias = normal(B), g = normal(m * B);
+  Array y(m * B, NAN), dx(m * A, NAN), dmatrix(A * B, NAN), dbias(B, NAN);
+  const mtt::LayerInputs in{m, A, B, before, 0.125, x.data(), matrix.data()};
+  forward_layer(mtt::MTT_TILES, in, bias.data(), in_turn(parts), {{y.data(), B}});
+  backward_layer(mtt::MTT_TILES, in, {{g.data(), B}}, in_turn(parts), dx.data(), dmatrix.data(),
+                 dbias.data());
+
+  std::vector<double> Y(m * B), Dx(m * A), Dmatrix(A * B), Dbias(B);
+  for (Index i = 0; i < m; ++i) {
+    const std::vector<double> row(&x[i * A], &x[i * A] + A), h = prepared(row, before);
+    std::vector<double> dh(A);
+    for (Index b = 0; b < B; ++b) {
+      Y[i * B + b] = bias[b];
+      Dbias[b] += g[i * B + b];
+      for (Index a = 0; a < A; ++a) {
+        Y[i * B + b] += h[a] * matrix[a * B + b];
+        Dmatrix[a * B + b] += h[a] * g[i * B + b];
+        dh[a] += g[i * B + b] * double(matrix[a * B + b]);
+      }
+    }
+    for (Index a = 0; a < A; ++a) {  // by finite differences
+      std::vector<double> moved = row;
+      moved[a] += 1e-7;
+      moved = prepared(moved, before);
+      for (Index c = 0; c < A; ++c) Dx[i * A + a] += dh[c] * (moved[c] - h[c]) / 1e-7;
+    }
+  }
+  return std::max({error(y, Y), error(dx, Dx), error(dmatrix, Dmatrix), error(dbias, Dbias)});
+}
+
 int main() {
   const Index sizes[] = {0, 1, 7, 16, 33, 65, 97, 400}, dims[] = {1, 3, 8, 17, 70};
   double worst = 0;
@@ -106,6 +156,15 @@ int main() {
       const Index D = dims[generator() % 3], parts = 1 + generator() % 3;
       worst = std::max(worst, check(m, n == 400 ? 1601 : n, 1, D, false, parts, generator() % 2, 64));
       ++count;
+    }
+  }
+  for (Index m : {1, 7, 49, 101}) {
+    for (Index A : dims) {
+      for (auto before : {mtt::Before::kNothing, mtt::Before::kStandardise, mtt::Before::kGelu}) {
+        const Index B = dims[generator() % 5], parts = 1 + generator() % 3;
+        worst = std::max(worst, check_layer(m, A, B, before, parts));
+        ++count;
+      }
     }
   }
   std::printf("%d cases, worst error %.1e\n", count, worst);

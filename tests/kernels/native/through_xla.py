@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from kernel_checks import check, draw
+from kernel_checks import check, check_layer, draw
 from oracles import assert_close, attention
 
 import mtt
@@ -39,7 +39,9 @@ def main(path):
     ]
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda case: one(*case), cases))
-    print(f"{len(cases)} cases")
+        layers = [(1, 1, [1], "gelu"), (1001, 19, [3, 70, 1], "standardise"), (0, 2, [2], "gelu")]
+        list(pool.map(lambda case: check_layer(*case), layers))
+    print(f"{len(cases) + len(layers)} cases")
 
 
 if __name__ == "__main__":

@@ -1,33 +1,15 @@
-// The entry points that XLA calls: they find each head in the arrays and share out the heads.
+// Attention's entry points, as XLA calls them: they find the heads in the arrays and share them out.
 
 #include <numeric>
-#include <string_view>
 
-#include "parallel.h"
+#include "entry.h"
 #include "series.h"
-
-#define MTT_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace mtt {
 namespace {
 
-namespace ffi = xla::ffi;
-using Array = ffi::Buffer<ffi::F32>;
 using Times = ffi::Buffer<ffi::S32>;
-using Result = ffi::ResultBuffer<ffi::F32>;
 using Shape = ffi::Span<const std::int64_t>;
-
-const Tiles* find_tiles(std::string_view name) {
-#if defined(__x86_64__)
-  if (name == "avx512" && __builtin_cpu_supports("avx512f")) return &avx512;
-  if (name == "avx2" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    return &avx2;
-  }
-#elif defined(__aarch64__)
-  if (name == "neon") return &neon;
-#endif
-  return nullptr;
-}
 
 // The sizes of one call. Every array has the same number of batch axes, and an axis of length 1
 // is broadcast, so that vmap copies nothing.
@@ -61,9 +43,7 @@ struct Layout {
   }
 
   Index threads(ffi::ThreadPool& pool) const {
-    constexpr double kWorthWaking = 1e6;  // multiply-adds
-    const double work = double(examples) * heads * m * n * (key_dim + value_dim + 8);
-    return work < kWorthWaking ? 1 : std::max<Index>(1, pool.num_threads());
+    return threads_for(pool, double(examples) * heads * m * n * (key_dim + value_dim + 8));
   }
 
   // Into how many parts to cut the `rows` of `whole` heads, so that threads have equal shares.
@@ -87,39 +67,25 @@ struct Arguments {
   }
 };
 
-// The heads that the series leaves to the tiles, or nothing if memory ran out.
-// try_series(head, team) says whether it took that head.
+// The heads that the series leaves to the tiles. try_series(head, team) says whether it took one.
 template <class Try>
-std::optional<std::vector<Index>> heads_left(ffi::ThreadPool& pool, const Layout& at, Index panels,
-                                             const Try& try_series) {
+std::vector<Index> heads_left(ffi::ThreadPool& pool, const Layout& at, Index panels,
+                              const Try& try_series) {
   std::vector<Index> heads(at.examples * at.heads);
   std::iota(heads.begin(), heads.end(), 0);
   if (panels == 0) return heads;
+  // The series does so little for each key that a part needs many more of them.
   const Index threads = at.threads(pool), parts = at.parts(threads, heads.size(), at.n / 16);
-  const Team team{parts, [&](const auto& body) {
-    if (!parallel_for(pool, parts, parts, body)) throw std::bad_alloc();
-  }};
-  const bool ok = parallel_for(pool, threads, heads.size(), [&](Index head) {
-    if (try_series(head, team)) heads[head] = -1;
+  parallel_for(pool, threads, heads.size(), [&](Index head) {
+    if (try_series(head, team(pool, parts, parts))) heads[head] = -1;
   });
-  if (!ok) return std::nullopt;
   heads.erase(std::remove(heads.begin(), heads.end(), -1), heads.end());
   return heads;
-}
-
-ffi::Error unsupported(std::string_view name) {
-  return ffi::Error::InvalidArgument("This CPU lacks the instruction set " + std::string(name));
-}
-
-ffi::Error out_of_memory() {
-  return {ffi::ErrorCode::kResourceExhausted, "The fused attention kernel ran out of memory"};
 }
 
 ffi::Error forward(ffi::ThreadPool pool, std::string_view instruction_set, bool causal,
                    Index panels, Array q, Array k, Array v, Array weights, Times query_times,
                    Times key_times, Result out, Result peak, Result mass) {
-  const Tiles* tiles = find_tiles(instruction_set);
-  if (!tiles) return unsupported(instruction_set);
   const Arguments arguments{q, k, v, weights, query_times, key_times, causal};
   const Layout at(out->dimensions(), k.dimensions());
   const auto outputs = [&](Index head) {
@@ -127,25 +93,22 @@ ffi::Error forward(ffi::ThreadPool pool, std::string_view instruction_set, bool 
     return ForwardOutputs{to(out), to(peak), to(mass)};
   };
 
-  const auto heads = heads_left(pool, at, panels, [&](Index head, const auto& team) {
-    return forward_series(*tiles, arguments.head(at, head), panels, team, outputs(head));
+  return with_tiles(instruction_set, [&](const Tiles& tiles) {
+    const auto heads = heads_left(pool, at, panels, [&](Index head, const auto& team) {
+      return forward_series(tiles, arguments.head(at, head), panels, team, outputs(head));
+    });
+    const Index threads = at.threads(pool), parts = at.parts(threads, heads.size(), at.m);
+    parallel_for(pool, threads, heads.size() * parts, [&](Index item) {
+      const Index head = heads[item / parts];
+      forward_head(tiles, arguments.head(at, head), {item % parts, parts}, outputs(head));
+    });
   });
-  if (!heads) return out_of_memory();
-
-  const Index threads = at.threads(pool), parts = at.parts(threads, heads->size(), at.m);
-  const bool ok = parallel_for(pool, threads, heads->size() * parts, [&](Index item) {
-    const Index head = (*heads)[item / parts];
-    forward_head(*tiles, arguments.head(at, head), {item % parts, parts}, outputs(head));
-  });
-  return ok ? ffi::Error::Success() : out_of_memory();
 }
 
 ffi::Error backward(ffi::ThreadPool pool, std::string_view instruction_set, bool causal,
                     Index panels, Array q, Array k, Array v, Array weights, Times query_times,
                     Times key_times, bool wants_dw, Array out, Array peak, Array mass,
                     Array cotangent, Result dq, Result dk, Result dv, Result dw) {
-  const Tiles* tiles = find_tiles(instruction_set);
-  if (!tiles) return unsupported(instruction_set);
   const Arguments arguments{q, k, v, weights, query_times, key_times, causal};
   Layout at(dv->dimensions(), k.dimensions());
   at.m = q.dimensions()[at.batch.size()];
@@ -154,39 +117,37 @@ ffi::Error backward(ffi::ThreadPool pool, std::string_view instruction_set, bool
     return BackwardOutputs{to(dq), to(dk), to(dv), to(dw)};
   };
 
-  const auto heads = heads_left(pool, at, panels, [&](Index head, const auto& team) {
-    return backward_series(*tiles, arguments.head(at, head), panels, team,
-                           at.rows(cotangent, head), wants_dw, outputs(head));
-  });
-  if (!heads) return out_of_memory();
+  return with_tiles(instruction_set, [&](const Tiles& tiles) {
+    const auto heads = heads_left(pool, at, panels, [&](Index head, const auto& team) {
+      return backward_series(tiles, arguments.head(at, head), panels, team,
+                             at.rows(cotangent, head), wants_dw, outputs(head));
+    });
+    const Index count = heads.size(), size = at.m * at.key_dim;
+    const Index threads = at.threads(pool), parts = at.parts(threads, count, at.n);
 
-  // Each part of a head has a term of dq. They are added in a fixed order, so results repeat.
-  const Index threads = at.threads(pool), parts = at.parts(threads, heads->size(), at.n);
-  const Index size = at.m * at.key_dim;
-  const std::unique_ptr<float[]> terms(new (std::nothrow) float[heads->size() * (parts - 1) * size]);
-  if (!terms) return out_of_memory();
-  const auto term = [&](Index index, Index part) {
-    return Rows<float>{terms.get() + (index * (parts - 1) + part - 1) * size, at.key_dim};
-  };
-
-  const bool ok = parallel_for(pool, threads, heads->size() * parts, [&](Index item) {
-    const Index head = (*heads)[item / parts], part = item % parts;
-    const auto from = [&](const Array& array) { return at.rows(array, head); };
-    BackwardOutputs to = outputs(head);
-    if (part > 0) to.dq = term(item / parts, part);
-    backward_head(*tiles, arguments.head(at, head),
-                  {from(out), from(peak), from(mass), from(cotangent)}, {part, parts}, wants_dw, to);
-  });
-  if (!ok) return out_of_memory();
-  for (Index index = 0; index < Index(heads->size()); ++index) {
-    const Rows<float> total = outputs((*heads)[index]).dq;
-    for (Index part = 1; part < parts; ++part) {
+    // Each part of a head has a term of dq. They are added in a fixed order, so results repeat.
+    const Floats terms(count * (parts - 1) * size);
+    const auto term = [&](Index index, Index part) {
+      return Rows<float>{terms + (index * (parts - 1) + part - 1) * size, at.key_dim};
+    };
+    parallel_for(pool, threads, count * parts, [&](Index item) {
+      const Index head = heads[item / parts], part = item % parts;
+      const auto from = [&](const Array& array) { return at.rows(array, head); };
+      BackwardOutputs to = outputs(head);
+      if (part > 0) to.dq = term(item / parts, part);
+      backward_head(tiles, arguments.head(at, head),
+                    {from(out), from(peak), from(mass), from(cotangent)}, {part, parts}, wants_dw,
+                    to);
+    });
+    for (Index item = 0; item < count * parts; ++item) {
+      if (item % parts == 0) continue;
+      const Rows<float> total = outputs(heads[item / parts]).dq;
+      const Rows<float> more = term(item / parts, item % parts);
       for (Index i = 0; i < at.m; ++i) {
-        for (Index c = 0; c < at.key_dim; ++c) total[i][c] += term(index, part)[i][c];
+        for (Index c = 0; c < at.key_dim; ++c) total[i][c] += more[i][c];
       }
     }
-  }
-  return ffi::Error::Success();
+  });
 }
 
 auto bind_arguments() {

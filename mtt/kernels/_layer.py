@@ -1,0 +1,140 @@
+"""A linear layer, fused with the layer norm or the GELU in front of it.
+
+Each of the three primitives here is defined by a plain function, which gives its derivatives and
+its program on every platform. On a CPU, two of them have a shortcut in C++.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array, Float
+
+from mtt.kernels._library import library
+
+Before = Literal["nothing", "standardise", "gelu"]
+Arrays = Sequence[Array]
+
+_LARGEST_MATRIX = 2**16  # entries; a larger one leaves the cache, and XLA's product is then quicker
+
+
+class _Form(NamedTuple):
+    before: Before
+    epsilon: float
+    widths: tuple[int, ...]
+
+
+def layer(
+    x: Float[Array, "m a"],
+    matrix: Float[Array, "a b"],
+    bias: Float[Array, " b"] | None = None,
+    *,
+    before: Before = "nothing",
+    epsilon: float = 0,
+    widths: Sequence[int] | None = None,
+) -> list[Float[Array, "m _"]]:
+    """before(x) @ matrix + bias, cut into columns of the given widths."""
+    bias = jnp.zeros_like(matrix, shape=matrix.shape[1]) if bias is None else bias
+    dtype = jnp.result_type(x, matrix, bias)
+    form = _Form(before, float(epsilon), tuple(widths or matrix.shape[1:]))
+    return _layer.bind(*(array.astype(dtype) for array in (x, matrix, bias)), form=form)
+
+
+def _apply(x: Array, matrix: Array, bias: Array, *, form: _Form) -> Arrays:
+    if form.before == "gelu":
+        x = jax.nn.gelu(x)
+    elif form.before == "standardise":
+        # The squares of half-precision numbers overflow too soon.
+        precise = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+        x = jax.nn.standardize(precise, epsilon=form.epsilon, algorithm="stable").astype(x.dtype)
+    return jnp.split(x @ matrix + bias, list(itertools.accumulate(form.widths))[:-1], axis=1)
+
+
+def _push(x: Array, matrix: Array, dx: Array, dmatrix: Array, db: Array, *, form: _Form) -> Arrays:
+    primals = x, matrix, jnp.zeros_like(db)
+    return jax.jvp(functools.partial(_apply, form=form), primals, (dx, dmatrix, db))[1]
+
+
+def _pull(x: Array, matrix: Array, *cotangents: Array, form: _Form) -> Arrays:
+    primals = x, matrix, jnp.zeros_like(matrix, shape=matrix.shape[1])
+    return jax.vjp(functools.partial(_apply, form=form), *primals)[1](list(cotangents))
+
+
+def _batch(plain: Callable[..., Arrays], arrays: Arrays, axes: Any, form: _Form) -> Any:
+    results = jax.vmap(functools.partial(plain, form=form), tuple(axes))(*arrays)
+    return results, [0] * len(results)
+
+
+def _primitive(name: str, plain: Callable[..., Arrays], native: bool) -> Primitive:
+    """A primitive that is `plain` in every respect, and calls `name` in C++ where that pays."""
+    plain = jax.jit(plain, static_argnames="form")
+
+    def abstract(*avals: Any, form: _Form) -> Any:
+        return jax.make_jaxpr(functools.partial(plain, form=form))(*avals).out_avals
+
+    def jvp(arrays: Arrays, tangents: Any, form: _Form) -> Any:
+        tangents = tuple(map(ad.instantiate_zeros, tangents))
+        return jax.jvp(functools.partial(plain, form=form), tuple(arrays), tangents)
+
+    def on_cpu(context: Any, *operands: Any, form: _Form) -> Any:
+        x, matrix = context.avals_in[:2]
+        # An exported program may run where the library is missing.
+        exported = context.module_context.lowering_parameters.for_export
+        suits = x.dtype == jnp.float32 and x.size and 0 < matrix.size <= _LARGEST_MATRIX
+        if exported or not suits or library().problem:
+            return lower(context, *operands, form=form)
+        return jax.ffi.ffi_lowering(name)(
+            context,
+            *operands,
+            instruction_set=library().instruction_sets[0],
+            before=form.before,
+            epsilon=np.float32(form.epsilon),
+        )
+
+    primitive, lower = Primitive(name), mlir.lower_fun(plain)
+    primitive.multiple_results = True
+    primitive.def_impl(plain)
+    primitive.def_abstract_eval(abstract)
+    ad.primitive_jvps[primitive] = jvp
+    batching.primitive_batchers[primitive] = functools.partial(_batch, plain)
+    mlir.register_lowering(primitive, lower)
+    if native:
+        mlir.register_lowering(primitive, on_cpu, platform="cpu")
+    return primitive
+
+
+_layer = _primitive("mtt_layer_forward", _apply, native=True)
+_tangent = _primitive("mtt_layer_tangent", _push, native=False)
+_cotangent = _primitive("mtt_layer_backward", _pull, native=True)
+
+
+def _layer_jvp(arrays: Arrays, tangents: Any, form: _Form) -> Any:
+    tangents = map(ad.instantiate_zeros, tangents)
+    return _layer.bind(*arrays, form=form), _tangent.bind(*arrays[:2], *tangents, form=form)
+
+
+def _tangent_transpose(cotangents: Any, x: Array, matrix: Array, *tangents: Any, form: Any) -> Any:
+    gradients = _cotangent.bind(x, matrix, *map(ad.instantiate_zeros, cotangents), form=form)
+    wanted = map(ad.is_undefined_primal, tangents)
+    return [None, None, *(g if want else None for g, want in zip(gradients, wanted, strict=True))]
+
+
+def _layer_batch(arrays: Arrays, axes: Any, form: _Form) -> Any:
+    """Examples that share the parameters are just more rows."""
+    if axes[1] is not None or axes[2] is not None:
+        return _batch(_apply, arrays, axes, form)
+    x = jnp.moveaxis(arrays[0], axes[0], 0)
+    size, m, a = x.shape
+    results = _layer.bind(x.reshape(size * m, a), *arrays[1:], form=form)
+    return [y.reshape(size, m, y.shape[1]) for y in results], [0] * len(results)
+
+
+ad.primitive_jvps[_layer] = _layer_jvp
+ad.primitive_transposes[_tangent] = _tangent_transpose
+batching.primitive_batchers[_layer] = _layer_batch

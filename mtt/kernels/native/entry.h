@@ -1,0 +1,49 @@
+// What the entry points have in common.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "parallel.h"
+
+#define MTT_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace mtt {
+
+namespace ffi = xla::ffi;
+using Array = ffi::Buffer<ffi::F32>;
+using Result = ffi::ResultBuffer<ffi::F32>;
+
+inline const Tiles* find_tiles(std::string_view name) {
+#if defined(__x86_64__)
+  if (name == "avx512" && __builtin_cpu_supports("avx512f")) return &avx512;
+  if (name == "avx2" && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    return &avx2;
+  }
+#elif defined(__aarch64__)
+  if (name == "neon") return &neon;
+#endif
+  return nullptr;
+}
+
+// How many threads to wake for so many multiply-adds.
+inline Index threads_for(ffi::ThreadPool& pool, double work) {
+  return work < 1e6 ? 1 : std::max<Index>(1, pool.num_threads());
+}
+
+// Runs body(tiles), and turns what can go wrong into an error for XLA.
+template <class Body>
+ffi::Error with_tiles(std::string_view name, Body body) {
+  const Tiles* tiles = find_tiles(name);
+  if (!tiles) {
+    return ffi::Error::InvalidArgument("This CPU lacks the instruction set " + std::string(name));
+  }
+  try {
+    body(*tiles);
+  } catch (const std::bad_alloc&) {
+    return {ffi::ErrorCode::kResourceExhausted, "mtt's C++ kernel ran out of memory"};
+  }
+  return ffi::Error::Success();
+}
+
+}  // namespace mtt

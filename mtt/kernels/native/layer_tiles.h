@@ -1,0 +1,116 @@
+// The arithmetic of a linear layer on a block of rows, with the channels in the vector lanes.
+// Like simd.h, it is part of tiles.cc.
+#pragma once
+
+#include "simd.h"
+
+namespace mtt {
+namespace {
+
+MTT_INLINE Vec* vectors(float* data) { return reinterpret_cast<Vec*>(data); }
+MTT_INLINE Index whole_vectors(Index floats) { return (floats + kLanes - 1) / kLanes; }
+
+// The mean of term(0), term(1), ... over the lanes of a row whose padding is zero.
+template <class Term>
+MTT_INLINE float row_mean(Index size, Term term) {
+  Vec sum{};
+  for (Index c = 0; c < whole_vectors(size); ++c) sum += term(c);
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += sum[lane];
+  return total / size;
+}
+
+// Gives a row mean 0 and variance 1, and returns the factor that it was scaled by.
+MTT_INLINE float standardise(const Layer& layer, float* row) {
+  Vec* x = vectors(row);
+  const Index count = whole_vectors(layer.in);
+  const auto clear_padding = [&] {
+    for (Index c = layer.in; c < count * kLanes; ++c) row[c] = 0;
+  };
+  clear_padding();  // the last row in this place may have left NaN there
+  const float mean = row_mean(layer.in, [&](Index c) { return x[c]; });
+  for (Index c = 0; c < count; ++c) x[c] -= mean;
+  clear_padding();
+  const float variance = row_mean(layer.in, [&](Index c) { return x[c] * x[c]; });
+  const float scale = 1 / __builtin_sqrtf(variance + layer.epsilon);
+  for (Index c = 0; c < count; ++c) x[c] *= scale;
+  return scale;
+}
+
+// jax.nn.gelu, as x sigmoid(u). Beyond 10 on either side, the sigmoid is 0 or 1 in float32.
+MTT_INLINE Vec gelu(Vec x, Vec& slope) {
+  constexpr float kLinear = 1.59576912f, kCubic = 0.044715f * kLinear;  // 2 sqrt(2 / pi)
+  x = at_least(splat(-10), x);
+  const Vec t = at_most(splat(10), x), square = t * t;
+  const Vec sigmoid = 1 / (1 + exp2(t * (-kLog2e * kLinear - kLog2e * kCubic * square)));
+  slope = sigmoid + t * sigmoid * (1 - sigmoid) * (kLinear + 3 * kCubic * square);
+  return x * sigmoid;
+}
+
+// Replaces each row by what the matrix takes. If asked, it keeps what the derivative needs.
+template <bool kKeep>
+void prepare(const Layer& layer, Index rows, float* x, float* slopes) {
+  for (Index i = 0; i < rows; ++i) {
+    const Index row = i * layer.in_stride;
+    if (layer.before == Before::kStandardise) {
+      const float scale = standardise(layer, x + row);
+      if (kKeep) slopes[i] = scale;
+    } else if (layer.before == Before::kGelu) {
+      for (Index c = 0; c < whole_vectors(layer.in); ++c) {
+        Vec slope;
+        vectors(x + row)[c] = gelu(vectors(x + row)[c], slope);
+        if (kKeep) vectors(slopes + row)[c] = slope;
+      }
+    }
+  }
+}
+
+// c = start + a b, where b and c have the same stride. A stride of 0 repeats one row of `start`.
+void multiply(Index rows, Index steps, Index columns, Scalars a, const float* b, Index stride,
+              const float* start, Index start_stride, float* c) {
+  for_each_tile(columns, [&](auto width, Index first) {
+    const Vec* from = reinterpret_cast<const Vec*>(start + first);
+    Vec* to = vectors(c + first);
+    const Index step = stride / kLanes, start_step = start_stride / kLanes;
+    product<decltype(width)::value>(
+        rows, steps, a, {reinterpret_cast<const Vec*>(b + first), step},
+        [](Index, int) { return Vec{}; },
+        [=](Index i, int j, Vec total) { to[i * step + j] = from[i * start_step + j] + total; });
+  });
+}
+
+void layer_forward(const Layer& layer, Index rows, float* x, float* y) {
+  prepare<false>(layer, rows, x, nullptr);
+  multiply(rows, layer.in, layer.out, {x, layer.in_stride, 1}, layer.matrix, layer.out_stride,
+           layer.bias, 0, y);
+}
+
+void layer_backward(const Layer& layer, Index rows, float* x, const LayerGradients& grad) {
+  const Index count = whole_vectors(layer.in);
+  prepare<true>(layer, rows, x, grad.scratch);
+  multiply(layer.in, rows, layer.out, {x, 1, layer.in_stride}, grad.g, layer.out_stride,
+           grad.dmatrix, layer.out_stride, grad.dmatrix);
+  for (Index c = 0; c < whole_vectors(layer.out); ++c) {
+    Vec sum{};
+    for (Index i = 0; i < rows; ++i) sum += vectors(grad.g + i * layer.out_stride)[c];
+    vectors(grad.dbias)[c] += sum;
+  }
+  multiply(rows, layer.out, layer.in, {grad.g, layer.out_stride, 1}, layer.matrix, layer.in_stride,
+           layer.bias, 0, grad.dx);
+
+  for (Index i = 0; i < rows; ++i) {
+    const Index row = i * layer.in_stride;
+    Vec *dx = vectors(grad.dx + row), *h = vectors(x + row);
+    if (layer.before == Before::kStandardise) {
+      const float shift = row_mean(layer.in, [&](Index c) { return dx[c]; });
+      const float stretch = row_mean(layer.in, [&](Index c) { return dx[c] * h[c]; });
+      const float scale = grad.scratch[i];
+      for (Index c = 0; c < count; ++c) dx[c] = scale * (dx[c] - shift - stretch * h[c]);
+    } else if (layer.before == Before::kGelu) {
+      for (Index c = 0; c < count; ++c) dx[c] *= vectors(grad.scratch + row)[c];
+    }
+  }
+}
+
+}  // namespace
+}  // namespace mtt
