@@ -13,7 +13,13 @@ from mtt.measure import Measure, mixture, stack
 from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
 from mtt.tasks import Dataset, Task
 from mtt.training import FitResult, Report, evaluate, fit, load, save
-from mtt.transport import ConvergenceWarning, sinkhorn_divergence, sliced_wasserstein, wasserstein
+from mtt.transport import (
+    ConvergenceWarning,
+    compress,
+    sinkhorn_divergence,
+    sliced_wasserstein,
+    wasserstein,
+)
 
 __version__ = importlib.metadata.version("mtt")
 
@@ -37,6 +43,7 @@ __all__ = [
     "Task",
     "Transformer",
     "attend",
+    "compress",
     "discrete",
     "evaluate",
     "fit",

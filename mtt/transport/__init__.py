@@ -1,6 +1,13 @@
-"""Distances between measures."""
+"""Distances between measures, and compression."""
 
+from mtt.transport._compress import compress
 from mtt.transport._distances import sinkhorn_divergence, sliced_wasserstein, wasserstein
 from mtt.transport._warning import ConvergenceWarning
 
-__all__ = ["ConvergenceWarning", "sinkhorn_divergence", "sliced_wasserstein", "wasserstein"]
+__all__ = [
+    "ConvergenceWarning",
+    "compress",
+    "sinkhorn_divergence",
+    "sliced_wasserstein",
+    "wasserstein",
+]

@@ -1,5 +1,6 @@
 """Puts two measures in units where their costs are accurate, and computes those costs."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -34,11 +35,16 @@ def rescaled(mu: Measure, nu: Measure, *, centre_each: bool) -> Pair:
         anchor = jax.lax.stop_gradient(heaviest(mu.points, a)[0])
         x, y, shift = mu.points - anchor, nu.points - anchor, jnp.zeros_like(anchor)
     spread = jnp.maximum(largest(x, a), largest(y, b)).squeeze()
-    size = positive(jnp.maximum(spread, jax.lax.stop_gradient(jnp.abs(shift).max())))
-    unit = jnp.ldexp(jnp.ones((), dtype), jnp.frexp(size)[1])  # a power of 2 divides exactly
+    unit = power_of_two(jnp.maximum(spread, jax.lax.stop_gradient(jnp.abs(shift).max())))
+    unit = unit.astype(dtype)
     a, b = (finite_gradient(w / w.sum(), w == 0) for w in (a, b))
     x, y, shift = (z.astype(dtype) / unit for z in (x, y, shift))
     return Pair(tame(x, a), a, tame(y, b), b, unit, (shift**2).sum())
+
+
+def power_of_two(size: Float[Array, ""]) -> Float[Array, ""]:
+    """The next one above `size`. It makes a unit by which division is exact."""
+    return jnp.ldexp(jnp.ones_like(size), jnp.frexp(positive(size))[1])
 
 
 def power(x: Array, exponent: float) -> Array:
@@ -51,9 +57,23 @@ def cost(x: Float[Array, "... d"], y: Float[Array, "... d"]) -> Float[Array, "..
     return ((x - y) ** 2).sum(-1)
 
 
+def costs_from(x: Float[Array, " d"], coordinates: Float[Array, "d m"]) -> Float[Array, " m"]:
+    """`cost` to many points, a coordinate at a time. XLA is ten times slower over a short axis."""
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # or a gradient would keep d × m terms
+    def add(total: Array, pair: tuple[Array, Array]) -> tuple[Array, None]:
+        return total + (pair[0] - pair[1]) ** 2, None
+
+    return jax.lax.scan(add, jnp.zeros_like(coordinates[0]), (x, coordinates), unroll=16)[0]
+
+
 def relative_power(x: Array, exponent: float, counts: Array) -> tuple[Array, Float[Array, ""]]:
     """(x / top)^exponent and top, the largest x that `counts`. No power then leaves the range."""
     top = positive(jnp.where(counts, jax.lax.stop_gradient(x), 0).max())
-    ceiling = float(jnp.finfo(x.dtype).max) ** (0.5 / max(exponent, 1))  # for far dead atoms
-    ratio = jnp.where(counts, x / top, jnp.minimum(x / top, ceiling))
-    return ratio if exponent == 1 else power(ratio, exponent), top
+    return capped_power(x / top, exponent), top
+
+
+def capped_power(ratio: Array, exponent: float) -> Array:
+    """ratio^exponent, with a ceiling that only far dead atoms reach."""
+    ratio = jnp.minimum(ratio, float(jnp.finfo(ratio.dtype).max) ** (0.5 / max(exponent, 1)))
+    return ratio if exponent == 1 else power(ratio, exponent)

@@ -10,10 +10,11 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from mtt._checks import check_counts, check_positive, is_traced
 from mtt._frame import positive
 from mtt.measure import Measure, check_measure
-from mtt.transport._costs import cost, power, relative_power, rescaled
+from mtt.transport._costs import power, relative_power, rescaled
 from mtt.transport._exact import exact_wasserstein
 from mtt.transport._line import line_distance
-from mtt.transport._sinkhorn import Scalar, certified, entropic, envelope, symmetric
+from mtt.transport._matrix import Scalar, block_size, cost_matrix, largest_cost
+from mtt.transport._sinkhorn import certified, entropic, envelope, symmetric, transport_cost
 from mtt.transport._warning import warn_unless
 
 Flagged = tuple[Scalar, Bool[Array, ""]]
@@ -72,7 +73,8 @@ def wasserstein(
     In one dimension it is exact, by sorting. Otherwise ott-jax's Sinkhorn lowers ε until bounds
     from both sides put the value within 2%, and a `ConvergenceWarning` tells if they never do.
     It works under `jit` and `vmap`, and has first derivatives in points and weights. Sinkhorn's
-    second derivatives hold the plan fixed, and so are not the true ones.
+    second derivatives hold the plan fixed, and so are not the true ones. For large measures, its
+    memory is linear in their sizes.
 
     Args:
         mu: A measure.
@@ -108,13 +110,15 @@ def _wasserstein(mu: Measure, nu: Measure, p: float, max_iterations: int) -> Fla
     x, a, y, b, unit, gap = rescaled(mu, nu, centre_each=p == 2 and mu.dim > 1)
     if mu.dim == 1:
         return unit * line_distance(x[:, 0], a, y[:, 0], b, p), jnp.array(True)
-    costs, top = relative_power(cost(x[:, None], y), p / 2, (a[:, None] != 0) & (b != 0))
-    problem = costs, a, b
-    costs, a, b, offset = jax.lax.stop_gradient((*problem, gap / top))
+    block = block_size(mu.size, nu.size)
+    top = positive(largest_cost(cost_matrix(x, y, block), a, b))
+    costs = cost_matrix(x, y, block, top, p / 2)
     tolerance = 1 - (1 + _ACCURACY) ** -p
     resolution = (10 * float(jnp.finfo(x.dtype).eps)) ** p  # the cost of a rounding error
-    solution = certified(costs, a, b, offset, tolerance, resolution, max_iterations)
-    total = envelope(jnp.vdot(solution.plan(a, b), costs), solution, *problem)
+    problem = jax.lax.stop_gradient((costs, a, b, gap / top))
+    solution = certified(*problem, tolerance, resolution, max_iterations)
+    spent = transport_cost(solution, costs, a, b)
+    total = envelope(spent, solution, spent, a, b)
     value = power(gap + top * total, 0.5) if p == 2 else jnp.sqrt(top) * power(total, 1 / p)
     return unit * value, solution.converged | ~jnp.isfinite(total)
 
@@ -149,7 +153,7 @@ def sinkhorn_divergence(
 
     It is zero for equal measures, and tends to underestimate W₂². It works under `jit` and
     `vmap`, and has first derivatives in points and weights. Its second derivatives hold the plans
-    fixed, and so are not the true ones.
+    fixed, and so are not the true ones. For large measures, memory is linear in their sizes.
 
     Args:
         mu: A measure.
@@ -184,13 +188,14 @@ def _divergence(mu: Measure, nu: Measure, relative_epsilon: Scalar, max_iteratio
     epsilon = jax.lax.stop_gradient(jnp.asarray(relative_epsilon, x.dtype))
 
     def regularised(x: Array, a: Array, y: Array, b: Array, same: bool) -> Flagged:
-        problem = cost(x[:, None], y) / variance, a, b
-        fixed_cost, a, b = jax.lax.stop_gradient(problem)
+        costs = cost_matrix(x, y, block_size(len(x), len(y)), variance)
+        problem = jax.lax.stop_gradient((costs, a, b))
         if same:
-            solution = symmetric(fixed_cost, a, epsilon, _MISPLACED)
+            solution = symmetric(*problem[:2], epsilon, _MISPLACED)
         else:
-            solution = entropic(fixed_cost, a, b, epsilon, _MISPLACED, max_iterations)
-        return envelope(solution.f @ a + solution.g @ b, solution, *problem), solution.converged
+            solution = entropic(*problem, epsilon, _MISPLACED, max_iterations)
+        value, spent = solution.f @ a + solution.g @ b, transport_cost(solution, costs, a, b)
+        return envelope(value, solution, spent, a, b), solution.converged
 
     terms = [(x, a, y, b, False), (x, a, x, a, True), (y, b, y, b, True)]
     (across, first, second), flags = zip(*(regularised(*term) for term in terms), strict=True)

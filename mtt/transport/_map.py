@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 from mtt.kernels._softmax import softmax
 from mtt.measure import Measure, tamed
 from mtt.transport._costs import cost
+from mtt.transport._matrix import block_size, cost_matrix, in_blocks
 from mtt.transport._sinkhorn import entropic
 from mtt.transport._warning import warn_unless
 
@@ -20,9 +21,11 @@ def entropic_map(
 ) -> Float[Array, "m d"]:
     """Σⱼ yⱼ softmaxⱼ((gⱼ − |x − yⱼ|²)/ε + log bⱼ), for ν = Σⱼ bⱼ δ(yⱼ) and its potential g."""
     mu, nu = tamed(mu), tamed(nu)
-    costs = cost(mu.points[:, None], nu.points)
-    a, b = ((w / w.sum()).astype(costs.dtype) for w in (mu.weights, nu.weights))
-    problem = jax.lax.stop_gradient((costs, a, b, jnp.asarray(epsilon, costs.dtype)))
+    dtype = jnp.result_type(mu.points, nu.points)
+    source, target = mu.points.astype(dtype), nu.points.astype(dtype)
+    costs = cost_matrix(source, target, block_size(mu.size, nu.size))
+    a, b = ((w / w.sum()).astype(dtype) for w in (mu.weights, nu.weights))
+    problem = jax.lax.stop_gradient((costs, a, b, jnp.asarray(epsilon, dtype)))
     solution = entropic(*problem, _MISPLACED, _MAX_ITERATIONS)
     warn_unless(
         solution.converged | ~jnp.isfinite(solution.g).all(),
@@ -30,13 +33,19 @@ def entropic_map(
     )
 
     def unmet(g: Array) -> Array:
-        return a @ softmax((g - costs) / epsilon, b) - b
+        return a @ softmax((g - cost(source[:, None], target)) / epsilon, b) - b
 
     # g is a root of `unmet`, which gives its derivative. A constant in g is free, hence pinv.
+    # Only that derivative evaluates `unmet`, and so holds an n × m array at any size.
     g = jax.lax.custom_root(
         unmet,
         solution.g,
         solve=lambda _, g: g,
         tangent_solve=lambda linear, y: jnp.linalg.pinv(jax.jacobian(linear)(y)) @ y,
     )
-    return softmax((g - cost(x[:, None], nu.points)) / epsilon, b) @ nu.points
+
+    def image(x: Float[Array, " d"]) -> Float[Array, " d"]:
+        return softmax((g - cost(x, nu.points)) / epsilon, b) @ nu.points
+
+    block = block_size(len(x), nu.size)
+    return jax.vmap(image)(x) if block is None else in_blocks(image, block // nu.size, x)

@@ -1,88 +1,71 @@
-"""Entropic transport on a cost matrix: ott-jax's iterations, inside a schedule for ε.
+"""Entropic transport: rounds of iterations, inside a schedule for ε and a rule for stopping."""
 
-The solver works in rounds. Each takes the potentials found so far out of the cost, so that what
-ott sees stays in range at any ε, and can run as matrix products instead of log-sum-exps.
-"""
-
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array
 
 from mtt._frame import positive
+from mtt.measure import Measure, unchecked
+from mtt.transport._compress import Compression, quantise
+from mtt.transport._costs import power
+from mtt.transport._matrix import (
+    Columns,
+    Matrix,
+    Rows,
+    Scalar,
+    Stored,
+    Streamed,
+    cost_matrix,
+    largest_cost,
+)
+from mtt.transport._rounds import Solution, average, balance, iterate, softmin
 
-Cost = Float[Array, "n m"]
-Rows = Float[Array, " n"]
-Columns = Float[Array, " m"]
-Scalar = Float[Array, ""]
-
-_ROUND = 30  # iterations
-_OVER_RELAXATION = 1.8
 _FIRST_EPSILON = 0.01  # as a share of the largest cost
 _ANNEALING = 0.4
-_NEGLIGIBLE = 1e-15  # lighter atoms would underflow in ott, so only the log-domain steps see them
+_MOST_COARSE = 512  # atoms
+_COARSE_STEPS = 3
+_GRAIN = 0.2  # below this share of what compression costs, ε would resolve the cells
 
 
-class Solution(NamedTuple):
-    """The plan a ⊗ b · exp(−reduced / ε), where reduced = cost − f ⊕ g. Its rows sum to a."""
-
-    f: Rows
-    g: Columns
-    reduced: Cost
-    epsilon: Scalar
-    converged: Bool[Array, ""]
-
-    def plan(self, a: Rows, b: Columns) -> Cost:
-        return jnp.exp(jnp.log(a)[:, None] + jnp.log(b) - self.reduced / self.epsilon)
-
-    def absorb(self, f: Rows, g: Columns) -> "Solution":
-        return self._replace(f=self.f + f, g=self.g + g, reduced=self.reduced - f[:, None] - g)
+def _unsolved(costs: Matrix, a: Rows, b: Columns, epsilon: Scalar) -> Solution:
+    return Solution(jnp.zeros_like(a), jnp.zeros_like(b), costs, epsilon, jnp.array(False))
 
 
-def _balance(state: Solution, a: Rows, b: Columns) -> Solution:
-    """One iteration in the log domain. It also gives dead atoms their potentials."""
+def _start(
+    costs: Matrix, a: Rows, b: Columns, solve: Callable[[Matrix, Rows, Columns, Scalar], Solution]
+) -> Solution:
+    """Where annealing begins. For streamed costs, that is where it ends on compressed measures.
 
-    def softmin(state: Solution, weights: Array, axis: int) -> Array:
-        logits = jnp.expand_dims(jnp.log(weights), 1 - axis) - state.reduced / state.epsilon
-        return -state.epsilon * jax.nn.logsumexp(logits, axis)
+    `solve` takes the compressed problem, and the least ε to solve it at.
+    """
+    if isinstance(costs, Stored):
+        # Start from the largest cost, so that outliers find their partners while moves are cheap.
+        return _unsolved(costs, a, b, _FIRST_EPSILON * positive(largest_cost(costs, a, b)))
 
-    state = state.absorb(jnp.zeros_like(a), softmin(state, a, axis=0))
-    return state.absorb(softmin(state, b, axis=1), jnp.zeros_like(b))
+    def between(x: Array, y: Array, block: int | None = costs.block) -> Matrix:
+        return cost_matrix(x, y, block, costs.scale, costs.exponent)
 
+    def compressed(x: Array, a: Array) -> Compression:
+        size = min(_MOST_COARSE, -(-len(x) // 4))
+        return quantise(unchecked(x, a, None), jax.random.key(0), size, _COARSE_STEPS)
 
-def _iterate(
-    state: Solution, a: Rows, b: Columns, relaxation: Any, parallel: bool = False
-) -> tuple[Solution, Array]:
-    """One round of ott's iterations, and whether it stayed in range. If not, it is dropped."""
-    with jax.ensure_compile_time_eval(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "JAXopt is no longer maintained")
-        from ott.geometry.geometry import Geometry  # here, because it takes seconds
-        from ott.problems.linear.linear_problem import LinearProblem
-        from ott.solvers.linear.acceleration import Momentum
-        from ott.solvers.linear.sinkhorn import Sinkhorn
+    (mu, mu_cost), (nu, nu_cost) = compressed(costs.x, a), compressed(costs.y, b)
+    grain = power((mu_cost**2 + nu_cost**2) / costs.scale, costs.exponent or 1)
+    rough = solve(between(mu.points, nu.points, None), mu.weights, nu.weights, _GRAIN * grain)
 
-    a, b = (jnp.where(weights < _NEGLIGIBLE, 0, weights) for weights in (a, b))
-    kernel = jnp.where((a[:, None] > 0) & (b > 0), jnp.exp(-state.reduced / state.epsilon), 0)
-    solver = Sinkhorn(
-        lse_mode=False,
-        momentum=Momentum(value=relaxation),
-        parallel_dual_updates=parallel,
-        inner_iterations=_ROUND,
-        min_iterations=_ROUND,
-        max_iterations=_ROUND,
-    )
-    out = solver(LinearProblem(Geometry(kernel_matrix=kernel, epsilon=1.0), a, b), init=(a, b))
-    f = jnp.where(a > 0, out.f - jnp.log(a), 0)
-    g = jnp.where(b > 0, out.g - jnp.log(b), 0)
-    usable = jnp.isfinite(f).all() & jnp.isfinite(g).all()
-    return state.absorb(*(jnp.where(usable, state.epsilon * h, 0) for h in (f, g))), usable
+    def extended(x: Array, rho: Measure, potential: Array) -> Array:
+        to_rho = between(x, rho.points).absorb(jnp.zeros_like(x[:, 0]), potential)
+        return softmin(to_rho, rho.weights, rough.epsilon)
+
+    f, g = extended(costs.x, nu, rough.g), extended(costs.y, mu, rough.f)
+    return _unsolved(costs, a, b, rough.epsilon).absorb(f, g)
 
 
 def _anneal(
-    cost: Cost,
+    start: Solution,
     a: Rows,
     b: Columns,
     least: Any,
@@ -98,96 +81,133 @@ def _anneal(
     def one_round(carry: tuple[Solution, Array, Array, Array]) -> Any:
         state, ready, in_range, iterations = carry
         epsilon = jnp.maximum(least, jnp.where(ready, _ANNEALING, 1) * state.epsilon)
-        # Over-relaxation can overflow far from the solution. A plain round then follows.
-        relaxation = jnp.where(in_range, _OVER_RELAXATION, 1)
-        state, in_range = _iterate(
-            _balance(state._replace(epsilon=epsilon), a, b), a, b, relaxation
-        )
-        state = _balance(state, a, b)
+        state = balance(state._replace(epsilon=epsilon), a, b)
+        state, in_range, iterations = iterate(state, a, b, in_range, iterations)
+        state = balance(state, a, b)
         converged, ready = judge(state)
-        return state._replace(converged=converged), ready, in_range, iterations + _ROUND
+        return state._replace(converged=converged), ready, in_range, iterations
 
-    # Start from the largest cost, so that outliers find their partners while moves are cheap.
-    start = _FIRST_EPSILON * positive(jnp.where((a[:, None] > 0) & (b > 0), cost, 0).max())
     no = jnp.array(False)
-    state = Solution(jnp.zeros_like(a), jnp.zeros_like(b), cost, start, no)
-    return jax.lax.while_loop(unfinished, one_round, (state, no, ~no, jnp.array(0)))[0]
+    return jax.lax.while_loop(unfinished, one_round, (start, no, ~no, jnp.array(0)))[0]
 
 
-def _repair(plan: Cost, cost: Cost, b: Columns) -> Scalar:
+class _Arrivals(NamedTuple):
+    """The sums over each column of the plan, of the plan × cost, and of the plan × reduced cost."""
+
+    mass: Columns
+    cost: Columns
+    reduced: Columns
+
+
+def _arrivals(state: Solution, a: Rows, b: Columns) -> _Arrivals:
+    def column(cost: Rows, reduced: Rows, mass: Scalar) -> _Arrivals:
+        plan = state.plan(reduced, mass, a)
+        return _Arrivals(plan.sum(), (plan * cost).sum(), (plan * reduced).sum())
+
+    return state.costs.T.rows(column, b)
+
+
+def _repair(state: Solution, a: Rows, b: Columns, arrived: _Arrivals) -> Scalar:
     """The cost of making the plan feasible, by spreading each column's excess over the rest."""
-    arrived = plan.sum(0)
-    excess = plan * jnp.maximum(1 - b / positive(arrived), 0)
-    missing = jnp.maximum(b - arrived, 0)
-    spread = excess.sum(1) @ cost @ (missing / positive(missing.sum()))
-    return jnp.maximum(spread - jnp.vdot(excess, cost), 0)
+    excess = jnp.maximum(1 - b / positive(arrived.mass), 0)  # as a share of the column
+    missing = jnp.maximum(b - arrived.mass, 0)
+    missing /= positive(missing.sum())
+
+    def spread(cost: Columns, reduced: Columns, mass: Scalar) -> Scalar:
+        return (state.plan(reduced, mass, b) @ excess) * (cost @ missing)
+
+    return jnp.maximum(state.costs.rows(spread, a).sum() - excess @ arrived.cost, 0)
+
+
+def _c_transform(costs: Matrix, a: Rows, b: Columns, g: Columns) -> Rows:
+    """How far f can rise and stay feasible, once the other potential has risen by g."""
+    least = costs.rows(lambda _, reduced: jnp.where(b > 0, reduced - g, jnp.inf).min())
+    return jnp.where(a > 0, least, 0)
 
 
 def entropic(
-    cost: Cost, a: Rows, b: Columns, epsilon: Scalar, tolerance: float, max_iterations: int
+    costs: Matrix, a: Rows, b: Columns, epsilon: Scalar, tolerance: float, max_iterations: int
 ) -> Solution:
     """Solve at a given ε, until the plan misplaces at most `tolerance` of the mass."""
 
     def judge(state: Solution) -> tuple[Array, Array]:
-        plan = state.plan(a, b)
-        met = jnp.abs(plan.sum(0) - b).sum() <= tolerance
-        return met & (state.epsilon <= epsilon), met | (
-            _repair(plan, cost, b) <= 0.1 * state.epsilon
-        )
+        arrived = _arrivals(state, a, b)
+        met = jnp.abs(arrived.mass - b).sum() <= tolerance
+        ready = met | (_repair(state, a, b, arrived) <= 0.1 * state.epsilon)
+        return met & (state.epsilon <= epsilon), ready
 
-    return _anneal(cost, a, b, epsilon, judge, max_iterations)
+    def roughly(costs: Matrix, a: Rows, b: Columns, least: Scalar) -> Solution:
+        return entropic(costs, a, b, jnp.maximum(epsilon, least), tolerance, max_iterations)
+
+    return _anneal(_start(costs, a, b, roughly), a, b, epsilon, judge, max_iterations)
 
 
-def symmetric(cost: Cost, a: Rows, epsilon: Scalar, tolerance: float) -> Solution:
-    """`entropic` from a measure to itself. Averaged updates then need one round, at any ε."""
-    state = Solution(jnp.zeros_like(a), jnp.zeros_like(a), cost, epsilon, jnp.array(False))
-    state = _balance(_iterate(state, a, a, 0.5, parallel=True)[0], a, a)
-    return state._replace(converged=jnp.abs(state.plan(a, a).sum(0) - a).sum() <= tolerance)
+def symmetric(costs: Matrix, a: Rows, epsilon: Scalar, tolerance: float) -> Solution:
+    """`entropic` from a measure to itself, which needs no annealing."""
+    state = balance(average(_unsolved(costs, a, a, epsilon), a, tolerance), a, a)
+    return state._replace(converged=jnp.abs(_arrivals(state, a, a).mass - a).sum() <= tolerance)
 
 
 def certified(
-    cost: Cost,
+    costs: Matrix,
     a: Rows,
     b: Columns,
     offset: Scalar,
     tolerance: float,
     resolution: float,
     max_iterations: int,
+    least: Scalar | float = 0.0,
 ) -> Solution:
     """Lower ε until offset + ⟨plan, cost⟩ is provably within a share `tolerance` of its minimum.
 
     Feasible potentials bound the minimum from below, and a feasible plan bounds it from above.
     The gap between the two has a part from the blur of ε and a part from the unmet marginal.
     ε falls whenever the first is the larger. The live costs are at most 1, and a value below
-    `resolution` counts as 0.
+    `resolution` counts as 0. A solve that is only a start for another can stop at a `least` ε.
     """
-    eps = jnp.finfo(cost.dtype).eps
-    rounding = 10 * eps * (a @ cost @ b)  # what the weights' last digits are worth
+    floats = jnp.finfo(a.dtype)
+    # What the weights' last digits are worth.
+    rounding = 10 * floats.eps * (a @ costs.rows(lambda cost, _: cost @ b))
 
     def judge(state: Solution) -> tuple[Array, Array]:
-        plan = state.plan(a, b)
-        value, arrived = jnp.vdot(plan, cost), plan.sum(0)
+        arrived = _arrivals(state, a, b)
+        total = offset + arrived.cost.sum()
 
         # The lower bound: c-transforms make the potentials feasible.
-        slack = jnp.where((a[:, None] > 0) & (b > 0), state.reduced, jnp.inf)
-        slack -= jnp.where(a > 0, slack.min(1), 0)[:, None]
-        lift = jnp.where(b > 0, slack.min(0), 0)
-        blur = jnp.where(plan > 0, plan * (slack - lift), 0).sum()
-        below = (state.g + lift) @ (arrived - b)
+        rise = _c_transform(state.costs, a, b, jnp.zeros_like(b))
+        lift = _c_transform(state.costs.T, b, a, rise)
+        blur = arrived.reduced.sum() - rise @ a - lift @ arrived.mass
+        below = (state.g + lift) @ (arrived.mass - b)
 
-        unmet = jnp.maximum(_repair(plan, cost, b) + jnp.maximum(below, 0) - rounding, 0)
-        done = (blur + unmet <= tolerance * (offset + value)) | (offset + value < resolution)
-        return done, unmet <= blur
+        unmet = jnp.maximum(_repair(state, a, b, arrived) + jnp.maximum(below, 0) - rounding, 0)
+        done, ready = (blur + unmet <= tolerance * total) | (total < resolution), unmet <= blur
+        if isinstance(costs, Streamed):
+            # Rounds are dear. Hurry past an ε that is too large, and stay at one that will do.
+            ready = (blur > 0.9 * tolerance * total) & (unmet <= 10 * blur)
+        return done | (ready & (state.epsilon <= least)), ready
 
-    solution = _anneal(cost, a, b, jnp.finfo(cost.dtype).tiny ** 0.75, judge, max_iterations)
+    def roughly(costs: Matrix, a: Rows, b: Columns, least: Scalar) -> Solution:
+        return certified(costs, a, b, offset, tolerance, resolution, max_iterations, least)
+
+    start = _start(costs, a, b, roughly)
+    solution = _anneal(start, a, b, jnp.maximum(least, floats.tiny**0.75), judge, max_iterations)
     # The first potentials, of about the first ε in size, left their rounding errors in the cost.
-    total = offset + jnp.vdot(solution.plan(a, b), cost)
-    resolved = (_FIRST_EPSILON * eps <= tolerance * total) | (total < resolution)
+    total = offset + transport_cost(solution, costs, a, b)
+    resolved = (_FIRST_EPSILON * floats.eps <= tolerance * total) | (total < resolution)
     return solution._replace(converged=solution.converged & resolved)
 
 
-def envelope(value: Scalar, solution: Solution, cost: Cost, a: Rows, b: Columns) -> Scalar:
-    """`value`, with the gradient of an optimum: the plan in the cost, and f and g in a and b."""
-    plan = solution.plan(*jax.lax.stop_gradient((a, b)))
-    linear = jnp.vdot(plan, cost) + solution.f @ a + solution.g @ b
-    return value + (linear - jax.lax.stop_gradient(linear))
+def transport_cost(solution: Solution, costs: Matrix, a: Rows, b: Columns) -> Scalar:
+    """⟨plan, cost⟩, with a gradient in the cost alone."""
+    a, b = jax.lax.stop_gradient((a, b))
+
+    def row(cost: Columns, reduced: Columns, mass: Scalar) -> Scalar:
+        return (solution.plan(jax.lax.stop_gradient(reduced), mass, b) * cost).sum()
+
+    return costs.reduced_like(solution.costs).rows(row, a).sum()
+
+
+def envelope(value: Scalar, solution: Solution, spent: Scalar, a: Rows, b: Columns) -> Scalar:
+    """`value`, with the gradient of an optimum: that of ⟨plan, cost⟩, and f and g in a and b."""
+    linear = spent + solution.f @ a + solution.g @ b
+    return jax.lax.stop_gradient(value) + (linear - jax.lax.stop_gradient(linear))

@@ -1,0 +1,140 @@
+"""The matrix of costs between two clouds: stored if it is small, and otherwise streamed.
+
+Either form also keeps the *reduced* cost, which is the cost less the potentials f ⊕ g that it has
+absorbed. The solver reads both through `rows`, and through `T.rows` for the columns.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from mtt.transport._costs import capped_power, cost, costs_from
+
+Rows = Float[Array, " n"]
+Columns = Float[Array, " m"]
+Scalar = Float[Array, ""]
+
+_MOST_STORED = 2**22  # entries
+_NARROW = 32  # with so few rows or columns, the matrix is no larger than its sketch would be
+_BLOCK = 2**20  # entries
+
+
+def block_size(n: int, m: int) -> int | None:
+    """How many entries of an n × m matrix to hold at once, or `None` for all."""
+    return None if n * m <= _MOST_STORED or min(n, m) <= _NARROW else _BLOCK
+
+
+def in_blocks(f: Callable[..., Any], rows: int, *arrays: Array) -> Any:
+    """`vmap`, over at most so many rows at a time, in the gradient too."""
+    n = len(arrays[0])
+    count = -(-n // max(rows, 1))
+    # Repeating the last row fills the last block, where `lax.map` would compile f a second time.
+    index = jnp.minimum(jnp.arange(count * -(-n // count)), n - 1).reshape(count, -1)
+    block = jax.checkpoint(lambda arrays: jax.vmap(f)(*arrays), prevent_cse=False)
+    results = jax.lax.map(block, [array[index] for array in arrays])
+    return jax.tree.map(lambda result: result.reshape(-1, *result.shape[2:])[:n], results)
+
+
+@final
+class Stored(NamedTuple):
+    """Costs in memory."""
+
+    cost: Float[Array, "n m"]
+    reduced: Float[Array, "n m"]
+
+    @property
+    def T(self) -> "Stored":
+        return Stored(self.cost.T, self.reduced.T)
+
+    def rows(self, visit: Callable[..., Any], *arrays: Array) -> Any:
+        """visit(cost, reduced, *entries) for each row, with that row's entries of `arrays`."""
+        return jax.vmap(visit)(self.cost, self.reduced, *arrays)
+
+    def absorb(self, f: Rows, g: Columns) -> "Stored":
+        return Stored(self.cost, self.reduced - f[:, None] - g)
+
+    def reduced_like(self, other: Any) -> "Stored":
+        return Stored(self.cost, other.reduced)
+
+
+@final
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Streamed:
+    """The costs (|x − y|² / scale)^exponent, computed again in each pass, a block at a time.
+
+    ε can fall below the rounding error of a potential, so each is held as a sum of two floats.
+    """
+
+    x: Float[Array, "n d"]
+    y: Float[Array, "m d"]
+    f: Float[Array, "n 2"]
+    g: Float[Array, "m 2"]
+    scale: Scalar
+    exponent: float | None = dataclasses.field(metadata={"static": True})
+    block: int = dataclasses.field(metadata={"static": True})
+
+    @property
+    def T(self) -> "Streamed":
+        return dataclasses.replace(self, x=self.y, y=self.x, f=self.g, g=self.f)
+
+    def rows(self, visit: Callable[..., Any], *arrays: Array) -> Any:
+        """visit(cost, reduced, *entries) for each row, with that row's entries of `arrays`."""
+        coordinates, g = self.y.T, self.g.T
+
+        def row(x: Array, f: Array, *entries: Array) -> Any:
+            cost = _raised(costs_from(x, coordinates) / self.scale, self.exponent)
+            return visit(cost, cost - (f[0] + g[0]) - (f[1] + g[1]), *entries)
+
+        return in_blocks(row, self.block // len(self.y), self.x, self.f, *arrays)
+
+    def absorb(self, f: Rows, g: Columns) -> "Streamed":
+        return dataclasses.replace(self, f=_add(self.f, f), g=_add(self.g, g))
+
+    def reduced_like(self, other: Any) -> "Streamed":
+        return dataclasses.replace(self, f=other.f, g=other.g)
+
+    def columns_at(self, index: Array) -> "Streamed":
+        return dataclasses.replace(self, y=self.y[index], g=self.g[index])
+
+
+Matrix = Stored | Streamed
+
+
+def cost_matrix(
+    x: Float[Array, "n d"],
+    y: Float[Array, "m d"],
+    block: int | None,
+    scale: Scalar | float = 1.0,
+    exponent: float | None = None,
+) -> Matrix:
+    """(|x − y|² / scale)^exponent, stored if there is no `block` to stream it by.
+
+    With an exponent, the scale must be the largest live cost.
+    """
+    if block is None:
+        costs = _raised(cost(x[:, None], y) / scale, exponent)
+        return Stored(costs, costs)
+    f, g = (jnp.zeros((len(z), 2), x.dtype) for z in (x, y))
+    return Streamed(x, y, f, g, jnp.asarray(scale, x.dtype), exponent, block)
+
+
+def largest_cost(costs: Matrix, a: Rows, b: Columns) -> Scalar:
+    """The largest cost between live atoms, as a constant."""
+    peaks = jax.lax.stop_gradient(costs).rows(lambda cost, _: jnp.where(b != 0, cost, 0).max())
+    return jnp.where(a != 0, peaks, 0).max()
+
+
+def _raised(ratio: Array, exponent: float | None) -> Array:
+    return ratio if exponent is None else capped_power(ratio, exponent)
+
+
+def _add(total: Float[Array, "n 2"], term: Rows) -> Float[Array, "n 2"]:
+    """Kahan's sum: the second float keeps what the first rounds away."""
+    high, low = total[:, 0], total[:, 1] + term
+    rounded = high + low
+    return jnp.stack([rounded, low - (rounded - high)], 1)

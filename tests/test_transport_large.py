@@ -1,0 +1,134 @@
+"""Streamed costs, against POT and against stored ones, on clouds small enough for both."""
+
+import math
+import re
+from unittest import mock
+
+import chex
+import jax
+import numpy as np
+import ot
+import pytest
+from oracles import assert_close
+from scipy.spatial.distance import cdist
+
+import mtt
+from mtt import Measure
+from mtt.transport import _distances, _matrix
+
+N, M, DEAD = 150, 131, 5
+ENOUGH = 30_000  # iterations
+BLOCK = 1000  # entries, so that there are many blocks and the last is not full
+
+
+def clouds(kind, junk=0.0):
+    rng = np.random.default_rng(3)
+    (x, y), (a, b) = rng.normal(size=(2, N, 2)), rng.exponential(size=(2, N))
+    centres = 30 * rng.normal(size=(4, 2))[np.arange(N) % 4]
+    a[M:] = 0  # so that the first M atoms of μ are all of it
+    x, a, y, b = {
+        "one law": (x, a, y, b),
+        "two laws": (x, a, y * [0.5, 2] + 0.3, b),
+        "heavy tails": (x / rng.normal(size=x.shape), a, y / rng.normal(size=y.shape), b),
+        "clusters": (x + centres, a, y + centres, b),
+        "nearly equal": (x, a, x + 0.02 * y, a),
+        "reweighted": (x, a, x, a * np.exp(0.2 * y[:, 0])),
+        "very uneven": (x, a**8, y, b**8),
+        "tiny": (1e-30 * x, a, 1e-30 * y, b),
+        "far away": (x + 1e5, a, y + 1e5, b),
+    }[kind]
+    mu, nu = (Measure(z, w * (np.arange(len(w)) >= DEAD)) for z, w in [(x, a), (y[:M], b[:M])])
+    return [rho.with_points(rho.points.at[:DEAD].set(junk)) for rho in (mu, nu)]
+
+
+def in_blocks_of(block, solver, *arguments):
+    """((value, converged), gradients), past the solver's own cache, which knows no `block`."""
+    with mock.patch.object(_distances, "block_size", return_value=block):
+        return jax.value_and_grad(solver.__wrapped__, (0, 1), has_aux=True)(*arguments)
+
+
+@jax.jit
+def distance(mu, nu, max_iterations):
+    """Streamed W₂, as one program that all the tests share."""
+    return in_blocks_of(BLOCK, _distances._wasserstein, mu, nu, 2.0, max_iterations)
+
+
+KINDS = "one law,two laws,heavy tails,clusters,nearly equal,reweighted,very uneven,tiny,far away"
+
+
+@pytest.mark.parametrize("kind", KINDS.split(","))
+def test_wasserstein_is_within_two_percent(kind):
+    mu, nu = clouds(kind, junk=np.nan)
+    (value, converged), gradients = distance(mu, nu, ENOUGH)
+    assert converged
+    assert value == pytest.approx(mtt.wasserstein(mu, nu, exact=True), rel=0.02, abs=0)
+    chex.assert_tree_all_finite(gradients)
+
+
+def test_gradients_are_near_those_of_the_linear_program():
+    mu, nu = clouds("two laws")
+    (x, a), (y, b) = ((np.float64(rho.points), np.float64(rho.weights)) for rho in (mu, nu))
+    plan, dual = ot.emd(a / a.sum(), b / b.sum(), cdist(x, y, "sqeuclidean"), log=True)
+    root = np.sqrt(dual["cost"])
+    ours = distance(mu, nu, ENOUGH)[1]
+    for gradient, z, w, moved, potential in [
+        (ours[0], x, a, plan @ y, dual["u"]),
+        (ours[1], y, b, plan.T @ x, dual["v"]),
+    ]:
+        # The plan is entropic, so these are close, not equal.
+        in_points, in_weights = (w[:, None] * z - moved) / root, (potential - w @ potential) / 2
+        assert np.linalg.norm(gradient.points - in_points) < 0.1 * np.linalg.norm(in_points)
+        assert w @ (root * gradient.weights - in_weights) ** 2 < 0.1**2 * (w @ in_weights**2)
+
+
+def test_equal_measures_a_live_nan_and_an_early_stop():
+    mu, nu = clouds("nearly equal")
+    (value, converged), _ = distance(mu, nu.with_points(mu.points[:M]), ENOUGH)
+    assert converged
+    assert 0 <= value < 1e-4
+    assert np.isnan(distance(mu.with_points(mu.points.at[9].set(np.nan)), nu, ENOUGH)[0][0])
+    assert not distance(*clouds("reweighted"), 1)[0][1]
+
+
+def test_the_divergence_and_its_gradients_are_those_of_stored_costs(monkeypatch):
+    monkeypatch.setattr(_distances, "_MISPLACED", 1e-5)  # so that where each stops does not show
+
+    def both(block):
+        solve = jax.jit(
+            lambda *pair: in_blocks_of(block, _distances._divergence, *pair, 0.05, ENOUGH)
+        )
+        return solve(*clouds("two laws"))
+
+    ((value, converged), gradients), ((expected, _), stored) = both(BLOCK), both(None)
+    assert converged
+    assert value == pytest.approx(float(expected), rel=1e-5)
+    for ours, theirs in zip(*map(jax.tree.leaves, (gradients, stored)), strict=True):
+        assert_close(ours / abs(theirs).max(), theirs / abs(theirs).max(), 5e-4)
+
+
+@pytest.mark.parametrize(("dim", "exponent"), [(2, 0.5), (20, 1.5)])
+def test_five_points_in_chunks_of_two(dim, exponent):
+    rng = np.random.default_rng(0)
+    x, y, f, g = (rng.normal(size=shape).astype("f") for shape in [(5, dim), (3, dim), 5, 3])
+
+    @jax.jit
+    def read(x, y):
+        costs = _matrix.cost_matrix(x, y, 2 * len(y), 50.0, exponent).absorb(f, g)
+        return costs.rows(lambda *row: row), costs.T.rows(lambda *column: column)
+
+    cost = (cdist(x, y, "sqeuclidean") / 50) ** exponent
+    expected = np.array([cost, cost - f[:, None] - g])
+    rows, columns = read(x, y)
+    assert_close(rows, expected)
+    assert_close(columns, expected.swapaxes(1, 2))
+
+
+def test_no_array_of_the_gradient_under_vmap_is_quadratic():
+    def loss(mu, nu):
+        return mtt.wasserstein(mu, nu) + mtt.sinkhorn_divergence(mu, nu)
+
+    n, pairs = 20_000, 2
+    batch = jax.eval_shape(lambda: Measure(jax.numpy.zeros((pairs, n, 2))))
+    program = jax.jit(jax.vmap(jax.value_and_grad(loss, (0, 1)))).lower(batch, batch).as_text()
+    shapes = set(re.findall(r"tensor<((?:\d+x)+)", program))
+    assert max(math.prod(map(int, shape.split("x")[:-1])) for shape in shapes) < pairs * 64 * n
