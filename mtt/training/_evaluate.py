@@ -25,6 +25,7 @@ from mtt.training._report import Report
 from mtt.transport._distances import check_order
 
 _DOMAIN_QUERIES = 256
+_UNUSED_STEP = 2**32 - 1  # fit never gets this far, so it never draws these examples
 
 
 class _Trial(NamedTuple):
@@ -62,9 +63,7 @@ def evaluate(
     >>> round(report["mean_error"], 4), round(report["wasserstein"], 4)
     (0.5, 0.5)
     """
-    key = jax.random.fold_in(
-        check_call(model, task, seed), 2**32 - 1
-    )  # a step that fit never takes
+    key = jax.random.fold_in(check_call(model, task, seed), _UNUSED_STEP)
     check_counts(
         count=count, **{f"sizes[{i}]": n for i, n in enumerate(() if sizes is None else sizes)}
     )
@@ -118,10 +117,10 @@ def _try(
         omitted["wasserstein"] = "the target is a class or a number, with no pushforward"
         return trial
 
-    if task is not None:
-        at_atoms: Any = run(model, label(task.target, mu))
-    elif example.on_atoms and example.queries is not None:
-        at_atoms = outcome
+    if example.on_atoms:
+        at_atoms: Any = outcome
+    elif task is not None:
+        at_atoms = run(model, label(task.target, mu))
     else:
         at_atoms = None
         omitted["wasserstein"] = "the data set has no targets at the atoms"
@@ -153,12 +152,12 @@ def _report(
             omitted.update({name + where: reason for name, reason in missing.items()})
             errors = errors if distances is None else distances
         if trials.on_domain is not None:
-            wide = _scores.row_figures(trials.on_domain)
+            wide, _ = _scores.row_figures(trials.on_domain)
             ends = {"domain_error": wide["mean_error"], "worst_domain_error": wide["worst_error"]}
             figures = ends | figures
         if trials.rows is not None:
-            figures = _scores.row_figures(trials.rows) | figures
-            errors = _scores.row_errors(trials.rows)[np.asarray(trials.rows.weights) > 0]
+            at_queries, errors = _scores.row_figures(trials.rows)
+            figures = at_queries | figures
         return {name: float(value) for name, value in figures.items()}, errors
 
     metrics, errors = score(trials)

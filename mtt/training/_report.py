@@ -1,6 +1,7 @@
 """What `evaluate` returns: figures that print as a table and draw a picture."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, final
 
@@ -15,6 +16,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_DOTS = 4000
+_DISTANCES = ("wasserstein", "wasserstein_ott", "partial_wasserstein_ott")
+
+
+def _distance(names: Collection[str]) -> str:
+    """The best of the figures for W_p that there are."""
+    return next((name for name in _DISTANCES if name in names), _DISTANCES[0])
 
 
 @final
@@ -46,7 +53,8 @@ class Report:
     def __repr__(self) -> str:
         columns = {"own sizes": self.metrics} | {f"n = {n}": m for n, m in self.by_size.items()}
         names = list(dict.fromkeys(name for figures in columns.values() for name in figures))
-        labels = [f"{name} (p = {self._p:g})" if name == "wasserstein" else name for name in names]
+        distance = _distance(names)
+        labels = [f"{name} (p = {self._p:g})" if name == distance else name for name in names]
         width = max(map(len, labels), default=0)
         lines = [self._title]
         if self.by_size:
@@ -100,7 +108,7 @@ class Report:
 
     def _draw_sizes(self, ax: "Axes") -> None:
         points = sorted([(self._atoms, self.metrics), *self.by_size.items()], key=lambda x: x[0])
-        for name in ("mean_error", "worst_error", "cross_entropy", "wasserstein"):
+        for name in ("mean_error", "worst_error", "cross_entropy", _distance(self.metrics)):
             if name in self.metrics:
                 values = [figures.get(name, np.nan) for _, figures in points]
                 ax.plot([n for n, _ in points], values, "o-", label=name)

@@ -14,11 +14,12 @@ from mtt.transport import wasserstein
 
 Figures = dict[str, Any]
 
-_MOST_FOR_OTT = 512  # atoms; above this the linear program is much the quicker
+_MOST_FOR_OTT = 512  # atoms; above this the linear program is the quicker, while it fits
 _MOST_FOR_POT = 4096
+_BUDGET = 2**30  # entries in the cost matrices of all the large pairs together
 
 
-def row_errors(rows: Rows) -> Float[np.ndarray, "count m"]:
+def _row_errors(rows: Rows) -> Float[np.ndarray, "count m"]:
     """The Euclidean error at each query, or the cross-entropy for classes."""
     prediction, target = np.asarray(rows.prediction, float), np.asarray(rows.target)
     if rows.classes:
@@ -26,19 +27,23 @@ def row_errors(rows: Rows) -> Float[np.ndarray, "count m"]:
     return np.linalg.norm(prediction - target, axis=-1)
 
 
-def row_figures(rows: Rows) -> Figures:
-    """Means weigh the measures equally, and the queries of each by their weights."""
-    errors, target = row_errors(rows), np.asarray(rows.target, float)
+def row_figures(rows: Rows) -> tuple[Figures, np.ndarray]:
+    """The figures, and the error at each live query.
+
+    Means weigh the measures equally, and the queries of each by their weights.
+    """
+    errors, target = _row_errors(rows), np.asarray(rows.target, float)
     weights = np.asarray(rows.weights, float) / len(errors)
     if rows.classes:
         right = (np.asarray(rows.prediction).argmax(-1) == target) & ~np.isnan(errors)
-        return {"accuracy": np.vdot(weights, right), "cross_entropy": np.vdot(weights, errors)}
+        figures = {"accuracy": np.vdot(weights, right), "cross_entropy": np.vdot(weights, errors)}
+        return figures, errors[weights > 0]
     figures = {"mean_error": np.vdot(weights, errors), "worst_error": errors.max()}
     if np.ptp(target, axis=(0, 1)).any():
         mean = np.einsum("cm,cmd->d", weights, target)
         variance = np.vdot(weights, ((target - mean) ** 2).sum(-1))
         figures["relative_mse"] = np.vdot(weights, errors**2) / variance
-    return figures
+    return figures, errors[weights > 0]
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -49,21 +54,35 @@ def _by_ott(pairs: Measures, p: float) -> Any:
 def transport_figures(
     pairs: Measures, p: float
 ) -> tuple[Figures, dict[str, str], np.ndarray | None]:
-    """The figures, why any are left out, and the exact distance for each pair."""
-    on_a_line = pairs.target.dim == 1
-    size = max(mu.size for mu in pairs)
-    if size > _MOST_FOR_POT and not on_a_line:
-        return {}, {"wasserstein": f"it is slow above {_MOST_FOR_POT} atoms"}, None
+    """The figures, why any are left out, and the best distance known for each pair solved."""
+    size = 0 if pairs.target.dim == 1 else max(mu.size for mu in pairs)  # a line only needs a sort
     host: list[Measure] = jax.tree.map(np.asarray, [tamed(mu) for mu in pairs])
     if not all(np.isfinite(mu.points).all() and np.isfinite(mu.weights).all() for mu in host):
         return {}, {"wasserstein": "some predictions are not finite"}, None
+    if size > _MOST_FOR_POT:
+        return _large_figures(pairs, p)
 
     exact = np.array([wasserstein(mu, nu, p, exact=True) for mu, nu in zip(*host, strict=True)])  # pyright: ignore
     figures = {"wasserstein": exact.mean(), "worst_wasserstein": exact.max()}
-    if size > _MOST_FOR_OTT and not on_a_line:
+    if size > _MOST_FOR_OTT:
         return figures, {"wasserstein_ott": f"it is slow above {_MOST_FOR_OTT} atoms"}, exact
+    return figures | _ott_figures(pairs, p, "wasserstein_ott")[0], {}, exact
+
+
+def _large_figures(pairs: Measures, p: float) -> tuple[Figures, dict[str, str], np.ndarray]:
+    """Sinkhorn alone, on as many pairs as the budget allows. A mean over fewer has its own name."""
+    count = max(_BUDGET // (pairs.prediction.size * pairs.target.size), 1)
+    omitted = {"wasserstein": f"the exact value is slow above {_MOST_FOR_POT} atoms"}
+    if count >= pairs.target.batch_shape[0]:
+        figures, values = _ott_figures(pairs, p, "wasserstein_ott")
+        return figures, omitted, values
+    first = Measures(*(mu[:count] for mu in pairs))
+    figures, values = _ott_figures(first, p, "partial_wasserstein_ott")
+    omitted["wasserstein_ott"] = f"it is slow, so partial_wasserstein_ott takes the first {count}"
+    return figures, omitted, values
+
+
+def _ott_figures(pairs: Measures, p: float, name: str) -> tuple[Figures, np.ndarray]:
     values, converged = map(np.asarray, _by_ott(pairs, p))
-    figures["wasserstein_ott"] = values.mean()
-    if not converged.all():
-        figures["ott_unconverged"] = (~converged).sum()
-    return figures, {}, exact
+    failures = {} if converged.all() else {"ott_unconverged": (~converged).sum()}
+    return {name: values.mean()} | failures, values

@@ -8,6 +8,7 @@ from scipy import stats
 
 import mtt
 from mtt import Measure
+from mtt.training import _scores
 
 IDENTITY = mtt.Chain()
 MEASURES = [Measure([[0]]), Measure([[1], [3], [np.nan]], [3, 1, 0]), Measure([[-2]])]
@@ -157,3 +158,26 @@ def test_pictures(tmp_path):
 def test_bad_input(task, options, message):
     with pytest.raises(ValueError, match=message):
         mtt.evaluate(IDENTITY, task, **options)
+
+
+def test_large_measures_get_the_figures_that_they_can_afford(monkeypatch):
+    monkeypatch.setattr(_scores, "_MOST_FOR_POT", 1)
+    x = np.array([[[0, 0], [1, 0]]] * 4)
+    data = mtt.Dataset(Measure(x), Measure(x + np.c_[:4][..., None] * [0, 1]), holdout=[1, 2, 3])
+    report = mtt.evaluate(IDENTITY, data)
+    assert report.metrics == pytest.approx({"wasserstein_ott": 2}, rel=0.02)
+    assert "the exact value is slow" in report.omitted["wasserstein"]
+
+    monkeypatch.setattr(_scores, "_BUDGET", 8)
+    report = mtt.evaluate(IDENTITY, data)
+    assert report.metrics == pytest.approx({"partial_wasserstein_ott": 1.5}, rel=0.02)
+    assert "partial_wasserstein_ott (p = 2)" in str(report)
+    assert "the first 2" in report.omitted["wasserstein_ott"]
+    report.plot()
+
+
+def test_the_model_runs_once_when_the_queries_are_the_atoms():
+    calls = []
+    task = mtt.Task(lambda key: MEASURES[1], lambda mu, x: x + 1)
+    report = mtt.evaluate(lambda mu, x: calls.append(x) or x, task, count=1)
+    assert (len(calls), report["wasserstein"]) == (1, pytest.approx(1))
