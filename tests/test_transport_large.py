@@ -43,7 +43,11 @@ def clouds(kind, junk=0.0):
 
 def in_blocks_of(block, solver, *arguments):
     """((value, converged), gradients), past the solver's own cache, which knows no `block`."""
-    with mock.patch.object(_distances, "block_size", return_value=block):
+
+    def block_size(n, m):
+        return block if n == N else None  # ν against itself would only compile the same again
+
+    with mock.patch.object(_distances, "block_size", block_size):
         return jax.value_and_grad(solver.__wrapped__, (0, 1), has_aux=True)(*arguments)
 
 
@@ -81,12 +85,19 @@ def test_gradients_are_near_those_of_the_linear_program():
         assert w @ (root * gradient.weights - in_weights) ** 2 < 0.1**2 * (w @ in_weights**2)
 
 
-def test_equal_measures_a_live_nan_and_an_early_stop():
+def test_equal_measures_give_nothing():
     mu, nu = clouds("nearly equal")
     (value, converged), _ = distance(mu, nu.with_points(mu.points[:M]), ENOUGH)
     assert converged
     assert 0 <= value < 1e-4
+
+
+def test_a_live_nan_is_not_hidden():
+    mu, nu = clouds("one law")
     assert np.isnan(distance(mu.with_points(mu.points.at[9].set(np.nan)), nu, ENOUGH)[0][0])
+
+
+def test_a_solve_that_stops_early_says_so():
     assert not distance(*clouds("reweighted"), 1)[0][1]
 
 
