@@ -27,6 +27,8 @@ bench: $(VENV)/.bench
 	$(BIN)/mtt info
 	$(BIN)/python experiments/bench_attention.py
 	$(BIN)/python experiments/bench_step.py
+	$(BIN)/python experiments/bench_scaling.py
+	$(BIN)/python experiments/bench_transport.py
 
 experiments: $(VENV)/.core
 	$(BIN)/python experiments/functionals.py

@@ -1,122 +1,102 @@
-"""Claim: the fused kernel is ahead of torch's attention, forward plus backward.
+"""Claim: `mtt.attend` is ahead of torch's attention, forward plus backward, and wastes little."""
 
-Every contender gets the same float32 inputs, laid out as it prefers, and non-uniform weights.
-torch and jax.nn take log w as a mask, and compute no gradient in w. mtt computes that too.
-"""
-
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
 import tyro
-from racing import Contender, race, row
+from attention_field import Shape, contender, in_jax, inputs
+from gauges import fma_peak, footprint
+from racing import race, ratio, row, time_in_turns
 
 import mtt
 
-
-class Shape(NamedTuple):
-    """One row of the table."""
-
-    batch: int
-    heads: int
-    size: int
-    atoms: int
-    causal: bool = False
-
-
-SHAPES = (
-    Shape(32, 4, 16, 128),
-    Shape(16, 4, 16, 512),
-    Shape(2, 4, 16, 1999),
-    Shape(1, 4, 16, 4096),
-    Shape(1, 4, 16, 4096, causal=True),
-    Shape(1, 8, 64, 2048),
-)
+# Each shape, with the goals for torch / mtt and jax.nn / mtt.
+GOALS = {
+    Shape(32, 4, 16, 128): (1.2, 3),
+    Shape(16, 4, 16, 512): (1.5, None),
+    Shape(2, 4, 16, 1999): (1.5, None),
+    Shape(1, 4, 16, 4096): (1.5, 10),
+    Shape(16, 4, 16, 512, causal=True): (1.5, None),
+    Shape(2, 4, 16, 1999, causal=True): (1.5, None),
+    Shape(1, 4, 16, 4096, causal=True): (1.5, 10),
+    Shape(1, 8, 64, 2048): (1.1, 3),
+}
 
 
 @dataclass(frozen=True)
 class Config:
-    """Time attention in mtt, torch and jax.nn, side by side."""
+    """Time attention in mtt, torch and jax.nn side by side, and measure its memory."""
 
     rounds: int = 9
     """The contenders take turns this many times, and each reports its median."""
     seed: int = 0
 
 
-def in_jax(attend: Callable[..., jax.Array], arrays: list[np.ndarray]) -> Contender:
-    """A contender from a function of (q, k, v, w)."""
-
-    @jax.jit
-    def both_ways(g: jax.Array, *inputs: jax.Array) -> tuple[jax.Array, ...]:
-        out, pull = jax.vjp(attend, *inputs)
-        return out, *pull(g)
-
-    inputs = [jnp.asarray(array) for array in arrays]
-    return Contender(
-        lambda: jax.block_until_ready(both_ways(*inputs)),
-        lambda result: [np.asarray(array) for array in result[:4]],
-    )
+def speed(config: Config, peak: float | None) -> None:
+    """The ratios to the peers, and the share of the cores' peak."""
+    names = ["mtt", "torch", "tiled", "jax.nn"]
+    headings = [*(f"{name} ms" for name in names), "torch / mtt", "jax.nn / mtt", "Share of peak"]
+    row("Batch, heads, head size, atoms", *headings, heading=True)
+    for shape, goals in GOALS.items():
+        ms = race({name: contender(name, shape, config.seed) for name in names}, config.rounds)
+        peers = zip(("torch", "jax.nn"), goals, strict=True)
+        ratios = [ratio(ms[peer] / ms["mtt"], goal) for peer, goal in peers]
+        share = f"{1e3 * shape.operations() / ms['mtt'] / peak:.0%}" if peak else ""
+        row(str(shape), *(f"{t:.1f}" for t in ms.values()), *ratios, share)
 
 
-def in_torch(shape: Shape, arrays: list[np.ndarray]) -> Contender:
-    """`scaled_dot_product_attention`, on the same kind of device as JAX."""
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    g, *qkv = (torch.tensor(x, device=device).transpose(1, 2).contiguous() for x in arrays[:4])
-    qkv = [x.requires_grad_() for x in qkv]
-    mask = torch.tensor(arrays[4], device=device).log()[:, None, None, :]
+def padding(config: Config) -> None:
+    """The cost of dead keys, and how many cores one head keeps busy."""
+    g, q, k, v, w = inputs(Shape(1, 1, 16, 8192), config.seed)
+    live = 1024
+    padded = w * (jax.numpy.arange(8192) < live)
 
-    def run() -> tuple[Any, ...]:
-        out = torch.nn.functional.scaled_dot_product_attention(
-            *qkv, attn_mask=mask, is_causal=shape.causal
-        )
-        gradients = torch.autograd.grad(out, qkv, g)
-        if device == "cuda":
-            torch.cuda.synchronize()
-        return out, *gradients
+    def without_dw(*qkvw: jax.Array) -> jax.Array:
+        return mtt.attend(*qkvw[:3], jax.lax.stop_gradient(qkvw[3]))
 
-    return Contender(run, lambda result: [x.detach().transpose(1, 2).cpu().numpy() for x in result])
-
-
-def contenders(shape: Shape, seed: int) -> dict[str, Contender]:
-    """Everyone's forward and backward pass on one set of inputs."""
-    rng = np.random.default_rng(seed)
-    arrays = list(
-        rng.normal(size=(4, shape.batch, shape.atoms, shape.heads, shape.size)).astype("f")
-    )
-    arrays.append(rng.uniform(0.1, 1, (shape.batch, shape.atoms)).astype("f"))
-    times = jnp.arange(shape.atoms) if shape.causal else None
-
-    def ours(kernel: mtt.kernels.Kernel | None) -> Contender:
-        return in_jax(lambda q, k, v, w: mtt.attend(q, k, v, w, times, times, kernel), arrays)
-
-    def jax_nn(q: jax.Array, k: jax.Array, v: jax.Array, w: jax.Array) -> jax.Array:
-        bias = jnp.log(jax.lax.stop_gradient(w))[:, None, None, :]
-        return jax.nn.dot_product_attention(q, k, v, bias, is_causal=shape.causal)
-
-    return {
-        "mtt": ours(mtt.kernels.Fused() if jax.default_backend() == "cpu" else None),
-        "torch": in_torch(shape, arrays),
-        "tiled": ours(mtt.kernels.Tiled()),
-        "jax.nn": in_jax(jax_nn, arrays),
+    runs = {
+        "1,024 live": in_jax(without_dw, [g, q, k[:, :live], v[:, :live], w[:, :live]]).run,
+        "1,024 live and 7,168 dead": in_jax(without_dw, [g, q, k, v, padded]).run,
+        "The same, with the gradient in w": in_jax(mtt.attend, [g, q, k, v, padded]).run,
+        "8,192 live": in_jax(without_dw, [g, q, k, v, w]).run,
     }
+    row("Keys of one head of size 16, for 8,192 queries", "ms", "Busy cores", heading=True)
+    for name, ms in time_in_turns(runs, config.rounds).items():
+        wall, processor = time.perf_counter(), time.process_time()
+        for _ in range(config.rounds):
+            runs[name]()
+        busy = (time.process_time() - processor) / (time.perf_counter() - wall)
+        row(name, f"{ms:.1f}", f"{busy:.1f}")
+
+
+def _both_ways(name: str, atoms: int, seed: int) -> Callable[[], bool]:
+    contender(name, Shape(1, 4, 16, 600), seed).run()  # loads the code and starts the threads
+    run = contender(name, Shape(1, 4, 16, atoms), seed).run
+    return lambda: bool(run())
+
+
+def memory(config: Config) -> None:
+    """The growth of the peak RSS, outputs and gradients included."""
+    names = ["mtt", "torch", "tiled"]
+    row("Atoms, for 4 heads of size 16", *(f"{name} MB" for name in names), heading=True)
+    for atoms in (4096, 16384):
+        sizes = [footprint(_both_ways, name, atoms, config.seed).megabytes for name in names]
+        row(str(atoms), *(f"{size:.0f}" for size in sizes))
 
 
 def main(config: Config) -> None:
-    """Print the table."""
-    print(
-        f"jax {jax.__version__}, torch {torch.__version__} on {torch.get_num_threads()} threads\n"
-    )
-    names = ["mtt ms", "torch ms", "tiled ms", "jax.nn ms", "torch / mtt", "jax.nn / mtt"]
-    row("Batch, heads, head size, atoms", *names, heading=True)
-    for shape in SHAPES:
-        ms = race(contenders(shape, config.seed), config.rounds)
-        label = ", ".join(map(str, shape[:4])) + (", causal" if shape.causal else "")
-        ratios = [f"{ms[peer] / ms['mtt']:.2f}" for peer in ("torch", "jax.nn")]
-        row(label, *(f"{t:.1f}" for t in ms.values()), *ratios)
+    """Print the tables."""
+    print(f"jax {jax.__version__}, torch {torch.__version__} on {torch.get_num_threads()} threads")
+    peak = fma_peak() if jax.default_backend() == "cpu" else None
+    if peak:
+        print(f"The cores' FMA peak is {peak / 1e9:.0f} GFLOP/s.")
+    speed(config, peak)
+    padding(config)
+    if peak:
+        memory(config)
 
 
 if __name__ == "__main__":

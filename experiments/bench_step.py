@@ -14,11 +14,12 @@ import optax
 import torch  # pyright: ignore[reportMissingImports]
 import tyro
 from flax import nnx
-from racing import Contender, race, row
+from racing import Contender, race, ratio, row
 
 import mtt
 
 SHAPES = ((16, 64), (16, 512), (2, 2048))  # (batch, atoms)
+GOALS = {"torch": 1.2, "flax": 1.4}
 RATE = 1e-3
 
 
@@ -132,7 +133,7 @@ def main(config: Config) -> None:
             "flax": in_jax(on_flax, model, batch, y),
         }
         ms = race(field, config.rounds)
-        ratios = [f"{ms[peer] / ms['mtt']:.2f}" for peer in ("torch", "flax")]
+        ratios = [ratio(ms[peer] / ms["mtt"], goal) for peer, goal in GOALS.items()]
         row(f"{size}, {atoms}", *(f"{t:.1f}" for t in ms.values()), *ratios)
 
 

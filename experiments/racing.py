@@ -5,7 +5,10 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+
+jax.config.update("jax_default_matmul_precision", "highest")  # on a GPU, as torch does
 
 
 class Contender(NamedTuple):
@@ -22,15 +25,28 @@ def race(field: dict[str, Contender], rounds: int) -> dict[str, float]:
         for actual, expected in zip(arrays, results["torch"], strict=True):
             np.testing.assert_allclose(actual, expected, atol=1e-4, err_msg=f"{name} and torch")
 
-    seconds: dict[str, list[float]] = {name: [] for name in field}
+    return time_in_turns({name: run for name, (run, _) in field.items()}, rounds)
+
+
+def time_in_turns(runs: dict[Any, Callable[[], Any]], rounds: int) -> dict[Any, float]:
+    """Each call's median time in milliseconds."""
+    seconds: dict[Any, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
-        for name, (run, _) in field.items():
+        for name, run in runs.items():
             time.sleep(0.05)  # the last contender's threads spin for a while
-            run()
+            if min(seconds[name], default=0) < 0.5:  # a short call feels cold caches and threads
+                run()
             start = time.perf_counter()
             run()
             seconds[name].append(time.perf_counter() - start)
     return {name: 1e3 * statistics.median(times) for name, times in seconds.items()}
+
+
+def ratio(value: float, goal: float | None) -> str:
+    """A speed-up, beside its goal if it has one."""
+    if goal is None:
+        return f"{value:.2f}"
+    return f"{value:.2f} ({'' if value >= goal else 'MISSES '}{goal})"
 
 
 def row(*cells: str, heading: bool = False) -> None:
