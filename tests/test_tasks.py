@@ -172,6 +172,11 @@ def test_a_split_is_disjoint_complete_and_seeded():
             r"targets\[1\] needs .* its 2 queries",
         ),
         (lambda: mtt.Dataset(MEASURES, range(10), queries=np.ones((10, 3, 2))), r"shape \(m, 1\)"),
+        (lambda: mtt.Dataset(MEASURES, [0] * 9 + [2**32]), r"targets\[9\] holds 4294967296"),
+        (
+            lambda: mtt.Dataset(MEASURES, [np.full((mu.size, 1), 2**31) for mu in MEASURES]),
+            r"targets\[0\] holds 2147483648, which does not fit int32",
+        ),
         (lambda: mtt.Dataset(MEASURES, range(10), holdout=1), "share in"),
         (lambda: mtt.Dataset(MEASURES, range(10), holdout=[10]), "indices from 0 to 9"),
         (lambda: mtt.Dataset(MEASURES, range(10), holdout=range(10)), "at least one"),

@@ -121,7 +121,7 @@ def _pair(
                     f"targets[0] has shape {values[0].shape}, but targets[{i}] has {y.shape}. "
                     "For a value at each atom, pass columns, as in y[:, None]."
                 )
-        return Example(batch, None, jnp.asarray(np.stack(values)), on_atoms=False)
+        return Example(batch, None, _on_device(np.stack(values)), on_atoms=False)
 
     queries = batch if asked is None else tamed(stack(asked))
     rows = np.zeros(
@@ -135,7 +135,18 @@ def _pair(
                 f"{(x.size, *rows.shape[2:])}, got {y.shape}."
             )
         rows[i, : x.size] = y
-    return Example(batch, queries, jnp.asarray(rows), on_atoms=asked is None)
+    return Example(batch, queries, _on_device(rows), on_atoms=asked is None)
+
+
+def _on_device(targets: np.ndarray) -> Array:
+    """The targets in JAX, which would wrap large integers in silence."""
+    narrow = jax.dtypes.canonicalize_dtype(targets.dtype)
+    if targets.dtype.kind in "iu" and (wrapped := targets.astype(narrow) != targets).any():
+        raise ValueError(
+            f"targets[{first(wrapped)[0]}] holds {targets[first(wrapped)]}, which does not fit "
+            f"{narrow}. Number classes from 0, and pass other targets as floats."
+        )
+    return jnp.asarray(targets)
 
 
 def _check_finite(examples: Example) -> None:

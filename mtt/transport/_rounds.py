@@ -20,12 +20,7 @@ _RUN = 30  # iterations between two absorptions
 _OVER_RELAXATION = 1.8
 _NEGLIGIBLE = 1e-15  # lighter atoms would underflow in ott, so only the log-domain steps see them
 
-_RAMP = (
-    1,
-    1.8,
-    1.8,
-    1.95,
-)  # the over-relaxation in successive runs on a sketch, until one overflows
+_RAMP = (1, 1.8, 1.8, 1.95)  # over-relaxation in successive runs on a sketch, until one overflows
 _MOST_RUNS = 30
 _LEAST_CHARGED = 10  # runs. A round's passes take time too, and `max_iterations` should bound that.
 _SKETCH_GAIN = 0.02  # a sketch's noise would undo any closer fit
