@@ -67,11 +67,11 @@ def in_torch(arrays: list[np.ndarray], causal: bool, backward: bool) -> Contende
     """`scaled_dot_product_attention`, on the same kind of device as JAX."""
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
     g, *qkv = (torch.tensor(x, device=device).transpose(1, 2).contiguous() for x in arrays[:4])
-    qkv = [x.requires_grad_(backward) for x in qkv]
+    q, k, v = qkv = [x.requires_grad_(backward) for x in qkv]
     mask = torch.tensor(arrays[4], device=device).log()[:, None, None, :]
 
     def run() -> tuple[Any, ...]:
-        out = torch.nn.functional.scaled_dot_product_attention(*qkv, mask, is_causal=causal)
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
         gradients = torch.autograd.grad(out, qkv, g) if backward else ()
         if device == "cuda":
             torch.cuda.synchronize()
@@ -88,7 +88,8 @@ def contender(name: str, shape: Shape, seed: int, backward: bool = True) -> Cont
     if name == "jax.nn":
         return in_jax(functools.partial(_jax_nn, causal=shape.causal), arrays, backward)
     times = jnp.arange(shape.atoms) if shape.causal else None
-    return in_jax(lambda *qkvw: mtt.attend(*qkvw, times, times, KERNELS[name]), arrays, backward)
+    attend = functools.partial(mtt.attend, query_times=times, key_times=times, kernel=KERNELS[name])
+    return in_jax(attend, arrays, backward)
 
 
 def _jax_nn(q: jax.Array, k: jax.Array, v: jax.Array, w: jax.Array, causal: bool) -> jax.Array:

@@ -54,8 +54,8 @@ def padding(config: Config) -> None:
     live = 1024
     padded = w * (jax.numpy.arange(8192) < live)
 
-    def without_dw(*qkvw: jax.Array) -> jax.Array:
-        return mtt.attend(*qkvw[:3], jax.lax.stop_gradient(qkvw[3]))
+    def without_dw(q: jax.Array, k: jax.Array, v: jax.Array, w: jax.Array) -> jax.Array:
+        return mtt.attend(q, k, v, jax.lax.stop_gradient(w))
 
     runs = {
         "1,024 live": in_jax(without_dw, [g, q, k[:, :live], v[:, :live], w[:, :live]]).run,

@@ -47,7 +47,8 @@ def worst_error(out: np.ndarray, arrays: list[np.ndarray]) -> float:
         tilted = w * np.exp(query * k - (query * k).max())
         return tilted @ v / tilted.sum()
 
-    return max(abs(out.flat[i] - exact(q[i])) for i in [q.argmin(), q.argmax(), *range(254)])
+    rows = [q.argmin(), q.argmax(), *range(254)]
+    return float(np.abs(out.ravel()[rows] - [exact(query) for query in q[rows]]).max())
 
 
 def scalar_head(config: Config, sharpness: int) -> dict[int, float]:

@@ -52,7 +52,8 @@ def _apply(x: Array, matrix: Array, bias: Array, *, form: _Form) -> Arrays:
     elif form.before == "standardise":
         # The squares of half-precision numbers overflow too soon.
         precise = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        x = jax.nn.standardize(precise, epsilon=form.epsilon, algorithm="stable").astype(x.dtype)
+        variance = precise.var(-1, keepdims=True)  # in two passes, to survive a large offset
+        x = jax.nn.standardize(precise, variance=variance, epsilon=form.epsilon).astype(x.dtype)
     return jnp.split(x @ matrix + bias, list(itertools.accumulate(form.widths))[:-1], axis=1)
 
 
