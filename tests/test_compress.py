@@ -74,6 +74,15 @@ def test_few_distinct_points_cost_nothing(distinct):
     assert {*map(tuple, small.points.tolist())} == {*map(tuple, mu.points[1:].tolist())}
 
 
+@pytest.mark.parametrize("dead", [0, 1, 1e5])
+def test_one_live_point_among_dead_ones(dead):
+    live = np.arange(N) == 7
+    mu = Measure(np.where(live[:, None], X, dead * X), live * A)
+    small, cost = compress(mu, SIZE)
+    assert cost == 0
+    assert_close(mean(small), X[7])
+
+
 def test_more_atoms_than_there_were():
     small, cost = compress(Measure([[3], [5]], [1, 3]), 4)
     assert cost == 0

@@ -21,6 +21,9 @@ Cells = Int[Array, " n"]
 
 _STEPS = 100
 _STALLED = 1e-3  # Lloyd stops when a step gains less than this share of W₂²
+# As a share of the largest coordinate. A tame dead atom may lie 2²⁰ times as far out as that, and
+# its squared distance must stay finite.
+_LEAST_UNIT = 2.0**-32
 
 
 class Compression(NamedTuple):
@@ -65,7 +68,7 @@ def quantise(mu: Measure, key: PRNGKeyArray, size: int, steps: int) -> Compressi
     # There is no shift, and the scale is a power of 2. So the centres round here just as they do
     # in the result, and one that sits on an atom stays exactly there.
     spread = largest(x - heaviest(x, a), a)
-    unit = power_of_two(jnp.maximum(spread, 2.0**-64 * largest(x, a)).squeeze())
+    unit = power_of_two(jnp.maximum(spread, _LEAST_UNIT * largest(x, a)).squeeze())
     x, a = tamed(unchecked(x / unit, a, None)).points, a / a.sum()
 
     fixed = jax.lax.stop_gradient((x, a))
