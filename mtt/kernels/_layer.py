@@ -122,8 +122,19 @@ def _layer_jvp(arrays: Arrays, tangents: Any, form: _Form) -> Any:
 
 def _tangent_transpose(cotangents: Any, x: Array, matrix: Array, *tangents: Any, form: Any) -> Any:
     gradients = _cotangent.bind(x, matrix, *map(ad.instantiate_zeros, cotangents), form=form)
-    wanted = map(ad.is_undefined_primal, tangents)
-    return [None, None, *(g if want else None for g, want in zip(gradients, wanted, strict=True))]
+    return [None, None, *_where_unknown(tangents, gradients)]
+
+
+def _cotangent_transpose(
+    tangents: Any, x: Array, matrix: Array, *cotangents: Any, form: Any
+) -> Any:
+    pushed = _tangent.bind(x, matrix, *map(ad.instantiate_zeros, tangents), form=form)
+    return [None, None, *_where_unknown(cotangents, pushed)]
+
+
+def _where_unknown(arguments: Any, results: Arrays) -> list[Array | None]:
+    pairs = zip(arguments, results, strict=True)
+    return [result if ad.is_undefined_primal(argument) else None for argument, result in pairs]
 
 
 def _layer_batch(arrays: Arrays, axes: Any, form: _Form) -> Any:
@@ -138,4 +149,5 @@ def _layer_batch(arrays: Arrays, axes: Any, form: _Form) -> Any:
 
 ad.primitive_jvps[_layer] = _layer_jvp
 ad.primitive_transposes[_tangent] = _tangent_transpose
+ad.primitive_transposes[_cotangent] = _cotangent_transpose
 batching.primitive_batchers[_layer] = _layer_batch

@@ -48,6 +48,9 @@ TRANSFORMS = {
     "vmap of grad": lambda f, x, M: jax.vmap(jax.grad(loss(f), (0, 1)), (0, None))(x, M[0]),
     "grad of vmap": lambda f, x, M: jax.grad(loss(jax.vmap(f, (1, None))), (0, 1))(x, M[0]),
     "grad of an ensemble": lambda f, x, M: jax.grad(loss(jax.vmap(f, (None, 0))), 1)(x[0], M),
+    "transpose of grad": lambda f, x, M: jax.linear_transpose(
+        jax.vjp(f, x[0], M[0])[1], f(x[0], M[0])
+    )((x[1], M[1])),
 }
 
 
