@@ -22,6 +22,7 @@ from mtt.kernels._kernel import (
     check_kernel,
 )
 from mtt.kernels._scalar import Scalar
+from mtt.kernels._sharding import varying
 
 _FEWEST_FOR_SERIES = 512  # atoms
 _QUERIES_PER_PANEL = 12  # a panel costs at most as much as this many queries
@@ -139,7 +140,7 @@ def _attend(
         common = jnp.result_type(*times, jnp.int32 if whole else jnp.float32)
         times = jax.lax.stop_gradient((spread(times[0], 1, common), spread(times[1], 1, common)))
     average = _choose if kernel is None else kernel._average
-    return average(q, k, v, w, times).astype(dtype)
+    return average(*varying((q, k, v, w, times))).astype(dtype)
 
 
 def _choose(q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:

@@ -19,6 +19,7 @@ from mtt._dead import batch_in_front
 from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
 from mtt.kernels._library import library
 from mtt.kernels._series import series
+from mtt.kernels._sharding import varying
 from mtt.kernels._tiled import portable
 
 
@@ -97,7 +98,8 @@ def _as_int32(query_times: Array, key_times: Array) -> tuple[Int[Array, "..."], 
 
 def _native(name: str, shapes: list[tuple[int, ...]], *arrays: Array, **attributes: Any) -> Any:
     results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    return jax.ffi.ffi_call(name, results, vmap_method="expand_dims")(*arrays, **attributes)
+    call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
+    return varying(call(*arrays, **attributes), like=arrays)
 
 
 def _twin(call: _Call, inputs: tuple[Array, ...]) -> Any:

@@ -17,6 +17,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 from mtt.kernels._library import library
+from mtt.kernels._sharding import varying
 
 Before = Literal["nothing", "standardise", "gelu"]
 Arrays = Sequence[Array]
@@ -43,7 +44,7 @@ def layer(
     bias = jnp.zeros_like(matrix, shape=matrix.shape[1]) if bias is None else bias
     dtype = jnp.result_type(x, matrix, bias)
     form = _Form(before, float(epsilon), tuple(widths or matrix.shape[1:]))
-    return _layer.bind(*(array.astype(dtype) for array in (x, matrix, bias)), form=form)
+    return _layer.bind(*varying([array.astype(dtype) for array in (x, matrix, bias)]), form=form)
 
 
 def _apply(x: Array, matrix: Array, bias: Array, *, form: _Form) -> Arrays:

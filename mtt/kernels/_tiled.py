@@ -10,6 +10,7 @@ from jaxtyping import Array
 from mtt._checks import check_counts
 from mtt.kernels._dense import Dense
 from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
+from mtt.kernels._sharding import varying
 from mtt.kernels._skipping import anywhere, needed
 from mtt.kernels._softmax import clean, integrals, logits, peak, ratio
 
@@ -93,7 +94,8 @@ def _fold(term: Any, combine: Any, start: float, tiles: list[Any], wanted: Array
     shapes = jax.eval_shape(term, *jax.tree.map(lambda array: array[0], tiles))
 
     def nothing(*_: Any) -> Any:
-        return jax.tree.map(lambda shape: jnp.full(shape.shape, start, shape.dtype), shapes)
+        filled = jax.tree.map(lambda shape: jnp.full(shape.shape, start, shape.dtype), shapes)
+        return varying(filled, like=tiles)
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def term_or_nothing(tile: list[Any], wanted: Array) -> Any:
