@@ -1,9 +1,10 @@
 """Checks of users' input. Shapes are always checked, and values wherever they are concrete."""
 
+import contextlib
 import inspect
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.typing import DTypeLike
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
 AnyArray = Array | np.ndarray
 
@@ -35,6 +36,28 @@ def accepts(f: Callable[..., Any], name: str) -> bool:
         return name in inspect.signature(f).parameters
     except (TypeError, ValueError):
         return False
+
+
+def takes_queries(f: Callable[..., Any]) -> bool:
+    """Whether a target or a model is called as f(mu, x), and not as f(mu)."""
+    try:
+        signature = inspect.signature(f)
+        signature.bind(None)
+    except (TypeError, ValueError):
+        return True
+    return any(p.name == "x" or p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+
+
+@contextlib.contextmanager
+def written_in_jax(what: str, otherwise: str) -> Iterator[None]:
+    """Explain the errors that come of tracing a user's NumPy code."""
+    try:
+        yield
+    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
+        raise ValueError(
+            f"{what} under jax.jit, and so must use jax.numpy, with fixed shapes. {otherwise} "
+            f"JAX said: {str(error).splitlines()[0]}"
+        ) from error
 
 
 def real_array(value: Any, name: str) -> AnyArray:
@@ -105,6 +128,16 @@ def check_weights(weights: AnyArray, name: str = "weights") -> None:
         )
 
 
+def check_finite(**arrays: AnyArray) -> None:
+    """Refuse NaN and infinity."""
+    for name, array in arrays.items():
+        if not is_traced(array) and (bad := ~np.isfinite(np.asarray(array, np.float64))).any():
+            index = first(bad)
+            raise ValueError(
+                f"{name} must be finite, but {name}{list(index) or ''} is {array[index]}."
+            )
+
+
 def check_counts(least: int = 1, **values: Any) -> None:
     """Refuse a size that is not a whole number of at least `least`."""
     for name, value in values.items():
@@ -122,3 +155,13 @@ def check_positive(**values: Any) -> None:
         array = real_array(value, name)
         if array.ndim or not 0 < float(array) < math.inf:
             raise ValueError(f"{name} must be a positive number, got {describe(value)}.")
+
+
+def as_key(seed: Any) -> PRNGKeyArray:
+    """An integer or a key, as a key."""
+    if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+        return seed
+    if isinstance(seed, jax.Array) and seed.shape == (2,):  # from jax.random.PRNGKey
+        return jax.random.wrap_key_data(seed)
+    check_counts(least=0, seed=seed)
+    return jax.random.key(seed)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int
 
-from mtt._checks import describe, first, real_array
+from mtt._checks import describe, first, real_array, written_in_jax
 from mtt.measure import Measure, alike, stack, tamed
-from mtt.tasks._example import Example, as_queries, label, written_in_jax
+from mtt.tasks._example import Example, as_queries, label
 
 
 @final

@@ -1,8 +1,6 @@
 """One input with its target, in the form that training and evaluation share."""
 
-import contextlib
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mtt._checks import describe, float_array, real_array
+from mtt._checks import describe, float_array, real_array, takes_queries
 from mtt.measure import Measure, check_measure, tamed, unchecked
 
 
@@ -23,28 +21,6 @@ class Example:
     queries: Measure | None
     y: Array | Measure
     on_atoms: bool = field(metadata={"static": True})  # the queries are the points of mu
-
-
-def takes_queries(f: Callable[..., Any]) -> bool:
-    """Whether a target or a model is called as f(mu, x), and not as f(mu)."""
-    try:
-        signature = inspect.signature(f)
-        signature.bind(None)
-    except (TypeError, ValueError):
-        return True
-    return any(p.name == "x" or p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
-
-
-@contextlib.contextmanager
-def written_in_jax(what: str, otherwise: str) -> Iterator[None]:
-    """Explain the errors that come of tracing a user's NumPy code."""
-    try:
-        yield
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
-        raise ValueError(
-            f"{what} under jax.jit, and so must use jax.numpy, with fixed shapes. {otherwise} "
-            f"JAX said: {str(error).splitlines()[0]}"
-        ) from error
 
 
 def label(target: Callable[..., Any], mu: Measure, x: Any = None) -> Example:

@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mtt._checks import accepts, describe, is_traced, real_array
+from mtt._checks import accepts, describe, is_traced, real_array, written_in_jax
 from mtt.measure import Measure
-from mtt.tasks._example import Example, label, written_in_jax
+from mtt.tasks._example import Example, label
 
 _OTHERWISE = "To vary the size, give atoms weight 0. For examples made in NumPy, use mtt.Dataset."
 

@@ -3,16 +3,15 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 
-from mtt._checks import accepts, check_counts, describe
+from mtt._checks import accepts, as_key, describe, takes_queries
 from mtt.maps import InContextMap
 from mtt.measure import Measure, tamed
 from mtt.tasks import Dataset, Task
-from mtt.tasks._example import Example, takes_queries
+from mtt.tasks._example import Example
 from mtt.transport import sinkhorn_divergence, wasserstein
 
 Loss = Callable[..., Array]
@@ -46,12 +45,7 @@ def check_call(model: Any, task: Any, seed: Any) -> PRNGKeyArray:
         )
     if not isinstance(task, Task | Dataset):
         raise ValueError(f"task must be an mtt.Task or an mtt.Dataset, got {describe(task)}.")
-    if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
-        return seed
-    if isinstance(seed, jax.Array) and seed.shape == (2,):  # from jax.random.PRNGKey
-        return jax.random.wrap_key_data(seed)
-    check_counts(least=0, seed=seed)
-    return jax.random.key(seed)
+    return as_key(seed)
 
 
 def answers_queries(model: Any) -> bool:
