@@ -52,8 +52,11 @@ class MLP(InContextMap):
         out_dim: The dimension of those that it returns.
         hidden: The widths of the hidden layers. With none, the map is affine.
         activation: What follows each hidden layer.
+        skip: Whether to add x.
         rngs: The source of the initial parameters.
     """
+
+    skip = False  # for an MLP that was pickled without it
 
     def __init__(
         self,
@@ -62,13 +65,19 @@ class MLP(InContextMap):
         hidden: int | Sequence[int] = (64,),
         *,
         activation: Callable[[Array], Array] = jax.nn.gelu,
+        skip: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         hidden = tuple(hidden) if isinstance(hidden, Sequence) else (hidden,)
         check_counts(
             in_dim=in_dim, out_dim=out_dim, **{f"hidden[{i}]": h for i, h in enumerate(hidden)}
         )
-        self.in_dim, self.out_dim, self.hidden = in_dim, out_dim, hidden
+        if skip and in_dim != out_dim:
+            raise ValueError(
+                f"skip=True adds x to the output, so in_dim and out_dim must be equal, "
+                f"got {in_dim} and {out_dim}."
+            )
+        self.in_dim, self.out_dim, self.hidden, self.skip = in_dim, out_dim, hidden, skip
         self.activation = hold(activation, "activation")
         sizes = itertools.pairwise((in_dim, *hidden, out_dim))
         self.layers = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in sizes])
@@ -83,6 +92,7 @@ class MLP(InContextMap):
 
     def _after(self, first: Step, x: Points) -> Points:
         """F_ξ(first(x))."""
+        y, before = x, first
         for layer in self.layers:
-            x, first = affine(layer, x, first), self.activation
-        return x
+            y, before = affine(layer, y, before), self.activation
+        return y + (x if first is None else first(x)) if self.skip else y
