@@ -1,12 +1,12 @@
 """Measure-theoretic transformers in JAX.
 
 The public interface is the names listed here, and those in the `__all__` of `mtt.discrete`,
-`mtt.kernels`, `mtt.plot` and `mtt.tasks`.
+`mtt.kernels`, `mtt.plot`, `mtt.tasks` and `mtt.theory`.
 """
 
 import importlib.metadata
 
-from mtt import discrete, kernels, plot, tasks
+from mtt import discrete, kernels, plot, tasks, theory
 from mtt.kernels import attend
 from mtt.maps import MLP, Attention, Chain, InContextMap, Model, Pointwise
 from mtt.measure import Measure, mixture, stack
@@ -56,5 +56,6 @@ __all__ = [
     "sliced_wasserstein",
     "stack",
     "tasks",
+    "theory",
     "wasserstein",
 ]

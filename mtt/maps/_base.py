@@ -4,7 +4,7 @@ import abc
 import inspect
 import math
 from collections.abc import Callable
-from typing import Any, Self, final
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -102,7 +102,6 @@ class InContextMap(Model):
         return Chain(self, last)
 
 
-@final
 class Chain(InContextMap):
     """Maps in the order in which they act: `Chain(a, b, c)` is `c @ b @ a`.
 

@@ -16,6 +16,9 @@ from flax import nnx
 
 from mtt.maps import MLP, Attention, Chain, Model, Pointwise
 from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
+from mtt.theory._algebra import Expression
+from mtt.theory._circuit import squared_relu
+from mtt.theory._compiled import Compiled
 
 CUSTOMISED = "customised "
 _NETWORK = "in_dim out_dim width depth hidden octaves residual"
@@ -25,19 +28,22 @@ _MODULES: dict[str, tuple[type, str]] = {
     "Attention": (Attention, "token_dim heads key_dim value_dim causal skip"),
     "Chain": (Chain, "layers"),
     "Pointwise": (Pointwise, "fn"),
-    "MLP": (MLP, "in_dim out_dim hidden activation"),
+    "MLP": (MLP, "in_dim out_dim hidden activation skip"),
     "Transformer": (Transformer, f"{_NETWORK} standardize heads causal"),
     "DeepSets": (DeepSets, f"{_NETWORK} standardize"),
     "ContextFree": (ContextFree, _NETWORK),
     "Pushforward": (Pushforward, "body"),
     "Reweighting": (Reweighting, "body"),
     "Readout": (Readout, "body then"),
+    "Compiled": (Compiled, "layers grid_error"),
+    "Expression": (Expression, "in_dim out_dim terms factors"),
     "nnx.Linear": (nnx.Linear, "in_features out_features use_bias"),
     "nnx.LayerNorm": (nnx.LayerNorm, "num_features epsilon use_bias use_scale use_fast_variance"),
 }
 
 _ACTIVATIONS = "celu elu gelu identity leaky_relu mish relu selu sigmoid silu softmax softplus tanh"
 _FUNCTIONS = {
+    "mtt.squared_relu": squared_relu,
     **{f"jax.nn.{name}": getattr(jax.nn, name) for name in _ACTIVATIONS.split()},
     **{
         f"jax.numpy.{name}": getattr(jnp, name)
@@ -138,7 +144,10 @@ def _differences(saved: Any, given: Any, where: str = "the top") -> Iterator[str
         and isinstance(given, dict)
         and saved.get("module", 0) == given.get("module")
     ):
-        for key, argument in saved["arguments"].items():
+        parameters = inspect.signature(_MODULES[saved["module"]][0].__init__).parameters
+        # An argument that is newer than the save had its default.
+        newer = {key: p.default for key, p in parameters.items() if key in given["arguments"]}
+        for key, argument in (newer | saved["arguments"]).items():
             yield from _differences(argument, given["arguments"].get(key), key)
     elif isinstance(saved, list) and isinstance(given, list) and len(saved) == len(given):
         for pair in zip(saved, given, strict=True):

@@ -1,6 +1,7 @@
 """Measures a model's errors on a task."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 from mtt._checks import check_counts
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example, label
+from mtt.theory import worst_case
 from mtt.training._outcome import (
     BAD_EXAMPLE,
     Measures,
@@ -46,6 +48,7 @@ def evaluate(
     sizes: Sequence[int] | None = None,
     p: float = 2,
     seed: int | PRNGKeyArray = 0,
+    search: bool = False,
 ) -> Report:
     """Measure a model on fresh examples of a `Task`, or on all that a `Dataset` holds out.
 
@@ -57,6 +60,8 @@ def evaluate(
             of the sampler's own size and four times it.
         p: The order of the Wasserstein distance.
         seed: An integer or a key. No seed gives examples that `fit` drew.
+        search: Whether to look for the worst input in the task's domain too, with
+            `mtt.theory.worst_case`.
 
     >>> task = mtt.Task(mtt.tasks.UniformBoxes(dim=1), lambda mu, x: x + 0.5)
     >>> report = mtt.evaluate(mtt.Pointwise(lambda x: x), task, count=4, sizes=[])
@@ -76,6 +81,8 @@ def evaluate(
         held_out = task._take(task.test)
         trials = _trials(model, lambda model, x: _try(model, x, None, key, omitted), held_out)
         omitted["by_size"] = "a data set has only its own sizes"
+        if search:
+            omitted["searched_error"] = "a data set has no target beyond its examples"
         return _report(model, trials, {}, p, omitted)
 
     def at_size(n: int | None) -> _Trial:
@@ -91,7 +98,21 @@ def evaluate(
     elif sizes is None:
         own = trials.weights.shape[-1]
         sizes = [max(own // 4, 1), 4 * own]
-    return _report(model, trials, {int(n): at_size(int(n)) for n in sizes}, p, omitted)
+    report = _report(model, trials, {int(n): at_size(int(n)) for n in sizes}, p, omitted)
+    return _with_search(report, model, task, key) if search else report
+
+
+def _with_search(report: Report, model: Any, task: Task, key: PRNGKeyArray) -> Report:
+    """The search needs what the errors on the domain need."""
+    if task.domain is None or "domain_error" not in report.metrics:
+        cause = report.omitted.get("domain_error", "the target is not numbers at each query")
+        return replace(report, omitted=report.omitted | {"searched_error": cause})
+    dim = jax.eval_shape(task._draw, key).mu.dim
+    low, high = (np.broadcast_to(corner, dim) for corner in task.domain)
+    found = worst_case(model, task.target, low, high, seed=key)
+    return replace(
+        report, metrics=report.metrics | {"searched_error": found.error}, worst_case=found
+    )
 
 
 def _trials(model: Any, one: Callable[[Any, Any], _Trial], inputs: Any) -> _Trial:

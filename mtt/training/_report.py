@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mtt import plot
+from mtt.theory import WorstCase
 from mtt.training._outcome import Measures, Rows
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class Report:
         metrics: The figures at the task's own sizes, by name.
         by_size: The same, for each other number of atoms.
         omitted: What could not be measured, and why.
+        worst_case: The input that `search=True` found, whose error is `searched_error`.
     """
 
     metrics: dict[str, float]
@@ -43,6 +45,7 @@ class Report:
     _atoms: float
     _errors: Float[np.ndarray, " count"]
     _outcomes: Rows | Measures
+    worst_case: WorstCase | None = None
 
     def __getitem__(self, name: str) -> float:
         if name not in self.metrics:

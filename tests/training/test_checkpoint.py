@@ -86,6 +86,24 @@ def test_every_format_still_opens_and_computes_the_same(version):
     assert_close(jax.jit(lambda m: m(MU))(model), expected["output"])
 
 
+def test_the_theory_parts_of_format_1_still_open_and_compute_their_formulas():
+    model = mtt.load(SAVED / "format-1-theory")
+    expression, compiled, skipping = model.body.layers[0], model.then, model.body.layers[1]
+    mu, x = mtt.Measure([[0.25], [1]]), np.array([[0.5], [1]])
+    assert_close(expression(mu, x), (x + 0.625) ** 2)
+    assert_close(skipping(mu, x), x + 2 * x + 1)
+    assert_close(compiled(mu, x), x * 0.625)
+    assert 0 < compiled.grid_error < 1e-5
+
+
+def test_a_skeleton_must_keep_the_default_of_an_argument_that_the_save_lacks(tmp_path):
+    mtt.save(mtt.MLP(2, 2, 3, rngs=nnx.Rngs(0)), tmp_path)
+    rewrite(tmp_path, lambda manifest: manifest["architecture"]["arguments"].pop("skip"))
+    assert not mtt.load(tmp_path, mtt.MLP(2, 2, 3, rngs=nnx.Rngs(1))).skip
+    with pytest.raises(ValueError, match="at skip, it has True in place of False"):
+        mtt.load(tmp_path, mtt.MLP(2, 2, 3, skip=True, rngs=nnx.Rngs(1)))
+
+
 def test_float64_is_not_rounded_in_silence(tmp_path):
     with jax.enable_x64():
         model = mtt.Attention.from_weights(*np.full((4, 1, 1, 1), 0.1))

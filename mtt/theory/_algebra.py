@@ -1,0 +1,211 @@
+"""The algebra that the proof of Theorem 1 shows to be dense: sums of products of scalar heads."""
+
+import functools
+import math
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from mtt._checks import AnyArray, check_counts, check_finite, describe, float_array, is_traced
+from mtt.kernels import Kernel, attend
+from mtt.kernels._kernel import check_kernel
+from mtt.maps._base import Conditioned, InContextMap, Points, Times, admit, function
+from mtt.measure import Measure
+
+_MOST_FACTORS = 2**16
+
+
+class _Table(NamedTuple):
+    """An expression's arrays."""
+
+    coefficients: Float[AnyArray, "d_out terms"]
+    factors: Float[AnyArray, "d_out terms factors d+3"]  # a, then b, c and v
+
+
+@final
+class Expression(InContextMap):
+    """Σₙ sₙ Πₜ γₙₜ(μ, x) in each output coordinate, where each γ is an elementary map.
+
+    Build one from `elementary` with +, −, * and **, or draw one here and train it with `fit`.
+    The parameters are `coefficients` (d′, terms), `a` (d′, terms, factors, d), and `b`, `c` and
+    `v` (d′, terms, factors). Shorter products are padded with the factor 1.
+
+    Args:
+        in_dim: d.
+        out_dim: d′.
+        terms: The number of products in each sum.
+        factors: The number of elementary maps in each product.
+        kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
+        rngs: The source of the initial parameters.
+    """
+
+    __array_ufunc__ = None  # so that a NumPy number on the left leaves the arithmetic to this class
+
+    def __init__(
+        self,
+        in_dim: int,
+        out_dim: int,
+        terms: int,
+        factors: int,
+        *,
+        kernel: Kernel | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_counts(in_dim=in_dim, out_dim=out_dim, terms=terms, factors=factors)
+        check_kernel(kernel)
+        self.in_dim, self.out_dim, self.terms, self.factors = in_dim, out_dim, terms, factors
+        self.kernel = kernel
+
+        def draw(deviation: float, *shape: int) -> nnx.Param[Array]:
+            normal = jax.random.normal(rngs.params(), (out_dim, terms, *shape), jnp.float32)
+            return nnx.Param(deviation * normal)
+
+        self.coefficients = draw(0.1 / math.sqrt(terms))
+        self.a = draw(1 / math.sqrt(in_dim), factors, in_dim)
+        self.b, self.c, self.v = draw(0.5, factors), draw(1, factors), draw(1, factors)
+
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        """Compute each ℓ on the context once."""
+        mu = admit(mu, self, self.in_dim)
+        f = function(Expression._answer, mu.dim, self, self._features(mu.points), mu.weights)
+        return f, mu.with_points(f(mu.points))
+
+    def _features(self, x: Points) -> Float[Array, "m heads 1"]:
+        return (x @ self.a[...].reshape(-1, self.in_dim).T + self.b[...].ravel())[..., None]
+
+    def _answer(self, keys: Array, weights: Array, x: Points, times: Times) -> Points:
+        c, v, ell = self.c[...].reshape(-1, 1), self.v[...].reshape(-1, 1), self._features(x)
+        gamma = ell + v * attend(c * ell, keys, keys, weights, kernel=self.kernel)
+        return (self.coefficients[...] * gamma.reshape(len(x), *self.b.shape).prod(-1)).sum(-1)
+
+    def __add__(self, other: "Expression | ArrayLike") -> "Expression":
+        tables = _operands(self, other)
+        longest = max(table.factors.shape[2] for table in tables)
+        return _expression(_joined([_padded(table, 0, longest) for table in tables], axis=1))
+
+    def __mul__(self, other: "Expression | ArrayLike") -> "Expression":
+        (s, left), (t, right) = _operands(self, other)
+        (d_out, m), n = s.shape, t.shape[1]
+        if (count := d_out * m * n * (left.shape[2] + right.shape[2])) > _MOST_FACTORS:
+            raise ValueError(
+                f"Multiplied out, the product of {m} and {n} terms has {count:,} elementary maps, "
+                f"and the most is {_MOST_FACTORS:,}."
+            )
+        xp = _xp(left, right)
+        factors = xp.concatenate([xp.repeat(left, n, 1), xp.tile(right, (1, m, 1, 1))], axis=2)
+        return _expression(_Table((s[:, :, None] * t[:, None]).reshape(d_out, -1), factors))
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> "Expression":
+        return self * -1
+
+    def __sub__(self, other: "Expression | ArrayLike") -> "Expression":
+        return self + -(other if isinstance(other, Expression) else _numbers(other))
+
+    def __rsub__(self, other: ArrayLike) -> "Expression":
+        return -self + other
+
+    def __truediv__(self, divisor: ArrayLike) -> "Expression":
+        with np.errstate(divide="ignore"):  # the product refuses an infinite constant
+            return self * (1 / _numbers(divisor))
+
+    def __pow__(self, exponent: int) -> "Expression":
+        check_counts(exponent=exponent)
+        return functools.reduce(operator.mul, [self] * exponent)
+
+
+def elementary(a: ArrayLike, b: ArrayLike = 0, c: ArrayLike = 0, v: ArrayLike = 0) -> Expression:
+    """γ(μ, x) = ℓ(x) + v ∫ exp(c ℓ(x) ℓ(y)) ℓ(y) dμ(y) / ∫ exp(c ℓ(x) ℓ(y)) dμ(y).
+
+    Here ℓ(x) = ⟨a, x⟩ + b, where a has shape (d,), and the others are numbers.
+
+    >>> x = mtt.theory.elementary([1])
+    >>> mean = mtt.theory.elementary([1], v=1) - x
+    >>> (x * mean + 1)(mtt.Measure([[1], [3]]), [10]).tolist()
+    [21.0]
+    """
+    arrays = {name: float_array(x, name) for name, x in zip("abcv", (a, b, c, v), strict=True)}
+    shapes = [x.shape for x in arrays.values()]
+    if len(shapes[0]) != 1 or not shapes[0][0] or any(shapes[1:]):
+        raise ValueError(f"a must have shape (d,), and b, c and v be numbers, got shapes {shapes}.")
+    check_finite(**arrays)
+    factor = _xp(arrays).hstack(list(arrays.values()))
+    return _expression(_Table(np.ones((1, 1), factor.dtype), factor[None, None, None]))
+
+
+def concatenate(expressions: Iterable[Expression]) -> Expression:
+    """One expression, whose output coordinates are those of the given ones in turn."""
+    parts = list(expressions) if isinstance(expressions, Iterable) else []
+    if not parts or not all(isinstance(part, Expression) for part in parts):
+        raise ValueError(f"concatenate takes a list of expressions, got {describe(expressions)}.")
+    _check_dims(parts)
+    terms, factors = max(part.terms for part in parts), max(part.factors for part in parts)
+    return _expression(_joined([_padded(_table(part), terms, factors) for part in parts], axis=0))
+
+
+def _check_dims(parts: list[Expression]) -> None:
+    if len(dims := sorted({part.in_dim for part in parts})) > 1:
+        raise ValueError(f"The expressions must take points of one dimension, got {dims}.")
+
+
+def _xp(*arrays: Any) -> Any:
+    """NumPy where it can serve, as JAX would compile anew for each shape."""
+    return jnp if is_traced(arrays) else np
+
+
+def _table(e: Expression) -> _Table:
+    xp = _xp(e)
+    s, a, *numbers = (xp.asarray(p[...]) for p in (e.coefficients, e.a, e.b, e.c, e.v))
+    return _Table(s, xp.concatenate([a, xp.stack(numbers, -1)], -1))
+
+
+def _expression(table: _Table) -> Expression:
+    table = _padded(table, 0, 1)
+    d_out, terms, factors, width = table.factors.shape
+    e = nnx.eval_shape(lambda: Expression(width - 3, d_out, terms, factors, rngs=nnx.Rngs(0)))
+    arrays = table.coefficients, table.factors[..., :-3], *table.factors.transpose(3, 0, 1, 2)[-3:]
+    e.coefficients, e.a, e.b, e.c, e.v = (nnx.Param(jnp.asarray(array)) for array in arrays)
+    return e
+
+
+def _numbers(value: Any) -> Array:
+    numbers = float_array(value, "What is combined with an expression, if not another one,")
+    if numbers.ndim > 1:
+        raise ValueError(f"A constant must be a number or a vector, got shape {numbers.shape}.")
+    return _xp(numbers).asarray(numbers)
+
+
+def _operands(first: Expression, second: Any) -> list[_Table]:
+    """Two tables with the same outputs. A constant is a term with no factors."""
+    if isinstance(second, Expression):
+        _check_dims([first, second])
+        tables = [_table(first), _table(second)]
+    else:
+        constant = _numbers(second).reshape(-1, 1)
+        check_finite(constant=constant[:, 0])
+        nothing = np.zeros((*constant.shape, 0, first.in_dim + 3), constant.dtype)
+        tables = [_table(first), _Table(constant, nothing)]
+    sizes = [len(table.coefficients) for table in tables]
+    if min(sizes) not in (1, max(sizes)):
+        raise ValueError(f"The numbers of outputs must be equal, or one must be 1, got {sizes}.")
+    return jax.tree.map(lambda x: _xp(x).broadcast_to(x, (max(sizes), *x.shape[1:])), tables)
+
+
+def _padded(table: _Table, terms: int, factors: int) -> _Table:
+    """At least so many terms and factors, by adding zeros and multiplying by ones."""
+    _, m, n, width = table.factors.shape
+    xp, more = _xp(table), ((0, 0), (0, max(terms - m, 0)), (0, max(factors - n, 0)), (0, 0))
+    one = np.arange(width) == width - 3  # b = 1, and all else 0
+    ones = np.pad(np.zeros((1, m, n, 1), bool), more, constant_values=True) & one
+    return _Table(xp.pad(table.coefficients, more[:2]), xp.pad(table.factors, more) + ones)
+
+
+def _joined(tables: list[_Table], axis: int) -> _Table:
+    return jax.tree.map(lambda *arrays: _xp(arrays).concatenate(arrays, axis), *tables)

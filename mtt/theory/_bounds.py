@@ -1,0 +1,139 @@
+"""The width of Theorem 1: a model that has it, and a check for any model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, final
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from mtt._checks import check_counts, describe
+from mtt.maps import MLP, Attention, Chain, InContextMap, Pointwise
+from mtt.maps._base import check_map
+from mtt.measure import Measure
+from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
+from mtt.models._block import Block
+
+
+def fixed_width(
+    in_dim: int, out_dim: int, *, depth: int = 4, hidden: int = 64, rngs: nnx.Rngs
+) -> Chain:
+    """A transformer to train, with d_tok = d + 3d′, k = d_head = 1 and H = d′ in every layer.
+
+    It has no layer norm, which would take two of a token's few dimensions.
+
+    Args:
+        in_dim: d.
+        out_dim: d′.
+        depth: The number of attention layers. An MLP comes before and after each.
+        hidden: The width of the MLPs, which the theorem leaves free.
+        rngs: The source of the initial parameters.
+
+    >>> mtt.theory.fixed_width(2, 1, rngs=nnx.Rngs(0)).layers[2]
+    Attention(token_dim=5, key_dim=1, value_dim=1)  # 20 parameters
+    """
+    check_counts(in_dim=in_dim, out_dim=out_dim, depth=depth, hidden=hidden)
+    width = in_dim + 3 * out_dim
+
+    def mlp() -> MLP:
+        layer = MLP(width, width, hidden, skip=True, rngs=rngs)
+        first, last = layer.layers
+        # With no biases every unit would bend at the origin. With no norm, steps must start small.
+        first.bias = nnx.Param(jax.random.normal(rngs.params(), (hidden,), jnp.float32))
+        last.kernel[...] *= 0.1
+        return layer
+
+    def attention() -> Attention:
+        layer = Attention(width, out_dim, 1, 1, rngs=rngs)
+        layer.W[...] *= 0.3 / depth**0.5
+        return layer
+
+    blocks = [layer for _ in range(depth) for layer in (attention(), mlp())]
+    embedding, output = MLP(in_dim, width, (), rngs=rngs), MLP(width, out_dim, (), rngs=rngs)
+    return Chain(embedding, mlp(), *blocks, output)
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """What `check_bounds` returns. It is true if the model meets the bounds.
+
+    Attributes:
+        in_dim: d.
+        out_dim: d′.
+        violations: What is wrong with each layer that fails, by its path from the model.
+    """
+
+    in_dim: int
+    out_dim: int
+    violations: dict[str, str]
+
+    def __bool__(self) -> bool:
+        return not self.violations
+
+    def __repr__(self) -> str:
+        verb = "Meets" if self else "Misses"
+        title = f"{verb} the bounds of Theorem 1 for d = {self.in_dim} and d′ = {self.out_dim}"
+        return "\n  ".join([title, *(f"{at}: {why}" for at, why in self.violations.items())])
+
+
+def check_bounds(model: Any, in_dim: int | None = None) -> Verdict:
+    """Whether each attention layer has d_tok ≤ d + 3d′, k = d_head = 1 and H ≤ d′.
+
+    A layer that may read the context in any other way fails, as a map of your own does.
+
+    Args:
+        model: An in-context map, or a head, whose body is then checked.
+        in_dim: d, if the model's first layer does not fix it. d′ follows from it.
+
+    >>> mtt.theory.check_bounds(mtt.Transformer(2, 1, width=6, depth=1, heads=1, rngs=nnx.Rngs(0)))
+    Misses the bounds of Theorem 1 for d = 2 and d′ = 1
+      model.blocks.layers[0].mixer: d_tok = 6 > 5, k = 6 > 1, d_head = 6 > 1
+    """
+    path = "model"
+    if isinstance(model, Pushforward | Readout | Reweighting):
+        model, path = model.body, "model.body"
+    check_map(model, "model")
+    d = input_dim(model) if in_dim is None else in_dim
+    if d is None:
+        raise ValueError(f"The first layer of {describe(model)} fixes no dimension. Pass in_dim=.")
+    check_counts(in_dim=d)
+
+    def image(model: InContextMap) -> jax.Array:
+        return model.push(Measure(jnp.zeros((1, d)), times=[0]), key=jax.random.key(0)).points
+
+    d_out = jax.eval_shape(image, model).shape[-1]
+    return Verdict(d, d_out, dict(_violations(model, path, d, d_out)))
+
+
+def input_dim(model: Any) -> int | None:
+    """The dimension of the points that a model takes, if it says."""
+    if isinstance(model, Chain):
+        return input_dim(model.layers[0]) if model.layers else None
+    if isinstance(model, Pointwise):
+        return getattr(model.fn, "in_features", None)
+    return getattr(model, "token_dim" if isinstance(model, Attention) else "in_dim", None)
+
+
+def _violations(layer: Any, path: str, d: int, d_out: int) -> Iterator[tuple[str, str]]:
+    if isinstance(layer, Attention):
+        sizes = {
+            "d_tok": (layer.token_dim, d + 3 * d_out),
+            "k": (layer.key_dim, 1),
+            "d_head": (layer.value_dim, 1),
+            "H": (layer.heads, d_out),
+        }
+        if excess := [f"{name} = {n} > {most}" for name, (n, most) in sizes.items() if n > most]:
+            yield path, ", ".join(excess)
+    elif isinstance(layer, Chain):
+        for i, part in enumerate(layer.layers):
+            yield from _violations(part, f"{path}.layers[{i}]", d, d_out)
+    elif isinstance(layer, Transformer | DeepSets | ContextFree):
+        if layer.standardize:
+            yield path, "standardize=True reads the context without attention"
+        yield from _violations(layer.blocks, f"{path}.blocks", d, d_out)
+    elif isinstance(layer, Block):
+        yield from _violations(layer.mixer, f"{path}.mixer", d, d_out)
+    elif not isinstance(layer, MLP | Pointwise | None):
+        yield path, f"{type(layer).__name__} is neither attention nor known to be context-free"

@@ -1,0 +1,191 @@
+"""A transformer of fixed width for ∫ κ(x, y) dμ(y), whose error is bounded for every measure.
+
+With κ ≈ Σᵣ aᵣ(x) bᵣ(y), layer r averages bᵣ over μ, and the next MLP adds aᵣ(x) times that to a
+sum. The error is linear in μ, so it is largest at a Dirac mass, and a check on Ω × Ω bounds it.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from mtt._checks import check_positive
+from mtt.maps import MLP, InContextMap
+from mtt.measure import Measure
+from mtt.theory._box import Box
+from mtt.theory._circuit import Circuit, Forms, perceptron
+from mtt.theory._compiled import Compiled, Registers, scalar_heads
+from mtt.theory._expansion import Expansion, Nodes, expansions
+from mtt.theory._sampling import Peaks, Sampled, scattered
+
+Polynomials = Float[np.ndarray, "d_out degrees"]
+
+_MOST_TERMS = 256
+_MOST_PARAMETERS = 50_000_000
+_MARGIN = 2.0**-20  # of the box's side; on its very faces a ReLU would have no derivative
+
+
+def compile_integral(
+    kernel: Callable[[Array, Array], Any], low: ArrayLike, high: ArrayLike, tolerance: float = 1e-4
+) -> Compiled:
+    """A transformer within the bounds of Theorem 1 for Λ*(μ, x) = ∫ κ(x, y) dμ(y).
+
+    Its Euclidean error is below `tolerance` for every x and every μ on the box, whatever the
+    number of atoms. That rests on a check of κ on a fine grid, which is no proof. A point outside
+    the box counts as the nearest one inside.
+
+    Args:
+        kernel: κ, written in JAX. It takes two points, (d,), and returns a number or a vector.
+        low: The lower corner of Ω, (d,). Two numbers give an interval.
+        high: The upper corner.
+        tolerance: The largest error allowed. If it is out of reach, a `ValueError` names the
+            cause and the best error that was reached.
+
+    Returns:
+        A chain of `Attention` layers and `MLP`s, in JAX's default float type. Its attribute
+        `grid_error` is the largest error that the check found.
+
+    >>> model = mtt.theory.compile_integral(lambda x, y: jnp.exp(x @ y), -1, 1, tolerance=1e-4)
+    >>> print(f"{model(mtt.Measure([[-1], [1]]), [1]).item():.3f} {np.cosh(1):.3f}")
+    1.543 1.543
+    >>> model.grid_error < 1e-4
+    True
+    """
+    box = Box.between(low, high)
+    check_positive(tolerance=tolerance)
+    sampled = Sampled(kernel, box)
+
+    def most_terms(nodes: Nodes) -> int:
+        return min(_MOST_TERMS, _MOST_PARAMETERS // _block_size(nodes, sampled.out_dim) - 1)
+
+    precision = max(4 * float(jnp.finfo(jnp.result_type(float)).eps), 1e-13)
+    best, cause = math.inf, ""
+    for expansion, found in expansions(sampled, float(tolerance), precision, most_terms):
+        error, rounding = float(found.errors[0]), 0.0
+        if error <= max(tolerance, 100 * precision * _units(expansion).max() ** 2):
+            model = _model(expansion, box)
+            rounding = _rounding(model, expansion, box, found)
+            # The rounding is measured on few pairs, so it counts twice.
+            if error + 2 * rounding <= tolerance:
+                model.grid_error = error + rounding
+                return model
+        if error + 2 * rounding < best:
+            best, cause = error + 2 * rounding, _cause(expansion, 2 * rounding > error)
+        if 2 * rounding > tolerance:
+            break
+    raise ValueError(
+        f"The tolerance {tolerance:g} is out of reach. The best error was {best:.2g}, {cause}"
+    )
+
+
+def _cause(expansion: Expansion, rounding: bool) -> str:
+    if rounding:
+        dtype = jnp.result_type(float)
+        advice = "Raise the tolerance" + ", or set jax_enable_x64" * (dtype != jnp.float64)
+        if jax.default_backend() != "cpu":
+            advice += ", and set jax_default_matmul_precision to 'highest'"
+        return f"most of it from rounding in {dtype}. {advice}."
+    return (
+        f"with rank {expansion.terms} and degree {max(expansion.nodes) - 1}. The kernel is too "
+        f"rough, or the dimension {len(expansion.nodes)} too high. Raise the tolerance, or shrink "
+        "the box."
+    )
+
+
+def _rounding(model: Compiled, expansion: Expansion, box: Box, found: Peaks) -> float:
+    """How far the model itself is from its expansion, at the worst pairs and at random ones."""
+    rng, d = np.random.default_rng(0), len(box.low)
+    xs, ys = (
+        box.from_cube(np.r_[worst, scattered(rng, count, d)]).astype(jnp.result_type(float))
+        for worst, count in ((found.xs, 120), (found.ys, 24))
+    )
+    values = jax.vmap(lambda y: model(Measure(y[None]), xs))(jnp.asarray(ys, float))
+    expected = expansion.left(box.to_cube(xs)) @ expansion.right(box.to_cube(ys))
+    return float(np.nan_to_num(np.linalg.norm(values.T - expected, axis=0), nan=np.inf).max())
+
+
+def _units(expansion: Expansion) -> Float[np.ndarray, " d_out"]:
+    """The size of each output's aᵣ and bᵣ. Counted in these, no register is far above 1."""
+    units = np.linalg.norm(expansion.a, axis=(1, 2))
+    return np.where(units == 0, 1, units)
+
+
+def _model(expansion: Expansion, box: Box) -> Compiled:
+    d, d_out, units = len(box.low), len(expansion.a), _units(expansion)[:, None]
+    a, b = (list(part.swapaxes(0, 1) / units) for part in (expansion.a, expansion.b))
+    # Each block finishes one term and begins the next.
+    pairs = zip([0 * a[0], *a], [*b, 0 * b[0]], strict=True)
+    first, *blocks = (_block(a_r, b_r, expansion.nodes) for a_r, b_r in pairs)
+
+    token = Registers.of(np.eye(d + 3 * d_out), d_out)
+    layers: list[InContextMap] = [_load(box, d_out), first]
+    for block in blocks:
+        layers += [scalar_heads(token.p, token.u, np.zeros(d_out)), block]
+    end = Circuit(d + 3 * d_out)
+    return Compiled([*layers, end.mlp(units**2 * Registers.of(end.inputs, d_out).s)])
+
+
+def _load(box: Box, d_out: int) -> MLP:
+    """x ↦ (x in the cube, 0, 0, 0). Two ReLUs clip x, because a polynomial explodes outside."""
+    sides, dtype = box.high - box.low, jnp.result_type(float)
+    # A bias that the dtype holds exactly is subtracted without error, far from the origin too.
+    start = np.nextafter((box.low - _MARGIN * sides).astype(dtype), -np.inf).astype(float)
+    end = (box.high - start) / sides + _MARGIN
+    from_start = np.c_[np.eye(len(sides)), -start]
+    to_end = np.c_[np.diag(-1 / sides), end]
+    x = np.c_[-2 * np.eye(len(sides)), np.full_like(end, 1 + 2 * _MARGIN)]
+    return perceptron([from_start, to_end, np.pad(x, ((0, 3 * d_out), (0, 0)))], jax.nn.relu)
+
+
+def _block(a: Polynomials, b: Polynomials, nodes: Nodes) -> MLP:
+    """(x, u, p, s) ↦ (x, 0, b(x), s + a(x) ⊙ u), for the polynomials with these coefficients."""
+    d_out = len(a)
+    circuit = Circuit(len(nodes) + 3 * d_out)
+    x, u, _, s = Registers.of(circuit.inputs, d_out)
+    held = np.concatenate([x, u, s])
+
+    T = [np.stack([circuit.one, z])[:n] for z, n in zip(x, nodes, strict=True)]
+    while any(len(t) < n for t, n in zip(T, nodes, strict=True)):
+        roots = [_roots(t, n) for t, n in zip(T, nodes, strict=True)]
+        held, *squares = circuit.layer((held, circuit.one), *roots)
+        T = [_doubled(z, circuit.one)[:n] for z, n in zip(squares, nodes, strict=True)]
+
+    # Sum over the last coordinate's degrees, multiply by the one before it, and so on.
+    sums = np.concatenate([a, b]).reshape(-1, nodes[-1]) @ T.pop()
+    while T:
+        kept = [(z, circuit.one) for z in (held, *T[:-1])]
+        products, held, *T = circuit.layer((sums.reshape(-1, *T[-1].shape), T[-1]), *kept)
+        sums = products.sum(-2)
+
+    x, u, s = np.split(held, [-2 * d_out, -d_out])
+    kept = [(z, circuit.one) for z in (x, sums[d_out:], s)]
+    term, x, p, s = circuit.layer((sums[:d_out], u), *kept)
+    return circuit.mlp(x, 0 * p, p, s + term)
+
+
+def _roots(T: Forms, count: int) -> Forms:
+    """T₀, T₀ + T₁, T₁, T₁ + T₂, …, whose squares give up to `count` Chebyshev polynomials."""
+    T = T[: count // 2 + 1]
+    k = np.arange(2 * len(T) - 1)
+    return T[k // 2] + (k % 2)[:, None] * T[(k + 1) // 2]
+
+
+def _doubled(squares: Forms, one: Forms) -> Forms:
+    """T₂ₖ = 2Tₖ² − 1, and T₂ₖ₊₁ = 2TₖTₖ₊₁ − T₁."""
+    T = 2 * squares - one
+    products = squares[1::2] - squares[:-1:2] - squares[2::2]  # 2TₖTₖ₊₁, so the first is 2T₁
+    T[1::2] = products - products[:1] / 2
+    return T
+
+
+def _block_size(nodes: Nodes, d_out: int) -> int:
+    """About how many parameters `_block` has."""
+    products = [8 * d_out * math.prod(nodes[:i]) for i in reversed(range(len(nodes)))]
+    widths = [sum(nodes), 2 * sum(nodes), *products]
+    held = 4 * (len(nodes) + 2 * d_out)
+    return sum((m + held) * (n + held) for m, n in itertools.pairwise([*widths[:1], *widths]))

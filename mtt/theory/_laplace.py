@@ -1,0 +1,67 @@
+"""The Laplace-like transform of Lemma 2."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from mtt._checks import check_counts, check_finite, check_positive, float_array
+from mtt._dead import heaviest
+from mtt.kernels._softmax import softmax
+from mtt.maps._base import admit
+from mtt.measure import Measure
+
+
+def laplace(mu: Measure, a: ArrayLike, c: ArrayLike) -> Float[Array, "*probes"]:
+    """L(μ)(a, c) = ∫ exp(c⟨a, y⟩) ⟨a, y⟩ dμ(y) / ∫ exp(c⟨a, y⟩) dμ(y).
+
+    It is the mean of ⟨a, y⟩ at c = 0, its slope there is the variance, and it tends to the
+    maximum as c grows.
+
+    Args:
+        mu: The measure.
+        a: A direction, (d,), or several, (*probes, d).
+        c: A number, or several. The probes' axes broadcast.
+
+    >>> print(mtt.theory.laplace(mtt.Measure([[1], [3]]), [1], [-1e4, 0, 1e4]))
+    [1. 2. 3.]
+    """
+    mu, a, c = admit(mu), float_array(a, "a"), float_array(c, "c")
+    if a.shape[-1:] != (mu.dim,):
+        raise ValueError(f"For {mu}, a must have shape (*probes, {mu.dim}), got {a.shape}.")
+    try:
+        np.broadcast_shapes(a.shape[:-1], c.shape)
+    except ValueError:
+        raise ValueError(
+            f"c must be a number, or one for each row of a, got shapes {c.shape} and {a.shape}."
+        ) from None
+    check_finite(a=a, c=c)
+    return transform(mu.points, mu.weights, a, c)
+
+
+@jax.jit
+@functools.partial(jnp.vectorize, signature="(n,d),(n),(d),()->()")
+def transform(points: Array, weights: Array, a: Array, c: Array) -> Array:
+    """L, on bare arrays."""
+    # Rounding is multiplied by c, so z is measured from an atom, and then from the end c favours.
+    anchor = jax.lax.stop_gradient(heaviest(points, weights)[0])
+    z = ((points - anchor) * a).sum(-1)
+    end = jax.lax.stop_gradient(z[jnp.argmax(jnp.where(weights == 0, -jnp.inf, c * z))])
+    return (anchor * a).sum() + end + (softmax(c * (z - end), weights) * (z - end)).sum()
+
+
+def random_probes(
+    key: PRNGKeyArray, dim: int, count: int = 256, sharpness: float = 8.0
+) -> tuple[Float[Array, "count d"], Float[Array, " count"]]:
+    """Probes (a, c), with a uniform on the unit sphere and c uniform on [−sharpness, sharpness].
+
+    The default sharpness suits atoms that are spread over about [−1, 1]ᵈ.
+    """
+    check_counts(dim=dim, count=count)
+    check_positive(sharpness=sharpness)
+    for_a, for_c = jax.random.split(key)
+    a = jax.random.normal(for_a, (count, dim))
+    c = jax.random.uniform(for_c, (count,), minval=-sharpness, maxval=sharpness)
+    return a / jnp.linalg.norm(a, axis=1, keepdims=True), c
