@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 NATIVE := $(wildcard mtt/kernels/native/*)
 
-.PHONY: demo test test-docs lint bench experiments notebooks clean
+.PHONY: demo test test-docs lint bench experiments theorem notebooks clean
 
 demo: $(VENV)/.core
 	$(BIN)/mtt demo
@@ -32,6 +32,11 @@ bench: $(VENV)/.bench
 
 experiments: $(VENV)/.core
 	$(BIN)/python experiments/functionals.py
+
+theorem: $(VENV)/.core
+	$(BIN)/python experiments/theorem.py
+	$(BIN)/python experiments/integrals.py
+	$(BIN)/python experiments/algebra.py
 
 notebooks: $(VENV)/.notebooks
 	$(BIN)/jupyter lab notebooks
