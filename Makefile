@@ -12,7 +12,7 @@ demo: $(VENV)/.core
 	$(BIN)/mtt demo
 
 test: $(VENV)/.test
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-docs: $(VENV)/.test
 	PATH="$(abspath $(BIN)):$$PATH" $(PYTEST) --optimise --nbmake README.md docs notebooks

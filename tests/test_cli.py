@@ -50,6 +50,7 @@ def test_without_the_library_all_works_and_info_says_why(
         _library.library.cache_clear()
 
 
+@pytest.mark.slow
 def test_the_demo(tmp_path, capsys):
     assert main(["demo", "--steps", "150", "--out", str(tmp_path)]) == 0
     rows = re.findall(r"^(transformer|identity) +(\S+) +(\S+)$", capsys.readouterr().out, re.M)

@@ -12,6 +12,8 @@ from flax import nnx
 
 import mtt
 
+pytestmark = pytest.mark.slow
+
 ATOMS = 2048
 MODELS = {
     "plain": {},

@@ -16,6 +16,8 @@ import mtt
 from mtt import Measure
 from mtt.transport import _distances, _matrix
 
+pytestmark = pytest.mark.slow
+
 N, M, DEAD = 150, 131, 5
 ENOUGH = 30_000  # iterations
 BLOCK = 1000  # entries, so that there are many blocks and the last is not full

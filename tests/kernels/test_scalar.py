@@ -125,6 +125,7 @@ def test_one_head_on_several_threads(fused):
         assert_close(actual, right)
 
 
+@pytest.mark.slow
 def test_second_derivatives_and_nested_vmap():
     x = np.random.default_rng(0).normal(size=(2, 2, 5, 1, 1))
 

@@ -32,6 +32,7 @@ def line(model):
     return slope, intercept
 
 
+@pytest.mark.slow
 def test_the_defaults_learn_what_needs_the_context():
     task = mtt.Task(SAMPLE, mtt.tasks.MeanShift(0.5))
     mu, x = jax.jit(jax.vmap(SAMPLE))(jax.random.split(jax.random.key(1), 200))
@@ -56,6 +57,7 @@ def test_it_compiles_once_leaves_the_model_alone_and_shows_progress(capsys):
     assert "30/30" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_seed_decides_the_run_to_the_bit():
     model = mtt.Transformer(1, 1, width=8, depth=1, heads=1, rngs=nnx.Rngs(0))
     task = mtt.Task(mtt.tasks.UniformBoxes(1, atoms=(200, 400)), lambda mu, x: x - mu.mean())
