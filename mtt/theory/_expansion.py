@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.polynomial.chebyshev import chebpts1, chebvander
 
-from mtt.theory._sampling import Peaks, Points, Sampled, covering, grid, peaks
+from mtt.theory._sampling import Peaks, Points, Sampled, covering, grid, lengths, peaks
 
 Nodes = tuple[int, ...]  # how many in each coordinate, which is the degree plus 1
 
@@ -79,7 +79,7 @@ def _finer(expansion: Expansion, error: float) -> Nodes:
         shape = *a.shape[:2], math.prod(nodes[:axis]), nodes[axis], -1
         # The last two, as every other one may vanish.
         ends = [(part.reshape(shape)[..., -2:, :] ** 2).sum((2, 3, 4)) for part in (a, b)]
-        return math.sqrt((ends[0] * (b**2).sum(-1) + (a**2).sum(-1) * ends[1]).sum())
+        return float(lengths((np.sqrt(ends) * np.linalg.norm([b, a], axis=-1)).ravel()))
 
     tails = np.array([tail(axis) for axis in range(len(nodes))])
     # If no tail explains the error, the nodes have missed something, and it could lie anywhere.
@@ -109,7 +109,7 @@ def expansions(
         errors, aim = [], max(aim, precision * np.abs(truth).max())
         for r in range(whole.terms):
             truth -= left[..., r, None] * right[:, None, r]
-            errors.append(math.sqrt(np.einsum("hxy,hxy->xy", truth, truth).max()))
+            errors.append(float(lengths(truth).max()))
             if errors[-1] <= aim:
                 break
         if min(errors) < least:

@@ -21,7 +21,7 @@ from mtt.theory._box import Box
 from mtt.theory._circuit import Circuit, Forms, perceptron
 from mtt.theory._compiled import Compiled, Registers, scalar_heads
 from mtt.theory._expansion import Expansion, Nodes, expansions
-from mtt.theory._sampling import Peaks, Sampled, scattered
+from mtt.theory._sampling import Peaks, Sampled, lengths, scattered
 
 Polynomials = Float[np.ndarray, "d_out degrees"]
 
@@ -63,19 +63,26 @@ def compile_integral(
     def most_terms(nodes: Nodes) -> int:
         return min(_MOST_TERMS, _MOST_PARAMETERS // _block_size(nodes, sampled.out_dim) - 1)
 
+    if most_terms((1,) * sampled.dim) < 1:
+        raise ValueError(
+            f"With dimension {sampled.dim} and {sampled.out_dim} outputs, even a constant kernel "
+            f"needs more than {_MOST_PARAMETERS:,} parameters. Compile fewer outputs at a time, or "
+            "lower the dimension."
+        )
     precision = max(4 * float(jnp.finfo(jnp.result_type(float)).eps), 1e-13)
     best, cause = math.inf, ""
     for expansion, found in expansions(sampled, float(tolerance), precision, most_terms):
         error, rounding = float(found.errors[0]), 0.0
-        if error <= max(tolerance, 100 * precision * _units(expansion).max() ** 2):
+        floor = precision * _units(expansion).max() ** 2
+        if error <= max(tolerance, 100 * floor):
             model = _model(expansion, box)
             rounding = _rounding(model, expansion, box, found)
             # The rounding is measured on few pairs, so it counts twice.
             if error + 2 * rounding <= tolerance:
                 model.grid_error = error + rounding
                 return model
-        if error + 2 * rounding < best:
-            best, cause = error + 2 * rounding, _cause(expansion, 2 * rounding > error)
+        if (total := error + 2 * rounding) <= best:
+            best, cause = total, _cause(expansion, error < max(2 * rounding, 4 * floor))
         if 2 * rounding > tolerance:
             break
     raise ValueError(
@@ -90,10 +97,11 @@ def _cause(expansion: Expansion, rounding: bool) -> str:
         if jax.default_backend() != "cpu":
             advice += ", and set jax_default_matmul_precision to 'highest'"
         return f"most of it from rounding in {dtype}. {advice}."
+    outputs = f", or its {len(expansion.a)} outputs too many" * (len(expansion.a) > 1)
     return (
         f"with rank {expansion.terms} and degree {max(expansion.nodes) - 1}. The kernel is too "
-        f"rough, or the dimension {len(expansion.nodes)} too high. Raise the tolerance, or shrink "
-        "the box."
+        f"rough, or the dimension {len(expansion.nodes)} too high{outputs}. Raise the tolerance, "
+        "or shrink the box."
     )
 
 
@@ -106,7 +114,8 @@ def _rounding(model: Compiled, expansion: Expansion, box: Box, found: Peaks) -> 
     )
     values = jax.vmap(lambda y: model(Measure(y[None]), xs))(jnp.asarray(ys, float))
     expected = expansion.left(box.to_cube(xs)) @ expansion.right(box.to_cube(ys))
-    return float(np.nan_to_num(np.linalg.norm(values.T - expected, axis=0), nan=np.inf).max())
+    misses = np.asarray(values, float).T - expected
+    return float(lengths(misses).max()) if np.isfinite(misses).all() else math.inf
 
 
 def _units(expansion: Expansion) -> Float[np.ndarray, " d_out"]:

@@ -39,7 +39,13 @@ class Sampled:
         block = np.zeros((_BLOCK, self.dim))
         with jax.enable_x64(), written_in_jax("kernel runs", "Branch with jnp.where."):
             on_pairs = jax.jit(jax.vmap(jax.vmap(value, (None, 0), 1), (0, None), 1))
-            self.out_dim = on_pairs.eval_shape(block, block).shape[0]
+            program, shape = jax.make_jaxpr(on_pairs, return_shape=True)(block, block)
+        if jnp.result_type(float) != jnp.float64 and "bit_width=64" in str(program):
+            raise ValueError(
+                "kernel draws random numbers, which come out differently in float64, where it is "
+                "sampled. Draw them outside the kernel."
+            )
+        self.out_dim = shape.shape[0]
         self._on_pairs = on_pairs
 
     def __call__(self, xs: Points, ys: Points) -> Table:
@@ -57,6 +63,12 @@ class Sampled:
                 f"and y = {ys[j].tolist()}. It must be finite on all of the box."
             )
         return table
+
+
+def lengths(vectors: np.ndarray) -> np.ndarray:
+    """The Euclidean norms along the first axis, even where the squares leave the float range."""
+    squares = np.einsum("h...,h...->...", vectors, vectors)
+    return np.sqrt(squares) if 1e-200 < squares.max() < 1e200 else np.hypot.reduce(abs(vectors))
 
 
 def grid(axes: list[np.ndarray]) -> Points:
@@ -94,7 +106,7 @@ def peaks(kernel: Sampled, approximation: Any, points: Points, rng: np.random.Ge
         errors, partners, right = [], [], approximation.right(ys)
         for start in range(0, len(xs), _BLOCK):
             block = xs[start : start + _BLOCK]
-            misses = np.linalg.norm(kernel(block, ys) - approximation.left(block) @ right, axis=0)
+            misses = lengths(kernel(block, ys) - approximation.left(block) @ right)
             errors.append(misses.max(1))
             partners.append(misses.argmax(1))
         return Peaks(np.concatenate(errors), xs, ys[np.concatenate(partners)])

@@ -71,6 +71,23 @@ def test_float64_reaches_ten_digits(float64):
     assert errors_at_diracs(model, gaussian, [0], [1], 30).max() < 1e-10
 
 
+@pytest.mark.parametrize(("size", "tolerance"), [(1e-25, 1e-34), (1e-200, 1e-203), (1e40, 1e37)])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_rounding_is_seen_at_any_size(size, tolerance):
+    with pytest.raises(ValueError, match="rounding in float32"):
+        compile_integral(lambda x, y: size * x * y, -1, 1, tolerance)
+
+
+def test_a_smooth_kernel_is_not_called_rough_at_the_limit_of_float64(float64):
+    with pytest.raises(ValueError, match="rounding in float64"):
+        compile_integral(lambda x, y: 1 + 5e-14 * x * y, -1, 1, 1e-14)
+
+
+def test_huge_values_compile():
+    model = compile_integral(lambda x, y: 1e30 * x * y, -1, 1, 1e26)
+    assert_close(model(mtt.Measure([[0.5]]), [0.5]) / 1e30, [0.25], 1e-4)
+
+
 def measure_and_truth(n):
     rng = np.random.default_rng(n)
     points, x = rng.uniform(-1, 1, (n, 1)), rng.uniform(-1, 1, (9, 1))
@@ -138,6 +155,8 @@ def test_a_tolerance_out_of_reach_names_the_cause_and_the_best_error(arguments, 
         ((lambda x, y: jnp.log(x * y), 0, 1), r"non-finite value -inf at x = \[0.0\]"),
         ((lambda x, y: np.exp(x - y), 0, 1), "must use jax.numpy"),
         ((lambda x, y: jnp.outer(x, y), 0, 1), r"a number or a vector, got shape \(1, 1\)"),
+        ((lambda x, y: x * jax.random.normal(jax.random.key(0)), 0, 1), "draws random numbers"),
+        ((lambda x, y: jnp.tile(x, 10_000), 0, 1), "10000 outputs"),
         ((3, 0, 1), "kernel must be a function"),
     ],
 )
