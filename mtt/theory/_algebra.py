@@ -117,7 +117,9 @@ class Expression(InContextMap):
             return self * (1 / _numbers(divisor))
 
     def __pow__(self, exponent: int) -> "Expression":
-        check_counts(exponent=exponent)
+        check_counts(least=0, exponent=exponent)
+        if exponent == 0:
+            return elementary(np.zeros(self.in_dim), 1) * np.ones(self.out_dim)
         return functools.reduce(operator.mul, [self] * exponent)
 
 
@@ -143,8 +145,10 @@ def elementary(a: ArrayLike, b: ArrayLike = 0, c: ArrayLike = 0, v: ArrayLike = 
 def concatenate(expressions: Iterable[Expression]) -> Expression:
     """One expression, whose output coordinates are those of the given ones in turn."""
     parts = list(expressions) if isinstance(expressions, Iterable) else []
-    if not parts or not all(isinstance(part, Expression) for part in parts):
-        raise ValueError(f"concatenate takes a list of expressions, got {describe(expressions)}.")
+    for given in parts or [None]:
+        if not isinstance(given, Expression):
+            found = f"{describe(given)} among them" if parts else describe(expressions)
+            raise ValueError(f"concatenate takes a list of expressions, got {found}.")
     _check_dims(parts)
     terms, factors = max(part.terms for part in parts), max(part.factors for part in parts)
     return _expression(_joined([_padded(_table(part), terms, factors) for part in parts], axis=0))

@@ -8,15 +8,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._checks import check_counts, check_finite, is_traced, real_array
+from mtt._checks import as_key, check_counts, check_finite, is_traced, real_array
 from mtt.maps._base import admit
 from mtt.measure import Measure
 from mtt.theory._laplace import transform
 
 _PROBES = 256  # in each round of `separate`
 _ROUNDS = 24
+
+
+def _generator(seed: int | PRNGKeyArray) -> np.random.Generator:
+    return np.random.default_rng(np.asarray(jax.random.key_data(as_key(seed))))
 
 
 class Probe(NamedTuple):
@@ -27,7 +31,7 @@ class Probe(NamedTuple):
     gap: float
 
 
-def separate(mu: Measure, nu: Measure, *, seed: int = 0) -> Probe:
+def separate(mu: Measure, nu: Measure, *, seed: int | PRNGKeyArray = 0) -> Probe:
     """Find a probe at which L(μ) and L(ν) differ, by as much as a random search can find.
 
     Measures that are equal up to rounding have no such probe, and raise a `ValueError`.
@@ -36,7 +40,6 @@ def separate(mu: Measure, nu: Measure, *, seed: int = 0) -> Probe:
     >>> round(mtt.theory.separate(narrow, wide).gap, 1)  # though three moments agree
     2.0
     """
-    check_counts(least=0, seed=seed)
     pair = admit(mu), admit(nu)
     if mu.dim != nu.dim:
         raise ValueError(f"The measures must share a dimension, got {mu} and {nu}.")
@@ -53,7 +56,7 @@ def separate(mu: Measure, nu: Measure, *, seed: int = 0) -> Probe:
         return np.abs(first - second)
 
     # c = sinh(t) / diameter covers every scale. The first rounds explore, and the rest close in.
-    rng, reach = np.random.default_rng(seed), np.arcsinh(1e4)
+    rng, reach = _generator(seed), np.arcsinh(1e4)
     a, t, gap = np.zeros(mu.dim), 0.0, -1.0
     for radius in [10.0] * 4 + [0.7**i for i in range(_ROUNDS - 4)]:
         directions = a + radius * rng.normal(size=(_PROBES, mu.dim))
@@ -87,7 +90,13 @@ class Recovered(NamedTuple):
 
 
 def recover(
-    a: ArrayLike, c: ArrayLike, values: ArrayLike, atoms: int, *, tries: int = 100, seed: int = 0
+    a: ArrayLike,
+    c: ArrayLike,
+    values: ArrayLike,
+    atoms: int,
+    *,
+    tries: int = 100,
+    seed: int | PRNGKeyArray = 0,
 ) -> Recovered:
     """Find a measure from its transform, by least squares on its points and weights.
 
@@ -100,7 +109,7 @@ def recover(
         values: L(μ)(a, c), (count,).
         atoms: How many atoms to look for.
         tries: The most starts. The search ends once the residual is down to rounding.
-        seed: Decides the starts.
+        seed: An integer or a key, which decides the starts.
 
     >>> a, c = mtt.theory.random_probes(jax.random.key(0), dim=1)
     >>> values = mtt.theory.laplace(mtt.Measure([[-0.5], [0.25]], [1, 3]), a, c)
@@ -111,9 +120,8 @@ def recover(
     from scipy.optimize import least_squares  # here, because it is slow to import
 
     check_counts(atoms=atoms, tries=tries)
-    check_counts(least=0, seed=seed)
     problem = _Problem.of(a, c, values, atoms)
-    rng = np.random.default_rng(seed)
+    rng = _generator(seed)
     settings: dict[str, Any] = dict.fromkeys(("ftol", "xtol", "gtol"), 1e-15)
     settings |= {"jac": problem.jacobian, "max_nfev": 300}
     best, least = np.empty(0), np.inf
@@ -130,7 +138,8 @@ def recover(
             break
     best = best[np.argsort(-best[:, -1])]
     points = problem.centre + problem.scale * best[:, :-1]
-    return Recovered(Measure(points, np.exp(best[:, -1] - best[0, -1])), least * problem.scale)
+    mu = Measure(points, np.exp(best[:, -1] - best[0, -1]))
+    return Recovered(mu, float(least * problem.scale))
 
 
 class _Problem(NamedTuple):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._checks import check_counts, check_finite, check_positive, float_array
+from mtt._checks import as_key, check_counts, check_finite, check_positive, float_array
 from mtt._dead import heaviest
 from mtt.kernels._softmax import softmax
 from mtt.maps._base import admit
@@ -53,7 +53,7 @@ def transform(points: Array, weights: Array, a: Array, c: Array) -> Array:
 
 
 def random_probes(
-    key: PRNGKeyArray, dim: int, count: int = 256, sharpness: float = 8.0
+    key: int | PRNGKeyArray, dim: int, count: int = 256, sharpness: float = 8.0
 ) -> tuple[Float[Array, "count d"], Float[Array, " count"]]:
     """Probes (a, c), with a uniform on the unit sphere and c uniform on [−sharpness, sharpness].
 
@@ -61,7 +61,7 @@ def random_probes(
     """
     check_counts(dim=dim, count=count)
     check_positive(sharpness=sharpness)
-    for_a, for_c = jax.random.split(key)
+    for_a, for_c = jax.random.split(as_key(key))
     a = jax.random.normal(for_a, (count, dim))
     c = jax.random.uniform(for_c, (count,), minval=-sharpness, maxval=sharpness)
     return a / jnp.linalg.norm(a, axis=1, keepdims=True), c

@@ -11,7 +11,15 @@ from flax import nnx
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._checks import as_key, check_counts, describe, float_array, takes_queries, written_in_jax
+from mtt._checks import (
+    as_key,
+    check_counts,
+    check_finite,
+    describe,
+    float_array,
+    takes_queries,
+    written_in_jax,
+)
 from mtt.measure import Measure
 from mtt.theory._bounds import input_dim
 from mtt.theory._box import Box
@@ -75,7 +83,8 @@ def worst_case(
     box = Box.between(low, high, input_dim(model) or 1, flat=True)
     check_counts(atoms=atoms, starts=starts)
     check_counts(least=0, steps=steps)
-    low, high = (jnp.asarray(corner, float) for corner in box)
+    low, high = (float_array(corner, "corner") for corner in box)
+    check_finite(low=low, high=high)  # again, in JAX's float type
 
     def decode(state: _Input) -> tuple[Measure, Array]:
         points = low * (1 - state.points) + high * state.points

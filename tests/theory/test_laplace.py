@@ -97,8 +97,8 @@ def test_five_atoms_come_back_from_their_transform(seed, scale, float64):
 
 
 def test_a_dirac_mass_comes_back():
-    a, c = map(np.asarray, random_probes(jax.random.key(0), 2))
-    assert_close(recover(a, c, a @ [3, -1], atoms=2).measure.mean(), [3, -1])
+    a, c = map(np.asarray, random_probes(0, 2))
+    assert_close(recover(a, c, a @ [3, -1], 2, seed=jax.random.key(1)).measure.mean(), [3, -1])
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def exact(a, b, c, v, points, weights, x):
 
 def formulas(f, g, h):
     """These work alike on arrays and on expressions."""
-    return [(f - 2 * g) * (h + 0.5) - f**2 / 4, 3 - np.float64(1.5) * g, h * 0 + 7]
+    return [(f - 2 * g) * (h + 0.5) - f**2 / 4, 3 - np.float64(1.5) * g, h * 0 + 7 * f**0]
 
 
 def depth(model):
@@ -111,6 +111,7 @@ ONE = elementary([1])
         (lambda: ONE / 0, "constant must be finite"),
         (lambda: ONE**0.5, "exponent must be a whole number"),
         (lambda: Expression(1, 1, 200, 1, rngs=nnx.Rngs(0)) ** 2, "80,000 elementary maps"),
+        (lambda: concatenate([ONE, 3]), "got 3 among them"),
         (lambda: concatenate(ONE), "a list of expressions"),
         (lambda: compile_expression([ONE]), "join a list with mtt.theory.concatenate"),
         (lambda: compile_expression(ONE, scale=0), "scale must be a positive"),

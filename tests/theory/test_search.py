@@ -72,6 +72,7 @@ def test_evaluate_includes_it_or_says_why_not():
     ("arguments", "message"),
     [
         ((zero, lambda mu: mu.mean(), 0, 1), r"target must be called as target\(mu, x\)"),
+        ((zero, zero, 0, 1e60), r"high\[0\] is inf"),
         ((zero, zero, 1, 0), "The box is empty"),
         ((zero, lambda mu, x: x, [0, 0], 1), r"shape \(1, 1\), but the target has shape \(1, 2\)"),
         ((zero, lambda mu, x: np.sin(x), 0, 1), "must use jax.numpy"),
