@@ -137,6 +137,11 @@ def _in_turn(fs: list[Function], x: Points, times: Times) -> Points:
     return x
 
 
+def as_pytree(model: Any) -> Any:
+    """A model or a plain function, in a form that `jit` takes as an argument."""
+    return model if isinstance(model, nnx.Module) else Partial(model)
+
+
 def check_map(gamma: Any, name: str) -> None:
     """Refuse anything but an in-context map."""
     if not isinstance(gamma, InContextMap):

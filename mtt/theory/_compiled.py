@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt.maps import MLP, Attention, Chain, InContextMap
-from mtt.maps._base import Conditioned, Function, Points, Times, admit, function
+from mtt.maps._base import Conditioned, Function, Points, Times, function
 from mtt.measure import Measure
 
 
@@ -64,7 +64,7 @@ class Compiled(Chain):
         if start + 2 * len(blocks) != len(layers) - 1 or not _alike(blocks):
             return super().condition(mu, key)
 
-        first, nu = Chain(*layers[:start]).condition(admit(mu))
+        first, nu = Chain(*layers[:start]).condition(mu)
         middle, points = _through_blocks([jax.tree.leaves(b) for b in blocks], blocks[0], nu)
         last, nu = layers[-1].condition(nu.with_points(points))
         return function(_answer, mu.dim, first, middle, last), nu

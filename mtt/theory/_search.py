@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from flax import nnx
-from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from mtt._checks import (
@@ -20,6 +18,7 @@ from mtt._checks import (
     takes_queries,
     written_in_jax,
 )
+from mtt.maps._base import as_pytree
 from mtt.measure import Measure
 from mtt.theory._bounds import input_dim
 from mtt.theory._box import Box
@@ -104,7 +103,7 @@ def worst_case(
 
         return _largest(*jax.vmap(run)(keys))
 
-    pair = tuple(f if isinstance(f, nnx.Module) else Partial(f) for f in (model, target))
+    pair = as_pytree(model), as_pytree(target)
     with written_in_jax("The model and the target run", "The search needs their gradients."):
         state, error = search(pair, jax.random.split(as_key(seed), starts))
     mu, (x,) = decode(state)

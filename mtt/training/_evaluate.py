@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from mtt._checks import check_counts
+from mtt.maps._base import as_pytree
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example, label
 from mtt.theory import worst_case
@@ -117,7 +117,7 @@ def _with_search(report: Report, model: Any, task: Task, key: PRNGKeyArray) -> R
 
 def _trials(model: Any, one: Callable[[Any, Any], _Trial], inputs: Any) -> _Trial:
     """Try one example at a time, so that memory does not grow with their number."""
-    held = model if isinstance(model, nnx.Module) else jax.tree_util.Partial(model)
+    held = as_pytree(model)
     trials = jax.jit(lambda model, xs: jax.lax.map(lambda x: one(model, x), xs))(held, inputs)
     if not trials.valid.all():
         raise ValueError(f"Example {int(jnp.argmin(trials.valid))} {BAD_EXAMPLE}.")
