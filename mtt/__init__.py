@@ -1,14 +1,14 @@
 """Measure-theoretic transformers in JAX.
 
 The public interface is the names listed here, and those in the `__all__` of `mtt.discrete`,
-`mtt.kernels`, `mtt.plot`, `mtt.tasks` and `mtt.theory`.
+`mtt.kernels`, `mtt.plot`, `mtt.sequence`, `mtt.tasks` and `mtt.theory`.
 """
 
 import importlib.metadata
 
-from mtt import discrete, kernels, plot, tasks, theory
+from mtt import discrete, kernels, plot, sequence, tasks, theory
 from mtt.kernels import attend
-from mtt.maps import MLP, Attention, Chain, InContextMap, Model, Pointwise
+from mtt.maps import MLP, Attention, Chain, Dropout, InContextMap, Model, Pointwise
 from mtt.measure import Measure, mixture, stack
 from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
 from mtt.tasks import Dataset, Task
@@ -31,6 +31,7 @@ __all__ = [
     "ConvergenceWarning",
     "Dataset",
     "DeepSets",
+    "Dropout",
     "FitResult",
     "InContextMap",
     "Measure",
@@ -52,6 +53,7 @@ __all__ = [
     "mixture",
     "plot",
     "save",
+    "sequence",
     "sinkhorn_divergence",
     "sliced_wasserstein",
     "stack",

@@ -1,4 +1,4 @@
-"""Pictures of measures and of training. Each function that makes a figure can also write it."""
+"""Pictures of measures, attention and training. A function that makes a figure can write it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jaxtyping import ArrayLike
 
+from mtt._checks import describe, real_array
 from mtt.measure import Measure, check_measure
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so each function imports it when called
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-__all__ = ["gallery", "history", "measure"]
+__all__ = ["attention", "gallery", "history", "influence", "measure", "overlay"]
 
 _Path = str | os.PathLike[str] | None
 
@@ -70,6 +72,99 @@ def history(history: Mapping[str, Any], path: _Path = None) -> "Figure":
         scale = "log" if len(values) and np.min(values) > 0 else "linear"
         ax.set(xlabel="step", ylabel=name.replace("_", " "), yscale=scale)
     return _finish(figure, path)
+
+
+def attention(
+    measures: Measure,
+    labels: Sequence[Any] | None = None,
+    path: _Path = None,
+    *,
+    query_labels: Sequence[Any] | None = None,
+) -> "Figure":
+    """What `mtt.sequence.attention` returns, as a heat map with a row for each query.
+
+    Args:
+        measures: A batch with one measure for each query.
+        labels: The context's tokens, as from `tokenizer.pieces(text)`.
+        path: Where to write the picture.
+        query_labels: The queries' tokens. The default is `labels`, if there are as many.
+    """
+    if not isinstance(measures, Measure) or len(measures.batch_shape) > 1:
+        raise ValueError(f"Expected what mtt.sequence.attention returns, got {describe(measures)}.")
+    matrix = np.atleast_2d(np.asarray(measures.weights, float))
+    m, n = matrix.shape
+    figure, ((ax,),) = _grid(1, 1, (_extent(n) + 1.2, _extent(m)))
+    figure.colorbar(ax.imshow(matrix, cmap="Blues", vmin=0, aspect="auto"), label="attention")
+    _name_ticks(ax.xaxis, labels, n, "labels", rotation=90)
+    rows = labels if query_labels is None and m == n else query_labels
+    _name_ticks(ax.yaxis, rows, m, "query_labels")
+    ax.set(xlabel="context", ylabel="query")
+    return _finish(figure, path)
+
+
+def overlay(mu: Measure, image: ArrayLike, path: _Path = None) -> "Figure":
+    """The weights of a measure on `mtt.sequence.patches`, beside their image and over it.
+
+    For what one patch attends to, pass its row of `mtt.sequence.attention`.
+
+    >>> image = np.eye(8)
+    >>> figure = mtt.plot.overlay(mtt.sequence.patches(image, 2), image)
+    """
+    check_measure(mu)
+    pixels = np.asarray(real_array(image, "image"), float)
+    shape = pixels.shape
+    channels = shape[2] if len(shape) == 3 else 1
+    size = round((max(mu.dim - 2, 0) / max(channels, 1)) ** 0.5)
+    places = np.asarray(mu.points)[:, -2:].astype(int)
+    fits = len(shape) in (2, 3) and size and size**2 * channels == mu.dim - 2
+    if not (fits and ((places >= 0) & ((places + 1) * size <= shape[:2])).all()):
+        raise ValueError(f"{mu} does not hold the patches of an image of shape {shape}.")
+    mass = np.zeros((shape[0] // size, shape[1] // size))
+    np.add.at(mass, tuple(places.T), np.asarray(mu.weights, float))
+
+    pixels = pixels[..., :3] if channels in (3, 4) else pixels.reshape(*shape[:2], -1).mean(-1)
+    pixels = (pixels - pixels.min()) / (np.ptp(pixels) or 1)
+    figure, (axes,) = _grid(1, 2, (3.6, 3.2))
+    for ax in axes:
+        picture = ax.imshow(pixels, cmap="gray")
+        ax.set_axis_off()
+    heat = axes[1].imshow(mass, cmap="inferno", vmin=0, alpha=0.65, extent=picture.get_extent())  # pyright: ignore[reportPossiblyUnboundVariable]
+    figure.colorbar(heat, label="weight")
+    return _finish(figure, path)
+
+
+def influence(
+    values: ArrayLike, labels: Sequence[Any] | None = None, path: _Path = None
+) -> "Figure":
+    """What `mtt.sequence.influence` returns, as a bar for each token.
+
+    >>> figure = mtt.plot.influence([0.5, -0.5], ["not", "bad"])
+    """
+    heights = np.asarray(real_array(values, "values"), float)
+    if heights.ndim != 1:
+        raise ValueError(f"values must hold one number for each token, got {describe(heights)}.")
+    figure, ((ax,),) = _grid(1, 1, (_extent(len(heights)) + 1, 3))
+    ax.bar(np.arange(len(heights)), heights, color=np.where(heights < 0, "C3", "C0"))
+    ax.axhline(0, color="black", linewidth=0.7)
+    _name_ticks(ax.xaxis, labels, len(heights), "labels", rotation=90)
+    ax.set_ylabel("derivative in the weight")
+    return _finish(figure, path)
+
+
+def _extent(tokens: int) -> float:
+    """Inches for an axis with a label for each token."""
+    return min(1.8 + 0.2 * tokens, 24)
+
+
+def _name_ticks(axis: Any, labels: Any, count: int, name: str, rotation: int = 0) -> None:
+    if labels is None:
+        axis.get_major_locator().set_params(integer=True)
+        return
+    if len(labels) != count:
+        raise ValueError(f"{name} must name each of the {count} tokens, got {len(labels)} labels.")
+    texts = [str(label).strip(" ").replace("\n", r"\n").replace("\t", r"\t") for label in labels]
+    every = -(-count // 150) or 1
+    axis.set_ticks(range(0, count, every), texts[::every], rotation=rotation, parse_math=False)
 
 
 def _grid(

@@ -31,6 +31,11 @@ class _Form(NamedTuple):
     widths: tuple[int, ...]
 
 
+def fuses(entries: int) -> bool:
+    """Whether a matrix of this size is small enough for the shortcut."""
+    return 0 < entries <= _LARGEST_MATRIX
+
+
 def layer(
     x: Float[Array, "m a"],
     matrix: Float[Array, "a b"],
@@ -88,7 +93,7 @@ def _primitive(name: str, plain: Callable[..., Arrays], native: bool) -> Primiti
         x, matrix = context.avals_in[:2]
         # An exported program may run where the library is missing.
         exported = context.module_context.lowering_parameters.for_export
-        suits = x.dtype == jnp.float32 and x.size and 0 < matrix.size <= _LARGEST_MATRIX
+        suits = x.dtype == jnp.float32 and x.size and fuses(matrix.size)
         if exported or not suits or library().problem:
             return lower(context, *operands, form=form)
         return jax.ffi.ffi_lowering(name)(

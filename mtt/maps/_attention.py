@@ -1,7 +1,9 @@
 """Γ_θ."""
 
-from typing import final
+from collections.abc import Callable
+from typing import NamedTuple, final
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
@@ -9,11 +11,19 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from mtt._checks import check_counts, float_array
 from mtt.kernels import Kernel, attend
 from mtt.kernels._kernel import check_kernel
+from mtt.kernels._layer import fuses
 from mtt.maps._base import Conditioned, InContextMap, Points, Times, admit, function
-from mtt.maps._rows import Step, project
+from mtt.maps._rows import Step, project, times_rows
 from mtt.measure import Measure
 
-_Context = tuple[Array, Array, Array, Times]  # keys, values, weights and times
+
+class Context(NamedTuple):
+    """All that attention needs of a measure."""
+
+    keys: Float[Array, "n H k"]
+    values: Float[Array, "n H d_head"]
+    weights: Float[Array, " n"]
+    times: Times
 
 
 @final
@@ -29,6 +39,8 @@ class Attention(InContextMap):
         value_dim: d_head, with the same default.
         causal: Whether a query at time t sees only the atoms with time ≤ t.
         skip: Whether to add x.
+        bias: Whether to add `Q_bias` (H, k) to the queries, `V_bias` (H, d_head) to the values and
+            `W_bias` (d_tok,) to the output. A bias on the keys would cancel in the softmax.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
         rngs: The source of the initial parameters.
 
@@ -36,6 +48,9 @@ class Attention(InContextMap):
     >>> gamma(mtt.Measure(np.eye(3)), np.zeros((7, 3))).shape
     (7, 3)
     """
+
+    bias = False  # for a layer that was pickled without it
+    _watcher: Callable[[Array, Context, Times], None] | None = None  # sees what is attended to
 
     def __init__(
         self,
@@ -46,6 +61,7 @@ class Attention(InContextMap):
         *,
         causal: bool = False,
         skip: bool = True,
+        bias: bool = False,
         kernel: Kernel | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -57,7 +73,7 @@ class Attention(InContextMap):
         check_kernel(kernel)
         self.token_dim, self.heads = token_dim, heads
         self.key_dim, self.value_dim = key_dim, value_dim
-        self.causal, self.skip, self.kernel = causal, skip, kernel
+        self.causal, self.skip, self.bias, self.kernel = causal, skip, bias, kernel
 
         def matrices(rows: int, columns: int, fan_in: int) -> nnx.Param[Array]:
             draw = nnx.initializers.normal(fan_in**-0.5)
@@ -67,6 +83,10 @@ class Attention(InContextMap):
         self.K = matrices(key_dim, token_dim, token_dim)
         self.V = matrices(value_dim, token_dim, token_dim)
         self.W = matrices(token_dim, value_dim, heads * value_dim)
+        if bias:
+            self.Q_bias = nnx.Param(jnp.zeros((heads, key_dim), jnp.float32))
+            self.V_bias = nnx.Param(jnp.zeros((heads, value_dim), jnp.float32))
+            self.W_bias = nnx.Param(jnp.zeros(token_dim, jnp.float32))
 
     @classmethod
     def from_weights(
@@ -113,27 +133,48 @@ class Attention(InContextMap):
             raise ValueError(
                 f"Causal attention needs times, got {mu}. Pass mtt.Measure(..., times=...)."
             )
-        q, k, v = _project(mu.points, norm, self.Q[...], self.K[...], self.V[...])
-        context = k, v, mu.weights, mu.times
+        q, k, v = self._project(mu.points, norm, "QKV")
+        context = Context(k, v, mu.weights, mu.times)
         f = function(Attention._answer, mu.dim, self, norm, context)
         return f, mu.with_points(self._attend(context, q, mu.points, mu.times))
 
-    def _answer(self, norm: Step, context: _Context, x: Points, times: Times) -> Points:
+    def _answer(self, norm: Step, context: Context, x: Points, times: Times) -> Points:
         if self.causal and times is None:
             raise ValueError("Causal attention needs the queries' times. Pass times= along with x.")
-        return self._attend(context, _project(x, norm, self.Q[...])[0], x, times)
+        return self._attend(context, self._project(x, norm, "Q")[0], x, times)
 
-    def _attend(self, context: _Context, q: Array, x: Points, times: Times) -> Points:
+    def _project(self, x: Points, norm: Step, names: str) -> list[Float[Array, "m H _"]]:
+        """Each head's matrix in each named stack, times each point."""
+        stacks = [getattr(self, name)[...].reshape(-1, self.token_dim) for name in names]
+        widths = [len(stack) for stack in stacks]
+        biases = [self._bias(name, stack) for name, stack in zip(names, stacks, strict=True)]
+        if fuses(sum(widths) * self.token_dim):
+            bias = jnp.concatenate(biases) if self.bias else None
+            parts = project(x, jnp.concatenate(stacks).T, bias, norm, widths)
+        else:
+            x = x if norm is None else norm(x)
+            parts = [times_rows(x, stack) + b for stack, b in zip(stacks, biases, strict=True)]
+        return [y.reshape(len(x), self.heads, y.shape[1] // self.heads) for y in parts]
+
+    def _bias(self, name: str, stack: Float[Array, "rows d_tok"]) -> Float[Array, " rows"]:
+        if self.bias and name != "K":
+            return getattr(self, f"{name}_bias")[...].ravel()
+        return jnp.zeros_like(stack, shape=len(stack))
+
+    def _attend(self, context: Context, q: Array, x: Points, times: Times) -> Points:
+        if not self.causal:
+            context, times = context._replace(times=None), None
+        if self._watcher:
+            self._watcher(q, context, times)
         k, v, weights, key_times = context
-        query_times, key_times = (times, key_times) if self.causal else (None, None)
-        averages = attend(q, k, v, weights, query_times, key_times, self.kernel)
-        W = self.W[...].swapaxes(1, 2).reshape(-1, self.token_dim)
-        (y,) = project(averages.reshape(len(x), len(W)), W)
+        y = self._combine(attend(q, k, v, weights, times, key_times, self.kernel))
         return x + y if self.skip else y
 
-
-def _project(x: Points, norm: Step, *stacks: Float[Array, "H _ d"]) -> list[Float[Array, "m H _"]]:
-    """Each head's matrix in each stack times each point, all as one matrix product."""
-    flat = [stack.reshape(-1, x.shape[-1]) for stack in stacks]
-    parts = project(x, jnp.concatenate(flat).T, first=norm, widths=[len(rows) for rows in flat])
-    return [y.reshape(len(x), *stack.shape[:2]) for y, stack in zip(parts, stacks, strict=True)]
+    def _combine(self, averages: Float[Array, "m H d_head"]) -> Points:
+        """Σₕ Wʰ averagesʰ."""
+        W, bias, m = self.W[...], self.W_bias[...] if self.bias else None, len(averages)
+        if m < self.value_dim // 2 and not fuses(W.size):  # less work than rearranging W
+            y = jax.vmap(times_rows, (1, 0))(averages, W).sum(0)
+            return y if bias is None else y + bias
+        W = W.swapaxes(1, 2).reshape(-1, self.token_dim)
+        return project(averages.reshape(m, len(W)), W, bias)[0]

@@ -10,7 +10,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
-from mtt.kernels._layer import layer
+from mtt.kernels._layer import fuses, layer
 
 Step = Callable[[Array], Array] | None  # what comes before a linear layer
 
@@ -25,13 +25,18 @@ def project(
     """first(x) @ matrix + bias, cut into columns of the given widths."""
     if first is jax.nn.gelu:
         return layer(x, matrix, bias, before="gelu", widths=widths)
-    if not _is_plain_norm(first):
+    if not (_is_plain_norm(first) and fuses(matrix.size)):
         return layer(x if first is None else first(x), matrix, bias, widths=widths)
     # The norm's scale and bias move into the matrix, which is much smaller than x.
     norm: Any = first
     shift = norm.bias[...] @ matrix + (0 if bias is None else bias)
     scaled = norm.scale[...][:, None] * matrix
     return layer(x, scaled, shift, before="standardise", epsilon=norm.epsilon, widths=widths)
+
+
+def times_rows(x: Float[Array, "m a"], matrix: Float[Array, "b a"]) -> Float[Array, "m b"]:
+    """x @ matrix.T, without a transposed copy of the matrix, which would outweigh a few points."""
+    return jax.lax.dot_general(matrix, x, (((1,), (1,)), ((), ()))).T
 
 
 def affine(linear: nnx.Linear, x: Float[Array, "m a"], first: Step = None) -> Float[Array, "m b"]:

@@ -3,6 +3,7 @@
 from mtt.tasks._dataset import Dataset
 from mtt.tasks._digits import digits
 from mtt.tasks._samplers import GaussianMixtures, UniformBoxes
+from mtt.tasks._sequences import teacher_forcing
 from mtt.tasks._targets import (
     CDF,
     Density,
@@ -29,4 +30,5 @@ __all__ = [
     "UniformBoxes",
     "Whiten",
     "digits",
+    "teacher_forcing",
 ]

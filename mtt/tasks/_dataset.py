@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, final
 
 import jax
@@ -60,6 +61,11 @@ class Dataset:
             examples = _pair(_one_each(targets, inputs, "targets"), self.measures, inputs, asked)
         _check_finite(examples)
         self._examples = examples
+
+    def _ask_of(self, contexts: list[Measure]) -> None:
+        """Keep the queries and the targets, for other measures, which may lie in another space."""
+        self.measures = stack(contexts)
+        self._examples = replace(self._examples, mu=tamed(self.measures), on_atoms=False)
 
     def _take(self, indices: Int[np.ndarray, " count"]) -> Example:
         return jax.tree.map(lambda array: array[indices], self._examples)

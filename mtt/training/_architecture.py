@@ -14,18 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt.maps import MLP, Attention, Chain, Model, Pointwise
+from mtt.maps import MLP, Attention, Chain, Dropout, Model, Pointwise
 from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
+from mtt.sequence import Decoder, Embedding, Encoder, EncoderDecoder, Tokenizer
+from mtt.sequence._stack import exact_gelu
 from mtt.theory._algebra import Expression
 from mtt.theory._circuit import squared_relu
 from mtt.theory._compiled import Compiled
 
 CUSTOMISED = "customised "
 _NETWORK = "in_dim out_dim width depth hidden octaves residual"
+_STACK = "depth heads hidden dropout norm_first activation epsilon"
 
 # Each class, with the arguments of its constructor that it keeps as attributes of the same name.
 _MODULES: dict[str, tuple[type, str]] = {
-    "Attention": (Attention, "token_dim heads key_dim value_dim causal skip"),
+    "Attention": (Attention, "token_dim heads key_dim value_dim causal skip bias"),
     "Chain": (Chain, "layers"),
     "Pointwise": (Pointwise, "fn"),
     "MLP": (MLP, "in_dim out_dim hidden activation skip"),
@@ -37,6 +40,12 @@ _MODULES: dict[str, tuple[type, str]] = {
     "Readout": (Readout, "body then"),
     "Compiled": (Compiled, "layers grid_error"),
     "Expression": (Expression, "in_dim out_dim terms factors"),
+    "Dropout": (Dropout, "rate"),
+    "Tokenizer": (Tokenizer, "definition"),
+    "Embedding": (Embedding, "width vocabulary features positions length axes segments tokenizer"),
+    "Encoder": (Encoder, f"embedding out_dim {_STACK} causal"),
+    "Decoder": (Decoder, f"embedding {_STACK} tied stop"),
+    "EncoderDecoder": (EncoderDecoder, f"source target start stop {_STACK}"),
     "nnx.Linear": (nnx.Linear, "in_features out_features use_bias"),
     "nnx.LayerNorm": (nnx.LayerNorm, "num_features epsilon use_bias use_scale use_fast_variance"),
 }
@@ -44,6 +53,7 @@ _MODULES: dict[str, tuple[type, str]] = {
 _ACTIVATIONS = "celu elu gelu identity leaky_relu mish relu selu sigmoid silu softmax softplus tanh"
 _FUNCTIONS = {
     "mtt.squared_relu": squared_relu,
+    "mtt.exact_gelu": exact_gelu,
     **{f"jax.nn.{name}": getattr(jax.nn, name) for name in _ACTIVATIONS.split()},
     **{
         f"jax.numpy.{name}": getattr(jnp, name)
@@ -153,7 +163,7 @@ def _differences(saved: Any, given: Any, where: str = "the top") -> Iterator[str
         for pair in zip(saved, given, strict=True):
             yield from _differences(pair[0], pair[1], where)
     elif saved != given:
-        yield f"at {where}, it has {given} in place of {saved}"
+        yield f"at {where}, it has {given!s:.200} in place of {saved!s:.200}"
 
 
 def build_model(architecture: Any) -> nnx.Module:

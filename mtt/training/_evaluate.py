@@ -21,6 +21,7 @@ from mtt.training._outcome import (
     answers_queries,
     check_call,
     is_valid,
+    refusal,
     run,
 )
 from mtt.training._report import Report
@@ -79,17 +80,15 @@ def evaluate(
         if not len(task.test):
             raise ValueError(f"{task} has nothing to evaluate on. Make it with holdout > 0.")
         held_out = task._take(task.test)
-        trials = _trials(model, lambda model, x: _try(model, x, None, key, omitted), held_out)
+        trials = _trials(model, held_out, lambda x: (x, key), None, omitted)
         omitted["by_size"] = "a data set has only its own sizes"
         if search:
             omitted["searched_error"] = "a data set has no target beyond its examples"
         return _report(model, trials, {}, p, omitted)
 
     def at_size(n: int | None) -> _Trial:
-        def one(model: Any, keys: PRNGKeyArray) -> _Trial:
-            return _try(model, task._draw(keys[0], n), task, keys[1], omitted)
-
-        return _trials(model, one, jax.random.split(key, (count, 2)))
+        keys = jax.random.split(key, (count, 2))
+        return _trials(model, keys, lambda pair: (task._draw(pair[0], n), pair[1]), task, omitted)
 
     trials = at_size(None)
     if not task._resizable:
@@ -115,12 +114,29 @@ def _with_search(report: Report, model: Any, task: Task, key: PRNGKeyArray) -> R
     )
 
 
-def _trials(model: Any, one: Callable[[Any, Any], _Trial], inputs: Any) -> _Trial:
+def _trials(
+    model: Any,
+    inputs: Any,
+    draw: Callable[[Any], tuple[Example, PRNGKeyArray]],
+    task: Task | None,
+    omitted: dict[str, str],
+) -> _Trial:
     """Try one example at a time, so that memory does not grow with their number."""
+
+    def one(model: Any, x: Any) -> _Trial:
+        example, key = draw(x)
+        return _try(model, example, task, key, omitted)
+
     held = as_pytree(model)
     trials = jax.jit(lambda model, xs: jax.lax.map(lambda x: one(model, x), xs))(held, inputs)
     if not trials.valid.all():
         raise ValueError(f"Example {int(jnp.argmin(trials.valid))} {BAD_EXAMPLE}.")
+    outcome = trials.rows or trials.measures
+    predicted = np.asarray(jax.tree.leaves(outcome.prediction)[0])
+    if (bad := np.isnan(predicted).reshape(len(predicted), -1).any(1)).any():
+        row = int(bad.argmax())
+        if cause := refusal(model, draw(jax.tree.map(lambda x: x[row], inputs))[0]):
+            raise ValueError(f"The model refuses example {row}. {cause}")
     return trials
 
 

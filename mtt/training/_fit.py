@@ -17,7 +17,7 @@ from tqdm import tqdm
 from mtt._checks import check_counts, check_positive, describe
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example
-from mtt.training._outcome import BAD_EXAMPLE, Loss, check_call, is_valid, mean_loss, run
+from mtt.training._outcome import BAD_EXAMPLE, Loss, check_call, is_valid, mean_loss, refusal, run
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -103,29 +103,35 @@ def fit(
     start, structure = jax.tree.flatten((parameters, update.init(parameters)))
     start = [jnp.array(leaf, jnp.result_type(leaf)) for leaf in start]  # weak types would recompile
 
+    def draw(data: Example | None, key: PRNGKeyArray, index: int) -> tuple[Example, PRNGKeyArray]:
+        keys = jax.random.split(jax.random.fold_in(key, index), (2, batch_size))
+        return jax.vmap(lambda key: _draw(task, data, key))(keys[0]), keys[1]
+
     @jax.jit
     def step(state: list[Array], data: Example | None, key: PRNGKeyArray, index: int) -> Any:
         parameters, moments = jax.tree.unflatten(structure, state)
-        keys = jax.random.split(jax.random.fold_in(key, index), (2, batch_size))
-        batch = jax.vmap(lambda key: _draw(task, data, key))(keys[0])
+        batch, keys = draw(data, key, index)
 
-        def objective(parameters: Any) -> tuple[Array, Array]:
+        def objective(parameters: Any) -> tuple[Array, Any]:
             def one(example: Example, key: PRNGKeyArray) -> tuple[Array, Array]:
                 outcome = run(nnx.merge(graph, parameters, constants), example, key)
                 return mean_loss(outcome, loss), is_valid(example, outcome)
 
-            losses, valid = jax.vmap(one)(batch, keys[1])
-            return losses.mean(), valid.all()
+            losses, valid = jax.vmap(one)(batch, keys)
+            return losses.mean(), (valid.all(), jnp.isfinite(losses).argmin())
 
-        (value, valid), grad = jax.value_and_grad(objective, has_aux=True)(parameters)
+        (value, (valid, suspect)), grad = jax.value_and_grad(objective, has_aux=True)(parameters)
         changes, moments = update.update(
             grad, moments, parameters, value=value, grad=grad, value_fn=lambda p: objective(p)[0]
         )
         state = jax.tree.leaves((optax.apply_updates(parameters, changes), moments))
-        return state, jnp.stack([value, optax.tree.norm(grad), valid])
+        return state, jnp.stack([value, optax.tree.norm(grad), valid, suspect])
+
+    def refused(index: int, row: int) -> str | None:
+        return refusal(model, jax.tree.map(lambda x: x[row], draw(data, key, index)[0]))
 
     end, records, stopped = _loop(
-        lambda state, i: step(state, data, key, i), start, steps, progress
+        lambda state, i: step(state, data, key, i), refused, start, steps, progress
     )
     losses, norms = np.reshape(records, (-1, 2)).T
     if stopped:
@@ -160,7 +166,11 @@ def _draw(task: Task | Dataset, data: Example | None, key: PRNGKeyArray) -> Exam
 
 
 def _loop(
-    step: Callable[[list[Array], int], Any], state: list[Array], steps: int, progress: bool
+    step: Callable[[list[Array], int], Any],
+    refused: Callable[[int, int], str | None],
+    state: list[Array],
+    steps: int,
+    progress: bool,
 ) -> tuple[list[Array], list[tuple[float, float]], str | None]:
     """The last good state, the (loss, gradient norm) of its steps, and any reason to stop."""
     records: list[tuple[float, float]] = []
@@ -170,9 +180,14 @@ def _loop(
             # A state is good once its own loss is known to be finite. Hence the extra round.
             for index in range(steps + 1):
                 following, figures = step(state, index)
-                loss, norm, valid = np.asarray(figures, float)
+                loss, norm, valid, suspect = np.asarray(figures, float)
                 if math.isfinite(loss):
                     good = state, index
+                elif valid and (cause := refused(index, int(suspect))):
+                    if index == 0:  # no training is lost
+                        raise ValueError(f"The model refuses an example. {cause}")
+                    stopped = f"the model refuses an example at step {index}. {cause}"
+                    break
                 if stopped := _fault(index, loss, norm if index < steps else 0, bool(valid)):
                     break
                 records.append((loss, norm))

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 from mtt._checks import accepts, as_key, describe, takes_queries
 from mtt.maps import InContextMap
 from mtt.measure import Measure, tamed
+from mtt.sequence import EncoderDecoder
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example
 from mtt.transport import sinkhorn_divergence, wasserstein
@@ -66,6 +67,13 @@ def run(model: Any, example: Example, key: PRNGKeyArray | None = None) -> Rows |
             return model.push(mu, key=key)
         return mu.with_points(call(mu, mu.points, times=mu.times))
 
+    if isinstance(model, EncoderDecoder):
+        if queries is None or example.on_atoms or isinstance(y, Measure):
+            raise ValueError(
+                "An EncoderDecoder needs the decoder's tokens as the queries, and the tokens that "
+                "follow them as the targets. mtt.tasks.teacher_forcing builds such a data set."
+            )
+        return _rows(model(mu, queries, key=key), y, queries.weights)
     if not answers_queries(model):
         prediction = call(mu)
     elif isinstance(y, Measure):
@@ -87,6 +95,15 @@ def run(model: Any, example: Example, key: PRNGKeyArray | None = None) -> Rows |
             "Pushforward and Reweighting predict a measure, and Readout numbers or a class."
         )
     return _rows(jnp.atleast_1d(prediction)[None], y[None], jnp.ones(1))
+
+
+def refusal(model: Any, example: Example) -> str | None:
+    """Why the model refuses an example, if it does. Under `jit` it could only return NaN."""
+    try:
+        run(model, example)
+    except ValueError as error:
+        return str(error)
+    return None
 
 
 def _rows(prediction: Array, y: Array, weights: Array) -> Rows:

@@ -1,0 +1,62 @@
+"""Dropout that keeps a model a function of the measure."""
+
+import numbers
+from typing import final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from mtt._checks import describe
+from mtt.maps._base import Conditioned, InContextMap, Points, Times, admit, function
+from mtt.measure import Measure
+
+
+@final
+class Dropout(InContextMap):
+    """Given a key, zeroes each coordinate with probability `rate`, and scales up the others.
+
+    The mask is drawn from the key and the atom's time, never from its row. So the output still
+    depends on the measure alone, and atoms without times share one mask. With no key, this is the
+    identity: `fit` passes a key, and `evaluate` does not.
+
+    >>> mu = mtt.Measure(np.ones((2, 6)), times=[7, 7])
+    >>> first, second = mtt.Dropout(0.5).push(mu, key=jax.random.key(0)).points.tolist()
+    >>> first == second, set(first)
+    (True, {0.0, 2.0})
+    """
+
+    def __init__(self, rate: float) -> None:
+        check_rate(rate, "rate")
+        self.rate = float(rate)
+
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        """Fix the masks."""
+        mu = admit(mu)
+        key = None if self.rate == 0 else key
+        f = function(Dropout._answer, mu.dim, self, key)
+        return f, mu.with_points(self._answer(key, mu.points, mu.times))
+
+    def _answer(self, key: PRNGKeyArray | None, x: Points, times: Times) -> Points:
+        return drop(self.rate, key, x, times)
+
+
+def check_rate(rate: float, name: str) -> None:
+    """Refuse anything but a probability below 1."""
+    if not (isinstance(rate, numbers.Real) and 0 <= float(rate) < 1):
+        raise ValueError(f"{name} must be a probability in [0, 1), got {describe(rate)}.")
+
+
+def drop(rate: float, key: PRNGKeyArray | None, x: Points, times: Times) -> Points:
+    """What `Dropout` does to rows."""
+    if key is None or rate == 0:
+        return x
+
+    def kept(time: Array) -> Array:
+        # As floats, so that the times 3 and 3.0 agree, and so do 0.0 and −0.0.
+        time = jnp.where(time == 0, 0, time).astype(jnp.float32)
+        own = jax.random.fold_in(key, jax.lax.bitcast_convert_type(time, jnp.uint32))
+        return jax.random.bernoulli(own, 1 - rate, x.shape[1:])
+
+    times = jnp.zeros(1) if times is None else jax.lax.stop_gradient(times)
+    return jnp.where(jax.vmap(kept)(times), x / (1 - rate), 0)

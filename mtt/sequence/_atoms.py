@@ -1,0 +1,97 @@
+"""Sequences and images as measures."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike
+
+from mtt._checks import AnyArray, check_counts, describe, first, is_traced, real_array
+from mtt.measure import Measure
+
+
+def tokens(
+    ids: ArrayLike,
+    weights: ArrayLike | None = None,
+    *,
+    times: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
+) -> Measure:
+    """A sequence as a measure. Each atom's point is a token's id, and its time is its position.
+
+    Args:
+        ids: (n,), or (*batch, n). To batch sequences of different lengths, use `mtt.stack`.
+        weights: Uniform by default. Weight 2 repeats a token in place, and weight 0 masks it.
+        times: By default 0, 1, 2, … They may be real, and may tie.
+        segments: Each token's segment, for an `Embedding` that has them, as BERT's does.
+
+    >>> mu = mtt.sequence.tokens([5, 3, 5], [1, 2, 1])
+    >>> mu.points.tolist(), mu.times.tolist()
+    ([[5.0], [3.0], [5.0]], [0, 1, 2])
+    """
+    columns = [id_array(ids, "ids", batched=True)]
+    shape = columns[0].shape
+    if not columns[0].size:
+        raise ValueError("The sequence is empty. Give it at least one token.")
+    if segments is not None:
+        columns.append(id_array(segments, "segments", batched=True))
+        if columns[1].shape != shape:
+            raise ValueError(f"ids of shape {shape} need segments alike, got {columns[1].shape}.")
+    xp: Any = jnp if is_traced(columns) else np
+    times = np.broadcast_to(np.arange(shape[-1]), shape) if times is None else times
+    return Measure(xp.stack(columns, -1).astype(np.float32), weights, times=times)
+
+
+def patches(image: ArrayLike, size: int) -> Measure:
+    """An image as a measure of square patches, for an `Embedding` with `axes=2`.
+
+    Each point holds a patch's size × size × channels pixels, and then its row and its column
+    among the patches. The times count the patches in reading order.
+
+    Args:
+        image: (rows, columns), or (rows, columns, channels).
+        size: The side of a patch. It must divide the rows and the columns.
+
+    >>> mtt.sequence.patches(np.arange(8).reshape(2, 4), 2).points.tolist()
+    [[0.0, 1.0, 4.0, 5.0, 0.0, 0.0], [2.0, 3.0, 6.0, 7.0, 0.0, 1.0]]
+    """
+    check_counts(size=size)
+    pixels = real_array(image, "image")
+    if pixels.ndim not in (2, 3) or not pixels.size or any(n % size for n in pixels.shape[:2]):
+        raise ValueError(
+            f"image must have shape (rows, columns) or (rows, columns, channels), with rows and "
+            f"columns that are multiples of {size}, got {pixels.shape}."
+        )
+    rows, columns = (n // size for n in pixels.shape[:2])
+    flat = pixels.reshape(rows, size, columns, -1).swapaxes(1, 2).reshape(rows * columns, -1)
+    places = np.indices((rows, columns), np.float32).reshape(2, -1).T
+    xp: Any = jnp if is_traced(flat) else np
+    return Measure(xp.concatenate([flat, places], 1), times=np.arange(len(flat)))
+
+
+def id_array(value: Any, name: str, batched: bool = False) -> AnyArray:
+    """Integers of shape (n,), on the host if they are concrete."""
+    array = real_array(value, name)
+    whole = jnp.issubdtype(array.dtype, jnp.integer) or not array.size
+    if not whole or not (array.ndim == 1 or (batched and array.ndim)):
+        raise ValueError(
+            f"{name} must be integers of shape (n,), got {describe(value)} of {array.dtype}."
+        )
+    return array if is_traced(array) else np.asarray(array)
+
+
+def in_table(values: AnyArray, size: int) -> AnyArray:
+    """Where a value is the number of one of `size` rows."""
+    xp: Any = jnp if is_traced(values) else np
+    values = xp.asarray(values)
+    return (values >= 0) & (values < size) & (xp.floor(values) == values)
+
+
+def check_ids(ids: AnyArray, size: int, table: str, name: str = "id") -> None:
+    """Refuse an id that JAX would clamp."""
+    if not is_traced(ids) and (bad := ~np.asarray(in_table(ids, size))).any():
+        index = first(bad)
+        raise ValueError(
+            f"The {name} {np.asarray(ids)[index]:.15g} at index {list(index)} is outside {table}, "
+            f"which has the whole numbers from 0 to {size - 1}."
+        )

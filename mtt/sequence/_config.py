@@ -1,0 +1,169 @@
+"""A Hugging Face config.json, in mtt's terms. Whatever is not understood is refused by name."""
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import jax
+
+from mtt._checks import check_counts, check_positive
+from mtt.maps._dropout import check_rate
+from mtt.sequence._stack import exact_gelu
+
+_ACTIVATIONS = {
+    **dict.fromkeys(["gelu", "gelu_python"], exact_gelu),
+    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], jax.nn.gelu),
+    **dict.fromkeys(["silu", "swish"], jax.nn.silu),
+    "relu": jax.nn.relu,
+    "tanh": jax.nn.tanh,
+}
+
+# Keys that change no output of a model's body once it is trained.
+_HARMLESS = """
+    attention_dropout attention_probs_dropout_prob attn_pdrop bad_words_ids bos_token_id
+    chunk_size_feed_forward classifier_dropout directionality do_sample dtype embd_pdrop
+    eos_token_id eos_token_ids finetuning_task gradient_checkpointing id2label initializer_range
+    label2id length_penalty max_length min_length n_ctx n_special no_repeat_ngram_size num_beams
+    num_labels num_return_sequences output_attentions output_hidden_states output_past pad_token_id
+    pooler_fc_size pooler_num_attention_heads pooler_num_fc_layers pooler_size_per_head pooler_type
+    predict_special_tokens problem_type qa_dropout reorder_and_upcast_attn repetition_penalty
+    return_dict sbert_ce_default_activation_function sentence_transformers seq_classif_dropout
+    sinusoidal_pos_embds summary_activation summary_first_dropout summary_proj_to_labels
+    summary_type summary_use_proj task_specific_params temperature tie_weights_ tie_word_embeddings
+    tokenizer_class top_k top_p torch_dtype torchscript transformers_version use_bfloat16 use_cache
+"""
+
+# Keys that are implemented for one value only.
+_FIXED = {
+    "add_cross_attention": False,
+    "is_encoder_decoder": False,
+    "position_embedding_type": "absolute",
+    "pruned_heads": {},
+}
+
+# For each field of `Config`: its key, and the default in transformers.
+_GPT2 = {
+    "vocabulary": ("vocab_size", 50257),
+    "length": ("n_positions", 1024),
+    "width": ("n_embd", 768),
+    "depth": ("n_layer", 12),
+    "heads": ("n_head", 12),
+    "hidden": ("n_inner", None),
+    "activation": ("activation_function", "gelu_new"),
+    "dropout": ("resid_pdrop", 0.1),
+    "epsilon": ("layer_norm_epsilon", 1e-5),
+    "tied": ("tie_word_embeddings", True),
+    "stop": ("eos_token_id", 50256),
+    "scaled": ("scale_attn_weights", True),
+    "scaled_by_layer": ("scale_attn_by_inverse_layer_idx", False),
+}
+_BERT = {
+    "vocabulary": ("vocab_size", 30522),
+    "length": ("max_position_embeddings", 512),
+    "width": ("hidden_size", 768),
+    "depth": ("num_hidden_layers", 12),
+    "heads": ("num_attention_heads", 12),
+    "hidden": ("intermediate_size", 3072),
+    "activation": ("hidden_act", "gelu"),
+    "dropout": ("hidden_dropout_prob", 0.1),
+    "epsilon": ("layer_norm_eps", 1e-12),
+    "segments": ("type_vocab_size", 2),
+}
+_ROBERTA = _BERT | {"vocabulary": ("vocab_size", 50265), "padding": ("pad_token_id", 1)}
+_DISTILBERT = {
+    "vocabulary": ("vocab_size", 30522),
+    "length": ("max_position_embeddings", 512),
+    "width": ("dim", 768),
+    "depth": ("n_layers", 6),
+    "heads": ("n_heads", 12),
+    "hidden": ("hidden_dim", 3072),
+    "activation": ("activation", "gelu"),
+    "dropout": ("dropout", 0.1),
+}
+
+# For each model_type: its keys, and how its classes' names begin.
+_FAMILIES: dict[str, tuple[dict[str, Any], str]] = {
+    "gpt2": (_GPT2, "GPT2"),
+    "bert": (_BERT, "Bert"),
+    "distilbert": (_DISTILBERT, "DistilBert"),
+    "roberta": (_ROBERTA, "Roberta"),
+    "xlm-roberta": (_ROBERTA, "XLMRoberta"),
+}
+
+
+class Config(NamedTuple):
+    """A pretrained model's architecture."""
+
+    family: str
+    vocabulary: int
+    length: int
+    width: int
+    depth: int
+    heads: int
+    hidden: int | None
+    activation: Any
+    dropout: float
+    epsilon: float = 1e-12
+    segments: int = 0
+    padding: int = -1  # RoBERTa counts its positions from the id after this one
+    tied: bool = True
+    stop: int | None = None
+    scaled: bool = True
+    scaled_by_layer: bool = False
+
+
+def understand(given: dict[str, Any], ignore: Collection[str]) -> Config:
+    """The architecture that a config.json describes, without the keys to ignore."""
+    given = {key: value for key, value in given.items() if key not in ignore}
+    family = given.pop("model_type", None)
+    if not isinstance(family, str) or family not in _FAMILIES:
+        raise _refusal("model_type", family, _FAMILIES)
+    keys, prefix = _FAMILIES[family]
+    heads = ["LMHeadModel"] if family == "gpt2" else ["ForMaskedLM", "ForPreTraining"]
+    classes, named = [prefix + head for head in ["Model", *heads]], given.pop("architectures", None)
+    if named and not (isinstance(named, list) and all(name in classes for name in named)):
+        advice = ' To load the body without that head, pass ignore=["architectures"].'
+        raise _refusal("architectures", named, classes, advice)
+
+    fields = {field: given.pop(key, default) for field, (key, default) in keys.items()}
+    for key, value in (
+        _FIXED | {"is_decoder": family == "gpt2" and given.get("is_decoder")}
+    ).items():
+        if (found := given.pop(key, None)) and found != value:
+            raise _refusal(key, found, [value or False])
+    if unknown := [key for key in given if key not in _HARMLESS.split() and key[:1] != "_"]:
+        raise ValueError(
+            f"mtt does not know the configuration {', '.join(f'{k}={given[k]!r}' for k in unknown)}"
+            f". If it changes no output, pass ignore={unknown}."
+        )
+    return _checked(Config(family, **fields), {field: key for field, (key, _) in keys.items()})
+
+
+def _checked(config: Config, keys: dict[str, str]) -> Config:
+    """Each error names the key in the file."""
+    values = config._asdict()
+    sizes = {"vocabulary", "length", "width", "depth", "heads", "hidden", "segments"} & set(keys)
+    optional = {"hidden"} if config.family == "gpt2" and config.hidden is None else set()
+    check_counts(**{keys[field]: values[field] for field in sorted(sizes - optional)})
+    check_counts(least=-1, pad_token_id=config.padding)
+    check_positive(**{keys.get("epsilon", "epsilon"): config.epsilon})
+    check_rate(config.dropout, keys["dropout"])
+    for field in ("tied", "scaled", "scaled_by_layer"):
+        if not isinstance(values[field], bool):
+            raise _refusal(keys[field], values[field], [True, False])
+    if config.width % config.heads:
+        raise ValueError(
+            f"{keys['heads']}={config.heads} must divide {keys['width']}={config.width}."
+        )
+    if not isinstance(config.activation, str) or config.activation not in _ACTIVATIONS:
+        raise _refusal(keys["activation"], config.activation, _ACTIVATIONS)
+    if config.stop is not None:
+        check_counts(least=0, eos_token_id=config.stop)
+    # A small model often keeps GPT-2's own stop token, which it can never produce.
+    stop = None if config.stop is None or config.stop >= config.vocabulary else config.stop
+    return config._replace(activation=_ACTIVATIONS[config.activation], stop=stop)
+
+
+def _refusal(key: str, value: Any, known: Collection[Any], advice: str = "") -> ValueError:
+    return ValueError(
+        f"mtt does not implement {key}={value!r}, only {', '.join(map(repr, known))}.{advice}"
+    )

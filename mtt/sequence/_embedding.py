@@ -1,0 +1,195 @@
+"""The first layer: from an id or features, and a position, to a token."""
+
+from typing import Literal, final, get_args
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, Real
+
+from mtt._checks import AnyArray, check_counts, describe, first, float_array, is_traced
+from mtt.maps import InContextMap
+from mtt.maps._base import Conditioned, Points, Times, admit, function
+from mtt.maps._rows import affine
+from mtt.measure import Measure
+from mtt.sequence._atoms import check_ids, in_table
+from mtt.sequence._tokenizer import Tokenizer
+
+Positions = Literal["sinusoidal", "learned", "appended", None]
+
+
+def sinusoids(times: ArrayLike, width: int) -> Float[Array, "*shape width"]:
+    """p[t, 2i] = sin(t / 10000^(2i/d)) and p[t, 2i+1] = cos(t / 10000^(2i/d)), with d = width.
+
+    >>> mtt.sequence.sinusoids(0, 4).tolist()
+    [0.0, 1.0, 0.0, 1.0]
+    """
+    check_counts(width=width)
+    t = float_array(times, "times")
+    t = t.astype(jnp.promote_types(t.dtype, jnp.float32))
+    angles = t[..., None] * jnp.asarray(10000.0 ** -(np.arange(0, width, 2) / width), t.dtype)
+    pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], -1)
+    return pairs.reshape(*t.shape, 2 * angles.shape[-1])[..., :width]
+
+
+@final
+class Embedding(InContextMap):
+    """A context-free map: the vector of an id or of features, plus that of the atom's position.
+
+    An id or a position that has no row in its table is refused. Under `jax.jit`, where values are
+    not known, it gives NaN.
+
+    Args:
+        width: The dimension of the tokens.
+        vocabulary: The number of ids, for the atoms of `tokens`.
+        features: Or else the number of real features that each atom has.
+        positions: "sinusoidal" adds `sinusoids`, and "learned" a row of a table. "appended" makes
+            the position one more input of the linear layer. `None` leaves it out.
+        length: The rows of a learned table. Positions must be whole numbers below it.
+        axes: With 0, an atom's position is its time. Otherwise it is that many coordinates after
+            the features, as `patches` has two. Each axis gets a table, or a share of the width.
+        segments: The number of segments that a token may belong to, if they are told apart.
+        tokenizer: Lets a model take and return text.
+        rngs: The source of the initial parameters.
+
+    >>> embedding = mtt.sequence.Embedding(16, features=2, rngs=nnx.Rngs(0))
+    >>> embedding.push(mtt.Measure(np.ones((3, 2)), times=[0.1, 0.25, 4])).points.shape
+    (3, 16)
+    """
+
+    def __init__(
+        self,
+        width: int,
+        *,
+        vocabulary: int | None = None,
+        features: int | None = None,
+        positions: Positions = "sinusoidal",
+        length: int | None = None,
+        axes: int = 0,
+        segments: int = 0,
+        tokenizer: Tokenizer | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.width, self.vocabulary, self.features = width, vocabulary, features
+        self.positions, self.length, self.axes = positions, length, axes
+        self.segments, self.tokenizer = segments, tokenizer
+        self._check_settings()
+
+        def normal(scale: float, *shape: int) -> nnx.Param[Array]:
+            return nnx.Param(nnx.initializers.normal(scale)(rngs.params(), shape, jnp.float32))
+
+        if vocabulary is not None:
+            self.table = normal(1, vocabulary, width)
+        if features is not None:
+            # Without a bias of its own size, the first layer norm would erase the features' length.
+            bias = nnx.initializers.normal(0.5)
+            self.linear = nnx.Linear(features, width, bias_init=bias, rngs=rngs)
+        if segments:
+            self.segment_table = normal(1, segments, width)
+        if length is not None:
+            self.position_table = normal(1, max(axes, 1), length, width)
+        if positions == "appended":
+            self.slope = normal(0.1, max(axes, 1), width)  # the linear layer's rows for positions
+
+    def _check_settings(self) -> None:
+        sizes = {"vocabulary": self.vocabulary, "features": self.features, "length": self.length}
+        check_counts(width=self.width, **{name: n for name, n in sizes.items() if n is not None})
+        check_counts(least=0, axes=self.axes, segments=self.segments)
+        by_id = self.vocabulary is not None
+        if by_id == (self.features is not None):
+            raise ValueError("Give either vocabulary=, for ids, or features=, for vectors.")
+        if self.positions not in get_args(Positions):
+            raise ValueError(
+                f"positions must be one of {get_args(Positions)}, got {describe(self.positions)}."
+            )
+        if (self.positions == "learned") == (self.length is None):
+            raise ValueError('positions="learned" needs length=, and the other kinds take none.')
+        if self.axes if by_id else self.segments or self.tokenizer:
+            raise ValueError("axes= needs features=, and segments= or tokenizer= need vocabulary=.")
+        if (self.vocabulary or 0) > 2**24:  # a point holds its id as a float32
+            raise ValueError(f"A vocabulary has at most 2²⁴ ids, got {self.vocabulary}.")
+        if self.width < self.axes:
+            raise ValueError(f"{self.axes} axes need at least that width, got {self.width}.")
+        if not isinstance(self.tokenizer, Tokenizer | None):
+            raise ValueError(f"tokenizer must be a Tokenizer, got {describe(self.tokenizer)}.")
+
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        """Return the embedding, and μ pushed by it."""
+        mu = admit(mu)
+        f = function(Embedding._answer, mu.dim, self)
+        return f, mu.with_points(self._answer(mu.points, mu.times, mu.weights))
+
+    def _answer(self, x: Points, times: Times, weights: Array | None = None) -> Points:
+        self._check(x, times, weights)
+        dead = jnp.zeros(len(x), bool) if weights is None else weights == 0
+        if self.features is None:
+            y = _look_up(self.table[...], x[:, 0], dead)
+        else:
+            y = affine(self.linear, x[:, : self.features])
+        if self.segments:
+            segments = x[:, 1] if x.shape[1] == 2 else jnp.zeros(len(x))
+            y += _look_up(self.segment_table[...], segments, dead)
+        if self.positions is None:
+            return y
+        return y + self._position(self._places(x, times), dead).astype(y.dtype)
+
+    def _position(self, places: Real[Array, "m axes"], dead: Bool[Array, " m"]) -> Points:
+        if self.positions == "learned":
+            pairs = zip(self.position_table[...], places.T, strict=True)
+            return jnp.stack([_look_up(table, place, dead) for table, place in pairs]).sum(0)
+        places = jnp.where(dead[:, None] & ~(jnp.abs(places) <= 2**31 - 1), 0, places)
+        if self.positions == "appended":
+            return places @ self.slope[...]
+        shares = map(len, np.array_split(np.arange(self.width), places.shape[1]))
+        return jnp.hstack([sinusoids(t, share) for t, share in zip(places.T, shares, strict=True)])
+
+    def _places(self, x: AnyArray, times: AnyArray | None) -> Array:
+        if self.axes:
+            return x[..., self.features :]  # pyright: ignore[reportReturnType]
+        if times is None:
+            raise ValueError(
+                f"{self.positions} positions need times. Pass mtt.Measure(..., times=...) or "
+                "mtt.sequence.tokens(ids), and times= along with any queries."
+            )
+        return times[..., None]  # pyright: ignore[reportReturnType]
+
+    def _check(self, x: AnyArray, times: AnyArray | None, weights: AnyArray | None) -> None:
+        """Refuse live atoms that have no embedding, as far as their values are known."""
+        if self.features is None:
+            dims, what = (1, 2) if self.segments else (1,), "the atoms of mtt.sequence.tokens(ids)"
+        else:
+            dims, what = (self.features + self.axes,), f"{self.features} features"
+            what += f" and then {self.axes} coordinates of position" * bool(self.axes)
+        if x.shape[-1] not in dims:
+            raise ValueError(f"The embedding takes {what}, got points of dimension {x.shape[-1]}.")
+        if is_traced(weights):
+            return
+        live = np.ones(x.shape[:-1], bool) if weights is None else np.asarray(weights) != 0
+        x, times = (a if a is None or is_traced(a) else np.asarray(a) for a in (x, times))  # pyright: ignore[reportAssignmentType]
+        if self.vocabulary is not None and not is_traced(x):
+            check_ids(np.where(live, x[..., 0], 0), self.vocabulary, "the vocabulary")
+            if x.shape[-1] == 2:
+                segments = np.where(live, x[..., 1], 0)
+                check_ids(segments, self.segments, "the table of segments", "segment")
+        if self.length is not None and not is_traced(places := self._places(x, times)):
+            _check_places(np.where(live[..., None], places, 0), self.length)
+
+
+def _check_places(places: np.ndarray, length: int) -> None:
+    if places.max(initial=0) >= length:
+        raise ValueError(
+            f"The sequence is longer than the learned table of {length} positions: it reaches "
+            f"position {places.max():.15g}, counting from 0. Cut it, or use sinusoidal positions."
+        )
+    if (bad := ~np.asarray(in_table(places, length))).any():
+        raise ValueError(
+            f"Learned positions are whole numbers from 0 to {length - 1}, got "
+            f"{places[first(bad)]:g}. For real times, use sinusoidal or appended positions."
+        )
+
+
+def _look_up(table: Float[Array, "rows d"], index: Real[Array, " m"], dead: Array) -> Points:
+    """Rows of a table. A live atom that has no row gets NaN, and a dead one row 0."""
+    known = in_table(index, len(table))
+    rows = table[jnp.where(known, index, 0).astype(jnp.int32)]
+    return jnp.where((known | dead)[:, None], rows, jnp.nan)

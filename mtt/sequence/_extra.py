@@ -1,0 +1,14 @@
+"""The packages that only pretrained models need."""
+
+import importlib
+from typing import Any
+
+
+def require(package: str, purpose: str) -> Any:
+    """Import a package of the extra `pretrained`, or say how to install it."""
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs the package {package}. Install it with: pip install 'mtt[pretrained]'"
+        ) from error

@@ -1,0 +1,98 @@
+"""The files of a pretrained model, in a folder or on the Hugging Face hub."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mtt._checks import describe
+from mtt.sequence._extra import require
+
+_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+class Files:
+    """Finds a model's files by name, and downloads each only when it is asked for."""
+
+    def __init__(self, source: str | os.PathLike[str], revision: str | None) -> None:
+        if not isinstance(source, str | os.PathLike):
+            raise ValueError(f"Expected a model's name or folder, got {describe(source)}.")
+        self.source, self.revision = os.fspath(source), revision
+        self.folder = Path(source).expanduser()
+        self.local = bool(self.source) and self.folder.is_dir()
+        if self.local and revision is not None:
+            raise ValueError(f"revision= is for a name on the hub, but {source} is a folder.")
+        named = isinstance(source, str) and _NAME.fullmatch(source) and not self.folder.exists()
+        if not (self.local or named):
+            raise FileNotFoundError(
+                f"{self.source!r} is neither a folder nor a name such as 'distilbert/distilgpt2'."
+            )
+
+    def find(self, name: str) -> Path | None:
+        """The path of a file, or `None` if the model has no such file."""
+        if self.local:
+            return self.folder / name if (self.folder / name).is_file() else None
+        hub = require("huggingface_hub", "A download")
+        errors = require("huggingface_hub.errors", "A download")
+        try:
+            return Path(hub.hf_hub_download(self.source, name, revision=self.revision))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except Exception as error:  # the hub's, its HTTP client's and the disk's share no class
+            if hub.try_to_load_from_cache(self.source, name, revision=self.revision) is (
+                hub._CACHED_NO_EXIST
+            ):
+                return None  # offline, and known to be absent
+            raise ConnectionError(
+                f"The download of {name} from {self.source} failed, and there is no folder of that "
+                f"name. Check the name and the network, or pass a folder. "
+                f"{type(error).__name__}: {error}"
+            ) from error
+
+    def need(self, name: str) -> Path:
+        """The path of a file that the model cannot do without."""
+        path = self.find(name)
+        if path is None:
+            raise FileNotFoundError(f"{self.source} has no {name}.")
+        return path
+
+    def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Every tensor, from one file or from all the shards."""
+        safetensors = require("safetensors", "Reading a pretrained model")
+        for path in self._shards():
+            try:
+                with safetensors.safe_open(path, framework="numpy") as file:
+                    yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
+            except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+                raise ValueError(
+                    f"{path} is truncated, damaged, or of a type that NumPy lacks: {error}."
+                ) from None
+
+    def _shards(self) -> list[Path]:
+        if path := self.find("model.safetensors"):
+            return [path]
+        if path := self.find("model.safetensors.index.json"):
+            shards = read_json(path).get("weight_map")
+            names = list(shards.values()) if isinstance(shards, dict) else [None]
+            if not all(isinstance(name, str) and Path(name).name == name for name in names):
+                raise ValueError(f"{path} needs a weight_map from tensors to files beside it.")
+            return [self.need(name) for name in sorted(set(map(str, names)))]
+        raise FileNotFoundError(
+            f"{self.source} has no model.safetensors, and mtt reads no other format. "
+            "To convert a model, load it in transformers and call save_pretrained."
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file."""
+    try:
+        data = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(data, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {describe(data)}.")
+    return data

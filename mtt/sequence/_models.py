@@ -1,0 +1,373 @@
+"""The encoder, the decoder, and the two together."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mtt._checks import check_counts, describe
+from mtt.kernels import Kernel
+from mtt.maps import InContextMap, Model
+from mtt.maps._attention import Context
+from mtt.maps._base import Conditioned, Points, Times, admit, function
+from mtt.maps._pointwise import hold
+from mtt.maps._rows import affine, times_rows
+from mtt.measure import Measure
+from mtt.sequence._embedding import Embedding
+from mtt.sequence._generation import Prompt, Stop, generate, prompts_of, refuse_tracers
+from mtt.sequence._inputs import Given, as_measure, call, is_batch, padded
+from mtt.sequence._sampling import sampling
+from mtt.sequence._stack import Key, Memory, Settings, Stack, fold
+from mtt.sequence._tokenizer import Tokenizer
+
+
+def _keep(model: Model, settings: Settings) -> None:
+    """Make attributes of the settings, from which `mtt.save` tells how to build the model."""
+    kept = settings._replace(activation=hold(settings.activation, "activation"))._asdict()
+    for name in kept.keys() - {"kernel"}:
+        setattr(model, name, kept[name])
+
+
+def _check_embedding(embedding: Any, name: str, **tokens: int | None) -> None:
+    """Refuse anything but an embedding. With special tokens, it must have ids, and hold them."""
+    if not isinstance(embedding, Embedding):
+        raise ValueError(f"{name} must be an mtt.sequence.Embedding, got {describe(embedding)}.")
+    if tokens and embedding.vocabulary is None:
+        raise ValueError(
+            f"A decoder predicts ids, so {name} needs vocabulary=. "
+            "To predict real numbers, use Encoder(..., causal=True)."
+        )
+    for role, token in tokens.items():
+        if token is not None:
+            check_counts(least=0, **{role: token})
+            if token >= (embedding.vocabulary or 0):
+                raise ValueError(
+                    f"{role}={token} is outside the vocabulary of {embedding.vocabulary} ids."
+                )
+
+
+def _output(width: int, out_dim: int, rngs: nnx.Rngs) -> nnx.Linear:
+    """A small output makes the first steps gentle."""
+    start = nnx.initializers.normal(0.1 * width**-0.5)
+    return nnx.Linear(width, out_dim, kernel_init=start, rngs=rngs)
+
+
+def _embedded(embedding: Embedding, mu: Measure) -> Measure:
+    return embedding.condition(mu)[1]
+
+
+def _points(model: InContextMap, mu: Measure) -> Points:
+    return model.push(mu).points
+
+
+def _mean(model: InContextMap, mu: Measure) -> Float[Array, " d"]:
+    return model.push(mu).mean()
+
+
+class _OneStack(InContextMap):
+    """An embedding, a stack of blocks, and any linear output."""
+
+    embedding: Embedding
+    stack: Stack
+    output: nnx.Linear | None
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        """The embedding's tokenizer."""
+        return self.embedding.tokenizer
+
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        """Return f = Λ(μ, ·) and ν = f♯μ. A key turns dropout on."""
+        mu = admit(mu)
+        contexts, tokens = self.stack.absorb(_embedded(self.embedding, mu), key=key)
+        f = function(_OneStack._answer, mu.dim, self, contexts, key)
+        return f, mu.with_points(self._read(tokens))
+
+    def _answer(self, contexts: list[Context], key: Key, x: Points, times: Times) -> Points:
+        return self._read(self.stack.answer(contexts, key, self.embedding._answer(x, times), times))
+
+    def _read(self, tokens: Points) -> Points:
+        return tokens if self.output is None else affine(self.output, tokens)
+
+
+@final
+class Encoder(_OneStack):
+    """The transformer's encoder, as an in-context map. `mtt.Readout` trains its pooled output.
+
+    Args:
+        embedding: What the atoms are, and how their positions enter.
+        out_dim: The size of a linear output. With none, the output is the last hidden state.
+        depth: The number of blocks.
+        heads: The heads in each block. Each has size width / heads, rounded up.
+        hidden: The width of each block's MLP, by default 4 × width.
+        dropout: The rate of `mtt.Dropout` on the embedding and on each sublayer's output.
+        norm_first: Whether a sublayer is x + f(norm(x)), with one more norm after the last block.
+            If not it is norm(x + f(x)), with one more norm before the first block, as in BERT.
+        activation: The MLPs' activation.
+        epsilon: What layer norm adds to the variance.
+        causal: Whether a query at time t sees only the atoms with time ≤ t.
+        kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
+        rngs: The source of the initial parameters.
+
+    >>> rngs = nnx.Rngs(0)
+    >>> embedding = mtt.sequence.Embedding(8, vocabulary=10, rngs=rngs)
+    >>> encoder = mtt.sequence.Encoder(embedding, depth=1, rngs=rngs)
+    >>> encoder.encode([3, 1, 4]).shape, encoder.pool([[3, 1, 4], [1, 5]]).shape
+    ((3, 8), (2, 8))
+    """
+
+    def __init__(
+        self,
+        embedding: Embedding,
+        out_dim: int | None = None,
+        *,
+        depth: int = 3,
+        heads: int = 4,
+        hidden: int | None = None,
+        dropout: float = 0,
+        norm_first: bool = True,
+        activation: Callable[[Array], Array] = jax.nn.gelu,
+        epsilon: float = 1e-6,
+        causal: bool = False,
+        kernel: Kernel | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        _check_embedding(embedding, "embedding")
+        if out_dim is not None:
+            check_counts(out_dim=out_dim)
+        settings = Settings(depth, heads, hidden, dropout, norm_first, activation, epsilon, kernel)
+        _keep(self, settings := settings.checked(embedding.width))
+        self.embedding, self.out_dim, self.causal = embedding, out_dim, causal
+        self.stack = Stack(embedding.width, causal, False, settings, rngs)
+        self.output = None if out_dim is None else _output(embedding.width, out_dim, rngs)
+
+    def encode(
+        self, sequence: Given, weights: Any = None, *, times: Any = None
+    ) -> Float[Array, "*batch n d_out"]:
+        """The output at each token.
+
+        Args:
+            sequence: Text, ids (n,), features (n, d) or a `Measure`. Or a list of them, of any
+                lengths. The rows past a shorter one's end are then padding.
+            weights: One for each token, uniform by default. For a batch, a list of such.
+            times: Likewise, and by default 0, 1, 2, …
+        """
+        return call(_points, self, as_measure(self.embedding, sequence, weights, times))
+
+    def pool(
+        self, sequence: Given, weights: Any = None, *, times: Any = None
+    ) -> Float[Array, "*batch d_out"]:
+        """The weighted mean of `encode`'s rows, which is ∫ Λ(μ, y) dμ(y)."""
+        return call(_mean, self, as_measure(self.embedding, sequence, weights, times), rows=False)
+
+
+@final
+class Decoder(_OneStack):
+    """A causal language model, as an in-context map from tokens to the next token's logits.
+
+    The other arguments are those of `Encoder`.
+
+    Args:
+        tied: Whether the logits come from the embedding's table, in place of a layer of their own.
+        stop: The id that ends a generated sequence, if there is one.
+
+    >>> rngs = nnx.Rngs(0)
+    >>> embedding = mtt.sequence.Embedding(8, vocabulary=10, rngs=rngs)
+    >>> decoder = mtt.sequence.Decoder(embedding, depth=1, rngs=rngs)
+    >>> decoder.logits([3, 1, 4]).shape, decoder.generate([3, 1, 4], steps=5).shape
+    ((3, 10), (5,))
+    """
+
+    def __init__(
+        self,
+        embedding: Embedding,
+        *,
+        depth: int = 3,
+        heads: int = 4,
+        hidden: int | None = None,
+        dropout: float = 0,
+        norm_first: bool = True,
+        activation: Callable[[Array], Array] = jax.nn.gelu,
+        epsilon: float = 1e-6,
+        tied: bool = False,
+        stop: int | None = None,
+        kernel: Kernel | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        _check_embedding(embedding, "embedding", stop=stop)
+        width = embedding.width
+        settings = Settings(depth, heads, hidden, dropout, norm_first, activation, epsilon, kernel)
+        _keep(self, settings := settings.checked(width))
+        self.embedding, self.tied, self.stop = embedding, tied, stop
+        self.stack = Stack(width, True, False, settings, rngs)
+        self.output = None if tied else _output(width, embedding.vocabulary or 0, rngs)
+        if tied:  # the table's rows have length √width, which would make the first logits huge
+            last: Any = self.stack.norm if norm_first else self.stack.blocks[-1].mlp_norm
+            last.scale[...] /= width
+
+    def logits(
+        self, sequence: Given, weights: Any = None, *, times: Any = None
+    ) -> Float[Array, "*batch n vocabulary"]:
+        """Row i holds the logits of the token after token i. See `Encoder.encode`'s arguments."""
+        return call(_points, self, as_measure(self.embedding, sequence, weights, times))
+
+    def generate(
+        self,
+        prompt: Given,
+        steps: int,
+        *,
+        key: PRNGKeyArray | int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: Stop = None,
+        weights: Any = None,
+        capacity: int | None = None,
+    ) -> Any:
+        """What follows a prompt: the new ids for ids, and the new text for text.
+
+        Args:
+            prompt: Text or ids, or a list of them of any lengths, which gives a list.
+            steps: The most tokens to add.
+            key: A key or an integer, to sample with. With none, generation is greedy.
+            temperature: Divides the logits. The default is 1, and 0 is greedy.
+            top_k: Sample among the k likeliest tokens.
+            top_p: Of those, sample among the fewest that have this probability. Ties are kept.
+            stop: An id, or several, that ends a sequence and is left out of it. The default is
+                the model's own, and `()` never stops.
+            weights: One for each token of the prompt. Each new token has weight 1.
+            capacity: The tokens that the cache holds, prompt included. One compiled program serves
+                each capacity and number of prompts. The default is a power of two from 128 up.
+        """
+        prompts = prompts_of(self.embedding, prompt, weights)
+        how = sampling(key, temperature, top_k, top_p)
+        new = generate(self, prompts, None, steps, how, stop, capacity)
+        return _like(prompt, is_batch(self.embedding, prompt), new, self.tokenizer)
+
+    def _parts(self) -> tuple[Embedding, Stack]:
+        return self.embedding, self.stack
+
+    def _memory(self, source: Any) -> Memory:
+        return None
+
+    def _read(self, tokens: Points) -> Points:
+        return times_rows(tokens, self.embedding.table[...]) if self.tied else super()._read(tokens)
+
+
+@final
+class EncoderDecoder(Model):
+    """A causal decoder whose cross-attention integrates against an encoder's output.
+
+    It is called as `model(source, target)` on two measures, and returns the logits at the target's
+    atoms. That is no in-context map, because those atoms see each other. The other arguments are
+    those of `Encoder`, and hold for both halves.
+
+    Args:
+        source: The encoder's embedding.
+        target: The decoder's. By default the two share one.
+        start: The id that the decoder's input begins with.
+        stop: The id that ends its output, if there is one.
+
+    >>> rngs = nnx.Rngs(0)
+    >>> embedding = mtt.sequence.Embedding(8, vocabulary=10, rngs=rngs)
+    >>> model = mtt.sequence.EncoderDecoder(embedding, start=0, depth=1, rngs=rngs)
+    >>> model.logits([3, 1, 4], [0, 4]).shape
+    (2, 10)
+    """
+
+    def __init__(
+        self,
+        source: Embedding,
+        target: Embedding | None = None,
+        *,
+        start: int,
+        stop: int | None = None,
+        depth: int = 3,
+        heads: int = 4,
+        hidden: int | None = None,
+        dropout: float = 0,
+        norm_first: bool = True,
+        activation: Callable[[Array], Array] = jax.nn.gelu,
+        epsilon: float = 1e-6,
+        kernel: Kernel | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        _check_embedding(source, "source")
+        written = source if target is None else target
+        _check_embedding(written, "target", start=start, stop=stop)
+        check_counts(least=0, start=start)
+        width = source.width
+        if written.width != width:
+            raise ValueError(f"The embeddings must share a width, got {width} and {written.width}.")
+        settings = Settings(depth, heads, hidden, dropout, norm_first, activation, epsilon, kernel)
+        _keep(self, settings := settings.checked(width))
+        # Stored twice, a shared embedding would be untied by the first update.
+        self.source, self.target = source, None if written is source else written
+        self.start, self.stop = start, stop
+        self.encoder = Stack(width, False, False, settings, rngs)
+        self.decoder = Stack(width, True, True, settings, rngs)
+        self.output = _output(width, written.vocabulary or 0, rngs)
+
+    def __call__(
+        self, source: Measure, target: Measure, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "m vocabulary"]:
+        """The logits of the token after each atom of the target. A key turns dropout on."""
+        memory = self._memory(source, fold(key, 0))
+        written = _embedded(self._parts()[0], target)
+        return self._read(self.decoder.absorb(written, memory, fold(key, 1))[1])
+
+    def logits(self, source: Given, target: Given) -> Float[Array, "*batch m vocabulary"]:
+        """The same, for the forms that `Encoder.encode` takes. Begin the target with `start`."""
+        measures = as_measure(self.source, source), as_measure(self._parts()[0], target)
+        return call(EncoderDecoder.__call__, self, *measures)
+
+    def generate(
+        self,
+        source: Given,
+        steps: int,
+        *,
+        key: PRNGKeyArray | int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        stop: Stop = None,
+        weights: Any = None,
+        capacity: int | None = None,
+    ) -> Any:
+        """The output for a source, in any form that `Encoder.encode` takes, without `start`.
+
+        `weights` are the source's. The other arguments are those of `Decoder.generate`.
+        """
+        refuse_tracers(source, weights)
+        mu = as_measure(self.source, source, weights)
+        rank = len(mu.batch_shape)
+        if rank > 1:
+            raise ValueError(f"generate takes at most one batch axis, got {mu}.")
+        sources = jax.tree.map(lambda x: x.reshape(-1, *x.shape[rank:]), padded(mu))
+        prompts = [Prompt(np.array([self.start]), np.ones(1))] * len(sources.points)
+        how = sampling(key, temperature, top_k, top_p)
+        new = generate(self, prompts, sources, steps, how, stop, capacity)
+        return _like(source, bool(rank), new, self._parts()[0].tokenizer)
+
+    def _parts(self) -> tuple[Embedding, Stack]:
+        return self.source if self.target is None else self.target, self.decoder
+
+    def _memory(self, source: Measure, key: Key = None) -> Memory:
+        mu = _embedded(self.source, source)
+        return self.decoder.remember(mu.with_points(self.encoder.absorb(mu, key=key)[1]))
+
+    def _read(self, tokens: Points) -> Points:
+        return affine(self.output, tokens)
+
+
+def _like(given: Any, batched: bool, new: list[Any], tokenizer: Tokenizer | None) -> Any:
+    """Text for text, and a list for a batch."""
+    inputs = given if batched and not isinstance(given, Measure) else [given] * len(new)
+    results = [
+        tokenizer.decode(ids) if tokenizer and isinstance(one, str) else ids
+        for one, ids in zip(inputs, new, strict=True)
+    ]
+    return results if batched else results[0]

@@ -1,0 +1,65 @@
+"""Text to ids, and back."""
+
+import functools
+import json
+from dataclasses import dataclass
+from typing import Any, final
+
+import numpy as np
+from jaxtyping import ArrayLike, Int
+
+from mtt._checks import describe
+from mtt.sequence._atoms import check_ids, id_array
+from mtt.sequence._extra import require
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Tokenizer:
+    """A Hugging Face tokenizer, as a value that is saved with its model. It never pads or cuts.
+
+    Args:
+        definition: The text of a `tokenizer.json`.
+    """
+
+    definition: str
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.definition, str) and self.definition.lstrip().startswith("{")):
+            raise ValueError(
+                f"A Tokenizer takes the text of a tokenizer.json, got {describe(self.definition)}."
+            )
+
+    def __repr__(self) -> str:
+        return "Tokenizer(...)"
+
+    def encode(self, text: str) -> Int[np.ndarray, " n"]:
+        """The ids of a text, with any special tokens that the model expects around it."""
+        if not isinstance(text, str):
+            raise ValueError(f"text must be one string, got {describe(text)}.")
+        return np.array(_compiled(self.definition).encode(text).ids, np.int32)
+
+    def decode(self, ids: ArrayLike) -> str:
+        """The text of some ids, without the special tokens."""
+        return _compiled(self.definition).decode(self._known(ids))
+
+    def pieces(self, sequence: str | ArrayLike) -> list[str]:
+        """The text of each token in a text or in some ids, to label a picture with."""
+        ids = self._known(self.encode(sequence) if isinstance(sequence, str) else sequence)
+        return [_compiled(self.definition).decode([i], skip_special_tokens=False) for i in ids]
+
+    def _known(self, ids: ArrayLike) -> list[int]:
+        array = id_array(ids, "ids")
+        check_ids(array, _compiled(self.definition).get_vocab_size(), "the tokenizer's vocabulary")
+        return array.tolist()
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled(definition: str) -> Any:
+    library = require("tokenizers", "Text")
+    try:
+        whole = json.dumps(json.loads(definition) | {"padding": None, "truncation": None})
+        tokenizer = library.Tokenizer.from_str(whole)
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0 on
+    except Exception as error:  # the library raises nothing narrower
+        raise ValueError(f"The tokenizer's definition cannot be read: {error}") from error
