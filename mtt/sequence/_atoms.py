@@ -39,7 +39,7 @@ def tokens(
             raise ValueError(f"ids of shape {shape} need segments alike, got {columns[1].shape}.")
     xp: Any = jnp if is_traced(columns) else np
     times = np.broadcast_to(np.arange(shape[-1]), shape) if times is None else times
-    return Measure(xp.stack(columns, -1).astype(np.float32), weights, times=times)
+    return Measure(xp.stack(columns, -1).astype(float), weights, times=times)
 
 
 def patches(image: ArrayLike, size: int) -> Measure:

@@ -76,7 +76,13 @@ def as_measure(embedding: Embedding, given: Any, weights: Any = None, times: Any
         return given
     if is_batch(embedding, given):
         rows = each(given, weights=weights, times=times)
-        return stack(numbered(functools.partial(as_measure, embedding), rows))
+        plain = weights is None and times is None and embedding.features is None
+        if not plain or any(isinstance(row[0], Measure) or is_traced(row[0]) for row in rows):
+            return stack(numbered(functools.partial(as_measure, embedding), rows))
+        # Many times quicker than a measure for each sequence.
+        ids, live = right_padded(numbered(functools.partial(ids_of, embedding), each(given)))
+        order = np.where(live, np.arange(live.shape[1]), 0)
+        return as_measure(embedding, tokens(ids, live, times=order))
     if embedding.features is None or isinstance(given, str):
         mu = tokens(ids_of(embedding, given), weights, times=times)
     else:
@@ -85,6 +91,17 @@ def as_measure(embedding: Embedding, given: Any, weights: Any = None, times: Any
         mu = Measure(rows, weights, times=order if times is None else times)
     embedding._check(mu.points, mu.times, None if is_traced(mu.weights) else mu.weights)
     return mu
+
+
+def right_padded(sequences: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Ids as one array (batch, n), and where they are no padding."""
+    lengths = np.array([len(ids) for ids in sequences])
+    if not lengths.all():
+        raise ValueError(f"Sequence {lengths.argmin()} is empty. Give it at least one token.")
+    live = np.arange(lengths.max()) < lengths[:, None]
+    ids = np.zeros(live.shape, np.int64)
+    ids[live] = np.concatenate(sequences)
+    return ids, live
 
 
 def padded(mu: Measure) -> Measure:

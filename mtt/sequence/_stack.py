@@ -65,7 +65,9 @@ class Cache(NamedTuple):
 
     def joined(self, block: int, atoms: Context) -> Context:
         """A block's context, with new atoms in place of spare ones."""
-        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=self.slot, axis=0)
+        write = functools.partial(
+            jax.lax.dynamic_update_slice_in_dim, start_index=self.slot, axis=0
+        )
         return jax.tree.map(write, self.contexts[block], atoms)
 
 

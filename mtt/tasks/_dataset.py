@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any, final
 
 import jax
@@ -62,10 +61,13 @@ class Dataset:
         _check_finite(examples)
         self._examples = examples
 
-    def _ask_of(self, contexts: list[Measure]) -> None:
-        """Keep the queries and the targets, for other measures, which may lie in another space."""
-        self.measures = stack(contexts)
-        self._examples = replace(self._examples, mu=tamed(self.measures), on_atoms=False)
+    @classmethod
+    def _of(cls, examples: Example, holdout: Any, seed: int) -> "Dataset":
+        """From a batch of examples that are known to be valid."""
+        dataset = object.__new__(cls)
+        dataset.measures, dataset._examples = examples.mu, examples
+        dataset.train, dataset.test = _split(examples.mu.batch_shape[0], holdout, seed)
+        return dataset
 
     def _take(self, indices: Int[np.ndarray, " count"]) -> Example:
         return jax.tree.map(lambda array: array[indices], self._examples)

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
 from mtt._checks import describe
-from mtt.measure import Measure
+from mtt.measure import tamed
 from mtt.sequence import Decoder, EncoderDecoder
 from mtt.sequence._atoms import check_ids
-from mtt.sequence._inputs import Given, as_measure, each, ids_of, is_batch, numbered
+from mtt.sequence._inputs import Given, as_measure, each, ids_of, is_batch, numbered, right_padded
 from mtt.tasks._dataset import Dataset
+from mtt.tasks._example import Example
 
 
 def teacher_forcing(
@@ -49,20 +51,21 @@ def teacher_forcing(
             "Cut a long text into windows."
         )
 
-    def shifted(sequence: Any, source: Any) -> tuple[Measure | None, Measure, np.ndarray]:
+    def whole(sequence: Any) -> np.ndarray:
         ids = ids_of(embedding, sequence)
         check_ids(ids, embedding.vocabulary or 0, "the vocabulary")
-        context = None
         if isinstance(model, EncoderDecoder):
             ids = np.array([model.start, *ids, *([] if model.stop is None else [model.stop])])
-            context = as_measure(model.source, source)
         if len(ids) < 2:
             raise ValueError("It is too short to have a next token.")
-        return context, as_measure(embedding, ids[:-1]), ids[1:, None].astype(np.int32)
+        return ids
 
-    rows = each(sequences, sources=list(sources) if isinstance(sources, Measure) else sources)
-    contexts, fed, targets = (list(column) for column in zip(*numbered(shifted, rows), strict=True))
-    dataset = Dataset(fed, targets, holdout=holdout, seed=seed)
-    if sources is not None:
-        dataset._ask_of(contexts)
-    return dataset
+    rows = numbered(whole, each(sequences))
+    fed = as_measure(embedding, [ids[:-1] for ids in rows])
+    following = jnp.asarray(right_padded([ids[1:] for ids in rows])[0], jnp.int32)
+    mu = fed
+    if isinstance(model, EncoderDecoder) and sources is not None:
+        mu = tamed(as_measure(model.source, sources))
+        if mu.batch_shape != fed.batch_shape:
+            raise ValueError(f"{len(rows)} sequences need a list of {len(rows)} sources, got {mu}.")
+    return Dataset._of(Example(mu, fed, following, on_atoms=mu is fed), holdout, seed)

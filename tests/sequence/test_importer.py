@@ -1,0 +1,137 @@
+"""`from_pretrained` on tiny folders that transformers wrote, and on damaged copies of them."""
+
+import json
+import shutil
+import sys
+
+import huggingface_hub
+import numpy as np
+import pytest
+from oracles import assert_close
+from safetensors.numpy import load_file, save_file
+from sequence_models import REFERENCES
+
+import mtt
+from mtt.sequence import _tokenizer, from_pretrained
+
+EXPECTED = dict(np.load(REFERENCES / "tiny.npz"))
+IDS = EXPECTED.pop("ids")
+
+
+def outputs(model):
+    return model.logits(IDS) if isinstance(model, mtt.sequence.Decoder) else model.encode(IDS)
+
+
+@pytest.fixture
+def copy(tmp_path):
+    def copy(name, tensors=None, **config):
+        folder = shutil.copytree(REFERENCES / name, tmp_path / name)
+        path = folder / "config.json"
+        path.write_text(json.dumps(json.loads(path.read_text()) | config))
+        if tensors:
+            save_file(
+                tensors(load_file(folder / "model.safetensors")), folder / "model.safetensors"
+            )
+        return folder
+
+    return copy
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_each_family_matches_transformers(name):
+    assert_close(outputs(from_pretrained(REFERENCES / name)), EXPECTED[name])
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bert"])
+def test_older_names_of_tensors(name, copy):
+    def older(tensors):
+        renamed = {
+            key.removeprefix("transformer.")
+            .removeprefix("bert.")
+            .replace("LayerNorm.weight", "LayerNorm.gamma")
+            .replace("LayerNorm.bias", "LayerNorm.beta"): value
+            for key, value in tensors.items()
+        }
+        return renamed | {"h.0.attn.bias": np.ones(1), "embeddings.position_ids": np.arange(3)}
+
+    assert_close(outputs(from_pretrained(str(copy(name, older)))), EXPECTED[name])
+
+
+def test_text_goes_in_and_comes_out_and_is_never_cut():
+    lm = from_pretrained(REFERENCES / "gpt2")
+    assert lm.tokenizer.encode("badge").tolist() == [2, 1, 4, 7, 5]
+    assert lm.tokenizer.pieces([2, 0]) == ["b", "<end>"]
+    ids, text = lm.generate([[2, 1, 4, 7, 5], "badge"], 6, stop=())
+    assert text == "".join(chr(96 + i) for i in ids if i) != ""
+    with pytest.raises(ValueError, match="The prompt is empty"):
+        lm.generate("", 3)
+    with pytest.raises(ValueError, match="outside the tokenizer's vocabulary"):
+        lm.tokenizer.decode([27])
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "message"),
+    [
+        ("gpt2", {"model_type": "llama"}, "does not implement model_type='llama'"),
+        ("gpt2", {"architectures": ["GPT2DoubleHeadsModel"]}, "GPT2DoubleHeadsModel"),
+        ("gpt2", {"activation_function": "mish"}, "activation_function='mish'"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention=True"),
+        ("gpt2", {"rope_theta": 1e4}, r"rope_theta=10000.0.*ignore=\['rope_theta'\]"),
+        ("gpt2", {"n_head": 4}, "n_head=4 must divide n_embd=6"),
+        ("gpt2", {"n_layer": "2"}, "n_layer must be a whole number"),
+        ("gpt2", {"n_layer": 3}, "lack h.2.attn.c_attn.weight"),
+        ("gpt2", {"n_layer": 1}, "hold h.1.attn.c_attn.bias, which has no place"),
+        ("gpt2", {"vocab_size": 30}, r"shape \(30, 6\) at wte.weight"),
+        ("gpt2", {"tie_word_embeddings": False}, "lack lm_head.weight"),
+        ("bert", {"position_embedding_type": "relative_key"}, "'relative_key', only 'absolute'"),
+        ("bert", {"is_decoder": True}, "is_decoder=True"),
+        ("bert", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
+        ("bert", {"architectures": ["BertForTokenClassification"]}, r'ignore=\["architectures"\]'),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(name, config, message, copy):
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(copy(name, **config))
+
+
+def test_keys_can_be_ignored(copy):
+    folder = copy("bert", architectures=["BertForTokenClassification"], note="mine")
+    model = from_pretrained(folder, ignore=["architectures", "note"])
+    assert_close(outputs(model), EXPECTED["bert"])
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_truncated_or_missing_file_is_named(name, copy):
+    folder = copy("gpt2")
+    (folder / name).write_bytes((folder / name).read_bytes()[:-20])
+    with pytest.raises(ValueError, match=f"{name} is (not valid JSON|truncated)"):
+        from_pretrained(folder)
+    (folder / name).unlink()
+    with pytest.raises((FileNotFoundError, ValueError), match=name):
+        from_pretrained(folder).logits("a")
+
+
+def test_a_nan_in_the_file_is_named(copy):
+    folder = copy("gpt2", lambda tensors: tensors | {"transformer.ln_f.bias": np.full(6, np.nan)})
+    with pytest.raises(ValueError, match=r"ln_f\.bias must be finite"):
+        from_pretrained(folder)
+
+
+def test_a_failed_download_says_so(monkeypatch, tmp_path):
+    def fail(*arguments, **options):
+        raise OSError("the network is down")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", fail)
+    with pytest.raises(ConnectionError, match=r"download of config.json from a/b failed.*is down"):
+        from_pretrained("a/b")
+    with pytest.raises(FileNotFoundError, match="neither a folder nor a name"):
+        from_pretrained(tmp_path / "absent")
+
+
+@pytest.mark.parametrize("package", ["huggingface_hub", "safetensors", "tokenizers"])
+def test_a_missing_extra_names_the_install_command(package, monkeypatch):
+    monkeypatch.setitem(sys.modules, package, None)
+    _tokenizer._compiled.cache_clear()
+    name = "a/b" if package == "huggingface_hub" else REFERENCES / "gpt2"
+    with pytest.raises(ImportError, match=rf"{package}.*pip install 'mtt\[pretrained\]'"):
+        from_pretrained(name).logits("a")
