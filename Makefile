@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 NATIVE := $(wildcard mtt/kernels/native/*)
 
-.PHONY: demo test test-docs lint bench experiments theorem notebooks clean
+.PHONY: demo test test-docs lint bench experiments theorem sequences notebooks clean
 
 demo: $(VENV)/.core
 	$(BIN)/mtt demo
@@ -29,6 +29,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python experiments/bench_step.py
 	$(BIN)/python experiments/bench_scaling.py
 	$(BIN)/python experiments/bench_transport.py
+	$(BIN)/python experiments/bench_generation.py
 
 experiments: $(VENV)/.core
 	$(BIN)/python experiments/functionals.py
@@ -37,6 +38,10 @@ theorem: $(VENV)/.core
 	$(BIN)/python experiments/theorem.py
 	$(BIN)/python experiments/integrals.py
 	$(BIN)/python experiments/algebra.py
+
+sequences: $(VENV)/.core
+	$(BIN)/python experiments/reversal.py
+	$(BIN)/python experiments/characters.py
 
 notebooks: $(VENV)/.notebooks
 	$(BIN)/jupyter lab notebooks
