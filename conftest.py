@@ -1,12 +1,14 @@
 """Set-up shared by the tests and by the examples in docstrings and docs."""
 
 import os
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from helpers import pretrained
 from hypothesis import HealthCheck, settings
 
 import mtt
@@ -43,3 +45,6 @@ def _examples(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):
         doctest_namespace.update(jax=jax, jnp=jnp, np=np, nnx=nnx, mtt=mtt)
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+        if request.node.path.name == "pretrained.md":
+            for name in re.findall(r'from_pretrained\("(.+?)"', request.node.path.read_text()):
+                pretrained(name)

@@ -53,11 +53,11 @@ def gpt2(name="distilbert/distilgpt2"):
         record[f"new_text_{i}"] = tokenizer.decode(new, skip_special_tokens=True)
 
     ids = tokenizer(TEXTS[0], return_tensors="pt").input_ids
-    weights = torch.linspace(0.5, 3, ids.shape[1]).requires_grad_()
-    out = weighted(model, ids, weights, causal=True)
+    weights = torch.linspace(0.5, 3, ids.shape[1]).double().requires_grad_()
+    out = weighted(model.double(), ids, weights, causal=True)
     out.logits[0, -1].log_softmax(-1).max().backward()
     record |= {"weights": array(weights), "influence": array(weights.grad)}
-    record["weighted_logits"] = array(out.logits[0][:, record["columns"]])
+    record["weighted_logits"] = array(out.logits[0][:, record["columns"]].float())
     record["attention_4_7"] = array(out.attentions[4][0, 7])
     np.savez_compressed(FOLDER / "distilgpt2.npz", **record)
 

@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from helpers import pretrained
 from scipy.special import logsumexp
 from sequence_models import REFERENCES
 
@@ -15,21 +16,14 @@ GPT2, BERT = (dict(np.load(REFERENCES / f"{name}.npz")) for name in ("distilgpt2
 close = functools.partial(np.testing.assert_allclose, rtol=0)
 
 
-def fetch(name):
-    try:
-        return sequence.from_pretrained(name)
-    except ConnectionError as error:
-        pytest.skip(f"{name} cannot be had: {error}")
-
-
 @pytest.fixture(scope="module")
 def lm():
-    return fetch("distilbert/distilgpt2")
+    return pretrained("distilbert/distilgpt2")
 
 
 @pytest.fixture(scope="module")
 def encoder():
-    return fetch("sentence-transformers/all-MiniLM-L6-v2")
+    return pretrained("sentence-transformers/all-MiniLM-L6-v2")
 
 
 def test_distilgpt2s_logits(lm):
