@@ -1,6 +1,7 @@
 """Set-up shared by the tests and by the examples in docstrings and docs."""
 
 import os
+import pathlib
 import re
 
 import jax
@@ -43,7 +44,7 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _examples(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):
-        doctest_namespace.update(jax=jax, jnp=jnp, np=np, nnx=nnx, mtt=mtt)
+        doctest_namespace.update(jax=jax, jnp=jnp, np=np, nnx=nnx, mtt=mtt, pathlib=pathlib)
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
         if request.node.path.name == "pretrained.md":
             for name in re.findall(r'from_pretrained\("(.+?)"', request.node.path.read_text()):

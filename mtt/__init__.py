@@ -11,6 +11,8 @@ from mtt.kernels import attend
 from mtt.maps import MLP, Attention, Chain, Dropout, InContextMap, Model, Pointwise
 from mtt.measure import Measure, mixture, stack
 from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
+from mtt.runs import Comparison, evaluate_table, fit_table, predict_table
+from mtt.tables import read_table, write_table
 from mtt.tasks import Dataset, Task
 from mtt.training import FitResult, Report, evaluate, fit, load, save
 from mtt.transport import (
@@ -27,6 +29,7 @@ __all__ = [
     "MLP",
     "Attention",
     "Chain",
+    "Comparison",
     "ContextFree",
     "ConvergenceWarning",
     "Dataset",
@@ -47,11 +50,15 @@ __all__ = [
     "compress",
     "discrete",
     "evaluate",
+    "evaluate_table",
     "fit",
+    "fit_table",
     "kernels",
     "load",
     "mixture",
     "plot",
+    "predict_table",
+    "read_table",
     "save",
     "sequence",
     "sinkhorn_divergence",
@@ -60,4 +67,5 @@ __all__ = [
     "tasks",
     "theory",
     "wasserstein",
+    "write_table",
 ]

@@ -1,6 +1,9 @@
 """Turns what a user passes as points, weights and times into the arrays of a measure."""
 
+import os
 import warnings
+import zipfile
+import zlib
 from typing import Any
 
 import jax
@@ -38,6 +41,15 @@ def checked(points: Any, weights: Any, times: Any) -> tuple[Array, Array, Array 
             raise ValueError(f"{owner} need times of shape {atoms}, got {times.shape}.")
         _check_live_are_finite(times[..., None], weights, "times")
     return points, weights, times
+
+
+def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
+    """The arrays in an `.npz` file. Pickled objects are refused, as they could run code."""
+    with open(os.path.expanduser(path), "rb") as file:
+        try:
+            return {name: np.asarray(x) for name, x in np.lib.npyio.NpzFile(file).items()}
+        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(f"{path} is not an .npz file of plain arrays: {error}") from None
 
 
 def normalised(

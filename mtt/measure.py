@@ -1,5 +1,6 @@
 """Probability measures with finitely many atoms."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, final
@@ -86,6 +87,22 @@ class Measure:
         xp = jnp if is_traced(axes) else np
         centres = xp.meshgrid(*(axis[:-1] / 2 + axis[1:] / 2 for axis in axes), indexing="ij")
         return cls(xp.stack(list(centres), -1).reshape(-1, table.ndim), table.reshape(-1))  # pyright: ignore[reportArgumentType]
+
+    @classmethod
+    def from_npz(cls, path: str | os.PathLike[str]) -> "Measure":
+        """A measure or a batch, from a file of the arrays `points`, and any `weights` and `times`.
+
+        >>> np.savez("mu.npz", points=[[0], [4]], weights=[3, 1])
+        >>> mtt.Measure.from_npz("mu.npz")
+        Measure(2 atoms in ℝ¹, mean [1.])
+        """
+        arrays = _atoms.read_npz(path)
+        if "points" not in arrays or arrays.keys() - {"points", "weights", "times"}:
+            raise ValueError(
+                f"{path} must hold points, and may hold weights and times, but it holds "
+                f"{', '.join(arrays) or 'nothing'}. For named columns, use mtt.read_table."
+            )
+        return cls(**arrays)
 
     @property
     def dim(self) -> int:

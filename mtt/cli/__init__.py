@@ -1,26 +1,37 @@
 """The command `mtt`."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 
 import tyro
 
 from mtt.cli._demo import demo
 from mtt.cli._info import info
+from mtt.cli._tables import evaluate, fit, predict
 
 __all__ = ["main"]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. A user's mistake gets one clear message."""
-    commands = {"demo": demo, "info": info}
+    commands = {"fit": fit, "predict": predict, "evaluate": evaluate, "demo": demo, "info": info}
     try:
-        return tyro.extras.subcommand_cli_from_dict(
-            commands, prog="mtt", description="Measure-theoretic transformers.", args=arguments
-        )
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
+            return tyro.extras.subcommand_cli_from_dict(
+                commands, prog="mtt", description="Measure-theoretic transformers.", args=arguments
+            )
     except (ValueError, OSError) as error:
-        print(f"mtt: {error}", file=sys.stderr)
+        _tell(str(error))
         return 1
-    except KeyboardInterrupt:
-        print("mtt: interrupted.", file=sys.stderr)
+    except MemoryError:
+        _tell("out of memory. Use a smaller table or model.")
+        return 1
+    except KeyboardInterrupt as interruption:
+        _tell(f"interrupted. {interruption}".strip())
         return 130
+
+
+def _tell(message: str) -> None:
+    print(f"mtt: {message}", file=sys.stderr)

@@ -22,6 +22,7 @@ import numpy as np
 from flax import nnx
 
 from mtt._checks import describe
+from mtt._files import others
 from mtt.training._architecture import (
     CUSTOMISED,
     NeedsSkeleton,
@@ -33,6 +34,8 @@ from mtt.training._architecture import (
 from mtt.training._arrays import flush, read_arrays, write_arrays
 
 FORMAT_VERSION = 1
+TRAINING = "<training>/"  # how the names begin of the arrays that only resuming needs
+RUN = "run.json"
 _MANIFEST = "model.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}")
 
@@ -52,16 +55,20 @@ def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
             "After fit, pass result.model."
         )
     folder = Path(path).expanduser().absolute()
-    replaced = check_destination(folder)
-    arrays = {name: np.asarray(array) for name, array in named_arrays(model).items()}
-    architecture = describe_model(model)
+    check_destination(folder)
+    arrays, architecture = named_arrays(model), describe_model(model)
     if architecture.get("foreign", "").startswith(CUSTOMISED):
         warnings.warn(
             f"This {type(model).__name__} has parts or attributes that its constructor does not "
             "give it. To load it, you will have to build it again and pass it as skeleton=.",
             stacklevel=2,
         )
+    commit(folder, architecture, arrays)
 
+
+def commit(folder: Path, architecture: Any, arrays: dict[str, Any], **entries: Any) -> None:
+    """Write a model to a folder that is known to be ours, with any more entries in its manifest."""
+    replaced = _saved_arrays(folder)
     name = f"arrays-{secrets.token_hex(8)}"
     is_new, draft = not folder.exists(), folder / f"{name}.json"
     try:
@@ -72,7 +79,8 @@ def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
             "mtt_version": importlib.metadata.version("mtt"),
             "architecture": architecture,
             "folder": name,
-            **write_arrays(folder / name, arrays),
+            **entries,
+            **write_arrays(folder / name, {key: np.asarray(x) for key, x in arrays.items()}),
         }
         manifest["sha256"] = _digest(manifest)
         draft.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
@@ -99,7 +107,7 @@ def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> An
     """
     folder = Path(path).expanduser().absolute()
     manifest = _read_manifest(folder)
-    saved = manifest["arrays"]
+    saved = {name: x for name, x in manifest["arrays"].items() if not name.startswith(TRAINING)}
     if skeleton is None:
         model = _build(folder, manifest["architecture"])
     elif isinstance(skeleton, nnx.Module):
@@ -135,18 +143,47 @@ def _build(folder: Path, architecture: Any) -> nnx.Module:
         raise ValueError(f"The model in {folder} cannot be built: {error}. Upgrade mtt.") from error
 
 
+def read_training(folder: Path, arrays: bool = True) -> tuple[Any, dict[str, np.ndarray]]:
+    """What a checkpoint of training holds besides its model."""
+    manifest = _read_manifest(folder)
+    if "training" not in manifest:
+        raise ValueError(
+            f"{folder} holds a saved model, and no checkpoint of training. Nothing changed. "
+            "Choose another folder."
+        )
+    named = read_arrays(folder / manifest["folder"], manifest) if arrays else {}
+    own = {k.removeprefix(TRAINING): x for k, x in named.items() if k.startswith(TRAINING)}
+    return manifest["training"], own
+
+
 def check_destination(folder: Path) -> str | None:
     """Refuse a path that is not ours. Return the name of the arrays that a save will replace."""
     if not folder.exists():
         return None
-    if folder.is_dir() and all(_ARRAYS.match(entry.name) for entry in folder.iterdir()):
+    if folder.is_dir() and all(_ARRAYS.match(entry.name) for entry in others(folder)):
         return None  # empty, or left by a first save that was killed
     try:
+        if (folder / RUN).is_file() and b'"mtt-run"' in (folder / RUN).read_bytes():
+            raise ValueError(f"{folder} holds a run of mtt fit.")
         return _read_manifest(folder)["folder"]
     except ValueError as error:
         raise ValueError(
             f"{error} Nothing was saved, and nothing changed. Choose another path."
         ) from None
+
+
+def sweep(folder: Path, model_too: bool = False) -> None:
+    """Remove what killed saves have left. Only the holder of the folder's lock may do so."""
+    if model_too:
+        (folder / _MANIFEST).unlink(missing_ok=True)
+    kept = _saved_arrays(folder)
+    for entry in others(folder):
+        if _ARRAYS.fullmatch(entry.name.removesuffix(".json")) and entry.name != kept:
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+
+
+def _saved_arrays(folder: Path) -> str | None:
+    return _read_manifest(folder)["folder"] if (folder / _MANIFEST).exists() else None
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

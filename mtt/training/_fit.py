@@ -1,23 +1,28 @@
 """The training loop."""
 
+import contextlib
 import math
+import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Generic, TypeVar, final
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 from tqdm import tqdm
 
-from mtt._checks import check_counts, check_positive, describe
+from mtt._checks import check_counts, describe
 from mtt.tasks import Dataset, Task
-from mtt.tasks._example import Example
-from mtt.training._outcome import BAD_EXAMPLE, Loss, check_call, is_valid, mean_loss, refusal, run
+from mtt.training._outcome import BAD_EXAMPLE, Loss, check_call
+from mtt.training._resume import Checkpoints, Progress, digest
+from mtt.training._step import Trainer, optimizer_of, source_of
+
+INTERRUPTED = "it was interrupted."
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -55,6 +60,7 @@ def fit(
     loss: Loss | None = None,
     seed: int | PRNGKeyArray = 0,
     progress: bool = True,
+    checkpoints: str | os.PathLike[str] | None = None,
 ) -> FitResult[M]:
     """Train a copy of a model's `nnx.Param`s. The same call gives the same model again.
 
@@ -76,6 +82,8 @@ def fit(
             divergence for other measures.
         seed: An integer or a key, which decides the examples.
         progress: Whether to show a progress bar.
+        checkpoints: A folder for the latest checkpoint, which `mtt.load` can open. After a crash
+            or Ctrl-C, the same call goes on from there, and ends with the same model.
 
     >>> task = mtt.Task(mtt.tasks.UniformBoxes(dim=1), lambda mu, x: x - mu.mean())
     >>> model = mtt.Transformer(1, 1, width=8, depth=1, rngs=nnx.Rngs(0))
@@ -95,101 +103,80 @@ def fit(
             "The model holds an nnx.Rngs, as nnx.Dropout does, and would repeat its random numbers "
             "under jit. Draw them from the key that condition(mu, key) receives."
         )
-    update = optax.with_extra_args_support(_optimizer(optimizer, learning_rate, steps))
-    graph, parameters, constants = nnx.split(model, nnx.Param, ...)
-    data = task._take(task.train) if isinstance(task, Dataset) else None
+    source = source_of(task, batch_size)
+    trainer = Trainer(model, source, optimizer_of(optimizer, learning_rate, steps), loss, key)
+    store = None
+    if checkpoints is not None:
+        settings = {
+            "number of steps": int(steps),
+            "batch_size": int(batch_size),
+            "learning_rate": None if callable(learning_rate) else float(learning_rate or 0),
+            "seed": digest(key),
+            "model": digest(nnx.state(model)),
+            "data set": digest(source.data(0)),
+        }
+        store = Checkpoints(Path(checkpoints).expanduser().absolute(), settings)
 
-    # The state crosses `jit` as a flat list: walking a module takes longer than a small step.
-    start, structure = jax.tree.flatten((parameters, update.init(parameters)))
-    start = [jnp.array(leaf, jnp.result_type(leaf)) for leaf in start]  # weak types would recompile
-
-    def draw(data: Example | None, key: PRNGKeyArray, index: int) -> tuple[Example, PRNGKeyArray]:
-        keys = jax.random.split(jax.random.fold_in(key, index), (2, batch_size))
-        return jax.vmap(lambda key: _draw(task, data, key))(keys[0]), keys[1]
-
-    @jax.jit
-    def step(state: list[Array], data: Example | None, key: PRNGKeyArray, index: int) -> Any:
-        parameters, moments = jax.tree.unflatten(structure, state)
-        batch, keys = draw(data, key, index)
-
-        def objective(parameters: Any) -> tuple[Array, Any]:
-            def one(example: Example, key: PRNGKeyArray) -> tuple[Array, Array]:
-                outcome = run(nnx.merge(graph, parameters, constants), example, key)
-                return mean_loss(outcome, loss), is_valid(example, outcome)
-
-            losses, valid = jax.vmap(one)(batch, keys)
-            return losses.mean(), (valid.all(), jnp.isfinite(losses).argmin())
-
-        (value, (valid, suspect)), grad = jax.value_and_grad(objective, has_aux=True)(parameters)
-        changes, moments = update.update(
-            grad, moments, parameters, value=value, grad=grad, value_fn=lambda p: objective(p)[0]
-        )
-        state = jax.tree.leaves((optax.apply_updates(parameters, changes), moments))
-        return state, jnp.stack([value, optax.tree.norm(grad), valid, suspect])
-
-    def refused(index: int, row: int) -> str | None:
-        return refusal(model, jax.tree.map(lambda x: x[row], draw(data, key, index)[0]))
-
-    end, records, stopped = _loop(
-        lambda state, i: step(state, data, key, i), refused, start, steps, progress
-    )
-    losses, norms = np.reshape(records, (-1, 2)).T
+    end, stopped = train(trainer, steps, progress, store)
     if stopped:
-        stopped = f"Training stopped early: {stopped} The model after {len(losses)} steps is kept."
+        stopped = f"Training stopped early: {stopped} The model after {end.step} steps is kept."
         warnings.warn(stopped, RuntimeWarning, stacklevel=2)
-    trained = nnx.merge(graph, jax.tree.unflatten(structure, end)[0], constants, copy=True)
-    return FitResult(trained, {"loss": losses, "gradient_norm": norms}, stopped)
+    return FitResult(trainer.model(end.state), end.history, stopped)
 
 
-def _optimizer(given: Any, learning_rate: Any, steps: int) -> optax.GradientTransformation:
-    if given is None:
-        schedule: Any = 3e-3 if learning_rate is None else learning_rate
-        if not callable(learning_rate):
-            check_positive(learning_rate=schedule)
-            peak, warmup = schedule, steps // 10
-            schedule = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps)
-        return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
-    if isinstance(given, optax.MultiSteps):
-        given = given.gradient_transformation()
-    if not isinstance(given, optax.GradientTransformation):
-        raise ValueError(f"optimizer must be one such as optax.adam(1e-3), got {describe(given)}.")
-    if learning_rate is not None:
-        raise ValueError("learning_rate is for the default optimiser. Set the rate in your own.")
-    return given
+def train(
+    trainer: Trainer,
+    steps: int,
+    show: bool,
+    store: Checkpoints | None = None,
+    validate: Callable[[Any], float] | None = None,
+    saved: Callable[[Progress], None] = lambda _: None,
+) -> tuple[Progress, str | None]:
+    """The last good state, and any reason to stop. Each checkpoint is validated, then saved."""
+    period = max(100, -(-steps // 20))
 
+    def checkpoint(now: Progress) -> Progress:
+        due = now.step == steps or now.step % period == 0
+        if store is None or not due or now.step == (now.scores[-1][0] if now.scores else 0):
+            return now
+        score = math.nan if validate is None else validate(trainer.model(now.state))
+        if math.isfinite(score) and not any(earlier < score for _, earlier in now.scores):
+            now = now._replace(best=trainer.parameters(now.state))
+        now = now._replace(scores=[*now.scores, (now.step, score)])
+        store.save(trainer, now)
+        saved(now)
+        return now
 
-def _draw(task: Task | Dataset, data: Example | None, key: PRNGKeyArray) -> Example:
-    if isinstance(task, Task):
-        return task._draw(key)
-    index = jax.random.randint(key, (), 0, len(task.train))
-    return jax.tree.map(lambda array: array[index], data)
+    with store.held() if store else contextlib.nullcontext():
+        start = (store and store.restore(trainer)) or Progress(0, trainer.start, [], [], [])
+        end, stopped = _loop(trainer, start, steps, show, checkpoint)
+        if store and stopped == INTERRUPTED and end.step:
+            store.save(trainer, end)
+    return end, stopped
 
 
 def _loop(
-    step: Callable[[list[Array], int], Any],
-    refused: Callable[[int, int], str | None],
-    state: list[Array],
+    trainer: Trainer,
+    good: Progress,
     steps: int,
-    progress: bool,
-) -> tuple[list[Array], list[tuple[float, float]], str | None]:
-    """The last good state, the (loss, gradient norm) of its steps, and any reason to stop."""
-    records: list[tuple[float, float]] = []
-    good, stopped = (state, 0), None  # one name, so that Ctrl-C cannot part a state from its count
-    with tqdm(total=steps, unit="step", disable=not progress) as bar:
+    show: bool,
+    checkpoint: Callable[[Progress], Progress],
+) -> tuple[Progress, str | None]:
+    state, records = good.state, good.records
+    with tqdm(total=steps, initial=good.step, unit="step", disable=not show) as bar:
         try:
             # A state is good once its own loss is known to be finite. Hence the extra round.
-            for index in range(steps + 1):
-                following, figures = step(state, index)
+            for index in range(good.step, steps + 1):
+                following, figures = trainer.step(state, index)
                 loss, norm, valid, suspect = np.asarray(figures, float)
                 if math.isfinite(loss):
-                    good = state, index
-                elif valid and (cause := refused(index, int(suspect))):
+                    good = checkpoint(good._replace(step=index, state=state))
+                elif valid and (cause := trainer.refusal(index, int(suspect))):
                     if index == 0:  # no training is lost
                         raise ValueError(f"The model refuses an example. {cause}")
-                    stopped = f"the model refuses an example at step {index}. {cause}"
-                    break
+                    return good, f"the model refuses an example at step {index}. {cause}"
                 if stopped := _fault(index, loss, norm if index < steps else 0, bool(valid)):
-                    break
+                    return good, stopped
                 records.append((loss, norm))
                 state = following
                 if index < steps:
@@ -197,8 +184,8 @@ def _loop(
                     bar.set_postfix_str(f"loss {sum(recent) / len(recent):.3g}", refresh=False)
                     bar.update()
         except KeyboardInterrupt:
-            stopped = "it was interrupted."
-    return good[0], records[: good[1]], stopped
+            return good, INTERRUPTED
+    return good, None
 
 
 def _fault(index: int, loss: float, norm: float, valid: bool) -> str | None:

@@ -1,0 +1,58 @@
+"""Files that are whole at every moment, and folders that have one writer."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+LOCK = ".lock"
+DRAFT = ".mtt-draft-"  # how the name of a file that is still being written begins
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file, which takes the place of `path` in one step once it is on the disk."""
+    path = path.resolve()  # a link stays a link
+    draft = path.with_name(DRAFT + secrets.token_hex(8))
+    try:
+        with draft.open("xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace a text file in one step."""
+    with replacing(path) as file:
+        file.write(text.encode())
+
+
+def others(folder: Path) -> list[Path]:
+    """What a folder holds besides its lock and the drafts that a killed process left."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file. Choose a folder.")
+    entries = sorted(folder.iterdir()) if folder.exists() else []
+    return [entry for entry in entries if entry.name != LOCK and not entry.name.startswith(DRAFT)]
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer. The system frees the lock however the process ends."""
+    import filelock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise BlockingIOError(
+            f"Another process is writing to {folder}. Wait for it, or choose another folder."
+        ) from None
+    with held:
+        for draft in folder.glob(DRAFT + "*"):
+            draft.unlink()
+        yield

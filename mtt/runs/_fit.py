@@ -1,0 +1,244 @@
+"""`fit_table`: trains on a table, in a folder from which it can resume."""
+
+import numbers
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from mtt._checks import check_counts, describe
+from mtt._files import locked
+from mtt.runs._baselines import baselines, fit_baselines
+from mtt.runs._batches import source, validator
+from mtt.runs._comparison import MODEL, Comparison, compare
+from mtt.runs._data import Data, Question, read_data
+from mtt.runs._folder import Folder, Run
+from mtt.runs._html import report
+from mtt.runs._plan import (
+    LOSSES,
+    Request,
+    check_choices,
+    choose,
+    in_users_units,
+    network,
+    network_in,
+    with_head,
+)
+from mtt.runs._predict import predictions
+from mtt.tables._groups import Columns, Groups, Key
+from mtt.tables._names import Names, check_distinct, names_of
+from mtt.training._architecture import describe_model, named_arrays
+from mtt.training._checkpoint import commit, sweep
+from mtt.training._fit import INTERRUPTED, train
+from mtt.training._resume import Checkpoints, digest
+from mtt.training._step import Trainer, optimizer_of
+
+_MOST_TESTED, _MOST_VALIDATED = 2000, 256  # groups
+
+
+def fit_table(
+    table: Any,
+    *,
+    group: Names,
+    points: Names,
+    weight: str | None = None,
+    target: Names | None = None,
+    label: str | None = None,
+    target_table: Any = None,
+    out: str | os.PathLike[str],
+    head: str | None = None,
+    loss: str | None = None,
+    steps: int = 4000,
+    seed: int = 0,
+    holdout: float = 0.1,
+    max_atoms: int = 256,
+    width: int = 64,
+    depth: int = 3,
+    heads: int = 4,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> Comparison:
+    """Train a transformer on a table, as `mtt fit` does, and return its held-out figures.
+
+    Give one of `target`, `label` and `target_table`. The same call resumes an unfinished run, and
+    leaves a finished one as it is. `mtt.load(out)` is the model, in the table's units.
+
+    Args:
+        table: A file or a frame, as for `read_table`.
+        group: The columns that say which measure a row belongs to.
+        points: The columns of the coordinates.
+        weight: The column of the weights, if there is one.
+        target: Columns with a value for each row: numbers, or one column of classes.
+        label: A column with one number or class for each group.
+        target_table: A table of the same columns, with a measure for each group.
+        out: The run's folder.
+        head: For a target table, "reweighting" or "pushforward".
+        loss: "squared" or "absolute" for numbers, and "cross-entropy" for classes. For measures,
+            "sinkhorn", or on a line the exact "w1" or "w2".
+        steps: The number of updates.
+        seed: Decides the split, the initial parameters and the batches.
+        holdout: The share of the groups to test on. As many again choose the best checkpoint.
+        max_atoms: The most rows of a group in one step. A larger group is subsampled afresh.
+        width: The dimension of the tokens.
+        depth: The number of blocks.
+        heads: The heads in each block.
+        overwrite: Whether to replace a finished run, or a different one, in `out`.
+        progress: Whether to print the choices and show a progress bar.
+    """
+    question = _question(Columns.of(group, points, weight), target, label, target_table)
+    check_choices(question, head, loss)
+    check_counts(steps=steps, max_atoms=max_atoms, width=width, depth=depth, heads=heads)
+    check_counts(least=0, seed=seed)
+    if seed >= 2**32 or not (isinstance(holdout, numbers.Real) and 0 <= holdout < 1):
+        raise ValueError(
+            f"holdout must lie in [0, 1), and seed below 2³², got {describe(holdout)} and {seed}."
+        )
+    sizes = map(int, (max_atoms, width, depth, heads))
+    request = Request(head, loss, int(steps), int(seed), float(holdout), *sizes)
+    folder, say = Folder(out), (lambda text: print(text, flush=True)) if progress else str
+    folder.check_is_ours()
+
+    notes: list[str] = []
+    classify = None if loss is None else loss == "cross-entropy"
+    data = read_data(question, table, target_table, classify, notes)
+    run = _planned(data, request, notes)
+    with locked(folder.path):
+        earlier = folder.read() if folder.started else None
+        if earlier and earlier[:3] == run[:3] and not (overwrite and folder.finished):
+            run = earlier
+            if folder.finished:
+                say(f"{folder.path} already holds this run, finished. Nothing changed.\n")
+                return folder.results()
+            say(f"Resuming the run in {folder.path}.")
+        elif earlier is None or overwrite:
+            folder.start(run)
+        else:
+            raise ValueError(
+                f"{folder.path} holds {'a finished' if folder.finished else 'an unfinished'} run "
+                f"with {_difference(earlier, run)}. Nothing changed. Choose another folder, or "
+                "replace that run with --overwrite (in Python, overwrite=True)."
+            )
+        say("\n".join(run.notes))
+        return _carry_out(run, data, folder, progress, say)
+
+
+def _question(columns: Columns, target: Any, label: Any, target_table: Any) -> Question:
+    targets, labels = names_of(target, "target"), names_of(label, "label")
+    if bool(targets) + len(labels) + (target_table is not None) != 1:
+        raise ValueError(
+            "Give exactly one of a target (a value for each row), a label (one for each group) "
+            "and a target table (a measure for each group)."
+        )
+    if not columns.group:
+        raise ValueError("Name at least one group column, which tells the measures apart.")
+    check_distinct(points=columns.points, weight=columns.weights, target=targets, label=labels)
+    check_distinct(group=columns.group, target=targets)
+    return Question(
+        columns, "rows" if targets else "label" if labels else "measure", targets + labels
+    )
+
+
+def _split(keys: list[Key], request: Request) -> dict[str, list[Key]]:
+    """Whole groups. Those that choose the checkpoint are not those that the figures come from."""
+    count, share = len(keys), request.holdout
+    tested = min(max(round(share * count), share > 0), _MOST_TESTED)
+    if tested >= count:
+        raise ValueError(
+            f"Holding out {tested} of the {count} group{'s' * (count > 1)} leaves none to train "
+            "on. Check the group columns, or lower holdout, if need be to 0."
+        )
+    validated = min(tested, _MOST_VALIDATED, (count - tested) // 3)
+    order = np.random.default_rng(request.seed).permutation(count)
+    parts = zip(
+        ("test", "validation", "train"), np.split(order, [tested, tested + validated]), strict=True
+    )
+    return {name: [keys[i] for i in np.sort(part)] for name, part in parts}
+
+
+def _part(data: Data, keys: list[Key]) -> Data:
+    return data.take(np.array([data.inputs.numbers[key] for key in keys]))
+
+
+def _planned(data: Data, request: Request, notes: list[str]) -> Run:
+    question, inputs, y = data
+    split = _split(inputs.names, request)
+    plan = choose(_part(data, split["train"]), request, notes)
+    low, high = inputs.sizes.min(), inputs.sizes.max()
+    span = f"{low:,} to {high:,}" if low < high else f"{high:,}"
+    wanted = {
+        "rows": "for each row",
+        "label": "for each group",
+        "measure": "a measure for each group",
+    }
+    what = f"{len(question.classes)} classes" if question.classes else "numbers"
+    named = f"{', '.join(question.targets)}, as {what} " * bool(question.targets)
+    words = [
+        f"Data: {len(inputs.points):,} rows in {len(inputs):,} groups of {span} rows.",
+        f"Points: {', '.join(question.columns.points)}.",
+        f"Target: {named}{wanted[question.kind]}.",
+        *notes,
+        f"Loss: {plan.loss}{', which is exact on a line' * plan.loss.startswith('w')}.",
+        f"Groups: {len(split['train']):,} to train on, {len(split['validation']):,} to choose the "
+        f"best checkpoint, and {len(split['test']):,} held out for the figures.",
+        f"Model: {request.depth} blocks of width {request.width} with {request.heads} heads, on "
+        f"scaled columns with {plan.octaves} octaves of Fourier features.",
+        f"Training: {request.steps:,} steps on {plan.batch_size} groups each"
+        + f", as fresh subsamples of at most {plan.atoms:,} rows" * int(high > plan.atoms)
+        + ".",
+    ]
+    parts = [inputs, y] if isinstance(y, Groups) else [inputs]
+    arrays = [(x.starts, x.points, x.shares) for x in parts] + [y] * (len(parts) == 1)
+    keys = np.frombuffer(repr(inputs.names).encode(), np.uint8)
+    return Run(question, request, digest([keys, arrays]), plan, split, words)
+
+
+def _difference(earlier: Run, run: Run) -> str:
+    pairs = zip(Request._fields, earlier.request, run.request, strict=True)
+    changed = [f"{name}={old}, not {new}" for name, old, new in pairs if old != new]
+    if earlier.question[:3] != run.question[:3]:
+        return "other columns"
+    return changed[0] if changed else "other data"
+
+
+def _carry_out(
+    run: Run, data: Data, folder: Folder, show: bool, say: Callable[[str], Any]
+) -> Comparison:
+    question, request, plan = run.question, run.request, run.plan
+    parts = {name: _part(data, keys) for name, keys in run.split.items() if keys}
+    trainer = Trainer(
+        with_head(question, plan, network(question, request, plan)),
+        source(parts["train"], plan, request.seed),
+        optimizer_of(None, None, request.steps),
+        LOSSES[plan.loss],
+        jax.random.key(request.seed),
+    )
+    validate = validator(parts["validation"], plan) if "validation" in parts else None
+    store = Checkpoints(folder.checkpoint.absolute(), {"data set": run.data})
+    end, stopped = train(trainer, request.steps, show, store, validate, folder.write_metrics)
+    if stopped == INTERRUPTED:
+        raise KeyboardInterrupt(f"After {end.step} steps. The same command resumes the run.")
+    if stopped and not end.best:
+        raise ValueError(f"Training failed: {stopped}")
+    folder.write_metrics(end)
+
+    notes = [f"Training stopped early: {stopped}"] if stopped else []
+    if end.best:
+        step = min(reversed(end.scores), key=lambda pair: np.nan_to_num(pair[1], nan=np.inf))[0]
+        notes.append(f"The model is the best checkpoint, from step {step:,}.")
+    model = in_users_units(question, plan, trainer.model(end.best or end.state))
+    sweep(folder.path)
+    commit(folder.path.absolute(), describe_model(model), named_arrays(model))
+
+    fitted = fit_baselines(parts["train"], plan)
+    shown = parts.get("test") or _part(data, run.split["train"][:_MOST_VALIDATED])
+    predicted = predictions(network_in(model), question, plan, shown.inputs)
+    if "test" in parts:
+        rivals = baselines(fitted, question, plan, shown.inputs)
+        scores = compare(shown, plan, {MODEL: predicted} | rivals, notes)
+    else:
+        scores = Comparison({}, 0, [], [*notes, "No group was held out, so there are no figures."])
+    folder.finish(fitted, report(run, end, scores, shown, predicted), scores)
+    say(f"Saved to {folder.path}. The report is {folder.report}.\n")
+    return scores

@@ -1,0 +1,119 @@
+"""`predict_table` and `evaluate_table`: a finished run, on another table."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from mtt.runs._baselines import baselines
+from mtt.runs._comparison import MODEL, Comparison, compare
+from mtt.runs._data import Question, Targets, read_data
+from mtt.runs._folder import Folder, Run
+from mtt.runs._plan import network_in
+from mtt.runs._predict import predictions
+from mtt.tables._groups import Groups
+from mtt.training import load
+
+if TYPE_CHECKING:
+    import polars as pl
+
+
+def predict_table(
+    run: str | os.PathLike[str], table: Any, *, out: str | os.PathLike[str] | None = None
+) -> "pl.DataFrame":
+    """A run's predictions, as `mtt predict` writes them, under the table's own names and units.
+
+    Args:
+        run: The folder that `fit_table` wrote. It knows the columns.
+        table: A file or a frame with the group, point and weight columns. It needs no target.
+        out: A .csv, .tsv, .parquet or .npz file to write them to as well.
+
+    Returns:
+        For a target, the table's rows in their order, with the predicted columns. For a label, a
+        row for each group. For a measure, the group, point and weight columns of its atoms.
+    """
+    from mtt.tables._grouping import grouped
+    from mtt.tables._numbers import numbers
+    from mtt.tables._output import check_path, write_frame
+    from mtt.tables._sources import read_cells
+
+    folder, saved = _finished(run)
+    file = None if out is None else check_path(out)
+    if file is not None and (folder.holds(file) or _is_same(file, table)):
+        raise ValueError(
+            f"The predictions would replace {file}, which they need. Choose another name."
+        )
+    question, columns = saved.question, saved.question.columns
+    cells = read_cells(table, columns.names)
+    values = numbers(cells, columns.points, columns.weights)
+    inputs = grouped(cells, columns, values)
+    del cells
+    predicted = predictions(network_in(load(run)), question, saved.plan, inputs)
+    frame = _frame(question, inputs, values, predicted)
+    if file is not None:
+        write_frame(frame, file)
+    return frame
+
+
+def evaluate_table(
+    run: str | os.PathLike[str], table: Any, *, target_table: Any = None
+) -> Comparison:
+    """A run's figures on all the groups of a table, beside its baselines, as `mtt evaluate` gives.
+
+    Args:
+        run: The folder that `fit_table` wrote. It knows the columns.
+        table: A file or a frame, with the target's or the label's column if the run has one.
+        target_table: The true measures, if the run predicts measures.
+    """
+    folder, saved = _finished(run)
+    question, plan, notes = saved.question, saved.plan, []
+    if question.kind == "measure" and target_table is None:
+        raise ValueError(f"{folder.path} predicts measures. Give a target table of the true ones.")
+    if question.kind != "measure" and target_table is not None:
+        raise ValueError(f"{folder.path} predicts columns of the table, and takes no target table.")
+    data = read_data(question, table, target_table, question.classes is not None, notes)
+    if seen := sum(key in data.inputs for key in saved.split["train"] + saved.split["validation"]):
+        notes.append(
+            f"{seen:,} of these groups have the key of one that training used. If they are the "
+            "same, the figures are not held out."
+        )
+    predicted = {MODEL: predictions(network_in(load(run)), question, plan, data.inputs)}
+    predicted |= baselines(folder.baselines(), question, plan, data.inputs)
+    return compare(data, plan, predicted, notes)
+
+
+def _finished(path: str | os.PathLike[str]) -> tuple[Folder, Run]:
+    folder = Folder(path)
+    run = folder.read()
+    if not folder.finished:
+        raise ValueError(
+            f"The run in {folder.path} is not finished. Repeat its command to resume it."
+        )
+    return folder, run
+
+
+def _is_same(file: Path, table: Any) -> bool:
+    return (
+        isinstance(table, str | os.PathLike)
+        and file.resolve() == Path(table).expanduser().resolve()
+    )
+
+
+def _frame(
+    question: Question, inputs: Groups, values: dict[str, Any], y: Targets
+) -> "pl.DataFrame":
+    from mtt.tables._output import frame_of, key_columns, long_frame
+
+    if question.kind == "measure":
+        return long_frame(y)
+    if question.kind == "label":
+        known = key_columns(inputs, np.arange(len(inputs)))
+    else:
+        as_given = np.argsort(inputs.order)
+        names = *question.columns.points, *question.columns.weights
+        known = key_columns(inputs, inputs.owners[as_given]) | {x: values[x] for x in names}
+        y = y[as_given]
+    found = y.T if question.classes is None else [np.array(question.classes, object)[y].tolist()]
+    names = (f"predicted {name}" if name in known else name for name in question.targets)
+    return frame_of(known | dict(zip(names, found, strict=True)))

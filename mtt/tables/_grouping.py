@@ -1,0 +1,36 @@
+"""From cells to rows that are sorted by their group."""
+
+import numpy as np
+import polars as pl
+
+from mtt.tables._cells import Cells
+from mtt.tables._groups import Columns, Groups
+from mtt.tables._numbers import Column, numbers
+
+
+def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = None) -> Groups:
+    """The groups in the order of their first rows. `values` are the numbers, if already read."""
+    values = values or numbers(cells, columns.points, columns.weights)
+    count = len(cells.columns[columns.points[0]])
+    keys, owners = [()], np.zeros(count, int)
+    if columns.group:
+        frame = pl.DataFrame([cells.text(x).alias(str(i)) for i, x in enumerate(columns.group)])
+        distinct = frame.unique(maintain_order=True)
+        numbered = frame.join(distinct.with_row_index(), frame.columns, maintain_order="left")
+        keys, owners = distinct.rows(), numbered["index"].to_numpy()
+    order = np.argsort(owners, kind="stable")
+    starts = np.concatenate([[0], np.cumsum(np.bincount(owners))])
+    points = np.stack([values[name][order] for name in columns.points], 1)
+
+    weights = np.ones(count) if columns.weight is None else values[columns.weight]
+    if (weights < 0).any():
+        index = int((weights < 0).argmax())
+        cause = f"the weight {weights[index]:g} is negative. To leave a row out, give it weight 0."
+        raise cells.fault(index, columns.weights[0], cause)
+    if not (tops := np.maximum.reduceat(weights[order], starts[:-1])).all():
+        group = int(tops.argmin())
+        cause = f"all weights of the group {keys[group]} are zero. Make one positive, or remove it."
+        raise cells.fault(int(order[starts[group]]), columns.weights[0], cause)
+    weights = weights[order] / np.repeat(tops, np.diff(starts))  # so that no sum overflows
+    shares = weights / np.repeat(np.add.reduceat(weights, starts[:-1]), np.diff(starts))
+    return Groups(columns, keys, starts, points, shares, order)

@@ -1,0 +1,67 @@
+"""Column names, and text that a spreadsheet would run as a formula."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from mtt._checks import describe
+
+# Quotes that are already there count too, or the escape could not be undone.
+FORMULA = r"'*[=+\-@]"
+NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
+
+Names = str | Sequence[str]
+
+
+def names_of(given: Any, role: str) -> tuple[str, ...]:
+    """One name, several, or none."""
+    several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = [] if given is None else list(given) if several else [given]
+    if not all(isinstance(name, str) for name in names):
+        raise ValueError(f"{role} must be the names of columns, got {describe(given)}.")
+    return tuple(map(str, names))
+
+
+def check_distinct(**roles: Sequence[str]) -> None:
+    """Refuse a column with two roles."""
+    seen: dict[str, str] = {}
+    for role, names in roles.items():
+        for name in names:
+            if name in seen:
+                raise ValueError(f"The column {name!r} is named twice, in {seen[name]} and {role}.")
+            seen[name] = role
+
+
+def unescaped(name: str) -> str:
+    """A header's cell, as the name that it stands for."""
+    return re.sub(f"^'({FORMULA})", r"\1", name.strip())
+
+
+def folded(name: str) -> str:
+    """A name without its letter case and stray spaces."""
+    return " ".join(unescaped(name).split()).casefold()
+
+
+def locate(wanted: Sequence[str], header: Sequence[str], table: str) -> list[int]:
+    """The position of each wanted column. An exact match goes before one that ignores case."""
+    positions = []
+    for name in wanted:
+        found = [i for i, cell in enumerate(header) if unescaped(cell) == name.strip()]
+        found = found or [i for i, cell in enumerate(header) if folded(cell) == folded(name)]
+        if not found:
+            raise ValueError(f"{table} has no column {name!r}. Its columns are {listed(header)}.")
+        if len(found) > 1:
+            raise ValueError(
+                f"{table} has {len(found)} columns that could be {name!r}: numbers "
+                f"{' and '.join(str(i + 1) for i in found)}. Rename all but one."
+            )
+        if found[0] in positions:
+            raise ValueError(f"The column {header[found[0]]!r} of {table} is named twice.")
+        positions += found
+    return positions
+
+
+def listed(values: Sequence[Any], most: int = 60) -> str:
+    """Some values, for a message."""
+    more = f" and {len(values) - most:,} more" if len(values) > most else ""
+    return ", ".join(f"{value!r:.80}" for value in values[:most]) + more

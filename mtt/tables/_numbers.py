@@ -1,0 +1,81 @@
+"""Cells as numbers, with a decimal point or a decimal comma."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+from jaxtyping import Bool, Float
+
+from mtt.tables._cells import Cells
+
+Column = Float[np.ndarray, " n"]
+
+
+def numbers(cells: Cells, sizes: Sequence[str], weights: Sequence[str] = ()) -> dict[str, Column]:
+    """Finite numbers in float64. All but weights must fit a float32. They share a decimal mark."""
+    names = [*sizes, *weights]
+    typed = [name for name in names if cells.columns[name].dtype.is_numeric()]
+    typed += [name for name in names if cells.columns[name].dtype == pl.Boolean]
+    texts = {name: cells.text(name) for name in names if name not in typed}
+    values = {name: cells.columns[name].cast(pl.Float64).to_numpy() for name in typed}
+    values |= _best_reading(cells, texts)
+    for name in names:
+        if (bad := ~np.isfinite(values[name])).any():
+            index = int(bad.argmax())
+            raise cells.fault(index, name, _cause(cells.columns[name][index]))
+        if name in sizes and (bad := np.abs(values[name]) > np.finfo(np.float32).max).any():
+            raise cells.fault(int(bad.argmax()), name, "the number is too large. Change its unit.")
+    return values
+
+
+def are_numbers(text: pl.Series) -> Bool[np.ndarray, " n"]:
+    """Which cells are finite numbers, with either decimal mark."""
+    return np.isfinite(_reading(text, ".")) | np.isfinite(_reading(text, ","))
+
+
+def _cause(cell: object) -> str:
+    if cell is None or cell != cell:
+        return "the cell is empty or NaN. Fill it, or remove the row."
+    if isinstance(cell, str) and are_numbers(pl.Series([cell.strip()]))[0]:
+        return f"{cell!r} has another decimal mark than the rest. Use one mark throughout."
+    return f"{cell!r:.80} is not a finite number. Correct it, or remove the row."
+
+
+def _best_reading(cells: Cells, texts: dict[str, pl.Series]) -> dict[str, Column]:
+    """1,234 could be either. Other cells settle that, or else the delimiter does."""
+    plain = {name: text.cast(pl.Float64, strict=False).to_numpy() for name, text in texts.items()}
+    if cells.delimiter != ";" and not _faults(plain):
+        return plain
+    point, comma = ({name: _reading(x, mark) for name, x in texts.items()} for mark in ".,")
+    if _faults(point) or _faults(comma):
+        return min(point, comma, key=_faults)
+    for name, text in texts.items():
+        # Semicolons make way for decimal commas, and the other delimiters go with points.
+        usual = "," if cells.delimiter == ";" else "."
+        unsure = (point[name] != comma[name]) & ~text.str.contains(usual, literal=True).to_numpy()
+        if unsure.any():
+            index = int(unsure.argmax())
+            raise cells.fault(
+                index,
+                name,
+                f"{text[index]!r} could be {point[name][index]:g} or {comma[name][index]:g}, and "
+                "no other cell tells which. Save the table without thousands separators, and with "
+                "commas and decimal points, or semicolons and decimal commas.",
+            )
+    return comma if cells.delimiter == ";" else point
+
+
+def _faults(reading: dict[str, Column]) -> int:
+    return sum(int(np.isnan(values).sum()) for values in reading.values())
+
+
+def _reading(text: pl.Series, mark: str) -> Column:
+    """The values if `mark` is the decimal mark, and NaN where that gives no number."""
+    other = "," if mark == "." else "."
+    gap = f"[{other} '’\u00a0\u202f]"
+    cell = pl.first().str.replace_all("−", "-", literal=True)
+    grouped = cell.str.contains(rf"^[+-]?[1-9]\d{{0,2}}({gap}\d{{3}})+([{mark}]\d*)?$")
+    # Any other use of the other mark must spoil the number.
+    digits = pl.when(grouped).then(cell.str.replace_all(gap, "")).otherwise(cell)
+    digits = digits.str.replace(other, "?", literal=True).str.replace(mark, ".", literal=True)
+    return text.to_frame().select(digits.cast(pl.Float64, strict=False)).to_series().to_numpy()

@@ -1,0 +1,89 @@
+"""Finds the wanted columns in a file or a data frame."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from mtt._atoms import read_npz
+from mtt._checks import describe
+from mtt.tables._cells import Cells, check_size
+from mtt.tables._names import locate
+from mtt.tables._text import read_text
+
+
+def read_cells(source: Any, wanted: Sequence[str]) -> Cells:
+    """The wanted columns of a table that has at least one row."""
+    if isinstance(source, str | os.PathLike):
+        cells = _from_file(Path(source).expanduser(), wanted)
+    elif isinstance(source, pl.DataFrame | pl.LazyFrame):
+        cells = _from_polars(source.lazy(), wanted, "The frame")
+    elif hasattr(source, "iloc") and hasattr(source, "columns"):
+        cells = _from_pandas(source, wanted)
+    else:
+        raise ValueError(
+            f"A table is a file's path, or a pandas or polars frame, got {describe(source)}."
+        )
+    if not len(cells.columns[wanted[0]]):
+        raise ValueError(f"{cells.table} has a header, but no rows.")
+    return cells
+
+
+def _from_file(path: Path, wanted: Sequence[str]) -> Cells:
+    table = str(path)
+    if path.is_dir() or not path.exists():
+        raise FileNotFoundError(f"{table} {'is a folder' if path.exists() else 'does not exist'}.")
+    if path.suffix.lower() == ".npz":
+        return _from_arrays(read_npz(path), wanted, table)
+    with path.open("rb") as file:
+        if file.peek(4)[:4] != b"PAR1" and path.suffix.lower() != ".parquet":
+            check_size(table, size=path.stat().st_size)
+            return read_text(file.read(), wanted, table)
+    try:
+        return _from_polars(pl.scan_parquet(path.absolute(), glob=False), wanted, table)
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
+        raise ValueError(f"{table} is not a whole Parquet file: {error}") from None
+
+
+def _from_polars(frame: pl.LazyFrame, wanted: Sequence[str], table: str) -> Cells:
+    positions = locate(wanted, frame.collect_schema().names(), table)
+    check_size(table, frame.select(pl.len()).collect().item())
+    columns = frame.select(pl.nth(i) for i in positions).collect().get_columns()
+    return Cells(table, dict(zip(wanted, columns, strict=True)))
+
+
+def _from_pandas(frame: Any, wanted: Sequence[str]) -> Cells:
+    """Column by column, because polars would need pyarrow for the whole."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    frame = frame.reset_index(levels) if levels else frame
+    check_size("The frame", len(frame))
+    positions = locate(wanted, list(map(str, frame.columns)), "The frame")
+
+    def convert(column: Any) -> pl.Series:
+        if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
+            return _series(column.to_numpy())
+        text = column.astype(str).to_numpy(object)
+        return pl.Series(values=np.where(column.isna(), "", text).tolist(), dtype=pl.String)
+
+    columns = [convert(frame.iloc[:, i]) for i in positions]
+    return Cells("The frame", dict(zip(wanted, columns, strict=True)))
+
+
+def _from_arrays(arrays: dict[str, np.ndarray], wanted: Sequence[str], table: str) -> Cells:
+    if "points" in arrays and arrays["points"].ndim > 1:
+        raise ValueError(f"{table} holds points, not columns. Read it with mtt.Measure.from_npz.")
+    columns = [list(arrays.values())[i] for i in locate(wanted, list(arrays), table)]
+    if any(column.ndim != 1 or column.shape != columns[0].shape for column in columns):
+        shapes = ", ".join(f"{name} {x.shape}" for name, x in zip(wanted, columns, strict=True))
+        raise ValueError(f"The columns of {table} must be vectors of one length, got {shapes}.")
+    check_size(table, len(columns[0]))
+    return Cells(table, dict(zip(wanted, map(_series, columns), strict=True)))
+
+
+def _series(array: np.ndarray) -> pl.Series:
+    if array.dtype.kind not in "biuf":
+        return pl.Series(values=array.astype(str).tolist(), dtype=pl.String)
+    return pl.Series(values=array.astype(float if array.dtype.kind == "f" else array.dtype.name))

@@ -1,0 +1,105 @@
+"""`read_table` and `write_table`. They import polars when called, because that is slow."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from mtt._checks import describe
+from mtt.measure import Measure, alike
+from mtt.tables._groups import Columns, Groups, Key
+from mtt.tables._names import Names
+
+
+def read_table(
+    path: Any, *, group: Names = (), points: Names, weight: str | None = None
+) -> Mapping[Key, Measure]:
+    """The measures in a table that has a row for each atom, by group and in the table's order.
+
+    A key is a tuple of text, with one entry for each group column, so "NA" and "007" are names.
+    Any cell that cannot be read is an error that names its row and its column.
+
+    Args:
+        path: A CSV, TSV or Parquet file, an `.npz` of columns, or a pandas or polars frame.
+        group: The columns that say which measure a row belongs to. With none, the key is `()`.
+        points: The columns of the coordinates.
+        weight: The column of the weights. By default a group's rows weigh the same.
+
+    >>> _ = pathlib.Path("ages.csv").write_text("land,age,people\\nNA,10,3\\nNA,50,1\\n007,30,2\\n")
+    >>> table = mtt.read_table("ages.csv", group="land", points="age", weight="people")
+    >>> dict(table)
+    {('NA',): Measure(2 atoms in ℝ¹, mean [20.]), ('007',): Measure(1 atom in ℝ¹, mean [30.])}
+    """
+    from mtt.tables._grouping import grouped
+    from mtt.tables._sources import read_cells
+
+    columns = Columns.of(group, points, weight)
+    return grouped(read_cells(path, columns.names), columns)
+
+
+def write_table(
+    measures: Mapping[Any, Measure],
+    path: str | os.PathLike[str],
+    *,
+    group: Names | None = None,
+    points: Names | None = None,
+    weight: str | None = None,
+) -> None:
+    """Write measures as `read_table` reads them, with each group's weights summing to 1.
+
+    In CSV and TSV, text that a spreadsheet would run as a formula gets a leading quote, which
+    `read_table` takes off again. The file is replaced in one step.
+
+    Args:
+        measures: A mapping from a key, or a tuple of keys, to a measure.
+        path: A name that ends in .csv, .tsv, .parquet or .npz.
+        group: The names of the key's columns. What `read_table` returns knows its own names.
+        points: The names of the coordinates.
+        weight: The name of the weights, by default "weight".
+
+    >>> mu = mtt.Measure([[10], [50]], [3, 1])
+    >>> mtt.write_table({"=A1": mu}, "out.csv", group="land", points="age")
+    >>> print(pathlib.Path("out.csv").read_text())
+    land,age,weight
+    '=A1,10.0,0.75
+    '=A1,50.0,0.25
+    """
+    from mtt.tables._output import check_path, long_frame, write_frame
+
+    file = check_path(path)
+    if not isinstance(measures, Mapping):
+        raise ValueError(f"write_table takes a mapping and then a path, got {describe(measures)}.")
+    own = measures.columns if isinstance(measures, Groups) else Columns((), (), None)
+    columns = Columns.of(
+        own.group if group is None else group, points or own.points, weight or own.weight
+    )
+    groups = measures if isinstance(measures, Groups) else _flattened(measures, columns)
+    widths = {len(key) for key in groups}
+    if widths != {len(columns.group)} or groups.points.shape[1] != len(columns.points):
+        raise ValueError(
+            f"group= and points= name {len(columns.group)} and {len(columns.points)} columns, but "
+            f"the keys have {' or '.join(map(str, widths))} parts, and the points "
+            f"{groups.points.shape[1]} coordinates."
+        )
+    write_frame(long_frame(dataclasses.replace(groups, columns=columns)), file)
+
+
+def _flattened(measures: Mapping[Any, Measure], columns: Columns) -> Groups:
+    parts = alike(measures.values())
+    keys = [tuple(str(x).strip() for x in (k if isinstance(k, tuple) else [k])) for k in measures]
+    if len(set(keys)) < len(keys) or not all(map(all, keys)):
+        raise ValueError("As text, without spaces around it, each key must be filled and distinct.")
+    if parts[0].times is not None:
+        raise ValueError("A table has no times. Make them a coordinate, or leave them out.")
+    points = np.concatenate([np.asarray(mu.points) for mu in parts])
+    points = points.astype(np.float64 if points.dtype == np.float64 else np.float32)
+    shares = np.concatenate([(w := np.asarray(mu.weights, float)) / w.sum() for mu in parts])
+    owners = np.repeat(np.arange(len(parts)), [mu.size for mu in parts])
+    finite = np.isfinite(points).all(1)
+    if (bad := ~np.isfinite(shares) | (~finite & (shares != 0))).any():
+        raise ValueError(f"The measure of {keys[owners[bad.argmax()]]} is not finite.")
+    # A dead atom without a place could not be read again.
+    starts = np.searchsorted(owners[finite], np.arange(len(parts) + 1))
+    return Groups(columns, keys, starts, points[finite], shares[finite], np.arange(finite.sum()))

@@ -1,0 +1,124 @@
+"""A checkpoint of training: a saved model, with all that it takes to go on."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtt._files import locked
+from mtt.training._architecture import describe_model, named_arrays
+from mtt.training._checkpoint import TRAINING, check_destination, commit, read_training, sweep
+from mtt.training._step import State, Trainer
+
+_REPLAYED = 2  # steps; the second one's loss depends on the optimiser
+
+
+class Progress(NamedTuple):
+    """How far training has come. It is one value, so that Ctrl-C cannot leave it half updated."""
+
+    step: int
+    state: State
+    records: list[tuple[float, float]]  # each step's loss and gradient norm; it may run ahead
+    scores: list[tuple[int, float]]  # each checkpoint's step, and its validation loss or NaN
+    best: State  # the parameters of the lowest score, if there is one
+
+    @property
+    def history(self) -> dict[str, np.ndarray]:
+        """The records of the steps taken."""
+        losses, norms = np.reshape(self.records[: self.step], (-1, 2)).T
+        return {"loss": losses, "gradient_norm": norms}
+
+
+class Checkpoints(NamedTuple):
+    """A folder that holds the latest checkpoint of one call, which `settings` identify."""
+
+    folder: Path
+    settings: dict[str, Any]
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """Refuse a folder that is another's, and keep other processes out."""
+        if check_destination(self.folder) is not None:
+            read_training(self.folder, arrays=False)
+        with locked(self.folder):
+            sweep(self.folder)
+            yield
+
+    def save(self, trainer: Trainer, progress: Progress) -> None:
+        """Replace the checkpoint, in one step."""
+        model = trainer.model(progress.state)
+        parts = {"records": np.array(progress.records[: progress.step])}
+        parts |= {"scores": np.array(progress.scores)}
+        for name, state in (("state", progress.state), ("best", progress.best)):
+            parts |= {f"{name}/{i}": _bare(leaf) for i, leaf in enumerate(state)}
+        arrays = named_arrays(model) | {TRAINING + k: x for k, x in parts.items() if x.size}
+        training = {"step": progress.step, "settings": self.settings}
+        commit(self.folder, describe_model(model), arrays, training=training)
+
+    def restore(self, trainer: Trainer) -> Progress | None:
+        """The checkpoint, if there is one. It must come from the same call."""
+        if check_destination(self.folder) is None:
+            return None
+        training, parts = read_training(self.folder)
+        for name, value in self.settings.items():
+            if training["settings"].get(name) != value:
+                raise self._foreign(name)
+
+        def restored(name: str, like: State) -> State:
+            leaves = [parts.pop(f"{name}/{i}", np.empty(0)) for i in range(len(like))]
+            if any(x.size != _bare(y).size for x, y in zip(leaves, like, strict=True)):
+                raise self._foreign("model or optimizer")
+            return [_like(*pair) for pair in zip(leaves, like, strict=True)]
+
+        state = restored("state", trainer.start)
+        best = restored("best", trainer.parameters(trainer.start)) if "best/0" in parts else []
+        records = [(loss, norm) for loss, norm in parts.pop("records")]
+        scores = [(int(step), score) for step, score in parts.pop("scores", [])]
+        if parts or not _replays(trainer, records):
+            raise self._foreign("task, loss or optimizer")
+        return Progress(training["step"], state, records, scores, best)
+
+    def _foreign(self, what: str) -> ValueError:
+        return ValueError(
+            f"{self.folder} holds a checkpoint of another call, with a different {what}. Nothing "
+            "changed. To resume, repeat that call. To start again, choose another folder."
+        )
+
+
+def _replays(trainer: Trainer, records: list[tuple[float, float]]) -> bool:
+    """Functions cannot be compared, but the first steps that they take can."""
+    state = trainer.start
+    for index, record in enumerate(records[:_REPLAYED]):
+        state, figures = trainer.step(state, index)
+        if not np.allclose(np.asarray(figures, float)[:2], record, rtol=1e-3, atol=0):
+            return False
+    return True
+
+
+def digest(tree: Any) -> str:
+    """A checksum of some arrays, with their shapes and types."""
+    total = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        array = np.ascontiguousarray(_bare(leaf))
+        total.update(f"{array.dtype}{array.shape}".encode())
+        total.update(array.reshape(-1).view(np.uint8))
+    return total.hexdigest()
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _bare(leaf: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+
+
+def _like(saved: np.ndarray, leaf: jax.Array) -> jax.Array:
+    if _is_key(leaf):
+        return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(leaf))
+    return jnp.asarray(saved.reshape(leaf.shape), leaf.dtype)

@@ -1,0 +1,119 @@
+"""One compiled step of training."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jaxtyping import Array, PRNGKeyArray
+
+from mtt._checks import check_positive, describe
+from mtt.tasks import Dataset, Task
+from mtt.tasks._example import Example
+from mtt.training._outcome import Loss, is_valid, mean_loss, refusal, run
+
+# The parameters and then the optimiser's moments. They cross `jit` as a flat list, because walking
+# a module takes longer than a small step.
+State = list[Array]
+
+
+class Source(NamedTuple):
+    """Where batches come from. Each must depend on its step's number alone, so that runs resume."""
+
+    batch_size: int
+    data: Callable[[int], Any]  # on the host: what a step draws from
+    draw: Callable[[Any, PRNGKeyArray], Example]  # under jit: a batch, from a key for each example
+
+
+def source_of(task: Task | Dataset, batch_size: int) -> Source:
+    """Fresh examples of a task, or a data set's training examples with replacement."""
+    if isinstance(task, Task):
+        return Source(batch_size, lambda _: None, lambda _, keys: jax.vmap(task._draw)(keys))
+
+    def pick(data: Example, key: PRNGKeyArray) -> Example:
+        index = jax.random.randint(key, (), 0, len(task.train))
+        return jax.tree.map(lambda array: array[index], data)
+
+    examples = task._take(task.train)
+    return Source(batch_size, lambda _: examples, jax.vmap(pick, (None, 0)))
+
+
+def optimizer_of(given: Any, learning_rate: Any, steps: int) -> optax.GradientTransformation:
+    """The user's optimiser, checked, or else the default one."""
+    if given is None:
+        schedule: Any = 3e-3 if learning_rate is None else learning_rate
+        if not callable(learning_rate):
+            check_positive(learning_rate=schedule)
+            peak, warmup = schedule, steps // 10
+            schedule = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps)
+        return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
+    if isinstance(given, optax.MultiSteps):
+        given = given.gradient_transformation()
+    if not isinstance(given, optax.GradientTransformation):
+        raise ValueError(f"optimizer must be one such as optax.adam(1e-3), got {describe(given)}.")
+    if learning_rate is not None:
+        raise ValueError("learning_rate is for the default optimiser. Set the rate in your own.")
+    return given
+
+
+class Trainer:
+    """A pure function from a state and a step's number to the next state."""
+
+    def __init__(
+        self,
+        model: nnx.Module,
+        source: Source,
+        optimizer: optax.GradientTransformation,
+        loss: Loss | None,
+        key: PRNGKeyArray,
+    ) -> None:
+        self._source, self._loss, self._key = source, loss, key
+        self._optimizer = optax.with_extra_args_support(optimizer)
+        self._graph, parameters, self._constants = nnx.split(model, nnx.Param, ...)
+        self._parameters = jax.tree.structure(parameters)
+        start, self._structure = jax.tree.flatten((parameters, self._optimizer.init(parameters)))
+        self.start = [jnp.array(x, jnp.result_type(x)) for x in start]  # weak types would recompile
+        self._compiled = jax.jit(self._step)
+
+    def step(self, state: State, index: int) -> tuple[State, Array]:
+        """The next state, and the loss, the gradient's norm, validity and a suspect example."""
+        return self._compiled(state, self._source.data(index), self._key, index)
+
+    def parameters(self, state: State) -> State:
+        """The state without the optimiser's part."""
+        return state[: self._parameters.num_leaves]
+
+    def model(self, state: State) -> Any:
+        """The model that has a state's parameters."""
+        parameters = jax.tree.unflatten(self._parameters, self.parameters(state))
+        return nnx.merge(self._graph, parameters, self._constants, copy=True)
+
+    def refusal(self, index: int, row: int) -> str | None:
+        """Why the model refuses an example of a step, if it does."""
+        batch = self._draw(self._source.data(index), self._key, index)[0]
+        return refusal(self.model(self.start), jax.tree.map(lambda array: array[row], batch))
+
+    def _draw(self, data: Any, key: PRNGKeyArray, index: int) -> tuple[Example, PRNGKeyArray]:
+        keys = jax.random.split(jax.random.fold_in(key, index), (2, self._source.batch_size))
+        return self._source.draw(data, keys[0]), keys[1]
+
+    def _step(self, state: State, data: Any, key: PRNGKeyArray, index: int) -> tuple[State, Array]:
+        parameters, moments = jax.tree.unflatten(self._structure, state)
+        batch, keys = self._draw(data, key, index)
+
+        def objective(parameters: Any) -> tuple[Array, Any]:
+            def one(example: Example, key: PRNGKeyArray) -> tuple[Array, Array]:
+                outcome = run(nnx.merge(self._graph, parameters, self._constants), example, key)
+                return mean_loss(outcome, self._loss), is_valid(example, outcome)
+
+            losses, valid = jax.vmap(one)(batch, keys)
+            return losses.mean(), (valid.all(), jnp.isfinite(losses).argmin())
+
+        (value, (valid, suspect)), grad = jax.value_and_grad(objective, has_aux=True)(parameters)
+        changes, moments = self._optimizer.update(
+            grad, moments, parameters, value=value, grad=grad, value_fn=lambda p: objective(p)[0]
+        )
+        state = jax.tree.leaves((optax.apply_updates(parameters, changes), moments))
+        return state, jnp.stack([value, optax.tree.norm(grad), valid, suspect])
