@@ -87,7 +87,7 @@ def attention(
         measures: A batch with one measure for each query.
         labels: The context's tokens, as from `tokenizer.pieces(text)`.
         path: Where to write the picture.
-        query_labels: The queries' tokens. The default is `labels`, if there are as many.
+        query_labels: The queries' tokens. For self-attention, the default is `labels`.
     """
     if not isinstance(measures, Measure) or len(measures.batch_shape) > 1:
         raise ValueError(f"Expected what mtt.sequence.attention returns, got {describe(measures)}.")
@@ -96,7 +96,8 @@ def attention(
     figure, ((ax,),) = _grid(1, 1, (_extent(n) + 1.2, _extent(m)))
     figure.colorbar(ax.imshow(matrix, cmap="Blues", vmin=0, aspect="auto"), label="attention")
     _name_ticks(ax.xaxis, labels, n, "labels", rotation=90)
-    rows = labels if query_labels is None and m == n else query_labels
+    same = m == n and not vars(measures).get("cross")
+    rows = labels if query_labels is None and same else query_labels
     _name_ticks(ax.yaxis, rows, m, "query_labels")
     ax.set(xlabel="context", ylabel="query")
     return _finish(figure, path)
@@ -117,7 +118,7 @@ def overlay(mu: Measure, image: ArrayLike, path: _Path = None) -> "Figure":
     size = round((max(mu.dim - 2, 0) / max(channels, 1)) ** 0.5)
     places = np.asarray(mu.points)[:, -2:].astype(int)
     fits = len(shape) in (2, 3) and size and size**2 * channels == mu.dim - 2
-    if not (fits and ((places >= 0) & ((places + 1) * size <= shape[:2])).all()):
+    if not (fits and places.min() >= 0 and tuple((places.max(0) + 1) * size) == shape[:2]):
         raise ValueError(f"{mu} does not hold the patches of an image of shape {shape}.")
     mass = np.zeros((shape[0] // size, shape[1] // size))
     np.add.at(mass, tuple(places.T), np.asarray(mu.weights, float))
@@ -160,8 +161,8 @@ def _name_ticks(axis: Any, labels: Any, count: int, name: str, rotation: int = 0
     if labels is None:
         axis.get_major_locator().set_params(integer=True)
         return
-    if len(labels) != count:
-        raise ValueError(f"{name} must name each of the {count} tokens, got {len(labels)} labels.")
+    if isinstance(labels, str) or not hasattr(labels, "__len__") or len(labels) != count:
+        raise ValueError(f"{name} must list each of the {count} tokens, got {describe(labels)}.")
     texts = [str(label).strip(" ").replace("\n", r"\n").replace("\t", r"\t") for label in labels]
     every = -(-count // 150) or 1
     axis.set_ticks(range(0, count, every), texts[::every], rotation=rotation, parse_math=False)

@@ -49,7 +49,7 @@ class Attention(InContextMap):
     (7, 3)
     """
 
-    bias = False  # for a layer that was pickled without it
+    bias = False  # not set on a plain layer, which so equals one that an older mtt pickled
     _watcher: Callable[[Array, Context, Times], None] | None = None  # sees what is attended to
 
     def __init__(
@@ -73,7 +73,7 @@ class Attention(InContextMap):
         check_kernel(kernel)
         self.token_dim, self.heads = token_dim, heads
         self.key_dim, self.value_dim = key_dim, value_dim
-        self.causal, self.skip, self.bias, self.kernel = causal, skip, bias, kernel
+        self.causal, self.skip, self.kernel = causal, skip, kernel
 
         def matrices(rows: int, columns: int, fan_in: int) -> nnx.Param[Array]:
             draw = nnx.initializers.normal(fan_in**-0.5)
@@ -84,6 +84,7 @@ class Attention(InContextMap):
         self.V = matrices(value_dim, token_dim, token_dim)
         self.W = matrices(token_dim, value_dim, heads * value_dim)
         if bias:
+            self.bias = True
             self.Q_bias = nnx.Param(jnp.zeros((heads, key_dim), jnp.float32))
             self.V_bias = nnx.Param(jnp.zeros((heads, value_dim), jnp.float32))
             self.W_bias = nnx.Param(jnp.zeros(token_dim, jnp.float32))

@@ -53,10 +53,12 @@ def drop(rate: float, key: PRNGKeyArray | None, x: Points, times: Times) -> Poin
         return x
 
     def kept(time: Array) -> Array:
-        # As floats, so that the times 3 and 3.0 agree, and so do 0.0 and −0.0.
-        time = jnp.where(time == 0, 0, time).astype(jnp.float32)
-        own = jax.random.fold_in(key, jax.lax.bitcast_convert_type(time, jnp.uint32))
+        # As two float32s, so that the times 3 and 3.0 agree, and large times still differ.
+        high, own = time.astype(jnp.float32), key
+        for part in (high, (time - high.astype(time.dtype)).astype(jnp.float32)):
+            bits = jax.lax.bitcast_convert_type(jnp.where(part == 0, 0, part), jnp.uint32)
+            own = jax.random.fold_in(own, bits)
         return jax.random.bernoulli(own, 1 - rate, x.shape[1:])
 
-    times = jnp.zeros(1) if times is None else jax.lax.stop_gradient(times)
+    times = jnp.zeros(1) if times is None else jax.lax.stop_gradient(times) + 0
     return jnp.where(jax.vmap(kept)(times), x / (1 - rate), 0)

@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, Real
 
-from mtt._checks import AnyArray, check_counts, describe, first, float_array, is_traced
+from mtt._checks import AnyArray, check_counts, describe, first, float_array, is_traced, real_array
 from mtt.maps import InContextMap
 from mtt.maps._base import Conditioned, Points, Times, admit, function
 from mtt.maps._rows import affine
@@ -25,11 +25,26 @@ def sinusoids(times: ArrayLike, width: int) -> Float[Array, "*shape width"]:
     [0.0, 1.0, 0.0, 1.0]
     """
     check_counts(width=width)
-    t = float_array(times, "times")
+    t = _as_floats(real_array(times, "times"))
     t = t.astype(jnp.promote_types(t.dtype, jnp.float32))
     angles = t[..., None] * jnp.asarray(10000.0 ** -(np.arange(0, width, 2) / width), t.dtype)
     pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], -1)
     return pairs.reshape(*t.shape, 2 * angles.shape[-1])[..., :width]
+
+
+def _as_floats(times: AnyArray) -> Array:
+    """Positions as floats. A whole number that they would round is refused, or under jit NaN."""
+    t = float_array(times, "times")
+    if jnp.issubdtype(times.dtype, jnp.floating) or times.dtype == bool:
+        return t
+    if is_traced(times):
+        return jnp.where(t.astype(times.dtype) == times, t, jnp.nan)
+    if (rounded := np.asarray(t, np.float64) != np.asarray(times)).any():
+        raise ValueError(
+            f"The time {np.asarray(times)[first(rounded)]} would be rounded in {t.dtype}. "
+            "Subtract the earliest time, or enable jax_enable_x64."
+        )
+    return t
 
 
 @final
@@ -137,7 +152,8 @@ class Embedding(InContextMap):
         if self.positions == "learned":
             pairs = zip(self.position_table[...], places.T, strict=True)
             return jnp.stack([_look_up(table, place, dead) for table, place in pairs]).sum(0)
-        places = jnp.where(dead[:, None] & ~(jnp.abs(places) <= 2**31 - 1), 0, places)
+        wild = (places > 2**24) | (places < -(2**24)) | jnp.isnan(places)
+        places = _as_floats(jnp.where(dead[:, None] & wild, 0, places))
         if self.positions == "appended":
             return places @ self.slope[...]
         shares = map(len, np.array_split(np.arange(self.width), places.shape[1]))
@@ -171,8 +187,9 @@ class Embedding(InContextMap):
             if x.shape[-1] == 2:
                 segments = np.where(live, x[..., 1], 0)
                 check_ids(segments, self.segments, "the table of segments", "segment")
-        if self.length is not None and not is_traced(places := self._places(x, times)):
-            _check_places(np.where(live[..., None], places, 0), self.length)
+        if self.positions is not None and not is_traced(places := self._places(x, times)):
+            places = np.where(live[..., None], places, 0)
+            _as_floats(places) if self.length is None else _check_places(places, self.length)
 
 
 def _check_places(places: np.ndarray, length: int) -> None:

@@ -24,7 +24,7 @@ from mtt.sequence._sampling import Sampling, choose
 from mtt.sequence._stack import Cache, Memory, Stack
 
 Ids = Int[np.ndarray, " n"]
-Stop = int | Sequence[int] | None
+Stop = int | str | Sequence[int] | None
 
 _LEAST_CAPACITY = 128
 
@@ -93,7 +93,7 @@ def generate(
     embedding = model._parts()[0]
     longest = max(len(prompt.ids) for prompt in prompts)
     capacity = _capacity(longest, steps, capacity, embedding.length)
-    stops = _stops(model.stop if stop is None else stop, embedding.vocabulary or 0)
+    stops = _stops(model.stop if stop is None else stop, embedding)
 
     ids, weights = np.zeros((2, len(prompts), capacity))
     for row, prompt in enumerate(prompts):
@@ -128,7 +128,10 @@ def _capacity(longest: int, steps: int, capacity: int | None, table: int | None)
     return capacity or min(rounded, table or rounded)
 
 
-def _stops(stop: Stop, vocabulary: int) -> Bool[np.ndarray, " V"]:
+def _stops(stop: Any, embedding: Embedding) -> Bool[np.ndarray, " V"]:
+    vocabulary = embedding.vocabulary or 0
+    if isinstance(stop, str) and len(stop := ids_of(embedding, stop)) != 1:
+        raise ValueError(f"A text to stop at must be one token, but this one has the ids {stop}.")
     ids = id_array(np.ravel(real_array(() if stop is None else stop, "stop")), "stop")
     check_ids(ids, vocabulary, "the vocabulary", "stop token")
     return np.isin(np.arange(vocabulary), ids)

@@ -57,6 +57,8 @@ def numbered(read: Callable[..., T], rows: Iterable[tuple[Any, ...]]) -> list[T]
 
 def ids_of(embedding: Embedding, given: Any) -> Any:
     """One sequence's ids."""
+    if isinstance(given, Measure):
+        raise ValueError(f"Expected text or ids, got {given}.")
     if not isinstance(given, str):
         return id_array(given, "A sequence's ids")
     if embedding.tokenizer is None:
@@ -78,11 +80,10 @@ def as_measure(embedding: Embedding, given: Any, weights: Any = None, times: Any
         rows = each(given, weights=weights, times=times)
         plain = weights is None and times is None and embedding.features is None
         if not plain or any(isinstance(row[0], Measure) or is_traced(row[0]) for row in rows):
-            return stack(numbered(functools.partial(as_measure, embedding), rows))
+            return _stacked(numbered(functools.partial(as_measure, embedding), rows))
         # Many times quicker than a measure for each sequence.
         ids, live = right_padded(numbered(functools.partial(ids_of, embedding), each(given)))
-        order = np.where(live, np.arange(live.shape[1]), 0)
-        return as_measure(embedding, tokens(ids, live, times=order))
+        return as_measure(embedding, tokens(ids, live, times=live.cumsum(1) - 1))
     if embedding.features is None or isinstance(given, str):
         mu = tokens(ids_of(embedding, given), weights, times=times)
     else:
@@ -93,15 +94,25 @@ def as_measure(embedding: Embedding, given: Any, weights: Any = None, times: Any
     return mu
 
 
+def _stacked(measures: list[Measure]) -> Measure:
+    """Padded with dead copies of each one's last atom, so that the last row is always its."""
+    batch = stack(measures)
+    sizes = np.array([mu.size for mu in measures])[:, None]
+    index = np.arange(len(sizes))[:, None], np.minimum(np.arange(batch.size), sizes - 1)
+    times = None if batch.times is None else batch.times[index]
+    return unchecked(batch.points[index], batch.weights, times)
+
+
 def right_padded(sequences: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Ids as one array (batch, n), and where they are no padding."""
+    """Ids as one array (batch, n), padded with each row's last, and where they are no padding."""
     lengths = np.array([len(ids) for ids in sequences])
     if not lengths.all():
         raise ValueError(f"Sequence {lengths.argmin()} is empty. Give it at least one token.")
-    live = np.arange(lengths.max()) < lengths[:, None]
-    ids = np.zeros(live.shape, np.int64)
-    ids[live] = np.concatenate(sequences)
-    return ids, live
+    places, ends = np.arange(lengths.max()), lengths.cumsum()[:, None]
+    index = np.minimum(ends - lengths[:, None] + places, ends - 1)
+    return np.concatenate(sequences, dtype=np.int64, casting="unsafe")[index], places < lengths[
+        :, None
+    ]
 
 
 def padded(mu: Measure) -> Measure:

@@ -7,20 +7,23 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._checks import describe
+from mtt._checks import describe, is_traced
 from mtt.kernels._softmax import clean, logits, peak, quotient, tilt
 from mtt.maps import Attention, InContextMap, Model
 from mtt.maps._attention import Context
 from mtt.maps._base import Times
 from mtt.measure import Measure, check_measure, unchecked
 from mtt.sequence._embedding import Embedding
-from mtt.sequence._inputs import Given, as_measure
+from mtt.sequence._inputs import Given, as_measure, padded
 from mtt.sequence._models import Decoder, EncoderDecoder
 
 Part = Literal["cross", "encoder", "decoder"]
+
+_SLIGHT = 1e-12  # a weight that stands for the limit from above
 
 
 def attention(
@@ -31,6 +34,7 @@ def attention(
     layer: int = -1,
     head: int | None = None,
     weights: ArrayLike | None = None,
+    times: ArrayLike | None = None,
     part: Part | None = None,
 ) -> Measure:
     """For each query x, the measure dμₓ(y) ∝ exp(⟨Qx, Ky⟩/√k) dμ(y) that a head averages over.
@@ -45,6 +49,7 @@ def attention(
         layer: The layer's number, in the order in which they act. Negative ones count from the end.
         head: The head's number. The default is the mean of all.
         weights: The sequence's weights.
+        times: The sequence's times.
         part: For an `EncoderDecoder`: "cross", which is the default, "encoder" or "decoder".
 
     >>> one = np.ones((1, 1, 1))
@@ -54,22 +59,23 @@ def attention(
     [[1.   0.  ]
      [0.25 0.75]]
     """
-    measures = _measures(model, sequence, target, weights)
+    measures = _measures(model, sequence, target, weights, times)
     if isinstance(model, EncoderDecoder):
         part = "cross" if part is None else part
     if part not in (("cross", "encoder", "decoder") if len(measures) == 2 else (None,)):
         raise ValueError(
             f'part is for an EncoderDecoder, and is "cross", "encoder" or "decoder", got {part!r}.'
         )
-    matrix = _attention(model, measures, part, _index(layer, "layer"), _index(head, "head"))
-    context = measures[part == "decoder"]
-    atoms = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(matrix), *x.shape)), context)
-    return unchecked(atoms.points, matrix, atoms.times)
+    heads = _attention(model, list(map(padded, measures)), part, _index(layer, "layer"))
+    context, queries = measures[part == "decoder"], measures[0 if part == "encoder" else -1]
+    matrix = heads.mean(0) if head is None else _pick(heads, _index(head, "head"), "head")
+    atoms = jax.tree.map(lambda x: jnp.broadcast_to(x, (queries.size, *x.shape)), context)
+    result = unchecked(atoms.points, matrix[: queries.size, : context.size], atoms.times)
+    vars(result)["cross"] = part == "cross"  # so that a picture does not mistake its queries
+    return result
 
 
-def _index(value: Any, name: str) -> int | None:
-    if value is None and name == "head":
-        return None
+def _index(value: Any, name: str) -> int:
     if not isinstance(value, numbers.Integral):
         raise ValueError(f"{name} must be a whole number, got {describe(value)}.")
     return int(value)
@@ -81,10 +87,10 @@ def _pick(entries: Any, index: int, name: str) -> Any:
     return entries[index]
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(2, 3))
 def _attention(
-    model: Model, measures: list[Measure], part: Part | None, layer: int, head: int | None
-) -> Float[Array, "m n"]:
+    model: Model, measures: list[Measure], part: Part | None, layer: int
+) -> Float[Array, "H m n"]:
     seen: list[tuple[Array, Context, Times]] = []
     model = nnx.clone(model)
     for path, module in nnx.iter_modules(model):
@@ -98,8 +104,7 @@ def _attention(
     q, k, v = (x.astype(jnp.result_type(x, jnp.float32)) for x in (q, k, v))
     s = logits(q, clean(k, v, w, times)[0], times)
     p = tilt(s, w, peak(s, w))
-    p = quotient(p, p.sum(-1, keepdims=True))
-    return p.mean(0) if head is None else _pick(p, head, "head")
+    return quotient(p, p.sum(-1, keepdims=True))
 
 
 def influence(
@@ -109,8 +114,9 @@ def influence(
     *,
     score: Callable[[Any], ArrayLike] | None = None,
     weights: ArrayLike | None = None,
+    times: ArrayLike | None = None,
 ) -> Float[Array, " n"]:
-    """The derivative of a score in each token's weight. It exists at weight zero too.
+    """The derivative of a score in each token's weight. At weight zero it is one-sided.
 
     A unit of weight is one copy of a token. For a `Measure`, it is the whole mass. Only ratios of
     weights count, so the weighted sum of the influences is zero.
@@ -123,12 +129,13 @@ def influence(
             𝒯(μ), whose `points` are the rows of outputs, and whose `mean()` pools them. A model
             that generates has a default: the log-probability of its likeliest next token.
         weights: Where to take the derivative. The default is 1 for each token.
+        times: The sequence's times.
 
     >>> mean = mtt.Readout(mtt.Pointwise(jnp.abs))
     >>> mtt.sequence.influence(mean, mtt.Measure([[1], [5]]), score=jnp.sum).tolist()
     [-2.0, 2.0]
     """
-    measures = _measures(model, sequence, target, weights)
+    measures = _measures(model, sequence, target, weights, times)
     if score is None and not isinstance(model, Decoder | EncoderDecoder):
         raise ValueError(
             f"A {type(model).__name__} has no next token to score. Pass score=, a function from "
@@ -140,21 +147,38 @@ def influence(
         mass: Any = 1
     else:
         mass = measures[0].size if weights is None else jnp.asarray(weights, float).sum()
-    return _gradient(model, measures, score) / mass
+    mu, (spacious, *others) = measures[0], map(padded, measures)
 
-
-@functools.partial(jax.jit, static_argnums=2)
-def _gradient(model: Model, measures: list[Measure], score: Any) -> Float[Array, " n"]:
-    mu, *others = measures
-
+    # The score stays out of jit, which would freeze whatever it closes over.
     def value(weights: Array) -> Array:
-        output = _output(model, [Measure(mu.points, weights, times=mu.times), *others])
+        weights = jnp.pad(weights, (0, spacious.size - mu.size))
+        output = _reweighted(model, weights, spacious, others)
+        if others or (isinstance(output, Measure) and output.size == spacious.size):
+            output = jax.tree.map(lambda rows: rows[: measures[-1].size], output)
         number = jnp.asarray(score(output) if score else _confidence(output, measures[-1]))
         if number.size != 1:
             raise ValueError(f"score must return one number, got {describe(number)}.")
         return number.reshape(()).astype(float)
 
-    return jax.grad(value)(mu.weights)
+    gradient, unseeing = jax.grad(value)(mu.weights), _unseeing(model, mu)
+    if is_traced(unseeing):
+        return jnp.where(unseeing, jnp.nan, gradient) / mass
+    for j in np.flatnonzero(unseeing):
+        gradient = gradient.at[j].set(jax.grad(value)(mu.weights.at[j].set(_SLIGHT))[j])
+    return gradient / mass
+
+
+@jax.jit
+def _reweighted(model: Model, weights: Array, mu: Measure, others: list[Measure]) -> Any:
+    return _output(model, [Measure(mu.points, weights, times=mu.times), *others])
+
+
+def _unseeing(model: Model, mu: Measure) -> Array:
+    """The atoms that see no mass. With the least weight they see themselves, which is a jump."""
+    layers = (layer for _, layer in nnx.iter_modules(model) if isinstance(layer, Attention))
+    if isinstance(model, EncoderDecoder) or mu.times is None or not any(x.causal for x in layers):
+        return jnp.zeros(mu.size, bool)
+    return mu.times < jnp.where(mu.weights > 0, mu.times, mu.times[mu.weights.argmax()]).min()
 
 
 def _confidence(output: Measure | Array, written: Measure) -> Array:
@@ -169,7 +193,7 @@ def _output(model: Any, measures: list[Measure]) -> Any:
     return model.push(*measures) if isinstance(model, InContextMap) else model(*measures)
 
 
-def _measures(model: Any, sequence: Any, target: Any, weights: Any) -> list[Measure]:
+def _measures(model: Any, sequence: Any, target: Any, weights: Any, times: Any) -> list[Measure]:
     """The model's arguments."""
     if not isinstance(model, Model):
         raise ValueError(f"model must be one of mtt's models, got {describe(model)}.")
@@ -179,13 +203,19 @@ def _measures(model: Any, sequence: Any, target: Any, weights: Any) -> list[Meas
             f"model takes one. Got a {type(model).__name__} and target={describe(target)}."
         )
     if isinstance(model, EncoderDecoder):
-        source = as_measure(model.source, sequence, weights)
+        source = as_measure(model.source, sequence, weights, times)
         measures = [source, as_measure(model._parts()[0], target)]
     elif found := [m for _, m in nnx.iter_modules(model) if isinstance(m, Embedding)]:
-        direct = isinstance(sequence, Measure) and weights is None and len(found) > 1
-        measures = [sequence if direct else as_measure(found[0], sequence, weights)]
-    elif weights is not None:
-        raise ValueError("A model with no Embedding takes a Measure, which has its own weights.")
+        direct = isinstance(sequence, Measure) and weights is None and times is None
+        measures = [
+            sequence
+            if direct and len(found) > 1
+            else as_measure(found[0], sequence, weights, times)
+        ]
+    elif weights is not None or times is not None:
+        raise ValueError(
+            "A model with no Embedding takes a Measure, with its own weights and times."
+        )
     else:
         measures = [sequence]
     for mu in measures:

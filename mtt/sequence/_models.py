@@ -151,7 +151,7 @@ class Encoder(_OneStack):
 
         Args:
             sequence: Text, ids (n,), features (n, d) or a `Measure`. Or a list of them, of any
-                lengths. The rows past a shorter one's end are then padding.
+                lengths. Past a shorter one's end, its last row then repeats.
             weights: One for each token, uniform by default. For a batch, a list of such.
             times: Likewise, and by default 0, 1, 2, …
         """
@@ -236,8 +236,8 @@ class Decoder(_OneStack):
             temperature: Divides the logits. The default is 1, and 0 is greedy.
             top_k: Sample among the k likeliest tokens.
             top_p: Of those, sample among the fewest that have this probability. Ties are kept.
-            stop: An id, or several, that ends a sequence and is left out of it. The default is
-                the model's own, and `()` never stops.
+            stop: An id, several, or the text of one, that ends a sequence and is left out of it.
+                The default is the model's own, and `()` never stops.
             weights: One for each token of the prompt. Each new token has weight 1.
             capacity: The tokens that the cache holds, prompt included. One compiled program serves
                 each capacity and number of prompts. The default is a power of two from 128 up.
@@ -245,7 +245,7 @@ class Decoder(_OneStack):
         prompts = prompts_of(self.embedding, prompt, weights)
         how = sampling(key, temperature, top_k, top_p)
         new = generate(self, prompts, None, steps, how, stop, capacity)
-        return _like(prompt, is_batch(self.embedding, prompt), new, self.tokenizer)
+        return _like(prompt, is_batch(self.embedding, prompt), prompts, new, self.tokenizer)
 
     def _parts(self) -> tuple[Embedding, Stack]:
         return self.embedding, self.stack
@@ -350,7 +350,7 @@ class EncoderDecoder(Model):
         prompts = [Prompt(np.array([self.start]), np.ones(1))] * len(sources.points)
         how = sampling(key, temperature, top_k, top_p)
         new = generate(self, prompts, sources, steps, how, stop, capacity)
-        return _like(source, bool(rank), new, self._parts()[0].tokenizer)
+        return _like(source, bool(rank), prompts, new, self._parts()[0].tokenizer)
 
     def _parts(self) -> tuple[Embedding, Stack]:
         return self.source if self.target is None else self.target, self.decoder
@@ -363,11 +363,13 @@ class EncoderDecoder(Model):
         return affine(self.output, tokens)
 
 
-def _like(given: Any, batched: bool, new: list[Any], tokenizer: Tokenizer | None) -> Any:
+def _like(
+    given: Any, batched: bool, prompts: list[Prompt], new: list[Any], tokenizer: Tokenizer | None
+) -> Any:
     """Text for text, and a list for a batch."""
     inputs = given if batched and not isinstance(given, Measure) else [given] * len(new)
     results = [
-        tokenizer.decode(ids) if tokenizer and isinstance(one, str) else ids
-        for one, ids in zip(inputs, new, strict=True)
+        tokenizer._after(prompt.ids, ids) if tokenizer and isinstance(one, str) else ids
+        for one, prompt, ids in zip(inputs, prompts, new, strict=True)
     ]
     return results if batched else results[0]

@@ -37,6 +37,7 @@ def from_pretrained(
     *,
     revision: str | None = None,
     ignore: Collection[str] = (),
+    dropout: float | None = None,
     kernel: Kernel | None = None,
 ) -> Any:
     """A GPT-2 as a `Decoder`, or a BERT, DistilBERT or RoBERTa as an `Encoder`, in float32.
@@ -49,12 +50,14 @@ def from_pretrained(
         name: A name on the Hugging Face hub, such as "distilbert/distilgpt2", or a folder.
         revision: A branch, tag or commit on the hub.
         ignore: Keys of config.json to pass over. Any other that mtt does not know is refused.
+        dropout: The rate in training, in place of the configuration's.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
     """
     files = Files(name, revision)
     config = understand(
         read_json(files.need("config.json")), [ignore] if isinstance(ignore, str) else ignore
     )
+    config = config if dropout is None else config._replace(dropout=dropout)
     path = files.find("tokenizer.json")
     if path is not None:
         read_json(path)  # to name the file if it is damaged
@@ -143,7 +146,8 @@ def _fill_attention(gamma: Attention, q: Affine, k: Affine, v: Affine, out: Affi
 
 def _fill_decoder(model: Decoder, tensors: _Tensors, config: Config) -> None:
     d, V = config.width, config.vocabulary
-    _set(model.embedding, table=tensors.take("wte.weight", V, d))
+    table = tensors.take("wte.weight", V, d)
+    _set(model.embedding, table=table)
     _set(model.embedding, position_table=tensors.take("wpe.weight", config.length, d)[None])
     for i, block in enumerate(model.stack.blocks):
         together = tensors.affine(f"h.{i}.attn.c_attn", d, 3 * d, transposed=True)
@@ -161,6 +165,11 @@ def _fill_decoder(model: Decoder, tensors: _Tensors, config: Config) -> None:
     if model.output is not None:
         matrix = tensors.take("lm_head.weight", V, d)
         _set(model.output, kernel=matrix.T, bias=np.zeros(V, np.float32))
+    elif "lm_head.weight" in tensors.left and (tensors.take("lm_head.weight", V, d) != table).any():
+        raise ValueError(
+            "lm_head.weight differs from wte.weight, but config.json ties them. "
+            'Set "tie_word_embeddings" to false there.'
+        )
 
 
 def _fill_encoder(model: Encoder, tensors: _Tensors, config: Config) -> None:

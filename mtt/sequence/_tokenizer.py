@@ -48,6 +48,16 @@ class Tokenizer:
         ids = self._known(self.encode(sequence) if isinstance(sequence, str) else sequence)
         return [_compiled(self.definition).decode([i], skip_special_tokens=False) for i in ids]
 
+    def _after(self, prompt: np.ndarray, new: np.ndarray) -> str:
+        """The text that new ids add. Alone, they might lose a leading space.
+
+        A model's vocabulary may be padded with ids that have no text.
+        """
+        size = _compiled(self.definition).get_vocab_size()
+        prompt, new = prompt[prompt < size], new[new < size]
+        start, whole = self.decode(prompt), self.decode(np.concatenate([prompt, new]))
+        return whole[len(start) :] if whole.startswith(start) else self.decode(new)
+
     def _known(self, ids: ArrayLike) -> list[int]:
         array = id_array(ids, "ids")
         check_ids(array, _compiled(self.definition).get_vocab_size(), "the tokenizer's vocabulary")

@@ -14,8 +14,10 @@ from mtt.maps._base import as_pytree
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example, label
 from mtt.theory import worst_case
+from mtt.training import _scores
 from mtt.training._outcome import (
     BAD_EXAMPLE,
+    Guesses,
     Measures,
     Rows,
     answers_queries,
@@ -34,7 +36,7 @@ _UNUSED_STEP = 2**32 - 1  # fit never gets this far, so it never draws these exa
 class _Trial(NamedTuple):
     """All that is learnt from one example."""
 
-    rows: Rows | None
+    rows: Rows | Guesses | None
     measures: Measures | None
     on_domain: Rows | None
     valid: Array
@@ -132,7 +134,8 @@ def _trials(
     if not trials.valid.all():
         raise ValueError(f"Example {int(jnp.argmin(trials.valid))} {BAD_EXAMPLE}.")
     outcome = trials.rows or trials.measures
-    predicted = np.asarray(jax.tree.leaves(outcome.prediction)[0])
+    values = outcome.cross_entropy if isinstance(outcome, Guesses) else outcome.prediction
+    predicted = np.asarray(jax.tree.leaves(values)[0])
     if (bad := np.isnan(predicted).reshape(len(predicted), -1).any(1)).any():
         row = int(bad.argmax())
         if cause := refusal(model, draw(jax.tree.map(lambda x: x[row], inputs))[0]):
@@ -149,7 +152,7 @@ def _try(
     if isinstance(outcome, Measures):
         omitted["mean_error"] = "the target is a measure, with no value at a point"
         return trial._replace(measures=outcome)
-    trial = trial._replace(rows=outcome)
+    trial = trial._replace(rows=Guesses.of(outcome) if outcome.classes else outcome)
     if not answers_queries(model) or outcome.classes:
         omitted["wasserstein"] = "the target is a class or a number, with no pushforward"
         return trial
@@ -180,8 +183,6 @@ def _try(
 def _report(
     model: Any, trials: _Trial, resized: dict[int, _Trial], p: float, omitted: dict[str, str]
 ) -> Report:
-    from mtt.training import _scores  # here, because SciPy is slow to import
-
     def score(trials: _Trial, where: str = "") -> tuple[dict[str, float], np.ndarray]:
         figures, errors = {}, np.empty(0)
         if trials.measures is not None:

@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+from flax import nnx
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from mtt._checks import accepts, as_key, describe, takes_queries
 from mtt.maps import InContextMap
 from mtt.measure import Measure, tamed
-from mtt.sequence import EncoderDecoder
+from mtt.sequence import Embedding, EncoderDecoder
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example
 from mtt.transport import sinkhorn_divergence, wasserstein
@@ -29,6 +30,22 @@ class Rows(NamedTuple):
     def classes(self) -> bool:
         """Whether the targets are classes, and the predictions their logits."""
         return self.target.ndim < self.prediction.ndim
+
+
+class Guesses(NamedTuple):
+    """All that figures need of classes. The logits of a whole data set might not fit in memory."""
+
+    prediction: Int[Array, " m"]
+    target: Int[Array, " m"]
+    weights: Float[Array, " m"]
+    cross_entropy: Float[Array, " m"]
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Guesses":
+        """From logits."""
+        logits = rows.prediction.astype(jnp.result_type(rows.prediction, jnp.float32))
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows.target)
+        return cls(logits.argmax(-1), rows.target, rows.weights, losses)
 
 
 class Measures(NamedTuple):
@@ -99,6 +116,9 @@ def run(model: Any, example: Example, key: PRNGKeyArray | None = None) -> Rows |
 
 def refusal(model: Any, example: Example) -> str | None:
     """Why the model refuses an example, if it does. Under `jit` it could only return NaN."""
+    parts = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
+    if not any(isinstance(part, Embedding) for _, part in parts):
+        return None  # nothing else refuses values, and running a model outside jit is slow
     try:
         run(model, example)
     except ValueError as error:

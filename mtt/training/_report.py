@@ -10,13 +10,13 @@ from jaxtyping import Float
 
 from mtt import plot
 from mtt.theory import WorstCase
-from mtt.training._outcome import Measures, Rows
+from mtt.training._outcome import Guesses, Measures, Rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_DOTS = 4000
+_MOST_DOTS, _MOST_CELLS = 4000, 256
 _DISTANCES = ("wasserstein", "wasserstein_ott", "partial_wasserstein_ott")
 
 
@@ -44,7 +44,7 @@ class Report:
     _title: str
     _atoms: float
     _errors: Float[np.ndarray, " count"]
-    _outcomes: Rows | Measures
+    _outcomes: Rows | Guesses | Measures
     worst_case: WorstCase | None = None
 
     def __getitem__(self, name: str) -> float:
@@ -78,7 +78,7 @@ class Report:
         if isinstance(self._outcomes, Measures):
             axes[1].set(xlabel=f"Wasserstein error (p = {self._p:g})", ylabel="measures")
         else:
-            name = "cross-entropy" if self._outcomes.classes else "error"
+            name = "cross-entropy" if isinstance(self._outcomes, Guesses) else "error"
             axes[1].set(xlabel=name, ylabel="predictions", yscale="symlog")
         if self.by_size:
             self._draw_sizes(axes[2])
@@ -98,10 +98,12 @@ class Report:
             np.asarray(outcomes.prediction)[live],
             np.asarray(outcomes.target)[live],
         )
-        if outcomes.classes:
-            confusion = np.zeros((prediction.shape[-1],) * 2)
-            np.add.at(confusion, (prediction.argmax(-1), target), 1)
-            ax.figure.colorbar(ax.imshow(confusion, cmap="Blues", origin="lower"), label="count")
+        if isinstance(outcomes, Guesses):
+            count = max(prediction.max(), target.max()) + 1
+            edges = np.linspace(-0.5, count - 0.5, min(count, _MOST_CELLS) + 1)
+            confusion = np.histogram2d(prediction, target, edges)[0]
+            picture = ax.imshow(confusion, "Blues", origin="lower", extent=(-0.5, count - 0.5) * 2)
+            ax.figure.colorbar(picture, label="count")
             ax.locator_params(integer=True)
         else:
             every = -(-len(target) // _MOST_DOTS)

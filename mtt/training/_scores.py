@@ -5,11 +5,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Float
-from scipy.special import log_softmax
 
 from mtt.measure import Measure, tamed
-from mtt.training._outcome import Measures, Rows
+from mtt.training._outcome import Guesses, Measures, Rows
 from mtt.transport import wasserstein
 
 Figures = dict[str, Any]
@@ -19,25 +17,19 @@ _MOST_FOR_POT = 4096
 _BUDGET = 2**30  # entries in the cost matrices of all the large pairs together
 
 
-def _row_errors(rows: Rows) -> Float[np.ndarray, "count m"]:
-    """The Euclidean error at each query, or the cross-entropy for classes."""
-    prediction, target = np.asarray(rows.prediction, float), np.asarray(rows.target)
-    if rows.classes:
-        return -np.take_along_axis(log_softmax(prediction, -1), target[..., None], -1)[..., 0]
-    return np.linalg.norm(prediction - target, axis=-1)
-
-
-def row_figures(rows: Rows) -> tuple[Figures, np.ndarray]:
+def row_figures(rows: Rows | Guesses) -> tuple[Figures, np.ndarray]:
     """The figures, and the error at each live query.
 
     Means weigh the measures equally, and the queries of each by their weights.
     """
-    errors, target = _row_errors(rows), np.asarray(rows.target, float)
-    weights = np.asarray(rows.weights, float) / len(errors)
-    if rows.classes:
-        right = (np.asarray(rows.prediction).argmax(-1) == target) & ~np.isnan(errors)
+    prediction, target = np.asarray(rows.prediction, float), np.asarray(rows.target, float)
+    weights = np.asarray(rows.weights, float) / len(target)
+    if isinstance(rows, Guesses):
+        errors = np.asarray(rows.cross_entropy, float)
+        right = (prediction == target) & ~np.isnan(errors)
         figures = {"accuracy": np.vdot(weights, right), "cross_entropy": np.vdot(weights, errors)}
         return figures, errors[weights > 0]
+    errors = np.linalg.norm(prediction - target, axis=-1)
     figures = {"mean_error": np.vdot(weights, errors), "worst_error": errors.max()}
     if np.ptp(target, axis=(0, 1)).any():
         mean = np.einsum("cm,cmd->d", weights, target)

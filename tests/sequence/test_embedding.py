@@ -70,6 +70,8 @@ def test_patches_and_their_two_positions():
         (lambda m: jax.jit(m.logits)(np.ones(49, int)), "longer than the learned table"),
         (lambda m: m.logits([1, 2], times=[0, 0.5]), "whole numbers from 0 to 47, got 0.5"),
         (lambda m: m.logits([1], times=[-1]), "whole numbers from 0 to 47, got -1"),
+        (lambda m: build("encoder").encode([1, 1], times=[2**30, 2**30 + 1]), "would be rounded"),
+        (lambda m: sequence.sinusoids(2**30 + 1, 4), "Subtract the earliest time"),
         (lambda m: m.logits([]), "empty"),
         (lambda m: m.logits([1.0]), "must be integers"),
         (lambda m: m.logits("text"), "no tokenizer"),

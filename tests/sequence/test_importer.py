@@ -69,6 +69,29 @@ def test_text_goes_in_and_comes_out_and_is_never_cut():
         lm.tokenizer.decode([27])
 
 
+def test_new_text_keeps_its_leading_space_and_passes_over_ids_without_text():
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    model = {"type": "WordLevel", "vocab": {"▁a": 0, "▁b": 1}, "unk_token": "▁a"}
+    definition = json.loads((REFERENCES / "gpt2" / "tokenizer.json").read_text())
+    definition |= {"added_tokens": [], "model": model, "pre_tokenizer": spaces, "decoder": spaces}
+    tokenizer = mtt.sequence.Tokenizer(json.dumps(definition))
+    assert tokenizer._after(tokenizer.encode("a b"), np.array([1, 7, 0])) == " b a"
+
+
+def test_a_text_to_stop_at():
+    lm = from_pretrained(REFERENCES / "gpt2", dropout=0)
+    whole = lm.generate("badge", 12, key=0, stop=())
+    assert lm.generate("badge", 12, key=0, stop=whole[-1]) == whole[: whole.index(whole[-1])]
+    assert lm.dropout == 0
+    with pytest.raises(ValueError, match="must be one token"):
+        lm.generate("badge", 12, stop="ab")
+
+
+def test_a_head_of_its_own_is_not_dropped(copy):
+    with pytest.raises(ValueError, match=r"lm_head\.weight differs from wte"):
+        from_pretrained(copy("gpt2-odd", tie_word_embeddings=True))
+
+
 @pytest.mark.parametrize(
     ("name", "config", "message"),
     [

@@ -67,6 +67,32 @@ def test_influence_is_the_derivative_in_the_weights(name, float64):
     assert abs(found @ weights) < 1e-12
 
 
+def test_the_influence_of_masked_first_tokens_is_the_limit_from_above():
+    model, weights = build("decoder"), np.array([0, 0, 1, 1, 1, 1, 1.0])
+    slight = [
+        sequence.influence(model, IDS, weights=weights + 1e-7 * np.eye(7)[j])[j] for j in (0, 1)
+    ]
+    assert_close(sequence.influence(model, IDS, weights=weights)[:2], slight)
+
+
+def test_a_score_is_read_afresh_on_each_call():
+    def score(nu):
+        return factor * nu.points[-1, 0]
+
+    factor = 1
+    once = sequence.influence(build("decoder"), IDS, score=score)
+    factor = -2
+    assert_close(sequence.influence(build("decoder"), IDS, score=score), -2 * once)
+    assert np.abs(once).max() > 0.01
+
+
+def test_a_picture_of_cross_attention_does_not_name_its_queries_after_the_source():
+    cross = sequence.attention(build("both"), IDS[:4], OTHER)
+    assert "a" not in [
+        x.get_text() for x in mtt.plot.attention(cross, [*"abcd"]).axes[0].get_yticklabels()
+    ]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -77,7 +103,11 @@ def test_influence_is_the_derivative_in_the_weights(name, float64):
         (lambda m: sequence.attention(build("both"), IDS), "needs a target"),
         (lambda m: sequence.influence(m, IDS), "Pass score="),
         (lambda m: sequence.influence(m, IDS, score=lambda nu: nu.points), "one number"),
-        (lambda m: mtt.plot.attention(sequence.tokens(IDS), "ab"), "each of the 7 tokens, got 2"),
+        (
+            lambda m: mtt.plot.attention(sequence.tokens(IDS), "out.png"),
+            "list each of the 7 tokens",
+        ),
+        (lambda m: mtt.plot.overlay(sequence.patches(np.eye(4), 2), np.eye(8)), "does not hold"),
         (lambda m: mtt.plot.overlay(sequence.tokens(IDS), np.eye(4)), "does not hold the patches"),
     ],
 )

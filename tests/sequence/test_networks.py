@@ -79,6 +79,8 @@ def test_sequences_of_different_lengths_batch_together():
     for i, ids in enumerate([OTHER, IDS]):
         expected = in_flax(model, ids)[0]
         assert_close(rows[i, : len(ids)], expected)
+        assert_close(rows[i, -1], expected[-1])
+        assert_close(model.encode([OTHER, IDS], [np.ones(4), np.ones(7)])[i], rows[i])
         assert_close(pooled[i], expected.mean(0))
     both = build("both")
     batch = both.logits([OTHER, IDS], [IDS, OTHER])
@@ -133,6 +135,8 @@ def test_dropout_drops_its_rate_independently_for_each_time():
     assert ((y[1:] == 0) & (y[:-1] == 0)).mean() == pytest.approx(0.04, abs=0.005)
     np.testing.assert_array_equal(f(np.ones((2, 100)), [-0.0, 3.0]), y[[0, 3]])
     np.testing.assert_array_equal(mtt.Dropout(0.2).push(mu).points, 1)
+    stamps = f(np.ones((2, 100)), [2**30, 2**30 + 1])
+    assert (stamps[0] != stamps[1]).any()
 
 
 def test_other_precisions(float64):
