@@ -30,6 +30,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python experiments/bench_scaling.py
 	$(BIN)/python experiments/bench_transport.py
 	$(BIN)/python experiments/bench_generation.py
+	$(BIN)/python experiments/bench_tables.py
 
 experiments: $(VENV)/.core
 	$(BIN)/python experiments/functionals.py

@@ -1,12 +1,14 @@
 """The command `mtt`."""
 
+import io
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tyro
 
 from mtt.cli._demo import demo
+from mtt.cli._example import example
 from mtt.cli._info import info
 from mtt.cli._tables import evaluate, fit, predict
 
@@ -15,7 +17,10 @@ __all__ = ["main"]
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. A user's mistake gets one clear message."""
-    commands = {"fit": fit, "predict": predict, "evaluate": evaluate, "demo": demo, "info": info}
+    commands: dict[str, Callable[..., int]] = {"fit": fit, "predict": predict, "evaluate": evaluate}
+    commands |= {"example": example, "demo": demo, "info": info}
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a table's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")

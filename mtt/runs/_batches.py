@@ -29,10 +29,11 @@ def examples(data: Data, plan: Plan, groups: np.ndarray, rng: np.random.Generato
     rows, weights = inputs.sample(groups, plan.atoms, rng)
     mu = atoms_of(inputs, rows, weights, plan.x)
     if kind == "measure":
-        nu = atoms_of(y, *y.sample(groups, plan.target_atoms, rng), plan.y or plan.x)
+        rows, weights = y.sample(groups, plan.target_atoms, rng)
+        nu = atoms_of(y, rows, weights, plan.y or plan.x)
         return Example(mu, None, nu, on_atoms=False)
-    y = y[rows if kind == "rows" else groups]
-    y = y if plan.y is None else np.float32(plan.y(y))
+    y: Any = y[rows if kind == "rows" else groups]
+    y = y if plan.y is None else plan.y(y).astype(np.float32)
     return Example(mu, mu if kind == "rows" else None, y, on_atoms=kind == "rows")
 
 

@@ -67,7 +67,7 @@ class Scale(NamedTuple):
     def layer(self, undo: bool = False) -> Pointwise:
         """The same as a map."""
         size, zero = len(self.centre), np.zeros(len(self.centre))
-        linear = nnx.Linear(size, size, rngs=nnx.Rngs(0))
+        linear: Any = nnx.Linear(size, size, rngs=nnx.Rngs(0))
         linear.kernel[...] = jnp.asarray(np.diag(np.power(self.spread, 1 if undo else -1)), "f")
         linear.bias[...] = jnp.asarray(self.undo(zero) if undo else self(zero), "f")
         return Pointwise(linear)
@@ -134,7 +134,7 @@ def _shared_mass(inputs: Groups, targets: Groups) -> float:
         places = np.unique(np.vstack([live, targets.points[wanted]]), axis=0, return_inverse=True)[
             1
         ]
-        return targets.shares[wanted] @ np.isin(places[len(live) :], places[: len(live)])
+        return float(targets.shares[wanted] @ np.isin(places[len(live) :], places[: len(live)]))
 
     count = int(np.clip(2e6 // (inputs.sizes.mean() + targets.sizes.mean()), 1, 500))
     return float(np.mean([reachable(i) for i in range(0, len(inputs), -(-len(inputs) // count))]))

@@ -1,5 +1,7 @@
 """From cells to rows that are sorted by their group."""
 
+import warnings
+
 import numpy as np
 import polars as pl
 
@@ -17,6 +19,8 @@ def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = N
         frame = pl.DataFrame([cells.text(x).alias(str(i)) for i, x in enumerate(columns.group)])
         distinct = frame.unique(maintain_order=True)
         numbered = frame.join(distinct.with_row_index(), frame.columns, maintain_order="left")
+        for name, column in zip(columns.group, distinct, strict=True):
+            _warn_of_twins(column, name, cells.table)
         keys, owners = distinct.rows(), numbered["index"].to_numpy()
     order = np.argsort(owners, kind="stable")
     starts = np.concatenate([[0], np.cumsum(np.bincount(owners))])
@@ -34,3 +38,17 @@ def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = N
     weights = weights[order] / np.repeat(tops, np.diff(starts))  # so that no sum overflows
     shares = weights / np.repeat(np.add.reduceat(weights, starts[:-1]), np.diff(starts))
     return Groups(columns, keys, starts, points, shares, order)
+
+
+def _warn_of_twins(column: pl.Series, name: str, table: str) -> None:
+    """Keys that only look the same split a group in two, and nobody would see why."""
+    keys = column.unique(maintain_order=True)
+    looks = keys.str.normalize("NFKC").str.replace_all("[‘’]", "'").str.replace_all(r"\p{C}", "")
+    looks = looks.str.replace_all(r"\s+", " ")
+    if (twinned := looks.is_duplicated()).any():
+        first, second = keys.filter(looks == looks.filter(twinned)[0])[:2]
+        warnings.warn(
+            f"{table}, column {name!r}: {first!a} and {second!a} look alike, but are different "
+            "keys. If they mean one group, spell them the same.",
+            stacklevel=2,
+        )

@@ -100,9 +100,10 @@ class Report:
         )
         if isinstance(outcomes, Guesses):
             count = max(prediction.max(), target.max()) + 1
-            edges = np.linspace(-0.5, count - 0.5, min(count, _MOST_CELLS) + 1)
+            ends = -0.5, count - 0.5
+            edges = np.linspace(*ends, min(count, _MOST_CELLS) + 1)
             confusion = np.histogram2d(prediction, target, edges)[0]
-            picture = ax.imshow(confusion, "Blues", origin="lower", extent=(-0.5, count - 0.5) * 2)
+            picture = ax.imshow(confusion, "Blues", origin="lower", extent=(*ends, *ends))
             ax.figure.colorbar(picture, label="count")
             ax.locator_params(integer=True)
         else:

@@ -106,7 +106,7 @@ def digest(tree: Any) -> str:
     for leaf in jax.tree.leaves(tree):
         array = np.ascontiguousarray(_bare(leaf))
         total.update(f"{array.dtype}{array.shape}".encode())
-        total.update(array.reshape(-1).view(np.uint8))
+        total.update(array.reshape(-1).view(np.uint8).data)
     return total.hexdigest()
 
 
@@ -120,5 +120,5 @@ def _bare(leaf: Any) -> np.ndarray:
 
 def _like(saved: np.ndarray, leaf: jax.Array) -> jax.Array:
     if _is_key(leaf):
-        return jax.random.wrap_key_data(saved, impl=jax.random.key_impl(leaf))
+        return jax.random.wrap_key_data(jnp.asarray(saved), impl=jax.random.key_impl(leaf))
     return jnp.asarray(saved.reshape(leaf.shape), leaf.dtype)

@@ -1,0 +1,92 @@
+"""`fit` goes on from a checkpoint, to the bits of an unbroken run."""
+
+import shutil
+from pathlib import Path
+
+import chex
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import mtt
+from mtt._files import locked
+from mtt.training import _step
+
+SAVED = Path(__file__).parent / "saved" / "format-1-checkpoint"
+POINTS = np.linspace(-1, 1, 12).reshape(4, 3, 1)
+
+
+def fit(folder=None, factor=2, **changes):
+    model = mtt.MLP(1, 1, (), rngs=nnx.Rngs(0))
+    model.layers[0].kernel[...] = np.float32([[0.5]])
+    data = mtt.Dataset(mtt.Measure(POINTS), factor * POINTS + 1, holdout=0)
+    settings = {"steps": 250, "batch_size": 2, "learning_rate": 0.1, "progress": False} | changes
+    return mtt.fit(model, data, checkpoints=folder, **settings)
+
+
+@pytest.fixture
+def steps_taken(monkeypatch):
+    """Records each step's number, and raises the error that is planned for it."""
+    taken, planned, step = [], {}, _step.Trainer.step
+
+    def watched(self, state, index):
+        if index in planned:
+            raise planned.pop(index)
+        taken.append(index)
+        return step(self, state, index)
+
+    monkeypatch.setattr(_step.Trainer, "step", watched)
+    return taken, planned
+
+
+def test_a_crash_and_ctrl_c_change_nothing(tmp_path, steps_taken):
+    noisy = optax.chain(optax.add_noise(0.01, 0.5, 0), optax.adam(0.01))  # its state holds a key
+    settings, (taken, planned) = {"optimizer": noisy, "learning_rate": None}, steps_taken
+    expected = fit(**settings)
+    planned |= {130: MemoryError(), 170: KeyboardInterrupt()}
+    with pytest.raises(MemoryError):
+        fit(tmp_path, **settings)
+    taken.clear()
+    with pytest.warns(RuntimeWarning, match="interrupted"):
+        so_far = fit(tmp_path, **settings).model
+    chex.assert_trees_all_equal(mtt.load(tmp_path), so_far)
+    result = fit(tmp_path, **settings)
+    assert taken == [0, 1, *range(100, 170), 0, 1, *range(169, 251)]
+    chex.assert_trees_all_equal((result.model, result.history), (expected.model, expected.history))
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return shutil.copytree(SAVED, tmp_path / "checkpoint")
+
+
+def test_a_saved_checkpoint_still_resumes(saved):
+    result = fit(saved)
+    assert len(result.history["loss"]) == 250
+    assert result.model(mtt.Measure([[0]]), [3]).item() == pytest.approx(7, abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"steps": 300}, "number of steps"),
+        ({"seed": 1}, "seed"),
+        ({"factor": 3}, "data set"),
+        ({"loss": optax.l2_loss}, "task, loss or optimizer"),
+    ],
+)
+def test_another_calls_checkpoint_is_refused_and_kept(changes, cause, saved):
+    with pytest.raises(ValueError, match=f"another call, with a different {cause}"):
+        fit(saved, **changes)
+    assert (saved / "model.json").read_bytes() == (SAVED / "model.json").read_bytes()
+
+
+def test_a_folder_in_use_or_of_another_kind_is_refused(saved, tmp_path):
+    with locked(saved), pytest.raises(BlockingIOError, match="Another process"):
+        fit(saved)
+    with pytest.raises(ValueError, match="not a saved mtt model"):
+        fit(tmp_path)
+    mtt.save(mtt.load(saved), saved)
+    with pytest.raises(ValueError, match="no checkpoint of training"):
+        fit(saved)
