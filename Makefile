@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 NATIVE := $(wildcard mtt/kernels/native/*)
 
-.PHONY: demo test test-docs lint bench experiments theorem sequences notebooks clean
+.PHONY: demo test test-docs lint bench experiments theorem sequences tables notebooks clean
 
 demo: $(VENV)/.core
 	$(BIN)/mtt demo
@@ -43,6 +43,9 @@ theorem: $(VENV)/.core
 sequences: $(VENV)/.core
 	$(BIN)/python experiments/reversal.py
 	$(BIN)/python experiments/characters.py
+
+tables: $(VENV)/.core
+	$(BIN)/python experiments/tables.py $(ARGS)
 
 notebooks: $(VENV)/.notebooks
 	$(BIN)/jupyter lab notebooks

@@ -1,6 +1,7 @@
 """Files that are whole at every moment, and folders that have one writer."""
 
 import contextlib
+import hashlib
 import os
 import secrets
 from collections.abc import Iterator
@@ -30,6 +31,14 @@ def write_text(path: Path, text: str) -> None:
     """Replace a text file in one step."""
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def fingerprint(path: object) -> str | None:
+    """A checksum of a file's contents, if this is the path of a file."""
+    if not (isinstance(path, str | os.PathLike) and Path(path).expanduser().is_file()):
+        return None
+    with Path(path).expanduser().open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def others(folder: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """Simple predictors, fitted to the training groups, for a model to beat."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float

@@ -59,10 +59,12 @@ def compare(data: Data, plan: Plan, predicted: dict[str, Targets], notes: list[s
             verdicts.append(f"A baseline wins: {method} beats the {MODEL} on {', '.join(won)}.")
             winners.append(method)
     if any(_is_large(y) for y in (data.y, predicted[MODEL])):
-        notes = [
-            *notes,
-            f"Distances are between subsamples of {_MOST_FOR_EXACT} atoms, which adds to them.",
-        ]
+        some = data.y.take(np.arange(min(len(data.y), 8)))
+        floor = (
+            f"Distances are between subsamples of {_MOST_FOR_EXACT} atoms. That alone puts a "
+            f"target at a W2 of about {distances(some, some, 2).mean():.3g} from itself."
+        )
+        notes = [*notes, floor]
     verdicts = verdicts or [f"No baseline beats the {MODEL} on {', '.join(decisive)}."]
     return Comparison(figures, len(data.inputs), winners, [*verdicts, *notes])
 

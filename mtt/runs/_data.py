@@ -62,7 +62,7 @@ def read_data(
     if kind == "measure":
         inputs = grouped(cells, columns)
         del cells  # before the second table is read
-        others = read_cells(target_table, columns.names)
+        others = read_cells(target_table, columns.names, "The frame of targets")
         return Data(
             question, inputs, _matched(inputs, grouped(others, columns), others.table, notes)
         )
@@ -113,9 +113,9 @@ def _classes(
     cells: "Cells", name: str, known: tuple[str, ...] | None, notes: list[str]
 ) -> tuple[tuple[str, ...], np.ndarray]:
     """The classes, and each row's number among them. One that a run never met gets −1."""
-    text = cells.text(name)
-    if cells.columns[name].dtype.is_float():
-        text = text.str.strip_suffix(".0")
+    # Programs spell these in their own ways, and a class must be the same from each of them.
+    text = cells.text(name).str.replace(r"^(-?\d+)\.0+$", "$1")
+    text = text.str.replace("^(True|TRUE)$", "true").str.replace("^(False|FALSE)$", "false")
     found = text.unique().sort().to_list()
     if known is None and not 1 < len(found) <= _MOST_CLASSES:
         raise ValueError(
@@ -123,6 +123,11 @@ def _classes(
             f"{len(found):,}: {listed(found, 5)}."
         )
     classes = tuple(found) if known is None else known
+    if set(found).isdisjoint(classes):
+        raise ValueError(
+            f"The column {name!r} holds {listed(found, 5)}, but the run's classes are "
+            f"{listed(classes, 5)}."
+        )
     if new := sorted(set(found) - set(classes)):
         notes.append(f"Classes that the run never met count as errors: {listed(new, 5)}.")
     numbered = {label: i for i, label in enumerate(classes)}

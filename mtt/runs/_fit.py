@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 
 from mtt._checks import check_counts, describe
-from mtt._files import locked
+from mtt._files import fingerprint, locked
 from mtt.runs._baselines import baselines, fit_baselines
 from mtt.runs._batches import source, validator
 from mtt.runs._comparison import MODEL, Comparison, compare
@@ -28,7 +29,7 @@ from mtt.runs._plan import (
 )
 from mtt.runs._predict import predictions
 from mtt.tables._groups import Columns, Groups, Key
-from mtt.tables._names import Names, check_distinct, names_of
+from mtt.tables._names import NUMBER, Names, check_distinct, names_of
 from mtt.training._architecture import describe_model, named_arrays
 from mtt.training._checkpoint import commit, sweep
 from mtt.training._fit import INTERRUPTED, train
@@ -103,7 +104,7 @@ def fit_table(
     notes: list[str] = []
     classify = None if loss is None else loss == "cross-entropy"
     data = read_data(question, table, target_table, classify, notes)
-    run = _planned(data, request, notes)
+    run = _planned(data, request, notes, [x for x in map(fingerprint, (table, target_table)) if x])
     with locked(folder.path):
         earlier = folder.read() if folder.started else None
         if earlier and earlier[:3] == run[:3] and not (overwrite and folder.finished):
@@ -161,7 +162,7 @@ def _part(data: Data, keys: list[Key]) -> Data:
     return data.take(np.array([data.inputs.numbers[key] for key in keys]))
 
 
-def _planned(data: Data, request: Request, notes: list[str]) -> Run:
+def _planned(data: Data, request: Request, notes: list[str], files: list[str]) -> Run:
     question, inputs, y = data
     split = _split(inputs.names, request)
     plan = choose(_part(data, split["train"]), request, notes)
@@ -178,11 +179,12 @@ def _planned(data: Data, request: Request, notes: list[str]) -> Run:
         f"Data: {len(inputs.points):,} rows in {len(inputs):,} groups of {span} rows.",
         f"Points: {', '.join(question.columns.points)}.",
         f"Target: {named}{wanted[question.kind]}.",
+        *_other_reading(data, request),
         *notes,
         f"Loss: {plan.loss}{', which is exact on a line' * plan.loss.startswith('w')}.",
         f"Groups: {len(split['train']):,} to train on, {len(split['validation']):,} to choose the "
         f"best checkpoint, and {len(split['test']):,} held out for the figures.",
-        f"Model: {request.depth} blocks of width {request.width} with {request.heads} heads, on "
+        f"Model: depth {request.depth}, width {request.width} and heads {request.heads}, on "
         f"scaled columns with {plan.octaves} octaves of Fourier features.",
         f"Training: {request.steps:,} steps on {plan.batch_size} groups each"
         + f", as fresh subsamples of at most {plan.atoms:,} rows" * int(high > plan.atoms)
@@ -191,7 +193,19 @@ def _planned(data: Data, request: Request, notes: list[str]) -> Run:
     parts = [inputs, y] if isinstance(y, Groups) else [inputs]
     arrays = [(x.starts, x.points, x.shares) for x in parts] + [y] * (len(parts) == 1)
     keys = np.frombuffer(repr(inputs.names).encode(), np.uint8)
-    return Run(question, request, digest([keys, arrays]), plan, split, words)
+    return Run(question, request, digest([keys, arrays]), plan, split, words, files)
+
+
+def _other_reading(data: Data, request: Request) -> list[str]:
+    """Whole numbers may be amounts or codes, so say how to have them read the other way."""
+    question = data.question
+    if request.loss or len(question.targets) != 1:
+        return []
+    if question.classes is not None:
+        numeric = all(re.fullmatch(NUMBER, name) for name in question.classes)
+        return ["If they are amounts, and no classes, choose the loss squared."] * numeric
+    codes = (data.y == data.y.round()).all() and len(np.unique(data.y)) <= 50
+    return ["If they are codes of classes, choose the loss cross-entropy."] if codes else []
 
 
 def _difference(earlier: Run, run: Run) -> str:

@@ -40,6 +40,7 @@ class Run(NamedTuple):
     plan: Plan
     split: dict[str, list[Key]]  # the groups to train on, to validate on and to test on
     notes: list[str]  # the choices, in words
+    files: list[str]  # checksums of the tables' files, which `predict` must not replace
 
 
 class Folder:
@@ -103,7 +104,7 @@ class Folder:
         """A line for each step so far. A resumed run so has no line twice."""
         scores = {step: x for step, x in progress.scores if np.isfinite(x)}
         lines = []
-        for step, (loss, norm) in enumerate(progress.records[: progress.step], 1):
+        for step, (loss, norm, _) in enumerate(progress.records[: progress.step], 1):
             line = {"step": step, "loss": loss, "gradient_norm": norm}
             lines.append(line | ({"validation_loss": scores[step]} if step in scores else {}))
         write_text(self.path / _METRICS, "".join(json.dumps(line) + "\n" for line in lines))
@@ -156,4 +157,5 @@ def _run(saved: dict[str, Any]) -> Run:
         Plan(**plan | {"x": Scale(**plan["x"]), "y": plan["y"] and Scale(**plan["y"])}),
         {name: list(map(tuple, keys)) for name, keys in saved["split"].items()},
         saved["notes"],
+        saved["files"],
     )

@@ -1,11 +1,13 @@
 """`predict_table` and `evaluate_table`: a finished run, on another table."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mtt._files import fingerprint
 from mtt.runs._baselines import baselines
 from mtt.runs._comparison import MODEL, Comparison, compare
 from mtt.runs._data import Question, Targets, read_data
@@ -17,6 +19,8 @@ from mtt.training import load
 
 if TYPE_CHECKING:
     import polars as pl
+
+_FAR = 4  # in scaled units, which is seven deviations
 
 
 def predict_table(
@@ -44,12 +48,16 @@ def predict_table(
         raise ValueError(
             f"The predictions would replace {file}, which they need. Choose another name."
         )
+    if file is not None and fingerprint(file) in saved.files:
+        raise ValueError(
+            f"The predictions would replace {file}, which trained the run. Choose another name."
+        )
     question, columns = saved.question, saved.question.columns
     cells = read_cells(table, columns.names)
     values = numbers(cells, columns.points, columns.weights)
     inputs = grouped(cells, columns, values)
     del cells
-    predicted = predictions(network_in(load(run)), question, saved.plan, inputs)
+    predicted = _predictions(folder, saved, inputs)
     frame = _frame(question, inputs, values, predicted)
     if file is not None:
         write_frame(frame, file)
@@ -75,12 +83,25 @@ def evaluate_table(
     data = read_data(question, table, target_table, question.classes is not None, notes)
     if seen := sum(key in data.inputs for key in saved.split["train"] + saved.split["validation"]):
         notes.append(
-            f"{seen:,} of these groups have the key of one that training used. If they are the "
-            "same, the figures are not held out."
+            f"Training used the keys of {seen:,} of these groups. If they are the same groups, the "
+            "figures are not held out."
         )
-    predicted = {MODEL: predictions(network_in(load(run)), question, plan, data.inputs)}
+    predicted = {MODEL: _predictions(folder, saved, data.inputs)}
     predicted |= baselines(folder.baselines(), question, plan, data.inputs)
     return compare(data, plan, predicted, notes)
+
+
+def _predictions(folder: Folder, run: Run, inputs: Groups) -> Targets:
+    live, scale = inputs.points[inputs.shares > 0], run.plan.x
+    if (far := np.median(np.abs(scale(live)), axis=0) > _FAR).any():
+        column = int(far.argmax())
+        warnings.warn(
+            f"The column {inputs.columns.points[column]!r} lies far outside what the run was "
+            f"trained on, which is about {scale.centre[column]:.4g} ± {scale.spread[column]:.4g}. "
+            "Is it in the same unit?",
+            stacklevel=3,
+        )
+    return predictions(network_in(load(folder.path)), run.question, run.plan, inputs)
 
 
 def _finished(path: str | os.PathLike[str]) -> tuple[Folder, Run]:

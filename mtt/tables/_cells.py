@@ -20,6 +20,7 @@ class Cells:
     columns: dict[str, pl.Series]
     rows: Int[np.ndarray, " n"] | None = None  # as a spreadsheet numbers them; by default from 1
     delimiter: str | None = None  # of a text file
+    marks: str = ""  # the decimal marks that its first rows show, in any column
 
     def row(self, index: int) -> int:
         """The number by which the user knows a row."""

@@ -130,6 +130,9 @@ class Groups(Mapping[Key, Measure]):
         rows = self.span(self.numbers[key])
         return Measure(self.points[rows], self.shares[rows])
 
+    def __eq__(self, other: object) -> bool:
+        return self is other  # as for a Measure
+
     def __contains__(self, key: object) -> bool:
         return key in self.numbers
 

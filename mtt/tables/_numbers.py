@@ -44,23 +44,25 @@ def _cause(cell: object) -> str:
 def _best_reading(cells: Cells, texts: dict[str, pl.Series]) -> dict[str, Column]:
     """1,234 could be either. Other cells settle that, or else the delimiter does."""
     plain = {name: text.cast(pl.Float64, strict=False).to_numpy() for name, text in texts.items()}
-    if cells.delimiter != ";" and not _faults(plain):
+    # Semicolons make way for decimal commas, and the other delimiters go with points.
+    usual = "," if cells.delimiter == ";" else "."
+    trusted = usual in cells.marks or not cells.marks
+    if usual == "." and trusted and not _faults(plain):
         return plain
     point, comma = ({name: _reading(x, mark) for name, x in texts.items()} for mark in ".,")
     if _faults(point) or _faults(comma):
         return min(point, comma, key=_faults)
     for name, text in texts.items():
-        # Semicolons make way for decimal commas, and the other delimiters go with points.
-        usual = "," if cells.delimiter == ";" else "."
-        unsure = (point[name] != comma[name]) & ~text.str.contains(usual, literal=True).to_numpy()
+        expected = trusted & text.str.contains(usual, literal=True).to_numpy()
+        unsure = (point[name] != comma[name]) & ~expected
         if unsure.any():
             index = int(unsure.argmax())
             raise cells.fault(
                 index,
                 name,
                 f"{text[index]!r} could be {point[name][index]:g} or {comma[name][index]:g}, and "
-                "no other cell tells which. Save the table without thousands separators, and with "
-                "commas and decimal points, or semicolons and decimal commas.",
+                "the other cells do not settle it. Save the table without thousands separators, "
+                "and with commas and decimal points, or semicolons and decimal commas.",
             )
     return comma if cells.delimiter == ";" else point
 

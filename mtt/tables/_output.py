@@ -75,5 +75,6 @@ def _write_npz(file: Any, arrays: dict[str, np.ndarray]) -> None:
 
 def _escaped(text: pl.Series) -> pl.Series:
     """With a quote before what a spreadsheet would run as a formula."""
+    text = text.alias("")  # polars takes some names for patterns
     risky = text.str.contains(f"^{FORMULA}") & ~text.str.contains(f"^{NUMBER}$")
     return ("'" + text).zip_with(risky, text)

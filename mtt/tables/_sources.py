@@ -15,14 +15,14 @@ from mtt.tables._names import locate
 from mtt.tables._text import read_text
 
 
-def read_cells(source: Any, wanted: Sequence[str]) -> Cells:
-    """The wanted columns of a table that has at least one row."""
+def read_cells(source: Any, wanted: Sequence[str], frame: str = "The frame") -> Cells:
+    """The wanted columns of a table that has at least one row. `frame` is what to call a frame."""
     if isinstance(source, str | os.PathLike):
         cells = _from_file(Path(source).expanduser(), wanted)
     elif isinstance(source, pl.DataFrame | pl.LazyFrame):
-        cells = _from_polars(source.lazy(), wanted, "The frame")
+        cells = _from_polars(source.lazy(), wanted, frame)
     elif hasattr(source, "iloc") and hasattr(source, "columns"):
-        cells = _from_pandas(source, wanted)
+        cells = _from_pandas(source, wanted, frame)
     else:
         raise ValueError(
             f"A table is a file's path, or a pandas or polars frame, got {describe(source)}."
@@ -51,16 +51,17 @@ def _from_file(path: Path, wanted: Sequence[str]) -> Cells:
 def _from_polars(frame: pl.LazyFrame, wanted: Sequence[str], table: str) -> Cells:
     positions = locate(wanted, frame.collect_schema().names(), table)
     check_size(table, frame.select(pl.len()).collect().item())
-    columns = frame.select(pl.nth(i) for i in positions).collect().get_columns()
+    # Renamed, because polars takes some names for patterns.
+    columns = frame.select(pl.nth(i).alias(str(i)) for i in positions).collect().get_columns()
     return Cells(table, dict(zip(wanted, columns, strict=True)))
 
 
-def _from_pandas(frame: Any, wanted: Sequence[str]) -> Cells:
+def _from_pandas(frame: Any, wanted: Sequence[str], table: str) -> Cells:
     """Column by column, because polars would need pyarrow for the whole."""
     levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
     frame = frame.reset_index(levels) if levels else frame
-    check_size("The frame", len(frame))
-    positions = locate(wanted, list(map(str, frame.columns)), "The frame")
+    check_size(table, len(frame))
+    positions = locate(wanted, list(map(str, frame.columns)), table)
 
     def convert(column: Any) -> pl.Series:
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in "biuf":
@@ -69,7 +70,7 @@ def _from_pandas(frame: Any, wanted: Sequence[str]) -> Cells:
         return pl.Series(values=np.where(column.isna(), "", text).tolist(), dtype=pl.String)
 
     columns = [convert(frame.iloc[:, i]) for i in positions]
-    return Cells("The frame", dict(zip(wanted, columns, strict=True)))
+    return Cells(table, dict(zip(wanted, columns, strict=True)))
 
 
 def _from_arrays(arrays: dict[str, np.ndarray], wanted: Sequence[str], table: str) -> Cells:
@@ -86,4 +87,5 @@ def _from_arrays(arrays: dict[str, np.ndarray], wanted: Sequence[str], table: st
 def _series(array: np.ndarray) -> pl.Series:
     if array.dtype.kind not in "biuf":
         return pl.Series(values=array.astype(str).tolist(), dtype=pl.String)
-    return pl.Series(values=array.astype(float if array.dtype.kind == "f" else array.dtype.name))
+    odd = array.dtype.kind == "f" and array.itemsize not in (4, 8)
+    return pl.Series(values=array.astype(float if odd else array.dtype.name))

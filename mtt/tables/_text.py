@@ -11,6 +11,7 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -48,21 +49,25 @@ def read_text(data: bytes, wanted: Sequence[str], table: str) -> Cells:
     )
 
 
-def _rows(data: bytes, encoding: str, delimiter: str, strict: bool) -> Iterator[list[str]]:
-    lines = io.TextIOWrapper(io.BytesIO(data), encoding, newline="")
+def _lines(data: bytes, encoding: str) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(data), encoding, newline="")
+
+
+def _rows(lines: Iterator[str], delimiter: str, strict: bool) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
 def _find_header(data: bytes, encoding: str, wanted: Sequence[str]) -> tuple[str, int]:
     """The delimiter and the first row that give the most of the wanted names, and of cells."""
-    names, best = set(map(folded, wanted)), ((-1, 0), ",", 0)
+    names, best = set(map(folded, wanted)), ((-1, False, 0, 0), ",", 0)
     for delimiter in _DELIMITERS:
-        rows = itertools.islice(_rows(data, encoding, delimiter, strict=False), _SEARCHED)
+        rows = itertools.islice(_rows(_lines(data, encoding), delimiter, strict=False), _SEARCHED)
         try:
             for index, row in enumerate(rows):
                 cells = [folded(cell) for cell in row if cell.strip()]
-                words = [cell for cell in cells if not re.search(r"^[-+.,\d]+$", cell)]
-                score = len(names.intersection(cells)), len(words)
+                found = len(names.intersection(cells))
+                # With no name to go by, the first row that has several cells.
+                score = found, len(cells) > 1, 0 if found else -index, len(cells)
                 if score > best[0]:
                     best = score, delimiter, index
                 if score[0] == len(names):
@@ -74,9 +79,11 @@ def _find_header(data: bytes, encoding: str, wanted: Sequence[str]) -> tuple[str
 
 def _read(data: bytes, encoding: str, wanted: Sequence[str], table: str) -> Cells:
     delimiter, skipped = _find_header(data, encoding, wanted)
-    reader, done, chunk = _rows(data, encoding, delimiter, strict=True), 0, []
+    lines, done, chunk, marks = _lines(data, encoding), 0, [], ""
+    reader = _rows(lines, delimiter, strict=True)
     try:
-        chunk.extend(itertools.islice(reader, skipped + 1))
+        # A title may use quotes as it likes.
+        chunk.extend(itertools.islice(_rows(lines, delimiter, strict=False), skipped + 1))
         *above, header = chunk or [[]]
         header = _trimmed(header)
         if not header:
@@ -86,10 +93,14 @@ def _read(data: bytes, encoding: str, wanted: Sequence[str], table: str) -> Cell
 
         parts, numbers = [[pl.Series(dtype=pl.String)] for _ in wanted], [np.empty(0, np.int32)]
         while chunk:
-            done, chunk = done + len(chunk), []
+            done, chunk, before = done + len(chunk), [], reader.line_num
             chunk.extend(itertools.islice(reader, _CHUNK))  # an error leaves the rows before it
             check_size(table, done + len(chunk) - skipped - 1)
             rows, kept = _filled(chunk, done + 1, len(header), positions[0], table)
+            if reader.line_num - before > len(chunk):
+                _warn_of_swallowed(chunk, done + 1, delimiter, len(header), table)
+            if not before and delimiter != ",":
+                marks = _decimal_marks(rows[:_SEARCHED])
             numbers.append(kept)
             for part, position in zip(parts, positions, strict=True):
                 part.append(pl.Series(values=[*map(itemgetter(position), rows)], dtype=pl.String))
@@ -99,7 +110,7 @@ def _read(data: bytes, encoding: str, wanted: Sequence[str], table: str) -> Cell
             f"the file is not text ({error})."
         ) from None
     columns = dict(zip(wanted, map(pl.concat, parts), strict=True))
-    return Cells(table, columns, np.concatenate(numbers), delimiter)
+    return Cells(table, columns, np.concatenate(numbers), delimiter, marks)
 
 
 def _trimmed(row: list[str]) -> list[str]:
@@ -139,3 +150,25 @@ def _warn_of_data(above: list[list[str]], width: int, table: str) -> None:
                 stacklevel=2,
             )
             return
+
+
+def _warn_of_swallowed(
+    chunk: list[list[str]], first: int, delimiter: str, width: int, table: str
+) -> None:
+    """Two stray quotes make valid CSV, in which the rows between them are part of one cell."""
+    for number, row in enumerate(chunk, first):
+        for cell in row:
+            if re.search("[\r\n]", cell) and cell.count(delimiter) >= width - 1:
+                warnings.warn(
+                    f"{table}, row {number}: a quoted cell holds lines that look like rows, and "
+                    f"they are not read as rows. Is a quote astray? It begins with {cell!r:.60}.",
+                    stacklevel=2,
+                )
+                return
+
+
+def _decimal_marks(rows: list[list[str]]) -> str:
+    """The marks in cells where they cannot separate thousands."""
+    cells = (cell.strip() for row in rows for cell in row)
+    found = (re.fullmatch(r"-?\d+([.,])(\d\d?|\d{4,})", cell) for cell in cells)
+    return "".join({match[1] for match in found if match})

@@ -1,7 +1,6 @@
 """Named arrays in an Orbax checkpoint, with a checksum of each of its files."""
 
 import contextlib
-import hashlib
 import os
 import shutil
 import tempfile
@@ -12,6 +11,8 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+
+from mtt._files import fingerprint
 
 Contents = dict[str, dict[str, Any]]  # "arrays": their shapes and dtypes; "files": their checksums
 
@@ -30,7 +31,7 @@ def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
         flush(file)
     contents = {
         "arrays": {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()},
-        "files": {name: _checksum(file) for name, file in files.items()},
+        "files": {name: fingerprint(file) for name, file in files.items()},
     }
     for name, array in read_arrays(path, contents).items():
         if array.tobytes() != arrays[name].tobytes():
@@ -42,7 +43,7 @@ def read_arrays(path: Path, contents: Contents) -> dict[str, np.ndarray]:
     """The arrays, exactly as they were written, or else a `ValueError`."""
     files = _files(path)
     for name, checksum in contents["files"].items():
-        if name not in files or _checksum(files[name]) != checksum:
+        if name not in files or fingerprint(files[name]) != checksum:
             state = "truncated or damaged" if name in files else "missing"
             raise ValueError(f"{path / name} is {state}, so the model cannot be loaded.")
     listed = contents["arrays"]
@@ -67,11 +68,6 @@ def _numbered(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 def _files(path: Path) -> dict[str, Path]:
     return {x.relative_to(path).as_posix(): x for x in sorted(path.rglob("*")) if x.is_file()}
-
-
-def _checksum(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 @contextlib.contextmanager

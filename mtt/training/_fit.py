@@ -110,7 +110,7 @@ def fit(
         settings = {
             "number of steps": int(steps),
             "batch_size": int(batch_size),
-            "learning_rate": None if callable(learning_rate) else float(learning_rate or 0),
+            "learning_rate": _rates(learning_rate, steps),
             "seed": digest(key),
             "model": digest(nnx.state(model)),
             "data set": digest(source.data(0)),
@@ -122,6 +122,14 @@ def fit(
         stopped = f"Training stopped early: {stopped} The model after {end.step} steps is kept."
         warnings.warn(stopped, RuntimeWarning, stacklevel=2)
     return FitResult(trainer.model(end.state), end.history, stopped)
+
+
+def _rates(learning_rate: Any, steps: int) -> list[str]:
+    """The rate at some steps, to fewer digits than machines differ in."""
+    if not callable(learning_rate):
+        return [f"{float(learning_rate or 0):.4g}"]
+    rates = [float(learning_rate(steps * i // 16)) for i in range(16)]  # pyright: ignore[reportArgumentType]
+    return [f"{rate:.4g}" for rate in rates]
 
 
 def train(
@@ -168,7 +176,7 @@ def _loop(
             # A state is good once its own loss is known to be finite. Hence the extra round.
             for index in range(good.step, steps + 1):
                 following, figures = trainer.step(state, index)
-                loss, norm, valid, suspect = np.asarray(figures, float)
+                loss, norm, change, valid, suspect = np.asarray(figures, float)
                 if math.isfinite(loss):
                     good = checkpoint(good._replace(step=index, state=state))
                 elif valid and (cause := trainer.refusal(index, int(suspect))):
@@ -177,7 +185,7 @@ def _loop(
                     return good, f"the model refuses an example at step {index}. {cause}"
                 if stopped := _fault(index, loss, norm if index < steps else 0, bool(valid)):
                     return good, stopped
-                records.append((loss, norm))
+                records.append((loss, norm, change))
                 state = following
                 if index < steps:
                     recent = [record[0] for record in records[-20:]]

@@ -15,7 +15,9 @@ from mtt.training._architecture import describe_model, named_arrays
 from mtt.training._checkpoint import TRAINING, check_destination, commit, read_training, sweep
 from mtt.training._step import State, Trainer
 
-_REPLAYED = 2  # steps; the second one's loss depends on the optimiser
+_REPLAYED = 3  # steps; the first update is zero if the rate warms up from there
+
+Record = tuple[float, float, float]  # a step's loss, and the norms of its gradient and its update
 
 
 class Progress(NamedTuple):
@@ -23,14 +25,14 @@ class Progress(NamedTuple):
 
     step: int
     state: State
-    records: list[tuple[float, float]]  # each step's loss and gradient norm; it may run ahead
+    records: list[Record]  # it may run ahead of the step
     scores: list[tuple[int, float]]  # each checkpoint's step, and its validation loss or NaN
     best: State  # the parameters of the lowest score, if there is one
 
     @property
     def history(self) -> dict[str, np.ndarray]:
         """The records of the steps taken."""
-        losses, norms = np.reshape(self.records[: self.step], (-1, 2)).T
+        losses, norms, _ = np.reshape(self.records[: self.step], (-1, 3)).T
         return {"loss": losses, "gradient_norm": norms}
 
 
@@ -77,7 +79,7 @@ class Checkpoints(NamedTuple):
 
         state = restored("state", trainer.start)
         best = restored("best", trainer.parameters(trainer.start)) if "best/0" in parts else []
-        records = [(loss, norm) for loss, norm in parts.pop("records")]
+        records = list(map(tuple, parts.pop("records")))
         scores = [(int(step), score) for step, score in parts.pop("scores", [])]
         if parts or not _replays(trainer, records):
             raise self._foreign("task, loss or optimizer")
@@ -90,12 +92,12 @@ class Checkpoints(NamedTuple):
         )
 
 
-def _replays(trainer: Trainer, records: list[tuple[float, float]]) -> bool:
+def _replays(trainer: Trainer, records: list[Record]) -> bool:
     """Functions cannot be compared, but the first steps that they take can."""
     state = trainer.start
     for index, record in enumerate(records[:_REPLAYED]):
         state, figures = trainer.step(state, index)
-        if not np.allclose(np.asarray(figures, float)[:2], record, rtol=1e-3, atol=0):
+        if not np.allclose(np.asarray(figures, float)[:3], record, rtol=1e-3, atol=0):
             return False
     return True
 

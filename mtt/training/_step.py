@@ -78,7 +78,7 @@ class Trainer:
         self._compiled = jax.jit(self._step)
 
     def step(self, state: State, index: int) -> tuple[State, Array]:
-        """The next state, and the loss, the gradient's norm, validity and a suspect example."""
+        """The next state, and the loss, two norms (gradient, update), validity and a suspect."""
         return self._compiled(state, self._source.data(index), self._key, index)
 
     def parameters(self, state: State) -> State:
@@ -116,4 +116,5 @@ class Trainer:
             grad, moments, parameters, value=value, grad=grad, value_fn=lambda p: objective(p)[0]
         )
         state = jax.tree.leaves((optax.apply_updates(parameters, changes), moments))
-        return state, jnp.stack([value, optax.tree.norm(grad), valid, suspect])
+        norms = optax.tree.norm(grad), optax.tree.norm(changes)
+        return state, jnp.stack([value, *norms, valid, suspect])

@@ -105,6 +105,11 @@ def test_a_finished_run_is_kept_and_serves_predict_and_evaluate(tmp_path, capsys
     assert files(tmp_path / "done") == before
 
 
+def test_a_column_in_another_unit_gets_a_warning():
+    with pytest.warns(UserWarning, match="'age' lies far outside.* 20 ± 24"):
+        mtt.predict_table("done", histograms()[0].with_columns(pl.col("age") * 12))
+
+
 def test_a_run_in_use_unfinished_or_newer_is_refused(tmp_path, capsys):
     with locked(tmp_path / "done"):
         assert main([*FIT, "--out", "done", "--overwrite"]) == 1
@@ -130,6 +135,7 @@ def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path, monkeypatch):
     monkeypatch.setattr(_fit, "validator", lambda *_: validate)
     command = [*FIT, "--steps", "300", "--out", "done", "--overwrite"]
     assert [main(command), main(command)] == [130, 0]
+    assert main(["predict", "done", "before.csv", "--out", "after.csv"]) == 1
     kept = jax.tree.leaves(mtt.load("done").body.layers[1])
     chex.assert_trees_all_equal(kept, jax.tree.leaves(seen[1]))
     lines = pl.read_ndjson("done/metrics.jsonl", infer_schema_length=None)

@@ -71,8 +71,11 @@ def test_a_class_for_each_group_and_users_text_stays_text(tmp_path):
     _, picture = map(base64.b64decode, re.findall('base64,(.*?)"', page))
     assert {"=<b>$high$", "low 字"} <= set(ElementTree.fromstring(picture).itertext())
 
-    renamed = mtt.evaluate_table(run, table.with_columns(side=pl.lit("new")))
-    assert renamed.figures["transformer"]["accuracy"] == 0
+    renamed = mtt.evaluate_table(run, table.with_columns(pl.col("side").replace("low 字", "new")))
+    high = (found["side"] != "low 字").mean()
+    assert renamed.figures["transformer"]["accuracy"] == pytest.approx(high)
+    with pytest.raises(ValueError, match="holds 'new', but the run's classes are"):
+        mtt.evaluate_table(run, table.with_columns(side=pl.lit("new")))
     assert re.search("never met.*'new'.*36 of these groups", " ".join(renamed.notes))
 
 
@@ -164,6 +167,9 @@ def test_a_large_group_gets_a_prediction_at_every_row():
         (["b", "a"] * 4, None, ("a", "b")),
         ([1, 0] * 4, None, ("0", "1")),
         ([1.0, 0.0] * 4, None, ("0", "1")),
+        (["1.0", "0.0"] * 4, True, ("0", "1")),
+        (["True", "FALSE"] * 4, None, ("false", "true")),
+        ([True, False] * 4, None, ("false", "true")),
         ([1, 0] * 4, False, None),
         ([0.5, 1] * 4, None, None),
         (list(range(8)), None, None),

@@ -45,6 +45,7 @@ def read(tmp_path):
         EUROPEAN,
         EUROPEAN.replace(";", "\t").replace("\n", "\r\n").encode("utf-16"),
         EUROPEAN.replace("1200", "1.200").replace("3600", "3 600,0"),
+        '"Census" of 1950\n' + CLEAN,
         "sep=;\n" + EUROPEAN,
         CLEAN.replace("1200", '"1,200"').replace("-1", "−1"),
         CLEAN.replace("2.5", '"2,5"').replace("0.5", '"0,5"'),
@@ -113,6 +114,9 @@ def test_rows_keep_their_numbers_across_chunks(read):
         ("land;year;age;people\na;1;2;1.200\n", "'1.200' could be 1.2 or 1200"),
         ("land\tyear\tage\tpeople\na\t1\t2\t1,200\n", "'1,200' could be 1200 or 1.2"),
         (CLEAN.encode() + "é,1,1,1".encode("cp1252"), "not all in one of the encodings"),
+        ("land\tyear\tage\tpeople\tz\na\t1\t2\t1.200\t2,5\n", "'1.200' could be 1.2 or 1200"),
+        ("land;year;age;people;z\na;1;2;1,200;2.5\n", "'1,200' could be 1200 or 1.2"),
+        ("country,1950,1955\nNew Zealand,NA,NA\n", "Its columns are 'country', '1950', '1955'"),
         ("", "is empty"),
         ("land,year,age,people\n\n", "a header, but no rows"),
         (b"PK\x03\x04...", "a workbook"),
@@ -133,6 +137,19 @@ def test_three_decimals_are_read_as_the_delimiter_suggests(read):
 def test_keys_that_only_look_alike_get_a_warning(twin, read):
     with pytest.warns(UserWarning, match="look alike"):
         assert len(read(CLEAN.replace("Côte", twin, 1))) == 3
+
+
+def test_rows_between_stray_quotes_are_not_dropped_in_silence(read):
+    with pytest.warns(UserWarning, match="row 2: a quoted cell holds lines that look like rows"):
+        read('land,year,age,people,note\na,1,1,1,"big\na,1,2,1,ok\na,1,3,1,5"\n')
+
+
+def test_names_that_polars_takes_for_patterns(tmp_path):
+    columns = {"group": "^a.*$", "points": "*"}
+    mtt.write_table(
+        mtt.read_table(pl.DataFrame({"^a.*$": ["k"], "*": [1]}), **columns), tmp_path / "a.csv"
+    )
+    assert contents(mtt.read_table(tmp_path / "a.csv", **columns)) == [(("k",), [[1]], [1])]
 
 
 def test_data_above_the_header_is_not_dropped_in_silence(read):

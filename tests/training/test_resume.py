@@ -52,7 +52,7 @@ def test_a_crash_and_ctrl_c_change_nothing(tmp_path, steps_taken):
         so_far = fit(tmp_path, **settings).model
     chex.assert_trees_all_equal(mtt.load(tmp_path), so_far)
     result = fit(tmp_path, **settings)
-    assert taken == [0, 1, *range(100, 170), 0, 1, *range(169, 251)]
+    assert taken == [0, 1, 2, *range(100, 170), 0, 1, 2, *range(169, 251)]
     chex.assert_trees_all_equal((result.model, result.history), (expected.model, expected.history))
 
 
@@ -80,6 +80,15 @@ def test_another_calls_checkpoint_is_refused_and_kept(changes, cause, saved):
     with pytest.raises(ValueError, match=f"another call, with a different {cause}"):
         fit(saved, **changes)
     assert (saved / "model.json").read_bytes() == (SAVED / "model.json").read_bytes()
+
+
+def test_optimisers_that_warm_up_from_zero_are_told_apart(tmp_path):
+    def adam(peak):
+        return {"optimizer": optax.adam(optax.linear_schedule(0, peak, 10**4)), "steps": 5}
+
+    fit(tmp_path, learning_rate=None, **adam(1e-4))
+    with pytest.raises(ValueError, match="different task, loss or optimizer"):
+        fit(tmp_path, learning_rate=None, **adam(2e-4))
 
 
 def test_a_folder_in_use_or_of_another_kind_is_refused(saved, tmp_path):
