@@ -31,6 +31,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python experiments/bench_transport.py
 	$(BIN)/python experiments/bench_generation.py
 	$(BIN)/python experiments/bench_tables.py
+	$(BIN)/python experiments/bench_devices.py
 
 experiments: $(VENV)/.core
 	$(BIN)/python experiments/functionals.py

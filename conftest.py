@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, settings
 import mtt
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+jax.config.update("jax_num_cpu_devices", 4)  # simulated, for the tests of meshes
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round products by default
 settings.register_profile(
     "seeded",

@@ -45,10 +45,11 @@ def footprint(prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> Foo
     XLA's own estimate leaves out what a custom call allocates, so this asks the operating system.
     """
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure, prepare, arguments).result()
+        return pool.submit(footprint_here, prepare, *arguments).result()
 
 
-def _measure(prepare: Callable[..., Callable[[], Any]], arguments: tuple[Any, ...]) -> Footprint:
+def footprint_here(prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> Footprint:
+    """The same in this process, which should be a fresh one."""
     run = prepare(*arguments)
     ctypes.CDLL(None).malloc_trim(0)  # or the call could hide in memory that was freed earlier
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far

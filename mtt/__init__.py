@@ -1,12 +1,12 @@
 """Measure-theoretic transformers in JAX.
 
 The public interface is the names listed here, and those in the `__all__` of `mtt.discrete`,
-`mtt.kernels`, `mtt.plot`, `mtt.sequence`, `mtt.tasks` and `mtt.theory`.
+`mtt.distributed`, `mtt.kernels`, `mtt.plot`, `mtt.sequence`, `mtt.tasks` and `mtt.theory`.
 """
 
 import importlib.metadata
 
-from mtt import discrete, kernels, plot, sequence, tasks, theory
+from mtt import discrete, distributed, kernels, plot, sequence, tasks, theory
 from mtt.kernels import attend
 from mtt.maps import MLP, Attention, Chain, Dropout, InContextMap, Model, Pointwise
 from mtt.measure import Measure, mixture, stack
@@ -49,6 +49,7 @@ __all__ = [
     "attend",
     "compress",
     "discrete",
+    "distributed",
     "evaluate",
     "evaluate_table",
     "fit",

@@ -18,8 +18,12 @@ AnyArray = Array | np.ndarray
 
 
 def is_traced(*trees: Any) -> bool:
-    """Whether any leaf is a tracer, whose value is not known yet."""
-    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(trees))
+    """Whether any leaf cannot be read: a tracer, or an array that is partly on other hosts."""
+    return any(isinstance(x, Tracer) or _is_remote(x) for x in jax.tree.leaves(trees))
+
+
+def _is_remote(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
 
 
 def describe(value: Any) -> str:

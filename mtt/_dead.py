@@ -3,6 +3,7 @@
 Multiplying by a weight of zero is not enough, because 0 × NaN and 0 × inf are NaN.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Shaped
+
+from mtt._sharding import on_automatic_axes
 
 # A dead point is ordinary within this factor of the live points, or of 1 if that is larger.
 _ORDINARY = 2.0**20
@@ -24,7 +27,9 @@ def saturation(dtype: DTypeLike) -> float:
 
 def heaviest(points: Shaped[Array, "*batch n d"], weights: Float[Array, "*batch n"]) -> Array:
     """The point of the heaviest atom, which is live, with shape (*batch, 1, d)."""
-    return jnp.take_along_axis(points, jnp.argmax(weights, axis=-1)[..., None, None], axis=-2)
+    index = jnp.argmax(weights, axis=-1)[..., None, None]
+    take = functools.partial(jnp.take_along_axis, axis=-2)
+    return on_automatic_axes(take, points, index, kept=weights.ndim - 1)
 
 
 def largest(points: Float[Array, "*batch n d"], weights: Float[Array, "*batch n"]) -> Array:

@@ -1,5 +1,6 @@
 """Probability measures with finitely many atoms."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -20,6 +21,7 @@ from mtt._checks import (
     is_traced,
     real_array,
 )
+from mtt._sharding import on_automatic_axes
 
 __all__ = ["Measure", "mixture", "stack"]
 
@@ -265,7 +267,8 @@ def _weighted_mean(weights: Float[Array, " n"], values: Float[Array, "n *shape"]
     dead = weights == 0
     hidden = dead.reshape(-1, *[1] * (values.ndim - 1)) & ~jnp.isfinite(values)
     weights = _dead.finite_gradient(weights, dead)
-    return jnp.einsum("n,n...->...", weights / weights.sum(), jnp.where(hidden, 0, values))
+    contract = functools.partial(jnp.einsum, "n,n...->...")
+    return on_automatic_axes(contract, weights / weights.sum(), jnp.where(hidden, 0, values))
 
 
 def centred(mu: Measure) -> tuple[Float[Array, "n d"], Float[Array, " d"], Float[Array, " d"]]:
@@ -288,7 +291,7 @@ def _mean(mu: Measure) -> Float[Array, " d"]:
 def _covariance(mu: Measure) -> Float[Array, "d d"]:
     mu = tamed(mu)
     y = centred(mu)[0]
-    return (y.T * (mu.weights / mu.weights.sum())) @ y
+    return on_automatic_axes(jnp.matmul, y.T * (mu.weights / mu.weights.sum()), y)
 
 
 def alike(measures: Iterable[Measure]) -> list[Measure]:

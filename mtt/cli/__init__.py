@@ -5,12 +5,14 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 
+import jax
 import tyro
 
 from mtt.cli._demo import demo
 from mtt.cli._example import example
 from mtt.cli._info import info
 from mtt.cli._tables import evaluate, fit, predict
+from mtt.distributed._hosts import abandon
 
 __all__ = ["main"]
 
@@ -28,14 +30,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 commands, prog="mtt", description="Measure-theoretic transformers.", args=arguments
             )
     except (ValueError, OSError) as error:
-        _tell(str(error))
-        return 1
+        status, message = 1, str(error)
+    except jax.errors.JaxRuntimeError as error:
+        if not jax.distributed.is_initialized():
+            raise
+        cause = str(error).partition("\n")[0]
+        status, message = 1, f"a process failed or was lost. The same command resumes. {cause}"
     except MemoryError:
-        _tell("out of memory. Use a smaller table or model.")
-        return 1
+        status, message = 1, "out of memory. Use a smaller table or model."
     except KeyboardInterrupt as interruption:
-        _tell(f"interrupted. {interruption}".strip())
-        return 130
+        status, message = 130, f"interrupted. {interruption}".strip()
+    _tell(message)
+    abandon()
+    return status
 
 
 def _tell(message: str) -> None:

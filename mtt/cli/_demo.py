@@ -1,5 +1,6 @@
 """`mtt demo`."""
 
+import math
 import time
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from flax import nnx
 from mtt import plot
 from mtt._checks import check_counts
 from mtt.cli._info import default_kernel
+from mtt.distributed._layout import all_devices
 from mtt.maps import Chain
 from mtt.measure import Measure
 from mtt.models import Transformer
@@ -19,6 +21,7 @@ from mtt.training._checkpoint import check_destination
 
 _TRAINING_DIGITS = 1347
 _PICTURED_DIGITS = 8
+_BATCH = 16
 
 
 def demo(out: Path = Path("runs/demo"), steps: int = 5000, seed: int = 0) -> int:
@@ -40,7 +43,8 @@ def demo(out: Path = Path("runs/demo"), steps: int = 5000, seed: int = 0) -> int
     print(f"Training on {len(data.train)} digits.", flush=True)
     start = time.perf_counter()
     model = Transformer(2, 2, width=64, depth=3, octaves=3, residual=True, rngs=nnx.Rngs(seed))
-    result = fit(model, data, steps, seed=seed)
+    mesh = all_devices(math.gcd(_BATCH, jax.device_count()))
+    result = fit(model, data, steps, batch_size=_BATCH, seed=seed, mesh=mesh)
     save(result.model, out)
     print(f"Saved to {out} after {time.perf_counter() - start:.0f} s.", flush=True)
     if result.stopped:
@@ -50,7 +54,7 @@ def demo(out: Path = Path("runs/demo"), steps: int = 5000, seed: int = 0) -> int
     print(f"\nMean W2 between predicted and true pushforward, on {len(data.test)} test digits:")
     print(f"{'':<14}{'ott-jax':>9}{'exact':>9}")
     for name, candidate in (("transformer", model), ("identity", Chain())):
-        report = evaluate(candidate, data)
+        report = evaluate(candidate, data, mesh=mesh)
         failures = report.metrics.get("ott_unconverged")
         note = f"  ({failures:.0f} ott-jax solves did not converge)" if failures else ""
         print(

@@ -4,6 +4,9 @@ import inspect
 from pathlib import Path
 from typing import Literal
 
+from mtt.distributed import _team as team
+from mtt.distributed import initialize
+from mtt.distributed._layout import all_devices
 from mtt.runs import evaluate_table, fit_table, predict_table
 
 _DEFAULT = {name: p.default for name, p in inspect.signature(fit_table).parameters.items()}
@@ -29,6 +32,7 @@ def fit(
     depth: int = _DEFAULT["depth"],
     heads: int = _DEFAULT["heads"],
     overwrite: bool = False,
+    distributed: bool = False,
 ) -> int:
     """Train on a table that has a row for each atom. The same command resumes a broken run.
 
@@ -51,8 +55,14 @@ def fit(
         depth: The number of blocks.
         heads: The attention heads in each block.
         overwrite: Replace a finished or different run in --out.
+        distributed: Share the work between all the processes of a cluster that run this command.
     """
-    print(fit_table(**locals()))
+    arguments = dict(locals())
+    if arguments.pop("distributed"):
+        initialize()
+    scores = fit_table(**arguments, mesh=all_devices())
+    if team.leads():
+        print(scores)
     return 0
 
 
@@ -64,7 +74,7 @@ def predict(run: Path, table: Path, /, out: Path) -> int:
         table: A table with the run's group, point and weight columns.
         out: A .csv, .tsv, .parquet or .npz file.
     """
-    frame = predict_table(run, table, out=out)
+    frame = predict_table(run, table, out=out, mesh=all_devices())
     print(f"Wrote {len(frame):,} rows to {out}.")
     return 0
 
@@ -77,5 +87,5 @@ def evaluate(run: Path, table: Path, /, target_table: Path | None = None) -> int
         table: A table with the run's columns, its target or label included.
         target_table: The true measures, if the run predicts measures.
     """
-    print(evaluate_table(run, table, target_table=target_table))
+    print(evaluate_table(run, table, target_table=target_table, mesh=all_devices()))
     return 0

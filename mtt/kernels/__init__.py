@@ -9,7 +9,8 @@ from mtt.kernels._dense import Dense
 from mtt.kernels._flash import Flash
 from mtt.kernels._fused import Fused
 from mtt.kernels._kernel import Kernel
+from mtt.kernels._ring import Ring
 from mtt.kernels._scalar import Scalar
 from mtt.kernels._tiled import Tiled
 
-__all__ = ["Dense", "Flash", "Fused", "Kernel", "Scalar", "Tiled", "attend"]
+__all__ = ["Dense", "Flash", "Fused", "Kernel", "Ring", "Scalar", "Tiled", "attend"]

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike
 
 from mtt._checks import check_weights, float_array, real_array, time_array
 from mtt._dead import finite_gradient
+from mtt._sharding import on_automatic_axes, varying
 from mtt.kernels._fused import fastest
 from mtt.kernels._kernel import (
     Averages,
@@ -22,7 +23,6 @@ from mtt.kernels._kernel import (
     check_kernel,
 )
 from mtt.kernels._scalar import Scalar
-from mtt.kernels._sharding import varying
 
 _FEWEST_FOR_SERIES = 512  # atoms
 _QUERIES_PER_PANEL = 12  # a panel costs at most as much as this many queries
@@ -140,7 +140,8 @@ def _attend(
         common = jnp.result_type(*times, jnp.int32 if whole else jnp.float32)
         times = jax.lax.stop_gradient((spread(times[0], 1, common), spread(times[1], 1, common)))
     average = _choose if kernel is None else kernel._average
-    return average(*varying((q, k, v, w, times))).astype(dtype)
+    inputs = varying((q, k, v, w, times))
+    return on_automatic_axes(average, *inputs, kept=q.ndim - 1).astype(dtype)
 
 
 def _choose(q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:

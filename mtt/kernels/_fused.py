@@ -1,9 +1,4 @@
-"""The C++ kernel, and the rules that let JAX differentiate it to any order.
-
-The forward pass has a `custom_jvp` whose tangent is a linear primitive. Reverse mode transposes
-that primitive, which calls the native backward pass. Forward mode and higher orders evaluate or
-differentiate it, which goes through the same kernel in plain JAX.
-"""
+"""The C++ kernel."""
 
 import functools
 from dataclasses import dataclass
@@ -11,15 +6,13 @@ from typing import Any, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Int
 
-from mtt._dead import batch_in_front
+from mtt._sharding import varying
+from mtt.kernels._derivatives import Gradients, Inputs, Softmax, differentiable
 from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
 from mtt.kernels._library import library
 from mtt.kernels._series import series
-from mtt.kernels._sharding import varying
 from mtt.kernels._tiled import portable
 
 
@@ -52,34 +45,67 @@ class Fused(Kernel):
                 f"The fused kernel computes in float32, got {q.dtype}. "
                 "Use kernel=None or mtt.kernels.Tiled()."
             )
-        return _fused(q, k, v, w, times, instruction_set=self.instruction_set)
+        chosen = Native(self.instruction_set) if self.instruction_set else Native.fastest()
+        return _fused(chosen, q, k, v, w, times)
 
 
 def fastest(q: Queries, k: Keys, v: Values, w: Weights, times: Times, panels: int = 0) -> Averages:
     """Attend in C++ wherever it can run, and otherwise in JAX. With `panels`, by the series."""
     in_jax = functools.partial(_in_jax, panels=panels)
-    if q.dtype != jnp.float32 or library().problem:
+    if not runs_natively(q):
         return in_jax(q, k, v, w, times)
     # The platform is known only when the program is lowered, which may be for export.
-    native = functools.partial(_fused, panels=panels)
+    native = functools.partial(_fused, Native.fastest(panels))
     return jax.lax.platform_dependent(q, k, v, w, times, cpu=native, default=in_jax)
+
+
+def runs_natively(q: Queries) -> bool:
+    """Whether the C++ can take these queries, if they are on a CPU."""
+    return q.dtype == jnp.float32 and not library().problem
 
 
 def _in_jax(q: Queries, k: Keys, v: Values, w: Weights, times: Times, panels: int) -> Averages:
     return series(q, k, v, w, panels) if panels else portable(q, k, v, w, times)
 
 
-class _Call(NamedTuple):
+class Native(NamedTuple):
+    """The passes in C++. Their logits are in base 2."""
+
     instruction_set: str
-    causal: bool
-    panels: int
+    panels: int = 0
+
+    exp = staticmethod(jnp.exp2)
+
+    @classmethod
+    def fastest(cls, panels: int = 0) -> "Native":
+        """On this CPU's best instructions."""
+        return cls(library().instruction_sets[0], panels)
+
+    def forward(self, inputs: Inputs) -> Softmax:
+        rows, d_head = inputs[0].shape[:-1], inputs[2].shape[-1]
+        shapes = [(*rows, d_head), (*rows, 1), (*rows, 1)]
+        return Softmax(*self._call("mtt_forward", shapes, inputs))
+
+    def backward(self, inputs: Inputs, known: Softmax, g: Averages, wants_dw: bool) -> Gradients:
+        q, k, v = inputs[:3]
+        shapes = [q.shape, k.shape, v.shape, (*k.shape[:-1], 1)]
+        dq, dk, dv, dw = self._call("mtt_backward", shapes, inputs, *known, g, wants_dw=wants_dw)
+        return dq, dk, dv, dw.sum((-2, -1))
+
+    def plain(self, inputs: Inputs) -> Averages:
+        return _in_jax(*inputs, self.panels)
+
+    def _call(self, name: str, shapes: Any, inputs: Inputs, *more: Array, **flags: bool) -> Any:
+        q, k, v, w, times = inputs
+        unused = jnp.zeros((*w.shape[:-1], 1), jnp.int32)
+        arrays = q, k, v, w, *(_as_int32(*times) if times else (unused, unused)), *more
+        results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+        call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
+        return varying(call(*arrays, causal=bool(times), **self._asdict(), **flags), like=arrays)
 
 
-def _fused(*inputs: Any, instruction_set: str | None = None, panels: int = 0) -> Averages:
-    q, k, v, w, times = inputs
-    call = _Call(instruction_set or library().instruction_sets[0], times is not None, panels)
-    unused = jnp.zeros((*w.shape[:-1], 1), jnp.int32)
-    return _forward(call, q, k, v, w, *(_as_int32(*times) if times else (unused, unused)))[0]
+def _fused(passes: Native, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+    return differentiable(passes, (q, k, v, w, times and _as_int32(*times)))  # ranked just once
 
 
 def _as_int32(query_times: Array, key_times: Array) -> tuple[Int[Array, "..."], Int[Array, "..."]]:
@@ -94,78 +120,3 @@ def _as_int32(query_times: Array, key_times: Array) -> tuple[Int[Array, "..."], 
     ordered = jnp.sort(key_times)
     query_ranks = jnp.where(jnp.isnan(query_times), 0, rank(ordered, query_times))
     return query_ranks, rank(ordered, key_times)
-
-
-def _native(name: str, shapes: list[tuple[int, ...]], *arrays: Array, **attributes: Any) -> Any:
-    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
-    return varying(call(*arrays, **attributes), like=arrays)
-
-
-def _twin(call: _Call, inputs: tuple[Array, ...]) -> Any:
-    """The same function of (q, k, v, w), in JAX."""
-    times = inputs[4:6] if call.causal else None
-    return functools.partial(_in_jax, times=times, panels=call.panels)  # pyright: ignore[reportArgumentType]
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _forward(call: _Call, *inputs: Array) -> tuple[Array, ...]:
-    """(q, k, v, w, query times, key times) ↦ (out, peak, mass)."""
-    rows, d_head = inputs[0].shape[:-1], inputs[2].shape[-1]
-    shapes = [(*rows, d_head), (*rows, 1), (*rows, 1)]
-    return tuple(_native("mtt_forward", shapes, *inputs, **call._asdict()))
-
-
-@_forward.defjvp
-def _forward_jvp(call: _Call, inputs: tuple[Array, ...], tangents: tuple[Array, ...]) -> Any:
-    out, peak, mass = _forward(call, *inputs)
-    tangent = _tangent.bind(*inputs, out, peak, mass, *tangents[:4], call=call)
-    # The peak and the mass only save work: no derivative is taken through them.
-    return (out, peak, mass), (tangent, jnp.zeros_like(peak), jnp.zeros_like(mass))
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _backward(call: _Call, wants_dw: bool, *arrays: Array) -> tuple[Array, ...]:
-    """(*inputs, out, peak, mass, cotangent) ↦ (dq, dk, dv, dw)."""
-    q, k, v = arrays[:3]
-    shapes = [q.shape, k.shape, v.shape, (*k.shape[:-1], 1)]
-    dq, dk, dv, dw = _native("mtt_backward", shapes, *arrays, wants_dw=wants_dw, **call._asdict())
-    return dq, dk, dv, dw.sum((-2, -1))
-
-
-@_backward.defjvp
-def _backward_jvp(call: _Call, _: bool, arrays: tuple[Array, ...], tangents: Any) -> Any:
-    def backward(qkvw: tuple[Array, ...], cotangent: Array) -> tuple[Array, ...]:
-        return jax.vjp(_twin(call, arrays), *qkvw)[1](cotangent)
-
-    return jax.jvp(backward, (arrays[:4], arrays[-1]), (tangents[:4], tangents[-1]))
-
-
-def _evaluate_tangent(*arrays: Array, call: _Call) -> Array:
-    """(*inputs, out, peak, mass, dq, dk, dv, dw) ↦ the tangent of out."""
-    return jax.jvp(_twin(call, arrays), arrays[:4], arrays[-4:])[1]
-
-
-def _differentiate_tangent(arrays: list[Array], tangents: list[Any], call: _Call) -> Any:
-    evaluate = functools.partial(_evaluate_tangent, call=call)
-    return jax.jvp(evaluate, tuple(arrays), tuple(map(ad.instantiate_zeros, tangents)))
-
-
-def _transpose_tangent(cotangent: Any, *arrays: Any, call: _Call) -> list[Any]:
-    known, wanted = arrays[:-4], [ad.is_undefined_primal(array) for array in arrays[-4:]]
-    gradients = _backward(call, wanted[3], *known, ad.instantiate_zeros(cotangent))
-    return [None] * len(known) + [
-        g if want else None for g, want in zip(gradients, wanted, strict=True)
-    ]
-
-
-_tangent = Primitive("mtt_attention_tangent")
-_tangent.def_impl(_evaluate_tangent)
-_tangent.def_abstract_eval(lambda *arrays, call: arrays[6])
-mlir.register_lowering(_tangent, mlir.lower_fun(_evaluate_tangent, multiple_results=False))
-ad.primitive_jvps[_tangent] = _differentiate_tangent
-ad.primitive_transposes[_tangent] = _transpose_tangent
-batching.primitive_batchers[_tangent] = lambda arrays, axes, call: (
-    _tangent.bind(*batch_in_front(arrays, axes), call=call),
-    0,
-)

@@ -13,7 +13,7 @@ Averages = Float[Array, "*batch m H d_head"]
 
 
 class Kernel(abc.ABC):
-    """A way to compute `mtt.attend`: `Dense`, `Tiled`, `Fused`, `Scalar` or `Flash`."""
+    """A way to compute `mtt.attend`: `Dense`, `Tiled`, `Fused`, `Scalar`, `Flash` or `Ring`."""
 
     @abc.abstractmethod
     def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:

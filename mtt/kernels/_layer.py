@@ -6,6 +6,7 @@ its program on every platform. On a CPU, two of them have a shortcut in C++.
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -16,8 +17,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
+from mtt._sharding import is_partitioned, varying
 from mtt.kernels._library import library
-from mtt.kernels._sharding import varying
 
 Before = Literal["nothing", "standardise", "gelu"]
 Arrays = Sequence[Array]
@@ -60,7 +61,7 @@ def _apply(x: Array, matrix: Array, bias: Array, *, form: _Form) -> Arrays:
         precise = x.astype(jnp.promote_types(x.dtype, jnp.float32))
         variance = precise.var(-1, keepdims=True)  # in two passes, to survive a large offset
         x = jax.nn.standardize(precise, variance=variance, epsilon=form.epsilon).astype(x.dtype)
-    return jnp.split(x @ matrix + bias, list(itertools.accumulate(form.widths))[:-1], axis=1)
+    return jnp.split(x @ matrix + bias, list(itertools.accumulate(form.widths))[:-1], axis=-1)
 
 
 def _push(x: Array, matrix: Array, dx: Array, dmatrix: Array, db: Array, *, form: _Form) -> Arrays:
@@ -73,12 +74,25 @@ def _pull(x: Array, matrix: Array, *cotangents: Array, form: _Form) -> Arrays:
     return jax.vjp(functools.partial(_apply, form=form), *primals)[1](list(cotangents))
 
 
+def _pull_afresh(x: Array, matrix: Array, *cotangents: Array, form: _Form) -> Arrays:
+    """`_pull`, without the memory for what came before the product in the forward pass.
+
+    XLA would store that, to compute it only once. On a CPU it sees through a barrier, but not into
+    a branch. The other branch is for a matrix of NaNs, whose gradients are of no use.
+    """
+    pull = functools.partial(_pull, x, matrix, *cotangents, form=form)
+    nans = jax.tree.map(lambda y: jnp.full(y.shape, jnp.nan, y.dtype), jax.eval_shape(pull))
+    return jax.lax.cond(jnp.isnan(matrix).all(), lambda: nans, pull)
+
+
 def _batch(plain: Callable[..., Arrays], arrays: Arrays, axes: Any, form: _Form) -> Any:
     results = jax.vmap(functools.partial(plain, form=form), tuple(axes))(*arrays)
     return results, [0] * len(results)
 
 
-def _primitive(name: str, plain: Callable[..., Arrays], native: bool) -> Primitive:
+def _primitive(
+    name: str, plain: Callable[..., Arrays], native: bool, split_on_cpu: Any = None
+) -> Primitive:
     """A primitive that is `plain` in every respect, and calls `name` in C++ where that pays."""
     plain = jax.jit(plain, static_argnames="form")
 
@@ -88,6 +102,21 @@ def _primitive(name: str, plain: Callable[..., Arrays], native: bool) -> Primiti
     def jvp(arrays: Arrays, tangents: Any, form: _Form) -> Any:
         tangents = tuple(map(ad.instantiate_zeros, tangents))
         return jax.jvp(functools.partial(plain, form=form), tuple(arrays), tangents)
+
+    def anywhere(context: Any, *operands: Any, form: _Form, cpu: bool = False) -> Any:
+        # Examples and atoms may each be split between devices, so they must stay two axes.
+        if is_partitioned(context):
+            return mlir.lower_fun((cpu and split_on_cpu) or plain)(context, *operands, form=form)
+        if context.avals_in[0].ndim == 2:
+            return (on_cpu if cpu else lower)(context, *operands, form=form)
+
+        def as_rows(*arrays: Array) -> Arrays:
+            rows = math.prod(arrays[0].shape[:-1])
+            flat = (x.reshape(rows, x.shape[-1]) if x.ndim > 2 else x for x in arrays)
+            pairs = zip(primitive.bind(*flat, form=form), context.avals_out, strict=True)
+            return [y.reshape(aval.shape) for y, aval in pairs]
+
+        return mlir.lower_fun(as_rows)(context, *operands)
 
     def on_cpu(context: Any, *operands: Any, form: _Form) -> Any:
         x, matrix = context.avals_in[:2]
@@ -110,15 +139,15 @@ def _primitive(name: str, plain: Callable[..., Arrays], native: bool) -> Primiti
     primitive.def_abstract_eval(abstract)
     ad.primitive_jvps[primitive] = jvp
     batching.primitive_batchers[primitive] = functools.partial(_batch, plain)
-    mlir.register_lowering(primitive, lower)
+    mlir.register_lowering(primitive, anywhere)
     if native:
-        mlir.register_lowering(primitive, on_cpu, platform="cpu")
+        mlir.register_lowering(primitive, functools.partial(anywhere, cpu=True), platform="cpu")
     return primitive
 
 
 _layer = _primitive("mtt_layer_forward", _apply, native=True)
 _tangent = _primitive("mtt_layer_tangent", _push, native=False)
-_cotangent = _primitive("mtt_layer_backward", _pull, native=True)
+_cotangent = _primitive("mtt_layer_backward", _pull, native=True, split_on_cpu=_pull_afresh)
 
 
 def _layer_jvp(arrays: Arrays, tangents: Any, form: _Form) -> Any:
@@ -147,10 +176,8 @@ def _layer_batch(arrays: Arrays, axes: Any, form: _Form) -> Any:
     """Examples that share the parameters are just more rows."""
     if axes[1] is not None or axes[2] is not None:
         return _batch(_apply, arrays, axes, form)
-    x = jnp.moveaxis(arrays[0], axes[0], 0)
-    size, m, a = x.shape
-    results = _layer.bind(x.reshape(size * m, a), *arrays[1:], form=form)
-    return [y.reshape(size, m, y.shape[1]) for y in results], [0] * len(results)
+    results = _layer.bind(jnp.moveaxis(arrays[0], axes[0], 0), *arrays[1:], form=form)
+    return results, [0] * len(results)
 
 
 ad.primitive_jvps[_layer] = _layer_jvp

@@ -1,18 +1,20 @@
 """Attention in linear memory, in plain JAX."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from mtt._checks import check_counts
+from mtt._sharding import varying
 from mtt.kernels._dense import Dense
+from mtt.kernels._derivatives import Gradients, Inputs, Softmax
 from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
-from mtt.kernels._sharding import varying
 from mtt.kernels._skipping import anywhere, needed
-from mtt.kernels._softmax import clean, integrals, logits, peak, ratio
+from mtt.kernels._softmax import clean, integrals, logits, peak, quotient, ratio
 
 
 @final
@@ -35,22 +37,77 @@ class Tiled(Kernel):
         check_counts(queries=self.queries, keys=self.keys)
 
     def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+        def average(tile: _Tile) -> Averages:
+            # The peak comes first, in a pass of its own. The second pass is then a plain sum,
+            # whose derivative needs no running totals to be stored.
+            return ratio(*tile.integrals(tile.peak()))
+
+        return self._by_tile(average, (q, k, v, w, times))
+
+    def _by_tile(self, f: Callable[..., Any], inputs: Inputs, *per_query: Array) -> Any:
+        """f(tile, *its rows of per_query) for each tile of queries, put together again."""
+        q, k, v, w, times = inputs
         k, v = clean(k, v, w, times)
         axis = w.ndim - 1
         query_times, key_times = times or (None, None)
-        key_tiles = _cut((k, v, w, key_times, needed(w)), axis, self.keys)  # padded with dead keys
-        query_tiles = _cut((q, query_times), axis, self.queries)
-        out = jax.lax.map(lambda tile: _sweep(tile[0], tile[1], key_tiles), query_tiles)
-        out = jnp.moveaxis(out, 0, axis).reshape(*w.shape[:-1], -1, *v.shape[-2:])
-        return out[..., : q.shape[axis], :, :]
+        *keys, wanted = _cut((k, v, w, key_times, needed(w)), axis, self.keys)  # padded, as dead
+
+        def one(tile: Any) -> Any:
+            q, times, *more = tile
+            if times is None:
+                return f(_Tile(q, None, keys, wanted), *more)
+            past = keys[-1] <= jnp.nanmax(times, -1, keepdims=True)
+            return f(_Tile(q, times, keys, wanted & past), *more)
+
+        def joined(out: Array) -> Array:
+            out = jnp.moveaxis(out, 0, axis).reshape(*w.shape[:-1], -1, *out.shape[-2:])
+            return out[..., : q.shape[axis], :, :]
+
+        query_tiles = _cut((q, query_times, *per_query), axis, self.queries)
+        return jax.tree.map(joined, jax.lax.map(one, query_tiles))
 
 
 def portable(q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
     """Attend in plain JAX: on tiles, unless one would do."""
+    tiled = _for_platform()
+    kernel = Dense() if q.shape[-3] * k.shape[-3] <= tiled.queries * tiled.keys else tiled
+    return kernel._average(q, k, v, w, times)
+
+
+class InTiles:
+    """The passes on one block of the keys, in plain JAX. Arrays have the axes of the output."""
+
+    exp = staticmethod(jnp.exp)
+
+    def peak(self, inputs: Inputs) -> Array:
+        """Each query's largest logit."""
+        return _for_platform()._by_tile(lambda tile: tile.peak().swapaxes(-3, -2), inputs)
+
+    def integrals(self, inputs: Inputs, shift: Array) -> tuple[Array, ...]:
+        """The numerator and the denominator, both over exp(shift)."""
+
+        def sums(tile: _Tile, shift: Array) -> tuple[Array, ...]:
+            return tuple(x.swapaxes(-3, -2) for x in tile.integrals(shift.swapaxes(-3, -2)))
+
+        return _for_platform()._by_tile(sums, inputs, shift)
+
+    def forward(self, inputs: Inputs) -> Softmax:
+        top = self.peak(inputs)
+        numerator, mass = self.integrals(inputs, top)
+        return Softmax(quotient(numerator, mass), top, mass)
+
+    def backward(self, inputs: Inputs, known: Softmax, g: Averages, wants_dw: bool) -> Gradients:
+        def sums(q: Queries, k: Keys, v: Values, w: Weights) -> tuple[Array, ...]:
+            return self.integrals((q, k, v, w if wants_dw else inputs[3], inputs[4]), known.peak)
+
+        g = quotient(g, known.mass)
+        return jax.vjp(sums, *inputs[:4])[1]((g, -(g * known.out).sum(-1, keepdims=True)))
+
+
+def _for_platform() -> Tiled:
     # On an accelerator, each tile costs several launches and a wait for whether to skip it.
     side = 256 if jax.default_backend() == "cpu" else 1024
-    kernel = Dense() if q.shape[-3] * k.shape[-3] <= side**2 else Tiled(side, side)
-    return kernel._average(q, k, v, w, times)
+    return Tiled(side, side)
 
 
 def _cut(arrays: tuple[Array | None, ...], axis: int, most: int) -> Any:
@@ -66,27 +123,28 @@ def _cut(arrays: tuple[Array | None, ...], axis: int, most: int) -> Any:
     return jax.tree.map(cut, arrays)
 
 
-def _sweep(q: Queries, query_times: Array | None, key_tiles: tuple[Any, ...]) -> Averages:
-    """One tile of queries against all the keys.
+class _Tile(NamedTuple):
+    """One tile of queries, against all the tiles of keys."""
 
-    The peak comes first, in a pass of its own. The second pass is then a plain sum, whose
-    derivative needs no running totals to be stored.
-    """
+    q: Queries
+    times: Array | None
+    keys: list[Any]
+    wanted: Array
 
-    def tile_logits(k: Keys, key_times: Array) -> Array:
-        return logits(q, k, None if query_times is None else (query_times, key_times))
+    def peak(self) -> Array:
+        def term(k: Keys, _: Values, w: Weights, key_times: Array) -> Array:
+            return peak(self._logits(k, key_times), w[..., None, None, :])
 
-    def tile_peak(k: Keys, _: Values, w: Weights, key_times: Array) -> Array:
-        return peak(tile_logits(k, key_times), w[..., None, None, :])
+        return _fold(term, _larger, -jnp.inf, self.keys, self.wanted)
 
-    def tile_integrals(k: Keys, v: Values, w: Weights, key_times: Array) -> tuple[Array, Array]:
-        return integrals(tile_logits(k, key_times), v, w, shift)
+    def integrals(self, shift: Array) -> tuple[Array, Array]:
+        def term(k: Keys, v: Values, w: Weights, key_times: Array) -> tuple[Array, Array]:
+            return integrals(self._logits(k, key_times), v, w, shift)
 
-    *tiles, wanted = key_tiles
-    if query_times is not None:
-        wanted &= tiles[-1] <= jnp.nanmax(query_times, -1, keepdims=True)
-    shift = _fold(tile_peak, _larger, -jnp.inf, tiles, wanted)
-    return ratio(*_fold(tile_integrals, _add, 0, tiles, wanted))
+        return _fold(term, _add, 0, self.keys, self.wanted)
+
+    def _logits(self, k: Keys, key_times: Array) -> Array:
+        return logits(self.q, k, None if self.times is None else (self.times, key_times))
 
 
 def _fold(term: Any, combine: Any, start: float, tiles: list[Any], wanted: Array) -> Any:

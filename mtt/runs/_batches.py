@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mtt.distributed._layout import Layout
 from mtt.measure import Measure, unchecked
 from mtt.runs._data import Data
 from mtt.runs._plan import LOSSES, Plan, Scale
@@ -44,17 +45,17 @@ def source(train: Data, plan: Plan, seed: int) -> Source:
         rng = np.random.default_rng([seed, step])
         return examples(train, plan, rng.integers(len(train.inputs), size=plan.batch_size), rng)
 
-    return Source(plan.batch_size, batch, lambda batch, keys: batch)
+    return Source(plan.batch_size, batch, lambda data, row, _: jax.tree.map(lambda x: x[row], data))
 
 
-def validator(held_out: Data, plan: Plan) -> Callable[[Any], float]:
+def validator(held_out: Data, plan: Plan, layout: Layout) -> Callable[[Any], float]:
     """The training loss on fixed subsamples of other groups."""
     count = len(held_out.inputs)
     repeats = -(-_FEWEST_VALIDATED // count) if held_out.inputs.sizes.max() > plan.atoms else 1
     batch = examples(held_out, plan, np.tile(np.arange(count), repeats), np.random.default_rng(0))
 
-    @jax.jit
-    def loss(model: Any, batch: Example) -> jax.Array:
-        return jax.lax.map(lambda one: mean_loss(run(model, one), LOSSES[plan.loss]), batch).mean()
+    def one(model: Any, example: Example) -> jax.Array:
+        return mean_loss(run(model, example.by_atoms(layout.split)), LOSSES[plan.loss])
 
-    return lambda model: float(loss(model, batch))
+    loss = layout.jit(lambda model, batch: layout.map(one, model, batch, in_turn=True).mean())
+    return lambda model: float(loss(layout.fitted(model), batch))

@@ -8,9 +8,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from mtt._checks import check_counts, describe
-from mtt._files import fingerprint, locked
+from mtt._files import fingerprint
+from mtt.distributed import _team as team
+from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.runs._baselines import baselines, fit_baselines
 from mtt.runs._batches import source, validator
 from mtt.runs._comparison import MODEL, Comparison, compare
@@ -31,14 +34,16 @@ from mtt.runs._predict import predictions
 from mtt.tables._groups import Columns, Groups, Key
 from mtt.tables._names import NUMBER, Names, check_distinct, names_of
 from mtt.training._architecture import describe_model, named_arrays
+from mtt.training._arrays import check_sharable, digest
 from mtt.training._checkpoint import commit, sweep
 from mtt.training._fit import INTERRUPTED, train
-from mtt.training._resume import Checkpoints, digest
+from mtt.training._resume import Checkpoints, Progress
 from mtt.training._step import Trainer, optimizer_of
 
 _MOST_TESTED, _MOST_VALIDATED = 2000, 256  # groups
 
 
+@without_set_mesh
 def fit_table(
     table: Any,
     *,
@@ -60,6 +65,7 @@ def fit_table(
     heads: int = 4,
     overwrite: bool = False,
     progress: bool = True,
+    mesh: Mesh | None = None,
 ) -> Comparison:
     """Train a transformer on a table, as `mtt fit` does, and return its held-out figures.
 
@@ -87,6 +93,7 @@ def fit_table(
         heads: The heads in each block.
         overwrite: Whether to replace a finished run, or a different one, in `out`.
         progress: Whether to print the choices and show a progress bar.
+        mesh: The devices, as for `mtt.fit`. Any number of them can split the batch.
     """
     question = _question(Columns.of(group, points, weight), target, label, target_table)
     check_choices(question, head, loss)
@@ -98,31 +105,35 @@ def fit_table(
         )
     sizes = map(int, (max_atoms, width, depth, heads))
     request = Request(head, loss, int(steps), int(seed), float(holdout), *sizes)
-    folder, say = Folder(out), (lambda text: print(text, flush=True)) if progress else str
-    folder.check_is_ours()
-
+    folder, layout = Folder(out), Layout.of(mesh)
     notes: list[str] = []
+    say = (lambda text: print(text, flush=True)) if progress and team.leads() else str
+    check_sharable(folder.path.absolute())
+    team.each(folder.check_is_ours)
+
     classify = None if loss is None else loss == "cross-entropy"
-    data = read_data(question, table, target_table, classify, notes)
+    data = team.each(lambda: read_data(question, table, target_table, classify, notes))
     run = _planned(data, request, notes, [x for x in map(fingerprint, (table, target_table)) if x])
-    with locked(folder.path):
-        earlier = folder.read() if folder.started else None
-        if earlier and earlier[:3] == run[:3] and not (overwrite and folder.finished):
+    team.agree(request._asdict() | {"table": run.data, "overwrite": bool(overwrite)})
+    with team.locked(folder.path):
+        earlier = team.each(lambda: folder.read() if folder.started else None)
+        finished = team.first(lambda: folder.finished)
+        if earlier and earlier[:3] == run[:3] and not (overwrite and finished):
             run = earlier
-            if folder.finished:
+            if finished:
                 say(f"{folder.path} already holds this run, finished. Nothing changed.\n")
                 return folder.results()
             say(f"Resuming the run in {folder.path}.")
         elif earlier is None or overwrite:
-            folder.start(run)
+            team.first(lambda: folder.start(run))
         else:
             raise ValueError(
-                f"{folder.path} holds {'a finished' if folder.finished else 'an unfinished'} run "
+                f"{folder.path} holds {'a finished' if finished else 'an unfinished'} run "
                 f"with {_difference(earlier, run)}. Nothing changed. Choose another folder, or "
                 "replace that run with --overwrite (in Python, overwrite=True)."
             )
         say("\n".join(run.notes))
-        return _carry_out(run, data, folder, progress, say)
+        return _carry_out(run, data, folder, layout, progress, say)
 
 
 def _question(columns: Columns, target: Any, label: Any, target_table: Any) -> Question:
@@ -217,7 +228,7 @@ def _difference(earlier: Run, run: Run) -> str:
 
 
 def _carry_out(
-    run: Run, data: Data, folder: Folder, show: bool, say: Callable[[str], Any]
+    run: Run, data: Data, folder: Folder, layout: Layout, show: bool, say: Callable[[str], Any]
 ) -> Comparison:
     question, request, plan = run.question, run.request, run.plan
     parts = {name: _part(data, keys) for name, keys in run.split.items() if keys}
@@ -227,32 +238,37 @@ def _carry_out(
         optimizer_of(None, None, request.steps),
         LOSSES[plan.loss],
         jax.random.key(request.seed),
+        layout,
     )
-    validate = validator(parts["validation"], plan) if "validation" in parts else None
+    validate = validator(parts["validation"], plan, layout) if "validation" in parts else None
     store = Checkpoints(folder.checkpoint.absolute(), {"data set": run.data})
-    end, stopped = train(trainer, request.steps, show, store, validate, folder.write_metrics)
+
+    def log(progress: Progress) -> None:
+        team.first(lambda: folder.write_metrics(progress))
+
+    end, stopped = train(trainer, request.steps, show, store, validate, log)
     if stopped == INTERRUPTED:
         raise KeyboardInterrupt(f"After {end.step} steps. The same command resumes the run.")
     if stopped and not end.best:
         raise ValueError(f"Training failed: {stopped}")
-    folder.write_metrics(end)
+    log(end)
 
     notes = [f"Training stopped early: {stopped}"] if stopped else []
     if end.best:
         step = min(reversed(end.scores), key=lambda pair: np.nan_to_num(pair[1], nan=np.inf))[0]
         notes.append(f"The model is the best checkpoint, from step {step:,}.")
     model = in_users_units(question, plan, trainer.model(end.best or end.state))
-    sweep(folder.path)
+    team.first(lambda: sweep(folder.path))
     commit(folder.path.absolute(), describe_model(model), named_arrays(model))
 
     fitted = fit_baselines(parts["train"], plan)
     shown = parts.get("test") or _part(data, run.split["train"][:_MOST_VALIDATED])
-    predicted = predictions(network_in(model), question, plan, shown.inputs)
+    predicted = predictions(network_in(model), question, plan, shown.inputs, layout)
     if "test" in parts:
         rivals = baselines(fitted, question, plan, shown.inputs)
         scores = compare(shown, plan, {MODEL: predicted} | rivals, notes)
     else:
         scores = Comparison({}, 0, [], [*notes, "No group was held out, so there are no figures."])
-    folder.finish(fitted, report(run, end, scores, shown, predicted), scores)
+    team.first(lambda: folder.finish(fitted, report(run, end, scores, shown, predicted), scores))
     say(f"Saved to {folder.path}. The report is {folder.report}.\n")
     return scores

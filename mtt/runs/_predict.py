@@ -1,12 +1,13 @@
 """Runs a trained network on every row of a table."""
 
 import dataclasses
+import functools
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from mtt.distributed._layout import Layout
 from mtt.measure import Measure
 from mtt.runs._batches import atoms_of
 from mtt.runs._data import Question, Targets
@@ -17,9 +18,11 @@ _LEAST_CONTEXT = 2048  # atoms; a group of up to this many is never subsampled f
 _ROWS_PER_CALL = 8192
 
 
-def predictions(network: Any, question: Question, plan: Plan, groups: Groups) -> Targets:
+def predictions(
+    network: Any, question: Question, plan: Plan, groups: Groups, layout: Layout
+) -> Targets:
     """The same as the model's head gives, in float64 and in the user's units."""
-    out = _outputs(network, plan, groups)
+    out = _outputs(layout.fitted(network), plan, groups, layout)
     if not (finite := np.isfinite(out).all(1)).all():
         raise ValueError(
             f"The model has no finite prediction for the group "
@@ -39,7 +42,9 @@ def predictions(network: Any, question: Question, plan: Plan, groups: Groups) ->
     return dataclasses.replace(groups, points=out) if plan.head else out
 
 
-def _outputs(network: Any, plan: Plan, groups: Groups) -> Float[np.ndarray, "rows d_out"]:
+def _outputs(
+    network: Any, plan: Plan, groups: Groups, layout: Layout
+) -> Float[np.ndarray, "rows d_out"]:
     """Λ(μ, x) at each row x. The sizes are powers of 4, so a few programs serve all groups."""
     out = np.empty((len(groups.points), network.out_dim))
     context = max(_LEAST_CONTEXT, plan.atoms)
@@ -63,10 +68,13 @@ def _outputs(network: Any, plan: Plan, groups: Groups) -> Float[np.ndarray, "row
             size = context if m == _ROWS_PER_CALL else m
             sample = groups.sample(owners[pieces], size, np.random.default_rng(0))
             x = atoms_of(groups, rows, np.ones(1), plan.x).points
-            out[rows] = _answer(network, atoms_of(groups, *sample, plan.x), x)
+            out[rows] = _answers(layout)(network, atoms_of(groups, *sample, plan.x), x)
     return out
 
 
-@jax.jit
-def _answer(network: Any, mu: Measure, x: Float[Array, "batch m d"]) -> Array:
-    return jax.vmap(network)(mu, x)
+@functools.cache
+def _answers(layout: Layout) -> Any:
+    def answers(network: Any, mu: Measure, x: Float[Array, "batch m d"]) -> Array:
+        return layout.map(lambda f, pair: f(*layout.split(pair)), network, (mu, x))
+
+    return layout.jit(answers)

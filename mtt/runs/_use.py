@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jax.sharding import Mesh
 
 from mtt._files import fingerprint
+from mtt.distributed import _team as team
+from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.runs._baselines import baselines
 from mtt.runs._comparison import MODEL, Comparison, compare
 from mtt.runs._data import Question, Targets, read_data
@@ -23,8 +26,13 @@ if TYPE_CHECKING:
 _FAR = 4  # in scaled units, which is seven deviations
 
 
+@without_set_mesh
 def predict_table(
-    run: str | os.PathLike[str], table: Any, *, out: str | os.PathLike[str] | None = None
+    run: str | os.PathLike[str],
+    table: Any,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    mesh: Mesh | None = None,
 ) -> "pl.DataFrame":
     """A run's predictions, as `mtt predict` writes them, under the table's own names and units.
 
@@ -32,6 +40,7 @@ def predict_table(
         run: The folder that `fit_table` wrote. It knows the columns.
         table: A file or a frame with the group, point and weight columns. It needs no target.
         out: A .csv, .tsv, .parquet or .npz file to write them to as well.
+        mesh: The devices, as for `mtt.fit`.
 
     Returns:
         For a target, the table's rows in their order, with the predicted columns. For a label, a
@@ -42,7 +51,7 @@ def predict_table(
     from mtt.tables._output import check_path, write_frame
     from mtt.tables._sources import read_cells
 
-    folder, saved = _finished(run)
+    layout, (folder, saved) = Layout.of(mesh), _finished(run)
     file = None if out is None else check_path(out)
     if file is not None and (folder.holds(file) or _is_same(file, table)):
         raise ValueError(
@@ -57,15 +66,16 @@ def predict_table(
     values = numbers(cells, columns.points, columns.weights)
     inputs = grouped(cells, columns, values)
     del cells
-    predicted = _predictions(folder, saved, inputs)
+    predicted = _predictions(folder, saved, inputs, layout)
     frame = _frame(question, inputs, values, predicted)
     if file is not None:
-        write_frame(frame, file)
+        team.first(lambda: write_frame(frame, file))
     return frame
 
 
+@without_set_mesh
 def evaluate_table(
-    run: str | os.PathLike[str], table: Any, *, target_table: Any = None
+    run: str | os.PathLike[str], table: Any, *, target_table: Any = None, mesh: Mesh | None = None
 ) -> Comparison:
     """A run's figures on all the groups of a table, beside its baselines, as `mtt evaluate` gives.
 
@@ -73,8 +83,9 @@ def evaluate_table(
         run: The folder that `fit_table` wrote. It knows the columns.
         table: A file or a frame, with the target's or the label's column if the run has one.
         target_table: The true measures, if the run predicts measures.
+        mesh: The devices, as for `mtt.fit`.
     """
-    folder, saved = _finished(run)
+    layout, (folder, saved) = Layout.of(mesh), _finished(run)
     question, plan, notes = saved.question, saved.plan, []
     if question.kind == "measure" and target_table is None:
         raise ValueError(f"{folder.path} predicts measures. Give a target table of the true ones.")
@@ -86,12 +97,12 @@ def evaluate_table(
             f"Training used the keys of {seen:,} of these groups. If they are the same groups, the "
             "figures are not held out."
         )
-    predicted = {MODEL: _predictions(folder, saved, data.inputs)}
+    predicted = {MODEL: _predictions(folder, saved, data.inputs, layout)}
     predicted |= baselines(folder.baselines(), question, plan, data.inputs)
     return compare(data, plan, predicted, notes)
 
 
-def _predictions(folder: Folder, run: Run, inputs: Groups) -> Targets:
+def _predictions(folder: Folder, run: Run, inputs: Groups, layout: Layout) -> Targets:
     live, scale = inputs.points[inputs.shares > 0], run.plan.x
     if (far := np.median(np.abs(scale(live)), axis=0) > _FAR).any():
         column = int(far.argmax())
@@ -101,7 +112,7 @@ def _predictions(folder: Folder, run: Run, inputs: Groups) -> Targets:
             "Is it in the same unit?",
             stacklevel=3,
         )
-    return predictions(network_in(load(folder.path)), run.question, run.plan, inputs)
+    return predictions(network_in(load(folder.path)), run.question, run.plan, inputs, layout)
 
 
 def _finished(path: str | os.PathLike[str]) -> tuple[Folder, Run]:

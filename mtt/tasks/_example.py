@@ -1,8 +1,8 @@
 """One input with its target, in the form that training and evaluation share."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,12 @@ class Example:
     queries: Measure | None
     y: Array | Measure
     on_atoms: bool = field(metadata={"static": True})  # the queries are the points of mu
+
+    def by_atoms(self, f: Callable[[Any], Any], others: Callable[[Any], Any] = lambda y: y) -> Self:
+        """With f applied to each part that has a row for each atom or query."""
+        has_rows = self.queries is not None or isinstance(self.y, Measure)
+        y = f(self.y) if has_rows else others(self.y)
+        return replace(self, mu=f(self.mu), queries=f(self.queries), y=y)
 
 
 def label(target: Callable[..., Any], mu: Measure, x: Any = None) -> Example:

@@ -1,6 +1,8 @@
 """Named arrays in an Orbax checkpoint, with a checksum of each of its files."""
 
 import contextlib
+import glob
+import hashlib
 import os
 import shutil
 import tempfile
@@ -9,10 +11,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mtt._files import fingerprint
+from mtt.distributed import _team as team
+from mtt.distributed._layout import Layout, all_devices
 
 Contents = dict[str, dict[str, Any]]  # "arrays": their shapes and dtypes; "files": their checksums
 
@@ -20,32 +25,64 @@ Contents = dict[str, dict[str, Any]]  # "arrays": their shapes and dtypes; "file
 def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
     """Write a checkpoint, see that it is on the disk and reads back, and list its contents."""
     if arrays:
-        # Orbax takes its own path for a glob pattern, and loses the arrays if that holds a "[".
-        with tempfile.TemporaryDirectory() as scratch, _orbax() as orbax:
-            draft = Path(scratch, "arrays")
-            orbax.save(draft, _numbered(arrays))
-            (draft / "commit_success.txt").write_text("")  # it holds a path of this machine
-            shutil.move(draft, path)
-    files = _files(path)
-    for file in files.values():
-        flush(file)
+        (_write_alone if team.alone() else _write_shares)(path, _numbered(arrays))
+
+    def flushed() -> dict[str, str | None]:
+        if arrays:
+            (path / "commit_success.txt").write_text("")  # it holds a path of this machine
+        files = _files(path)
+        for file in files.values():
+            flush(file)
+        return {name: fingerprint(file) for name, file in files.items()}
+
     contents = {
         "arrays": {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()},
-        "files": {name: fingerprint(file) for name, file in files.items()},
+        "files": team.first(flushed),
     }
-    for name, array in read_arrays(path, contents).items():
-        if array.tobytes() != arrays[name].tobytes():
-            raise OSError(f"{name} did not read back from {path} as it was written.")
+    loaded = read_arrays(path, contents)
+
+    def compare() -> None:
+        for name, array in loaded.items():
+            if array.tobytes() != arrays[name].tobytes():
+                raise OSError(f"{name} did not read back from {path} as it was written.")
+
+    team.each(compare)
     return contents
+
+
+def _write_alone(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    # Orbax takes its own path for a glob pattern, and loses the arrays if that holds a "[".
+    with tempfile.TemporaryDirectory() as scratch, _orbax() as orbax:
+        orbax.save(Path(scratch, "arrays"), arrays)
+        shutil.move(Path(scratch, "arrays"), path)
+
+
+def _write_shares(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    """Each process holds all the arrays, and writes a slice of each that divides evenly."""
+    # JAX would round a float64. It stays in NumPy, and the leader writes it whole.
+    kept = {k: x for k, x in arrays.items() if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype}
+    with jax.set_mesh(None), _orbax() as orbax:
+        orbax.save(path, arrays | Layout(all_devices()).place(kept))
+
+
+def check_sharable(folder: Path) -> None:
+    """Refuse a folder that the processes cannot write their shares to."""
+    team.agree({"folder": str(folder)})
+    if not team.alone() and glob.escape(str(folder)) != str(folder):
+        raise ValueError(f"Orbax cannot write shards to {folder}. Choose a path without [, * or ?.")
 
 
 def read_arrays(path: Path, contents: Contents) -> dict[str, np.ndarray]:
     """The arrays, exactly as they were written, or else a `ValueError`."""
-    files = _files(path)
-    for name, checksum in contents["files"].items():
-        if name not in files or fingerprint(files[name]) != checksum:
-            state = "truncated or damaged" if name in files else "missing"
-            raise ValueError(f"{path / name} is {state}, so the model cannot be loaded.")
+
+    def check() -> None:
+        files = _files(path)
+        for name, checksum in contents["files"].items():
+            if name not in files or fingerprint(files[name]) != checksum:
+                state = "truncated or damaged" if name in files else "missing"
+                raise ValueError(f"{path / name} is {state}, so the model cannot be loaded.")
+
+    team.each(check)
     listed = contents["arrays"]
     if not listed:
         return {}
@@ -61,6 +98,26 @@ def flush(file: Path) -> None:
         os.fsync(stream.fileno())
 
 
+def digest(tree: Any) -> str:
+    """A checksum of some arrays, with their shapes and types."""
+    total = hashlib.sha256()
+    for leaf in jax.tree.leaves(tree):
+        array = np.ascontiguousarray(bare(leaf))
+        total.update(f"{array.dtype}{array.shape}".encode())
+        total.update(array.reshape(-1).view(np.uint8).data)
+    return total.hexdigest()
+
+
+def is_key(leaf: Any) -> bool:
+    """Whether this is a random key."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def bare(leaf: Any) -> np.ndarray:
+    """An array, or a key's bits, on the host."""
+    return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+
+
 def _numbered(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Orbax makes file names of its keys, so it gets numbers, in the order of the sorted names."""
     return {str(i): arrays[name] for i, name in enumerate(sorted(arrays))}
@@ -72,6 +129,7 @@ def _files(path: Path) -> dict[str, Path]:
 
 @contextlib.contextmanager
 def _orbax() -> Iterator[Any]:
+    """Orbax numbers its saves and loads, so all processes must take part in each."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "jax.sharding.SingleDeviceSharding is deprecated")
         import orbax.checkpoint.experimental.v1 as orbax  # here, because it is slow to import

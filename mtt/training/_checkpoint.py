@@ -23,6 +23,7 @@ from flax import nnx
 
 from mtt._checks import describe
 from mtt._files import others
+from mtt.distributed import _team as team
 from mtt.training._architecture import (
     CUSTOMISED,
     NeedsSkeleton,
@@ -31,7 +32,7 @@ from mtt.training._architecture import (
     mismatch,
     named_arrays,
 )
-from mtt.training._arrays import flush, read_arrays, write_arrays
+from mtt.training._arrays import check_sharable, digest, flush, read_arrays, write_arrays
 
 FORMAT_VERSION = 1
 TRAINING = "<training>/"  # how the names begin of the arrays that only resuming needs
@@ -43,7 +44,8 @@ _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}")
 def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
     """Save a model to a folder that is new, empty, or holds a saved model, which is replaced.
 
-    The save is atomic. It keeps neither the model's kernel nor any code.
+    The save is atomic. It keeps neither the model's kernel nor any code. Under
+    `jax.distributed` every process must call it, with the same model and folder.
 
     >>> mtt.save(mtt.Transformer(2, 2, width=8, depth=1, rngs=nnx.Rngs(0)), "runs/a")
     >>> mtt.load("runs/a").width
@@ -55,7 +57,8 @@ def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
             "After fit, pass result.model."
         )
     folder = Path(path).expanduser().absolute()
-    check_destination(folder)
+    check_sharable(folder)
+    team.each(lambda: check_destination(folder))
     arrays, architecture = named_arrays(model), describe_model(model)
     if architecture.get("foreign", "").startswith(CUSTOMISED):
         warnings.warn(
@@ -63,14 +66,27 @@ def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
             "give it. To load it, you will have to build it again and pass it as skeleton=.",
             stacklevel=2,
         )
+    if not team.alone():
+        team.agree({"model": digest(arrays)})
+        team.check_shared(folder)
     commit(folder, architecture, arrays)
 
 
 def commit(folder: Path, architecture: Any, arrays: dict[str, Any], **entries: Any) -> None:
     """Write a model to a folder that is known to be ours, with any more entries in its manifest."""
-    replaced = _saved_arrays(folder)
-    name = f"arrays-{secrets.token_hex(8)}"
+    replaced, name = team.first(lambda: (_saved_arrays(folder), f"arrays-{secrets.token_hex(8)}"))
     is_new, draft = not folder.exists(), folder / f"{name}.json"
+
+    def write_draft(manifest: dict[str, Any]) -> None:
+        manifest["sha256"] = _digest(manifest)
+        draft.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+        flush(draft)
+
+    def publish() -> None:
+        draft.replace(folder / _MANIFEST)
+        if replaced:
+            shutil.rmtree(folder / replaced, ignore_errors=True)
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
         manifest = {
@@ -82,19 +98,16 @@ def commit(folder: Path, architecture: Any, arrays: dict[str, Any], **entries: A
             **entries,
             **write_arrays(folder / name, {key: np.asarray(x) for key, x in arrays.items()}),
         }
-        manifest["sha256"] = _digest(manifest)
-        draft.write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
-        flush(draft)
+        team.first(lambda: write_draft(manifest))
     except BaseException:
-        shutil.rmtree(folder / name, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            draft.unlink(missing_ok=True)
-            if is_new:
-                folder.rmdir()
+        if team.leads():  # it alone can know that it will not publish
+            shutil.rmtree(folder / name, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                draft.unlink(missing_ok=True)
+                if is_new:
+                    folder.rmdir()
         raise
-    draft.replace(folder / _MANIFEST)
-    if replaced:
-        shutil.rmtree(folder / replaced, ignore_errors=True)
+    team.first(publish)
 
 
 def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> Any:
@@ -106,7 +119,7 @@ def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> An
             as you did before, with any parameters. A copy of it gets the saved ones.
     """
     folder = Path(path).expanduser().absolute()
-    manifest = _read_manifest(folder)
+    manifest = team.each(lambda: _read_manifest(folder))
     saved = {name: x for name, x in manifest["arrays"].items() if not name.startswith(TRAINING)}
     if skeleton is None:
         model = _build(folder, manifest["architecture"])
@@ -178,7 +191,7 @@ def sweep(folder: Path, model_too: bool = False) -> None:
         (folder / _MANIFEST).unlink(missing_ok=True)
     kept = _saved_arrays(folder)
     for entry in others(folder):
-        if _ARRAYS.fullmatch(entry.name.removesuffix(".json")) and entry.name != kept:
+        if _ARRAYS.fullmatch(re.sub(r"\.(json|orbax-.*)$", "", entry.name)) and entry.name != kept:
             shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
 

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
 from mtt._checks import check_counts
+from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.maps._base import as_pytree
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example, label
@@ -43,6 +45,7 @@ class _Trial(NamedTuple):
     weights: Array  # of the context
 
 
+@without_set_mesh
 def evaluate(
     model: Any,
     task: Task | Dataset,
@@ -52,6 +55,7 @@ def evaluate(
     p: float = 2,
     seed: int | PRNGKeyArray = 0,
     search: bool = False,
+    mesh: Mesh | None = None,
 ) -> Report:
     """Measure a model on fresh examples of a `Task`, or on all that a `Dataset` holds out.
 
@@ -65,6 +69,7 @@ def evaluate(
         seed: An integer or a key. No seed gives examples that `fit` drew.
         search: Whether to look for the worst input in the task's domain too, with
             `mtt.theory.worst_case`.
+        mesh: The devices, as for `fit`. Any number of examples can be split.
 
     >>> task = mtt.Task(mtt.tasks.UniformBoxes(dim=1), lambda mu, x: x + 0.5)
     >>> report = mtt.evaluate(mtt.Pointwise(lambda x: x), task, count=4, sizes=[])
@@ -76,13 +81,14 @@ def evaluate(
         count=count, **{f"sizes[{i}]": n for i, n in enumerate(() if sizes is None else sizes)}
     )
     check_order(p)
+    layout = Layout.of(mesh, model)
     omitted: dict[str, str] = {}
 
     if isinstance(task, Dataset):
         if not len(task.test):
             raise ValueError(f"{task} has nothing to evaluate on. Make it with holdout > 0.")
         held_out = task._take(task.test)
-        trials = _trials(model, held_out, lambda x: (x, key), None, omitted)
+        trials = _trials(model, held_out, lambda x: (x, key), None, layout, omitted)
         omitted["by_size"] = "a data set has only its own sizes"
         if search:
             omitted["searched_error"] = "a data set has no target beyond its examples"
@@ -90,7 +96,7 @@ def evaluate(
 
     def at_size(n: int | None) -> _Trial:
         keys = jax.random.split(key, (count, 2))
-        return _trials(model, keys, lambda pair: (task._draw(pair[0], n), pair[1]), task, omitted)
+        return _trials(model, keys, lambda x: (task._draw(x[0], n), x[1]), task, layout, omitted)
 
     trials = at_size(None)
     if not task._resizable:
@@ -121,16 +127,17 @@ def _trials(
     inputs: Any,
     draw: Callable[[Any], tuple[Example, PRNGKeyArray]],
     task: Task | None,
+    layout: Layout,
     omitted: dict[str, str],
 ) -> _Trial:
-    """Try one example at a time, so that memory does not grow with their number."""
+    """Each device tries one example at a time, so that memory does not grow with their number."""
 
     def one(model: Any, x: Any) -> _Trial:
         example, key = draw(x)
-        return _try(model, example, task, key, omitted)
+        return _try(model, example.by_atoms(layout.split), task, key, omitted)
 
-    held = as_pytree(model)
-    trials = jax.jit(lambda model, xs: jax.lax.map(lambda x: one(model, x), xs))(held, inputs)
+    every = layout.jit(lambda model, xs: layout.map(one, model, xs, in_turn=True))
+    trials = layout.local(every(*layout.place((as_pytree(layout.fitted(model)), inputs))))
     if not trials.valid.all():
         raise ValueError(f"Example {int(jnp.argmin(trials.valid))} {BAD_EXAMPLE}.")
     outcome = trials.rows or trials.measures

@@ -13,13 +13,17 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Float, PRNGKeyArray
 from tqdm import tqdm
 
 from mtt._checks import check_counts, describe
+from mtt.distributed import _team as team
+from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.tasks import Dataset, Task
+from mtt.training._arrays import digest
 from mtt.training._outcome import BAD_EXAMPLE, Loss, check_call
-from mtt.training._resume import Checkpoints, Progress, digest
+from mtt.training._resume import Checkpoints, Progress
 from mtt.training._step import Trainer, optimizer_of, source_of
 
 INTERRUPTED = "it was interrupted."
@@ -49,6 +53,7 @@ class FitResult(Generic[M]):
         return f"FitResult({', '.join(parts + ['stopped early'] * bool(self.stopped))})"
 
 
+@without_set_mesh
 def fit(
     model: M,
     task: Task | Dataset,
@@ -61,6 +66,7 @@ def fit(
     seed: int | PRNGKeyArray = 0,
     progress: bool = True,
     checkpoints: str | os.PathLike[str] | None = None,
+    mesh: Mesh | None = None,
 ) -> FitResult[M]:
     """Train a copy of a model's `nnx.Param`s. The same call gives the same model again.
 
@@ -84,6 +90,8 @@ def fit(
         progress: Whether to show a progress bar.
         checkpoints: A folder for the latest checkpoint, which `mtt.load` can open. After a crash
             or Ctrl-C, the same call goes on from there, and ends with the same model.
+        mesh: The devices. An axis named "atoms" splits each measure, and any others split the
+            batch. The default is the mesh of the model's `Ring`, or else one device.
 
     >>> task = mtt.Task(mtt.tasks.UniformBoxes(dim=1), lambda mu, x: x - mu.mean())
     >>> model = mtt.Transformer(1, 1, width=8, depth=1, rngs=nnx.Rngs(0))
@@ -103,20 +111,23 @@ def fit(
             "The model holds an nnx.Rngs, as nnx.Dropout does, and would repeat its random numbers "
             "under jit. Draw them from the key that condition(mu, key) receives."
         )
-    source = source_of(task, batch_size)
-    trainer = Trainer(model, source, optimizer_of(optimizer, learning_rate, steps), loss, key)
-    store = None
-    if checkpoints is not None:
+    layout, source = Layout.of(mesh, model), source_of(task, batch_size)
+    layout.check_batch(batch_size)
+    optimizer, store = optimizer_of(optimizer, learning_rate, steps), None
+    if checkpoints is not None or layout.spans_hosts:
         settings = {
             "number of steps": int(steps),
             "batch_size": int(batch_size),
             "learning_rate": _rates(learning_rate, steps),
             "seed": digest(key),
             "model": digest(nnx.state(model)),
-            "data set": digest(source.data(0)),
+            "data set": digest(None if callable(source.data) else source.data),
         }
-        store = Checkpoints(Path(checkpoints).expanduser().absolute(), settings)
+        team.agree(settings | {"checkpoints argument": checkpoints is None})
+        if checkpoints is not None:
+            store = Checkpoints(Path(checkpoints).expanduser().absolute(), settings)
 
+    trainer = Trainer(model, source, optimizer, loss, key, layout)
     end, stopped = train(trainer, steps, progress, store)
     if stopped:
         stopped = f"Training stopped early: {stopped} The model after {end.step} steps is kept."
@@ -157,7 +168,10 @@ def train(
 
     with store.held() if store else contextlib.nullcontext():
         start = (store and store.restore(trainer)) or Progress(0, trainer.start, [], [], [])
-        end, stopped = _loop(trainer, start, steps, show, checkpoint)
+        end, stopped = _loop(trainer, start, steps, show and team.leads(), checkpoint)
+        if stopped == INTERRUPTED and (trainer.layout.spans_hosts or (store and not team.alone())):
+            # Each process has stopped at a step of its own, so they cannot save or go on.
+            raise KeyboardInterrupt("The same call resumes from the last checkpoint.")
         if store and stopped == INTERRUPTED and end.step:
             store.save(trainer, end)
     return end, stopped

@@ -140,10 +140,19 @@ def _rows(prediction: Array, y: Array, weights: Array) -> Rows:
             "Classes must be integers."
         )
 
-    # Dead queries take the live ones' rows in turn, on which any loss is defined.
-    dead, rows = weights == 0, jnp.arange(m)
-    rows = jnp.where(dead, jnp.nonzero(~dead, size=m)[0][rows % (~dead).sum()], rows)
-    return Rows(prediction[rows], y[rows], weights / weights.sum())
+    # Dead queries take a live one's row, on which any loss is defined.
+    def live(array: Array) -> Array:
+        dead = (weights == 0).reshape(m, *[1] * (array.ndim - 1))
+        return jnp.where(dead, array[jnp.argmax(weights)], array)
+
+    return Rows(live(prediction), live(y), weights / weights.sum())
+
+
+def _in_turn(rows: Rows) -> Rows:
+    """For a loss that looks at all the rows together, dead queries take the live ones' in turn."""
+    dead, index = rows.weights == 0, jnp.arange(len(rows.weights))
+    index = jnp.where(dead, jnp.nonzero(~dead, size=len(dead))[0][index % (~dead).sum()], index)
+    return Rows(rows.prediction[index], rows.target[index], rows.weights)
 
 
 BAD_EXAMPLE = (
@@ -170,7 +179,7 @@ def mean_loss(outcome: Rows | Measures, loss: Loss | None) -> Array:
         return jnp.mean((loss or _transport_loss)(*outcome))
     classes = optax.softmax_cross_entropy_with_integer_labels
     on_rows: Any = loss or (classes if outcome.classes else optax.squared_error)
-    prediction, target, weights = outcome
+    prediction, target, weights = outcome if loss is None else _in_turn(outcome)
     values = jnp.asarray(
         on_rows(prediction, target, **({"weights": weights} if accepts(on_rows, "weights") else {}))
     )

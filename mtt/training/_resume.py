@@ -1,7 +1,6 @@
 """A checkpoint of training: a saved model, with all that it takes to go on."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtt._files import locked
+from mtt.distributed import _team as team
 from mtt.training._architecture import describe_model, named_arrays
+from mtt.training._arrays import bare, check_sharable, is_key
 from mtt.training._checkpoint import TRAINING, check_destination, commit, read_training, sweep
 from mtt.training._step import State, Trainer
 
@@ -45,11 +45,15 @@ class Checkpoints(NamedTuple):
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Refuse a folder that is another's, and keep other processes out."""
+        check_sharable(self.folder)
+        team.each(self._check)
+        with team.locked(self.folder):
+            team.first(lambda: sweep(self.folder))
+            yield
+
+    def _check(self) -> None:
         if check_destination(self.folder) is not None:
             read_training(self.folder, arrays=False)
-        with locked(self.folder):
-            sweep(self.folder)
-            yield
 
     def save(self, trainer: Trainer, progress: Progress) -> None:
         """Replace the checkpoint, in one step."""
@@ -57,14 +61,14 @@ class Checkpoints(NamedTuple):
         parts = {"records": np.array(progress.records[: progress.step])}
         parts |= {"scores": np.array(progress.scores)}
         for name, state in (("state", progress.state), ("best", progress.best)):
-            parts |= {f"{name}/{i}": _bare(leaf) for i, leaf in enumerate(state)}
+            parts |= {f"{name}/{i}": bare(leaf) for i, leaf in enumerate(state)}
         arrays = named_arrays(model) | {TRAINING + k: x for k, x in parts.items() if x.size}
         training = {"step": progress.step, "settings": self.settings}
         commit(self.folder, describe_model(model), arrays, training=training)
 
     def restore(self, trainer: Trainer) -> Progress | None:
         """The checkpoint, if there is one. It must come from the same call."""
-        if check_destination(self.folder) is None:
+        if team.first(lambda: check_destination(self.folder)) is None:
             return None
         training, parts = read_training(self.folder)
         for name, value in self.settings.items():
@@ -73,9 +77,9 @@ class Checkpoints(NamedTuple):
 
         def restored(name: str, like: State) -> State:
             leaves = [parts.pop(f"{name}/{i}", np.empty(0)) for i in range(len(like))]
-            if any(x.size != _bare(y).size for x, y in zip(leaves, like, strict=True)):
+            if any(x.size != bare(y).size for x, y in zip(leaves, like, strict=True)):
                 raise self._foreign("model or optimizer")
-            return [_like(*pair) for pair in zip(leaves, like, strict=True)]
+            return trainer.layout.place([_like(*pair) for pair in zip(leaves, like, strict=True)])
 
         state = restored("state", trainer.start)
         best = restored("best", trainer.parameters(trainer.start)) if "best/0" in parts else []
@@ -102,25 +106,7 @@ def _replays(trainer: Trainer, records: list[Record]) -> bool:
     return True
 
 
-def digest(tree: Any) -> str:
-    """A checksum of some arrays, with their shapes and types."""
-    total = hashlib.sha256()
-    for leaf in jax.tree.leaves(tree):
-        array = np.ascontiguousarray(_bare(leaf))
-        total.update(f"{array.dtype}{array.shape}".encode())
-        total.update(array.reshape(-1).view(np.uint8).data)
-    return total.hexdigest()
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
-def _bare(leaf: Any) -> np.ndarray:
-    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
-
-
 def _like(saved: np.ndarray, leaf: jax.Array) -> jax.Array:
-    if _is_key(leaf):
+    if is_key(leaf):
         return jax.random.wrap_key_data(jnp.asarray(saved), impl=jax.random.key_impl(leaf))
     return jnp.asarray(saved.reshape(leaf.shape), leaf.dtype)

@@ -10,6 +10,7 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from mtt._checks import check_positive, describe
+from mtt.distributed._layout import Layout
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example
 from mtt.training._outcome import Loss, is_valid, mean_loss, refusal, run
@@ -23,21 +24,20 @@ class Source(NamedTuple):
     """Where batches come from. Each must depend on its step's number alone, so that runs resume."""
 
     batch_size: int
-    data: Callable[[int], Any]  # on the host: what a step draws from
-    draw: Callable[[Any, PRNGKeyArray], Example]  # under jit: a batch, from a key for each example
+    data: Example | Callable[[int], Any]  # what steps draw from, or what gives that for each step
+    draw: Callable[[Any, Array, PRNGKeyArray], Example]  # under jit, from the data, a row and a key
 
 
 def source_of(task: Task | Dataset, batch_size: int) -> Source:
     """Fresh examples of a task, or a data set's training examples with replacement."""
     if isinstance(task, Task):
-        return Source(batch_size, lambda _: None, lambda _, keys: jax.vmap(task._draw)(keys))
+        return Source(batch_size, lambda _: None, lambda _, row, key: task._draw(key))
 
-    def pick(data: Example, key: PRNGKeyArray) -> Example:
+    def pick(data: Example, row: Array, key: PRNGKeyArray) -> Example:
         index = jax.random.randint(key, (), 0, len(task.train))
         return jax.tree.map(lambda array: array[index], data)
 
-    examples = task._take(task.train)
-    return Source(batch_size, lambda _: examples, jax.vmap(pick, (None, 0)))
+    return Source(batch_size, task._take(task.train), pick)
 
 
 def optimizer_of(given: Any, learning_rate: Any, steps: int) -> optax.GradientTransformation:
@@ -68,18 +68,28 @@ class Trainer:
         optimizer: optax.GradientTransformation,
         loss: Loss | None,
         key: PRNGKeyArray,
+        layout: Layout,
     ) -> None:
-        self._source, self._loss, self._key = source, loss, key
+        self._source, self._loss, self.layout = source, loss, layout
+        self._key = layout.place(key)
+        if callable(source.data):
+            self._data = source.data
+        else:
+            examples = source.data.by_atoms(lambda x: layout.place(x, atoms_at=1), layout.place)
+            self._data = lambda _: examples
         self._optimizer = optax.with_extra_args_support(optimizer)
-        self._graph, parameters, self._constants = nnx.split(model, nnx.Param, ...)
+        self._graph, *arrays = nnx.split(model, nnx.Param, ...)
+        parameters, self._constants = layout.local(arrays)
+        self._graph_on_mesh = nnx.graphdef(layout.fitted(model))
         self._parameters = jax.tree.structure(parameters)
         start, self._structure = jax.tree.flatten((parameters, self._optimizer.init(parameters)))
-        self.start = [jnp.array(x, jnp.result_type(x)) for x in start]  # weak types would recompile
-        self._compiled = jax.jit(self._step)
+        # Weak types would recompile.
+        self.start: State = layout.place([jnp.array(x, jnp.result_type(x)) for x in start])
+        self._compiled = layout.jit(self._step)
 
     def step(self, state: State, index: int) -> tuple[State, Array]:
         """The next state, and the loss, two norms (gradient, update), validity and a suspect."""
-        return self._compiled(state, self._source.data(index), self._key, index)
+        return self._compiled(state, self._data(index), self._key, index)
 
     def parameters(self, state: State) -> State:
         """The state without the optimiser's part."""
@@ -87,28 +97,37 @@ class Trainer:
 
     def model(self, state: State) -> Any:
         """The model that has a state's parameters."""
-        parameters = jax.tree.unflatten(self._parameters, self.parameters(state))
+        parameters = jax.tree.unflatten(self._parameters, self.layout.local(self.parameters(state)))
         return nnx.merge(self._graph, parameters, self._constants, copy=True)
 
     def refusal(self, index: int, row: int) -> str | None:
         """Why the model refuses an example of a step, if it does."""
-        batch = self._draw(self._source.data(index), self._key, index)[0]
-        return refusal(self.model(self.start), jax.tree.map(lambda array: array[row], batch))
 
-    def _draw(self, data: Any, key: PRNGKeyArray, index: int) -> tuple[Example, PRNGKeyArray]:
-        keys = jax.random.split(jax.random.fold_in(key, index), (2, self._source.batch_size))
-        return self._source.draw(data, keys[0]), keys[1]
+        def example(data: Any) -> Example:
+            return self._source.draw(data, jnp.asarray(row), self._keys(self._key, index)[0, row])
+
+        drawn = self.layout.local(self.layout.jit(example)(self._data(index)))
+        return refusal(self.model(self.start), drawn)
+
+    def _keys(self, key: PRNGKeyArray, index: int) -> PRNGKeyArray:
+        """For each example, one to draw it and one for the model. They depend on no mesh."""
+        return jax.random.split(jax.random.fold_in(key, index), (2, self._source.batch_size))
 
     def _step(self, state: State, data: Any, key: PRNGKeyArray, index: int) -> tuple[State, Array]:
         parameters, moments = jax.tree.unflatten(self._structure, state)
-        batch, keys = self._draw(data, key, index)
+        layout, (drawing, keys) = self.layout, self._keys(key, index)
+
+        def draw(data: Any, pair: tuple[Array, PRNGKeyArray]) -> Example:
+            return self._source.draw(data, *pair).by_atoms(layout.split)
+
+        def one(parameters: Any, pair: tuple[Example, PRNGKeyArray]) -> tuple[Array, Array]:
+            outcome = run(nnx.merge(self._graph_on_mesh, parameters, self._constants), *pair)
+            return mean_loss(outcome, self._loss), is_valid(pair[0], outcome)
+
+        batch = layout.map(draw, data, (jnp.arange(len(keys)), drawing))
 
         def objective(parameters: Any) -> tuple[Array, Any]:
-            def one(example: Example, key: PRNGKeyArray) -> tuple[Array, Array]:
-                outcome = run(nnx.merge(self._graph, parameters, self._constants), example, key)
-                return mean_loss(outcome, self._loss), is_valid(example, outcome)
-
-            losses, valid = jax.vmap(one)(batch, keys)
+            losses, valid = layout.map(one, parameters, (batch, keys))
             return losses.mean(), (valid.all(), jnp.isfinite(losses).argmin())
 
         (value, (valid, suspect)), grad = jax.value_and_grad(objective, has_aux=True)(parameters)

@@ -1,0 +1,69 @@
+"""What measures and kernels need to know of meshes of devices."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jaxtyping import Array
+
+from mtt._checks import describe
+
+Tree = TypeVar("Tree")
+
+
+def check_mesh(mesh: Any, axis: str | None = None) -> None:
+    """Refuse anything but a mesh, which must have this axis if one is named."""
+    if not isinstance(mesh, Mesh) or mesh.empty:
+        example = f"jax.make_mesh((jax.device_count(),), ({axis or 'batch'!r},))"
+        raise ValueError(f"mesh must be one such as {example}, got {describe(mesh)}.")
+    if axis is not None and axis not in mesh.axis_names:
+        raise ValueError(
+            f"The mesh has the axes {dict(mesh.shape)}, and none named {axis!r}. Pass axis="
+            f"{mesh.axis_names[-1]!r}, or build it as jax.make_mesh(({mesh.size},), ({axis!r},))."
+        )
+
+
+def automatic(mesh: Mesh) -> Mesh:
+    """The same mesh, on which XLA decides how arrays are split, and their types do not say."""
+    return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * mesh.devices.ndim)
+
+
+def on_automatic_axes(f: Callable[..., Array], *arrays: Any, kept: int = 0) -> Array:
+    """f, with explicit axes made automatic, as JAX refuses to guess how a result is split.
+
+    The result is split as the first array is along its first `kept` axes, and otherwise whole.
+    """
+    shardings = [jax.typeof(array).sharding for array in jax.tree.leaves(arrays)]
+    mesh = next((x.mesh for x in shardings if x.mesh.explicit_axes), None)
+    if mesh is None:
+        return f(*arrays)
+    result = NamedSharding(mesh, jax.P(*tuple(shardings[0].spec)[:kept]))
+    wrapped: Any = jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=result)
+    return wrapped(*arrays)
+
+
+def is_partitioned(context: Any) -> bool:
+    """Whether XLA will split the program that is being lowered. It cannot split a call to C++."""
+    devices = context.module_context.axis_context
+    if not hasattr(devices, "manual_axes"):
+        return getattr(devices, "num_devices", 1) > 1
+    return any(size > 1 for x, size in devices.mesh.shape.items() if x not in devices.manual_axes)
+
+
+def varying(tree: Tree, like: Any = ()) -> Tree:
+    """Under `shard_map`, mark each array as varying wherever one does in `tree` or in `like`.
+
+    JAX's own operations do so themselves. The transpose of the mark is what sums the gradient of
+    a shared array over the devices, and the C++ sees only one device's share.
+    """
+
+    def axes(array: Any) -> frozenset[Any]:
+        return jax.typeof(array).manual_axis_type.varying
+
+    every = frozenset().union(*map(axes, jax.tree.leaves((tree, like))))
+
+    def mark(array: Any) -> Any:
+        return jax.lax.pcast(array, tuple(sorted(every - axes(array), key=str)), to="varying")
+
+    return jax.tree.map(mark, tree)

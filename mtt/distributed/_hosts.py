@@ -1,0 +1,162 @@
+"""Joins the processes of several hosts, through `jax.distributed`."""
+
+import ipaddress
+import os
+import socket
+import sys
+import threading
+import time
+from typing import Any
+
+import jax
+import jax.extend.backend
+
+from mtt._checks import check_counts
+from mtt.distributed import _team as team
+
+_PATIENCE = 30  # seconds without a heartbeat, after which a process counts as dead
+_GRACE = 5  # seconds in which processes that fail alike can each say why
+
+
+def initialize(
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process_id: int | None = None,
+    *,
+    timeout: int | None = None,
+) -> None:
+    """Start `jax.distributed`, with bounded waits and clear errors. Call it before all else.
+
+    Under Slurm or Open MPI, and on a TPU pod, it needs no argument. If a process later dies or
+    raises an exception, the others end within 45 seconds.
+
+    Args:
+        coordinator: "host:port" of process 0. The default is `JAX_COORDINATOR_ADDRESS`. With a
+            loopback address, no socket listens on any other interface.
+        processes: Their number. The default is `MTT_PROCESSES`.
+        process_id: This one's, from 0. The default is `MTT_PROCESS_ID`.
+        timeout: The seconds to wait for all to join. The default is `MTT_TIMEOUT`, or else 300.
+
+    Raises:
+        TimeoutError: If the coordinator does not answer. If it does, and a process fails to join,
+            JAX cannot recover, and this one ends with a message.
+    """
+    coordinator = coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
+    processes = _setting(processes, "processes", 1)
+    process_id = _setting(process_id, "process_id", 0)
+    timeout = _setting(timeout, "timeout", 1) or 300
+    deadline, options = time.monotonic() + timeout, {}
+    host, port = _address(coordinator) if coordinator else ("", 0)
+    if coordinator and processes is not None and process_id is not None:
+        if process_id >= processes:
+            raise ValueError(
+                f"process_id must be below the {processes} processes, got {process_id}."
+            )
+        options["cluster_detection_method"] = "deactivate"
+        if process_id > 0:
+            _await(host, port, deadline, timeout)
+    if _is_loopback(host):
+        options["coordinator_bind_address"] = coordinator
+        _keep_collectives_on(host)
+
+    # JAX's own limit aborts the process with a stack dump, so ours comes first.
+    late = (
+        f"mtt: not all processes joined the coordinator{f' at {coordinator}' * bool(coordinator)} "
+        f"within {timeout} s. Start each with the same address and count, and its own process id."
+    )
+    watchdog = _exit_after(deadline - time.monotonic(), late)
+    # That service would catch SIGTERM, and leave it to the program to stop.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            coordinator,
+            processes,
+            process_id,
+            initialization_timeout=timeout + 60,
+            heartbeat_timeout_seconds=_PATIENCE,
+            **options,
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"JAX found no cluster ({error}) Outside Slurm, Open MPI and TPU pods, set "
+            "JAX_COORDINATOR_ADDRESS to host:port, and MTT_PROCESSES and MTT_PROCESS_ID."
+        ) from None
+    finally:
+        watchdog.cancel()
+    report = sys.excepthook
+    sys.excepthook = lambda *error: (report(*error), abandon())
+    team.gather(None)  # CPUs connect at their first exchange, and wait only 30 s for it
+
+
+def abandon() -> None:
+    """After a failure, end soon. At exit JAX would wait for processes that wait for this one."""
+    if jax.distributed.is_initialized():
+        _exit_after(_GRACE, "")
+
+
+def _exit_after(seconds: float, message: str) -> threading.Timer:
+    def leave() -> None:
+        sys.stdout.flush()
+        print(message, end="\n" * bool(message), file=sys.stderr, flush=True)
+        os._exit(1)
+
+    timer = threading.Timer(seconds, leave)
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+def _setting(given: Any, name: str, least: int) -> int | None:
+    """An argument, or else its environment variable."""
+    variable = f"MTT_{name.upper()}"
+    if given is None and (text := os.environ.get(variable)):
+        name, given = variable, int(text) if text.strip().isdecimal() else text
+    if given is None:
+        return None
+    check_counts(least, **{name: given})
+    return int(given)
+
+
+def _address(coordinator: Any) -> tuple[str, int]:
+    host, _, port = str(coordinator).rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 2**16):
+        raise ValueError(
+            f"The coordinator must be host:port, as in node1:8476, got {coordinator!r}."
+        )
+    return host.strip("[]"), int(port)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _keep_collectives_on(host: str) -> None:
+    """CPUs exchange arrays at the address of the machine's name, and JAX has no setting for it."""
+
+    def client() -> Any:
+        from jax._src import distributed, xla_bridge
+        from jaxlib import _jax
+
+        runtime: Any = distributed.global_state.client
+        gloo = runtime and _jax.make_gloo_tcp_collectives(runtime, hostname=host)
+        return xla_bridge.make_cpu_client(gloo)
+
+    jax.extend.backend.register_backend_factory("cpu", client, fail_quietly=False)
+
+
+def _await(host: str, port: int, deadline: float, timeout: int) -> None:
+    """Wait until the coordinator listens."""
+    while True:
+        try:
+            socket.create_connection((host, port), max(deadline - time.monotonic(), 0.1)).close()
+            return
+        except OSError as error:
+            if time.monotonic() >= deadline:
+                raise TimeoutError(
+                    f"The coordinator at {host}:{port} did not answer within {timeout} s "
+                    f"({error}). Check that process 0 runs there, and that the port is open."
+                ) from None
+            time.sleep(0.2)

@@ -1,0 +1,164 @@
+"""How a batch of examples, and the atoms of each, lie on a mesh."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.sharding import Mesh, NamedSharding
+
+from mtt._sharding import automatic, check_mesh
+from mtt.distributed._shard import placed
+from mtt.kernels import Ring
+from mtt.maps import Model
+
+Arguments = ParamSpec("Arguments")
+T = TypeVar("T")
+
+
+class Layout(NamedTuple):
+    """One axis of the mesh may split the atoms, and all the others split the batch."""
+
+    mesh: Mesh | None = None  # with none, all is on the default device
+    atoms: str | None = None
+
+    @classmethod
+    def of(cls, mesh: Mesh | None, model: Any = None) -> "Layout":
+        """The axis of the atoms is that of the model's `Ring`, or else the one named "atoms"."""
+        parts = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
+        kernels = [vars(part).get("kernel") for _, part in parts]
+        rings = [kernel for kernel in kernels if isinstance(kernel, Ring)]
+        if mesh is None and not rings:
+            return cls()
+        mesh = rings[0].mesh if mesh is None else mesh
+        check_mesh(mesh)
+        layout = cls(automatic(mesh), rings[0].axis if rings else "atoms")
+        for ring in rings:
+            if cls(automatic(ring.mesh), ring.axis) != layout:
+                raise ValueError(
+                    f"The model has a Ring on the axis {ring.axis!r} of {_describe(ring.mesh)}, "
+                    f"but is to run on {_describe(mesh)}. Use one mesh and one axis throughout. "
+                    "model.with_kernel(None) leaves the choice to mesh=."
+                )
+        if 1 < (count := len({x.process_index for x in mesh.devices.flat})) < jax.process_count():
+            raise ValueError(
+                f"The mesh has devices of {count} of the {jax.process_count()} processes. Build "
+                "it from all of jax.devices()."
+            )
+        return layout if layout.atoms in mesh.axis_names else layout._replace(atoms=None)
+
+    @property
+    def spans_hosts(self) -> bool:
+        """Whether other processes hold some of the devices."""
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    @property
+    def _batch(self) -> dict[str, int]:
+        sizes = {} if self.mesh is None else self.mesh.shape
+        return {name: size for name, size in sizes.items() if name != self.atoms}
+
+    def check_batch(self, batch_size: int) -> None:
+        """Refuse a batch of which some devices would get more than others."""
+        parts = math.prod(self._batch.values())
+        if extra := batch_size % parts:
+            sizes = [size for size in (batch_size - extra, batch_size - extra + parts) if size]
+            raise ValueError(
+                f"A batch of {batch_size} cannot be split between the {parts} devices along "
+                f"{' and '.join(map(repr, self._batch))}. Pass batch_size="
+                f"{' or '.join(map(str, sizes))}, or split the atoms with an axis named 'atoms'."
+            )
+
+    def fitted(self, model: Any) -> Any:
+        """The model, with its attention on the ring if the atoms are split."""
+        if self.mesh is None or self.atoms is None or not isinstance(model, nnx.Module):
+            return model
+        return Model.with_kernel(model, Ring(self.mesh, self.atoms))  # pyright: ignore[reportArgumentType]
+
+    def place(self, tree: Any, atoms_at: int | None = None) -> Any:
+        """Arrays on every device: whole, or split along an axis of atoms if it divides evenly."""
+        if (mesh := self.mesh) is None:
+            return tree
+
+        def place(array: Any) -> jax.Array:
+            spec = jax.P()
+            if atoms_at and self.atoms and array.shape[atoms_at] % mesh.shape[self.atoms] == 0:
+                spec = jax.P(*[None] * atoms_at, self.atoms)
+            return placed(array, NamedSharding(mesh, spec))
+
+        return jax.tree.map(place, tree)
+
+    def split(self, tree: Any) -> Any:
+        """Inside `map`, split arrays that have a row for each atom."""
+        if self.mesh is None or self.atoms is None:
+            return tree
+        return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, jax.P(self.atoms)))
+
+    def jit(self, f: Callable[..., Any]) -> Any:
+        """Compile a function whose results every device gets whole."""
+        if self.mesh is None:
+            return jax.jit(f)
+        return jax.jit(f, out_shardings=NamedSharding(self.mesh, jax.P()))
+
+    def local(self, tree: Any) -> Any:
+        """Whole arrays, as ordinary ones on this process's default device."""
+
+        def local(array: jax.Array) -> jax.Array:
+            if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+                bits = local(jax.random.key_data(array))
+                return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
+            return jnp.asarray(np.asarray(array))
+
+        return tree if self.mesh is None else jax.tree.map(local, tree)
+
+    def map(self, f: Callable[[Any, Any], Any], shared: Any, xs: Any, in_turn: bool = False) -> Any:
+        """f(shared, x) at each example. A device takes its own all at once, or else `in_turn`."""
+
+        def each(shared: Any, xs: Any) -> Any:
+            one = functools.partial(f, shared)
+            return jax.lax.map(one, xs) if in_turn else jax.vmap(one)(xs)
+
+        if self.mesh is None or not self._batch:
+            return each(shared, xs)
+        axes, parts = tuple(self._batch), math.prod(self._batch.values())
+        count = len(jax.tree.leaves(xs)[0])
+        if count % parts:  # repeat some examples, and drop their results
+            xs = jax.tree.map(lambda x: x[np.arange(count + -count % parts) % count], xs)
+
+        # Sums over atoms cross devices, so there XLA splits the program, all but the ring.
+        together = jax.vmap(functools.partial(f, shared), spmd_axis_name=axes)
+        if self.atoms is None:
+            # Each device runs the program of a single one, with its C++. Unchecked, because the
+            # loops in ott and in users' code do not say how their carries vary.
+            specs: Any = {"in_specs": (jax.P(), jax.P(axes)), "out_specs": jax.P(axes)}
+            ys = jax.shard_map(each, mesh=self.mesh, check_vma=False, **specs)(shared, xs)
+        elif in_turn:
+            rounds = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]), xs)
+            ys = jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), jax.lax.map(together, rounds))
+        else:
+            ys = together(xs)
+        return jax.tree.map(lambda y: y[:count], ys)
+
+
+def without_set_mesh(f: Callable[Arguments, T]) -> Callable[Arguments, T]:
+    """For a function that takes its mesh as an argument, and returns arrays that are on none."""
+
+    @functools.wraps(f)
+    def wrapped(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
+        with jax.set_mesh(None):
+            return f(*arguments, **keywords)
+
+    return wrapped
+
+
+def all_devices(most: int | None = None) -> Mesh | None:
+    """A mesh that splits the batch between all the devices, if there are several."""
+    devices = jax.devices()[:most]
+    return Mesh(np.array(devices), ("batch",)) if len(devices) > 1 else None
+
+
+def _describe(mesh: Mesh) -> str:
+    return f"the mesh {dict(mesh.shape)} of the devices {mesh.device_ids.ravel().tolist()}"

@@ -1,0 +1,53 @@
+"""Splits a measure by its atoms."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from mtt._checks import describe, is_traced
+from mtt._sharding import automatic, check_mesh
+from mtt.measure import Measure, unchecked
+
+
+def shard(mu: Measure, mesh: Mesh, axis: str = "atoms") -> Measure:
+    """The same measure or batch, with an equal share of its atoms on each device along `axis`.
+
+    Dead copies of the last atom pad it to a multiple of their number. Inside `jit` this is a
+    constraint, so a measure that is computed there need never be whole on any device.
+
+    >>> mesh = jax.make_mesh((jax.device_count(),), ("atoms",))
+    >>> mtt.distributed.shard(mtt.Measure([[1], [3]]), mesh).mean().tolist()
+    [2.0]
+    """
+    if not isinstance(mu, Measure):
+        raise ValueError(f"mu must be a Measure, got {describe(mu)}. Make one with mtt.Measure.")
+    check_mesh(mesh, axis)
+    atoms, extra = len(mu.batch_shape), -mu.size % mesh.shape[axis]
+    spec = jax.P(*[None] * atoms, axis)
+    # Under `jax.set_mesh`, JAX wants every array on just that mesh.
+    in_force = jax.sharding.get_abstract_mesh() == mesh.abstract_mesh
+    sharding = NamedSharding(mesh if in_force else automatic(mesh), spec)
+
+    def split(array: Any, mode: Any) -> jax.Array:
+        padding = [(0, extra if i == atoms else 0) for i in range(array.ndim)]
+        if not is_traced(array):
+            return placed(np.pad(np.asarray(array), padding, mode), sharding)
+        array = jnp.pad(array, padding, mode) if extra else array
+        if sharding.mesh.explicit_axes:
+            return jax.reshard(array, sharding)
+        return jax.lax.with_sharding_constraint(array, sharding)
+
+    times = None if mu.times is None else split(mu.times, "edge")
+    return unchecked(split(mu.points, "edge"), split(mu.weights, "constant"), times)
+
+
+def placed(array: Any, sharding: NamedSharding) -> jax.Array:
+    """An array that every process holds, on a mesh. Each copies only its own devices' parts."""
+    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        bits = placed(jax.random.key_data(array), sharding)
+        return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
+    whole = np.asarray(array)
+    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])

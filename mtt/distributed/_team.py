@@ -1,0 +1,95 @@
+"""Keeps the processes of `jax.distributed` in step, and makes them fail together.
+
+All of them must make the same calls in the same order. A single process just does the work.
+"""
+
+import contextlib
+import json
+import secrets
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+
+from mtt import _files
+
+T = TypeVar("T")
+
+
+def alone() -> bool:
+    """Whether this is the only process."""
+    return jax.process_count() == 1
+
+
+def leads() -> bool:
+    """Whether this is the process that writes logs and manifests."""
+    return jax.process_index() == 0
+
+
+def gather(value: Any) -> list[Any]:
+    """Each process's value, which must be plain JSON."""
+    if alone():
+        return [value]
+    text = json.dumps(value).encode()
+    with jax.set_mesh(None):
+        longest = int(np.max(process_allgather(np.int32(len(text)))))
+        padded = text.ljust(max(1024, 1 << longest.bit_length()))  # few sizes, so few programs
+        return [json.loads(x.tobytes()) for x in process_allgather(np.frombuffer(padded, np.uint8))]
+
+
+def each(work: Callable[[], T]) -> T:
+    """Work in every process, and wait for all. If any refuses its input, all do."""
+    try:
+        result = work()
+    except (ValueError, OSError) as error:
+        gather([isinstance(error, OSError), str(error)])
+        raise
+    for index, failure in enumerate(gather(None)):
+        if failure:
+            raise (OSError if failure[0] else ValueError)(f"Process {index}: {failure[1]}")
+    return result
+
+
+def first(work: Callable[[], T]) -> T:
+    """Work in the leader alone. All get its result, which must be plain JSON."""
+    return gather(each(work if leads() else lambda: None))[0]
+
+
+def agree(settings: dict[str, Any]) -> None:
+    """Refuse to go on if the processes were given different jobs."""
+    own, *others = gather(settings)
+    for index, other in enumerate(others, 1):
+        if names := [name for name in own if other.get(name) != own[name]]:
+            raise ValueError(
+                f"Processes 0 and {index} have a different {names[0]}. Give all of them the same "
+                "arguments and data: each takes its own share of the work."
+            )
+
+
+def check_shared(folder: Path) -> None:
+    """Refuse a folder that is not one and the same for all. The leader makes it if need be."""
+    if alone():
+        return
+    agree({"folder": str(folder.absolute())})
+    first(lambda: folder.mkdir(parents=True, exist_ok=True))
+    mark = folder / (_files.DRAFT + first(lambda: secrets.token_hex(8)))
+    first(mark.touch)
+    sees = gather(mark.exists())
+    first(mark.unlink)
+    if not all(sees):
+        raise ValueError(
+            f"Process {sees.index(False)} does not see what process 0 writes to {folder}. Choose "
+            "a folder on a file system that all hosts share."
+        )
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep all other jobs out of a shared folder."""
+    with contextlib.ExitStack() as held:
+        first(lambda: held.enter_context(_files.locked(folder)))
+        check_shared(folder)
+        yield

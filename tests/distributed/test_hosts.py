@@ -1,0 +1,222 @@
+"""Real processes, which listen on loopback only."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+
+import jax
+import numpy as np
+import psutil
+import pytest
+from flax import nnx
+from oracles import assert_close
+from run_tables import FLAGS, clouds
+
+import mtt
+from mtt.cli import main
+
+STATED = 45  # seconds, within which the others end
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts Python once for each process id. Nothing outlives the test."""
+    started = []
+
+    def start(*arguments, ids=(0, 1), devices=1, **variables):
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{probe.getsockname()[1]}"
+        environment = {k: v for k, v in os.environ.items() if "_proxy" not in k.lower()}
+        environment |= {"JAX_COORDINATOR_ADDRESS": address, "MTT_PROCESSES": "2"}
+        environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+        environment |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **variables}
+        for i in ids:
+            with (log := tmp_path / f"{len(started)}.log").open("w") as file:
+                process = subprocess.Popen(
+                    [sys.executable, *arguments],
+                    env=environment | {"MTT_PROCESS_ID": str(i)},
+                    cwd=tmp_path,
+                    stdout=file,
+                    stderr=file,
+                )
+            process.log = log
+            started.append(process)
+        return started[-len(ids) :]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def outputs(processes, status=0):
+    codes = [process.wait(200) for process in processes]
+    texts = [process.log.read_text() for process in processes]
+    assert codes == [status] * len(codes), "\n".join(texts)
+    return texts
+
+
+def wait_for(path, processes):
+    deadline = time.monotonic() + 200
+    while not path.exists():
+        assert time.monotonic() < deadline
+        assert all(x.poll() is None for x in processes), [x.log.read_text() for x in processes]
+        time.sleep(0.02)
+
+
+def script(text):
+    head = "import jax, mtt, numpy as np\nfrom flax import nnx\nmtt.distributed.initialize()\n"
+    return "-c", head + textwrap.dedent(text)
+
+
+@pytest.mark.slow
+def test_one_script_trains_evaluates_and_saves_on_both_axes(start, tmp_path):
+    program = """
+    import json, os, pytest
+    own = jax.process_index()
+    mesh = jax.make_mesh((2, 2), ("atoms", "batch"))  # the ring crosses the processes
+    task = mtt.Task(mtt.tasks.GaussianMixtures(dim=2, atoms=13), mtt.tasks.MeanShift())
+    model = mtt.Transformer(2, 2, width=8, depth=1, rngs=nnx.Rngs(0))
+    result = mtt.fit(model, task, 5, batch_size=4, mesh=mesh, checkpoints="checkpoint")
+    report = mtt.evaluate(result.model, task, count=3, sizes=[], mesh=mesh)
+    mtt.save(result.model, "model")
+    mu = mtt.distributed.shard(mtt.Measure(np.arange(14).reshape(7, 2)), mesh)
+    nu = mtt.load("model").with_kernel(mtt.kernels.Ring(mesh)).push(mu)
+    assert repr(nu) == "Measure(8 atoms in ℝ²)"
+    figures = [*result.history["loss"], report["mean_error"], *nu.mean().tolist()]
+    with open(f"{own}.json", "w") as file:
+        json.dump(figures, file)
+
+    with pytest.raises(ValueError, match="Processes 0 and 1 have a different seed"):
+        mtt.fit(model, task, 5, seed=own, mesh=mesh)
+    with pytest.raises(ValueError, match="a different folder"):
+        mtt.fit(model, task, 5, mesh=mesh, checkpoints=f"apart-{own}")
+    with pytest.raises(ValueError, match="Process 1 does not see"):
+        os.mkdir(f"disk-{own}")
+        os.chdir(f"disk-{own}")
+        mtt.save(model, "/proc/self/cwd/model")  # one path, and two folders
+    os.chdir("..")
+    with pytest.raises(ValueError, match="holds a saved model, and no checkpoint"):
+        mtt.fit(model, task, 5, mesh=mesh, checkpoints="model")
+    with pytest.raises(ValueError, match="Choose a path without"):
+        mtt.fit(model, task, 5, mesh=mesh, checkpoints="a[1]")
+    with pytest.raises(ValueError, match="a different model"):
+        mtt.save(mtt.MLP(1, 1, rngs=nnx.Rngs(own)), "model")
+    """
+    first, second = outputs(start(*script(program), devices=2))
+    assert "5/5" in first
+    assert "5/5" not in second
+
+    task = mtt.Task(mtt.tasks.GaussianMixtures(dim=2, atoms=13), mtt.tasks.MeanShift())
+    model = mtt.Transformer(2, 2, width=8, depth=1, rngs=nnx.Rngs(0))
+    result = mtt.fit(model, task, 5, batch_size=4, progress=False)
+    report = mtt.evaluate(result.model, task, count=3, sizes=[])
+    nu = result.model.push(mtt.Measure(np.arange(14).reshape(7, 2)))
+    right = [*result.history["loss"], report["mean_error"], *nu.mean()]
+    for own in (0, 1):
+        assert_close(json.loads((tmp_path / f"{own}.json").read_text()), right)
+        assert list(tmp_path.glob(f"checkpoint/arrays-*/state/ocdbt.process_{own}/d/*"))
+    for name in ("model", "checkpoint"):
+        for pair in zip(
+            *map(jax.tree.leaves, (mtt.load(tmp_path / name), result.model)), strict=True
+        ):
+            assert_close(*pair)
+
+
+@pytest.mark.slow
+def test_a_killed_process_ends_the_other_and_a_restart_resumes(start, tmp_path):
+    clouds().write_csv(table := tmp_path / "table.csv")
+    command = ["fit", str(table), "--group", "site", "--points", "x", "--target", "centred"]
+    command += [*FLAGS, "--steps", "400", "--out"]
+
+    def run(out):
+        return start("-m", "mtt", *command, out, "--distributed")
+
+    def metrics(out):
+        return (tmp_path / out / "metrics.jsonl").read_text().splitlines()
+
+    survivor, victim = processes = run("broken")
+    wait_for(tmp_path / "broken" / "metrics.jsonl", processes)
+    sockets = [x for process in processes for x in psutil.Process(process.pid).net_connections()]
+    victim.kill()
+    assert {x.laddr.ip.removeprefix("::ffff:") for x in sockets} == {"127.0.0.1"}
+    assert survivor.wait(STATED) != 0
+    assert len(metrics("broken")) < 400
+
+    first, second = outputs(run("broken"))
+    assert "Resuming" in first
+    assert "transformer" in first
+    assert "Resuming" not in second
+    assert "transformer" not in second
+    outputs(run("whole"))
+    assert metrics("broken") == metrics("whole")
+
+    assert main([*command, str(tmp_path / "local")]) == 0
+    early = ([json.loads(x)["loss"] for x in metrics(out)[:20]] for out in ("whole", "local"))
+    np.testing.assert_allclose(*early, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "fate"), [(0, "kill"), (1, "freeze"), (1, "raise")])
+def test_a_process_that_waits_for_a_lost_one_ends(start, tmp_path, victim, fate):
+    program = f"""
+    import time
+    from jax.experimental.multihost_utils import sync_global_devices
+    if jax.process_index() == {victim}:
+        open("ready", "w").close()
+        assert {fate!r} != "raise"
+        time.sleep(600)
+    sync_global_devices("never")
+    """
+    processes = start(*script(program))
+    wait_for(tmp_path / "ready", processes)
+    if fate != "raise":
+        processes[victim].send_signal(signal.SIGKILL if fate == "kill" else signal.SIGSTOP)
+    assert processes[1 - victim].wait(STATED) != 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("alone", "message"),
+    [(0, "not all processes joined the coordinator at"), (1, "did not answer within 2 s")],
+)
+def test_a_process_that_is_left_alone_says_so(start, alone, message):
+    command = [
+        "-m",
+        "mtt",
+        "fit",
+        "a.csv",
+        "--group",
+        "a",
+        "--points",
+        "b",
+        "--target",
+        "c",
+        "--out",
+        "d",
+        "--distributed",
+    ]
+    (text,) = outputs(start(*command, ids=[alone], MTT_TIMEOUT="2"), status=1)
+    assert message in text
+    assert len(text.splitlines()) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("127.0.0.1", 2, 0), "must be host:port"),
+        (("127.0.0.1:1", 2, 2), "below the 2 processes, got 2"),
+        (("127.0.0.1:1", 0, 0), "processes must be a whole number"),
+        (("127.0.0.1:1", 2), "MTT_PROCESS_ID must be a whole number of at least 0, got 'one'"),
+    ],
+)
+def test_bad_settings_are_refused(arguments, message, monkeypatch):
+    monkeypatch.setenv("MTT_PROCESS_ID", "one")
+    with pytest.raises(ValueError, match=message):
+        mtt.distributed.initialize(*arguments)
