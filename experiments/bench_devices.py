@@ -7,6 +7,7 @@ apart. They share the machine's cores, so times would mean nothing, and none are
 import concurrent.futures
 import functools
 import multiprocessing
+import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -80,6 +81,7 @@ def prepare(axis: str, atoms: int, address: str, devices: int, index: int) -> Ca
 
 def in_process(*arguments: Any) -> Any:
     """Measure, and leave the cluster together."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Gloo reports each connection
     try:
         return footprint_here(prepare, *arguments)
     finally:
