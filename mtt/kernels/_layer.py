@@ -81,7 +81,7 @@ def _pull_afresh(x: Array, matrix: Array, *cotangents: Array, form: _Form) -> Ar
     a branch. The other branch is for a matrix of NaNs, whose gradients are of no use.
     """
     pull = functools.partial(_pull, x, matrix, *cotangents, form=form)
-    nans = jax.tree.map(lambda y: jnp.full(y.shape, jnp.nan, y.dtype), jax.eval_shape(pull))
+    nans = tuple(jnp.full_like(like, jnp.nan) for like in (x, matrix, matrix[0]))
     return jax.lax.cond(jnp.isnan(matrix).all(), lambda: nans, pull)
 
 

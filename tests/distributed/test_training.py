@@ -85,6 +85,7 @@ def test_evaluate_gives_the_same_figures_for_any_count(name, mesh):
     assert report.metrics == pytest.approx(right.metrics, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_model_on_a_ring_brings_its_mesh_also_under_set_mesh():
     ring, right = mtt.kernels.Ring(MESHES["both"]), on_one_device("rows")
     with jax.set_mesh(ring.mesh):
@@ -117,7 +118,7 @@ def test_each_device_has_its_own_examples_and_exchanges_only_sums():
 
 
 @pytest.mark.parametrize("mesh", ["atoms", "both"])
-@pytest.mark.parametrize("stored", [False, True])
+@pytest.mark.parametrize("stored", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_no_device_holds_a_whole_measure_in_a_step(mesh, stored):
     task = centring(4004)
     if stored:
@@ -126,6 +127,7 @@ def test_no_device_holds_a_whole_measure_in_a_step(mesh, stored):
     assert not whole
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_one_mesh_resumes_on_another(tmp_path, monkeypatch):
     step, taken, right = _step.Trainer.step, [], on_one_device("rows", steps=12)
 

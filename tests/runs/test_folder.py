@@ -123,6 +123,7 @@ def test_a_run_in_use_unfinished_or_newer_is_refused(tmp_path, capsys):
         mtt.predict_table("done", "before.csv")
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path, monkeypatch):
     scores, seen = [2.0, 1.0, KeyboardInterrupt(), 3.0], []
 

@@ -48,6 +48,7 @@ def test_a_decoder_learns_to_count():
     assert result.model.generate([4, 5], 20).tolist() == [6, 7, 8, 9]
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_learns_to_spell_out_features():
     source = embedding(16, features=3)
     model = small(sequence.EncoderDecoder, source, embedding(16), start=3, stop=4)
