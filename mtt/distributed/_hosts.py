@@ -15,6 +15,7 @@ from mtt._checks import check_counts
 from mtt.distributed import _team as team
 
 _PATIENCE = 30  # seconds without a heartbeat, after which a process counts as dead
+_ONCE = "Call mtt.distributed.initialize() once, and before anything else uses JAX."
 _GRACE = 5  # seconds in which processes that fail alike can each say why
 
 
@@ -35,7 +36,8 @@ def initialize(
             loopback address, no socket listens on any other interface.
         processes: Their number. The default is `MTT_PROCESSES`.
         process_id: This one's, from 0. The default is `MTT_PROCESS_ID`.
-        timeout: The seconds to wait for all to join. The default is `MTT_TIMEOUT`, or else 300.
+        timeout: The seconds to wait for all to join, and at exit for all to leave. The default is
+            `MTT_TIMEOUT`, or else 300.
 
     Raises:
         TimeoutError: If the coordinator does not answer. If it does, and a process fails to join,
@@ -47,6 +49,8 @@ def initialize(
     timeout = _setting(timeout, "timeout", 1) or 300
     deadline, options = time.monotonic() + timeout, {}
     host, port = _address(coordinator) if coordinator else ("", 0)
+    if jax.distributed.is_initialized():
+        raise RuntimeError(_ONCE)
     if coordinator and processes is not None and process_id is not None:
         if process_id >= processes:
             raise ValueError(
@@ -74,6 +78,7 @@ def initialize(
             process_id,
             initialization_timeout=timeout + 60,
             heartbeat_timeout_seconds=_PATIENCE,
+            shutdown_timeout_seconds=timeout,
             **options,
         )
     except ValueError as error:
@@ -138,13 +143,16 @@ def _keep_collectives_on(host: str) -> None:
 
     def client() -> Any:
         from jax._src import distributed, xla_bridge
-        from jaxlib import _jax
+        from jaxlib import _jax  # pyright: ignore[reportAttributeAccessIssue]
 
         runtime: Any = distributed.global_state.client
         gloo = runtime and _jax.make_gloo_tcp_collectives(runtime, hostname=host)
         return xla_bridge.make_cpu_client(gloo)
 
-    jax.extend.backend.register_backend_factory("cpu", client, fail_quietly=False)
+    try:
+        jax.extend.backend.register_backend_factory("cpu", client, fail_quietly=False)
+    except RuntimeError:
+        raise RuntimeError(_ONCE) from None
 
 
 def _await(host: str, port: int, deadline: float, timeout: int) -> None:

@@ -1,6 +1,7 @@
 """How a batch of examples, and the atoms of each, lie on a mesh."""
 
 import functools
+import hashlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -12,6 +13,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from mtt._sharding import automatic, check_mesh
+from mtt.distributed import _team as team
 from mtt.distributed._shard import placed
 from mtt.kernels import Ring
 from mtt.maps import Model
@@ -44,10 +46,11 @@ class Layout(NamedTuple):
                     f"but is to run on {_describe(mesh)}. Use one mesh and one axis throughout. "
                     "model.with_kernel(None) leaves the choice to mesh=."
                 )
-        if 1 < (count := len({x.process_index for x in mesh.devices.flat})) < jax.process_count():
+        owners = sorted({device.process_index for device in mesh.devices.flat})
+        if len(owners) < jax.process_count() and owners != [jax.process_index()]:
             raise ValueError(
-                f"The mesh has devices of {count} of the {jax.process_count()} processes. Build "
-                "it from all of jax.devices()."
+                f"The mesh has devices of only {len(owners)} of the {jax.process_count()} "
+                "processes. Build it from all of jax.devices()."
             )
         return layout if layout.atoms in mesh.axis_names else layout._replace(atoms=None)
 
@@ -101,7 +104,17 @@ class Layout(NamedTuple):
         """Compile a function whose results every device gets whole."""
         if self.mesh is None:
             return jax.jit(f)
-        return jax.jit(f, out_shardings=NamedSharding(self.mesh, jax.P()))
+        compiled, seen = jax.jit(f, out_shardings=NamedSharding(self.mesh, jax.P())), set()
+
+        def checked(*arguments: Any) -> Any:
+            # Programs that differ by as little as a constant would wait for each other for ever.
+            if (shapes := tuple(map(jnp.shape, jax.tree.leaves(arguments)))) not in seen:
+                text = compiled.lower(*arguments).as_text().encode()
+                team.agree({"task, loss, optimizer or mesh": hashlib.sha256(text).hexdigest()})
+                seen.add(shapes)
+            return compiled(*arguments)
+
+        return checked if self.spans_hosts else compiled
 
     def local(self, tree: Any) -> Any:
         """Whole arrays, as ordinary ones on this process's default device."""

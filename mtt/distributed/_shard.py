@@ -16,7 +16,8 @@ def shard(mu: Measure, mesh: Mesh, axis: str = "atoms") -> Measure:
     """The same measure or batch, with an equal share of its atoms on each device along `axis`.
 
     Dead copies of the last atom pad it to a multiple of their number. Inside `jit` this is a
-    constraint, so a measure that is computed there need never be whole on any device.
+    constraint, so a measure that is computed there need never be whole on any device. If you use
+    `jax.set_mesh`, call this inside it.
 
     >>> mesh = jax.make_mesh((jax.device_count(),), ("atoms",))
     >>> mtt.distributed.shard(mtt.Measure([[1], [3]]), mesh).mean().tolist()
@@ -26,7 +27,11 @@ def shard(mu: Measure, mesh: Mesh, axis: str = "atoms") -> Measure:
         raise ValueError(f"mu must be a Measure, got {describe(mu)}. Make one with mtt.Measure.")
     check_mesh(mesh, axis)
     atoms, extra = len(mu.batch_shape), -mu.size % mesh.shape[axis]
-    spec = jax.P(*[None] * atoms, axis)
+    # A batch that is split along other axes of the mesh stays so.
+    before: Any = getattr(mu.weights, "sharding", None)
+    kept = tuple(before.spec) if isinstance(before, NamedSharding) else ()
+    others = set(mesh.axis_names) - {axis}
+    spec = jax.P(*(x if x in others else None for x in (*kept, *[None] * atoms)[:atoms]), axis)
     # Under `jax.set_mesh`, JAX wants every array on just that mesh.
     in_force = jax.sharding.get_abstract_mesh() == mesh.abstract_mesh
     sharding = NamedSharding(mesh if in_force else automatic(mesh), spec)

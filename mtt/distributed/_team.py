@@ -29,15 +29,19 @@ def leads() -> bool:
     return jax.process_index() == 0
 
 
-def gather(value: Any) -> list[Any]:
+def gather(value: Any, purpose: str = "value") -> list[Any]:
     """Each process's value, which must be plain JSON."""
     if alone():
         return [value]
-    text = json.dumps(value).encode()
+    text = json.dumps([purpose, value]).encode()
     with jax.set_mesh(None):
         longest = int(np.max(process_allgather(np.int32(len(text)))))
         padded = text.ljust(max(1024, 1 << longest.bit_length()))  # few sizes, so few programs
-        return [json.loads(x.tobytes()) for x in process_allgather(np.frombuffer(padded, np.uint8))]
+        rows = process_allgather(np.frombuffer(padded, np.uint8))
+    purposes, values = zip(*(json.loads(row.tobytes()) for row in rows), strict=True)
+    if len(set(purposes)) > 1:
+        raise ValueError("The processes are out of step. All must make the same calls of mtt.")
+    return list(values)
 
 
 def each(work: Callable[[], T]) -> T:
@@ -45,9 +49,9 @@ def each(work: Callable[[], T]) -> T:
     try:
         result = work()
     except (ValueError, OSError) as error:
-        gather([isinstance(error, OSError), str(error)])
+        gather([isinstance(error, OSError), str(error)], "failure")
         raise
-    for index, failure in enumerate(gather(None)):
+    for index, failure in enumerate(gather(None, "failure")):
         if failure:
             raise (OSError if failure[0] else ValueError)(f"Process {index}: {failure[1]}")
     return result
@@ -60,9 +64,9 @@ def first(work: Callable[[], T]) -> T:
 
 def agree(settings: dict[str, Any]) -> None:
     """Refuse to go on if the processes were given different jobs."""
-    own, *others = gather(settings)
+    own, *others = gather(settings, ", ".join(settings))
     for index, other in enumerate(others, 1):
-        if names := [name for name in own if other.get(name) != own[name]]:
+        if names := [name for name in own if other[name] != own[name]]:
             raise ValueError(
                 f"Processes 0 and {index} have a different {names[0]}. Give all of them the same "
                 "arguments and data: each takes its own share of the work."

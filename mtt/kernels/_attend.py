@@ -70,7 +70,8 @@ def attend(
     else:
         times = time_array(query_times, "query_times"), time_array(key_times, "key_times")
     batch = _batch_shape(q, k, v, weights, times)
-    return _attend(q, k, v, weights, times, batch, kernel)
+    inputs = q, k, v, weights, times
+    return _attend(*(inputs if kernel is None else kernel._receive(inputs)), batch, kernel)
 
 
 def _in_range(given: ArrayLike) -> Weights:

@@ -1,6 +1,7 @@
 """What every kernel implements."""
 
 import abc
+from typing import Any
 
 from jaxtyping import Array, Float, Real
 
@@ -18,6 +19,10 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
         """Attend, given checked and non-empty arrays of one dtype and one batch shape."""
+
+    def _receive(self, arrays: Any) -> Any:
+        """The arrays, on devices that this kernel can take them from."""
+        return arrays
 
 
 def check_kernel(kernel: object) -> None:

@@ -7,9 +7,11 @@ from typing import Any, NamedTuple, TypeVar, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
+from mtt._checks import is_traced
 from mtt._sharding import automatic, check_mesh, varying
 from mtt.kernels._derivatives import Gradients, Inputs, Softmax, differentiable
 from mtt.kernels._fused import Native, runs_natively
@@ -44,6 +46,13 @@ class Ring(Kernel):
 
     def __post_init__(self) -> None:
         check_mesh(self.mesh, self.axis)
+
+    def _receive(self, arrays: Any) -> Any:
+        def free(array: Array) -> Array:  # JAX moves an array that is pinned to no device
+            pinned = not is_traced(array) and array.committed and len(array.devices()) == 1
+            return jnp.asarray(np.asarray(array)) if pinned else array
+
+        return jax.tree.map(free, arrays)
 
     def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
         def on_each_device(*inputs: Any) -> Averages:

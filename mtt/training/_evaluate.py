@@ -11,12 +11,14 @@ from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
 from mtt._checks import check_counts
+from mtt.distributed import _team as team
 from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.maps._base import as_pytree
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example, label
 from mtt.theory import worst_case
 from mtt.training import _scores
+from mtt.training._arrays import digest
 from mtt.training._outcome import (
     BAD_EXAMPLE,
     Guesses,
@@ -136,8 +138,11 @@ def _trials(
         example, key = draw(x)
         return _try(model, example.by_atoms(layout.split), task, key, omitted)
 
+    held = as_pytree(layout.fitted(model))
+    if layout.spans_hosts:
+        team.agree({"model": digest(held), "seed, count or data set": digest(inputs)})
     every = layout.jit(lambda model, xs: layout.map(one, model, xs, in_turn=True))
-    trials = layout.local(every(*layout.place((as_pytree(layout.fitted(model)), inputs))))
+    trials = layout.local(every(*layout.place((held, inputs))))
     if not trials.valid.all():
         raise ValueError(f"Example {int(jnp.argmin(trials.valid))} {BAD_EXAMPLE}.")
     outcome = trials.rows or trials.measures

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from flax import nnx
 from oracles import assert_close
-from run_tables import FLAGS, clouds
+from run_tables import FLAGS, SAVED_RUN, clouds
 
 import mtt
 from mtt.cli import main
@@ -56,7 +56,7 @@ def start(tmp_path):
 
 
 def outputs(processes, status=0):
-    codes = [process.wait(200) for process in processes]
+    codes = [process.wait(400) for process in processes]
     texts = [process.log.read_text() for process in processes]
     assert codes == [status] * len(codes), "\n".join(texts)
     return texts
@@ -78,7 +78,7 @@ def script(text):
 @pytest.mark.slow
 def test_one_script_trains_evaluates_and_saves_on_both_axes(start, tmp_path):
     program = """
-    import json, os, pytest
+    import json, os, polars as pl, pytest, sys
     own = jax.process_index()
     mesh = jax.make_mesh((2, 2), ("atoms", "batch"))  # the ring crosses the processes
     task = mtt.Task(mtt.tasks.GaussianMixtures(dim=2, atoms=13), mtt.tasks.MeanShift())
@@ -93,6 +93,27 @@ def test_one_script_trains_evaluates_and_saves_on_both_axes(start, tmp_path):
     with open(f"{own}.json", "w") as file:
         json.dump(figures, file)
 
+    sharding = jax.NamedSharding(mesh, jax.P("atoms"))
+    points = jax.make_array_from_process_local_data(sharding, np.full((3, 2), own, "f"))
+    mu = mtt.distributed.shard(jax.jit(mtt.Measure)(points), mesh)
+    assert mu.mean().tolist() == pytest.approx([0.5, 0.5])
+    ring = model.with_kernel(mtt.kernels.Ring(mesh))
+    gradient = jax.jit(jax.grad(lambda model, mu: model.push(mu).mean().sum()))(ring, mu)
+    assert gradient.output.bias[...].tolist() == pytest.approx([1, 1])
+    shifted = mtt.Task(task.sample, lambda mu: mu.push(lambda y: y + 1))  # on Sinkhorn's loss
+    assert mtt.fit(model, shifted, 1, batch_size=2, mesh=mesh, progress=False).stopped is None
+
+    with pytest.raises(ValueError, match="a different task, loss, optimizer or mesh"):
+        mtt.fit(model, task, 5, loss=lambda y, target: (y - own) ** 2, mesh=mesh, progress=False)
+    with pytest.raises(ValueError, match="a different seed, count or data set"):
+        mtt.evaluate(model, task, seed=own, mesh=mesh)
+    with pytest.raises(ValueError, match="a different table"):
+        table = {"land": [0, 0], "age": [10, 20 + own], "people": [1, 1]}
+        mtt.predict_table(sys.argv[1], pl.DataFrame(table), mesh=mesh)
+    with pytest.raises(ValueError, match="out of step"):
+        mtt.load("model") if own else mtt.save(model, "model")
+    with pytest.raises(RuntimeError, match="once, and before"):
+        mtt.distributed.initialize()
     with pytest.raises(ValueError, match="Processes 0 and 1 have a different seed"):
         mtt.fit(model, task, 5, seed=own, mesh=mesh)
     with pytest.raises(ValueError, match="a different folder"):
@@ -109,7 +130,7 @@ def test_one_script_trains_evaluates_and_saves_on_both_axes(start, tmp_path):
     with pytest.raises(ValueError, match="a different model"):
         mtt.save(mtt.MLP(1, 1, rngs=nnx.Rngs(own)), "model")
     """
-    first, second = outputs(start(*script(program), devices=2))
+    first, second = outputs(start(*script(program), str(SAVED_RUN), devices=2))
     assert "5/5" in first
     assert "5/5" not in second
 
@@ -163,20 +184,22 @@ def test_a_killed_process_ends_the_other_and_a_restart_resumes(start, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("victim", "fate"), [(0, "kill"), (1, "freeze"), (1, "raise")])
+@pytest.mark.parametrize(
+    ("victim", "fate"), [(0, "kill"), (1, "freeze"), (1, "raise"), (1, "exit")]
+)
 def test_a_process_that_waits_for_a_lost_one_ends(start, tmp_path, victim, fate):
     program = f"""
-    import time
+    import sys, time
     from jax.experimental.multihost_utils import sync_global_devices
     if jax.process_index() == {victim}:
         open("ready", "w").close()
         assert {fate!r} != "raise"
-        time.sleep(600)
+        sys.exit(1) if {fate!r} == "exit" else time.sleep(600)
     sync_global_devices("never")
     """
-    processes = start(*script(program))
+    processes = start(*script(program), **{"MTT_TIMEOUT": "20"} if fate == "exit" else {})
     wait_for(tmp_path / "ready", processes)
-    if fate != "raise":
+    if fate in ("kill", "freeze"):
         processes[victim].send_signal(signal.SIGKILL if fate == "kill" else signal.SIGSTOP)
     assert processes[1 - victim].wait(STATED) != 0
 

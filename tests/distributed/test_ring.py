@@ -94,7 +94,7 @@ def test_forward_mode_and_second_derivatives_see_an_empty_shard():
 def test_it_works_eagerly_on_unsharded_arrays(kind):
     g, q, k, v, w = arrays()
     ring = Ring(mesh_of(kind, batch=2, atoms=2))
-    out = mtt.attend(np.stack([q, 2 * q]), k, v, w, kernel=ring)
+    out = mtt.attend(np.stack([q, 2 * q]), jax.device_put(k, jax.devices()[0]), v, w, kernel=ring)
     assert_close(out, [attention(q, k, v, w), attention(2 * q, k, v, w)])
     dk = jax.grad(lambda k: jnp.vdot(g, mtt.attend(q, k, v, w, kernel=ring)))(k)
     assert_close(dk, attention_gradients(g, q, k, v, w)[1])
@@ -197,6 +197,13 @@ def test_shard_pads_with_dead_atoms_and_splits_evenly(wrap):
     for actual, given in zip(jax.tree.leaves(split), jax.tree.leaves(batch), strict=True):
         np.testing.assert_array_equal(np.asarray(actual)[:, :13], given)
     assert not np.asarray(split.weights)[:, 13:].any()
+
+
+def test_shard_keeps_a_split_batch_and_frees_explicit_axes():
+    mesh, batch = mesh_of(AxisType.Explicit, batch=2, atoms=2), mtt.stack([measure(13), measure(7)])
+    split = mtt.distributed.shard(jax.device_put(batch, NamedSharding(mesh, jax.P("batch"))), mesh)
+    assert {part.data.shape for part in split.points.addressable_shards} == {(1, 7, 2)}
+    assert not jax.typeof(split.points).sharding.mesh.explicit_axes
 
 
 def test_a_ring_is_a_value_and_is_not_saved(tmp_path):
