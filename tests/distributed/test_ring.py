@@ -7,6 +7,7 @@ import pytest
 from flax import nnx
 from helpers import randomised
 from jax.sharding import AxisType, NamedSharding
+from kernel_checks import check, forward_and_backward
 from meshes import holds_all, mesh_of
 from oracles import assert_close, attention, attention_gradients, derivative
 
@@ -23,18 +24,6 @@ def arrays(m=10, n=13, dtype="f"):
     shapes = (m, 2, 3), (n, 2, 3), (n, 2, 5), (m, 2, 5)
     q, k, v, g = (rng.normal(size=shape).astype(dtype) for shape in shapes)
     return g, q, k, v, rng.uniform(0.1, 1, n).astype(dtype)
-
-
-@jax.jit(static_argnums=0)
-def value_and_gradients(kernel, g, q, k, v, w, *times):
-    out, pull = jax.vjp(lambda *qkvw: mtt.attend(*qkvw, *times, kernel=kernel), q, k, v, w)
-    return out, *pull(g)
-
-
-def check(kernel, g, *inputs, tolerance=2e-5):
-    right = attention(*inputs), *attention_gradients(g, *inputs)
-    for actual, expected in zip(value_and_gradients(kernel, g, *inputs), right, strict=True):
-        assert_close(actual, expected, tolerance)
 
 
 @pytest.fixture(params=["float32", "float64"])
@@ -72,7 +61,7 @@ def test_no_dead_or_future_nan_reaches_a_query(dtype):
     w[4:8] = 0
     right = attention(q, k, v, w, *times)
     k[4:8] = v[4:8] = v[9] = k[11] = np.nan
-    out = np.asarray(value_and_gradients(RING, g, q, k, v, w, *times)[0])
+    out = np.asarray(forward_and_backward(RING, g, q, k, v, w, *times)[0])
     assert_close(out[:9], right[:9])
     assert np.isnan(out[9]).all()
 
@@ -142,7 +131,7 @@ def test_the_other_kernels_sum_the_gradients_in_shared_arrays_over_the_devices()
 
 
 def test_the_local_kernel_is_the_fused_one_on_a_cpu_and_plain_jax_elsewhere(fused):
-    traced = value_and_gradients.trace(RING, *arrays())
+    traced = forward_and_backward.trace(RING, *arrays())
     for platform in ("cpu", "cuda", "tpu"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert "collective_permute" in text
