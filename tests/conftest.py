@@ -4,6 +4,8 @@ import pytest
 import mtt
 from mtt.kernels._library import library
 
+collect_ignore = ["sequence/record_references.py"]  # a script, which needs torch
+
 ON_CPU = jax.default_backend() == "cpu"
 KERNELS = {
     "dense": mtt.kernels.Dense(),
