@@ -132,7 +132,7 @@ def test_groups_of_very_different_sizes_share_their_programs(tmp_path):
     jax.monitoring.unregister_event_duration_listener(listener)
     assert np.abs(found["mean"].to_numpy() - means).mean() < 0.3
     assert sum("_step" in names["fun_name"] for names in compiled) == 1
-    assert 0 < sum("_answer" in names["fun_name"] for names in compiled) <= 10
+    assert 0 < sum("answers" in names["fun_name"] for names in compiled) <= 10
 
 
 def test_subsamples_are_fresh_and_have_the_measure_as_their_mean():
