@@ -161,9 +161,14 @@ def check_positive(**values: Any) -> None:
             raise ValueError(f"{name} must be a positive number, got {describe(value)}.")
 
 
+def is_key(value: Any) -> bool:
+    """Whether this is a random key."""
+    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def as_key(seed: Any) -> PRNGKeyArray:
     """An integer or a key, as a key."""
-    if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key):
+    if is_key(seed):
         return seed
     if isinstance(seed, jax.Array) and seed.shape == (2,):  # from jax.random.PRNGKey
         return jax.random.wrap_key_data(seed)

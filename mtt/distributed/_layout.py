@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from mtt._sharding import automatic, check_mesh
 from mtt.distributed import _team as team
-from mtt.distributed._shard import placed
+from mtt.distributed._shard import placed, via_host
 from mtt.kernels import Ring
 from mtt.maps import Model
 
@@ -118,14 +118,7 @@ class Layout(NamedTuple):
 
     def local(self, tree: Any) -> Any:
         """Whole arrays, as ordinary ones on this process's default device."""
-
-        def local(array: jax.Array) -> jax.Array:
-            if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-                bits = local(jax.random.key_data(array))
-                return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
-            return jnp.asarray(np.asarray(array))
-
-        return tree if self.mesh is None else jax.tree.map(local, tree)
+        return tree if self.mesh is None else jax.tree.map(via_host, tree)
 
     def map(self, f: Callable[[Any, Any], Any], shared: Any, xs: Any, in_turn: bool = False) -> Any:
         """f(shared, x) at each example. A device takes its own all at once, or else `in_turn`."""

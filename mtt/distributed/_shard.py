@@ -1,5 +1,6 @@
 """Splits a measure by its atoms."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from mtt._checks import describe, is_traced
+from mtt._checks import describe, is_key, is_traced
 from mtt._sharding import automatic, check_mesh
 from mtt.measure import Measure, unchecked
 
@@ -51,8 +52,12 @@ def shard(mu: Measure, mesh: Mesh, axis: str = "atoms") -> Measure:
 
 def placed(array: Any, sharding: NamedSharding) -> jax.Array:
     """An array that every process holds, on a mesh. Each copies only its own devices' parts."""
-    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-        bits = placed(jax.random.key_data(array), sharding)
+    return via_host(array, lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__))
+
+
+def via_host(array: Any, put: Callable[[np.ndarray], jax.Array] = jnp.asarray) -> jax.Array:
+    """An array or a key, copied to the host and put back: by default, on the default device."""
+    if is_key(array):
+        bits = via_host(jax.random.key_data(array), put)
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
-    whole = np.asarray(array)
-    return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+    return put(np.asarray(array))

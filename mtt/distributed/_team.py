@@ -74,10 +74,9 @@ def agree(settings: dict[str, Any]) -> None:
 
 
 def check_shared(folder: Path) -> None:
-    """Refuse a folder that is not one and the same for all. The leader makes it if need be."""
+    """Refuse an agreed path that is not one folder for all. The leader makes it if need be."""
     if alone():
         return
-    agree({"folder": str(folder.absolute())})
     first(lambda: folder.mkdir(parents=True, exist_ok=True))
     mark = folder / (_files.DRAFT + first(lambda: secrets.token_hex(8)))
     first(mark.touch)

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mtt._checks import is_key
 from mtt._files import fingerprint
 from mtt.distributed import _team as team
 from mtt.distributed._layout import Layout, all_devices
@@ -106,11 +107,6 @@ def digest(tree: Any) -> str:
         total.update(f"{array.dtype}{array.shape}".encode())
         total.update(array.reshape(-1).view(np.uint8).data)
     return total.hexdigest()
-
-
-def is_key(leaf: Any) -> bool:
-    """Whether this is a random key."""
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def bare(leaf: Any) -> np.ndarray:

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mtt._checks import is_key
 from mtt.distributed import _team as team
 from mtt.training._architecture import describe_model, named_arrays
-from mtt.training._arrays import bare, check_sharable, is_key
+from mtt.training._arrays import bare, check_sharable
 from mtt.training._checkpoint import TRAINING, check_destination, commit, read_training, sweep
 from mtt.training._step import State, Trainer
 
