@@ -26,6 +26,11 @@ def _is_remote(x: Any) -> bool:
     return isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
 
 
+def numpy_for(*trees: Any) -> Any:
+    """NumPy where it can serve, as JAX would compile anew for each shape. Otherwise `jax.numpy`."""
+    return jnp if is_traced(trees) else np
+
+
 def describe(value: Any) -> str:
     """What arrived, in a few words for an error message."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
@@ -162,8 +167,9 @@ def check_positive(**values: Any) -> None:
 
 
 def is_key(value: Any) -> bool:
-    """Whether this is a random key."""
-    return isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    """Whether this is a random key, or stands for one in what `eval_shape` returns."""
+    shaped = isinstance(value, jax.Array | jax.ShapeDtypeStruct)
+    return shaped and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def as_key(seed: Any) -> PRNGKeyArray:

@@ -2,11 +2,12 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 LOCK = ".lock"
 DRAFT = ".mtt-draft-"  # how the name of a file that is still being written begins
@@ -31,6 +32,14 @@ def write_text(path: Path, text: str) -> None:
     """Replace a text file in one step."""
     with replacing(path) as file:
         file.write(text.encode())
+
+
+def read_json(path: Path) -> Any:
+    """What a JSON file of mtt's own holds."""
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is truncated or damaged: {error}.") from None
 
 
 def fingerprint(path: object) -> str | None:

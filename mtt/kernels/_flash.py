@@ -6,7 +6,7 @@ from typing import final
 import jax.numpy as jnp
 
 from mtt.kernels._folding import COLUMNS, folded
-from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
+from mtt.kernels._kernel import REMEDY, Averages, Kernel, Keys, Queries, Times, Values, Weights
 from mtt.kernels._routines import on_any_platform
 from mtt.kernels._tiled import Tiled
 
@@ -33,13 +33,12 @@ class Flash(Kernel):
     """
 
     def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-        remedy = "Use kernel=None or mtt.kernels.Tiled()."
         if q.dtype != jnp.float32:
-            raise ValueError(f"The flash kernel computes in bfloat16, got {q.dtype}. {remedy}")
+            raise ValueError(f"The flash kernel computes in bfloat16, got {q.dtype}. {REMEDY}")
         if max(k.shape[-1] + COLUMNS, v.shape[-1]) > _WIDEST:
             raise ValueError(
                 f"The flash kernel takes keys of size at most {_WIDEST - COLUMNS} and values of "
-                f"size at most {_WIDEST}, got {k.shape[-1]} and {v.shape[-1]}. {remedy}"
+                f"size at most {_WIDEST}, got {k.shape[-1]} and {v.shape[-1]}. {REMEDY}"
             )
         fewer, more = sorted((q.shape[-3], k.shape[-3]))
         if times is not None and more > _LOPSIDED * fewer:

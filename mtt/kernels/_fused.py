@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from mtt._sharding import varying
 from mtt.kernels._derivatives import Gradients, Inputs, Softmax, differentiable
-from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
+from mtt.kernels._kernel import REMEDY, Averages, Kernel, Keys, Queries, Times, Values, Weights
 from mtt.kernels._library import library
 from mtt.kernels._series import series
 from mtt.kernels._tiled import portable
@@ -41,10 +41,7 @@ class Fused(Kernel):
 
     def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
         if q.dtype != jnp.float32:
-            raise ValueError(
-                f"The fused kernel computes in float32, got {q.dtype}. "
-                "Use kernel=None or mtt.kernels.Tiled()."
-            )
+            raise ValueError(f"The fused kernel computes in float32, got {q.dtype}. {REMEDY}")
         chosen = Native(self.instruction_set) if self.instruction_set else Native.fastest()
         return _fused(chosen, q, k, v, w, times)
 

@@ -12,6 +12,8 @@ Weights = Float[Array, "*batch n"]
 Times = tuple[Real[Array, "*batch m"], Real[Array, "*batch n"]] | None
 Averages = Float[Array, "*batch m H d_head"]
 
+REMEDY = "Use kernel=None or mtt.kernels.Tiled()."  # for a call that a kernel cannot take
+
 
 class Kernel(abc.ABC):
     """A way to compute `mtt.attend`: `Dense`, `Tiled`, `Fused`, `Scalar`, `Flash` or `Ring`."""

@@ -11,7 +11,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
 from mtt.kernels._folding import Routine
-from mtt.kernels._kernel import Averages, Keys, Queries, Values
+from mtt.kernels._kernel import REMEDY, Averages, Keys, Queries, Values
 from mtt.kernels._tiled import Tiled
 
 
@@ -119,9 +119,7 @@ def _underivable(arrays: Any) -> Any:
 
 @_underivable.defjvp
 def _refuse(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "The flash kernel has no higher derivatives. Use kernel=None or mtt.kernels.Tiled()."
-    )
+    raise NotImplementedError(f"The flash kernel has no higher derivatives. {REMEDY}")
 
 
 @custom_vmap

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from mtt._atoms import read_npz
-from mtt._files import others, replacing, write_text
+from mtt._files import others, read_json, replacing, write_text
 from mtt.runs._baselines import Fitted
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Question
@@ -87,7 +87,7 @@ class Folder:
         """The run's configuration."""
         if not self.path.exists():
             raise FileNotFoundError(f"{self.path} does not exist. Pass the folder of a run.")
-        saved = self._json(RUN) if self.started else None
+        saved = read_json(self.path / RUN) if self.started else None
         if not isinstance(saved, dict) or saved.get("format") != "mtt-run":
             raise ValueError(f"{self.path} is not a run of mtt fit: it has no {RUN} of mtt's.")
         if saved.get("format_version") != FORMAT_VERSION:
@@ -121,7 +121,7 @@ class Folder:
     def results(self) -> Comparison:
         """The held-out figures."""
         try:
-            return Comparison(**self._json(_RESULTS))
+            return Comparison(**read_json(self.path / _RESULTS))
         except TypeError as error:
             raise ValueError(f"{self.path / _RESULTS} is damaged or was edited: {error}.") from None
 
@@ -132,12 +132,6 @@ class Folder:
     def holds(self, path: Path) -> bool:
         """Whether a table written there would replace a file of the run."""
         return path.resolve() == (self.path / _BASELINES).resolve()
-
-    def _json(self, name: str) -> Any:
-        try:
-            return json.loads((self.path / name).read_bytes())
-        except ValueError as error:
-            raise ValueError(f"{self.path / name} is truncated or damaged: {error}.") from None
 
 
 def _plain(value: Any) -> Any:

@@ -13,6 +13,7 @@ from mtt.maps import Chain, Model, Pointwise
 from mtt.models import Pushforward, Readout, Reweighting, Transformer
 from mtt.runs._data import Data, Question
 from mtt.tables._groups import Groups
+from mtt.training._outcome import squared_wasserstein
 from mtt.transport import sinkhorn_divergence, wasserstein
 
 HEADS = "reweighting", "pushforward"
@@ -21,7 +22,7 @@ LOSSES = {
     "absolute": lambda prediction, target: jnp.abs(prediction - target),
     "cross-entropy": optax.softmax_cross_entropy_with_integer_labels,
     "w1": functools.partial(wasserstein, p=1),
-    "w2": lambda prediction, target: wasserstein(prediction, target) ** 2,
+    "w2": squared_wasserstein,
     "sinkhorn": sinkhorn_divergence,
 }
 

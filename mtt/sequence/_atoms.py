@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from mtt._checks import AnyArray, check_counts, describe, first, is_traced, real_array
+from mtt._checks import AnyArray, check_counts, describe, first, is_traced, numpy_for, real_array
 from mtt.measure import Measure
 
 
@@ -37,7 +37,7 @@ def tokens(
         columns.append(id_array(segments, "segments", batched=True))
         if columns[1].shape != shape:
             raise ValueError(f"ids of shape {shape} need segments alike, got {columns[1].shape}.")
-    xp: Any = jnp if is_traced(columns) else np
+    xp = numpy_for(columns)
     times = np.broadcast_to(np.arange(shape[-1]), shape) if times is None else times
     return Measure(xp.stack(columns, -1).astype(float), weights, times=times)
 
@@ -65,7 +65,7 @@ def patches(image: ArrayLike, size: int) -> Measure:
     rows, columns = (n // size for n in pixels.shape[:2])
     flat = pixels.reshape(rows, size, columns, -1).swapaxes(1, 2).reshape(rows * columns, -1)
     places = np.indices((rows, columns), np.float32).reshape(2, -1).T
-    xp: Any = jnp if is_traced(flat) else np
+    xp = numpy_for(flat)
     return Measure(xp.concatenate([flat, places], 1), times=np.arange(len(flat)))
 
 
@@ -82,7 +82,7 @@ def id_array(value: Any, name: str, batched: bool = False) -> AnyArray:
 
 def in_table(values: AnyArray, size: int) -> AnyArray:
     """Where a value is the number of one of `size` rows."""
-    xp: Any = jnp if is_traced(values) else np
+    xp = numpy_for(values)
     values = xp.asarray(values)
     return (values >= 0) & (values < size) & (xp.floor(values) == values)
 

@@ -76,7 +76,7 @@ class Files:
         if path := self.find("model.safetensors"):
             return [path]
         if path := self.find("model.safetensors.index.json"):
-            shards = read_json(path).get("weight_map")
+            shards = read_object(path).get("weight_map")
             names = list(shards.values()) if isinstance(shards, dict) else [None]
             if not all(isinstance(name, str) and Path(name).name == name for name in names):
                 raise ValueError(f"{path} needs a weight_map from tensors to files beside it.")
@@ -87,7 +87,7 @@ class Files:
         )
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
     """The object in a JSON file."""
     try:
         data = json.loads(path.read_bytes())

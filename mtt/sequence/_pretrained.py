@@ -14,7 +14,7 @@ from mtt.kernels import Kernel
 from mtt.maps import Attention
 from mtt.sequence._config import Config, understand
 from mtt.sequence._embedding import Embedding
-from mtt.sequence._files import Files, read_json
+from mtt.sequence._files import Files, read_object
 from mtt.sequence._models import Decoder, Encoder
 from mtt.sequence._tokenizer import Tokenizer
 
@@ -55,12 +55,12 @@ def from_pretrained(
     """
     files = Files(name, revision)
     config = understand(
-        read_json(files.need("config.json")), [ignore] if isinstance(ignore, str) else ignore
+        read_object(files.need("config.json")), [ignore] if isinstance(ignore, str) else ignore
     )
     config = config if dropout is None else config._replace(dropout=dropout)
     path = files.find("tokenizer.json")
     if path is not None:
-        read_json(path)  # to name the file if it is damaged
+        read_object(path)  # to name the file if it is damaged
     tokenizer = None if path is None else Tokenizer(path.read_text(encoding="utf-8-sig"))
     tensors = _Tensors(files.tensors())
     model = nnx.eval_shape(lambda: _build(config, tokenizer, kernel, nnx.Rngs(0)))

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._checks import AnyArray, check_counts, check_finite, describe, float_array, is_traced
+from mtt._checks import AnyArray, check_counts, check_finite, describe, float_array, numpy_for
 from mtt.kernels import Kernel, attend
 from mtt.kernels._kernel import check_kernel
 from mtt.maps._base import Conditioned, InContextMap, Points, Times, admit, function
@@ -97,7 +97,7 @@ class Expression(InContextMap):
                 f"Multiplied out, the product of {m} and {n} terms has {count:,} elementary maps, "
                 f"and the most is {_MOST_FACTORS:,}."
             )
-        xp = _xp(left, right)
+        xp = numpy_for(left, right)
         factors = xp.concatenate([xp.repeat(left, n, 1), xp.tile(right, (1, m, 1, 1))], axis=2)
         return _expression(_Table((s[:, :, None] * t[:, None]).reshape(d_out, -1), factors))
 
@@ -138,7 +138,7 @@ def elementary(a: ArrayLike, b: ArrayLike = 0, c: ArrayLike = 0, v: ArrayLike = 
     if len(shapes[0]) != 1 or not shapes[0][0] or any(shapes[1:]):
         raise ValueError(f"a must have shape (d,), and b, c and v be numbers, got shapes {shapes}.")
     check_finite(**arrays)
-    factor = _xp(arrays).hstack(list(arrays.values()))
+    factor = numpy_for(arrays).hstack(list(arrays.values()))
     return _expression(_Table(np.ones((1, 1), factor.dtype), factor[None, None, None]))
 
 
@@ -159,13 +159,8 @@ def _check_dims(parts: list[Expression]) -> None:
         raise ValueError(f"The expressions must take points of one dimension, got {dims}.")
 
 
-def _xp(*arrays: Any) -> Any:
-    """NumPy where it can serve, as JAX would compile anew for each shape."""
-    return jnp if is_traced(arrays) else np
-
-
 def _table(e: Expression) -> _Table:
-    xp = _xp(e)
+    xp = numpy_for(e)
     s, a, *numbers = (xp.asarray(p[...]) for p in (e.coefficients, e.a, e.b, e.c, e.v))
     return _Table(s, xp.concatenate([a, xp.stack(numbers, -1)], -1))
 
@@ -183,7 +178,7 @@ def _numbers(value: Any) -> Array:
     numbers = float_array(value, "What is combined with an expression, if not another one,")
     if numbers.ndim > 1:
         raise ValueError(f"A constant must be a number or a vector, got shape {numbers.shape}.")
-    return _xp(numbers).asarray(numbers)
+    return numpy_for(numbers).asarray(numbers)
 
 
 def _operands(first: Expression, second: Any) -> list[_Table]:
@@ -199,17 +194,17 @@ def _operands(first: Expression, second: Any) -> list[_Table]:
     sizes = [len(table.coefficients) for table in tables]
     if min(sizes) not in (1, max(sizes)):
         raise ValueError(f"The numbers of outputs must be equal, or one must be 1, got {sizes}.")
-    return jax.tree.map(lambda x: _xp(x).broadcast_to(x, (max(sizes), *x.shape[1:])), tables)
+    return jax.tree.map(lambda x: numpy_for(x).broadcast_to(x, (max(sizes), *x.shape[1:])), tables)
 
 
 def _padded(table: _Table, terms: int, factors: int) -> _Table:
     """At least so many terms and factors, by adding zeros and multiplying by ones."""
     _, m, n, width = table.factors.shape
-    xp, more = _xp(table), ((0, 0), (0, max(terms - m, 0)), (0, max(factors - n, 0)), (0, 0))
+    xp, more = numpy_for(table), ((0, 0), (0, max(terms - m, 0)), (0, max(factors - n, 0)), (0, 0))
     one = np.arange(width) == width - 3  # b = 1, and all else 0
     ones = np.pad(np.zeros((1, m, n, 1), bool), more, constant_values=True) & one
     return _Table(xp.pad(table.coefficients, more[:2]), xp.pad(table.factors, more) + ones)
 
 
 def _joined(tables: list[_Table], axis: int) -> _Table:
-    return jax.tree.map(lambda *arrays: _xp(arrays).concatenate(arrays, axis), *tables)
+    return jax.tree.map(lambda *arrays: numpy_for(arrays).concatenate(arrays, axis), *tables)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from mtt._checks import is_key
 from mtt.maps import MLP, Attention, Chain, Dropout, Model, Pointwise
 from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
 from mtt.sequence import Decoder, Embedding, Encoder, EncoderDecoder, Tokenizer
@@ -73,7 +74,7 @@ def named_arrays(model: nnx.Module) -> dict[str, Any]:
         leaves = jax.tree.leaves(variable)
         for i, leaf in enumerate(leaves):
             name = "/".join(map(str, [*path, i] if len(leaves) > 1 else path))
-            if jnp.issubdtype(jnp.result_type(leaf), jax.dtypes.prng_key):
+            if is_key(leaf):
                 raise ValueError(
                     f"The model holds a random key at {name}. Pass keys as key= instead."
                 )

@@ -22,7 +22,7 @@ import numpy as np
 from flax import nnx
 
 from mtt._checks import describe
-from mtt._files import others
+from mtt._files import others, read_json
 from mtt.distributed import _team as team
 from mtt.training._architecture import (
     CUSTOMISED,
@@ -206,10 +206,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     if not file.is_file():
         cause = f"it has no {_MANIFEST}" if folder.is_dir() else "it is not a folder"
         raise ValueError(f"{folder} is not a saved mtt model: {cause}.")
-    try:
-        manifest = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{file} is truncated or damaged: {error}.") from None
+    manifest = read_json(file)
     if not isinstance(manifest, dict) or manifest.get("format") != "mtt":
         raise ValueError(
             f"{folder} is not a saved mtt model: its {_MANIFEST} is another program's."

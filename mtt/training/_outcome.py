@@ -188,7 +188,12 @@ def mean_loss(outcome: Rows | Measures, loss: Loss | None) -> Array:
     return weights @ values.reshape(len(weights), -1).mean(1)
 
 
+def squared_wasserstein(prediction: Measure, target: Measure) -> Array:
+    """W₂², which is exact on a line."""
+    return wasserstein(prediction, target) ** 2
+
+
 def _transport_loss(prediction: Measure, target: Measure) -> Array:
     if target.dim == 1:
-        return wasserstein(prediction, target) ** 2
+        return squared_wasserstein(prediction, target)
     return sinkhorn_divergence(prediction, target)
