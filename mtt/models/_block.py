@@ -11,11 +11,7 @@ from mtt.maps import MLP, Attention, InContextMap
 from mtt.maps._base import Conditioned, Function, Points, Times, admit, function
 from mtt.maps._rows import affine
 from mtt.measure import Measure, known_tame
-
-
-def layer_norm(width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    """Layer norm with the two-pass variance, which survives a large common offset."""
-    return nnx.LayerNorm(width, use_fast_variance=False, rngs=rngs)
+from mtt.models._layers import layer_norm
 
 
 @final

@@ -14,7 +14,8 @@ from mtt.maps import Attention, Chain, InContextMap
 from mtt.maps._base import Conditioned, Function, Points, Times, admit, function
 from mtt.maps._rows import affine
 from mtt.measure import Measure
-from mtt.models._block import Block, Pool, layer_norm
+from mtt.models._block import Block, Pool
+from mtt.models._layers import input_layer, layer_norm, output_layer
 
 
 def fourier_features(x: Points, octaves: int) -> Float[Array, "m features"]:
@@ -52,14 +53,11 @@ class _Network(InContextMap):
         self.hidden, self.octaves = hidden, octaves
         self.residual, self.standardize = residual, standardize
 
-        # Without a bias of its own size, the first layer norm would erase the length of x.
-        bias = nnx.initializers.normal(0.5)
-        self.embedding = nnx.Linear(in_dim * (1 + 2 * octaves), width, bias_init=bias, rngs=rngs)
+        self.embedding = input_layer(in_dim * (1 + 2 * octaves), width, rngs)
         self.blocks = Chain(*(Block(mixer(hidden), width, hidden, rngs) for _ in range(depth)))
         self.norm = layer_norm(width, rngs)
-        # A small output makes the first steps gentle. A residual model starts as the identity.
-        start = nnx.initializers.normal(0 if residual else 0.1 * width**-0.5)
-        self.output = nnx.Linear(width, out_dim, kernel_init=start, rngs=rngs)
+        # A residual model starts as the identity.
+        self.output = output_layer(width, out_dim, rngs, zero=residual)
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Λ(μ, ·) and ν = f♯μ."""

@@ -12,6 +12,7 @@ from mtt.maps import InContextMap
 from mtt.maps._base import Conditioned, Points, Times, admit, function
 from mtt.maps._rows import affine
 from mtt.measure import Measure
+from mtt.models._layers import input_layer
 from mtt.sequence._atoms import check_ids, in_table
 from mtt.sequence._tokenizer import Tokenizer
 
@@ -96,9 +97,7 @@ class Embedding(InContextMap):
         if vocabulary is not None:
             self.table = normal(1, vocabulary, width)
         if features is not None:
-            # Without a bias of its own size, the first layer norm would erase the features' length.
-            bias = nnx.initializers.normal(0.5)
-            self.linear = nnx.Linear(features, width, bias_init=bias, rngs=rngs)
+            self.linear = input_layer(features, width, rngs)
         if segments:
             self.segment_table = normal(1, segments, width)
         if length is not None:

@@ -16,6 +16,7 @@ from mtt.maps._base import Conditioned, Points, Times, admit, function
 from mtt.maps._pointwise import hold
 from mtt.maps._rows import affine, times_rows
 from mtt.measure import Measure
+from mtt.models._layers import output_layer
 from mtt.sequence._embedding import Embedding
 from mtt.sequence._generation import Prompt, Stop, generate, prompts_of, refuse_tracers
 from mtt.sequence._inputs import Given, as_measure, call, is_batch, padded
@@ -47,12 +48,6 @@ def _check_embedding(embedding: Any, name: str, **tokens: int | None) -> None:
                 raise ValueError(
                     f"{role}={token} is outside the vocabulary of {embedding.vocabulary} ids."
                 )
-
-
-def _output(width: int, out_dim: int, rngs: nnx.Rngs) -> nnx.Linear:
-    """A small output makes the first steps gentle."""
-    start = nnx.initializers.normal(0.1 * width**-0.5)
-    return nnx.Linear(width, out_dim, kernel_init=start, rngs=rngs)
 
 
 def _embedded(embedding: Embedding, mu: Measure) -> Measure:
@@ -142,7 +137,7 @@ class Encoder(_OneStack):
         _keep(self, settings := settings.checked(embedding.width))
         self.embedding, self.out_dim, self.causal = embedding, out_dim, causal
         self.stack = Stack(embedding.width, causal, False, settings, rngs)
-        self.output = None if out_dim is None else _output(embedding.width, out_dim, rngs)
+        self.output = None if out_dim is None else output_layer(embedding.width, out_dim, rngs)
 
     def encode(
         self, sequence: Given, weights: Any = None, *, times: Any = None
@@ -203,7 +198,7 @@ class Decoder(_OneStack):
         _keep(self, settings := settings.checked(width))
         self.embedding, self.tied, self.stop = embedding, tied, stop
         self.stack = Stack(width, True, False, settings, rngs)
-        self.output = None if tied else _output(width, embedding.vocabulary or 0, rngs)
+        self.output = None if tied else output_layer(width, embedding.vocabulary or 0, rngs)
         if tied:  # the table's rows have length √width, which would make the first logits huge
             last: Any = self.stack.norm if norm_first else self.stack.blocks[-1].mlp_norm
             last.scale[...] /= width
@@ -309,7 +304,7 @@ class EncoderDecoder(Model):
         self.start, self.stop = start, stop
         self.encoder = Stack(width, False, False, settings, rngs)
         self.decoder = Stack(width, True, True, settings, rngs)
-        self.output = _output(width, written.vocabulary or 0, rngs)
+        self.output = output_layer(width, written.vocabulary or 0, rngs)
 
     def __call__(
         self, source: Measure, target: Measure, *, key: PRNGKeyArray | None = None

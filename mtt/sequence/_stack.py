@@ -17,6 +17,7 @@ from mtt.maps._base import Points, Times
 from mtt.maps._dropout import check_rate, drop
 from mtt.maps._rows import Step
 from mtt.measure import Measure
+from mtt.models._layers import layer_norm
 
 Key = PRNGKeyArray | None
 Memory = list[Context] | None  # the encoder's output, as each block's cross-attention sees it
@@ -53,8 +54,8 @@ class Settings(NamedTuple):
         return self._replace(hidden=hidden, dropout=float(self.dropout))
 
     def norm(self, width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
-        """Layer norm with the two-pass variance, which survives a large common offset."""
-        return nnx.LayerNorm(width, epsilon=self.epsilon, use_fast_variance=False, rngs=rngs)
+        """A layer norm with this epsilon."""
+        return layer_norm(width, rngs, self.epsilon)
 
 
 class Cache(NamedTuple):
