@@ -2,7 +2,6 @@
 
 import numbers
 import os
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,30 +16,28 @@ from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.runs._baselines import baselines, fit_baselines
 from mtt.runs._batches import source, validator
 from mtt.runs._comparison import MODEL, Comparison, compare
-from mtt.runs._data import Data, Question, read_data
+from mtt.runs._data import Data, read_data
 from mtt.runs._folder import Folder, Run
 from mtt.runs._html import report
 from mtt.runs._plan import (
     LOSSES,
     Request,
     check_choices,
-    choose,
     in_users_units,
     network,
     network_in,
     with_head,
 )
 from mtt.runs._predict import predictions
-from mtt.tables._groups import Columns, Groups, Key
-from mtt.tables._names import NUMBER, Names, check_distinct, names_of
+from mtt.runs._setup import MOST_VALIDATED, part, planned, question_of
+from mtt.tables._groups import Columns
+from mtt.tables._names import Names
 from mtt.training._architecture import describe_model, named_arrays
-from mtt.training._arrays import check_sharable, digest
+from mtt.training._arrays import check_sharable
 from mtt.training._checkpoint import commit, sweep
 from mtt.training._fit import INTERRUPTED, train
 from mtt.training._resume import Checkpoints, Progress
 from mtt.training._step import Trainer, optimizer_of
-
-_MOST_TESTED, _MOST_VALIDATED = 2000, 256  # groups
 
 
 @without_set_mesh
@@ -95,7 +92,7 @@ def fit_table(
         progress: Whether to print the choices and show a progress bar.
         mesh: The devices, as for `mtt.fit`. Any number of them can split the batch.
     """
-    question = _question(Columns.of(group, points, weight), target, label, target_table)
+    question = question_of(Columns.of(group, points, weight), target, label, target_table)
     check_choices(question, head, loss)
     check_counts(steps=steps, max_atoms=max_atoms, width=width, depth=depth, heads=heads)
     check_counts(least=0, seed=seed)
@@ -113,7 +110,7 @@ def fit_table(
 
     classify = None if loss is None else loss == "cross-entropy"
     data = team.each(lambda: read_data(question, table, target_table, classify, notes))
-    run = _planned(data, request, notes, [x for x in map(fingerprint, (table, target_table)) if x])
+    run = planned(data, request, notes, [x for x in map(fingerprint, (table, target_table)) if x])
     team.agree(request._asdict() | {"table": run.data, "overwrite": bool(overwrite)})
     with team.locked(folder.path):
         earlier = team.each(lambda: folder.read() if folder.started else None)
@@ -136,89 +133,6 @@ def fit_table(
         return _carry_out(run, data, folder, layout, progress, say)
 
 
-def _question(columns: Columns, target: Any, label: Any, target_table: Any) -> Question:
-    targets, labels = names_of(target, "target"), names_of(label, "label")
-    if bool(targets) + len(labels) + (target_table is not None) != 1:
-        raise ValueError(
-            "Give exactly one of a target (a value for each row), a label (one for each group) "
-            "and a target table (a measure for each group)."
-        )
-    if not columns.group:
-        raise ValueError("Name at least one group column, which tells the measures apart.")
-    check_distinct(points=columns.points, weight=columns.weights, target=targets, label=labels)
-    check_distinct(group=columns.group, target=targets)
-    return Question(
-        columns, "rows" if targets else "label" if labels else "measure", targets + labels
-    )
-
-
-def _split(keys: list[Key], request: Request) -> dict[str, list[Key]]:
-    """Whole groups. Those that choose the checkpoint are not those that the figures come from."""
-    count, share = len(keys), request.holdout
-    tested = min(max(round(share * count), share > 0), _MOST_TESTED)
-    if tested >= count:
-        raise ValueError(
-            f"Holding out {tested} of the {count} group{'s' * (count > 1)} leaves none to train "
-            "on. Check the group columns, or lower holdout, if need be to 0."
-        )
-    validated = min(tested, _MOST_VALIDATED, (count - tested) // 3)
-    order = np.random.default_rng(request.seed).permutation(count)
-    parts = zip(
-        ("test", "validation", "train"), np.split(order, [tested, tested + validated]), strict=True
-    )
-    return {name: [keys[i] for i in np.sort(part)] for name, part in parts}
-
-
-def _part(data: Data, keys: list[Key]) -> Data:
-    return data.take(np.array([data.inputs.numbers[key] for key in keys]))
-
-
-def _planned(data: Data, request: Request, notes: list[str], files: list[str]) -> Run:
-    question, inputs, y = data
-    split = _split(inputs.names, request)
-    plan = choose(_part(data, split["train"]), request, notes)
-    low, high = inputs.sizes.min(), inputs.sizes.max()
-    span = f"{low:,} to {high:,}" if low < high else f"{high:,}"
-    wanted = {
-        "rows": "for each row",
-        "label": "for each group",
-        "measure": "a measure for each group",
-    }
-    what = f"{len(question.classes)} classes" if question.classes else "numbers"
-    named = f"{', '.join(question.targets)}, as {what} " * bool(question.targets)
-    words = [
-        f"Data: {len(inputs.points):,} rows in {len(inputs):,} groups of {span} rows.",
-        f"Points: {', '.join(question.columns.points)}.",
-        f"Target: {named}{wanted[question.kind]}.",
-        *_other_reading(data, request),
-        *notes,
-        f"Loss: {plan.loss}{', which is exact on a line' * plan.loss.startswith('w')}.",
-        f"Groups: {len(split['train']):,} to train on, {len(split['validation']):,} to choose the "
-        f"best checkpoint, and {len(split['test']):,} held out for the figures.",
-        f"Model: depth {request.depth}, width {request.width} and heads {request.heads}, on "
-        f"scaled columns with {plan.octaves} octaves of Fourier features.",
-        f"Training: {request.steps:,} steps on {plan.batch_size} groups each"
-        + f", as fresh subsamples of at most {plan.atoms:,} rows" * int(high > plan.atoms)
-        + ".",
-    ]
-    parts = [inputs, y] if isinstance(y, Groups) else [inputs]
-    arrays = [(x.starts, x.points, x.shares) for x in parts] + [y] * (len(parts) == 1)
-    keys = np.frombuffer(repr(inputs.names).encode(), np.uint8)
-    return Run(question, request, digest([keys, arrays]), plan, split, words, files)
-
-
-def _other_reading(data: Data, request: Request) -> list[str]:
-    """Whole numbers may be amounts or codes, so say how to have them read the other way."""
-    question = data.question
-    if request.loss or len(question.targets) != 1:
-        return []
-    if question.classes is not None:
-        numeric = all(re.fullmatch(NUMBER, name) for name in question.classes)
-        return ["If they are amounts, and no classes, choose the loss squared."] * numeric
-    codes = (data.y == data.y.round()).all() and len(np.unique(data.y)) <= 50
-    return ["If they are codes of classes, choose the loss cross-entropy."] if codes else []
-
-
 def _difference(earlier: Run, run: Run) -> str:
     pairs = zip(Request._fields, earlier.request, run.request, strict=True)
     changed = [f"{name}={old}, not {new}" for name, old, new in pairs if old != new]
@@ -231,7 +145,7 @@ def _carry_out(
     run: Run, data: Data, folder: Folder, layout: Layout, show: bool, say: Callable[[str], Any]
 ) -> Comparison:
     question, request, plan = run.question, run.request, run.plan
-    parts = {name: _part(data, keys) for name, keys in run.split.items() if keys}
+    parts = {name: part(data, keys) for name, keys in run.split.items() if keys}
     trainer = Trainer(
         with_head(question, plan, network(question, request, plan)),
         source(parts["train"], plan, request.seed),
@@ -262,7 +176,7 @@ def _carry_out(
     commit(folder.path.absolute(), describe_model(model), named_arrays(model))
 
     fitted = fit_baselines(parts["train"], plan)
-    shown = parts.get("test") or _part(data, run.split["train"][:_MOST_VALIDATED])
+    shown = parts.get("test") or part(data, run.split["train"][:MOST_VALIDATED])
     predicted = predictions(network_in(model), question, plan, shown.inputs, layout)
     if "test" in parts:
         rivals = baselines(fitted, question, plan, shown.inputs)
