@@ -90,9 +90,9 @@ class MLP(InContextMap):
     def _answer(self, x: Points, times: Times = None) -> Points:
         return self._after(None, x)
 
-    def _after(self, first: Step, x: Points) -> Points:
-        """F_ξ(first(x))."""
-        y, before = x, first
+    def _after(self, norm: Step, x: Points) -> Points:
+        """F_ξ(norm(x))."""
+        y, before = x, norm
         for layer in self.layers:
             y, before = affine(layer, y, before), self.activation
-        return y + (x if first is None else first(x)) if self.skip else y
+        return y + (x if norm is None else norm(x)) if self.skip else y

@@ -19,16 +19,16 @@ def project(
     x: Float[Array, "m a"],
     matrix: Float[Array, "a b"],
     bias: Float[Array, " b"] | None = None,
-    first: Step = None,
+    before: Step = None,
     widths: Sequence[int] | None = None,
 ) -> list[Float[Array, "m _"]]:
-    """first(x) @ matrix + bias, cut into columns of the given widths."""
-    if first is jax.nn.gelu:
+    """before(x) @ matrix + bias, cut into columns of the given widths."""
+    if before is jax.nn.gelu:
         return layer(x, matrix, bias, before="gelu", widths=widths)
-    if not (_is_plain_norm(first) and fuses(matrix.size)):
-        return layer(x if first is None else first(x), matrix, bias, widths=widths)
+    if not (_is_plain_norm(before) and fuses(matrix.size)):
+        return layer(x if before is None else before(x), matrix, bias, widths=widths)
     # The norm's scale and bias move into the matrix, which is much smaller than x.
-    norm: Any = first
+    norm: Any = before
     shift = norm.bias[...] @ matrix + (0 if bias is None else bias)
     scaled = norm.scale[...][:, None] * matrix
     return layer(x, scaled, shift, before="standardise", epsilon=norm.epsilon, widths=widths)
@@ -39,12 +39,12 @@ def times_rows(x: Float[Array, "m a"], matrix: Float[Array, "b a"]) -> Float[Arr
     return jax.lax.dot_general(matrix, x, (((1,), (1,)), ((), ()))).T
 
 
-def affine(linear: nnx.Linear, x: Float[Array, "m a"], first: Step = None) -> Float[Array, "m b"]:
-    """linear(first(x))."""
+def affine(linear: nnx.Linear, x: Float[Array, "m a"], before: Step = None) -> Float[Array, "m b"]:
+    """linear(before(x))."""
     if not _is_plain_linear(linear):
-        return linear(x if first is None else first(x))
+        return linear(x if before is None else before(x))
     bias = None if linear.bias is None else linear.bias[...]
-    return project(x, linear.kernel[...], bias, first)[0]
+    return project(x, linear.kernel[...], bias, before)[0]
 
 
 def _is_plain_linear(linear: Any) -> bool:

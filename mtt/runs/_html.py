@@ -17,7 +17,7 @@ from mtt.training._resume import Progress
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_PANELS, _MOST_DOTS, _MOST_CLASSES = 6, 1500, 40
+_MOST_PANELS, _MOST_DOTS, _MOST_DRAWN_CLASSES = 6, 1500, 40
 _STYLE = """body { font: 16px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; }
 th, td { padding: 0.2em 0.9em; border-bottom: 1px solid #ccc; text-align: right; }
 th:first-child { text-align: left; } img { max-width: 100%; }"""
@@ -40,9 +40,9 @@ def report(
         f"<style>{_STYLE}</style><h1>mtt run</h1><ul>{element('li', run.notes)}</ul>",
         "<h2>Held-out figures</h2>",
         f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>{element('p', scores.notes)}",
-        f"<h2>Loss</h2>{_image(_loss_curve(progress, run.plan.loss), 'The loss curve')}",
+        f"<h2>Loss</h2>{_image(_draw_loss(progress, run.plan.loss), 'The loss curve')}",
         f"<h2>Predictions against targets, on {groups} groups</h2>",
-        _image(_predictions(shown, predicted), "Predictions against targets"),
+        _image(_draw_predictions(shown, predicted), "Predictions against targets"),
     ]
     return "\n".join([*parts, "</html>\n"])
 
@@ -73,7 +73,7 @@ def _text(words: str) -> str:
     return (words if len(words) <= 36 else words[:35] + "…").replace("$", r"\$")
 
 
-def _loss_curve(progress: Progress, loss: str) -> "Figure":
+def _draw_loss(progress: Progress, loss: str) -> "Figure":
     figure, (ax,) = _panels(1, (7, 3.4))
     losses = progress.history["loss"]
     starts = np.arange(0, len(losses), len(losses) // 200 + 1)
@@ -88,13 +88,13 @@ def _loss_curve(progress: Progress, loss: str) -> "Figure":
     return figure
 
 
-def _predictions(data: Data, predicted: Targets) -> "Figure":
+def _draw_predictions(data: Data, predicted: Targets) -> "Figure":
     question, weights = data.question, data.weights
     if question.kind == "measure":
-        return _measures(data, predicted)
+        return _draw_measures(data, predicted)
     if question.classes is not None:
         common = np.sort(
-            np.argsort(-np.bincount(data.y, weights, len(question.classes)))[:_MOST_CLASSES]
+            np.argsort(-np.bincount(data.y, weights, len(question.classes)))[:_MOST_DRAWN_CLASSES]
         )
         shares = [
             np.bincount(predicted, weights * (data.y == c), len(question.classes)) for c in common
@@ -116,7 +116,7 @@ def _predictions(data: Data, predicted: Targets) -> "Figure":
     return figure
 
 
-def _measures(data: Data, predicted: Groups) -> "Figure":
+def _draw_measures(data: Data, predicted: Groups) -> "Figure":
     """Groups from all over the table: as distribution functions on a line, or else as clouds."""
     names = [_text(name) for name in data.question.columns.points]
     count = min(len(predicted), _MOST_PANELS)

@@ -32,21 +32,21 @@ def check_distinct(**roles: Sequence[str]) -> None:
             seen[name] = role
 
 
-def unescaped(name: str) -> str:
+def _unescaped(name: str) -> str:
     """A header's cell, as the name that it stands for."""
     return re.sub(f"^'({FORMULA})", r"\1", name.strip())
 
 
 def folded(name: str) -> str:
     """A name without its letter case and stray spaces."""
-    return " ".join(unescaped(name).split()).casefold()
+    return " ".join(_unescaped(name).split()).casefold()
 
 
 def locate(wanted: Sequence[str], header: Sequence[str], table: str) -> list[int]:
     """The position of each wanted column. An exact match goes before one that ignores case."""
     positions = []
     for name in wanted:
-        found = [i for i, cell in enumerate(header) if unescaped(cell) == name.strip()]
+        found = [i for i, cell in enumerate(header) if _unescaped(cell) == name.strip()]
         found = found or [i for i, cell in enumerate(header) if folded(cell) == folded(name)]
         if not found:
             raise ValueError(f"{table} has no column {name!r}. Its columns are {listed(header)}.")

@@ -58,7 +58,7 @@ class Dataset:
             examples = _apply(targets, self.measures, stack(asked) if asked else None)
         else:
             examples = _pair(_one_each(targets, inputs, "targets"), self.measures, inputs, asked)
-        _check_finite(examples)
+        _check_examples(examples)
         self._examples = examples
 
     @classmethod
@@ -157,7 +157,7 @@ def _on_device(targets: np.ndarray) -> Array:
     return jnp.asarray(targets)
 
 
-def _check_finite(examples: Example) -> None:
+def _check_examples(examples: Example) -> None:
     y, owner = examples.y, examples.queries
     if isinstance(y, Measure):
         y, owner = y.points, y

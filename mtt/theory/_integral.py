@@ -61,7 +61,7 @@ def compile_integral(
     sampled = Sampled(kernel, box)
 
     def most_terms(nodes: Nodes) -> int:
-        return min(_MOST_TERMS, _MOST_PARAMETERS // _block_size(nodes, sampled.out_dim) - 1)
+        return min(_MOST_TERMS, _MOST_PARAMETERS // _block_parameters(nodes, sampled.out_dim) - 1)
 
     if most_terms((1,) * sampled.dim) < 1:
         raise ValueError(
@@ -192,7 +192,7 @@ def _doubled(squares: Forms, one: Forms) -> Forms:
     return T
 
 
-def _block_size(nodes: Nodes, d_out: int) -> int:
+def _block_parameters(nodes: Nodes, d_out: int) -> int:
     """About how many parameters `_block` has."""
     products = [8 * d_out * math.prod(nodes[:i]) for i in reversed(range(len(nodes)))]
     widths = [sum(nodes), 2 * sum(nodes), *products]

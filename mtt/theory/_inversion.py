@@ -52,7 +52,7 @@ def separate(mu: Measure, nu: Measure, *, seed: int | PRNGKeyArray = 0) -> Probe
 
     def gaps(a: np.ndarray, c: np.ndarray) -> np.ndarray:
         with jax.enable_x64():
-            first, second = (np.asarray(_in_turn(y - support[0], w, a, c)) for y, w in atoms)
+            first, second = (np.asarray(_in_batches(y - support[0], w, a, c)) for y, w in atoms)
         return np.abs(first - second)
 
     # c = sinh(t) / diameter covers every scale. The first rounds explore, and the rest close in.
@@ -77,7 +77,7 @@ def separate(mu: Measure, nu: Measure, *, seed: int | PRNGKeyArray = 0) -> Probe
 
 
 @jax.jit
-def _in_turn(points: Array, weights: Array, a: Array, c: Array) -> Array:
+def _in_batches(points: Array, weights: Array, a: Array, c: Array) -> Array:
     """The transform, a few probes at a time, so that memory is linear in the atoms."""
     return jax.lax.map(lambda probe: transform(points, weights, *probe), (a, c), batch_size=16)
 

@@ -31,7 +31,7 @@ def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
     def flushed() -> dict[str, str | None]:
         if arrays:
             (path / "commit_success.txt").write_text("")  # it holds a path of this machine
-        files = _files(path)
+        files = _files_in(path)
         for file in files.values():
             flush(file)
         return {name: fingerprint(file) for name, file in files.items()}
@@ -77,7 +77,7 @@ def read_arrays(path: Path, contents: Contents) -> dict[str, np.ndarray]:
     """The arrays, exactly as they were written, or else a `ValueError`."""
 
     def check() -> None:
-        files = _files(path)
+        files = _files_in(path)
         for name, checksum in contents["files"].items():
             if name not in files or fingerprint(files[name]) != checksum:
                 state = "truncated or damaged" if name in files else "missing"
@@ -119,7 +119,7 @@ def _numbered(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {str(i): arrays[name] for i, name in enumerate(sorted(arrays))}
 
 
-def _files(path: Path) -> dict[str, Path]:
+def _files_in(path: Path) -> dict[str, Path]:
     return {x.relative_to(path).as_posix(): x for x in sorted(path.rglob("*")) if x.is_file()}
 
 

@@ -148,7 +148,7 @@ def _rows(prediction: Array, y: Array, weights: Array) -> Rows:
     return Rows(live(prediction), live(y), weights / weights.sum())
 
 
-def _in_turn(rows: Rows) -> Rows:
+def _refilled(rows: Rows) -> Rows:
     """For a loss that looks at all the rows together, dead queries take the live ones' in turn."""
     dead, index = rows.weights == 0, jnp.arange(len(rows.weights))
     index = jnp.where(dead, jnp.nonzero(~dead, size=len(dead))[0][index % (~dead).sum()], index)
@@ -179,7 +179,7 @@ def mean_loss(outcome: Rows | Measures, loss: Loss | None) -> Array:
         return jnp.mean((loss or _transport_loss)(*outcome))
     classes = optax.softmax_cross_entropy_with_integer_labels
     on_rows: Any = loss or (classes if outcome.classes else optax.squared_error)
-    prediction, target, weights = outcome if loss is None else _in_turn(outcome)
+    prediction, target, weights = outcome if loss is None else _refilled(outcome)
     values = jnp.asarray(
         on_rows(prediction, target, **({"weights": weights} if accepts(on_rows, "weights") else {}))
     )

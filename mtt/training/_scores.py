@@ -13,7 +13,7 @@ from mtt.transport import wasserstein
 Figures = dict[str, Any]
 
 _MOST_FOR_OTT = 512  # atoms; above this the linear program is the quicker, while it fits
-_MOST_FOR_POT = 4096
+_MOST_FOR_EXACT = 4096
 _BUDGET = 2**30  # entries in the cost matrices of all the large pairs together
 
 
@@ -51,7 +51,7 @@ def transport_figures(
     host: list[Measure] = jax.tree.map(np.asarray, [tamed(mu) for mu in pairs])
     if not all(np.isfinite(mu.points).all() and np.isfinite(mu.weights).all() for mu in host):
         return {}, {"wasserstein": "some predictions are not finite"}, None
-    if size > _MOST_FOR_POT:
+    if size > _MOST_FOR_EXACT:
         return _large_figures(pairs, p)
 
     exact = np.array([wasserstein(mu, nu, p, exact=True) for mu, nu in zip(*host, strict=True)])  # pyright: ignore
@@ -64,7 +64,7 @@ def transport_figures(
 def _large_figures(pairs: Measures, p: float) -> tuple[Figures, dict[str, str], np.ndarray]:
     """Sinkhorn alone, on as many pairs as the budget allows. A mean over fewer has its own name."""
     count = max(_BUDGET // (pairs.prediction.size * pairs.target.size), 1)
-    omitted = {"wasserstein": f"the exact value is slow above {_MOST_FOR_POT} atoms"}
+    omitted = {"wasserstein": f"the exact value is slow above {_MOST_FOR_EXACT} atoms"}
     if count >= pairs.target.batch_shape[0]:
         figures, values = _ott_figures(pairs, p, "wasserstein_ott")
         return figures, omitted, values

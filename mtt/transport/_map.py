@@ -12,7 +12,7 @@ from mtt.transport._sinkhorn import entropic
 from mtt.transport._warning import warn_unless
 
 _MISPLACED = 1e-5
-_MAX_ITERATIONS = 30_000
+_MOST_ITERATIONS = 30_000
 
 
 @jax.jit
@@ -26,10 +26,10 @@ def entropic_map(
     costs = cost_matrix(source, target, block_size(mu.size, nu.size))
     a, b = ((w / w.sum()).astype(dtype) for w in (mu.weights, nu.weights))
     problem = jax.lax.stop_gradient((costs, a, b, jnp.asarray(epsilon, dtype)))
-    solution = entropic(*problem, _MISPLACED, _MAX_ITERATIONS)
+    solution = entropic(*problem, _MISPLACED, _MOST_ITERATIONS)
     warn_unless(
         solution.converged | ~jnp.isfinite(solution.g).all(),
-        f"The entropic map did not converge in {_MAX_ITERATIONS} iterations. Raise epsilon.",
+        f"The entropic map did not converge in {_MOST_ITERATIONS} iterations. Raise epsilon.",
     )
 
     def unmet(g: Array) -> Array:

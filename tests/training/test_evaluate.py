@@ -161,7 +161,7 @@ def test_bad_input(task, options, message):
 
 
 def test_large_measures_get_the_figures_that_they_can_afford(monkeypatch):
-    monkeypatch.setattr(_scores, "_MOST_FOR_POT", 1)
+    monkeypatch.setattr(_scores, "_MOST_FOR_EXACT", 1)
     x = np.array([[[0, 0], [1, 0]]] * 4)
     data = mtt.Dataset(Measure(x), Measure(x + np.c_[:4][..., None] * [0, 1]), holdout=[1, 2, 3])
     report = mtt.evaluate(IDENTITY, data)
