@@ -110,7 +110,7 @@ def _predictions(folder: Folder, run: Run, inputs: Groups, layout: Layout) -> Ta
             f"The column {inputs.columns.points[column]!r} lies far outside what the run was "
             f"trained on, which is about {scale.centre[column]:.4g} ± {scale.spread[column]:.4g}. "
             "Is it in the same unit?",
-            stacklevel=3,
+            stacklevel=4,  # past the public function and `without_set_mesh`
         )
     return predictions(network_in(load(folder.path)), run.question, run.plan, inputs, layout)
 

@@ -106,8 +106,9 @@ def test_a_finished_run_is_kept_and_serves_predict_and_evaluate(tmp_path, capsys
 
 
 def test_a_column_in_another_unit_gets_a_warning():
-    with pytest.warns(UserWarning, match="'age' lies far outside.* 20 ± 24"):
+    with pytest.warns(UserWarning, match="'age' lies far outside.* 20 ± 24") as caught:
         mtt.predict_table("done", histograms()[0].with_columns(pl.col("age") * 12))
+    assert caught.pop(UserWarning).filename == __file__
 
 
 def test_a_run_in_use_unfinished_or_newer_is_refused(tmp_path, capsys):
