@@ -60,5 +60,6 @@ def drop(rate: float, key: PRNGKeyArray | None, x: Points, times: Times) -> Poin
             own = jax.random.fold_in(own, bits)
         return jax.random.bernoulli(own, 1 - rate, x.shape[1:])
 
+    # Adding 0 makes integers of booleans, which `kept` could not subtract.
     times = jnp.zeros(1) if times is None else jax.lax.stop_gradient(times) + 0
     return jnp.where(jax.vmap(kept)(times), x / (1 - rate), 0)

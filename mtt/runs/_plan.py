@@ -54,8 +54,9 @@ class Scale(NamedTuple):
     @classmethod
     def of(cls, values: np.ndarray) -> "Scale":
         """From rows of values. A constant column keeps its unit."""
-        spread = np.where(np.ptp(values, axis=0) > 0, math.sqrt(3) * values.std(0), 0)
-        return cls(values.mean(0).tolist(), np.where(spread > 0, spread, 1).tolist())
+        spread = math.sqrt(3) * values.std(0)  # which rounding may leave above 0 for a constant
+        varies = (np.ptp(values, axis=0) > 0) & (spread > 0)
+        return cls(values.mean(0).tolist(), np.where(varies, spread, 1).tolist())
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """In the network's units."""
@@ -110,7 +111,7 @@ def choose(train: Data, request: Request, notes: list[str]) -> Plan:
     head, target_atoms, y_scale = request.head, 0, None
     if question.kind == "measure":
         shared = _shared_mass(inputs, y)
-        head = head or HEADS[shared < _SHARED]
+        head = head or ("pushforward" if shared < _SHARED else "reweighting")
         notes.append(
             f"Head: {head}. {shared:.1%} of the targets' mass lies on their inputs' atoms."
         )
@@ -132,9 +133,8 @@ def _shared_mass(inputs: Groups, targets: Groups) -> float:
     def reachable(group: int) -> float:
         own, wanted = inputs.span(group), targets.span(group)
         live = inputs.points[own][inputs.shares[own] > 0]
-        places = np.unique(np.vstack([live, targets.points[wanted]]), axis=0, return_inverse=True)[
-            1
-        ]
+        both = np.vstack([live, targets.points[wanted]])
+        _, places = np.unique(both, axis=0, return_inverse=True)
         return float(targets.shares[wanted] @ np.isin(places[len(live) :], places[: len(live)]))
 
     count = int(np.clip(2e6 // (inputs.sizes.mean() + targets.sizes.mean()), 1, 500))

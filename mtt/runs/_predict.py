@@ -50,7 +50,7 @@ def predictions(
 def _outputs(
     network: Any, plan: Plan, groups: Groups, layout: Layout
 ) -> Float[np.ndarray, "rows d_out"]:
-    """Λ(μ, x) at each row x. The sizes are powers of 4, so a few programs serve all groups."""
+    """Λ(μ, x) at each row x. The sizes grow fourfold, so a few programs serve all groups."""
     out = np.empty((len(groups.points), network.out_dim))
     context = max(_LEAST_CONTEXT, plan.atoms)
     sizes = np.array([32, 128, 512, 2048, _ROWS_PER_CALL])

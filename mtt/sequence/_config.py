@@ -125,9 +125,9 @@ def understand(given: dict[str, Any], ignore: Collection[str]) -> Config:
         raise _refusal("architectures", named, classes, advice)
 
     fields = {field: given.pop(key, default) for field, (key, default) in keys.items()}
-    for key, value in (
-        _FIXED | {"is_decoder": family == "gpt2" and given.get("is_decoder")}
-    ).items():
+    # GPT-2 is causal whatever this says. The other families would become so.
+    fixed = _FIXED | {"is_decoder": family == "gpt2" and given.get("is_decoder")}
+    for key, value in fixed.items():
         if (found := given.pop(key, None)) and found != value:
             raise _refusal(key, found, [value or False])
     if unknown := [key for key in given if key not in _HARMLESS.split() and key[:1] != "_"]:

@@ -188,7 +188,10 @@ class Embedding(InContextMap):
                 check_ids(segments, self.segments, "the table of segments", "segment")
         if self.positions is not None and not is_traced(places := self._places(x, times)):
             places = np.where(live[..., None], places, 0)
-            _as_floats(places) if self.length is None else _check_places(places, self.length)
+            if self.length is None:
+                _as_floats(places)  # for its refusal of what would be rounded
+            else:
+                _check_places(places, self.length)
 
 
 def _check_places(places: np.ndarray, length: int) -> None:

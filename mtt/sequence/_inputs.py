@@ -110,9 +110,8 @@ def right_padded(sequences: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(f"Sequence {lengths.argmin()} is empty. Give it at least one token.")
     places, ends = np.arange(lengths.max()), lengths.cumsum()[:, None]
     index = np.minimum(ends - lengths[:, None] + places, ends - 1)
-    return np.concatenate(sequences, dtype=np.int64, casting="unsafe")[index], places < lengths[
-        :, None
-    ]
+    ids = np.concatenate(sequences, dtype=np.int64, casting="unsafe")
+    return ids[index], places < lengths[:, None]
 
 
 def padded(mu: Measure) -> Measure:

@@ -106,7 +106,7 @@ class _Tensors:
                 f"but the safetensors hold {tensor.dtype} of shape {tensor.shape}."
             )
         tensor = tensor.astype(np.float32, copy=False)
-        if not np.isfinite(tensor).all():
+        if not np.isfinite(tensor).all():  # first, as the full check copies it to float64
             check_finite(**{name: tensor})
         return tensor
 

@@ -35,7 +35,7 @@ from mtt.training._architecture import (
 from mtt.training._arrays import check_sharable, digest, flush, read_arrays, write_arrays
 
 FORMAT_VERSION = 1
-TRAINING = "<training>/"  # how the names begin of the arrays that only resuming needs
+TRAINING = "<training>/"  # the prefix of the arrays that only resuming needs
 RUN = "run.json"
 _MANIFEST = "model.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}")
@@ -217,9 +217,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             f"{folder} has format version {version}, which is newer than this mtt's "
             f"{FORMAT_VERSION}. Upgrade mtt."
         )
-    if manifest.pop("sha256", None) != _digest(manifest) or not _ARRAYS.fullmatch(
-        manifest["folder"]
-    ):
+    checksum = manifest.pop("sha256", None)
+    if checksum != _digest(manifest) or not _ARRAYS.fullmatch(manifest["folder"]):
         raise ValueError(f"{file} is damaged or was edited: its checksum does not match.")
     return manifest
 
