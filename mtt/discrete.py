@@ -25,13 +25,25 @@ def _empirical(X: ArrayLike) -> Measure:
 def G(
     gamma: InContextMap, X: ArrayLike, x: ArrayLike, *, times: ArrayLike | None = None
 ) -> Float[Array, "*m d_out"]:
-    """G_θ(X, x): what the tokens X make of the queries x, (m, d) or (d,)."""
+    """G_θ(X, x): what the tokens X make of the queries x.
+
+    Args:
+        gamma: Any in-context map.
+        X: The tokens, (n, d).
+        x: The queries, (m, d) or (d,).
+        times: The queries' times, for a causal map. One at time i sees the rows up to i.
+    """
     check_map(gamma, "gamma")
     return gamma(_empirical(X), x, times=times)
 
 
 def MAtt(gamma: Attention, X: ArrayLike) -> Float[Array, "n d"]:
-    """Multi-head self-attention with its skip connection. Row i is G_θ(X, xᵢ)."""
+    """Multi-head self-attention with its skip connection. Row i is G_θ(X, xᵢ).
+
+    Args:
+        gamma: One attention layer.
+        X: The tokens, (n, d).
+    """
     if not isinstance(gamma, Attention):
         raise ValueError(f"MAtt takes one Attention, got {describe(gamma)}. For any map, use T.")
     return T(gamma, X)
@@ -39,6 +51,10 @@ def MAtt(gamma: Attention, X: ArrayLike) -> Float[Array, "n d"]:
 
 def T(model: InContextMap, X: ArrayLike) -> Float[Array, "n d_out"]:
     """The whole transformer. Row i is Λ(μ, xᵢ).
+
+    Args:
+        model: Any in-context map.
+        X: The tokens, (n, d).
 
     >>> mtt.discrete.T(mtt.Transformer(2, 5, rngs=nnx.Rngs(0)), np.ones((3, 2))).shape
     (3, 5)

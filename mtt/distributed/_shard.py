@@ -20,6 +20,11 @@ def shard(mu: Measure, mesh: Mesh, axis: str = "atoms") -> Measure:
     constraint, so a measure that is computed there need never be whole on any device. If you use
     `jax.set_mesh`, call this inside it.
 
+    Args:
+        mu: A measure, or a batch of them.
+        mesh: The devices.
+        axis: The name of the axis that splits the atoms.
+
     >>> mesh = jax.make_mesh((jax.device_count(),), ("atoms",))
     >>> mtt.distributed.shard(mtt.Measure([[1], [3]]), mesh).mean().tolist()
     [2.0]

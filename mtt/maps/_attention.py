@@ -102,6 +102,14 @@ class Attention(InContextMap):
     ) -> "Attention":
         """Γ_θ with exactly these matrices, the skip included.
 
+        Args:
+            Q: Each head's matrix for the queries, (H, k, d_tok).
+            K: For the keys, (H, k, d_tok).
+            V: For the values, (H, d_head, d_tok).
+            W: For the output, (H, d_tok, d_head).
+            causal: Whether a query at time t sees only the atoms with time ≤ t.
+            kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
+
         >>> zero, one = np.zeros((1, 1, 1)), np.ones((1, 1, 1))
         >>> add_the_mean = mtt.Attention.from_weights(zero, zero, one, one)
         >>> add_the_mean(mtt.Measure([[1], [3]]), [10]).tolist()

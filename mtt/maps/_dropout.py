@@ -31,7 +31,7 @@ class Dropout(InContextMap):
         self.rate = float(rate)
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Fix the masks."""
+        """Fix the masks, which the key decides. With no key, return the identity and μ."""
         mu = admit(mu)
         key = None if self.rate == 0 else key
         f = function(Dropout._answer, mu.dim, self, key)

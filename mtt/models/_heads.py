@@ -14,20 +14,27 @@ from mtt.measure import Measure, tamed, unchecked
 
 @final
 class Pushforward(Model):
-    """μ ↦ Λ(μ, ·)♯μ: predicts a measure by moving the atoms. Their weights stay."""
+    """μ ↦ Λ(μ, ·)♯μ: predicts a measure by moving the atoms. Their weights stay.
+
+    Args:
+        body: Λ, an in-context map.
+    """
 
     def __init__(self, body: InContextMap) -> None:
         check_map(body, "body")
         self.body = body
 
     def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Measure:
-        """The predicted measure."""
+        """The measure that is predicted for μ. A key turns dropout on."""
         return self.body.push(mu, key=key)
 
 
 @final
 class Reweighting(Model):
     """μ ↦ ν ∝ exp(Λ(μ, ·)) μ: predicts a measure by changing the weights. The atoms stay.
+
+    Args:
+        body: Λ, an in-context map that returns one number for each atom.
 
     >>> head = mtt.Reweighting(mtt.Pointwise(jnp.log))
     >>> print(head(mtt.Measure([[1], [3]])).weights.round(4))
@@ -39,7 +46,7 @@ class Reweighting(Model):
         self.body = body
 
     def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Measure:
-        """The predicted measure."""
+        """The measure that is predicted for μ. A key turns dropout on."""
         scores = tamed(self.body.push(mu, key=key))
         if scores.dim != 1:
             raise ValueError(
@@ -68,7 +75,7 @@ class Readout(Model):
         self.body, self.then = body, then
 
     def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Float[Array, " d_out"]:
-        """The prediction."""
+        """F(μ). A key turns dropout on."""
         keys = (None, None) if key is None else jax.random.split(key)
         pooled = self.body.push(mu, key=keys[0]).mean()
         if self.then is None:

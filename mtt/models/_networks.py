@@ -141,7 +141,7 @@ class Transformer(_Network):
 class DeepSets(_Network):
     """A baseline: `Transformer` with each attention replaced by an integral ∫ φ dμ.
 
-    The arguments are those of `Transformer`.
+    The arguments are those of `Transformer`, without `heads`, `causal` and `kernel`.
     """
 
     def __init__(
@@ -169,7 +169,7 @@ class DeepSets(_Network):
 class ContextFree(_Network):
     """A baseline: `Transformer` without attention, which is an MLP that never reads μ.
 
-    The arguments are those of `Transformer`.
+    The arguments are those of `Transformer`, without `heads`, `standardize`, `causal` and `kernel`.
     """
 
     def __init__(

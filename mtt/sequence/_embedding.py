@@ -22,6 +22,10 @@ Positions = Literal["sinusoidal", "learned", "appended", None]
 def sinusoids(times: ArrayLike, width: int) -> Float[Array, "*shape width"]:
     """p[t, 2i] = sin(t / 10000^(2i/d)) and p[t, 2i+1] = cos(t / 10000^(2i/d)), with d = width.
 
+    Args:
+        times: The positions t, of any shape. They may be real.
+        width: The length of the vector for each.
+
     >>> mtt.sequence.sinusoids(0, 4).tolist()
     [0.0, 1.0, 0.0, 1.0]
     """

@@ -155,7 +155,10 @@ class Encoder(_OneStack):
     def pool(
         self, sequence: Given, weights: Any = None, *, times: Any = None
     ) -> Float[Array, "*batch d_out"]:
-        """The weighted mean of `encode`'s rows, which is ∫ Λ(μ, y) dμ(y)."""
+        """The weighted mean of `encode`'s rows, which is ∫ Λ(μ, y) dμ(y).
+
+        The arguments are those of `encode`.
+        """
         return call(_mean, self, as_measure(self.embedding, sequence, weights, times), rows=False)
 
 
@@ -163,9 +166,10 @@ class Encoder(_OneStack):
 class Decoder(_OneStack):
     """A causal language model, as an in-context map from tokens to the next token's logits.
 
-    The other arguments are those of `Encoder`.
+    The other arguments are those of `Encoder`, without `out_dim` and `causal`.
 
     Args:
+        embedding: One with a vocabulary, whose ids the model predicts.
         tied: Whether the logits come from the embedding's table, in place of a layer of their own.
         stop: The id that ends a generated sequence, if there is one.
 
@@ -258,7 +262,7 @@ class EncoderDecoder(Model):
 
     It is called as `model(source, target)` on two measures, and returns the logits at the target's
     atoms. That is no in-context map, because those atoms see each other. The other arguments are
-    those of `Encoder`, and hold for both halves.
+    those of `Encoder`, without `out_dim` and `causal`, and hold for both halves.
 
     Args:
         source: The encoder's embedding.
@@ -315,7 +319,12 @@ class EncoderDecoder(Model):
         return self._read(self.decoder.absorb(written, memory, fold(key, 1))[1])
 
     def logits(self, source: Given, target: Given) -> Float[Array, "*batch m vocabulary"]:
-        """The same, for the forms that `Encoder.encode` takes. Begin the target with `start`."""
+        """Row i holds the logits of the token after token i of the target.
+
+        Args:
+            source: The encoder's input, in any form that `Encoder.encode` takes.
+            target: The decoder's input, likewise. Begin it with `start`.
+        """
         measures = as_measure(self.source, source), as_measure(self._parts()[0], target)
         return call(EncoderDecoder.__call__, self, *measures)
 

@@ -40,7 +40,7 @@ class Tokenizer:
         return np.array(_compiled(self.definition).encode(text).ids, np.int32)
 
     def decode(self, ids: ArrayLike) -> str:
-        """The text of some ids, without the special tokens."""
+        """The text of some ids, (n,), without the special tokens."""
         return _compiled(self.definition).decode(self._known(ids))
 
     def pieces(self, sequence: str | ArrayLike) -> list[str]:

@@ -48,7 +48,7 @@ class _Sampler(abc.ABC):
     def __call__(
         self, key: PRNGKeyArray, n: int | None = None
     ) -> tuple[Measure, Float[Array, "m d"]]:
-        """A measure, with exactly n atoms if n is given, and queries."""
+        """A measure and queries, drawn from the key. Given n, it has exactly n atoms."""
         fewest, most = self._sizes if n is None else (n, n)
         check_counts(n=most)
         keys = jax.random.split(key, 5)

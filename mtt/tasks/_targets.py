@@ -24,7 +24,7 @@ class _Target(abc.ABC):
     def _values(self, mu: Measure, x: Points) -> Float[Array, "m d_out"]: ...
 
     def __call__(self, mu: Measure, x: ArrayLike) -> Float[Array, "*m d_out"]:
-        """Λ*(μ, x)."""
+        """Λ*(μ, x), for queries x of shape (m, d) or (d,)."""
         mu = admit(mu)
         return function(lambda x, _: self._values(mu, x), mu.dim)(x)
 
@@ -181,6 +181,10 @@ class EntropicMap(_Target):
     """The entropic transport map from μ to `reference` = Σⱼ bⱼ δ(yⱼ), for the cost |x − y|².
 
     It is Σⱼ yⱼ softmaxⱼ((gⱼ − |x − yⱼ|²)/ε + log bⱼ), with the reference's Sinkhorn potential g.
+
+    Args:
+        reference: The measure to transport to.
+        epsilon: ε, in the units of the cost. The smaller it is, the sharper and slower the map.
     """
 
     reference: Measure

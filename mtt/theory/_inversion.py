@@ -36,6 +36,11 @@ def separate(mu: Measure, nu: Measure, *, seed: int | PRNGKeyArray = 0) -> Probe
 
     Measures that are equal up to rounding have no such probe, and raise a `ValueError`.
 
+    Args:
+        mu: A measure.
+        nu: A measure on the same space.
+        seed: An integer or a key, which decides the search.
+
     >>> narrow, wide = mtt.Measure([[-1], [1]]), mtt.Measure([[-3], [0], [3]], [1, 16, 1])
     >>> round(mtt.theory.separate(narrow, wide).gap, 1)  # though three moments agree
     2.0

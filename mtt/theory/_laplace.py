@@ -57,7 +57,11 @@ def random_probes(
 ) -> tuple[Float[Array, "count d"], Float[Array, " count"]]:
     """Probes (a, c), with a uniform on the unit sphere and c uniform on [−sharpness, sharpness].
 
-    The default sharpness suits atoms that are spread over about [−1, 1]ᵈ.
+    Args:
+        key: An integer or a key.
+        dim: d.
+        count: The number of probes.
+        sharpness: The largest |c|. The default suits atoms that are spread over about [−1, 1]ᵈ.
     """
     check_counts(dim=dim, count=count)
     check_positive(sharpness=sharpness)

@@ -47,6 +47,10 @@ def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
     The save is atomic. It keeps neither the model's kernel nor any code. Under
     `jax.distributed` every process must call it, with the same model and folder.
 
+    Args:
+        model: Any flax module. If it holds code of your own, `load` will need a skeleton.
+        path: The folder. It is made if need be.
+
     >>> mtt.save(mtt.Transformer(2, 2, width=8, depth=1, rngs=nnx.Rngs(0)), "runs/a")
     >>> mtt.load("runs/a").width
     8
@@ -114,7 +118,7 @@ def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> An
     """Load a saved model. No code from the folder is run.
 
     Args:
-        path: The folder that `save` wrote.
+        path: The folder that `save` wrote, a run's folder, or one of `fit`'s checkpoints.
         skeleton: Needed only if the model holds a function or a map of your own. Build the model
             as you did before, with any parameters. A copy of it gets the saved ones.
     """

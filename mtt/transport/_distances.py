@@ -216,8 +216,14 @@ def sliced_wasserstein(
 ) -> Scalar:
     """The p-th root of the mean of W_p^p over projections onto random lines.
 
-    It costs a sort for each direction, and has derivatives in points and weights. Without a `key`
-    the directions are the same in every call.
+    It costs a sort for each direction, and has derivatives in points and weights.
+
+    Args:
+        mu: A measure.
+        nu: A measure on the same space.
+        p: The order, at least 1.
+        directions: The number of lines.
+        key: Draws the lines. Without one they are the same in every call.
 
     >>> print(f"{mtt.sliced_wasserstein(mtt.Measure([[1]]), mtt.Measure([[3]])):.4f}")
     2.0000

@@ -12,7 +12,7 @@ from mtt._checks import is_traced
 
 
 class ConvergenceWarning(RuntimeWarning):
-    """A transport solver stopped at its limit of iterations, so its value may be far off."""
+    """A transport solver ran out of iterations or of precision, so its value may be far off."""
 
 
 def warn_unless(converged: Bool[Array, ""], message: str) -> None:
