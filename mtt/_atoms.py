@@ -1,7 +1,6 @@
 """Turns what a user passes as points, weights and times into the arrays of a measure."""
 
 import os
-import warnings
 import zipfile
 import zlib
 from typing import Any
@@ -14,6 +13,7 @@ from jaxtyping import Array, Float
 
 from mtt._checks import check_weights, first, float_array, is_traced, real_array, time_array, to_jax
 from mtt._dead import finite_gradient
+from mtt._warn import warn
 
 
 def checked(points: Any, weights: Any, times: Any) -> tuple[Array, Array, Array | None]:
@@ -102,9 +102,8 @@ def _warn_if_blurred(given: np.ndarray, rounded: np.ndarray, live: np.ndarray) -
     exact, rounded = given[live].astype(np.float64), rounded[live]
     spread, error = np.ptp(exact, axis=0).max(), np.abs(rounded - exact).max()
     if 1e-12 * np.abs(exact).max() < spread < 20 * error:
-        warnings.warn(
+        warn(
             f"Rounding to {rounded.dtype} moves the points by up to {error:.2g}, and they span "
             f"only {spread:.2g}. Subtract a common offset, or enable jax_enable_x64.",
             RuntimeWarning,
-            stacklevel=4,
         )

@@ -51,7 +51,8 @@ def takes_queries(f: Callable[..., Any]) -> bool:
     """Whether a target or a model is called as f(mu, x), and not as f(mu)."""
     try:
         signature = inspect.signature(f)
-        signature.bind(None)
+        keywords = [p.name for p in signature.parameters.values() if p.kind is p.KEYWORD_ONLY]
+        signature.bind(None, **dict.fromkeys(keywords))
     except (TypeError, ValueError):
         return True
     return any(p.name == "x" or p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())

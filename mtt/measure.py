@@ -1,6 +1,7 @@
 """Probability measures with finitely many atoms."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
-from mtt import _atoms, _dead
+from mtt import _atoms, _dead, _markup
 from mtt._checks import (
     accepts,
     check_counts,
@@ -24,6 +25,8 @@ from mtt._checks import (
 from mtt._sharding import on_automatic_axes
 
 __all__ = ["Measure", "mixture", "stack"]
+
+_MOST_SHOWN = 4  # measures of a batch, in Jupyter
 
 
 @final
@@ -195,6 +198,14 @@ class Measure:
                 mean = weights[live] @ points[live] / weights.sum()
             parts.append(f"mean {np.array2string(mean, precision=3, threshold=6, edgeitems=2)}")
         return f"Measure({', '.join(parts + ['timed'] * (self.times is not None))})"
+
+    def _repr_html_(self) -> str | None:
+        arrays = self.points, self.weights
+        if is_traced(self) or not all(isinstance(x, jax.Array) for x in arrays):
+            return None  # Jupyter then shows the text
+        places = itertools.islice(np.ndindex(self.batch_shape), _MOST_SHOWN)
+        pictures = [_markup.atoms(*(np.asarray(x[i], float) for x in arrays)) for i in places]
+        return _markup.elements("pre", [repr(self)]) + " ".join(pictures)
 
 
 def _fill(mu: Measure, *arrays: Any) -> Measure:

@@ -3,7 +3,7 @@
 import abc
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -12,6 +12,7 @@ from flax import nnx
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
+from mtt import _markup
 from mtt._checks import describe, float_array, time_array
 from mtt.kernels._kernel import Kernel, check_kernel
 from mtt.measure import Measure, check_measure, tamed
@@ -20,6 +21,8 @@ Points = Float[Array, "m d"]
 Times = Real[Array, " m"] | None
 Function = Callable[..., Array]  # f(x, times=None)
 Conditioned = tuple[Function, Measure]
+
+_MOST_PARTS = 16  # rows, in Jupyter
 
 
 class Model(nnx.Module):
@@ -37,10 +40,33 @@ class Model(nnx.Module):
         return copy
 
     def __repr__(self) -> str:
-        count = sum(math.prod(jnp.shape(x)) for x in jax.tree.leaves(nnx.state(self, nnx.Param)))
-        return f"{_call_of(self)}  # {count:,} parameters"
+        return f"{_call_of(self)}  # {_count(self):,} parameters"
 
     __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        rows = [(name, type(part).__name__, f"{_count(part):,}") for name, part in _parts(self)]
+        if len(rows) > _MOST_PARTS:
+            rows[_MOST_PARTS - 1 : -1] = [("…", "", "")]
+        parts = _markup.table(["", "Kind", "Parameters"], rows) if rows else ""
+        return _markup.elements("code", [repr(self)]) + parts
+
+
+def _count(module: nnx.Module) -> int:
+    return sum(math.prod(jnp.shape(x)) for x in jax.tree.leaves(nnx.state(module, nnx.Param)))
+
+
+def _parts(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Module]]:
+    """The modules that a model holds, by their paths. Chains and lists are opened."""
+    attributes = {"layers": module.layers} if isinstance(module, Chain) else vars(module)
+    for name, part in attributes.items():
+        if isinstance(part, Chain):
+            yield from _parts(part, f"{prefix}{name}.")
+        elif isinstance(part, tuple | nnx.List):
+            named = ((f"{prefix}{name}[{i}]", item) for i, item in enumerate(part))
+            yield from (pair for pair in named if isinstance(pair[1], nnx.Module))
+        elif isinstance(part, nnx.Module):
+            yield prefix + name, part
 
 
 def _call_of(value: Any) -> str:

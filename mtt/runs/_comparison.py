@@ -5,6 +5,7 @@ from typing import final
 
 import numpy as np
 
+from mtt import _markup
 from mtt.measure import Measure, unchecked
 from mtt.runs._data import Data, Targets
 from mtt.runs._plan import Plan
@@ -36,15 +37,25 @@ class Comparison:
     def __repr__(self) -> str:
         if not self.figures:
             return "\n".join(self.notes)
-        title = f"On {self.groups:,} group{'s' * (self.groups > 1)}"
-        rows = [[title, *self.figures[MODEL]]]
-        rows += [[name, *(f"{x:.4g}" for x in row.values())] for name, row in self.figures.items()]
+        rows = self._cells()
         first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
         lines = [
             name.ljust(first) + "".join(x.rjust(w + 3) for x, w in zip(cells, widths, strict=True))
             for name, *cells in rows
         ]
         return "\n".join([*lines, *self.notes])
+
+    def _repr_html_(self) -> str:
+        notes = _markup.elements("p", self.notes)
+        if not self.figures:
+            return notes
+        header, *rows = self._cells()
+        return _markup.table(header, rows) + notes
+
+    def _cells(self) -> list[list[str]]:
+        title = f"On {self.groups:,} group{'s' * (self.groups > 1)}"
+        rows = [[name, *(f"{x:.4g}" for x in row.values())] for name, row in self.figures.items()]
+        return [[title, *self.figures[MODEL]], *rows]
 
 
 def compare(data: Data, plan: Plan, predicted: dict[str, Targets], notes: list[str]) -> Comparison:

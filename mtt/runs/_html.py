@@ -1,14 +1,13 @@
 """A run's report, as one HTML file that needs no other."""
 
-import base64
-import html
 import io
 import warnings
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mtt.runs._comparison import MODEL, Comparison
+from mtt import _markup
+from mtt.runs._comparison import Comparison
 from mtt.runs._data import Data, Targets
 from mtt.runs._folder import Run
 from mtt.tables._groups import Groups
@@ -27,19 +26,12 @@ def report(
     run: Run, progress: Progress, scores: Comparison, shown: Data, predicted: Targets
 ) -> str:
     """The choices, the figures, the loss curve, and predictions against targets."""
-
-    def element(tag: str, texts: Any) -> str:
-        return "".join(f"<{tag}>{html.escape(str(text))}</{tag}>" for text in texts)
-
-    rows = [element("th", ["", *scores.figures[MODEL]])] if scores.figures else []
-    for name, row in scores.figures.items():
-        rows.append(element("th", [name]) + element("td", (f"{x:.4g}" for x in row.values())))
     groups = "held-out" if scores.figures else "training"
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>mtt run</title>',
-        f"<style>{_STYLE}</style><h1>mtt run</h1><ul>{element('li', run.notes)}</ul>",
+        f"<style>{_STYLE}</style><h1>mtt run</h1><ul>{_markup.elements('li', run.notes)}</ul>",
         "<h2>Held-out figures</h2>",
-        f"<table>{''.join(f'<tr>{row}</tr>' for row in rows)}</table>{element('p', scores.notes)}",
+        scores._repr_html_(),
         f"<h2>Loss</h2>{_image(_draw_loss(progress, run.plan.loss), 'The loss curve')}",
         f"<h2>Predictions against targets, on {groups} groups</h2>",
         _image(_draw_predictions(shown, predicted), "Predictions against targets"),
@@ -54,8 +46,7 @@ def _image(figure: "Figure", description: str) -> str:
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # of glyphs that matplotlib's own font lacks
         figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
-    data = base64.b64encode(picture.getvalue()).decode()
-    return f'<img alt="{description}" src="data:image/svg+xml;base64,{data}">'
+    return _markup.image(picture.getvalue(), description)
 
 
 def _panels(count: int, size: tuple[float, float] = (3.6, 3.2)) -> tuple["Figure", Any]:

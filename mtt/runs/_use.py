@@ -1,7 +1,6 @@
 """`predict_table` and `evaluate_table`: a finished run, on another table."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mtt._files import fingerprint
+from mtt._warn import warn
 from mtt.distributed import _team as team
 from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.runs._baselines import baselines
@@ -106,11 +106,10 @@ def _predictions(folder: Folder, run: Run, inputs: Groups, layout: Layout) -> Ta
     live, scale = inputs.points[inputs.shares > 0], run.plan.x
     if (far := np.median(np.abs(scale(live)), axis=0) > _FAR).any():
         column = int(far.argmax())
-        warnings.warn(
+        warn(
             f"The column {inputs.columns.points[column]!r} lies far outside what the run was "
             f"trained on, which is about {scale.centre[column]:.4g} ± {scale.spread[column]:.4g}. "
-            "Is it in the same unit?",
-            stacklevel=4,  # past the public function and `without_set_mesh`
+            "Is it in the same unit?"
         )
     return predictions(network_in(load(folder.path)), run.question, run.plan, inputs, layout)
 

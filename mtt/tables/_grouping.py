@@ -1,10 +1,9 @@
 """From cells to rows that are sorted by their group."""
 
-import warnings
-
 import numpy as np
 import polars as pl
 
+from mtt._warn import warn
 from mtt.tables._cells import Cells
 from mtt.tables._groups import Columns, Groups
 from mtt.tables._numbers import Column, numbers
@@ -47,8 +46,7 @@ def _warn_of_twins(column: pl.Series, name: str, table: str) -> None:
     looks = looks.str.replace_all(r"\s+", " ")
     if (twinned := looks.is_duplicated()).any():
         first, second = keys.filter(looks == looks.filter(twinned)[0])[:2]
-        warnings.warn(
+        warn(
             f"{table}, column {name!r}: {first!a} and {second!a} look alike, but are different "
-            "keys. If they mean one group, spell them the same.",
-            stacklevel=2,
+            "keys. If they mean one group, spell them the same."
         )

@@ -8,7 +8,6 @@ import io
 import itertools
 import json
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from mtt._warn import warn
 from mtt.tables._cells import Cells, check_size
 from mtt.tables._names import NUMBER, folded, locate
 
@@ -144,10 +144,9 @@ def _warn_of_data(above: list[list[str]], width: int, table: str) -> None:
     for number, row in enumerate(above, 1):
         numeric = any(re.fullmatch(NUMBER, cell.strip().replace(",", ".")) for cell in row)
         if numeric and len(_trimmed(row)) == width:
-            warnings.warn(
+            warn(
                 f"{table}, row {number} looks like data, but lies above the header in row "
-                f"{len(above) + 1}. All rows above the header are left out.",
-                stacklevel=2,
+                f"{len(above) + 1}. All rows above the header are left out."
             )
             return
 
@@ -159,10 +158,9 @@ def _warn_of_swallowed(
     for number, row in enumerate(chunk, first):
         for cell in row:
             if re.search("[\r\n]", cell) and cell.count(delimiter) >= width - 1:
-                warnings.warn(
+                warn(
                     f"{table}, row {number}: a quoted cell holds lines that look like rows, and "
-                    f"they are not read as rows. Is a quote astray? It begins with {cell!r:.60}.",
-                    stacklevel=2,
+                    f"they are not read as rows. Is a quote astray? It begins with {cell!r:.60}."
                 )
                 return
 

@@ -12,7 +12,6 @@ import os
 import re
 import secrets
 import shutil
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from flax import nnx
 
 from mtt._checks import describe
 from mtt._files import others, read_json
+from mtt._warn import warn
 from mtt.distributed import _team as team
 from mtt.training._architecture import (
     CUSTOMISED,
@@ -65,10 +65,9 @@ def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
     team.each(lambda: check_destination(folder))
     arrays, architecture = named_arrays(model), describe_model(model)
     if architecture.get("foreign", "").startswith(CUSTOMISED):
-        warnings.warn(
+        warn(
             f"This {type(model).__name__} has parts or attributes that its constructor does not "
-            "give it. To load it, you will have to build it again and pass it as skeleton=.",
-            stacklevel=2,
+            "give it. To load it, you will have to build it again and pass it as skeleton=."
         )
     if not team.alone():
         team.agree({"model": digest(arrays)})

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,9 @@ from jax.sharding import Mesh
 from jaxtyping import Float, PRNGKeyArray
 from tqdm import tqdm
 
+from mtt import _markup
 from mtt._checks import check_counts, describe
+from mtt._warn import warn
 from mtt.distributed import _team as team
 from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.tasks import Dataset, Task
@@ -51,6 +52,10 @@ class FitResult(Generic[M]):
         parts = [f"{type(self.model).__name__} after {len(losses)} steps"]
         parts += [f"last loss {losses[-1]:.3g}"] if len(losses) else []
         return f"FitResult({', '.join(parts + ['stopped early'] * bool(self.stopped))})"
+
+    def _repr_html_(self) -> str:
+        lines = [repr(self), *([self.stopped] if self.stopped else [])]
+        return _markup.elements("pre", lines) + _markup.curve(self.history["loss"], "The loss")
 
 
 @without_set_mesh
@@ -131,7 +136,7 @@ def fit(
     end, stopped = train(trainer, steps, progress, store)
     if stopped:
         stopped = f"Training stopped early: {stopped} The model after {end.step} steps is kept."
-        warnings.warn(stopped, RuntimeWarning, stacklevel=2)
+        warn(stopped, RuntimeWarning)
     return FitResult(trainer.model(end.state), end.history, stopped)
 
 

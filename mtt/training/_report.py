@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, final
 import numpy as np
 from jaxtyping import Float
 
-from mtt import plot
+from mtt import _markup, plot
 from mtt.theory import WorstCase
 from mtt.training._outcome import Guesses, Measures, Rows
 
@@ -54,19 +54,32 @@ class Report:
         return self.metrics[name]
 
     def __repr__(self) -> str:
+        header, *rows = self._cells()
+        width = max((len(label) for label, *_ in rows), default=0)
+        lines = [
+            label.ljust(width) + "".join(f"{cell:>12}" for cell in cells)
+            for label, *cells in [header] * bool(self.by_size) + rows
+        ]
+        return "\n".join([self._title, *lines, *self._notes()])
+
+    def _repr_html_(self) -> str:
+        header, *rows = self._cells()
+        title, notes = _markup.elements("b", [self._title]), _markup.elements("p", self._notes())
+        return title + _markup.table(header, rows) + notes
+
+    def _cells(self) -> list[list[str]]:
         columns = {"own sizes": self.metrics} | {f"n = {n}": m for n, m in self.by_size.items()}
         names = list(dict.fromkeys(name for figures in columns.values() for name in figures))
-        distance = _distance(names)
-        labels = [f"{name} (p = {self._p:g})" if name == distance else name for name in names]
-        width = max(map(len, labels), default=0)
-        lines = [self._title]
-        if self.by_size:
-            lines.append(" " * width + "".join(f"{heading:>12}" for heading in columns))
-        for name, label in zip(names, labels, strict=True):
-            cells = [f"{m[name]:.4g}" if name in m else "-" for m in columns.values()]
-            lines.append(label.ljust(width) + "".join(f"{cell:>12}" for cell in cells))
-        lines += [f"Left out: {name}, as {reason}." for name, reason in self.omitted.items()]
-        return "\n".join(lines)
+        rows = [["", *columns]]
+        for name in names:
+            label = f"{name} (p = {self._p:g})" if name == _distance(names) else name
+            rows.append(
+                [label, *(f"{m[name]:.4g}" if name in m else "-" for m in columns.values())]
+            )
+        return rows
+
+    def _notes(self) -> list[str]:
+        return [f"Left out: {name}, as {reason}." for name, reason in self.omitted.items()]
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Draw predictions against targets, the errors, and the effect of the context's size."""

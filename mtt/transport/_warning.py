@@ -1,7 +1,6 @@
 """Says when a solve has not converged, also from inside `jit` and `vmap`."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -9,6 +8,7 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
 from mtt._checks import is_traced
+from mtt._warn import warn
 
 
 class ConvergenceWarning(RuntimeWarning):
@@ -35,4 +35,4 @@ def warn_unless(converged: Bool[Array, ""], message: str) -> None:
 
 def _warn(message: str, converged: Any) -> None:
     if not converged:
-        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        warn(message, ConvergenceWarning)

@@ -1,5 +1,7 @@
 """Files as people save them read as the clean one does, and all others get a message."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -135,8 +137,9 @@ def test_three_decimals_are_read_as_the_delimiter_suggests(read):
 
 @pytest.mark.parametrize("twin", ["Co\u0302te", "Cô\u200bte"])
 def test_keys_that_only_look_alike_get_a_warning(twin, read):
-    with pytest.warns(UserWarning, match="look alike"):
+    with pytest.warns(UserWarning, match="look alike") as caught:
         assert len(read(CLEAN.replace("Côte", twin, 1))) == 3
+    assert "tests" in Path(caught.pop(UserWarning).filename).parts  # and not a line of mtt
 
 
 def test_rows_between_stray_quotes_are_not_dropped_in_silence(read):

@@ -179,10 +179,23 @@ def test_a_causal_model_trains_on_timed_queries():
     assert fit(model, task, 200, learning_rate=0.1).history["loss"][-1] < 1e-5
 
 
+def test_a_head_may_insist_on_a_key():
+    class Noisy(mtt.Model):
+        def __init__(self):
+            self.level = nnx.Param(jnp.zeros(1))
+
+        def __call__(self, mu, *, key):
+            return self.level[...] + 0.01 * jax.random.normal(key)
+
+    task = mtt.Task(SAMPLE, lambda mu: jnp.ones(1))
+    assert abs(fit(Noisy(), task, 20, optimizer=optax.sgd(0.3)).model.level[0] - 1) < 0.01
+
+
 def test_a_loss_that_blows_up_leaves_the_last_good_model():
     descent = optax.sgd(1e8)  # the loss grows by about 1e16 in each step
-    with pytest.warns(RuntimeWarning, match="the loss is inf at step 3"):
+    with pytest.warns(RuntimeWarning, match="the loss is inf at step 3") as caught:
         result = fit(affine(), DOUBLE, 50, optimizer=descent)
+    assert caught.pop(RuntimeWarning).filename == __file__
     assert "after 2 steps is kept" in result.stopped
     chex.assert_trees_all_equal(result.model, fit(affine(), DOUBLE, 2, optimizer=descent).model)
 

@@ -1,0 +1,79 @@
+"""Bits of HTML for notebooks and reports. The pictures are plain SVG, and need no matplotlib."""
+
+import base64
+import html
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+_WIDTH, _HEIGHT, _MARGIN = 200, 140, 14
+_MOST_MARKS = 2000  # keeps a notebook small
+
+
+def elements(tag: str, texts: Iterable[object]) -> str:
+    """Each text, escaped, in an element of its own."""
+    return "".join(f"<{tag}>{html.escape(str(text))}</{tag}>" for text in texts)
+
+
+def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
+    """A table whose first column names the rows."""
+    body = "".join(f"<tr>{elements('th', row[:1])}{elements('td', row[1:])}</tr>" for row in rows)
+    return f"<table><thead><tr>{elements('th', header)}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def image(svg: bytes, description: str) -> str:
+    """As an img element, since Jupyter strips a bare svg from a notebook that is not trusted."""
+    data = base64.b64encode(svg).decode()
+    return f'<img alt="{html.escape(description)}" src="data:image/svg+xml;base64,{data}">'
+
+
+def atoms(points: Float[np.ndarray, "n d"], weights: Float[np.ndarray, " n"]) -> str:
+    """Stems on a line, or else discs by the first two coordinates, with their weight as area."""
+    shown = np.flatnonzero((weights > 0) & np.isfinite(points[:, :2].sum(1) + weights))
+    if not len(shown) or not points.shape[1]:
+        return ""
+    if len(shown) > _MOST_MARKS:  # a sample by weight, in which a heavy atom comes up often
+        chances = weights[shown] / weights[shown].sum()
+        draws = np.random.default_rng(0).choice(shown, _MOST_MARKS, p=chances)
+        shown, weights = np.unique(draws), np.bincount(draws, minlength=len(weights))
+    points, weights = points[shown, :2], weights[shown] / weights[shown].sum()
+    if points.shape[1] == 1:
+        x, y = _placed(points[:, 0], _WIDTH), _HEIGHT - _MARGIN
+        heights = (_HEIGHT - 2 * _MARGIN) * weights / weights.max()
+        path = "".join(f"M{a:.1f} {y}v-{h:.1f}" for a, h in zip(x, heights, strict=True))
+        return _sketch(f'<path d="{path}" stroke-width="2" stroke-opacity="0.7"/>', "The atoms")
+    x, y = _placed(points, _HEIGHT).T
+    radii = np.sqrt(min(600, 80 * len(weights)) * weights)
+    discs = "".join(
+        f'<circle cx="{a + (_WIDTH - _HEIGHT) / 2:.1f}" cy="{_HEIGHT - b:.1f}" r="{r:.2f}"/>'
+        for a, b, r in zip(x, y, radii, strict=True)
+    )
+    return _sketch(f'<g stroke="none" fill-opacity="0.6">{discs}</g>', "The atoms")
+
+
+def curve(values: Float[np.ndarray, " steps"], description: str) -> str:
+    """Values in order, averaged in runs, and on a log scale if they are all positive."""
+    values = values[np.isfinite(values)]
+    if len(values) < 2:
+        return ""
+    values = np.array([run.mean() for run in np.array_split(values, min(len(values), _WIDTH))])
+    x = _placed(np.arange(len(values), dtype=float), _WIDTH)
+    y = _HEIGHT - _placed(np.log(values) if values.min() > 0 else values, _HEIGHT)
+    corners = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x, y, strict=True))
+    return _sketch(f'<polyline points="{corners}" fill="none"/>', description)
+
+
+def _placed(x: Float[np.ndarray, "n *d"], pixels: int) -> Float[np.ndarray, "n *d"]:
+    """Centred, and scaled alike along every axis to fill the pixels between the margins."""
+    x = x - (x.min(0) / 2 + x.max(0) / 2)
+    return pixels / 2 + (pixels / 2 - _MARGIN) * (x / (np.abs(x).max() or 1))
+
+
+def _sketch(marks: str, description: str) -> str:
+    svg = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" '
+        f'fill="#1f77b4" stroke="#1f77b4"><rect width="100%" height="100%" fill="none" '
+        f'stroke="#8886"/>{marks}</svg>'
+    )
+    return image(svg.encode(), description)
