@@ -1,55 +1,83 @@
 """Claim: with `fit`'s defaults and no tuning, a transformer learns each functional in the library.
 
-Every model gets the same steps, seed and settings, on Gaussian mixtures of 16 to 64 weighted atoms
-in the plane. The figure is the mean squared error on fresh measures, over the target's variance.
+The contexts are Gaussian mixtures of 16 to 64 weighted atoms in Ω = [−1, 1]². The errors are taken
+on the support, at the atoms, and off it, at uniform points of Ω.
 """
 
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
-import tyro
+import protocol
 from flax import nnx
+from matplotlib.figure import Figure
 
 import mtt
 from mtt import tasks
 
+COLUMNS = {
+    "Mean, atoms": "mean_error",
+    "Worst, atoms": "worst_error",
+    "Mean, Ω": "domain_error",
+    "Worst, Ω": "worst_domain_error",
+    "W₂": "wasserstein",
+}
+TARGETS = {
+    "KernelIntegral": tasks.KernelIntegral(lambda x, y: jnp.linalg.norm(x - y)),
+    "Density": tasks.Density(),
+    "MeanShift": tasks.MeanShift(),
+    "CDF": tasks.CDF(),
+    "Quantile": tasks.Quantile(),
+    "Standardize": tasks.Standardize(),
+    "Whiten": tasks.Whiten(),
+    "EntropicMap": tasks.EntropicMap(mtt.Measure.from_image(np.ones((8, 8)))),
+}
 
-@dataclass(frozen=True)
-class Config:
+
+@dataclass(frozen=True, kw_only=True)
+class Config(protocol.Settings):
     """Train the transformer and Deep Sets on each functional."""
 
+    seeds: int = 1
+    targets: tuple[str, ...] = tuple(TARGETS)
     steps: int = 2000
+    width: int = 32
     measures: int = 128
-    """How many fresh measures to evaluate on."""
-    seed: int = 0
+    """How many fresh measures to score on."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if unknown := set(self.targets) - set(TARGETS):
+            raise ValueError(f"There is no target {min(unknown)}. Choose from {' '.join(TARGETS)}.")
 
 
-def main(config: Config) -> None:
-    """Print the table."""
-    targets = {
-        "Integral of the distance": tasks.KernelIntegral(lambda x, y: jnp.linalg.norm(x - y)),
-        "Density": tasks.Density(),
-        "Mean shift": tasks.MeanShift(),
-        "CDF": tasks.CDF(),
-        "Quantiles": tasks.Quantile(),
-        "Standardising": tasks.Standardize(),
-        "Whitening": tasks.Whiten(),
-        "Entropic map": tasks.EntropicMap(mtt.Measure.from_image(np.ones((8, 8)))),
-    }
-    networks = (mtt.Transformer, mtt.DeepSets)
-    print("| Target |", " | ".join(network.__name__ for network in networks), "|\n|---|---|---|")
-    for name, target in targets.items():
-        task = mtt.Task(tasks.GaussianMixtures(dim=2), target)
+def main(config: Config) -> tuple[protocol.Table, Figure]:
+    """The mean and the worst error, on and off the support, and W₂ between the pushforwards."""
+    sampler, table = tasks.GaussianMixtures(dim=2), {}
+    for name in config.targets:
+        target = TARGETS[name]
+        at_atoms = mtt.Task(lambda key: sampler(key)[0], target, sampler.domain)
         out_dim = len(target(mtt.Measure(np.eye(2)), [0, 0]))
-        errors = []
-        for network in networks:
-            model = network(2, out_dim, rngs=nnx.Rngs(config.seed))
-            model = mtt.fit(model, task, config.steps, seed=config.seed, progress=False).model
-            report = mtt.evaluate(model, task, count=config.measures, sizes=[], seed=config.seed)
-            errors.append(f"{report['relative_mse']:.2g}")
-        print("|", " | ".join([name, *errors]), "|", flush=True)
+        for kind, network in protocol.NETWORKS.items():
+            for seed in range(config.seeds):
+                model = network(2, out_dim, width=config.width, rngs=nnx.Rngs(seed))
+                model = protocol.trained(model, mtt.Task(sampler, target), config.steps, seed)
+                report = mtt.evaluate(model, at_atoms, count=config.measures, seed=config.key)
+                figures = {column: report[metric] for column, metric in COLUMNS.items()}
+                protocol.record(table, f"{name}, {kind}", figures)
+
+    figure, axes = protocol.panels(len(COLUMNS), width=2.4)
+    for ax, column in zip(axes, COLUMNS, strict=True):
+        for kind in protocol.NETWORKS:
+            errors = [np.mean(table[f"{name}, {kind}"][column]) for name in config.targets]
+            ax.plot(errors, config.targets, "o", label=kind)
+        ax.set(title=column, xscale="log")
+        ax.invert_yaxis()
+        ax.grid(axis="y", alpha=0.3)
+        ax.tick_params(labelleft=ax is axes[0])
+    figure.legend(handles=axes[0].lines, loc="outside lower center", ncols=2)
+    return table, figure
 
 
 if __name__ == "__main__":
-    main(tyro.cli(Config))
+    protocol.run("functionals", Config, main)
