@@ -1,0 +1,200 @@
+"""Claim: one forward pass fits a mixture of four Gaussians, as well as the Set Transformer does.
+
+The task is from Lee et al., "Set Transformer" (ICML 2019): centres from U(−4, 4)², σ = 0.3, weights
+from Dirichlet(1), and 100 to 500 points. They report a log-likelihood of −1.5009 a point, on the
+points that the model read, where the true mixture has −1.4726.
+
+The models are scored on such sets, but never train on one. They train on 32 weighted atoms that
+have each cluster's mass, mean and variance, which costs far less than 500 points.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import protocol
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+from matplotlib.figure import Figure
+from matplotlib.patches import Ellipse
+from optax.contrib import MuonDimensionNumbers
+
+import mtt
+
+CLUSTERS, SIGMA, REACH, FEWEST, MOST = 4, 0.3, 4, 100, 500
+ATOMS_A_CLUSTER = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(protocol.Settings):
+    """Learn to fit Gaussian mixtures by maximum likelihood."""
+
+    steps: int = 8000
+    width: int = 32
+    depth: int = 3
+    learning_rate: float = 0.01
+    sets: int = 10_000
+    """How many sets to score on."""
+
+
+class Mixture(NamedTuple):
+    """Gaussians with diagonal covariances."""
+
+    log_weights: Float[Array, " k"]
+    means: Float[Array, "k 2"]
+    deviations: Float[Array, "k 2"]
+
+    def log_joint(self, y: Float[Array, "n 2"]) -> Float[Array, "n k"]:
+        """log p(y, cluster)."""
+        coordinates = jax.scipy.stats.norm.logpdf(y[:, None], self.means, self.deviations)
+        return self.log_weights + coordinates.sum(-1)
+
+    def log_likelihood(self, mu: mtt.Measure) -> Float[Array, ""]:
+        """∫ log p dμ."""
+        return mu.weights @ jax.nn.logsumexp(self.log_joint(mu.points), axis=1)
+
+
+def law(key: PRNGKeyArray) -> Mixture:
+    """A true mixture."""
+    weights, means = jax.random.split(key)
+    return Mixture(
+        jax.nn.log_softmax(jnp.log(jax.random.exponential(weights, (CLUSTERS,)) + 1e-12)),
+        jax.random.uniform(means, (CLUSTERS, 2), minval=-REACH, maxval=REACH),
+        jnp.full((CLUSTERS, 2), SIGMA),
+    )
+
+
+def samples(key: PRNGKeyArray, truth: Mixture) -> mtt.Measure:
+    """A set as in the paper, padded with dead atoms."""
+    size, which, noise = jax.random.split(key, 3)
+    centres = truth.means[jax.random.categorical(which, truth.log_weights, shape=(MOST,))]
+    live = jnp.arange(MOST) < jax.random.randint(size, (), FEWEST, MOST + 1)
+    return mtt.Measure(centres + SIGMA * jax.random.normal(noise, (MOST, 2)), live)
+
+
+def sketch(key: PRNGKeyArray) -> mtt.Measure:
+    """A measure to train on."""
+    first, second = jax.random.split(key)
+    truth, noise = law(first), jax.random.normal(second, (ATOMS_A_CLUSTER, CLUSTERS, 2))
+    points = truth.means + SIGMA * (noise - noise.mean(0)) / noise.std(0)
+    return mtt.Measure(points.reshape(-1, 2), jnp.tile(jnp.exp(truth.log_weights), len(noise)))
+
+
+def shared_out(mu: mtt.Measure, logits: Float[Array, "n k"]) -> tuple[Array, Float[Array, "k n"]]:
+    """The log mass that each cluster takes from μ, and the shares of it that the atoms give."""
+    joint = jax.nn.log_softmax(logits).T + jnp.log(mu.weights)
+    return jax.nn.logsumexp(joint, axis=1), jax.nn.softmax(joint)
+
+
+class Clusterer(mtt.Model):
+    """Each atom picks a cluster, and votes for that cluster's mean and deviations."""
+
+    def __init__(self, body: mtt.InContextMap) -> None:
+        self.body = body
+
+    def mixture(self, mu: mtt.Measure) -> Mixture:
+        """The fit to μ."""
+        outputs = self.body.push(mu.with_points(mu.points / REACH)).points
+        steps, log_deviations, logits = jnp.split(outputs, [2, 4], axis=1)
+        log_weights, shares = shared_out(mu, 4 * logits)  # 4 makes sharp choices easy to reach
+        deviations = jnp.exp(shares @ log_deviations - 1)
+        return Mixture(log_weights, shares @ (mu.points + steps), deviations)
+
+    def __call__(self, mu: mtt.Measure, *, key: PRNGKeyArray | None = None) -> Float[Array, " 1"]:
+        """The log-likelihood of μ under the fit to it."""
+        return self.mixture(mu).log_likelihood(mu)[None]
+
+
+def em(mu: mtt.Measure, start: Mixture, steps: int) -> Mixture:
+    """Expectation-maximisation. A floor on the variance keeps a cluster from closing on a point."""
+
+    def step(_: int, fit: Mixture) -> Mixture:
+        log_weights, shares = shared_out(mu, fit.log_joint(mu.points))
+        means = shares @ mu.points
+        variances = jnp.einsum("kn,knd->kd", shares, (mu.points - means[:, None]) ** 2)
+        return Mixture(log_weights, means, jnp.sqrt(variances.clip(0.1**2)))
+
+    return jax.lax.fori_loop(0, steps, step, start)
+
+
+def classical(mu: mtt.Measure, key: PRNGKeyArray) -> Mixture:
+    """k-means, and then EM."""
+    centres = mtt.compress(mu, CLUSTERS, key=key).measure
+    start = Mixture(jnp.log(centres.weights + 1e-6), centres.points, jnp.ones((CLUSTERS, 2)) / 2)
+    return em(mu, start, 30)
+
+
+def muon(rate: float, steps: int) -> optax.GradientTransformation:
+    """Muon on the hidden matrices, with the heads of each joined, and Adam on the rest."""
+
+    def axes(path: Any, array: Array) -> MuonDimensionNumbers | None:
+        if array.ndim == 3:
+            output = "W" in jax.tree_util.keystr(path[-2:])
+            return MuonDimensionNumbers((0, 2), 1) if output else MuonDimensionNumbers(2, (0, 1))
+        return MuonDimensionNumbers() if array.ndim == 2 and min(array.shape) > 8 else None
+
+    warm = steps // 20 + 1
+    ramps = [optax.linear_schedule(0, rate, warm), optax.linear_schedule(rate, 0, steps - warm + 1)]
+    updates = optax.contrib.muon(
+        optax.join_schedules(ramps, [warm]),
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(axes, tree),
+    )
+    return optax.chain(optax.clip_by_global_norm(1), updates)
+
+
+def main(config: Config) -> tuple[protocol.Table, Figure]:
+    """The log-likelihood of the points read, of those after a step of EM, and of fresh ones."""
+    keys, table, shown = jax.random.split(config.key, (4, config.sets)), {}, {}
+    truths = jax.vmap(law)(keys[0])
+    sets, fresh = (jax.vmap(samples)(k, truths) for k in keys[1:3])
+    one_step: Callable[..., Mixture] = lambda mu, fit: em(mu, fit, 1)  # noqa: E731
+
+    def score(name: str, fits: Mixture) -> None:
+        pairs = {
+            "Points read": (fits, sets),
+            "After a step of EM": (protocol.each(one_step, sets, fits), sets),
+            "Fresh points": (fits, fresh),
+        }
+        figures = {c: protocol.each(Mixture.log_likelihood, *x).mean() for c, x in pairs.items()}
+        protocol.record(table, name, figures)
+        shown.setdefault(name, fits)
+
+    score("The true mixture", truths)
+    task = mtt.Task(sketch, lambda mu: jnp.zeros(1))  # likelihood needs no target
+    for name, network in protocol.NETWORKS.items():
+        for seed in range(config.seeds):
+            size = {"width": config.width, "depth": config.depth}
+            model = protocol.trained(
+                Clusterer(network(2, 4 + CLUSTERS, **size, rngs=nnx.Rngs(seed))),
+                task,
+                config.steps,
+                seed,
+                optimizer=muon(config.learning_rate, config.steps),
+                loss=lambda log_likelihood, _: -log_likelihood,
+            )
+            score(name, protocol.each(jax.tree_util.Partial(Clusterer.mixture, model), sets))
+    score("k-means and 30 steps of EM", protocol.each(classical, sets, keys[3]))
+    return table, draw(sets, {name: shown[name] for name in protocol.NETWORKS})
+
+
+def draw(sets: mtt.Measure, fits: dict[str, Mixture]) -> Figure:
+    """The first few sets, with each cluster's ellipse at two deviations."""
+    figure, count = Figure(figsize=(10, 4.4), layout="constrained"), min(5, len(sets.points))
+    for row, (name, fit) in zip(figure.subplots(2, count, squeeze=False), fits.items(), strict=True):
+        row[0].set_ylabel(name)
+        for i, ax in enumerate(row):
+            ax.scatter(*sets.points[i][sets.weights[i] > 0].T, s=3, color="0.6", lw=0)
+            for log_weight, mean, deviation in zip(*(np.array(x[i]) for x in fit), strict=True):
+                if log_weight > -np.log(MOST):  # it holds at least one point
+                    ax.add_patch(Ellipse(mean, *4 * deviation, fill=False, color="C3"))
+            ax.set(xlim=(-5, 5), ylim=(-5, 5), xticks=[], yticks=[], aspect="equal")
+    return figure
+
+
+if __name__ == "__main__":
+    protocol.run("clustering", Config, main)
