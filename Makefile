@@ -6,7 +6,11 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 NATIVE := $(wildcard mtt/kernels/native/*)
 
-.PHONY: demo test test-docs lint bench experiments theorem sequences tables notebooks clean
+EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time
+
+.PHONY: demo test test-docs lint bench experiments $(EXPERIMENTS) ages theorem sequences tables \
+	notebooks lab clean
+.NOTPARALLEL:  # each target uses every core, and some measure time
 
 demo: $(VENV)/.core
 	$(BIN)/mtt demo
@@ -15,7 +19,7 @@ test: $(VENV)/.test
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-docs: $(VENV)/.test
-	PATH="$(abspath $(BIN)):$$PATH" $(PYTEST) --optimise --nbmake README.md docs notebooks
+	PATH="$(abspath $(BIN)):$$PATH" $(PYTEST) --optimise README.md docs
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -33,8 +37,14 @@ bench: $(VENV)/.bench
 	$(BIN)/python experiments/bench_tables.py
 	$(BIN)/python experiments/bench_devices.py
 
-experiments: $(VENV)/.core
-	$(BIN)/python experiments/functionals.py
+experiments: $(EXPERIMENTS) $(if $(DATA),ages)
+	$(if $(DATA),,@echo "Left out ages, which needs DATA=FOLDER. See docs/experiments.md.")
+
+$(EXPERIMENTS): $(VENV)/.core
+	$(BIN)/python experiments/$(subst -,_,$@).py $(ARGS)
+
+ages: $(VENV)/.core
+	$(BIN)/python experiments/ages.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 theorem: $(VENV)/.core
 	$(BIN)/python experiments/theorem.py
@@ -46,9 +56,12 @@ sequences: $(VENV)/.core
 	$(BIN)/python experiments/characters.py
 
 tables: $(VENV)/.core
-	$(BIN)/python experiments/tables.py $(ARGS)
+	$(BIN)/python experiments/tables.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
-notebooks: $(VENV)/.notebooks
+notebooks: $(VENV)/.test
+	$(BIN)/pytest --optimise --nbmake --durations 0 notebooks $(ARGS)
+
+lab: $(VENV)/.notebooks
 	$(BIN)/jupyter lab notebooks
 
 clean:

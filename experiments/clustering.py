@@ -8,7 +8,7 @@ The models are scored on such sets, but never train on one. They train on 32 wei
 have each cluster's mass, mean and variance, which costs far less than 500 points.
 """
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -152,7 +152,7 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
     keys, table, shown = jax.random.split(config.key, (4, config.sets)), {}, {}
     truths = jax.vmap(law)(keys[0])
     sets, fresh = (jax.vmap(samples)(k, truths) for k in keys[1:3])
-    one_step: Callable[..., Mixture] = lambda mu, fit: em(mu, fit, 1)  # noqa: E731
+    one_step = functools.partial(em, steps=1)
 
     def score(name: str, fits: Mixture) -> None:
         pairs = {

@@ -1,0 +1,144 @@
+"""Each experiment runs at a tiny size, as a user starts it."""
+
+import json
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import matplotlib.image
+import numpy as np
+import pytest
+from PIL import Image
+from pyramids import write_pyramids
+
+pytestmark = pytest.mark.slow
+
+ROOT = pathlib.Path(__file__).parents[2]
+NETWORK = "--seeds 1 --steps 3 --width 8 --depth 1"
+TINY = {
+    "functionals": "--steps 3 --width 8 --measures 2 --targets MeanShift",
+    "context_length": "--seeds 1 --steps 3 --sizes 8 512 --laws 8",
+    "weights": "--seeds 1 --steps 3 --atoms 128 --sizes 8 --measures 2",
+    "maximum": "--seeds 2 --steps 3 --sets 200",
+    "clustering": f"{NETWORK} --sets 100",
+    "regression": f"{NETWORK} --dim 2 --problems 50",
+    "digits": f"{NETWORK} --sides 8 16",
+    "ages": f"{NETWORK} --members 2 --data .",
+    "depth_as_time": "--seeds 2 --duration 2 --small 8 128 --large 256",
+}
+
+
+def start(name, arguments, folder):
+    return subprocess.run(
+        [sys.executable, ROOT / "experiments" / f"{name}.py", "--out", "out", *arguments.split()],
+        cwd=folder,
+        env=os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.fixture
+def figures(tmp_path):
+    """Runs an experiment, checks what all must write, and returns the means."""
+
+    def run(name):
+        done = start(name, TINY[name], tmp_path)
+        assert done.returncode == 0, done.stderr
+        assert matplotlib.image.imread(tmp_path / "out" / f"{name}.png").std() > 0
+        table = json.loads((tmp_path / "out" / f"{name}.json").read_text("utf-8"))["figures"]
+        for row, cells in table.items():
+            assert f"| {row} |" in done.stdout
+            for cell in cells.values():
+                assert cell["mean"] == pytest.approx(np.mean(cell["seeds"]))
+        return {row: {c: cell["mean"] for c, cell in cells.items()} for row, cells in table.items()}
+
+    return run
+
+
+def test_every_experiment_has_a_make_target_and_is_run_here():
+    scripts = (ROOT / "experiments").glob("*.py")
+    names = {path.stem for path in scripts if "protocol.run(" in path.read_text("utf-8")}
+    assert names == set(TINY)
+    listed = re.search(r"^EXPERIMENTS := (.*)", (ROOT / "Makefile").read_text("utf-8"), re.M)[1]
+    assert {*listed.replace("-", "_").split(), "ages"} == names
+
+
+def test_functionals(figures):
+    table = figures("functionals")
+    assert list(table) == ["MeanShift, Transformer", "MeanShift, Deep Sets"]
+    for cells in table.values():
+        assert 0 < cells["Mean, atoms"] < cells["Worst, atoms"]
+        assert 0 < cells["Mean, Ω"] < cells["Worst, Ω"]
+        # Matching each atom with itself is one coupling.
+        assert 0 < cells["W₂"] < cells["Worst, atoms"]
+
+
+def test_context_length(figures):
+    """The sampling error falls as n^(−1/2) only if the closed form is the true limit."""
+    sampling = figures("context_length")["Sampling"]
+    assert sampling["8"] / sampling["512"] == pytest.approx(8, rel=0.4)
+
+
+def test_weights(figures):
+    table = figures("weights")
+    assert table["The formula, all atoms"]["Mean error"] == 0
+    assert table["Compressed to 8"]["Making, ms"] > 0
+
+
+def test_maximum(figures):
+    table = figures("maximum")
+    # The soft maximum is within (n − 1) / (e c) of the maximum, before the scale of 50.
+    assert 0 < table["Soft maximum, c = 100"]["Worst error"] < 50 * 9 / (np.e * 100)
+
+
+def test_clustering(figures):
+    table = figures("clustering")
+    assert table["The true mixture"]["Points read"] == pytest.approx(-1.4726, abs=0.07)
+    assert table["Transformer"]["After a step of EM"] > table["Transformer"]["Points read"]
+
+
+def test_regression(figures):
+    """Least squares recovers the part of w that the examples span."""
+    errors = figures("regression")["Least squares"]
+    assert errors["n = 1"] == pytest.approx(0.5, abs=0.15)
+    assert errors["n = 4"] < 1e-9
+
+
+def test_digits(figures):
+    accuracy = figures("digits")["SVC on pixels"]
+    assert accuracy["8 × 8"] == accuracy["16 × 16"] > 95  # halving the pixels loses nothing
+
+
+def test_ages(figures, tmp_path):
+    write_pyramids(tmp_path, shift=2)
+    table = figures("ages")
+    assert table["No change"]["Mean W₁"] == pytest.approx(10, abs=1e-4)
+    assert table["Kernel ridge"]["Mean W₁"] < 10
+    # W₁ is convex, so an average is no worse than its members.
+    ensemble, one = (table[f"Transformer, {row}"]["Mean W₁"] for row in ("ensemble", "one model"))
+    assert ensemble <= one + 1e-5
+
+
+def test_depth_as_time(figures, tmp_path):
+    table = figures("depth_as_time")
+    assert table["n = 128"]["t = 0"] < table["n = 8"]["t = 0"]
+    with Image.open(tmp_path / "out" / "depth_as_time.gif") as film:
+        assert film.n_frames == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("maximum", "--steps 0", "--steps must be at least 1"),
+        ("functionals", "--targets Median", "There is no target Median"),
+        ("ages", "--data nowhere", "ages.csv"),
+    ],
+)
+def test_bad_settings_are_named_before_any_training(name, arguments, message, tmp_path):
+    done = start(name, arguments, tmp_path)
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
