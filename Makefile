@@ -8,8 +8,8 @@ NATIVE := $(wildcard mtt/kernels/native/*)
 
 EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time
 
-.PHONY: demo test test-docs lint bench experiments $(EXPERIMENTS) ages theorem sequences tables \
-	notebooks lab clean
+.PHONY: demo test test-docs lint reference bench experiments $(EXPERIMENTS) ages \
+	theorem sequences tables notebooks lab clean
 .NOTPARALLEL:  # each target uses every core, and some measure time
 
 demo: $(VENV)/.core
@@ -26,6 +26,10 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 	$(BIN)/lint-imports
+	$(BIN)/python docs/reference/build.py --check
+
+reference: $(VENV)/.lint
+	$(BIN)/python docs/reference/build.py
 
 bench: $(VENV)/.bench
 	$(BIN)/mtt info

@@ -14,6 +14,8 @@ from hypothesis import HealthCheck, settings
 
 import mtt
 
+collect_ignore = ["docs/reference"]  # its examples run where they stand, in the docstrings
+
 os.environ.setdefault("MPLBACKEND", "Agg")
 jax.config.update("jax_num_cpu_devices", 4)  # simulated, for the tests of meshes
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round products by default

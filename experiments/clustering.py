@@ -185,7 +185,9 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
 def draw(sets: mtt.Measure, fits: dict[str, Mixture]) -> Figure:
     """The first few sets, with each cluster's ellipse at two deviations."""
     figure, count = Figure(figsize=(10, 4.4), layout="constrained"), min(5, len(sets.points))
-    for row, (name, fit) in zip(figure.subplots(2, count, squeeze=False), fits.items(), strict=True):
+    for row, (name, fit) in zip(
+        figure.subplots(2, count, squeeze=False), fits.items(), strict=True
+    ):
         row[0].set_ylabel(name)
         for i, ax in enumerate(row):
             ax.scatter(*sets.points[i][sets.weights[i] > 0].T, s=3, color="0.6", lw=0)

@@ -47,7 +47,9 @@ def test_em_and_the_likelihood_agree_with_scikit_learn(script):
 
 def test_resampling_keeps_the_ink_and_its_place(script):
     module, image = script("digits"), np.random.default_rng(0).uniform(size=(1, 8, 8))
-    np.testing.assert_allclose(module.resampled(image, 16)[0], np.kron(image[0], np.ones((2, 2))) / 4)
+    np.testing.assert_allclose(
+        module.resampled(image, 16)[0], np.kron(image[0], np.ones((2, 2))) / 4
+    )
     np.testing.assert_allclose(module.resampled(image, 5).sum(), image.sum())
     coarse, fine = (module.as_measures(module.resampled(image, n))[0] for n in (8, 32))
     np.testing.assert_allclose(fine.mean(), coarse.mean(), atol=1e-6)
