@@ -63,7 +63,7 @@ tables: $(VENV)/.core
 	$(BIN)/python experiments/tables.py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
 notebooks: $(VENV)/.test
-	$(BIN)/pytest --optimise --nbmake --durations 0 notebooks $(ARGS)
+	$(PYTEST) --nbmake --durations 0 notebooks $(ARGS)
 
 lab: $(VENV)/.notebooks
 	$(BIN)/jupyter lab notebooks

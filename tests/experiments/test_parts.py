@@ -33,7 +33,8 @@ def test_the_layer_on_the_sphere_is_an_euler_step(script):
 
 def test_em_and_the_likelihood_agree_with_scikit_learn(script):
     module = script("clustering")
-    truth = module.law(jax.random.key(3))
+    # With equal weights, no cluster is so small as to meet the floor on the variance.
+    truth = module.law(jax.random.key(3))._replace(log_weights=np.log(np.full(4, 0.25, "f")))
     mu = module.samples(jax.random.key(4), truth)
     points = np.array(mu.points[mu.weights > 0], float)
     weights = scipy.special.softmax(np.array(truth.log_weights, float))
@@ -45,14 +46,14 @@ def test_em_and_the_likelihood_agree_with_scikit_learn(script):
     np.testing.assert_allclose(fit.log_likelihood(mu), peer.score(points), atol=1e-4)
 
 
-def test_resampling_keeps_the_ink_and_its_place(script):
+def test_resampling_keeps_the_ink_and_its_place(script, float64):
     module, image = script("digits"), np.random.default_rng(0).uniform(size=(1, 8, 8))
     np.testing.assert_allclose(
         module.resampled(image, 16)[0], np.kron(image[0], np.ones((2, 2))) / 4
     )
     np.testing.assert_allclose(module.resampled(image, 5).sum(), image.sum())
     coarse, fine = (module.as_measures(module.resampled(image, n))[0] for n in (8, 32))
-    np.testing.assert_allclose(fine.mean(), coarse.mean(), atol=1e-6)
+    np.testing.assert_allclose(fine.mean(), coarse.mean(), atol=1e-12)
 
 
 def test_the_distance_between_pyramids_is_w1(script):
