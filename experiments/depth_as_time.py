@@ -78,7 +78,7 @@ def globe(ax: Axes, mu: mtt.Measure, colours: Array, t: float) -> None:
     x, y, z = np.asarray(mu.points).T
     ax.clear()
     ax.add_patch(Circle((0, 0), 1, fill=False, color="0.7"))
-    ax.scatter(x, y, s=np.where(z > 0, 14, 6), c=colours, alpha=np.where(z > 0, 0.9, 0.3), lw=0)
+    ax.scatter(x, y, s=np.where(z > 0, 14, 6), c=np.c_[colours, np.where(z > 0, 0.9, 0.3)], lw=0)
     ax.set(title=f"t = {t:g}", xlim=(-1.08, 1.08), ylim=(-1.08, 1.08), aspect="equal")
     ax.set_axis_off()
 

@@ -118,7 +118,7 @@ def main(config: Config) -> None:
     errors = by_size(config, deepest)
 
     figure = Figure(figsize=(10, 4), layout="constrained")
-    left, right = figure.subplots(1, 2, sharey=True)
+    left, right = figure.subplots(1, 2, sharey=True, squeeze=False)[0]
     for colour, (kind, curve) in zip(("C0", "C1"), curves.items(), strict=True):
         mean, _, worst = zip(*curve.values(), strict=True)
         left.semilogy(list(curve), worst, "^--", color=colour, label=f"{kind}, worst searched")

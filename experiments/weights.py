@@ -101,7 +101,9 @@ def draw(table: protocol.Table, sizes: tuple[int, ...]) -> Figure:
             errors = [table[row][ERROR] for row in rows]
             protocol.curve(ax, [times[row] for row in rows], errors, way, color=colour)
             for m, row, error in zip(sizes, rows, errors, strict=True):
-                ax.annotate(f" {m}", (times[row], np.mean(error)), color=colour, size="small")
+                ax.text(
+                    float(times[row]), float(np.mean(error)), f" {m}", color=colour, size="small"
+                )
         for row in (f"{name}, all atoms" for name in protocol.NETWORKS):
             protocol.curve(ax, [times[row]], [table[row][ERROR]], row, marker="D", ls="")
         ax.set(ylabel="mean error", xscale="log", yscale="log")

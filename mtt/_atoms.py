@@ -47,7 +47,8 @@ def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
     """The arrays in an `.npz` file. Pickled objects are refused, as they could run code."""
     with open(os.path.expanduser(path), "rb") as file:
         try:
-            return {name: np.asarray(x) for name, x in np.lib.npyio.NpzFile(file).items()}
+            arrays = np.lib.npyio.NpzFile(file)  # pyright: ignore[reportArgumentType]
+            return {name: np.asarray(x) for name, x in arrays.items()}
         except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise ValueError(f"{path} is not an .npz file of plain arrays: {error}") from None
 

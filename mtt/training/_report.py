@@ -117,7 +117,7 @@ class Report:
             edges = np.linspace(*ends, min(count, _MOST_CELLS) + 1)
             confusion = np.histogram2d(prediction, target, edges)[0]
             picture = ax.imshow(confusion, "Blues", origin="lower", extent=(*ends, *ends))
-            ax.figure.colorbar(picture, label="count")
+            ax.figure.colorbar(picture, label="count")  # pyright: ignore[reportOptionalMemberAccess]
             ax.locator_params(integer=True)
         else:
             every = -(-len(target) // _MOST_DOTS)
