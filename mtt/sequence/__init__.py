@@ -1,8 +1,9 @@
 """The classical transformer, as the special case of atoms with times and uniform weights."""
 
 from mtt.sequence._atoms import patches, tokens
+from mtt.sequence._attention import attention
 from mtt.sequence._embedding import Embedding, sinusoids
-from mtt.sequence._inspect import attention, influence
+from mtt.sequence._influence import influence
 from mtt.sequence._models import Decoder, Encoder, EncoderDecoder
 from mtt.sequence._pretrained import from_pretrained
 from mtt.sequence._tokenizer import Tokenizer
