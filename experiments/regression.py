@@ -26,7 +26,7 @@ class Config(protocol.Settings):
     """Learn to fit a linear function from the examples in the context."""
 
     dim: int = 5
-    steps: int = 4000
+    steps: int = 3000
     width: int = 32
     depth: int = 6
     problems: int = 2000
