@@ -65,18 +65,23 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
                 report = mtt.evaluate(model, at_atoms, count=config.measures, seed=config.key)
                 figures = {column: report[metric] for column, metric in COLUMNS.items()}
                 protocol.record(table, f"{name}, {kind}", figures)
+    return table, draw(table, config.targets)
 
+
+def draw(table: protocol.Table, targets: tuple[str, ...]) -> Figure:
+    """A panel for each column."""
     figure, axes = protocol.panels(len(COLUMNS), width=2.4)
     for ax, column in zip(axes, COLUMNS, strict=True):
         for kind in protocol.NETWORKS:
-            errors = [np.mean(table[f"{name}, {kind}"][column]) for name in config.targets]
-            ax.plot(errors, config.targets, "o", label=kind)
-        ax.set(title=column, xscale="log")
+            errors = [np.mean(table[f"{name}, {kind}"][column]) for name in targets]
+            ax.plot(errors, targets, "o", label=kind)
+        ax.set(title=column, xscale="log", xlim=(1e-3, None))
+        ax.tick_params(which="minor", labelbottom=False)
         ax.invert_yaxis()
         ax.grid(axis="y", alpha=0.3)
         ax.tick_params(labelleft=ax is axes[0])
     figure.legend(handles=axes[0].lines, loc="outside lower center", ncols=2)
-    return table, figure
+    return figure
 
 
 if __name__ == "__main__":
