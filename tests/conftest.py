@@ -1,3 +1,6 @@
+import gc
+import pathlib
+
 import jax
 import pytest
 
@@ -12,6 +15,15 @@ KERNELS = {
     "tiled": mtt.kernels.Tiled(queries=5, keys=7),  # small, so that small inputs span many tiles
     **{name: mtt.kernels.Fused(name) for name in library().instruction_sets if ON_CPU},
 }
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _room_for_programs():
+    """Each compiled program holds memory maps, and Linux allows a process 65,530 of them."""
+    maps = pathlib.Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 40_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(params=KERNELS)
