@@ -75,7 +75,8 @@ def draw(table: protocol.Table, targets: tuple[str, ...]) -> Figure:
         for kind in protocol.NETWORKS:
             errors = [np.mean(table[f"{name}, {kind}"][column]) for name in targets]
             ax.plot(errors, targets, "o", label=kind)
-        ax.set(title=column, xscale="log", xlim=(1e-3, None))
+        ax.set(title=column, xscale="log")
+        ax.set_xlim(left=min(1e-3, ax.get_xlim()[0]))  # so that two powers of ten are labelled
         ax.tick_params(which="minor", labelbottom=False)
         ax.invert_yaxis()
         ax.grid(axis="y", alpha=0.3)
