@@ -13,7 +13,7 @@ from helpers import randomised
 from mtt import sequence
 
 V, WIDTH = 11, 8
-REFERENCES = Path(__file__).parent / "sequence" / "references"
+REFERENCES = Path(__file__).parents[1] / "sequence" / "references"
 
 
 def embedding(width=WIDTH, **options):

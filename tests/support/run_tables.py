@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-SAVED_RUN = Path(__file__).parent / "runs" / "saved" / "format-1"
+SAVED_RUN = Path(__file__).parents[1] / "runs" / "saved" / "format-1"
 SMALL = {"width": 8, "depth": 1, "heads": 2, "progress": False}
 FLAGS = ["--width", "8", "--depth", "1", "--heads", "2"]
 
