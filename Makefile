@@ -33,13 +33,13 @@ reference: $(VENV)/.lint
 
 bench: $(VENV)/.bench
 	$(BIN)/mtt info
-	$(BIN)/python experiments/bench_attention.py
-	$(BIN)/python experiments/bench_step.py
-	$(BIN)/python experiments/bench_scaling.py
-	$(BIN)/python experiments/bench_transport.py
-	$(BIN)/python experiments/bench_generation.py
-	$(BIN)/python experiments/bench_tables.py
-	$(BIN)/python experiments/bench_devices.py
+	$(BIN)/python benchmarks/attention.py
+	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/scaling.py
+	$(BIN)/python benchmarks/transport.py
+	$(BIN)/python benchmarks/generation.py
+	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/devices.py
 
 experiments: $(EXPERIMENTS) $(if $(DATA),ages)
 	$(if $(DATA),,@echo "Left out ages, which needs DATA=FOLDER. See docs/experiments.md.")

@@ -7,14 +7,16 @@ The public interface is the names listed here, and those in the `__all__` of `mt
 import importlib.metadata
 
 from mtt import discrete, distributed, kernels, plot, sequence, tasks, theory
+from mtt.evaluation import Report, evaluate
 from mtt.kernels import attend
 from mtt.maps import MLP, Attention, Chain, Dropout, InContextMap, Model, Pointwise
 from mtt.measure import Measure, mixture, stack
 from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
 from mtt.runs import Comparison, evaluate_table, fit_table, predict_table
+from mtt.saving import load, save
 from mtt.tables import read_table, write_table
 from mtt.tasks import Dataset, Task
-from mtt.training import FitResult, Report, evaluate, fit, load, save
+from mtt.training import FitResult, fit
 from mtt.transport import (
     ConvergenceWarning,
     compress,

@@ -7,7 +7,7 @@ the usual triangular mask.
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._checks import describe, real_array
+from mtt._util.checks import describe, real_array
 from mtt.maps import Attention, InContextMap
 from mtt.maps._base import check_map
 from mtt.measure import Measure

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import ArrayLike
 
-from mtt._checks import describe, real_array
-from mtt.measure import Measure, check_measure
+from mtt._util.checks import describe, real_array
+from mtt.measure import Measure
+from mtt.measure._measure import check_measure
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so each function imports it when called
     from matplotlib.axes import Axes

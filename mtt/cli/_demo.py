@@ -9,15 +9,17 @@ import numpy as np
 from flax import nnx
 
 from mtt import plot
-from mtt._checks import check_counts
+from mtt._util.checks import check_counts
 from mtt.cli._info import default_kernel
 from mtt.distributed._layout import all_devices
+from mtt.evaluation import evaluate
 from mtt.maps import Chain
 from mtt.measure import Measure
 from mtt.models import Transformer
+from mtt.saving import load, save
+from mtt.saving._model import check_destination
 from mtt.tasks import Dataset, EntropicMap, digits
-from mtt.training import evaluate, fit, load, save
-from mtt.training._checkpoint import check_destination
+from mtt.training import fit
 
 _TRAINING_DIGITS = 1347
 _PICTURED_DIGITS = 8

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mtt._checks import check_counts
+from mtt._util.checks import check_counts
 
 _SAMPLES = 300
 _KINDS = {"resting": (0, 0), "growing": (2, 0), "active": (1, 1.5)}  # their centres

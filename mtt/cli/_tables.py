@@ -4,7 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Literal
 
-from mtt.distributed import _team as team
+from mtt.distributed import _processes as processes
 from mtt.distributed import initialize
 from mtt.distributed._layout import all_devices
 from mtt.runs import evaluate_table, fit_table, predict_table
@@ -61,7 +61,7 @@ def fit(
     if arguments.pop("distributed"):
         initialize()
     scores = fit_table(**arguments, mesh=all_devices())
-    if team.leads():
+    if processes.leads():
         print(scores)
     return 0
 

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import jax.extend.backend
 
-from mtt._checks import check_counts
-from mtt.distributed import _team as team
+from mtt._util.checks import check_counts
+from mtt.distributed._processes import gather
 
 _PATIENCE = 30  # seconds without a heartbeat, after which a process counts as dead
 _ONCE = "Call mtt.distributed.initialize() once, and before anything else uses JAX."
@@ -90,7 +90,7 @@ def initialize(
         watchdog.cancel()
     report = sys.excepthook
     sys.excepthook = lambda *error: (report(*error), abandon())
-    team.gather(None)  # CPUs connect at their first exchange, and wait only 30 s for it
+    gather(None)  # CPUs connect at their first exchange, and wait only 30 s for it
 
 
 def abandon() -> None:

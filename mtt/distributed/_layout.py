@@ -12,8 +12,9 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
-from mtt._sharding import automatic, check_mesh
-from mtt.distributed import _team as team
+from mtt._jax.sharding import automatic
+from mtt._util.checks import check_mesh
+from mtt.distributed import _processes as processes
 from mtt.distributed._shard import placed, via_host
 from mtt.kernels import Ring
 from mtt.maps import Model
@@ -110,7 +111,7 @@ class Layout(NamedTuple):
             # Programs that differ by as little as a constant would wait for each other for ever.
             if (shapes := tuple(map(jnp.shape, jax.tree.leaves(arguments)))) not in seen:
                 text = compiled.lower(*arguments).as_text().encode()
-                team.agree({"task, loss, optimizer or mesh": hashlib.sha256(text).hexdigest()})
+                processes.agree({"task, loss, optimizer or mesh": hashlib.sha256(text).hexdigest()})
                 seen.add(shapes)
             return compiled(*arguments)
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from mtt._checks import describe, is_key, is_traced
-from mtt._sharding import automatic, check_mesh
-from mtt.measure import Measure, unchecked
+from mtt._jax.sharding import automatic
+from mtt._util.checks import check_mesh, describe, is_key, is_traced
+from mtt.measure import Measure
+from mtt.measure._measure import unchecked
 
 
 def shard(mu: Measure, mesh: Mesh, axis: str = "atoms") -> Measure:

@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from mtt._checks import check_weights, float_array, real_array
-from mtt._dead import finite_gradient
-from mtt._sharding import on_automatic_axes, varying
-from mtt._times import comparable, time_array, warn_if_the_past_underflows
+from mtt._jax.sharding import on_automatic_axes, varying
+from mtt._util.checks import check_weights, float_array, real_array
 from mtt.kernels._fused import fastest
 from mtt.kernels._kernel import (
     Averages,
@@ -24,6 +22,8 @@ from mtt.kernels._kernel import (
     check_kernel,
 )
 from mtt.kernels._scalar import Scalar
+from mtt.measure._dead import finite_gradient
+from mtt.measure._times import comparable, time_array, warn_if_the_past_underflows
 
 _FEWEST_FOR_SERIES = 512  # atoms
 _QUERIES_PER_PANEL = 12  # a panel costs at most as much as this many queries

@@ -14,8 +14,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
-from mtt._dead import batch_in_front
 from mtt.kernels._kernel import Averages, Keys, Queries, Times, Values, Weights
+from mtt.measure._dead import batch_in_front
 
 Inputs = tuple[Queries, Keys, Values, Weights, Times]
 Gradients = tuple[Array, ...]  # in q, k, v and w

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from mtt._sharding import varying
+from mtt._jax.sharding import varying
 from mtt.kernels._derivatives import Gradients, Inputs, Softmax, differentiable
 from mtt.kernels._kernel import REMEDY, Averages, Kernel, Keys, Queries, Times, Values, Weights
 from mtt.kernels._library import library

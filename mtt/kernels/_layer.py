@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
-from mtt._sharding import is_partitioned, varying
+from mtt._jax.sharding import is_partitioned, varying
 from mtt.kernels._library import library
 
 Before = Literal["nothing", "standardise", "gelu"]

@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from mtt._checks import is_traced
-from mtt._sharding import automatic, check_mesh, varying
+from mtt._jax.sharding import automatic, varying
+from mtt._util.checks import check_mesh, is_traced
 from mtt.kernels._derivatives import Gradients, Inputs, Softmax, differentiable
 from mtt.kernels._fused import Native, runs_natively
 from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mtt._dead import saturation
 from mtt.kernels._kernel import Averages, Keys, Queries, Times, Values, Weights
+from mtt.measure._dead import saturation
 
 Logits = Float[Array, "*batch H m n"]
 PerQuery = Float[Array, "*batch H m 1"]

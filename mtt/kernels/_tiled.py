@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mtt._checks import check_counts
-from mtt._sharding import varying
+from mtt._jax.sharding import varying
+from mtt._util.checks import check_counts
 from mtt.kernels._dense import Dense
 from mtt.kernels._derivatives import Gradients, Inputs, Softmax
 from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._checks import check_counts, check_rngs, float_array
+from mtt._util.checks import check_counts, check_rngs, float_array
 from mtt.kernels import Kernel, attend
 from mtt.kernels._kernel import check_kernel
 from mtt.kernels._layer import fuses
-from mtt.maps._base import Conditioned, InContextMap, Points, Times, admit, function
+from mtt.maps._base import Conditioned, InContextMap, Points, Times, as_context, query_function
 from mtt.maps._rows import Step, project, times_rows
 from mtt.measure import Measure
 
@@ -138,7 +138,7 @@ class Attention(InContextMap):
 
     def _condition(self, mu: Measure, norm: Step) -> Conditioned:
         """With `norm` applied to the atoms and the queries on their way into Q, K and V."""
-        mu = admit(mu, self, self.token_dim)
+        mu = as_context(mu, self, self.token_dim)
         if self.causal and mu.times is None:
             raise ValueError(
                 "Causal attention needs times, and the measure has none. "
@@ -146,7 +146,7 @@ class Attention(InContextMap):
             )
         q, k, v = self._project(mu.points, norm, "QKV")
         context = Context(k, v, mu.weights, mu.times)
-        f = function(Attention._answer, mu.dim, self, norm, context)
+        f = query_function(Attention._answer, mu.dim, self, norm, context)
         return f, mu.with_points(self._attend(context, q, mu.points, mu.times))
 
     def _answer(self, norm: Step, context: Context, x: Points, times: Times) -> Points:

@@ -11,12 +11,13 @@ from flax import nnx
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
-from mtt._checks import describe, float_array, is_traced, real_array
-from mtt._times import time_array
-from mtt._warn import warn
+from mtt._util.checks import describe, float_array, is_traced, real_array
+from mtt._util.warn import warn
 from mtt.kernels._kernel import Kernel, check_kernel
 from mtt.maps import _display
-from mtt.measure import Measure, check_measure, tamed
+from mtt.measure import Measure
+from mtt.measure._measure import check_measure, sanitised
+from mtt.measure._times import time_array
 
 Points = Float[Array, "m d"]
 Times = Real[Array, " m"] | None
@@ -115,11 +116,11 @@ class Chain(InContextMap):
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Pass the context through each map once."""
-        nu, fs = admit(mu), []
+        nu, fs = as_context(mu), []
         for i, layer in enumerate(self.layers):
             f, nu = condition(layer, nu, fold(key, i))
             fs.append(f)
-        return function(_in_turn, mu.dim, fs), nu
+        return query_function(_in_turn, mu.dim, fs), nu
 
 
 def _in_turn(fs: list[Function], x: Points, times: Times) -> Points:
@@ -147,7 +148,7 @@ def check_map(gamma: Any, name: str) -> None:
         )
 
 
-def admit(mu: Measure, owner: object = None, dim: int | None = None) -> Measure:
+def as_context(mu: Measure, owner: object = None, dim: int | None = None) -> Measure:
     """Check a context, of dimension `dim` if that is given, and make its dead atoms harmless."""
     check_measure(mu)
     if dim not in (None, mu.dim):
@@ -155,12 +156,12 @@ def admit(mu: Measure, owner: object = None, dim: int | None = None) -> Measure:
             f"This {type(owner).__name__} takes points of dimension {dim}, got {mu}. "
             f"Build it for dimension {mu.dim}, or map the points first."
         )
-    return tamed(mu)
+    return sanitised(mu)
 
 
 def condition(gamma: InContextMap, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
     """`gamma.condition`, with the checks on both sides that a user's own map may leave out."""
-    result = gamma.condition(admit(mu), key=key)
+    result = gamma.condition(as_context(mu), key=key)
     pair = isinstance(result, tuple) and len(result) == 2
     if not (pair and callable(result[0]) and isinstance(result[1], Measure)):
         raise ValueError(
@@ -174,7 +175,7 @@ def condition(gamma: InContextMap, mu: Measure, key: PRNGKeyArray | None) -> Con
             "pushforward keeps those of μ. Make it with mu.with_points(...)."
         )
     if not isinstance(f, _Function):
-        f = function(_call, mu.dim, Partial(f) if jax.tree_util.all_leaves([f]) else f)
+        f = query_function(_call, mu.dim, Partial(f) if jax.tree_util.all_leaves([f]) else f)
     return f, nu
 
 
@@ -192,7 +193,7 @@ def _call(f: Function, x: Points, times: Times) -> Points:
     return f(x) if times is None else f(x, times)
 
 
-def function(rule: Callable[..., Points], dim: int, *state: Any) -> Function:
+def query_function(rule: Callable[..., Points], dim: int, *state: Any) -> Function:
     """The callable pytree x ↦ rule(*state, x, times), where the rule sees checked rows."""
     return _Function(rule, dim, state)
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mtt import _markup
+from mtt._util import markup
 
 _MOST_PARTS = 16  # rows
 
@@ -39,8 +39,8 @@ def html(model: nnx.Module) -> str:
     rows = [(name, type(part).__name__, f"{count(part):,}") for name, part in _parts(model)]
     if len(rows) > _MOST_PARTS:
         rows[_MOST_PARTS - 1 : -1] = [("…", "", "")]
-    parts = _markup.table(["", "Kind", "Parameters"], rows) if rows else ""
-    return _markup.elements("code", [repr(model)]) + parts
+    parts = markup.table(["", "Kind", "Parameters"], rows) if rows else ""
+    return markup.elements("code", [repr(model)]) + parts
 
 
 def _links(value: Any) -> tuple[nnx.Module, ...] | None:

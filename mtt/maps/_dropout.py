@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from mtt._checks import describe
-from mtt.maps._base import Conditioned, InContextMap, Points, Times, admit, function
+from mtt._util.checks import describe
+from mtt.maps._base import Conditioned, InContextMap, Points, Times, as_context, query_function
 from mtt.measure import Measure
 
 
@@ -32,9 +32,9 @@ class Dropout(InContextMap):
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Fix the masks, which the key decides. With no key, return the identity and μ."""
-        mu = admit(mu)
+        mu = as_context(mu)
         key = None if self.rate == 0 else key
-        f = function(Dropout._answer, mu.dim, self, key)
+        f = query_function(Dropout._answer, mu.dim, self, key)
         return f, mu.with_points(self._answer(key, mu.points, mu.times))
 
     def _answer(self, key: PRNGKeyArray | None, x: Points, times: Times) -> Points:

@@ -8,13 +8,21 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._checks import check_counts, check_rngs, describe, float_array
-from mtt.maps._base import Conditioned, InContextMap, Model, Points, Times, admit, function
+from mtt._util.checks import check_counts, check_rngs, describe, float_array
+from mtt.maps._base import (
+    Conditioned,
+    InContextMap,
+    Model,
+    Points,
+    Times,
+    as_context,
+    query_function,
+)
 from mtt.maps._rows import Step, affine
 from mtt.measure import Measure
 
 
-def hold(fn: Callable[..., Any], name: str) -> Any:
+def as_attribute(fn: Callable[..., Any], name: str) -> Any:
     """A function as a module's attribute: data if it carries arrays, and otherwise static."""
     if not callable(fn) or isinstance(fn, Model):
         raise ValueError(f"{name} must be a function of one array, got {describe(fn)}.")
@@ -32,12 +40,12 @@ class Pointwise(InContextMap):
     """
 
     def __init__(self, fn: Callable[[Float[Array, " d"]], Float[Array, " d_out"]]) -> None:
-        self.fn = hold(fn, "fn")
+        self.fn = as_attribute(fn, "fn")
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return `fn`, and μ pushed by it."""
-        mu = admit(mu, self, getattr(self.fn, "in_features", None))
-        return function(Pointwise._answer, mu.dim, self), mu.push(self.fn)
+        mu = as_context(mu, self, getattr(self.fn, "in_features", None))
+        return query_function(Pointwise._answer, mu.dim, self), mu.push(self.fn)
 
     def _answer(self, x: Points, times: Times) -> Points:
         return jax.vmap(lambda point: float_array(self.fn(point), "fn(x)"))(x)
@@ -79,14 +87,14 @@ class MLP(InContextMap):
                 f"got {in_dim} and {out_dim}."
             )
         self.in_dim, self.out_dim, self.hidden, self.skip = in_dim, out_dim, hidden, skip
-        self.activation = hold(activation, "activation")
+        self.activation = as_attribute(activation, "activation")
         sizes = itertools.pairwise((in_dim, *hidden, out_dim))
         self.layers = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in sizes])
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return F_ξ, and μ pushed by it."""
-        mu = admit(mu, self, self.in_dim)
-        return function(MLP._answer, mu.dim, self), mu.with_points(self._answer(mu.points))
+        mu = as_context(mu, self, self.in_dim)
+        return query_function(MLP._answer, mu.dim, self), mu.with_points(self._answer(mu.points))
 
     def _answer(self, x: Points, times: Times = None) -> Points:
         return self._after(None, x)

@@ -8,9 +8,10 @@ from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
 from mtt.maps import MLP, Attention, InContextMap
-from mtt.maps._base import Conditioned, Function, Points, Times, admit, function
+from mtt.maps._base import Conditioned, Function, Points, Times, as_context, query_function
 from mtt.maps._rows import affine
-from mtt.measure import Measure, known_tame
+from mtt.measure import Measure
+from mtt.measure._measure import known_sanitised
 from mtt.models._layers import layer_norm
 
 
@@ -25,7 +26,7 @@ class Block(InContextMap):
         self.mlp = MLP(width, width, hidden, rngs=rngs)
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        mu = admit(mu)
+        mu = as_context(mu)
         mix, y = None, mu.points
         if self.mixer is not None and self.mixer_norm is not None:
             mix, mixed = _after_norm(self.mixer, self.mixer_norm, mu, key)
@@ -33,7 +34,9 @@ class Block(InContextMap):
         nu = mu.with_points(self._feed_forward(y))
         # Behind a layer norm, attention and the MLP move every atom by a bounded amount.
         bounded = isinstance(self.mixer, Attention | Pool | None)
-        return function(Block._answer, mu.dim, self, mix), known_tame(nu) if bounded else nu
+        return query_function(Block._answer, mu.dim, self, mix), known_sanitised(
+            nu
+        ) if bounded else nu
 
     def _answer(self, mix: Function | None, x: Points, times: Times) -> Points:
         return self._feed_forward(x if mix is None else x + mix(x, times))
@@ -49,7 +52,7 @@ def _after_norm(
     if isinstance(mixer, Attention) and not mixer.skip:
         return mixer._condition(mu, norm)  # which never stores the normalised points
     mix, mixed = mixer.condition(mu.with_points(norm(mu.points)), key)
-    return function(_mix_normalised, mu.dim, mix, norm), mixed
+    return query_function(_mix_normalised, mu.dim, mix, norm), mixed
 
 
 def _mix_normalised(mix: Function, norm: nnx.LayerNorm, x: Points, times: Times) -> Points:
@@ -65,9 +68,9 @@ class Pool(InContextMap):
         self.output = nnx.Linear(hidden, width, rngs=rngs)
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        mu = admit(mu)
+        mu = as_context(mu)
         summary = self.output(mu.with_points(jax.nn.gelu(affine(self.features, mu.points))).mean())
-        f = function(_constant, mu.dim, summary)
+        f = query_function(_constant, mu.dim, summary)
         return f, mu.with_points(f(mu.points))
 
 

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mtt.kernels._softmax import softmax
 from mtt.maps import InContextMap, Model
 from mtt.maps._base import check_map
-from mtt.measure import Measure, tamed, unchecked
+from mtt.measure import Measure
+from mtt.measure._measure import sanitised, unchecked
 
 
 @final
@@ -47,7 +48,7 @@ class Reweighting(Model):
 
     def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Measure:
         """The measure that is predicted for μ. A key turns dropout on."""
-        scores = tamed(self.body.push(mu, key=key))
+        scores = sanitised(self.body.push(mu, key=key))
         if scores.dim != 1:
             raise ValueError(
                 f"Reweighting needs one number for each atom, but its body returns {scores.dim}. "

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._checks import check_counts, check_rngs
-from mtt._frame import Frame, frame
+from mtt._util.checks import check_counts, check_rngs
 from mtt.kernels import Kernel
 from mtt.maps import Attention, Chain, InContextMap
-from mtt.maps._base import Conditioned, Function, Points, Times, admit, function
+from mtt.maps._base import Conditioned, Function, Points, Times, as_context, query_function
 from mtt.maps._rows import affine
 from mtt.measure import Measure
+from mtt.measure._frame import Frame, frame
 from mtt.models._block import Block, Pool
 from mtt.models._layers import input_layer, layer_norm, output_layer
 
@@ -62,11 +62,11 @@ class _Network(InContextMap):
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Λ(μ, ·) and ν = f♯μ."""
-        mu = admit(mu, self, self.in_dim)
+        mu = as_context(mu, self, self.in_dim)
         units = frame(mu) if self.standardize else None
-        seen = mu if units is None else admit(mu.with_points(units(mu.points)))
+        seen = mu if units is None else as_context(mu.with_points(units(mu.points)))
         blocks, tokens = self.blocks.condition(mu.with_points(self._embed(seen.points)), key)
-        f = function(_Network._answer, mu.dim, self, units, blocks)
+        f = query_function(_Network._answer, mu.dim, self, units, blocks)
         return f, mu.with_points(self._read(units, mu.points, tokens.points))
 
     def _answer(self, units: Frame | None, blocks: Function, x: Points, times: Times) -> Points:

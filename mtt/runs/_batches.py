@@ -7,13 +7,14 @@ import jax
 import numpy as np
 
 from mtt.distributed._layout import Layout
-from mtt.measure import Measure, unchecked
+from mtt.evaluation._outcome import run
+from mtt.measure import Measure
+from mtt.measure._measure import unchecked
 from mtt.runs._data import Data
 from mtt.runs._plan import LOSSES, Plan, Scale
 from mtt.tables._groups import Groups
 from mtt.tasks._example import Example
 from mtt.training._loss import mean_loss
-from mtt.training._outcome import run
 from mtt.training._step import Source
 
 _FEWEST_VALIDATED = 16  # examples, so that a few large groups are each sampled several times

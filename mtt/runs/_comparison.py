@@ -5,8 +5,9 @@ from typing import final
 
 import numpy as np
 
-from mtt import _markup
-from mtt.measure import Measure, unchecked
+from mtt._util import markup
+from mtt.measure import Measure
+from mtt.measure._measure import unchecked
 from mtt.runs._data import Data, Targets
 from mtt.runs._plan import Plan
 from mtt.tables._groups import Groups
@@ -46,11 +47,11 @@ class Comparison:
         return "\n".join([*lines, *self.notes])
 
     def _repr_html_(self) -> str:
-        notes = _markup.elements("p", self.notes)
+        notes = markup.elements("p", self.notes)
         if not self.figures:
             return notes
         header, *rows = self._cells()
-        return _markup.table(header, rows) + notes
+        return markup.table(header, rows) + notes
 
     def _cells(self) -> list[list[str]]:
         title = f"On {self.groups:,} group{'s' * (self.groups > 1)}"

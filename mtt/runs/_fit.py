@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mtt._checks import check_counts, describe
-from mtt._files import fingerprint
-from mtt.distributed import _team as team
+from mtt._util.checks import check_counts, describe
+from mtt._util.files import fingerprint
+from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.runs._baselines import baselines, fit_baselines
 from mtt.runs._batches import source, validator
@@ -23,11 +23,11 @@ from mtt.runs._model import in_users_units, network, network_in, with_head
 from mtt.runs._plan import LOSSES, Request, check_choices
 from mtt.runs._predict import predictions
 from mtt.runs._setup import MOST_VALIDATED, part, planned, question_of
+from mtt.saving._architecture import describe_model, named_arrays
+from mtt.saving._arrays import check_sharable
+from mtt.saving._model import commit, sweep
 from mtt.tables._groups import Columns
 from mtt.tables._names import Names
-from mtt.training._architecture import describe_model, named_arrays
-from mtt.training._arrays import check_sharable
-from mtt.training._checkpoint import commit, sweep
 from mtt.training._loop import INTERRUPTED, train
 from mtt.training._resume import Checkpoints, Progress
 from mtt.training._step import Trainer, optimizer_of
@@ -97,17 +97,17 @@ def fit_table(
     request = Request(head, loss, int(steps), int(seed), float(holdout), *sizes)
     folder, layout = Folder(out), Layout.of(mesh)
     notes: list[str] = []
-    say = (lambda text: print(text, flush=True)) if progress and team.leads() else str
+    say = (lambda text: print(text, flush=True)) if progress and processes.leads() else str
     check_sharable(folder.path.absolute())
-    team.each(folder.check_is_ours)
+    processes.on_each(folder.check_is_ours)
 
     classify = None if loss is None else loss == "cross-entropy"
-    data = team.each(lambda: read_data(question, table, target_table, classify, notes))
+    data = processes.on_each(lambda: read_data(question, table, target_table, classify, notes))
     run = planned(data, request, notes, [x for x in map(fingerprint, (table, target_table)) if x])
-    team.agree(request._asdict() | {"table": run.data, "overwrite": bool(overwrite)})
-    with team.locked(folder.path):
-        earlier = team.each(lambda: folder.read() if folder.started else None)
-        finished = team.first(lambda: folder.finished)
+    processes.agree(request._asdict() | {"table": run.data, "overwrite": bool(overwrite)})
+    with processes.locked(folder.path):
+        earlier = processes.on_each(lambda: folder.read() if folder.started else None)
+        finished = processes.on_leader(lambda: folder.finished)
         if earlier and earlier[:3] == run[:3] and not (overwrite and finished):
             run = earlier
             if finished:
@@ -115,7 +115,7 @@ def fit_table(
                 return folder.results()
             say(f"Resuming the run in {folder.path}.")
         elif earlier is None or overwrite:
-            team.first(lambda: folder.start(run))
+            processes.on_leader(lambda: folder.start(run))
         else:
             raise ValueError(
                 f"{folder.path} holds {'a finished' if finished else 'an unfinished'} run "
@@ -151,7 +151,7 @@ def _carry_out(
     store = Checkpoints(folder.checkpoint.absolute(), {"data set": run.data})
 
     def log(progress: Progress) -> None:
-        team.first(lambda: folder.write_metrics(progress))
+        processes.on_leader(lambda: folder.write_metrics(progress))
 
     end, stopped = train(trainer, request.steps, show, store, validate, log)
     if stopped == INTERRUPTED:
@@ -165,7 +165,7 @@ def _carry_out(
         step = min(reversed(end.scores), key=lambda pair: np.nan_to_num(pair[1], nan=np.inf))[0]
         notes.append(f"The model is the best checkpoint, from step {step:,}.")
     model = in_users_units(question, plan, trainer.model(end.best or end.state))
-    team.first(lambda: sweep(folder.path))
+    processes.on_leader(lambda: sweep(folder.path))
     commit(folder.path.absolute(), describe_model(model), named_arrays(model))
 
     fitted = fit_baselines(parts["train"], plan)
@@ -176,6 +176,8 @@ def _carry_out(
         scores = compare(shown, plan, {MODEL: predicted} | rivals, notes)
     else:
         scores = Comparison({}, 0, [], [*notes, "No group was held out, so there are no figures."])
-    team.first(lambda: folder.finish(fitted, report(run, end, scores, shown, predicted), scores))
+    processes.on_leader(
+        lambda: folder.finish(fitted, report(run, end, scores, shown, predicted), scores)
+    )
     say(f"Saved to {folder.path}. The report is {folder.report}.\n")
     return scores

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mtt._atoms import read_npz
-from mtt._files import others, read_json, replacing, write_text
+from mtt._util.files import others, read_json, replacing, write_text
+from mtt.measure._validation import read_npz
 from mtt.runs._baselines import Fitted
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Question
 from mtt.runs._plan import Plan, Request, Scale
+from mtt.saving._model import RUN, sweep
 from mtt.tables._groups import Columns, Key
-from mtt.training._checkpoint import RUN, sweep
 from mtt.training._resume import Progress
 
 FORMAT_VERSION = 1

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mtt import _markup
+from mtt._util import markup
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Data, Targets
 from mtt.runs._folder import Run
@@ -29,7 +29,7 @@ def report(
     groups = "held-out" if scores.figures else "training"
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>mtt run</title>',
-        f"<style>{_STYLE}</style><h1>mtt run</h1><ul>{_markup.elements('li', run.notes)}</ul>",
+        f"<style>{_STYLE}</style><h1>mtt run</h1><ul>{markup.elements('li', run.notes)}</ul>",
         "<h2>Held-out figures</h2>",
         scores._repr_html_(),
         f"<h2>Loss</h2>{_image(_draw_loss(progress, run.plan.loss), 'The loss curve')}",
@@ -46,7 +46,7 @@ def _image(figure: "Figure", description: str) -> str:
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # of glyphs that matplotlib's own font lacks
         figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
-    return _markup.image(picture.getvalue(), description)
+    return markup.image(picture.getvalue(), description)
 
 
 def _panels(count: int, size: tuple[float, float] = (3.6, 3.2)) -> tuple["Figure", Any]:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float
 
-from mtt.distributed import _team as team
+from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout
 from mtt.measure import Measure
 from mtt.runs._batches import atoms_of
 from mtt.runs._data import Question, Targets
 from mtt.runs._plan import Plan
+from mtt.saving._arrays import digest
 from mtt.tables._groups import Groups
-from mtt.training._arrays import digest
 
 _LEAST_CONTEXT = 2048  # atoms; a group of up to this many is never subsampled for a prediction
 _ROWS_PER_CALL = 8192
@@ -26,7 +26,7 @@ def predictions(
     """The same as the model's head gives, in float64 and in the user's units."""
     if layout.spans_hosts:
         rows = groups.starts, groups.points, groups.shares
-        team.agree({"model": digest(network), "table": digest(rows)})
+        processes.agree({"model": digest(network), "table": digest(rows)})
     out = _outputs(layout.fitted(network), plan, groups, layout)
     if not (finite := np.isfinite(out).all(1)).all():
         raise ValueError(

@@ -8,9 +8,9 @@ import numpy as np
 from mtt.runs._data import Data, Question
 from mtt.runs._folder import Run
 from mtt.runs._plan import Request, choose
+from mtt.saving._arrays import digest
 from mtt.tables._groups import Columns, Groups, Key
 from mtt.tables._names import NUMBER, check_distinct, names_of
-from mtt.training._arrays import digest
 
 _MOST_TESTED, MOST_VALIDATED = 2000, 256  # groups
 

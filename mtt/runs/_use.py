@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax.sharding import Mesh
 
-from mtt._files import fingerprint
-from mtt._warn import warn
-from mtt.distributed import _team as team
+from mtt._util.files import fingerprint
+from mtt._util.warn import warn
+from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.runs._baselines import baselines
 from mtt.runs._comparison import MODEL, Comparison, compare
@@ -17,8 +17,8 @@ from mtt.runs._data import Question, Targets, read_data
 from mtt.runs._folder import Folder, Run
 from mtt.runs._model import network_in
 from mtt.runs._predict import predictions
+from mtt.saving import load
 from mtt.tables._groups import Groups
-from mtt.training import load
 
 if TYPE_CHECKING:
     import polars as pl
@@ -69,7 +69,7 @@ def predict_table(
     predicted = _predictions(folder, saved, inputs, layout)
     frame = _frame(question, inputs, values, predicted)
     if file is not None:
-        team.first(lambda: write_frame(frame, file))
+        processes.on_leader(lambda: write_frame(frame, file))
     return frame
 
 

@@ -4,9 +4,10 @@ from typing import Any
 
 from flax import nnx
 
-from mtt._checks import describe
+from mtt._util.checks import describe
 from mtt.maps import InContextMap, Model
-from mtt.measure import Measure, check_measure
+from mtt.measure import Measure
+from mtt.measure._measure import check_measure
 from mtt.sequence._embedding import Embedding
 from mtt.sequence._inputs import as_measure
 from mtt.sequence._models import EncoderDecoder

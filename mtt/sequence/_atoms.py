@@ -6,7 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from mtt._checks import AnyArray, check_counts, describe, first, is_traced, numpy_for, real_array
+from mtt._util.checks import (
+    AnyArray,
+    check_counts,
+    describe,
+    first,
+    is_traced,
+    numpy_for,
+    real_array,
+)
 from mtt.measure import Measure
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from mtt._checks import check_counts, check_positive
+from mtt._util.checks import check_counts, check_positive
 from mtt.maps._dropout import check_rate
 from mtt.sequence._stack import exact_gelu
 

@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, Real
 
-from mtt._checks import (
+from mtt._util.checks import (
     AnyArray,
     check_counts,
     check_rngs,
@@ -18,7 +18,7 @@ from mtt._checks import (
     real_array,
 )
 from mtt.maps import InContextMap
-from mtt.maps._base import Conditioned, Points, Times, admit, function
+from mtt.maps._base import Conditioned, Points, Times, as_context, query_function
 from mtt.maps._rows import affine
 from mtt.measure import Measure
 from mtt.models._layers import input_layer
@@ -143,8 +143,8 @@ class Embedding(InContextMap):
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return the embedding, and μ pushed by it."""
-        mu = admit(mu)
-        f = function(Embedding._answer, mu.dim, self)
+        mu = as_context(mu)
+        f = query_function(Embedding._answer, mu.dim, self)
         return f, mu.with_points(self._answer(mu.points, mu.times, mu.weights))
 
     def _answer(self, x: Points, times: Times, weights: Array | None = None) -> Points:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from mtt._checks import describe
-from mtt._files import read_json
+from mtt._util.checks import describe
+from mtt._util.files import read_json
 from mtt.sequence._extra import require
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mtt._checks import check_counts, is_traced, real_array
+from mtt._util.checks import check_counts, is_traced, real_array
 from mtt.maps._attention import Context
 from mtt.maps._base import Points
-from mtt.measure import Measure, unchecked
+from mtt.measure import Measure
+from mtt.measure._measure import unchecked
 from mtt.sequence._atoms import check_ids, id_array
 from mtt.sequence._embedding import Embedding
 from mtt.sequence._inputs import as_measure, each, ids_of, is_batch, numbered

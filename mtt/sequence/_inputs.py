@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from mtt._checks import describe, is_traced, real_array
-from mtt.measure import Measure, stack, unchecked
+from mtt._util.checks import describe, is_traced, real_array
+from mtt.measure import Measure, stack
+from mtt.measure._measure import unchecked
 from mtt.sequence._atoms import id_array, tokens
 from mtt.sequence._embedding import Embedding
 

@@ -8,12 +8,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._checks import check_counts, describe
+from mtt._util.checks import check_counts, describe
 from mtt.kernels import Kernel
 from mtt.maps import InContextMap, Model
 from mtt.maps._attention import Context
-from mtt.maps._base import Conditioned, Points, Times, admit, fold, function
-from mtt.maps._pointwise import hold
+from mtt.maps._base import Conditioned, Points, Times, as_context, fold, query_function
+from mtt.maps._pointwise import as_attribute
 from mtt.maps._rows import affine, times_rows
 from mtt.measure import Measure
 from mtt.models._layers import output_layer
@@ -27,7 +27,7 @@ from mtt.sequence._tokenizer import Tokenizer
 
 def _keep(model: Model, settings: Settings) -> None:
     """Make attributes of the settings, from which `mtt.save` tells how to build the model."""
-    kept = settings._replace(activation=hold(settings.activation, "activation"))._asdict()
+    kept = settings._replace(activation=as_attribute(settings.activation, "activation"))._asdict()
     for name in kept.keys() - {"kernel"}:
         setattr(model, name, kept[name])
 
@@ -76,9 +76,9 @@ class _OneStack(InContextMap):
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Λ(μ, ·) and ν = f♯μ. A key turns dropout on."""
-        mu = admit(mu)
+        mu = as_context(mu)
         contexts, tokens = self.stack.absorb(_embedded(self.embedding, mu), key=key)
-        f = function(_OneStack._answer, mu.dim, self, contexts, key)
+        f = query_function(_OneStack._answer, mu.dim, self, contexts, key)
         return f, mu.with_points(self._read(tokens))
 
     def _answer(self, contexts: list[Context], key: Key, x: Points, times: Times) -> Points:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt._checks import check_finite
+from mtt._util.checks import check_finite
 from mtt.kernels import Kernel
 from mtt.maps import Attention
 from mtt.sequence._config import Config, understand

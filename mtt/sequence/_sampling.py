@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from mtt._checks import as_key, check_counts, check_positive, describe
+from mtt._util.checks import as_key, check_counts, check_positive, describe
 
 
 class Sampling(NamedTuple):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from mtt._checks import check_counts, check_positive, check_rngs
+from mtt._util.checks import check_counts, check_positive, check_rngs
 from mtt.kernels import Kernel
 from mtt.maps import MLP, Attention
 from mtt.maps._attention import Context

@@ -8,7 +8,7 @@ from typing import Any, final
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
-from mtt._checks import describe
+from mtt._util.checks import describe
 from mtt.sequence._atoms import check_ids, id_array
 from mtt.sequence._extra import require
 

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from mtt._warn import warn
+from mtt._util.warn import warn
 from mtt.tables._cells import Cells
 from mtt.tables._groups import Columns, Groups
 from mtt.tables._numbers import Column, numbers

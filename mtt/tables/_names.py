@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from mtt._checks import describe
+from mtt._util.checks import describe
 
 # Quotes that are already there count too, or the escape could not be undone.
 FORMULA = r"'*[=+\-@]"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from mtt._files import replacing
+from mtt._util.files import replacing
 from mtt.tables._groups import Groups
 from mtt.tables._names import FORMULA, NUMBER, listed
 

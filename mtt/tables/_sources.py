@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from mtt._atoms import read_npz
-from mtt._checks import describe
+from mtt._util.checks import describe
+from mtt.measure._validation import read_npz
 from mtt.tables._cells import Cells, check_size
 from mtt.tables._names import locate
 from mtt.tables._text import read_text

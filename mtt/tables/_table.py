@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mtt._checks import describe
-from mtt.measure import Measure, alike
+from mtt._util.checks import describe
+from mtt.measure import Measure
+from mtt.measure._batches import alike
 from mtt.tables._groups import Columns, Groups, Key
 from mtt.tables._names import Names
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from mtt._warn import warn
+from mtt._util.warn import warn
 from mtt.tables._cells import Cells, check_size
 from mtt.tables._names import NUMBER, folded, locate
 

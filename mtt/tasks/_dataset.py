@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Int
 
-from mtt._checks import describe, first, real_array, written_in_jax
-from mtt.measure import Measure, alike, stack, tamed
+from mtt._util.checks import describe, first, real_array, written_in_jax
+from mtt.measure import Measure, stack
+from mtt.measure._batches import alike
+from mtt.measure._measure import sanitised
 from mtt.tasks._example import Example, as_queries, label
 
 
@@ -118,7 +120,7 @@ def _apply(target: Callable[..., Any], measures: Measure, queries: Measure | Non
 def _pair(
     targets: list[Any], batch: Measure, inputs: list[Measure], asked: list[Measure] | None
 ) -> Example:
-    batch = tamed(batch)
+    batch = sanitised(batch)
     if isinstance(targets[0], Measure):
         return Example(batch, None, stack(targets), on_atoms=False)
     values = [np.asarray(real_array(y, f"targets[{i}]")) for i, y in enumerate(targets)]
@@ -131,7 +133,7 @@ def _pair(
                 )
         return Example(batch, None, _on_device(np.stack(values)), on_atoms=False)
 
-    queries = batch if asked is None else tamed(stack(asked))
+    queries = batch if asked is None else sanitised(stack(asked))
     rows = np.zeros(
         (len(values), queries.size, *values[0].shape[1:]),
         np.result_type(*{y.dtype for y in values}),

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mtt._checks import describe, float_array, real_array, takes_queries
-from mtt._warn import warn
-from mtt.measure import Measure, check_measure, tamed, unchecked
+from mtt._util.checks import describe, float_array, real_array, takes_queries
+from mtt._util.warn import warn
+from mtt.measure import Measure
+from mtt.measure._measure import check_measure, sanitised, unchecked
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +37,7 @@ class Example:
 def label(target: Callable[..., Any], mu: Measure, x: Any = None) -> Example:
     """Apply a target. With no x, the queries are the atoms of μ, with their weights."""
     check_measure(mu, "The sampled mu")
-    context = tamed(mu)
+    context = sanitised(mu)
     if not takes_queries(target):
         return Example(context, None, _call(target, context), on_atoms=False)
     if x is None or x is mu:
@@ -45,7 +46,7 @@ def label(target: Callable[..., Any], mu: Measure, x: Any = None) -> Example:
         live = jnp.sign(mu.weights)
         queries = unchecked(context.points, live / live.sum(), mu.times)
     else:
-        queries = tamed(as_queries(x, mu))
+        queries = sanitised(as_queries(x, mu))
     y = _call(target, context, queries.points)
     return Example(context, queries, y, on_atoms=queries.points is context.points)
 

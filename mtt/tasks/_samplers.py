@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._checks import check_counts, describe
+from mtt._util.checks import check_counts, describe
 from mtt.measure import Measure
 
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from mtt._checks import describe
-from mtt.measure import tamed
+from mtt._util.checks import describe
+from mtt.measure._measure import sanitised
 from mtt.sequence import Decoder, EncoderDecoder
 from mtt.sequence._atoms import check_ids
 from mtt.sequence._inputs import Given, as_measure, each, ids_of, is_batch, numbered, right_padded
@@ -65,7 +65,7 @@ def teacher_forcing(
     following = jnp.asarray(right_padded([ids[1:] for ids in rows])[0], jnp.int32)
     mu = fed
     if isinstance(model, EncoderDecoder) and sources is not None:
-        mu = tamed(as_measure(model.source, sources))
+        mu = sanitised(as_measure(model.source, sources))
         if mu.batch_shape != fed.batch_shape:
             raise ValueError(f"{len(rows)} sequences need a list of {len(rows)} sources, got {mu}.")
     return Dataset._of(Example(mu, fed, following, on_atoms=mu is fed), holdout, seed)

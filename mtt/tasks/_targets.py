@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._checks import check_positive, describe
-from mtt._frame import frame
+from mtt._util.checks import check_positive, describe
 from mtt.kernels._softmax import softmax
-from mtt.maps._base import Points, admit, function
-from mtt.measure import Measure, check_measure
+from mtt.maps._base import Points, as_context, query_function
+from mtt.measure import Measure
+from mtt.measure._frame import frame
+from mtt.measure._measure import check_measure
 from mtt.transport._costs import cost
 from mtt.transport._line import cumulative, sorted_atoms
 from mtt.transport._map import entropic_map
@@ -25,8 +26,8 @@ class _Target(abc.ABC):
 
     def __call__(self, mu: Measure, x: ArrayLike) -> Float[Array, "*m d_out"]:
         """Λ*(μ, x), for queries x of shape (m, d) or (d,)."""
-        mu = admit(mu)
-        return function(lambda x, _: self._values(mu, x), mu.dim)(x)
+        mu = as_context(mu)
+        return query_function(lambda x, _: self._values(mu, x), mu.dim)(x)
 
 
 def _integral(kernel: Callable[[Array, Array], Any], mu: Measure, x: Points) -> Array:
@@ -198,4 +199,6 @@ class EntropicMap(_Target):
         check_positive(epsilon=self.epsilon)
 
     def _values(self, mu: Measure, x: Points) -> Array:
-        return entropic_map(admit(mu, self, self.reference.dim), self.reference, self.epsilon, x)
+        return entropic_map(
+            as_context(mu, self, self.reference.dim), self.reference, self.epsilon, x
+        )

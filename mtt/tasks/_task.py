@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mtt._checks import accepts, describe, is_traced, real_array, written_in_jax
+from mtt._util.checks import accepts, describe, is_traced, real_array, written_in_jax
 from mtt.measure import Measure
 from mtt.tasks._example import Example, global_randomness, label
 

@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._checks import (
+from mtt._util.checks import (
     AnyArray,
     check_counts,
     check_finite,
@@ -23,7 +23,7 @@ from mtt._checks import (
 )
 from mtt.kernels import Kernel, attend
 from mtt.kernels._kernel import check_kernel
-from mtt.maps._base import Conditioned, InContextMap, Points, Times, admit, function
+from mtt.maps._base import Conditioned, InContextMap, Points, Times, as_context, query_function
 from mtt.measure import Measure
 
 _MOST_FACTORS = 2**16
@@ -81,8 +81,8 @@ class Expression(InContextMap):
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Compute each ℓ on the context once."""
-        mu = admit(mu, self, self.in_dim)
-        f = function(Expression._answer, mu.dim, self, self._features(mu.points), mu.weights)
+        mu = as_context(mu, self, self.in_dim)
+        f = query_function(Expression._answer, mu.dim, self, self._features(mu.points), mu.weights)
         return f, mu.with_points(f(mu.points))
 
     def _features(self, x: Points) -> Float[Array, "m heads 1"]:

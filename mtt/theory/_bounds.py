@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mtt._checks import check_counts, describe
+from mtt._util.checks import check_counts, describe
 from mtt.maps import MLP, Attention, Chain, InContextMap, Pointwise
 from mtt.maps._base import check_map
 from mtt.measure import Measure

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt.maps import MLP, Attention, Chain, InContextMap
-from mtt.maps._base import Conditioned, Function, Points, Times, function
+from mtt.maps._base import Conditioned, Function, Points, Times, query_function
 from mtt.maps._display import count
 from mtt.measure import Measure
 
@@ -67,7 +67,7 @@ class Compiled(Chain):
         first, nu = Chain(*layers[:start]).condition(mu)
         middle, points = _through_blocks([jax.tree.leaves(b) for b in blocks], blocks[0], nu)
         last, nu = layers[-1].condition(nu.with_points(points))
-        return function(_answer, mu.dim, first, middle, last), nu
+        return query_function(_answer, mu.dim, first, middle, last), nu
 
 
 def _alike(blocks: list[tuple[InContextMap, InContextMap]]) -> bool:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._checks import check_positive
+from mtt._util.checks import check_positive
 from mtt.maps import MLP, InContextMap
 from mtt.measure import Measure
 from mtt.theory._box import Box

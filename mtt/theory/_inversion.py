@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._checks import as_key, check_counts, check_finite, is_traced, real_array
-from mtt.maps._base import admit
+from mtt._util.checks import as_key, check_counts, check_finite, is_traced, real_array
+from mtt.maps._base import as_context
 from mtt.measure import Measure
 from mtt.theory._laplace import transform
 
@@ -45,7 +45,7 @@ def separate(mu: Measure, nu: Measure, *, seed: int | PRNGKeyArray = 0) -> Probe
     >>> round(mtt.theory.separate(narrow, wide).gap, 1)  # though three moments agree
     2.0
     """
-    pair = admit(mu), admit(nu)
+    pair = as_context(mu), as_context(nu)
     if mu.dim != nu.dim:
         raise ValueError(f"The measures must share a dimension, got {mu} and {nu}.")
     if is_traced(pair):

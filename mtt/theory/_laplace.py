@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._checks import as_key, check_counts, check_finite, check_positive, float_array
-from mtt._dead import heaviest
+from mtt._util.checks import as_key, check_counts, check_finite, check_positive, float_array
 from mtt.kernels._softmax import softmax
-from mtt.maps._base import admit
+from mtt.maps._base import as_context
 from mtt.measure import Measure
+from mtt.measure._dead import heaviest
 
 
 def laplace(mu: Measure, a: ArrayLike, c: ArrayLike) -> Float[Array, "*probes"]:
@@ -28,7 +28,7 @@ def laplace(mu: Measure, a: ArrayLike, c: ArrayLike) -> Float[Array, "*probes"]:
     >>> print(mtt.theory.laplace(mtt.Measure([[1], [3]]), [1], [-1e4, 0, 1e4]))
     [1. 2. 3.]
     """
-    mu, a, c = admit(mu), float_array(a, "a"), float_array(c, "c")
+    mu, a, c = as_context(mu), float_array(a, "a"), float_array(c, "c")
     if a.shape[-1:] != (mu.dim,):
         raise ValueError(f"For {mu}, a must have shape (*probes, {mu.dim}), got {a.shape}.")
     try:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mtt._checks import describe, first, float_array, written_in_jax
+from mtt._util.checks import describe, first, float_array, written_in_jax
 from mtt.theory._box import Box
 
 Points = Float[np.ndarray, "_ d"]

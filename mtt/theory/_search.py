@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._checks import (
+from mtt._util.checks import (
     as_key,
     check_counts,
     check_finite,

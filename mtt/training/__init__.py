@@ -1,8 +1,5 @@
-"""Training, evaluating, saving and loading."""
+"""`fit`, its objectives and optimisers, and resuming."""
 
-from mtt.training._checkpoint import load, save
-from mtt.training._evaluate import evaluate
 from mtt.training._fit import FitResult, fit
-from mtt.training._report import Report
 
-__all__ = ["FitResult", "Report", "evaluate", "fit", "load", "save"]
+__all__ = ["FitResult", "fit"]

@@ -12,16 +12,16 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import Float, PRNGKeyArray
 
-from mtt import _markup
-from mtt._checks import check_counts, describe
-from mtt._warn import warn
-from mtt.distributed import _team as team
+from mtt._util import markup
+from mtt._util.checks import check_counts, describe
+from mtt._util.warn import warn
+from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, without_set_mesh
+from mtt.evaluation._outcome import check_call
+from mtt.saving._arrays import digest
 from mtt.tasks import Dataset, Task
-from mtt.training._arrays import digest
 from mtt.training._loop import train
 from mtt.training._loss import Loss
-from mtt.training._outcome import check_call
 from mtt.training._resume import Checkpoints
 from mtt.training._step import Trainer, optimizer_of, source_of
 
@@ -51,7 +51,7 @@ class FitResult(Generic[M]):
 
     def _repr_html_(self) -> str:
         lines = [repr(self), *([self.stopped] if self.stopped else [])]
-        return _markup.elements("pre", lines) + _markup.curve(self.history["loss"], "The loss")
+        return markup.elements("pre", lines) + markup.curve(self.history["loss"], "The loss")
 
 
 @without_set_mesh
@@ -124,7 +124,7 @@ def fit(
             "model": digest(nnx.state(model)),
             "data set": digest(None if callable(source.data) else source.data),
         }
-        team.agree(settings | {"checkpoints argument": checkpoints is None})
+        processes.agree(settings | {"checkpoints argument": checkpoints is None})
         if checkpoints is not None:
             store = Checkpoints(Path(checkpoints).expanduser().absolute(), settings)
 

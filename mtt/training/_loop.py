@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from mtt.distributed import _team as team
-from mtt.training._outcome import FAULTS
+from mtt.distributed import _processes as processes
+from mtt.evaluation._outcome import FAULTS
 from mtt.training._resume import Checkpoints, Progress
 from mtt.training._step import Trainer
 
@@ -41,8 +41,10 @@ def train(
 
     with store.held() if store else contextlib.nullcontext():
         start = (store and store.restore(trainer)) or Progress(0, trainer.start, [], [], [])
-        end, stopped = _loop(trainer, start, steps, show and team.leads(), checkpoint)
-        if stopped == INTERRUPTED and (trainer.layout.spans_hosts or (store and not team.alone())):
+        end, stopped = _loop(trainer, start, steps, show and processes.leads(), checkpoint)
+        if stopped == INTERRUPTED and (
+            trainer.layout.spans_hosts or (store and not processes.alone())
+        ):
             # Each process has stopped at a step of its own, so they cannot save or go on.
             raise KeyboardInterrupt("The same call resumes from the last checkpoint.")
         if store and stopped == INTERRUPTED and end.step:

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from mtt._checks import accepts, written_in_jax
+from mtt._util.checks import accepts, written_in_jax
+from mtt.evaluation._outcome import Measures, Rows
 from mtt.measure import Measure
-from mtt.training._outcome import Measures, Rows
 from mtt.transport import sinkhorn_divergence, wasserstein
 
 Loss = Callable[..., Array]

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtt._checks import is_key
-from mtt.distributed import _team as team
-from mtt.training._architecture import describe_model, named_arrays
-from mtt.training._arrays import bare, check_sharable
-from mtt.training._checkpoint import TRAINING, check_destination, commit, read_training, sweep
+from mtt._util.checks import is_key
+from mtt.distributed import _processes as processes
+from mtt.saving._architecture import describe_model, named_arrays
+from mtt.saving._arrays import bare, check_sharable
+from mtt.saving._model import TRAINING, check_destination, commit, read_training, sweep
 from mtt.training._step import State, Trainer
 
 _REPLAYED = 3  # steps; the first update is zero if the rate warms up from there
@@ -47,9 +47,9 @@ class Checkpoints(NamedTuple):
     def held(self) -> Iterator[None]:
         """Refuse a folder that is another's, and keep other processes out."""
         check_sharable(self.folder)
-        team.each(self._check)
-        with team.locked(self.folder):
-            team.first(lambda: sweep(self.folder))
+        processes.on_each(self._check)
+        with processes.locked(self.folder):
+            processes.on_leader(lambda: sweep(self.folder))
             yield
 
     def _check(self) -> None:
@@ -69,7 +69,7 @@ class Checkpoints(NamedTuple):
 
     def restore(self, trainer: Trainer) -> Progress | None:
         """The checkpoint, if there is one. It must come from the same call."""
-        if team.first(lambda: check_destination(self.folder)) is None:
+        if processes.on_leader(lambda: check_destination(self.folder)) is None:
             return None
         training, parts = read_training(self.folder)
         for name, value in self.settings.items():

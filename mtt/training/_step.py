@@ -9,12 +9,12 @@ import optax
 from flax import nnx
 from jaxtyping import Array, PRNGKeyArray
 
-from mtt._checks import check_positive, describe
+from mtt._util.checks import check_positive, describe
 from mtt.distributed._layout import Layout
+from mtt.evaluation._outcome import fault, refusal, run
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example
 from mtt.training._loss import Loss, mean_loss
-from mtt.training._outcome import fault, refusal, run
 
 # The parameters and then the optimiser's moments. They cross `jit` as a flat list, because walking
 # a module takes longer than a small step.

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mtt._checks import as_key, check_counts
-from mtt._dead import heaviest, largest
-from mtt._frame import positive
-from mtt.measure import Measure, check_measure, tamed, unchecked
+from mtt._util.checks import as_key, check_counts
+from mtt.measure import Measure
+from mtt.measure._dead import heaviest, largest
+from mtt.measure._frame import positive
+from mtt.measure._measure import check_measure, sanitised, unchecked
 from mtt.transport._costs import costs_from, power, power_of_two
 
 Points = Float[Array, "n d"]
@@ -63,13 +64,13 @@ def compress(mu: Measure, size: int, *, key: PRNGKeyArray | int | None = None) -
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def quantise(mu: Measure, key: PRNGKeyArray, size: int, steps: int) -> Compression:
     """`compress`, in at most `steps` of Lloyd's steps."""
-    mu, dtype = tamed(mu), jnp.result_type(mu.points, jnp.float32)
+    mu, dtype = sanitised(mu), jnp.result_type(mu.points, jnp.float32)
     x, a = mu.points.astype(dtype), mu.weights.astype(dtype)
     # There is no shift, and the scale is a power of 2. So the centres round here just as they do
     # in the result, and one that sits on an atom stays exactly there.
     spread = largest(x - heaviest(x, a), a)
     unit = power_of_two(jnp.maximum(spread, _LEAST_UNIT * largest(x, a)).squeeze())
-    x, a = tamed(unchecked(x / unit, a, None)).points, a / a.sum()
+    x, a = sanitised(unchecked(x / unit, a, None)).points, a / a.sum()
 
     fixed = jax.lax.stop_gradient((x, a))
     centres, cells = _lloyd(*fixed, _seeds(*fixed, size, key), steps)

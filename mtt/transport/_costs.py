@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt._dead import finite_gradient, heaviest, largest, tame
-from mtt._frame import positive
-from mtt.measure import Measure, centred, tamed
+from mtt.measure import Measure
+from mtt.measure._dead import finite_gradient, heaviest, largest, sanitise_points
+from mtt.measure._frame import positive
+from mtt.measure._measure import centred, sanitised
 
 
 class Pair(NamedTuple):
@@ -26,7 +27,7 @@ class Pair(NamedTuple):
 def rescaled(mu: Measure, nu: Measure, *, centre_each: bool) -> Pair:
     """Bring the live points within [−1, 1]. Centring each on its own mean suits p = 2 only."""
     dtype = jnp.result_type(mu.points, nu.points, jnp.float32)
-    mu, nu = (tamed(rho.with_points(rho.points.astype(dtype))) for rho in (mu, nu))
+    mu, nu = (sanitised(rho.with_points(rho.points.astype(dtype))) for rho in (mu, nu))
     a, b = (rho.weights.astype(dtype) for rho in (mu, nu))
     if centre_each:
         (x, mu_anchor, mu_correction), (y, nu_anchor, nu_correction) = centred(mu), centred(nu)
@@ -39,7 +40,7 @@ def rescaled(mu: Measure, nu: Measure, *, centre_each: bool) -> Pair:
     unit = unit.astype(dtype)
     a, b = (finite_gradient(w / w.sum(), w == 0) for w in (a, b))
     x, y, shift = (z.astype(dtype) / unit for z in (x, y, shift))
-    return Pair(tame(x, a), a, tame(y, b), b, unit, (shift**2).sum())
+    return Pair(sanitise_points(x, a), a, sanitise_points(y, b), b, unit, (shift**2).sum())
 
 
 def power_of_two(size: Float[Array, ""]) -> Float[Array, ""]:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from mtt._checks import as_key, check_counts, check_positive, is_traced
-from mtt._frame import positive
-from mtt.measure import Measure, check_measure
+from mtt._util.checks import as_key, check_counts, check_positive, is_traced
+from mtt.measure import Measure
+from mtt.measure._frame import positive
+from mtt.measure._measure import check_measure
 from mtt.transport._costs import power, relative_power, rescaled
 from mtt.transport._exact import exact_wasserstein
 from mtt.transport._line import line_distance

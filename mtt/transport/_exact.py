@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from mtt._checks import is_traced
+from mtt._util.checks import is_traced
 from mtt.measure import Measure
 
 

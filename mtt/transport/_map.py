@@ -5,7 +5,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mtt.kernels._softmax import softmax
-from mtt.measure import Measure, tamed
+from mtt.measure import Measure
+from mtt.measure._measure import sanitised
 from mtt.transport._costs import cost
 from mtt.transport._matrix import block_size, cost_matrix, in_blocks
 from mtt.transport._sinkhorn import entropic
@@ -20,7 +21,7 @@ def entropic_map(
     mu: Measure, nu: Measure, epsilon: float, x: Float[Array, "m d"]
 ) -> Float[Array, "m d"]:
     """Σⱼ yⱼ softmaxⱼ((gⱼ − |x − yⱼ|²)/ε + log bⱼ), for ν = Σⱼ bⱼ δ(yⱼ) and its potential g."""
-    mu, nu = tamed(mu), tamed(nu)
+    mu, nu = sanitised(mu), sanitised(nu)
     dtype = jnp.result_type(mu.points, nu.points)
     source, target = mu.points.astype(dtype), nu.points.astype(dtype)
     costs = cost_matrix(source, target, block_size(mu.size, nu.size))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mtt._frame import positive
+from mtt.measure._frame import positive
 from mtt.transport._matrix import Columns, Matrix, Rows, Scalar, Stored, Streamed
 from mtt.transport._sketch import Sketch, sketch
 

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mtt._frame import positive
-from mtt.measure import Measure, unchecked
+from mtt.measure import Measure
+from mtt.measure._frame import positive
+from mtt.measure._measure import unchecked
 from mtt.transport._compress import Compression, quantise
 from mtt.transport._costs import power
 from mtt.transport._matrix import (

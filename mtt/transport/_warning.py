@@ -7,8 +7,8 @@ import jax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
-from mtt._checks import is_traced
-from mtt._warn import warn
+from mtt._util.checks import is_traced
+from mtt._util.warn import warn
 
 
 class ConvergenceWarning(RuntimeWarning):

@@ -13,7 +13,7 @@ import mtt
 from mtt import sequence
 from mtt.tasks import teacher_forcing
 
-SAVED = REFERENCES.parents[1] / "training" / "saved"
+SAVED = REFERENCES.parents[1] / "saving" / "saved"
 IDS, OTHER = [3, 1, 4, 1, 5, 9, 2], [0, 7, 10, 8]
 
 

@@ -1,9 +1,9 @@
-"""Probability measures with finitely many atoms."""
+"""`Measure`, and its integrals."""
 
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from typing import Any, final
 
@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
 
-from mtt import _atoms, _dead, _markup
-from mtt._checks import (
+from mtt._jax.sharding import on_automatic_axes
+from mtt._util import markup
+from mtt._util.checks import (
     accepts,
     as_key,
     check_counts,
@@ -25,10 +26,7 @@ from mtt._checks import (
     real_array,
     written_in_jax,
 )
-from mtt._sharding import on_automatic_axes
-from mtt._times import time_array
-
-__all__ = ["Measure", "mixture", "stack"]
+from mtt.measure import _dead, _validation
 
 _MOST_SHOWN = 4  # measures of a batch, in Jupyter
 
@@ -58,7 +56,7 @@ class Measure:
     times: Real[Array, "*batch n"] | None
 
     def __init__(self, points: Any, weights: Any = None, *, times: Any = None) -> None:
-        _fill(self, *_atoms.checked(points, weights, times))
+        _fill(self, *_validation.checked(points, weights, times))
 
     @classmethod
     def from_image(cls, image: ArrayLike) -> "Measure":
@@ -105,7 +103,7 @@ class Measure:
         >>> mtt.Measure.from_npz("mu.npz")
         Measure(2 atoms in ℝ¹, mean [1.])
         """
-        arrays = _atoms.read_npz(path)
+        arrays = _validation.read_npz(path)
         if "points" not in arrays or arrays.keys() - {"points", "weights", "times"}:
             raise ValueError(
                 f"{path} must hold points, and may hold weights and times, but it holds "
@@ -208,8 +206,8 @@ class Measure:
         if is_traced(self) or not all(isinstance(x, jax.Array) for x in arrays):
             return None  # Jupyter then shows the text
         places = itertools.islice(np.ndindex(self.batch_shape), _MOST_SHOWN)
-        pictures = [_markup.atoms(*(np.asarray(x[i], float) for x in arrays)) for i in places]
-        return _markup.elements("pre", [repr(self)]) + " ".join(pictures)
+        pictures = [markup.atoms(*(np.asarray(x[i], float) for x in arrays)) for i in places]
+        return markup.elements("pre", [repr(self)]) + " ".join(pictures)
 
 
 def _fill(mu: Measure, *arrays: Any) -> Measure:
@@ -246,17 +244,17 @@ def check_measure(mu: Any, name: str = "mu") -> None:
         )
 
 
-def tamed(mu: Measure) -> Measure:
+def sanitised(mu: Measure) -> Measure:
     """The same measure, with no dead atom that could turn a value or a gradient into NaN."""
-    if vars(mu).get("tame"):
+    if vars(mu).get("sanitised"):
         return mu
     weights = _dead.finite_gradient(mu.weights, mu.weights == 0)
-    return known_tame(unchecked(_dead.tame(mu.points, weights), weights, mu.times))
+    return known_sanitised(unchecked(_dead.sanitise_points(mu.points, weights), weights, mu.times))
 
 
-def known_tame(mu: Measure) -> Measure:
-    """Mark a measure that `tamed` need not change. The mark is no part of the pytree."""
-    vars(mu)["tame"] = True
+def known_sanitised(mu: Measure) -> Measure:
+    """Mark a measure that `sanitised` need not change. The mark is no part of the pytree."""
+    vars(mu)["sanitised"] = True
     return mu
 
 
@@ -274,7 +272,7 @@ def _images(mu: Measure, f: Callable[..., Any]) -> Array:
             f"f must be a function of one point, got {describe(f)}. "
             "For an in-context map, use its own push(mu)."
         )
-    mu = tamed(mu)
+    mu = sanitised(mu)
     timed = mu.times is not None and accepts(f, "times")
 
     def image(y: Array, time: Array | None) -> Array:
@@ -297,7 +295,7 @@ def centred(mu: Measure) -> tuple[Float[Array, "n d"], Float[Array, " d"], Float
 
     Subtracting an atom first is exact, so this stays accurate far from the origin.
     """
-    mu = tamed(mu)
+    mu = sanitised(mu)
     anchor = jax.lax.stop_gradient(_dead.heaviest(mu.points, mu.weights)[0])
     correction = _weighted_mean(mu.weights, mu.points - anchor)
     return mu.points - anchor - correction, anchor, correction
@@ -305,79 +303,11 @@ def centred(mu: Measure) -> tuple[Float[Array, "n d"], Float[Array, " d"], Float
 
 @jax.jit
 def _mean(mu: Measure) -> Float[Array, " d"]:
-    return _weighted_mean(mu.weights, tamed(mu).points)
+    return _weighted_mean(mu.weights, sanitised(mu).points)
 
 
 @jax.jit
 def _covariance(mu: Measure) -> Float[Array, "d d"]:
-    mu = tamed(mu)
+    mu = sanitised(mu)
     y = centred(mu)[0]
     return on_automatic_axes(jnp.matmul, y.T * (mu.weights / mu.weights.sum()), y)
-
-
-def alike(measures: Iterable[Measure]) -> list[Measure]:
-    """A non-empty list of measures on one space, all with times or all without."""
-    if isinstance(measures, Measure) and not measures.batch_shape:
-        raise ValueError(f"Expected several measures, got {measures}. Pass a list, as in [mu, nu].")
-    if isinstance(measures, Mapping) and not all(isinstance(key, Measure) for key in measures):
-        raise ValueError("Expected several measures, got a mapping. Pass its .values().")
-    if isinstance(measures, Measure) and not is_traced(measures):
-        measures = jax.tree.map(np.asarray, measures)  # which is much quicker to slice
-    measures = list(measures)
-    if not measures:
-        raise ValueError("Got no measures. Pass at least one.")
-    for i, mu in enumerate(measures):
-        check_measure(mu, f"measures[{i}]")
-        if mu.dim != measures[0].dim or (mu.times is None) != (measures[0].times is None):
-            raise ValueError(
-                "The measures must share a dimension, and have times all or none, but "
-                f"measures[0] is {measures[0]} and measures[{i}] is {mu}."
-            )
-    times = [mu.times for mu in measures if mu.times is not None]
-    if not all(jnp.issubdtype(t.dtype, jnp.integer) for t in times) and not is_traced(times):
-        for i, t in enumerate(times):
-            if jnp.issubdtype(t.dtype, jnp.integer):  # beside real times, these become real too
-                time_array(np.asarray(t, np.float64), f"the times of measures[{i}]")
-    return measures
-
-
-def stack(measures: Iterable[Measure], *, size: int | None = None) -> Measure:
-    """Batch measures of any sizes, for `jax.vmap`.
-
-    Each is padded to `size` atoms, by default the largest size, with dead copies of a live atom.
-    A fixed `size` lets one compiled function serve every batch.
-
-    >>> mtt.stack([mtt.Measure([[1], [3]]), mtt.Measure([[5]])]).weights.tolist()
-    [[0.5, 0.5], [1.0, 0.0]]
-    """
-    measures = alike(measures)
-    largest = max(mu.size for mu in measures)
-    size = largest if size is None else size
-    check_counts(least=largest, size=size)
-    xp = numpy_for(measures)
-
-    def pad(mu: Measure) -> Measure:
-        mu = jax.tree.map(xp.asarray, mu)
-        real = xp.arange(size) < mu.size
-        index = xp.where(real, xp.arange(size), xp.argmax(mu.weights))
-        mu = jax.tree.map(lambda array: array[index], mu)
-        return unchecked(mu.points, xp.where(real, mu.weights, 0), mu.times)
-
-    return jax.tree.map(lambda *arrays: jnp.asarray(xp.stack(arrays)), *map(pad, measures))
-
-
-def mixture(
-    measures: Iterable[Measure], weights: Sequence[float] | ArrayLike | None = None
-) -> Measure:
-    """Σᵢ λᵢ μᵢ. The proportions λ are equal by default, and are scaled to sum to 1.
-
-    >>> mtt.mixture([mtt.Measure([[0], [2]]), mtt.Measure([[5]])], [1, 3]).weights.tolist()
-    [0.125, 0.125, 0.75]
-    """
-    measures = alike(measures)
-    shares = _atoms.normalised(weights, (len(measures),), f"{len(measures)} measures")
-    parts = [
-        unchecked(mu.points, share * mu.weights / mu.weights.sum(), mu.times)
-        for mu, share in zip(measures, shares, strict=True)
-    ]
-    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)

@@ -7,9 +7,10 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
-from mtt._checks import accepts, as_key, describe, takes_queries
+from mtt._util.checks import accepts, as_key, describe, takes_queries
 from mtt.maps import InContextMap
-from mtt.measure import Measure, tamed
+from mtt.measure import Measure
+from mtt.measure._measure import sanitised
 from mtt.sequence import Embedding, EncoderDecoder
 from mtt.tasks import Dataset, Task
 from mtt.tasks._example import Example
@@ -162,7 +163,7 @@ FAULTS = (
 def fault(example: Example, outcome: Rows | Measures) -> Int[Array, ""]:
     """The checks that an example's traced values have escaped, as an index into `FAULTS`."""
     measures = [mu for mu in (example.mu, example.queries, example.y) if isinstance(mu, Measure)]
-    classes, finite = [], [jnp.isfinite(tamed(mu).points) for mu in measures]
+    classes, finite = [], [jnp.isfinite(sanitised(mu).points) for mu in measures]
     if isinstance(outcome, Rows) and outcome.classes:
         classes = [outcome.target >= 0, outcome.target < outcome.prediction.shape[-1]]
     elif isinstance(outcome, Rows):

@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from mtt._checks import is_traced, real_array, to_jax
-from mtt._warn import warn
+from mtt._util.checks import is_traced, real_array, to_jax
+from mtt._util.warn import warn
 
 
 def time_array(value: Any, name: str) -> Array:

@@ -20,11 +20,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt._checks import describe
-from mtt._files import others, read_json
-from mtt._warn import warn
-from mtt.distributed import _team as team
-from mtt.training._architecture import (
+from mtt._util.checks import describe
+from mtt._util.files import others, read_json
+from mtt._util.warn import warn
+from mtt.distributed import _processes as processes
+from mtt.saving._architecture import (
     CUSTOMISED,
     NeedsSkeleton,
     build_model,
@@ -32,7 +32,7 @@ from mtt.training._architecture import (
     mismatch,
     named_arrays,
 )
-from mtt.training._arrays import check_sharable, digest, flush, read_arrays, write_arrays
+from mtt.saving._arrays import check_sharable, digest, flush, read_arrays, write_arrays
 
 FORMAT_VERSION = 1
 TRAINING = "<training>/"  # the prefix of the arrays that only resuming needs
@@ -62,22 +62,24 @@ def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
         )
     folder = Path(path).expanduser().absolute()
     check_sharable(folder)
-    team.each(lambda: check_destination(folder))
+    processes.on_each(lambda: check_destination(folder))
     arrays, architecture = named_arrays(model), describe_model(model)
     if architecture.get("foreign", "").startswith(CUSTOMISED):
         warn(
             f"This {type(model).__name__} has parts or attributes that its constructor does not "
             "give it. To load it, you will have to build it again and pass it as skeleton=."
         )
-    if not team.alone():
-        team.agree({"model": digest(arrays)})
-        team.check_shared(folder)
+    if not processes.alone():
+        processes.agree({"model": digest(arrays)})
+        processes.check_shared(folder)
     commit(folder, architecture, arrays)
 
 
 def commit(folder: Path, architecture: Any, arrays: dict[str, Any], **entries: Any) -> None:
     """Write a model to a folder that is known to be ours, with any more entries in its manifest."""
-    replaced, name = team.first(lambda: (_saved_arrays(folder), f"arrays-{secrets.token_hex(8)}"))
+    replaced, name = processes.on_leader(
+        lambda: (_saved_arrays(folder), f"arrays-{secrets.token_hex(8)}")
+    )
     is_new, draft = not folder.exists(), folder / f"{name}.json"
 
     def write_draft(manifest: dict[str, Any]) -> None:
@@ -101,16 +103,16 @@ def commit(folder: Path, architecture: Any, arrays: dict[str, Any], **entries: A
             **entries,
             **write_arrays(folder / name, {key: np.asarray(x) for key, x in arrays.items()}),
         }
-        team.first(lambda: write_draft(manifest))
+        processes.on_leader(lambda: write_draft(manifest))
     except BaseException:
-        if team.leads():  # it alone can know that it will not publish
+        if processes.leads():  # it alone can know that it will not publish
             shutil.rmtree(folder / name, ignore_errors=True)
             with contextlib.suppress(OSError):
                 draft.unlink(missing_ok=True)
                 if is_new:
                     folder.rmdir()
         raise
-    team.first(publish)
+    processes.on_leader(publish)
 
 
 def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> Any:
@@ -122,7 +124,7 @@ def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> An
             as you did before, with any parameters. A copy of it gets the saved ones.
     """
     folder = Path(path).expanduser().absolute()
-    manifest = team.each(lambda: _read_manifest(folder))
+    manifest = processes.on_each(lambda: _read_manifest(folder))
     saved = {name: x for name, x in manifest["arrays"].items() if not name.startswith(TRAINING)}
     if skeleton is None:
         model = _build(folder, manifest["architecture"])

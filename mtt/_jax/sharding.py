@@ -7,21 +7,7 @@ import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jaxtyping import Array
 
-from mtt._checks import describe
-
 Tree = TypeVar("Tree")
-
-
-def check_mesh(mesh: Any, axis: str | None = None) -> None:
-    """Refuse anything but a mesh, which must have this axis if one is named."""
-    if not isinstance(mesh, Mesh) or mesh.empty:
-        example = f"jax.make_mesh((jax.device_count(),), ({axis or 'batch'!r},))"
-        raise ValueError(f"mesh must be one such as {example}, got {describe(mesh)}.")
-    if axis is not None and axis not in mesh.axis_names:
-        raise ValueError(
-            f"The mesh has the axes {dict(mesh.shape)}, and none named {axis!r}. Pass axis="
-            f"{mesh.axis_names[-1]!r}, or build it as jax.make_mesh(({mesh.size},), ({axis!r},))."
-        )
 
 
 def automatic(mesh: Mesh) -> Mesh:

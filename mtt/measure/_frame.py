@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt._dead import largest, tame
-from mtt.measure import Measure, centred, tamed
+from mtt.measure._dead import largest, sanitise_points
+from mtt.measure._measure import Measure, centred, sanitised
 
 
 class Frame(NamedTuple):
@@ -22,10 +22,10 @@ class Frame(NamedTuple):
 
 def frame(mu: Measure) -> Frame:
     """The scale is the root mean square of the centred coordinates, and 1 for a Dirac mass."""
-    mu = tamed(mu)
+    mu = sanitised(mu)
     y, anchor, correction = centred(mu)
     unit = positive(largest(y, mu.weights).squeeze())  # so that no square leaves the float range
-    variance = mu.with_points(tame(y / unit, mu.weights) ** 2).mean().mean()
+    variance = mu.with_points(sanitise_points(y / unit, mu.weights) ** 2).mean().mean()
     return Frame(anchor, correction, unit * jnp.sqrt(positive(variance)))
 
 

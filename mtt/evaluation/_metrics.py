@@ -6,8 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from mtt.measure import Measure, tamed
-from mtt.training._outcome import Guesses, Measures, Rows
+from mtt.evaluation._outcome import Guesses, Measures, Rows
+from mtt.measure import Measure
+from mtt.measure._measure import sanitised
 from mtt.transport import wasserstein
 
 Figures = dict[str, Any]
@@ -48,7 +49,7 @@ def transport_figures(
 ) -> tuple[Figures, dict[str, str], np.ndarray | None]:
     """The figures, why any are left out, and the best distance known for each pair solved."""
     size = 0 if pairs.target.dim == 1 else max(mu.size for mu in pairs)  # a line only needs a sort
-    host: list[Measure] = jax.tree.map(np.asarray, [tamed(mu) for mu in pairs])
+    host: list[Measure] = jax.tree.map(np.asarray, [sanitised(mu) for mu in pairs])
     if not all(np.isfinite(mu.points).all() and np.isfinite(mu.weights).all() for mu in host):
         return {}, {"wasserstein": "some predictions are not finite"}, None
     if size > _MOST_FOR_EXACT:

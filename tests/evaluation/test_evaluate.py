@@ -8,7 +8,7 @@ from scipy import stats
 
 import mtt
 from mtt import Measure
-from mtt.training import _scores
+from mtt.evaluation import _metrics
 
 IDENTITY = mtt.Chain()
 MEASURES = [Measure([[0]]), Measure([[1], [3], [np.nan]], [3, 1, 0]), Measure([[-2]])]
@@ -180,14 +180,14 @@ def test_bad_input(task, options, message):
 
 
 def test_large_measures_get_the_figures_that_they_can_afford(monkeypatch):
-    monkeypatch.setattr(_scores, "_MOST_FOR_EXACT", 1)
+    monkeypatch.setattr(_metrics, "_MOST_FOR_EXACT", 1)
     x = np.array([[[0, 0], [1, 0]]] * 4)
     data = mtt.Dataset(Measure(x), Measure(x + np.c_[:4][..., None] * [0, 1]), holdout=[1, 2, 3])
     report = mtt.evaluate(IDENTITY, data)
     assert report.metrics == pytest.approx({"wasserstein_ott": 2}, rel=0.02)
     assert "the exact value is slow" in report.omitted["wasserstein"]
 
-    monkeypatch.setattr(_scores, "_BUDGET", 8)
+    monkeypatch.setattr(_metrics, "_BUDGET", 8)
     report = mtt.evaluate(IDENTITY, data)
     assert report.metrics == pytest.approx({"partial_wasserstein_ott": 1.5}, rel=0.02)
     assert "partial_wasserstein_ott (p = 2)" in str(report)

@@ -14,7 +14,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Shaped
 
-from mtt._sharding import on_automatic_axes
+from mtt._jax.sharding import on_automatic_axes
 
 # A dead point is ordinary within this factor of the live points, or of 1 if that is larger.
 _ORDINARY = 2.0**20
@@ -41,7 +41,7 @@ def largest(points: Float[Array, "*batch n d"], weights: Float[Array, "*batch n"
 
 
 @jax.jit
-def tame(
+def sanitise_points(
     points: Float[Array, "*batch n d"], weights: Float[Array, "*batch n"]
 ) -> Float[Array, "*batch n d"]:
     """Move each dead atom that is non-finite or far away onto a live one.

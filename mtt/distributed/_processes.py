@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from mtt import _files
+from mtt._util import files
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def gather(value: Any, purpose: str = "value") -> list[Any]:
     return list(values)
 
 
-def each(work: Callable[[], T]) -> T:
+def on_each(work: Callable[[], T]) -> T:
     """Work in every process, and wait for all. If any refuses its input, all do."""
     try:
         result = work()
@@ -57,9 +57,9 @@ def each(work: Callable[[], T]) -> T:
     return result
 
 
-def first(work: Callable[[], T]) -> T:
+def on_leader(work: Callable[[], T]) -> T:
     """Work in the leader alone. All get its result, which must be plain JSON."""
-    return gather(each(work if leads() else lambda: None))[0]
+    return gather(on_each(work if leads() else lambda: None))[0]
 
 
 def agree(settings: dict[str, Any]) -> None:
@@ -77,11 +77,11 @@ def check_shared(folder: Path) -> None:
     """Refuse an agreed path that is not one folder for all. The leader makes it if need be."""
     if alone():
         return
-    first(lambda: folder.mkdir(parents=True, exist_ok=True))
-    mark = folder / (_files.DRAFT + first(lambda: secrets.token_hex(8)))
-    first(mark.touch)
+    on_leader(lambda: folder.mkdir(parents=True, exist_ok=True))
+    mark = folder / (files.DRAFT + on_leader(lambda: secrets.token_hex(8)))
+    on_leader(mark.touch)
     sees = gather(mark.exists())
-    first(mark.unlink)
+    on_leader(mark.unlink)
     if not all(sees):
         raise ValueError(
             f"Process {sees.index(False)} does not see what process 0 writes to {folder}. Choose "
@@ -93,6 +93,6 @@ def check_shared(folder: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Keep all other jobs out of a shared folder."""
     with contextlib.ExitStack() as held:
-        first(lambda: held.enter_context(_files.locked(folder)))
+        on_leader(lambda: held.enter_context(files.locked(folder)))
         check_shared(folder)
         yield

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
@@ -162,6 +163,18 @@ def check_rngs(rngs: Any) -> None:
     """Refuse a source of initial parameters that flax could not use."""
     if not hasattr(rngs, "params"):
         raise ValueError(f"rngs must be flax's nnx.Rngs(seed), got {describe(rngs)}.")
+
+
+def check_mesh(mesh: Any, axis: str | None = None) -> None:
+    """Refuse anything but a mesh, which must have this axis if one is named."""
+    if not isinstance(mesh, Mesh) or mesh.empty:
+        example = f"jax.make_mesh((jax.device_count(),), ({axis or 'batch'!r},))"
+        raise ValueError(f"mesh must be one such as {example}, got {describe(mesh)}.")
+    if axis is not None and axis not in mesh.axis_names:
+        raise ValueError(
+            f"The mesh has the axes {dict(mesh.shape)}, and none named {axis!r}. Pass axis="
+            f"{mesh.axis_names[-1]!r}, or build it as jax.make_mesh(({mesh.size},), ({axis!r},))."
+        )
 
 
 def is_key(value: Any) -> bool:

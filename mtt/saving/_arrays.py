@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtt._checks import is_key
-from mtt._files import fingerprint
-from mtt.distributed import _team as team
+from mtt._util.checks import is_key
+from mtt._util.files import fingerprint
+from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, all_devices
 
 Contents = dict[str, dict[str, Any]]  # "arrays": their shapes and dtypes; "files": their checksums
@@ -26,7 +26,7 @@ Contents = dict[str, dict[str, Any]]  # "arrays": their shapes and dtypes; "file
 def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
     """Write a checkpoint, see that it is on the disk and reads back, and list its contents."""
     if arrays:
-        (_write_alone if team.alone() else _write_shares)(path, _numbered(arrays))
+        (_write_alone if processes.alone() else _write_shares)(path, _numbered(arrays))
 
     def flushed() -> dict[str, str | None]:
         if arrays:
@@ -38,7 +38,7 @@ def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
 
     contents = {
         "arrays": {name: {"shape": x.shape, "dtype": x.dtype.name} for name, x in arrays.items()},
-        "files": team.first(flushed),
+        "files": processes.on_leader(flushed),
     }
     loaded = read_arrays(path, contents)
 
@@ -47,7 +47,7 @@ def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
             if array.tobytes() != arrays[name].tobytes():
                 raise OSError(f"{name} did not read back from {path} as it was written.")
 
-    team.each(compare)
+    processes.on_each(compare)
     return contents
 
 
@@ -68,8 +68,8 @@ def _write_shares(path: Path, arrays: dict[str, np.ndarray]) -> None:
 
 def check_sharable(folder: Path) -> None:
     """Refuse a folder that the processes cannot write their shares to."""
-    team.agree({"folder": str(folder)})
-    if not team.alone() and glob.escape(str(folder)) != str(folder):
+    processes.agree({"folder": str(folder)})
+    if not processes.alone() and glob.escape(str(folder)) != str(folder):
         raise ValueError(f"Orbax cannot write shards to {folder}. Choose a path without [, * or ?.")
 
 
@@ -83,7 +83,7 @@ def read_arrays(path: Path, contents: Contents) -> dict[str, np.ndarray]:
                 state = "truncated or damaged" if name in files else "missing"
                 raise ValueError(f"{path / name} is {state}, so the model cannot be loaded.")
 
-    team.each(check)
+    processes.on_each(check)
     listed = contents["arrays"]
     if not listed:
         return {}

@@ -5,6 +5,7 @@ tokens. The time is that of a whole call, prompt included and compilation left o
 """
 
 from dataclasses import dataclass
+from pydoc_data.topics import topics
 from typing import Any
 
 import jax
@@ -12,7 +13,6 @@ import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
 import transformers  # pyright: ignore[reportMissingImports]
 import tyro
-from characters import corpus
 from racing import Contender, race, ratio, row
 
 import mtt
@@ -35,7 +35,7 @@ def main(config: Config) -> None:
     peer: Any = transformers.AutoModelForCausalLM.from_pretrained(config.model, dtype=torch.float32)
     peer = peer.to(device).eval()
     peer.generation_config.eos_token_id = None
-    text = lm.tokenizer.encode(corpus()[:10_000])
+    text = lm.tokenizer.encode(" ".join(topics["assignment"].split()))
 
     def contenders(prompts: np.ndarray, steps: int) -> dict[str, Contender]:
         ids = torch.tensor(prompts, dtype=torch.long, device=device)

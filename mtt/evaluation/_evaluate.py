@@ -10,17 +10,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, PRNGKeyArray
 
-from mtt._checks import check_counts, describe
-from mtt._warn import warn
-from mtt.distributed import _team as team
+from mtt._util.checks import check_counts, describe
+from mtt._util.warn import warn
+from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, without_set_mesh
-from mtt.maps._base import as_pytree
-from mtt.tasks import Dataset, Task
-from mtt.tasks._example import Example, label
-from mtt.theory import worst_case
-from mtt.training import _scores
-from mtt.training._arrays import digest
-from mtt.training._outcome import (
+from mtt.evaluation import _metrics
+from mtt.evaluation._outcome import (
     FAULTS,
     Guesses,
     Measures,
@@ -31,7 +26,12 @@ from mtt.training._outcome import (
     refusal,
     run,
 )
-from mtt.training._report import Report
+from mtt.evaluation._report import Report
+from mtt.maps._base import as_pytree
+from mtt.saving._arrays import digest
+from mtt.tasks import Dataset, Task
+from mtt.tasks._example import Example, label
+from mtt.theory import worst_case
 from mtt.transport._distances import check_order
 
 _DOMAIN_QUERIES = 256
@@ -150,7 +150,7 @@ def _trials(
 
     held = as_pytree(layout.fitted(model))
     if layout.spans_hosts:
-        team.agree({"model": digest(held), "seed, count or data set": digest(inputs)})
+        processes.agree({"model": digest(held), "seed, count or data set": digest(inputs)})
     every = layout.jit(lambda model, xs: layout.map(one, model, xs, in_turn=True))
     trials = layout.local(every(*layout.place((held, inputs))))
     if (faults := np.asarray(trials.fault)).any():
@@ -209,15 +209,15 @@ def _report(
     def score(trials: _Trial, where: str = "") -> tuple[dict[str, float], np.ndarray]:
         figures, errors = {}, np.empty(0)
         if trials.measures is not None:
-            figures, missing, distances = _scores.transport_figures(trials.measures, p)
+            figures, missing, distances = _metrics.transport_figures(trials.measures, p)
             omitted.update({name + where: reason for name, reason in missing.items()})
             errors = errors if distances is None else distances
         if trials.on_domain is not None:
-            wide, _ = _scores.row_figures(trials.on_domain)
+            wide, _ = _metrics.row_figures(trials.on_domain)
             ends = {"domain_error": wide["mean_error"], "worst_domain_error": wide["worst_error"]}
             figures = ends | figures
         if trials.rows is not None:
-            at_queries, errors = _scores.row_figures(trials.rows)
+            at_queries, errors = _metrics.row_figures(trials.rows)
             figures = at_queries | figures
         return {name: float(value) for name, value in figures.items()}, errors
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt._checks import is_key
+from mtt._util.checks import is_key
 from mtt.maps import MLP, Attention, Chain, Dropout, Model, Pointwise
 from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
 from mtt.sequence import Decoder, Embedding, Encoder, EncoderDecoder, Tokenizer

@@ -11,10 +11,10 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from mtt._checks import check_weights, first, float_array, is_traced, real_array, to_jax
-from mtt._dead import finite_gradient
-from mtt._times import time_array, warn_if_the_past_underflows
-from mtt._warn import warn
+from mtt._util.checks import check_weights, first, float_array, is_traced, real_array, to_jax
+from mtt._util.warn import warn
+from mtt.measure._dead import finite_gradient
+from mtt.measure._times import time_array, warn_if_the_past_underflows
 
 
 def checked(points: Any, weights: Any, times: Any) -> tuple[Array, Array, Array | None]:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, final
 import numpy as np
 from jaxtyping import Float
 
-from mtt import _markup, plot
+from mtt import plot
+from mtt._util import markup
+from mtt.evaluation._outcome import Guesses, Measures, Rows
 from mtt.theory import WorstCase
-from mtt.training._outcome import Guesses, Measures, Rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -64,8 +65,8 @@ class Report:
 
     def _repr_html_(self) -> str:
         header, *rows = self._cells()
-        title, notes = _markup.elements("b", [self._title]), _markup.elements("p", self._notes())
-        return title + _markup.table(header, rows) + notes
+        title, notes = markup.elements("b", [self._title]), markup.elements("p", self._notes())
+        return title + markup.table(header, rows) + notes
 
     def _cells(self) -> list[list[str]]:
         columns = {"own sizes": self.metrics} | {f"n = {n}": m for n, m in self.by_size.items()}

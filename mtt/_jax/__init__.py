@@ -1,0 +1,1 @@
+"""Primitives, lowering and sharding internals: all that a release of JAX can break."""

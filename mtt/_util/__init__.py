@@ -1,0 +1,1 @@
+"""Checks, warnings, files and markup, which know nothing of measures."""

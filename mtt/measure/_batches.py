@@ -1,0 +1,81 @@
+"""Several measures together: as a batch, or as a mixture."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import ArrayLike
+
+from mtt._util.checks import check_counts, is_traced, numpy_for
+from mtt.measure import _validation
+from mtt.measure._measure import Measure, check_measure, unchecked
+from mtt.measure._times import time_array
+
+
+def alike(measures: Iterable[Measure]) -> list[Measure]:
+    """A non-empty list of measures on one space, all with times or all without."""
+    if isinstance(measures, Measure) and not measures.batch_shape:
+        raise ValueError(f"Expected several measures, got {measures}. Pass a list, as in [mu, nu].")
+    if isinstance(measures, Mapping) and not all(isinstance(key, Measure) for key in measures):
+        raise ValueError("Expected several measures, got a mapping. Pass its .values().")
+    if isinstance(measures, Measure) and not is_traced(measures):
+        measures = jax.tree.map(np.asarray, measures)  # which is much quicker to slice
+    measures = list(measures)
+    if not measures:
+        raise ValueError("Got no measures. Pass at least one.")
+    for i, mu in enumerate(measures):
+        check_measure(mu, f"measures[{i}]")
+        if mu.dim != measures[0].dim or (mu.times is None) != (measures[0].times is None):
+            raise ValueError(
+                "The measures must share a dimension, and have times all or none, but "
+                f"measures[0] is {measures[0]} and measures[{i}] is {mu}."
+            )
+    times = [mu.times for mu in measures if mu.times is not None]
+    if not all(jnp.issubdtype(t.dtype, jnp.integer) for t in times) and not is_traced(times):
+        for i, t in enumerate(times):
+            if jnp.issubdtype(t.dtype, jnp.integer):  # beside real times, these become real too
+                time_array(np.asarray(t, np.float64), f"the times of measures[{i}]")
+    return measures
+
+
+def stack(measures: Iterable[Measure], *, size: int | None = None) -> Measure:
+    """Batch measures of any sizes, for `jax.vmap`.
+
+    Each is padded to `size` atoms, by default the largest size, with dead copies of a live atom.
+    A fixed `size` lets one compiled function serve every batch.
+
+    >>> mtt.stack([mtt.Measure([[1], [3]]), mtt.Measure([[5]])]).weights.tolist()
+    [[0.5, 0.5], [1.0, 0.0]]
+    """
+    measures = alike(measures)
+    largest = max(mu.size for mu in measures)
+    size = largest if size is None else size
+    check_counts(least=largest, size=size)
+    xp = numpy_for(measures)
+
+    def pad(mu: Measure) -> Measure:
+        mu = jax.tree.map(xp.asarray, mu)
+        real = xp.arange(size) < mu.size
+        index = xp.where(real, xp.arange(size), xp.argmax(mu.weights))
+        mu = jax.tree.map(lambda array: array[index], mu)
+        return unchecked(mu.points, xp.where(real, mu.weights, 0), mu.times)
+
+    return jax.tree.map(lambda *arrays: jnp.asarray(xp.stack(arrays)), *map(pad, measures))
+
+
+def mixture(
+    measures: Iterable[Measure], weights: Sequence[float] | ArrayLike | None = None
+) -> Measure:
+    """Σᵢ λᵢ μᵢ. The proportions λ are equal by default, and are scaled to sum to 1.
+
+    >>> mtt.mixture([mtt.Measure([[0], [2]]), mtt.Measure([[5]])], [1, 3]).weights.tolist()
+    [0.125, 0.125, 0.75]
+    """
+    measures = alike(measures)
+    shares = _validation.normalised(weights, (len(measures),), f"{len(measures)} measures")
+    parts = [
+        unchecked(mu.points, share * mu.weights / mu.weights.sum(), mu.times)
+        for mu, share in zip(measures, shares, strict=True)
+    ]
+    return jax.tree.map(lambda *arrays: jnp.concatenate(arrays), *parts)
