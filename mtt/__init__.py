@@ -1,22 +1,23 @@
 """Measure-theoretic transformers in JAX.
 
 The public interface is the names listed here, and those in the `__all__` of `mtt.discrete`,
-`mtt.distributed`, `mtt.kernels`, `mtt.plot`, `mtt.sequence`, `mtt.tasks` and `mtt.theory`.
+`mtt.distributed`, `mtt.kernels`, `mtt.mixers`, `mtt.plot`, `mtt.sequence`, `mtt.tasks`,
+`mtt.testing` and `mtt.theory`.
 """
 
 import importlib.metadata
 
-from mtt import discrete, distributed, kernels, plot, sequence, tasks, theory
+from mtt import discrete, distributed, kernels, mixers, plot, sequence, tasks, testing, theory
 from mtt.evaluation import Report, evaluate
 from mtt.kernels import attend
-from mtt.maps import MLP, Attention, Chain, Dropout, InContextMap, Model, Pointwise
+from mtt.maps import MLP, Attention, Chain, Dropout, InContextMap, Mixer, Model, Pointwise
 from mtt.measure import Measure, mixture, stack
 from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
 from mtt.runs import Comparison, evaluate_table, fit_table, predict_table
-from mtt.saving import load, save
+from mtt.saving import load, register, save
 from mtt.tables import read_table, write_table
-from mtt.tasks import Dataset, Task
-from mtt.training import FitResult, fit
+from mtt.tasks import Dataset, Example, Task
+from mtt.training import FitResult, Progress, Supervised, fit
 from mtt.transport import (
     ConvergenceWarning,
     compress,
@@ -37,15 +38,19 @@ __all__ = [
     "Dataset",
     "DeepSets",
     "Dropout",
+    "Example",
     "FitResult",
     "InContextMap",
     "Measure",
+    "Mixer",
     "Model",
     "Pointwise",
+    "Progress",
     "Pushforward",
     "Readout",
     "Report",
     "Reweighting",
+    "Supervised",
     "Task",
     "Transformer",
     "attend",
@@ -58,16 +63,19 @@ __all__ = [
     "fit_table",
     "kernels",
     "load",
+    "mixers",
     "mixture",
     "plot",
     "predict_table",
     "read_table",
+    "register",
     "save",
     "sequence",
     "sinkhorn_divergence",
     "sliced_wasserstein",
     "stack",
     "tasks",
+    "testing",
     "theory",
     "wasserstein",
     "write_table",

@@ -78,9 +78,13 @@ def history(history: Mapping[str, Any], path: _Path = None) -> "Figure":
         raise ValueError(
             f"history must be a dict of curves, such as result.history, got {describe(history)}."
         )
-    figure, (axes,) = _grid(1, len(history), (4.2, 3.2))
-    for ax, (name, values) in zip(axes, history.items(), strict=True):
-        ax.plot(values, linewidth=0.7)
+    curves = {name: values for name, values in history.items() if name != "validation_step"}
+    figure, (axes,) = _grid(1, len(curves), (4.2, 3.2))
+    for ax, (name, values) in zip(axes, curves.items(), strict=True):
+        if name.startswith("validation_") and "validation_step" in history:
+            ax.plot(history["validation_step"], values, ".-", linewidth=0.7)
+        else:
+            ax.plot(values, linewidth=0.7)
         scale = "log" if len(values) and np.min(values) > 0 else "linear"
         ax.set(xlabel="step", ylabel=name.replace("_", " "), yscale=scale)
     return _finish(figure, path)

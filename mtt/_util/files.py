@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
+Json = Any  # what `json.loads` returns, whose shape only its reader knows
+
 LOCK = ".lock"
 DRAFT = ".mtt-draft-"  # how the name of a file that is still being written begins
 
@@ -34,7 +36,7 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path) -> Json:
     """What a JSON file holds."""
     try:
         return json.loads(path.read_bytes())

@@ -23,6 +23,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands |= {"example": example, "demo": demo, "info": info}
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a table's letters
         sys.stdout.reconfigure(errors="backslashreplace")
+    status = 1
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
@@ -30,16 +31,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 commands, prog="mtt", description="Measure-theoretic transformers.", args=arguments
             )
     except (ValueError, OSError) as error:
-        status, message = 1, str(error)
+        message = str(error)
     except jax.errors.JaxRuntimeError as error:
         if not jax.distributed.is_initialized():
             raise
         cause = str(error).partition("\n")[0]
-        status, message = 1, f"a process failed or was lost. The same command resumes. {cause}"
+        message = f"a process failed or was lost. The same command resumes. {cause}"
     except MemoryError:
-        status, message = 1, "out of memory. Use a smaller table or model."
+        message = "out of memory. Use a smaller table or model."
     except KeyboardInterrupt as interruption:
-        status, message = 130, f"interrupted. {interruption}".strip()
+        status = 130
+        message = f"interrupted. {interruption}".strip()
     _tell(message)
     abandon()
     return status

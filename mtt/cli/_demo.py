@@ -17,7 +17,7 @@ from mtt.maps import Chain
 from mtt.measure import Measure
 from mtt.models import Transformer
 from mtt.saving import load, save
-from mtt.saving._model import check_destination
+from mtt.saving._folder import check_destination
 from mtt.tasks import Dataset, EntropicMap, digits
 from mtt.training import fit
 

@@ -1,57 +1,39 @@
 """Measures a model's errors on a task."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from mtt._util.checks import check_counts, describe
+from mtt._util.checks import as_key, check_counts, describe
 from mtt._util.warn import warn
-from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, without_set_mesh
-from mtt.evaluation import _metrics
-from mtt.evaluation._outcome import (
-    FAULTS,
-    Guesses,
-    Measures,
-    Rows,
-    answers_queries,
-    check_call,
-    fault,
-    refusal,
-    run,
+from mtt.evaluation._metrics import (
+    Metrics,
+    Outcomes,
+    column_metrics,
+    row_metrics,
+    transport_metrics,
 )
+from mtt.evaluation._outcome import Predictor, Rows, check_model, check_task
+from mtt.evaluation._predictions import are_predictions, outcomes_of_predictions
 from mtt.evaluation._report import Report
-from mtt.maps._base import as_pytree
-from mtt.saving._arrays import digest
+from mtt.evaluation._trials import Trial, Trials, outcomes_of
+from mtt.measure._ragged import Ragged
 from mtt.tasks import Dataset, Task
-from mtt.tasks._example import Example, label
+from mtt.tasks._storage import generator_for
 from mtt.theory import worst_case
 from mtt.transport._distances import check_order
 
-_DOMAIN_QUERIES = 256
 _UNUSED_STEP = 2**32 - 1  # fit never gets this far, so it never draws these examples
-
-
-class _Trial(NamedTuple):
-    """All that is learnt from one example."""
-
-    rows: Rows | Guesses | None
-    measures: Measures | None
-    on_domain: Rows | None
-    fault: Array
-    weights: Array  # of the context
-    mark: Array  # a sum of its points, which tells one context from another
 
 
 @without_set_mesh
 def evaluate(
-    model: Any,
+    model: Predictor | Iterable[PyTree] | ArrayLike | Ragged,
     task: Task | Dataset,
     *,
     count: int = 64,
@@ -64,7 +46,9 @@ def evaluate(
     """Measure a model on fresh examples of a `Task`, or on all that a `Dataset` holds out.
 
     Args:
-        model: An in-context map or a head, or a plain function of (mu, x) or of mu.
+        model: An in-context map or a head, or a plain function of (mu, x) or of mu. Or, to
+            score another method alike, its prediction for each example that a `Dataset` holds
+            out, in the form of the targets.
         task: The source of examples.
         count: How many measures to draw from a `Task`, at each size.
         sizes: Other numbers of atoms to try, if the sampler takes `n=`. The default is a quarter
@@ -80,33 +64,65 @@ def evaluate(
     >>> round(report["mean_error"], 4), round(report["wasserstein"], 4)
     (0.5, 0.5)
     """
-    key = jax.random.fold_in(check_call(model, task, seed), _UNUSED_STEP)
-    if sizes is not None and not np.iterable(sizes):
-        raise ValueError(f"sizes must be a list of numbers of atoms, got {describe(sizes)}.")
-    check_counts(
-        count=count, **{f"sizes[{i}]": n for i, n in enumerate(() if sizes is None else sizes)}
-    )
+    if not (isinstance(task, Dataset) and are_predictions(model)):
+        check_model(model)
+    check_task(task)
+    key = jax.random.fold_in(as_key(seed), _UNUSED_STEP)
+    check_counts(count=count)
+    if sizes is not None:
+        if not np.iterable(sizes):
+            raise ValueError(f"sizes must be a list of numbers of atoms, got {describe(sizes)}.")
+        check_counts(**{f"sizes[{i}]": n for i, n in enumerate(sizes)})
     check_order(p)
     layout = Layout.of(mesh, model)
-    omitted: dict[str, str] = {}
 
     if isinstance(task, Dataset):
-        if not len(task.test):
-            raise ValueError(f"{task} has nothing to evaluate on. Make it with holdout > 0.")
-        held_out = task._take(task.test)
-        trials = _trials(model, held_out, lambda x: (x, key), None, layout, omitted)
-        omitted["by_size"] = "a data set has only its own sizes"
-        if search:
-            omitted["searched_error"] = "a data set has no target beyond its examples"
-        return _report(model, trials, {}, p, omitted)
+        return _on_held_out(model, task, p, key, search, layout)
+    assert callable(model)
+    report = _on_fresh(model, task, count, sizes, p, key, layout)
+    if search:
+        return _with_search(report, model, task, key)
+    return report
 
-    def at_size(n: int | None) -> _Trial:
-        keys = jax.random.split(key, (count, 2))
-        return _trials(model, keys, lambda x: (task._draw(x[0], n), x[1]), task, layout, omitted)
 
-    trials = at_size(None)
-    drawn = map(np.asarray, jax.tree.leaves(trials._replace(on_domain=None)))
-    if count > 1 and all((array == array[0]).all() for array in drawn):
+def _on_held_out(
+    model: object, data: Dataset, p: float, key: PRNGKeyArray, search: bool, layout: Layout
+) -> Report:
+    if not len(data.test):
+        raise ValueError(f"{data} has nothing to evaluate on. Make it with holdout > 0.")
+    omitted: dict[str, str] = {}
+    rng = generator_for(key)
+    if callable(model):
+        name = type(model).__name__
+        trials = Trials(model, None, layout, omitted)
+        chunks = data._examples.chunks(data.test, rng)
+        outcomes = outcomes_of([trials.on_examples(batch, places, key) for places, batch in chunks])
+    else:
+        name = "Predictions"
+        outcomes = outcomes_of_predictions(model, data, rng, omitted)
+    subsampled = data._examples.subsampled(data.test)
+    if subsampled and (callable(model) or outcomes.pairs):
+        omitted["whole measures"] = f"max_atoms subsamples {subsampled} of the examples"
+    omitted["by_size"] = "a data set has only its own sizes"
+    if search:
+        omitted["searched_error"] = "a data set has no target beyond its examples"
+    return _report(name, outcomes, {}, p, omitted, with_ott=callable(model))
+
+
+def _on_fresh(
+    model: Predictor,
+    task: Task,
+    count: int,
+    sizes: Sequence[int] | None,
+    p: float,
+    key: PRNGKeyArray,
+    layout: Layout,
+) -> Report:
+    omitted: dict[str, str] = {}
+    trials = Trials(model, task, layout, omitted)
+    keys = jax.random.split(key, (count, 2))
+    own = trials.on_draws(keys, None)
+    if count > 1 and _all_alike(own):
         warn(
             f"All {count} examples are the same, so these figures say nothing of other measures. "
             "Draw with the key that sample receives. For one fixed example, pass count=1."
@@ -115,120 +131,72 @@ def evaluate(
         omitted["by_size"] = "the task's sampler takes no size n="
         sizes = []
     elif sizes is None:
-        own = trials.weights.shape[-1]
-        sizes = [max(own // 4, 1), 4 * own]
-    report = _report(model, trials, {int(n): at_size(int(n)) for n in sizes}, p, omitted)
-    return _with_search(report, model, task, key) if search else report
+        size = own.weights.shape[-1]
+        sizes = [max(size // 4, 1), 4 * size]
+    resized = {int(n): outcomes_of([trials.on_draws(keys, int(n))]) for n in sizes}
+    return _report(type(model).__name__, outcomes_of([own]), resized, p, omitted, with_ott=True)
 
 
-def _with_search(report: Report, model: Any, task: Task, key: PRNGKeyArray) -> Report:
-    """The search needs what the errors on the domain need."""
-    if task.domain is None or "domain_error" not in report.metrics:
-        cause = report.omitted.get("domain_error", "the target is not numbers at each query")
+def _all_alike(trials: Trial) -> bool:
+    arrays = jax.tree.leaves(trials._replace(on_domain=None))
+    return all((array == array[0]).all() for array in arrays)
+
+
+def _with_search(report: Report, model: Predictor, task: Task, key: PRNGKeyArray) -> Report:
+    """The search needs what the errors on the domain need, and no condition."""
+
+    def without(cause: str) -> Report:
         return replace(report, omitted=report.omitted | {"searched_error": cause})
-    dim = jax.eval_shape(task._draw, key).mu.dim
-    low, high = (np.broadcast_to(corner, dim) for corner in task.domain)
+
+    if task.domain is None or task.target is None or "domain_error" not in report.metrics:
+        return without(
+            report.omitted.get("domain_error", "the target is not numbers at each query")
+        )
+    example = jax.eval_shape(task._draw, key)
+    if example.given is not None:
+        return without("the search does not vary a condition")
+    low, high = (np.broadcast_to(corner, example.mu.dim) for corner in task.domain)
     found = worst_case(model, task.target, low, high, seed=key)
-    return replace(
-        report, metrics=report.metrics | {"searched_error": found.error}, worst_case=found
-    )
-
-
-def _trials(
-    model: Any,
-    inputs: Any,
-    draw: Callable[[Any], tuple[Example, PRNGKeyArray]],
-    task: Task | None,
-    layout: Layout,
-    omitted: dict[str, str],
-) -> _Trial:
-    """Each device tries one example at a time, so that memory does not grow with their number."""
-
-    def one(model: Any, x: Any) -> _Trial:
-        example, key = draw(x)
-        return _try(model, example.by_atoms(layout.split), task, key, omitted)
-
-    held = as_pytree(layout.fitted(model))
-    if layout.spans_hosts:
-        processes.agree({"model": digest(held), "seed, count or data set": digest(inputs)})
-    every = layout.jit(lambda model, xs: layout.map(one, model, xs, in_turn=True))
-    trials = layout.local(every(*layout.place((held, inputs))))
-    if (faults := np.asarray(trials.fault)).any():
-        row = np.flatnonzero(faults)[0]
-        raise ValueError(f"Example {row} {FAULTS[faults[row]]}.")
-    outcome = trials.rows or trials.measures
-    values = outcome.cross_entropy if isinstance(outcome, Guesses) else outcome.prediction
-    predicted = np.asarray(jax.tree.leaves(values)[0])
-    if (bad := np.isnan(predicted).reshape(len(predicted), -1).any(1)).any():
-        row = int(bad.argmax())
-        if cause := refusal(model, draw(jax.tree.map(lambda x: x[row], inputs))[0]):
-            raise ValueError(f"The model refuses example {row}. {cause}")
-    return trials
-
-
-def _try(
-    model: Any, example: Example, task: Task | None, key: PRNGKeyArray, omitted: dict[str, str]
-) -> _Trial:
-    """Whatever cannot be computed is `None`, with its reason added to `omitted`."""
-    mu, outcome = example.mu, run(model, example)
-    trial = _Trial(None, None, None, fault(example, outcome), mu.weights, mu.points.sum())
-    if isinstance(outcome, Measures):
-        omitted["mean_error"] = "the target is a measure, with no value at a point"
-        return trial._replace(measures=outcome)
-    trial = trial._replace(rows=Guesses.of(outcome) if outcome.classes else outcome)
-    if not answers_queries(model) or outcome.classes:
-        omitted["wasserstein"] = "the target is a class or a number, with no pushforward"
-        return trial
-
-    if example.on_atoms:
-        at_atoms: Any = outcome
-    elif task is not None:
-        at_atoms = run(model, label(task.target, mu))
-    else:
-        at_atoms = None
-        omitted["wasserstein"] = "the data set has no targets at the atoms"
-    if at_atoms is not None:
-        trial = trial._replace(measures=Measures(*map(mu.with_points, at_atoms[:2])))
-
-    if task is None or task.domain is None:
-        omitted["domain_error"] = "the task has no domain"
-    elif example.queries is not None and example.queries.times is not None:
-        omitted["domain_error"] = "the queries have times, and the domain has none"
-    else:
-        low, high = (jnp.asarray(corner, float) for corner in task.domain)
-        if not {low.size, high.size} <= {1, mu.dim}:
-            raise ValueError(f"The domain {task.domain} does not have the dimension of {mu}.")
-        x = jax.random.uniform(key, (_DOMAIN_QUERIES, mu.dim), minval=low, maxval=high)
-        trial = trial._replace(on_domain=run(model, label(task.target, mu, x)))
-    return trial
+    metrics = report.metrics | {"searched_error": found.error}
+    return replace(report, metrics=metrics, worst_case=found)
 
 
 def _report(
-    model: Any, trials: _Trial, resized: dict[int, _Trial], p: float, omitted: dict[str, str]
+    name: str,
+    own: Outcomes,
+    resized: dict[int, Outcomes],
+    p: float,
+    omitted: dict[str, str],
+    with_ott: bool,
 ) -> Report:
-    def score(trials: _Trial, where: str = "") -> tuple[dict[str, float], np.ndarray]:
-        figures, errors = {}, np.empty(0)
-        if trials.measures is not None:
-            figures, missing, distances = _metrics.transport_figures(trials.measures, p)
+    def score(outcomes: Outcomes, where: str = "") -> tuple[Metrics, np.ndarray]:
+        """The metrics, and the errors to draw."""
+        metrics: Metrics = {}
+        errors = np.empty(0)
+        if outcomes.pairs:
+            metrics, missing, errors = transport_metrics(outcomes.pairs, p, with_ott)
             omitted.update({name + where: reason for name, reason in missing.items()})
-            errors = errors if distances is None else distances
-        if trials.on_domain is not None:
-            wide, _ = _metrics.row_figures(trials.on_domain)
+        if outcomes.on_domain is not None:
+            wide, _ = row_metrics(outcomes.on_domain)
             ends = {"domain_error": wide["mean_error"], "worst_domain_error": wide["worst_error"]}
-            figures = ends | figures
-        if trials.rows is not None:
-            at_queries, errors = _metrics.row_figures(trials.rows)
-            figures = at_queries | figures
-        return {name: float(value) for name, value in figures.items()}, errors
+            metrics = ends | metrics
+        if outcomes.rows is not None:
+            at_queries, errors = row_metrics(outcomes.rows)
+            metrics = at_queries | metrics
+        return {name: float(value) for name, value in metrics.items()}, errors
 
-    metrics, errors = score(trials)
-    by_size = {n: score(trials, f" at n = {n}")[0] for n, trials in sorted(resized.items())}
+    metrics, errors = score(own)
+    by_size = {n: score(resized[n], f" at n = {n}")[0] for n in sorted(resized)}
     if "mean_error" in metrics and "relative_mse" not in metrics:
         omitted["relative_mse"] = "the targets do not vary"
-    atoms = np.count_nonzero(trials.weights, axis=-1)
-    span = str(atoms.min()) + (f" to {atoms.max()}" if np.ptp(atoms) else "")
-    title = (
-        f"{type(model).__name__} on {len(atoms)} measure{'s' * (len(atoms) > 1)} of {span} atoms"
-    )
-    outcomes: Any = trials.measures if trials.rows is None else trials.rows
-    return Report(metrics, by_size, omitted, p, title, atoms.mean(), errors, outcomes)
+    by_column = column_metrics(own.rows) if isinstance(own.rows, Rows) else []
+    drawn = own.pairs if own.rows is None else own.rows
+    title = _title(name, own.atoms)
+    atoms = float(own.atoms.mean())
+    return Report(metrics, by_size, omitted, p, title, atoms, errors, drawn, by_column=by_column)
+
+
+def _title(name: str, atoms: np.ndarray) -> str:
+    measures = "1 measure" if len(atoms) == 1 else f"{len(atoms)} measures"
+    span = f"{atoms.min()} to {atoms.max()}" if np.ptp(atoms) else f"{atoms.min()}"
+    return f"{name} on {measures} of {span} atoms"

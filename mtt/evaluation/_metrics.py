@@ -1,81 +1,124 @@
-"""Turns a batch of outcomes into figures, on the host."""
+"""The metrics of predictions against targets, in float64 on the host."""
 
-import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from mtt.evaluation._outcome import Guesses, Measures, Rows
 from mtt.measure import Measure
-from mtt.measure._measure import sanitised
 from mtt.transport import wasserstein
 
-Figures = dict[str, Any]
+Metrics = dict[str, float]
+Errors = Float[np.ndarray, " count"]
 
 _MOST_FOR_OTT = 512  # atoms; above this the linear program is the quicker, while it fits
 _MOST_FOR_EXACT = 4096
 _BUDGET = 2**30  # entries in the cost matrices of all the large pairs together
 
 
-def row_figures(rows: Rows | Guesses) -> tuple[Figures, np.ndarray]:
-    """The figures, and the error at each live query.
+class Outcomes(NamedTuple):
+    """Predictions beside their targets, for all the examples.
 
-    Means weigh the measures equally, and the queries of each by their weights.
+    Rows are those of the live queries. Their weights sum to 1, and give each example an equal part.
     """
-    prediction, target = np.asarray(rows.prediction, float), np.asarray(rows.target, float)
-    weights = np.asarray(rows.weights, float) / len(target)
+
+    rows: Rows | Guesses | None
+    pairs: list[Measures]
+    on_domain: Rows | None
+    atoms: Int[np.ndarray, " examples"]  # the live ones of each context
+
+
+class Transport(NamedTuple):
+    """The metrics, why any are left out, and the best distance known for each pair solved."""
+
+    metrics: Metrics
+    omitted: dict[str, str]
+    distances: Errors
+
+
+def unstacked(batch: Measures) -> list[Measures]:
+    """Each pair of a batch on the host."""
+    count = len(batch.target.points)
+    return [jax.tree.map(lambda array, i=i: array[i], batch) for i in range(count)]
+
+
+def row_metrics(rows: Rows | Guesses) -> tuple[Metrics, Errors]:
+    """The metrics, and the error at each query."""
     if isinstance(rows, Guesses):
-        errors = np.asarray(rows.cross_entropy, float)
-        right = (prediction == target) & ~np.isnan(errors)
-        figures = {"accuracy": np.vdot(weights, right), "cross_entropy": np.vdot(weights, errors)}
-        return figures, errors[weights > 0]
+        return _class_metrics(rows)
+    prediction, target, weights = (np.asarray(array, float) for array in rows)
     errors = np.linalg.norm(prediction - target, axis=-1)
-    figures = {"mean_error": np.vdot(weights, errors), "worst_error": errors.max()}
-    if np.ptp(target, axis=(0, 1)).any():
-        mean = np.einsum("cm,cmd->d", weights, target)
-        variance = np.vdot(weights, ((target - mean) ** 2).sum(-1))
-        figures["relative_mse"] = np.vdot(weights, errors**2) / variance
-    return figures, errors[weights > 0]
+    metrics = {"mean_error": weights @ errors, "worst_error": errors.max()}
+    if np.ptp(target, axis=0).any():
+        variance = weights @ ((target - weights @ target) ** 2).sum(-1)
+        metrics["relative_mse"] = weights @ errors**2 / variance
+    return metrics, errors
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _by_ott(pairs: Measures, p: float) -> Any:
-    return jax.lax.map(lambda pair: wasserstein(pair[0], pair[1], p, return_converged=True), pairs)
+def column_metrics(rows: Rows) -> list[Metrics]:
+    """The mean absolute and the root-mean-square error of each coordinate."""
+    prediction, target, weights = (np.asarray(array, float) for array in rows)
+    columns = np.abs(prediction - target).reshape(len(weights), -1).T
+    return [
+        {"mean_error": float(weights @ errors), "rms_error": float(np.sqrt(weights @ errors**2))}
+        for errors in columns
+    ]
 
 
-def transport_figures(
-    pairs: Measures, p: float
-) -> tuple[Figures, dict[str, str], np.ndarray | None]:
-    """The figures, why any are left out, and the best distance known for each pair solved."""
-    size = 0 if pairs.target.dim == 1 else max(mu.size for mu in pairs)  # a line only needs a sort
-    host: list[Measure] = jax.tree.map(np.asarray, [sanitised(mu) for mu in pairs])
-    if not all(np.isfinite(mu.points).all() and np.isfinite(mu.weights).all() for mu in host):
-        return {}, {"wasserstein": "some predictions are not finite"}, None
+def _class_metrics(guesses: Guesses) -> tuple[Metrics, Errors]:
+    weights = np.asarray(guesses.weights, float)
+    right = np.asarray(guesses.prediction == guesses.target)
+    if guesses.cross_entropy is None:
+        return {"accuracy": weights @ right}, np.empty(0)
+    errors = np.asarray(guesses.cross_entropy, float)
+    right = right & ~np.isnan(errors)
+    return {"accuracy": weights @ right, "cross_entropy": weights @ errors}, errors
+
+
+def transport_metrics(pairs: list[Measures], p: float, with_ott: bool) -> Transport:
+    """W_p between each prediction and its target: exact if that is affordable, and by ott."""
+    if not all(_is_finite(mu) for pair in pairs for mu in pair):
+        return Transport({}, {"wasserstein": "some predictions are not finite"}, np.empty(0))
+    size = max(mu.size for pair in pairs for mu in pair)
+    if pairs[0].target.dim == 1:
+        size = 0  # a line only needs a sort
     if size > _MOST_FOR_EXACT:
-        return _large_figures(pairs, p)
+        return _on_large(pairs, p)
 
-    exact = np.array([wasserstein(mu, nu, p, exact=True) for mu, nu in zip(*host, strict=True)])  # pyright: ignore
-    figures = {"wasserstein": exact.mean(), "worst_wasserstein": exact.max()}
+    exact = np.array([wasserstein(mu, nu, p, exact=True) for mu, nu in pairs])
+    metrics = {"wasserstein": exact.mean(), "worst_wasserstein": exact.max()}
+    if not with_ott:
+        return Transport(metrics, {}, exact)
     if size > _MOST_FOR_OTT:
-        return figures, {"wasserstein_ott": f"it is slow above {_MOST_FOR_OTT} atoms"}, exact
-    return figures | _ott_figures(pairs, p, "wasserstein_ott")[0], {}, exact
+        omitted = {"wasserstein_ott": f"it is slow above {_MOST_FOR_OTT} atoms"}
+        return Transport(metrics, omitted, exact)
+    return Transport(metrics | _by_ott(pairs, p, "wasserstein_ott").metrics, {}, exact)
 
 
-def _large_figures(pairs: Measures, p: float) -> tuple[Figures, dict[str, str], np.ndarray]:
+def _is_finite(mu: Measure) -> bool:
+    live = np.asarray(mu.weights) != 0
+    return bool(np.isfinite(mu.points[live]).all() and np.isfinite(mu.weights).all())
+
+
+def _on_large(pairs: list[Measures], p: float) -> Transport:
     """Sinkhorn alone, on as many pairs as the budget allows. A mean over fewer has its own name."""
-    count = max(_BUDGET // (pairs.prediction.size * pairs.target.size), 1)
+    entries = np.cumsum([mu.size * nu.size for mu, nu in pairs])
+    count = max(int(np.searchsorted(entries, _BUDGET, "right")), 1)
     omitted = {"wasserstein": f"the exact value is slow above {_MOST_FOR_EXACT} atoms"}
-    if count >= pairs.target.batch_shape[0]:
-        figures, values = _ott_figures(pairs, p, "wasserstein_ott")
-        return figures, omitted, values
-    first = Measures(*(mu[:count] for mu in pairs))
-    figures, values = _ott_figures(first, p, "partial_wasserstein_ott")
-    omitted["wasserstein_ott"] = f"it is slow, so partial_wasserstein_ott takes the first {count}"
-    return figures, omitted, values
+    name = "wasserstein_ott"
+    if count < len(pairs):
+        name = "partial_wasserstein_ott"
+        omitted["wasserstein_ott"] = f"it is slow, so {name} takes the first {count}"
+    return _by_ott(pairs[:count], p, name)._replace(omitted=omitted)
 
 
-def _ott_figures(pairs: Measures, p: float, name: str) -> tuple[Figures, np.ndarray]:
-    values, converged = map(np.asarray, _by_ott(pairs, p))
-    failures = {} if converged.all() else {"ott_unconverged": (~converged).sum()}
-    return {name: values.mean()} | failures, values
+def _by_ott(pairs: list[Measures], p: float, name: str) -> Transport:
+    solved = [wasserstein(mu, nu, p, return_converged=True) for mu, nu in pairs]
+    distances = np.array([value for value, _ in solved])
+    metrics = {name: distances.mean()}
+    failures = sum(not converged for _, converged in solved)
+    if failures:
+        metrics["ott_unconverged"] = failures
+    return Transport(metrics, {}, distances)

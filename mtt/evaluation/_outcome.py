@@ -1,19 +1,21 @@
 """Runs a model on an example, and lines its prediction up with the target."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import optax
-from flax import nnx
-from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from mtt._util.checks import accepts, as_key, describe, takes_queries
+from mtt._util.checks import accepts, describe, takes_queries
 from mtt.maps import InContextMap
 from mtt.measure import Measure
-from mtt.measure._measure import sanitised
-from mtt.sequence import Embedding, EncoderDecoder
-from mtt.tasks import Dataset, Task
-from mtt.tasks._example import Example
+from mtt.sequence import EncoderDecoder
+from mtt.tasks import Dataset, Example, Task
+from mtt.tasks._example import asks_at_atoms, has_rows
+from mtt.tasks._labelling import under_condition
+
+Predictor = Callable[..., PyTree]  # a map, a head, or a plain function of (mu, x) or of mu
 
 
 class Rows(NamedTuple):
@@ -30,12 +32,12 @@ class Rows(NamedTuple):
 
 
 class Guesses(NamedTuple):
-    """All that figures need of classes. The logits of a whole data set might not fit in memory."""
+    """All that metrics need of classes. The logits of a whole data set might not fit in memory."""
 
     prediction: Int[Array, " m"]
     target: Int[Array, " m"]
     weights: Float[Array, " m"]
-    cross_entropy: Float[Array, " m"]
+    cross_entropy: Float[Array, " m"] | None  # none if only the classes were predicted
 
     @classmethod
     def of(cls, rows: Rows) -> "Guesses":
@@ -52,55 +54,93 @@ class Measures(NamedTuple):
     target: Measure
 
 
-def check_call(model: Any, task: Any, seed: Any) -> PRNGKeyArray:
-    """Check the arguments that `fit` and `evaluate` share, and return the seed as a key."""
+def check_model(model: object) -> None:
+    """Refuse what cannot be called on a measure."""
     if not callable(model) or isinstance(model, type):
         raise ValueError(
             f"model must be a model such as mtt.Transformer(...), got {describe(model)}."
         )
+
+
+def check_task(task: object, name: str = "task") -> None:
+    """Refuse anything but a source of examples."""
     if not isinstance(task, Task | Dataset):
-        raise ValueError(f"task must be an mtt.Task or an mtt.Dataset, got {describe(task)}.")
-    return as_key(seed)
+        raise ValueError(f"{name} must be an mtt.Task or an mtt.Dataset, got {describe(task)}.")
 
 
-def answers_queries(model: Any) -> bool:
+def answers_queries(model: Predictor) -> bool:
     """Whether the model is called as model(mu, x), and not as a head."""
     return isinstance(model, InContextMap) or takes_queries(model)
 
 
-def run(model: Any, example: Example, key: PRNGKeyArray | None = None) -> Rows | Measures:
+def for_example(model: Predictor, example: Example) -> Predictor:
+    """The model under the example's condition, if that has one."""
+    if example.given is None:
+        return model
+    return under_condition(model, example.given)
+
+
+def run(model: Predictor, example: Example, key: PRNGKeyArray | None = None) -> Rows | Measures:
     """The model's prediction beside the target."""
-    mu, queries, y = example.mu, example.queries, example.y
-
-    def call(*arguments: Any, times: Array | None = None) -> Any:
-        offered = {"times": times, "key": key}
-        return model(*arguments, **{k: v for k, v in offered.items() if accepts(model, k)})
-
-    def push() -> Measure:
-        if isinstance(model, InContextMap):
-            return model.push(mu, key=key)
-        return mu.with_points(call(mu, mu.points, times=mu.times))
-
+    _check_target(example.y)
+    model = for_example(model, example)
     if isinstance(model, EncoderDecoder):
-        if queries is None or example.on_atoms or isinstance(y, Measure):
-            raise ValueError(
-                "An EncoderDecoder needs the decoder's tokens as the queries, and the tokens that "
-                "follow them as the targets. mtt.tasks.teacher_forcing builds such a data set."
-            )
-        return _rows(model(mu, queries, key=key), y, queries.weights)
+        return _next_tokens(model, example, key)
     if not answers_queries(model):
-        prediction = call(mu)
-    elif isinstance(y, Measure):
-        prediction = push()
-    elif queries is None:
+        return _for_the_whole(model, _call(model, example.mu, key=key), example)
+    if isinstance(example.y, Measure):
+        return Measures(_push(model, example.mu, key), example.y)
+    if not has_rows(example):
         raise ValueError(
             f"The task has one target for each measure, but a {type(model).__name__} predicts at "
             "each query. Wrap it in mtt.Readout, or give targets with a row for each query."
         )
+    queries = example.queries
+    if asks_at_atoms(example):
+        prediction = _push(model, example.mu, key).points
     else:
-        rows = push().points if example.on_atoms else call(mu, queries.points, times=queries.times)
-        return _rows(rows, y, queries.weights)
+        prediction = _call(model, example.mu, queries.points, times=queries.times, key=key)
+    return _rows(prediction, example.y, queries.weights)
 
+
+def _check_target(y: PyTree) -> None:
+    if y is None:
+        raise ValueError(
+            "The example has no target: its y is None. Give the task a target, or give each "
+            "example a y. To train without one, pass objective= to fit."
+        )
+    if not isinstance(y, Measure) and not hasattr(y, "shape"):
+        raise ValueError(
+            f"The target must be an array or a Measure, got a {type(y).__name__}. "
+            "To train on any other, pass objective= to fit."
+        )
+
+
+def _call(model: Predictor, *arguments: Measure | Array, **offered: Array | None) -> PyTree:
+    """With those of the offered keywords that the model takes."""
+    taken = {name: value for name, value in offered.items() if accepts(model, name)}
+    return model(*arguments, **taken)
+
+
+def _push(model: Predictor, mu: Measure, key: PRNGKeyArray | None) -> Measure:
+    if isinstance(model, InContextMap):
+        return model.push(mu, key=key)
+    return mu.with_points(_call(model, mu, mu.points, times=mu.times, key=key))
+
+
+def _next_tokens(model: EncoderDecoder, example: Example, key: PRNGKeyArray | None) -> Rows:
+    if asks_at_atoms(example) or not has_rows(example):
+        raise ValueError(
+            "An EncoderDecoder needs the decoder's tokens as the queries, and the tokens that "
+            "follow them as the targets. mtt.tasks.teacher_forcing builds such a data set."
+        )
+    queries = example.queries
+    return _rows(model(example.mu, queries, key=key), example.y, queries.weights)
+
+
+def _for_the_whole(head: Predictor, prediction: PyTree, example: Example) -> Rows | Measures:
+    """A head's one prediction beside the target."""
+    y = example.y
     if isinstance(prediction, Measure) and isinstance(y, Measure):
         return Measures(prediction, y)
     if isinstance(prediction, Measure) or isinstance(y, Measure):
@@ -109,29 +149,19 @@ def run(model: Any, example: Example, key: PRNGKeyArray | None = None) -> Rows |
             "Pushforward and Reweighting predict a measure, and Readout numbers or a class."
         )
     prediction = jnp.atleast_1d(prediction)
-    per_query = queries is not None and queries.size > 1 and y.shape[:1] == (queries.size,)
+    count = example.queries.size
+    per_query = has_rows(example) and count > 1 and y.shape[:1] == (count,)
     if per_query and y.shape != prediction.shape:
         raise ValueError(
-            f"The task has a target at each query, but a {type(model).__name__} predicts once for "
+            f"The task has a target at each query, but a {type(head).__name__} predicts once for "
             "each measure. Train the map without a head, or write the target as target(mu)."
         )
     return _rows(prediction[None], y[None], jnp.ones(1))
 
 
-def refusal(model: Any, example: Example) -> str | None:
-    """Why the model refuses an example, if it does. Under `jit` it could only return NaN."""
-    parts = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
-    if not any(isinstance(part, Embedding) for _, part in parts):
-        return None  # nothing else refuses values, and running a model outside jit is slow
-    try:
-        run(model, example)
-    except ValueError as error:
-        return str(error)
-    return None
-
-
 def _rows(prediction: Array, y: Array, weights: Array) -> Rows:
-    m, width = prediction.shape[0], prediction.shape[-1]
+    m = prediction.shape[0]
+    width = prediction.shape[-1]
     whole = not jnp.issubdtype(y.dtype, jnp.floating)
     if whole and width > 1 and y.shape in [(m,), (m, 1)]:
         y = y.reshape(m).astype(int)
@@ -150,24 +180,3 @@ def _rows(prediction: Array, y: Array, weights: Array) -> Rows:
         return jnp.where(dead, array[jnp.argmax(weights)], array)
 
     return Rows(live(prediction), live(y), weights / weights.sum())
-
-
-FAULTS = (
-    None,
-    "has a class outside 0 to out_dim − 1, so number the classes from 0, or raise out_dim",
-    "has a non-finite point or target",
-    "has a weight that is negative or not finite, or only weights of zero",
-)
-
-
-def fault(example: Example, outcome: Rows | Measures) -> Int[Array, ""]:
-    """The checks that an example's traced values have escaped, as an index into `FAULTS`."""
-    measures = [mu for mu in (example.mu, example.queries, example.y) if isinstance(mu, Measure)]
-    classes, finite = [], [jnp.isfinite(sanitised(mu).points) for mu in measures]
-    if isinstance(outcome, Rows) and outcome.classes:
-        classes = [outcome.target >= 0, outcome.target < outcome.prediction.shape[-1]]
-    elif isinstance(outcome, Rows):
-        finite.append(jnp.isfinite(outcome.target))
-    # A later fault can cause an earlier one, so the last is named.
-    kinds = enumerate([classes, finite, [mu.weights >= 0 for mu in measures]], 1)
-    return jnp.stack([i * ~check.all() for i, checks in kinds for check in checks]).max()

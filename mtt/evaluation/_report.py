@@ -1,8 +1,9 @@
 """What `evaluate` returns: figures that print as a table and draw a picture."""
 
+import math
 import os
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, final
 
 import numpy as np
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_DOTS, _MOST_CELLS = 4000, 256
+_MOST_DOTS = 4000
+_MOST_CELLS = 256
 _DISTANCES = ("wasserstein", "wasserstein_ott", "partial_wasserstein_ott")
 
 
@@ -36,6 +38,12 @@ class Report:
         by_size: The same, for each other number of atoms.
         omitted: What could not be measured, and why.
         worst_case: The input that `search=True` found, whose error is `searched_error`.
+        by_column: For each coordinate of a target of numbers, its `mean_error` and `rms_error`.
+
+    >>> data = mtt.Dataset([mtt.Measure([[0]])] * 2, [[1, 2], [3, 4]], holdout=[1])
+    >>> report = mtt.evaluate(lambda mu: jnp.zeros(2), data)
+    >>> report["mean_error"], report.by_column[0]
+    (5.0, {'mean_error': 3.0, 'rms_error': 3.0})
     """
 
     metrics: dict[str, float]
@@ -45,8 +53,9 @@ class Report:
     _title: str
     _atoms: float
     _errors: Float[np.ndarray, " count"]
-    _outcomes: Rows | Guesses | Measures
+    _outcomes: Rows | Guesses | list[Measures]
     worst_case: WorstCase | None = None
+    by_column: list[dict[str, float]] = field(default_factory=list)
 
     def __getitem__(self, name: str) -> float:
         if name not in self.metrics:
@@ -57,15 +66,17 @@ class Report:
     def __repr__(self) -> str:
         header, *rows = self._cells()
         width = max((len(label) for label, *_ in rows), default=0)
+        if self.by_size:
+            rows.insert(0, header)
         lines = [
-            label.ljust(width) + "".join(f"{cell:>12}" for cell in cells)
-            for label, *cells in [header] * bool(self.by_size) + rows
+            label.ljust(width) + "".join(f"{cell:>12}" for cell in cells) for label, *cells in rows
         ]
         return "\n".join([self._title, *lines, *self._notes()])
 
     def _repr_html_(self) -> str:
         header, *rows = self._cells()
-        title, notes = markup.elements("b", [self._title]), markup.elements("p", self._notes())
+        title = markup.elements("b", [self._title])
+        notes = markup.elements("p", self._notes())
         return title + markup.table(header, rows) + notes
 
     def _cells(self) -> list[list[str]]:
@@ -89,7 +100,7 @@ class Report:
         self._draw_predictions(axes[0])
         errors = self._errors[np.isfinite(self._errors)]
         axes[1].hist(errors, bins=40, range=(0, errors.max(initial=0) or 1))
-        if isinstance(self._outcomes, Measures):
+        if isinstance(self._outcomes, list):
             axes[1].set(xlabel=f"Wasserstein error (p = {self._p:g})", ylabel="measures")
         else:
             name = "cross-entropy" if isinstance(self._outcomes, Guesses) else "error"
@@ -100,18 +111,15 @@ class Report:
 
     def _draw_predictions(self, ax: "Axes") -> None:
         outcomes = self._outcomes
-        if isinstance(outcomes, Measures):
+        if isinstance(outcomes, list):
             worst = int(np.argmax(self._errors)) if len(self._errors) else 0
-            plot.measure(outcomes.target[worst], ax, label="target")
-            plot.measure(outcomes.prediction[worst], ax, label="prediction")
+            plot.measure(outcomes[worst].target, ax, label="target")
+            plot.measure(outcomes[worst].prediction, ax, label="prediction")
             ax.set_title("the worst example" if len(self._errors) else "an example")
             ax.legend()
             return
-        live = np.asarray(outcomes.weights) > 0
-        prediction, target = (
-            np.asarray(outcomes.prediction)[live],
-            np.asarray(outcomes.target)[live],
-        )
+        prediction = np.asarray(outcomes.prediction)
+        target = np.asarray(outcomes.target)
         if isinstance(outcomes, Guesses):
             count = max(prediction.max(), target.max()) + 1
             ends = -0.5, count - 0.5
@@ -121,7 +129,7 @@ class Report:
             ax.figure.colorbar(picture, label="count")  # pyright: ignore[reportOptionalMemberAccess]
             ax.locator_params(integer=True)
         else:
-            every = -(-len(target) // _MOST_DOTS)
+            every = math.ceil(len(target) / _MOST_DOTS)
             ax.plot(target[::every], prediction[::every], ".", markersize=3, alpha=0.5)
             ax.axline((float(target.mean()),) * 2, slope=1, color="black", linewidth=0.7)  # pyright: ignore[reportArgumentType]
         ax.set(xlabel="target", ylabel="prediction")

@@ -1,9 +1,9 @@
 """Γ_θ."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, final
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
@@ -11,9 +11,10 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 from mtt._util.checks import check_counts, check_rngs, float_array
 from mtt.kernels import Kernel, attend
 from mtt.kernels._kernel import check_kernel
-from mtt.kernels._layer import fuses
-from mtt.maps._base import Conditioned, InContextMap, Points, Times, as_context, query_function
-from mtt.maps._rows import Step, project, times_rows
+from mtt.maps._base import Conditioned
+from mtt.maps._function import Points, Times, query_function
+from mtt.maps._fusion import HeadMatrices, Step, for_each_head, sum_over_heads
+from mtt.maps._mixer import Mixer, check_query_times, checked_context
 from mtt.measure import Measure
 
 
@@ -27,7 +28,7 @@ class Context(NamedTuple):
 
 
 @final
-class Attention(InContextMap):
+class Attention(Mixer):
     """Γ_θ(μ, x) = x + Σₕ Wʰ ∫ Vʰy dμₓʰ(y), where dμₓʰ(y) ∝ exp(⟨Qʰx, Kʰy⟩/√k) dμ(y).
 
     The parameters are `Q` and `K` (H, k, d_tok), `V` (H, d_head, d_tok) and `W` (H, d_tok, d_head).
@@ -49,6 +50,7 @@ class Attention(InContextMap):
     (7, 3)
     """
 
+    token_dim: int  # pyright: ignore[reportIncompatibleVariableOverride]
     bias = False  # not set on a plain layer, which so equals one that an older mtt pickled
     _watcher: Callable[[Array, Context, Times], None] | None = None  # sees what is attended to
 
@@ -67,14 +69,20 @@ class Attention(InContextMap):
     ) -> None:
         check_rngs(rngs)
         check_counts(token_dim=token_dim, heads=heads)
-        share = -(-token_dim // heads)
-        key_dim = share if key_dim is None else key_dim
-        value_dim = share if value_dim is None else value_dim
+        share = math.ceil(token_dim / heads)
+        if key_dim is None:
+            key_dim = share
+        if value_dim is None:
+            value_dim = share
         check_counts(key_dim=key_dim, value_dim=value_dim)
         check_kernel(kernel)
-        self.token_dim, self.heads = token_dim, heads
-        self.key_dim, self.value_dim = key_dim, value_dim
-        self.causal, self.skip, self.kernel = causal, skip, kernel
+        self.token_dim = token_dim
+        self.heads = heads
+        self.key_dim = key_dim
+        self.value_dim = value_dim
+        self.causal = causal
+        self.skip = skip
+        self.kernel = kernel
 
         def matrices(rows: int, columns: int, fan_in: int) -> nnx.Param[Array]:
             draw = nnx.initializers.normal(fan_in**-0.5)
@@ -99,9 +107,10 @@ class Attention(InContextMap):
         W: ArrayLike,
         *,
         causal: bool = False,
+        skip: bool = True,
         kernel: Kernel | None = None,
     ) -> "Attention":
-        """Γ_θ with exactly these matrices, the skip included.
+        """Γ_θ with exactly these matrices.
 
         Args:
             Q: Each head's matrix for the queries, (H, k, d_tok).
@@ -109,6 +118,7 @@ class Attention(InContextMap):
             V: For the values, (H, d_head, d_tok).
             W: For the output, (H, d_tok, d_head).
             causal: Whether a query at time t sees only the atoms with time ≤ t.
+            skip: Whether to add x.
             kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
 
         >>> zero, one = np.zeros((1, 1, 1)), np.ones((1, 1, 1))
@@ -117,78 +127,84 @@ class Attention(InContextMap):
         [12.0]
         """
         theta = {name: float_array(x, name) for name, x in zip("QKVW", (Q, K, V, W), strict=True)}
-        shapes = [x.shape for x in theta.values()]
-        fits = all(len(shape) == 3 for shape in shapes)
-        (H, k, d_tok), d_head = (shapes[0], shapes[2][1]) if fits else ((0, 0, 0), 0)
-        if shapes != [(H, k, d_tok), (H, k, d_tok), (H, d_head, d_tok), (H, d_tok, d_head)]:
-            raise ValueError(
-                "Q and K must have shape (H, k, d_tok), V (H, d_head, d_tok) and W (H, d_tok, "
-                f"d_head), got {', '.join(f'{name} {x.shape}' for name, x in theta.items())}."
-            )
+        H, k, d_tok, d_head = _sizes_of(theta)
         gamma = nnx.eval_shape(
-            lambda: cls(d_tok, H, k, d_head, causal=causal, kernel=kernel, rngs=nnx.Rngs(0))
+            lambda: cls(
+                d_tok, H, k, d_head, causal=causal, skip=skip, kernel=kernel, rngs=nnx.Rngs(0)
+            )
         )
         for name, matrices in theta.items():
             setattr(gamma, name, nnx.Param(matrices))
         return gamma
 
+    def summarize(self, mu: Measure) -> Context:
+        """The keys Kʰy and the values Vʰy of the atoms, with their weights and times."""
+        keys, values = self._project("KV", mu.points)
+        return Context(keys, values, mu.weights, mu.times)
+
+    def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
+        """Γ_θ(μ, x)."""
+        return fused_answer(self, None, summary, x, times)
+
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Compute the context's keys and values once."""
-        return self._condition(mu, None)
+        """As for any mixer, but with one pass over the atoms for Q, K and V."""
+        return fused_condition(self, mu, None)
 
-    def _condition(self, mu: Measure, norm: Step) -> Conditioned:
-        """With `norm` applied to the atoms and the queries on their way into Q, K and V."""
-        mu = as_context(mu, self, self.token_dim)
-        if self.causal and mu.times is None:
-            raise ValueError(
-                "Causal attention needs times, and the measure has none. "
-                "Pass mtt.Measure(..., times=...)."
-            )
-        q, k, v = self._project(mu.points, norm, "QKV")
-        context = Context(k, v, mu.weights, mu.times)
-        f = query_function(Attention._answer, mu.dim, self, norm, context)
-        return f, mu.with_points(self._attend(context, q, mu.points, mu.times))
-
-    def _answer(self, norm: Step, context: Context, x: Points, times: Times) -> Points:
-        if self.causal and times is None:
-            raise ValueError(
-                "Causal attention needs the queries' times. Pass times= along with x. In a task "
-                "or a data set, give the queries as mtt.Measure(x, times=...)."
-            )
-        return self._attend(context, self._project(x, norm, "Q")[0], x, times)
-
-    def _project(self, x: Points, norm: Step, names: str) -> list[Float[Array, "m H _"]]:
-        """Each head's matrix in each named stack, times each point."""
-        stacks = [getattr(self, name)[...].reshape(-1, self.token_dim) for name in names]
-        widths = [len(stack) for stack in stacks]
-        biases = [self._bias(name, stack) for name, stack in zip(names, stacks, strict=True)]
-        if fuses(sum(widths) * self.token_dim):
-            bias = jnp.concatenate(biases) if self.bias else None
-            parts = project(x, jnp.concatenate(stacks).T, bias, norm, widths)
-        else:
-            x = x if norm is None else norm(x)
-            parts = [times_rows(x, stack) + b for stack, b in zip(stacks, biases, strict=True)]
-        return [y.reshape(len(x), self.heads, y.shape[1] // self.heads) for y in parts]
-
-    def _bias(self, name: str, stack: Float[Array, "rows d_tok"]) -> Float[Array, " rows"]:
-        if self.bias and name != "K":
-            return getattr(self, f"{name}_bias")[...].ravel()
-        return jnp.zeros_like(stack, shape=len(stack))
-
-    def _attend(self, context: Context, q: Array, x: Points, times: Times) -> Points:
-        if not self.causal:
-            context, times = context._replace(times=None), None
-        if self._watcher:
-            self._watcher(q, context, times)
-        k, v, weights, key_times = context
-        y = self._combine(attend(q, k, v, weights, times, key_times, self.kernel))
+    def _gamma(self, x: Points, q: Float[Array, "m H k"], context: Context, times: Times) -> Points:
+        """Γ_θ(μ, x) = x + Σₕ Wʰ ∫ Vʰy dμₓʰ(y), given qʰ = Qʰx."""
+        integrals = self._integrals(q, context, times)
+        y = sum_over_heads(self._stack("W"), integrals)
         return x + y if self.skip else y
 
-    def _combine(self, averages: Float[Array, "m H d_head"]) -> Points:
-        """Σₕ Wʰ averagesʰ."""
-        W, bias, m = self.W[...], self.W_bias[...] if self.bias else None, len(averages)
-        if m < self.value_dim // 2 and not fuses(W.size):  # less work than rearranging W
-            y = jax.vmap(times_rows, (1, 0))(averages, W).sum(0)
-            return y if bias is None else y + bias
-        W = W.swapaxes(1, 2).reshape(-1, self.token_dim)
-        return project(averages.reshape(m, len(W)), W, bias)[0]
+    def _integrals(
+        self, q: Float[Array, "m H k"], context: Context, times: Times
+    ) -> Float[Array, "m H d_head"]:
+        """∫ Vʰy dμₓʰ(y), where dμₓʰ(y) ∝ exp(⟨qʰ, Kʰy⟩/√k) dμ(y)."""
+        if not self.causal:
+            context = context._replace(times=None)
+            times = None
+        if self._watcher:
+            self._watcher(q, context, times)
+        keys, values, weights, key_times = context
+        return attend(q, keys, values, weights, times, key_times, self.kernel)
+
+    def _project(self, names: str, x: Points, norm: Step = None) -> list[Float[Array, "m H _"]]:
+        """Mʰ norm(x), for each M that is named among Q, K and V."""
+        return for_each_head([self._stack(name) for name in names], x, norm)
+
+    def _stack(self, name: str) -> HeadMatrices:
+        matrices = getattr(self, name)[...]
+        if self.bias and name != "K":
+            return HeadMatrices(matrices, getattr(self, f"{name}_bias")[...])
+        return HeadMatrices(matrices, None)
+
+
+def fused_condition(gamma: Attention, mu: Measure, norm: Step) -> Conditioned:
+    """Condition Γ_θ, with a norm on the way into Q, K and V whose output is never stored."""
+    mu = checked_context(gamma, mu)
+    queries, keys, values = gamma._project("QKV", mu.points, norm)
+    context = Context(keys, values, mu.weights, mu.times)
+    f = query_function(fused_answer, mu.dim, gamma, norm, context)
+    return f, mu.with_points(gamma._gamma(mu.points, queries, context, mu.times))
+
+
+def fused_answer(gamma: Attention, norm: Step, context: Context, x: Points, times: Times) -> Points:
+    """Γ_θ(μ, x), with a norm on the way into Q."""
+    check_query_times(gamma, times)
+    (queries,) = gamma._project("Q", x, norm)
+    return gamma._gamma(x, queries, context, times)
+
+
+def _sizes_of(theta: dict[str, Array]) -> tuple[int, int, int, int]:
+    """H, k, d_tok and d_head, from matrices that must agree on them."""
+    shapes = [matrices.shape for matrices in theta.values()]
+    if all(len(shape) == 3 for shape in shapes):
+        H, k, d_tok = theta["Q"].shape
+        d_head = theta["V"].shape[1]
+        if shapes == [(H, k, d_tok), (H, k, d_tok), (H, d_head, d_tok), (H, d_tok, d_head)]:
+            return H, k, d_tok, d_head
+    got = ", ".join(f"{name} {matrices.shape}" for name, matrices in theta.items())
+    raise ValueError(
+        "Q and K must have shape (H, k, d_tok), V (H, d_head, d_tok) and W (H, d_tok, "
+        f"d_head), got {got}."
+    )

@@ -2,42 +2,60 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.tree_util import Partial
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from mtt._util.checks import describe, float_array, is_traced, real_array
+from mtt._util.checks import describe, is_traced
 from mtt._util.warn import warn
 from mtt.kernels._kernel import Kernel, check_kernel
 from mtt.maps import _display
+from mtt.maps._function import Function, Points, QueryFunction, Times, query_function
 from mtt.measure import Measure
 from mtt.measure._measure import check_measure, sanitised
-from mtt.measure._times import time_array
 
-Points = Float[Array, "m d"]
-Times = Real[Array, " m"] | None
-Function = Callable[..., Array]  # f(x, times=None)
 Conditioned = tuple[Function, Measure]
 
 
 class Model(nnx.Module):
-    """Anything that mtt trains, evaluates and saves: an in-context map, or a head on one."""
+    """Anything that mtt trains, evaluates and saves: an in-context map, or a head on one.
+
+    >>> class Spread(mtt.Model):
+    ...     def __call__(self, mu):
+    ...         return jnp.trace(mu.covariance())
+    >>> Spread()(mtt.Measure([[0], [4]])).item()
+    4.0
+    """
+
+    def given(self, c: PyTree) -> "Model":
+        """The model under the condition c, such as a dose, a time or a second measure.
+
+        A network built with `covariates=` takes a vector, and heads and chains pass c on to the
+        parts that take one. Define this method, and your own model gets whatever pytree an
+        example holds as `given`. The result shares the model's parameters.
+
+        >>> model = mtt.Transformer(2, 1, width=8, depth=1, covariates=3, rngs=nnx.Rngs(0))
+        >>> mtt.Readout(model).given([0, 1, 0])(mtt.Measure(np.eye(2))).shape
+        (1,)
+        """
+        raise unwanted(self, c)
 
     def with_kernel(self, kernel: Kernel | None) -> Self:
         """A copy in which every attention layer runs on `kernel`."""
         check_kernel(kernel)
         copy = nnx.clone(self)
         for _, module in nnx.iter_modules(copy):
-            if isinstance(module, Model) and isinstance(
-                vars(module).get("kernel", 0), Kernel | None
-            ):
+            has_kernel = isinstance(vars(module).get("kernel", False), Kernel | None)
+            if isinstance(module, Model) and has_kernel:
                 module.kernel = kernel  # pyright: ignore[reportAttributeAccessIssue]
         return copy
+
+    def _takes_condition(self) -> bool:
+        return type(self).given is not Model.given
 
     def __repr__(self) -> str:
         return f"{_display.call_of(self)}  # {_display.count(self):,} parameters"
@@ -50,6 +68,8 @@ class Model(nnx.Module):
 
 class InContextMap(Model):
     """A map Γ(μ, x) of a measure and a query point. A subclass implements `condition` alone.
+
+    Most maps are shorter to write as a `Mixer`.
 
     >>> class Centre(mtt.InContextMap):
     ...     def condition(self, mu, key=None):
@@ -78,11 +98,32 @@ class InContextMap(Model):
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*m d_out"]:
         """Γ(μ, x) for queries x of shape (m, d) or (d,). A causal map needs their times."""
-        return condition(self, mu, key)[0](x, times)
+        f, _ = condition(self, mu, key)
+        return f(x, times)
 
     def push(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Measure:
         """𝒯(μ) = Γ(μ, ·)♯μ."""
-        return condition(self, mu, key)[1]
+        _, nu = condition(self, mu, key)
+        return nu
+
+    def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
+        """The measure after each step of the map, with the weights and times of μ.
+
+        A chain takes a step for each layer. A network takes one for each block, and its measures
+        are those of the tokens, of dimension `width`. Any other map takes a single step, to 𝒯(μ).
+
+        >>> double = mtt.Pointwise(lambda x: 2 * x)
+        >>> [nu.mean().item() for nu in (double @ double).trajectory(mtt.Measure([[1], [5]]))]
+        [6.0, 12.0]
+        """
+        return [self.push(mu, key=key)]
+
+    def given(self, c: PyTree) -> "InContextMap":
+        """The in-context map (μ, x) ↦ Γ(μ, x; c). See `Model.given`."""
+        raise unwanted(self, c)
+
+    def _takes_condition(self) -> bool:
+        return type(self).given is not InContextMap.given
 
     def __matmul__(self, first: "InContextMap") -> "Chain":
         """Γ₂ ⋄ Γ₁, in which the right side acts first."""
@@ -93,16 +134,27 @@ class InContextMap(Model):
 
 
 class Chain(InContextMap):
-    """Maps in the order in which they act: `Chain(a, b, c)` is `c @ b @ a`.
+    """The composition ⋄ of maps, in the order in which they act: `Chain(a, b)` is `b @ a`.
 
-    A map that appears several times is stored once, so that its uses stay tied in training.
+        (Γ₂ ⋄ Γ₁)(μ, x) = Γ₂(ν, Γ₁(μ, x)), where ν = Γ₁(μ, ·)♯μ
+
+    The context moves with the queries, so each map sees the measure that those before it have
+    made. A map that appears several times is stored once, so that its uses stay tied in training.
+
+    >>> zero, one = np.zeros((1, 1, 1)), np.ones((1, 1, 1))
+    >>> add_the_mean = mtt.Attention.from_weights(zero, zero, one, one)
+    >>> mtt.Chain(mtt.Pointwise(jnp.square), add_the_mean)(mtt.Measure([[1], [3]]), [10]).tolist()
+    [105.0]
     """
 
     def __init__(self, *layers: InContextMap) -> None:
         flat: list[InContextMap] = []
         for layer in layers:
             check_map(layer, "Each side of a composition")
-            flat += layer.layers if isinstance(layer, Chain) else [layer]
+            if isinstance(layer, Chain):
+                flat.extend(layer.layers)
+            else:
+                flat.append(layer)
         distinct = {id(layer): layer for layer in flat}
         self.maps = nnx.List(distinct.values())
         self.order = tuple(list(distinct).index(id(layer)) for layer in flat)
@@ -116,11 +168,36 @@ class Chain(InContextMap):
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Pass the context through each map once."""
-        nu, fs = as_context(mu), []
-        for i, layer in enumerate(self.layers):
-            f, nu = condition(layer, nu, fold(key, i))
+        fs, measures = self._compose(mu, key)
+        return query_function(_in_turn, mu.dim, fs), measures[-1]
+
+    def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
+        """The measure after each layer."""
+        _, measures = self._compose(mu, key)
+        return measures[1:]
+
+    def _compose(
+        self, mu: Measure, key: PRNGKeyArray | None
+    ) -> tuple[list[Function], list[Measure]]:
+        """fₗ = Γₗ(μₗ₋₁, ·) and μₗ = fₗ♯μₗ₋₁, from μ₀ = μ."""
+        fs = []
+        measures = [as_context(mu)]
+        for index, gamma in enumerate(self.layers):
+            f, nu = condition(gamma, measures[-1], fold(key, index))
             fs.append(f)
-        return query_function(_in_turn, mu.dim, fs), nu
+            measures.append(nu)
+        return fs, measures
+
+    def given(self, c: PyTree) -> InContextMap:
+        """The same chain, with c given to each layer that takes a condition."""
+        if not self._takes_condition():
+            raise unwanted(self, c)
+        maps = [given_if_taken(gamma, c) for gamma in self.maps]
+        return Chain(*(maps[i] for i in self.order))
+
+    def _takes_condition(self) -> bool:
+        overridden = type(self).given is not Chain.given
+        return overridden or any(gamma._takes_condition() for gamma in self.maps)
 
 
 def _in_turn(fs: list[Function], x: Points, times: Times) -> Points:
@@ -129,17 +206,38 @@ def _in_turn(fs: list[Function], x: Points, times: Times) -> Points:
     return x
 
 
+def given_if_taken(gamma: InContextMap, c: PyTree) -> InContextMap:
+    """A part of a model under the model's condition, if that part takes one."""
+    if not gamma._takes_condition():
+        return gamma
+    conditional = gamma.given(c)
+    check_map(conditional, f"What {type(gamma).__name__}.given returns")
+    return conditional
+
+
+def unwanted(model: object, c: PyTree) -> ValueError:
+    """The error for a condition that the model has no use for."""
+    return ValueError(
+        f"This {type(model).__name__} takes no condition, but was given {describe(c)}. Build its "
+        "network with covariates=, define given(c) in a model of your own, or leave it out."
+    )
+
+
 def fold(key: PRNGKeyArray | None, index: int) -> PRNGKeyArray | None:
     """One of many independent keys, or none."""
-    return None if key is None else jax.random.fold_in(key, index)
+    if key is None:
+        return None
+    return jax.random.fold_in(key, index)
 
 
-def as_pytree(model: Any) -> Any:
+def as_pytree(model: Callable[..., object]) -> PyTree:
     """A model or a plain function, in a form that `jit` takes as an argument."""
-    return model if isinstance(model, nnx.Module) else Partial(model)
+    if isinstance(model, nnx.Module):
+        return model
+    return Partial(model)
 
 
-def check_map(gamma: Any, name: str) -> None:
+def check_map(gamma: object, name: str) -> None:
     """Refuse anything but an in-context map."""
     if not isinstance(gamma, InContextMap):
         raise ValueError(
@@ -162,8 +260,8 @@ def as_context(mu: Measure, owner: object = None, dim: int | None = None) -> Mea
 def condition(gamma: InContextMap, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
     """`gamma.condition`, with the checks on both sides that a user's own map may leave out."""
     result = gamma.condition(as_context(mu), key=key)
-    pair = isinstance(result, tuple) and len(result) == 2
-    if not (pair and callable(result[0]) and isinstance(result[1], Measure)):
+    is_pair = isinstance(result, tuple) and len(result) == 2
+    if not (is_pair and callable(result[0]) and isinstance(result[1], Measure)):
         raise ValueError(
             f"{type(gamma).__name__}.condition must return a function and a measure, "
             f"as in `return f, mu.with_points(f(mu.points, mu.times))`, got {describe(result)}."
@@ -174,9 +272,11 @@ def condition(gamma: InContextMap, mu: Measure, key: PRNGKeyArray | None) -> Con
             f"{type(gamma).__name__}.condition returns a measure with weights of its own, and a "
             "pushforward keeps those of μ. Make it with mu.with_points(...)."
         )
-    if not isinstance(f, _Function):
-        f = query_function(_call, mu.dim, Partial(f) if jax.tree_util.all_leaves([f]) else f)
-    return f, nu
+    if isinstance(f, QueryFunction):
+        return f, nu
+    if jax.tree_util.all_leaves([f]):
+        f = Partial(f)
+    return query_function(_call, mu.dim, f), nu
 
 
 def _drops_weights(mu: Measure, nu: Measure) -> bool:
@@ -185,55 +285,12 @@ def _drops_weights(mu: Measure, nu: Measure) -> bool:
         return False
     if is_traced(mu.weights):
         return True
-    before, after = (np.asarray(rho.weights, float) for rho in (mu, nu))
+    before = np.asarray(mu.weights, float)
+    after = np.asarray(nu.weights, float)
     return not np.allclose(before / before.sum(), after / after.sum(), rtol=1e-4, atol=1e-30)
 
 
 def _call(f: Function, x: Points, times: Times) -> Points:
-    return f(x) if times is None else f(x, times)
-
-
-def query_function(rule: Callable[..., Points], dim: int, *state: Any) -> Function:
-    """The callable pytree x ↦ rule(*state, x, times), where the rule sees checked rows."""
-    return _Function(rule, dim, state)
-
-
-@jax.tree_util.register_pytree_node_class
-class _Function:
-    """Γ(μ, ·): call it as f(x, times=None), with x of shape (m, d) or (d,)."""
-
-    def __init__(self, rule: Callable[..., Points], dim: int, state: tuple[Any, ...]) -> None:
-        self._rule, self._dim, self._state = rule, dim, state
-
-    def __repr__(self) -> str:
-        return f"<Γ(μ, ·) on points of dimension {self._dim}>"
-
-    def tree_flatten(self) -> tuple[Any, Any]:
-        return self._state, (self._rule, self._dim)
-
-    @classmethod
-    def tree_unflatten(cls, static: Any, state: Any) -> Self:
-        return cls(static[0], static[1], tuple(state))
-
-    def __call__(self, x: ArrayLike, times: ArrayLike | None = None) -> Array:
-        x = float_array(x, "x")
-        if x.ndim not in (1, 2) or x.shape[-1] != self._dim:
-            raise ValueError(
-                f"The context has dimension {self._dim}, so x must have shape (m, {self._dim}) "
-                f"or ({self._dim},), got {x.shape}. Map over other axes with jax.vmap."
-            )
-        rows = jnp.atleast_2d(x)
-        if times is not None:
-            # A measure's own times are on the device, and may be NaN where it is dead.
-            given = real_array(times, "times")
-            if isinstance(given, np.ndarray) and np.isnan(given).any():
-                warn("times holds NaN. A query at that time sees no atom.", RuntimeWarning)
-            times = time_array(given, "times")
-            if times.shape not in ((), x.shape[:-1]):
-                raise ValueError(
-                    f"x of shape {x.shape} needs one time, or times of shape {x.shape[:-1]}, "
-                    f"got {times.shape}."
-                )
-            times = jnp.broadcast_to(times, rows.shape[:1])
-        y = self._rule(*self._state, rows, times)
-        return y[0] if x.ndim == 1 else y
+    if times is None:
+        return f(x)
+    return f(x, times)

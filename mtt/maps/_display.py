@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +18,12 @@ def count(module: nnx.Module) -> int:
     return sum(math.prod(jnp.shape(x)) for x in jax.tree.leaves(nnx.state(module, nnx.Param)))
 
 
-def call_of(value: Any) -> str:
+def call_of(value: object) -> str:
     """A model in one line, as the call that would build it. `nnx.display` shows its arrays."""
     if not isinstance(value, nnx.Module):
         return getattr(value, "__name__", repr(value))
-    if (links := _links(value)) is not None:
+    links = _links(value)
+    if links is not None:
         return f"Chain({', '.join(map(call_of, links))})"
     settings = [
         f"{name}={call_of(vars(value)[name])}"
@@ -43,20 +43,21 @@ def html(model: nnx.Module) -> str:
     return markup.elements("code", [repr(model)]) + parts
 
 
-def _links(value: Any) -> tuple[nnx.Module, ...] | None:
+def _links(value: object) -> tuple[nnx.Module, ...] | None:
     """The layers, if this is a `Chain`."""
-    return value._links if hasattr(type(value), "_links") else None
+    return getattr(value, "_links", None)
 
 
 def _parts(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Module]]:
     """The modules that a model holds, by their paths. Chains and lists are opened."""
     links = _links(module)
-    attributes: dict[str, Any] = vars(module) if links is None else {"layers": links}
+    attributes: dict[str, object] = vars(module) if links is None else {"layers": links}
     for name, part in attributes.items():
-        if _links(part) is not None:
+        if isinstance(part, nnx.Module) and _links(part) is not None:
             yield from _parts(part, f"{prefix}{name}.")
         elif isinstance(part, tuple | nnx.List):
-            named = ((f"{prefix}{name}[{i}]", item) for i, item in enumerate(part))
-            yield from (pair for pair in named if isinstance(pair[1], nnx.Module))
+            for index, item in enumerate(part):
+                if isinstance(item, nnx.Module):
+                    yield f"{prefix}{name}[{index}]", item
         elif isinstance(part, nnx.Module):
             yield prefix + name, part

@@ -54,8 +54,10 @@ def drop(rate: float, key: PRNGKeyArray | None, x: Points, times: Times) -> Poin
 
     def kept(time: Array) -> Array:
         # As two float32s, so that the times 3 and 3.0 agree, and large times still differ.
-        high, own = time.astype(jnp.float32), key
-        for part in (high, (time - high.astype(time.dtype)).astype(jnp.float32)):
+        high = time.astype(jnp.float32)
+        low = (time - high.astype(time.dtype)).astype(jnp.float32)
+        own = key
+        for part in (high, low):
             bits = jax.lax.bitcast_convert_type(jnp.where(part == 0, 0, part), jnp.uint32)
             own = jax.random.fold_in(own, bits)
         return jax.random.bernoulli(own, 1 - rate, x.shape[1:])

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, final
+from typing import TypeVar, final
 
 import jax
 from flax import nnx
@@ -18,15 +18,19 @@ from mtt.maps._base import (
     as_context,
     query_function,
 )
-from mtt.maps._rows import Step, affine
+from mtt.maps._fusion import Step, affine, applied
 from mtt.measure import Measure
 
+F = TypeVar("F", bound=Callable[..., object])
 
-def as_attribute(fn: Callable[..., Any], name: str) -> Any:
+
+def as_attribute(fn: F, name: str) -> F:
     """A function as a module's attribute: data if it carries arrays, and otherwise static."""
     if not callable(fn) or isinstance(fn, Model):
         raise ValueError(f"{name} must be a function of one array, got {describe(fn)}.")
-    return fn if jax.tree_util.all_leaves([fn]) else nnx.data(fn)
+    if jax.tree_util.all_leaves([fn]):
+        return fn
+    return nnx.data(fn)
 
 
 @final
@@ -62,6 +66,9 @@ class MLP(InContextMap):
         activation: What follows each hidden layer.
         skip: Whether to add x.
         rngs: The source of the initial parameters.
+
+    >>> mtt.MLP(2, 3, hidden=(8, 8), rngs=nnx.Rngs(0)).push(mtt.Measure(np.eye(2))).points.shape
+    (2, 3)
     """
 
     skip = False  # for an MLP that was pickled without it
@@ -77,16 +84,18 @@ class MLP(InContextMap):
         rngs: nnx.Rngs,
     ) -> None:
         hidden = tuple(hidden) if isinstance(hidden, Sequence) else (hidden,)
-        check_counts(
-            in_dim=in_dim, out_dim=out_dim, **{f"hidden[{i}]": h for i, h in enumerate(hidden)}
-        )
+        check_counts(in_dim=in_dim, out_dim=out_dim)
+        check_counts(**{f"hidden[{i}]": width for i, width in enumerate(hidden)})
         check_rngs(rngs)
         if skip and in_dim != out_dim:
             raise ValueError(
                 f"skip=True adds x to the output, so in_dim and out_dim must be equal, "
                 f"got {in_dim} and {out_dim}."
             )
-        self.in_dim, self.out_dim, self.hidden, self.skip = in_dim, out_dim, hidden, skip
+        self.in_dim = in_dim
+        self.out_dim = out_dim
+        self.hidden = hidden
+        self.skip = skip
         self.activation = as_attribute(activation, "activation")
         sizes = itertools.pairwise((in_dim, *hidden, out_dim))
         self.layers = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in sizes])
@@ -101,7 +110,10 @@ class MLP(InContextMap):
 
     def _after(self, norm: Step, x: Points) -> Points:
         """F_ξ(norm(x))."""
-        y, before = x, norm
-        for layer in self.layers:
-            y, before = affine(layer, y, before), self.activation
-        return y + (x if norm is None else norm(x)) if self.skip else y
+        first, *others = self.layers
+        y = affine(first, x, norm)
+        for layer in others:
+            y = affine(layer, y, self.activation)
+        if self.skip:
+            return y + applied(norm, x)
+        return y

@@ -2,17 +2,17 @@
 
 from typing import final
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
 from mtt.maps import MLP, Attention, InContextMap
-from mtt.maps._base import Conditioned, Function, Points, Times, as_context, query_function
-from mtt.maps._rows import affine
+from mtt.maps._attention import fused_condition
+from mtt.maps._base import Conditioned, as_context, condition
+from mtt.maps._function import Function, Points, Times, query_function
 from mtt.measure import Measure
 from mtt.measure._measure import known_sanitised
-from mtt.models._layers import layer_norm
+from mtt.mixers import Pool
+from mtt.models._layers import layer_norm, residual
 
 
 @final
@@ -27,52 +27,39 @@ class Block(InContextMap):
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         mu = as_context(mu)
-        mix, y = None, mu.points
+        mix = None
+        y = mu.points
         if self.mixer is not None and self.mixer_norm is not None:
-            mix, mixed = _after_norm(self.mixer, self.mixer_norm, mu, key)
+            mix, mixed = _condition_after(self.mixer_norm, self.mixer, mu, key)
             y = y + mixed.points
         nu = mu.with_points(self._feed_forward(y))
-        # Behind a layer norm, attention and the MLP move every atom by a bounded amount.
-        bounded = isinstance(self.mixer, Attention | Pool | None)
-        return query_function(Block._answer, mu.dim, self, mix), known_sanitised(
-            nu
-        ) if bounded else nu
+        if isinstance(self.mixer, Attention | Pool | None):
+            nu = known_sanitised(nu)  # behind a layer norm, these move no atom far
+        return query_function(Block._answer, mu.dim, self, mix), nu
 
     def _answer(self, mix: Function | None, x: Points, times: Times) -> Points:
-        return self._feed_forward(x if mix is None else x + mix(x, times))
+        if mix is not None:
+            x = x + mix(x, times)
+        return self._feed_forward(x)
 
     def _feed_forward(self, x: Points) -> Points:
-        return x + self.mlp._after(self.mlp_norm, x)
+        return residual(self.mlp._after, self.mlp_norm, x)
 
 
-def _after_norm(
-    mixer: InContextMap, norm: nnx.LayerNorm, mu: Measure, key: PRNGKeyArray | None
+def _condition_after(
+    norm: nnx.LayerNorm, mixer: InContextMap, mu: Measure, key: PRNGKeyArray | None
 ) -> Conditioned:
     """Condition mixer ⋄ norm."""
     if isinstance(mixer, Attention) and not mixer.skip:
-        return mixer._condition(mu, norm)  # which never stores the normalised points
-    mix, mixed = mixer.condition(mu.with_points(norm(mu.points)), key)
+        return fused_condition(mixer, mu, norm)
+    mix, mixed = condition(mixer, mu.with_points(norm(mu.points)), key)
+    if mixed.dim != mu.dim:
+        raise ValueError(
+            f"A block adds its mixer's output to tokens of width {mu.dim}, but this "
+            f"{type(mixer).__name__} returns dimension {mixed.dim}. Make it keep the dimension."
+        )
     return query_function(_mix_normalised, mu.dim, mix, norm), mixed
 
 
 def _mix_normalised(mix: Function, norm: nnx.LayerNorm, x: Points, times: Times) -> Points:
     return mix(norm(x), times)
-
-
-@final
-class Pool(InContextMap):
-    """The mixer of Deep Sets: A ∫ φ dμ, which is the same for every query."""
-
-    def __init__(self, width: int, hidden: int, rngs: nnx.Rngs) -> None:
-        self.features = nnx.Linear(width, hidden, rngs=rngs)
-        self.output = nnx.Linear(hidden, width, rngs=rngs)
-
-    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        mu = as_context(mu)
-        summary = self.output(mu.with_points(jax.nn.gelu(affine(self.features, mu.points))).mean())
-        f = query_function(_constant, mu.dim, summary)
-        return f, mu.with_points(f(mu.points))
-
-
-def _constant(value: Array, x: Points, times: Times) -> Points:
-    return jnp.broadcast_to(value, x.shape)

@@ -1,29 +1,52 @@
 """Heads: models that wrap an in-context map and are called as `head(mu)`."""
 
-from typing import final
+from typing import Self, final
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mtt.kernels._softmax import softmax
 from mtt.maps import InContextMap, Model
-from mtt.maps._base import check_map
+from mtt.maps._base import check_map, given_if_taken, unwanted
 from mtt.measure import Measure
 from mtt.measure._measure import sanitised, unchecked
 
 
-@final
-class Pushforward(Model):
-    """μ ↦ Λ(μ, ·)♯μ: predicts a measure by moving the atoms. Their weights stay.
-
-    Args:
-        body: Λ, an in-context map.
-    """
+class _Head(Model):
+    """A model on an in-context map."""
 
     def __init__(self, body: InContextMap) -> None:
         check_map(body, "body")
         self.body = body
+
+    def given(self, c: PyTree) -> Self:
+        """The same head, on the body under the condition c."""
+        if not self._takes_condition():
+            raise unwanted(self.body, c)
+        return self._given(c)
+
+    def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
+        """The body's trajectory."""
+        return self.body.trajectory(mu, key=key)
+
+    def _given(self, c: PyTree) -> Self:
+        return type(self)(given_if_taken(self.body, c))
+
+    def _takes_condition(self) -> bool:
+        return self.body._takes_condition()
+
+
+@final
+class Pushforward(_Head):
+    """μ ↦ Λ(μ, ·)♯μ: predicts a measure by moving the atoms. Their weights stay.
+
+    Args:
+        body: Λ, an in-context map.
+
+    >>> mtt.Pushforward(mtt.Pointwise(jnp.square))(mtt.Measure([[1], [3]]))
+    Measure(2 atoms in ℝ¹, mean [5.])
+    """
 
     def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Measure:
         """The measure that is predicted for μ. A key turns dropout on."""
@@ -31,7 +54,7 @@ class Pushforward(Model):
 
 
 @final
-class Reweighting(Model):
+class Reweighting(_Head):
     """μ ↦ ν ∝ exp(Λ(μ, ·)) μ: predicts a measure by changing the weights. The atoms stay.
 
     Args:
@@ -41,10 +64,6 @@ class Reweighting(Model):
     >>> print(head(mtt.Measure([[1], [3]])).weights.round(4))
     [0.25 0.75]
     """
-
-    def __init__(self, body: InContextMap) -> None:
-        check_map(body, "body")
-        self.body = body
 
     def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Measure:
         """The measure that is predicted for μ. A key turns dropout on."""
@@ -58,7 +77,7 @@ class Reweighting(Model):
 
 
 @final
-class Readout(Model):
+class Readout(_Head):
     """F(μ) = ρ(∫ Λ(μ, y) dμ(y)): predicts numbers, or the logits of classes.
 
     Args:
@@ -70,15 +89,24 @@ class Readout(Model):
     """
 
     def __init__(self, body: InContextMap, then: InContextMap | None = None) -> None:
-        check_map(body, "body")
+        super().__init__(body)
         if then is not None:
             check_map(then, "then")
-        self.body, self.then = body, then
+        self.then = then
 
     def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Float[Array, " d_out"]:
         """F(μ). A key turns dropout on."""
-        keys = (None, None) if key is None else jax.random.split(key)
-        pooled = self.body.push(mu, key=keys[0]).mean()
+        body_key, then_key = (None, None) if key is None else jax.random.split(key)
+        pooled = self.body.push(mu, key=body_key).mean()
         if self.then is None:
             return pooled
-        return self.then.push(unchecked(pooled[None], jnp.ones(1), None), key=keys[1]).points[0]
+        dirac = unchecked(pooled[None], jnp.ones(1), None)
+        return self.then.push(dirac, key=then_key).points[0]
+
+    def _given(self, c: PyTree) -> "Readout":
+        then = None if self.then is None else given_if_taken(self.then, c)
+        return Readout(given_if_taken(self.body, c), then)
+
+    def _takes_condition(self) -> bool:
+        parts = (self.body, self.then)
+        return any(part is not None and part._takes_condition() for part in parts)

@@ -1,89 +1,18 @@
 """The transformer, and the two baselines that differ from it only in how they read the context."""
 
-from collections.abc import Callable
 from typing import final
 
-import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._util.checks import check_counts, check_rngs
 from mtt.kernels import Kernel
-from mtt.maps import Attention, Chain, InContextMap
-from mtt.maps._base import Conditioned, Function, Points, Times, as_context, query_function
-from mtt.maps._rows import affine
-from mtt.measure import Measure
-from mtt.measure._frame import Frame, frame
-from mtt.models._block import Block, Pool
-from mtt.models._layers import input_layer, layer_norm, output_layer
-
-
-def fourier_features(x: Points, octaves: int) -> Float[Array, "m features"]:
-    """x, then sin(2ʲπx) and cos(2ʲπx) for each j < octaves."""
-    angles = [2.0**j * jnp.pi * x for j in range(octaves)]
-    return jnp.concatenate([x, *map(jnp.sin, angles), *map(jnp.cos, angles)], axis=-1)
-
-
-class _Network(InContextMap):
-    """An embedding, pre-norm blocks, and a linear output."""
-
-    def __init__(
-        self,
-        mixer: Callable[[int], InContextMap | None],
-        in_dim: int,
-        out_dim: int,
-        width: int,
-        depth: int,
-        hidden: int | None,
-        octaves: int,
-        residual: bool,
-        standardize: bool,
-        rngs: nnx.Rngs,
-    ) -> None:
-        check_rngs(rngs)
-        check_counts(in_dim=in_dim, out_dim=out_dim, width=width, depth=depth)
-        hidden = 2 * width if hidden is None else hidden
-        check_counts(hidden=hidden)
-        check_counts(least=0, octaves=octaves)
-        if residual and in_dim != out_dim:
-            raise ValueError(
-                f"residual=True adds x to the output, so in_dim and out_dim must be equal, "
-                f"got {in_dim} and {out_dim}."
-            )
-        self.in_dim, self.out_dim, self.width, self.depth = in_dim, out_dim, width, depth
-        self.hidden, self.octaves = hidden, octaves
-        self.residual, self.standardize = residual, standardize
-
-        self.embedding = input_layer(in_dim * (1 + 2 * octaves), width, rngs)
-        self.blocks = Chain(*(Block(mixer(hidden), width, hidden, rngs) for _ in range(depth)))
-        self.norm = layer_norm(width, rngs)
-        # A residual model starts as the identity.
-        self.output = output_layer(width, out_dim, rngs, zero=residual)
-
-    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Return f = Λ(μ, ·) and ν = f♯μ."""
-        mu = as_context(mu, self, self.in_dim)
-        units = frame(mu) if self.standardize else None
-        seen = mu if units is None else as_context(mu.with_points(units(mu.points)))
-        blocks, tokens = self.blocks.condition(mu.with_points(self._embed(seen.points)), key)
-        f = query_function(_Network._answer, mu.dim, self, units, blocks)
-        return f, mu.with_points(self._read(units, mu.points, tokens.points))
-
-    def _answer(self, units: Frame | None, blocks: Function, x: Points, times: Times) -> Points:
-        return self._read(units, x, blocks(self._embed(x if units is None else units(x)), times))
-
-    def _embed(self, x: Points) -> Points:
-        return affine(self.embedding, fourier_features(x, self.octaves))
-
-    def _read(self, units: Frame | None, x: Points, tokens: Points) -> Points:
-        y = affine(self.output, tokens, self.norm)
-        if not self.residual:
-            return y
-        return x + (y if units is None else units.scale * y)
+from mtt.maps import Attention, InContextMap
+from mtt.mixers import Pool
+from mtt.models._mixing import MixerKind, build_mixer
+from mtt.models._network import Network
 
 
 @final
-class Transformer(_Network):
+class Transformer(Network):
     """Λ(μ, x): pre-norm blocks of attention and MLPs, between a linear embedding and output.
 
     Args:
@@ -100,6 +29,11 @@ class Transformer(_Network):
             divided by its root-mean-square spread. The output then ignores any shift and scaling
             of μ and x, or follows them if it is residual.
         causal: Whether a query at time t sees only the atoms with time ≤ t.
+        covariates: The length of a vector c that joins every token's input. With any, the map is
+            `model.given(c)`. Entries of about unit size suit it.
+        mixer: The class of each block's attention, by default `mtt.Attention`. A block calls
+            `mixer(width, heads, causal=, skip=False, kernel=, rngs=)`, less any argument that the
+            class lacks, and adds the mixer's output to the tokens.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
         rngs: The source of the initial parameters.
 
@@ -107,6 +41,8 @@ class Transformer(_Network):
     >>> model.push(mtt.Measure(np.ones((5, 2)))).points.shape
     (5, 3)
     """
+
+    mixer: MixerKind | None = None
 
     def __init__(
         self,
@@ -121,6 +57,8 @@ class Transformer(_Network):
         residual: bool = False,
         standardize: bool = False,
         causal: bool = False,
+        covariates: int = 0,
+        mixer: MixerKind | None = None,
         kernel: Kernel | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -129,20 +67,37 @@ class Transformer(_Network):
                 "standardize=True reads the whole measure, which causal=True forbids. Choose one."
             )
 
-        def mixer(_: int) -> Attention:
-            return Attention(width, heads, causal=causal, skip=False, kernel=kernel, rngs=rngs)
+        def build(_: int) -> InContextMap:
+            kind = Attention if mixer is None else mixer
+            return build_mixer(kind, width, heads, causal, kernel, rngs)
 
         super().__init__(
-            mixer, in_dim, out_dim, width, depth, hidden, octaves, residual, standardize, rngs
+            build,
+            in_dim=in_dim,
+            out_dim=out_dim,
+            width=width,
+            depth=depth,
+            hidden=hidden,
+            octaves=octaves,
+            residual=residual,
+            standardize=standardize,
+            covariates=covariates,
+            rngs=rngs,
         )
-        self.heads, self.causal = heads, causal
+        self.heads = heads
+        self.causal = causal
+        if mixer is not None:
+            self.mixer = nnx.static(mixer)
 
 
 @final
-class DeepSets(_Network):
+class DeepSets(Network):
     """A baseline: `Transformer` with each attention replaced by an integral ∫ φ dμ.
 
-    The arguments are those of `Transformer`, without `heads`, `causal` and `kernel`.
+    The arguments are those of `Transformer`, without `heads`, `causal`, `mixer` and `kernel`.
+
+    >>> mtt.DeepSets(2, 1, width=8, depth=1, rngs=nnx.Rngs(0))(mtt.Measure(np.eye(2)), [0, 0]).shape
+    (1,)
     """
 
     def __init__(
@@ -156,21 +111,37 @@ class DeepSets(_Network):
         octaves: int = 0,
         residual: bool = False,
         standardize: bool = False,
+        covariates: int = 0,
         rngs: nnx.Rngs,
     ) -> None:
-        def mixer(hidden: int) -> Pool:
-            return Pool(width, hidden, rngs)
+        def build(hidden: int) -> Pool:
+            return Pool(width, hidden=hidden, skip=False, rngs=rngs)
 
         super().__init__(
-            mixer, in_dim, out_dim, width, depth, hidden, octaves, residual, standardize, rngs
+            build,
+            in_dim=in_dim,
+            out_dim=out_dim,
+            width=width,
+            depth=depth,
+            hidden=hidden,
+            octaves=octaves,
+            residual=residual,
+            standardize=standardize,
+            covariates=covariates,
+            rngs=rngs,
         )
 
 
 @final
-class ContextFree(_Network):
+class ContextFree(Network):
     """A baseline: `Transformer` without attention, which is an MLP that never reads μ.
 
-    The arguments are those of `Transformer`, without `heads`, `standardize`, `causal` and `kernel`.
+    The arguments are those of `Transformer`, without `heads`, `standardize`, `causal`, `mixer` and
+    `kernel`.
+
+    >>> model = mtt.ContextFree(1, 1, width=8, depth=1, rngs=nnx.Rngs(0))
+    >>> (model(mtt.Measure([[0]]), [1]) == model(mtt.Measure([[5]]), [1])).item()
+    True
     """
 
     def __init__(
@@ -183,8 +154,19 @@ class ContextFree(_Network):
         hidden: int | None = None,
         octaves: int = 0,
         residual: bool = False,
+        covariates: int = 0,
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(
-            lambda _: None, in_dim, out_dim, width, depth, hidden, octaves, residual, False, rngs
+            lambda _: None,
+            in_dim=in_dim,
+            out_dim=out_dim,
+            width=width,
+            depth=depth,
+            hidden=hidden,
+            octaves=octaves,
+            residual=residual,
+            standardize=False,
+            covariates=covariates,
+            rngs=rngs,
         )

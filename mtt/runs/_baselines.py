@@ -1,7 +1,6 @@
 """Simple predictors, fitted to the training groups, for a model to beat."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -21,8 +20,10 @@ _POOLED_ATOMS = 1024
 def fit_baselines(train: Data, plan: Plan) -> Fitted:
     """The arrays that `baselines` predicts from."""
     question, inputs, y = train
-    rng, fitted = np.random.default_rng(0), {}
-    if question.kind != "rows" and (grid := _grid(inputs, y)) is not None:
+    rng = np.random.default_rng(0)
+    fitted = {}
+    grid = None if question.kind == "rows" else _grid(inputs, y)
+    if grid is not None:
         fitted["grid"] = grid
     width = len(question.classes or ()) + len(fitted.get("grid", ())) + 3 * inputs.points.shape[1]
     most = min(_MOST_EXAMPLES, _MOST_ENTRIES // width)
@@ -32,7 +33,8 @@ def fit_baselines(train: Data, plan: Plan) -> Fitted:
         y = y.take(chosen)
         if "grid" in fitted:
             wanted = _histograms(y, plan, fitted["grid"])
-            fitted["points"], fitted["shares"] = fitted["grid"], wanted.mean(0)
+            fitted["points"] = fitted["grid"]
+            fitted["shares"] = wanted.mean(0)
         else:
             wanted = y.mean(y.points)
             fitted["points"], fitted["shares"] = _pooled(y, rng)
@@ -43,10 +45,13 @@ def fit_baselines(train: Data, plan: Plan) -> Fitted:
     else:
         fitted["constant"] = np.bincount(y, train.weights, len(question.classes))
     if question.kind == "label":
-        features, wanted, weights = _features(inputs.take(chosen), plan, fitted), y[chosen], None
+        features = _features(inputs.take(chosen), plan, fitted)
+        wanted = y[chosen]
+        weights = None
     else:
         rows = rng.permutation(np.flatnonzero(inputs.shares))[:most]
-        features, wanted = _row_features(inputs, plan, rows), y[rows]
+        features = _row_features(inputs, plan, rows)
+        wanted = y[rows]
         weights = inputs.shares[rows] / inputs.shares[rows].mean()
     if question.classes is not None:
         wanted = wanted[:, None] == np.arange(len(question.classes))
@@ -114,7 +119,7 @@ def _ridge(features: np.ndarray, wanted: np.ndarray, weights: np.ndarray | None 
 
     if len(features) < 3:
         return {"matrix": np.zeros((features.shape[1], wanted.shape[1])), "bias": wanted.mean(0)}
-    ridge: Any = RidgeCV(np.logspace(-6, 4, 21)).fit(features, wanted, weights)  # pyright: ignore[reportArgumentType]
+    ridge = RidgeCV(np.logspace(-6, 4, 21)).fit(features, wanted, weights)  # pyright: ignore[reportArgumentType]
     matrix = np.reshape(ridge.coef_, (wanted.shape[1], -1)).T
     return {"matrix": matrix, "bias": np.reshape(ridge.intercept_, -1)}
 
@@ -131,5 +136,6 @@ def _on_points(like: Groups, points: np.ndarray, weights: np.ndarray) -> Groups:
     count, size = weights.shape
     weights = np.where(weights.any(1, keepdims=True), weights, 1)
     shares = (weights / weights.sum(1, keepdims=True)).ravel()
-    starts, order = size * np.arange(count + 1), np.arange(count * size)
-    return Groups(like.columns, like.names, starts, np.tile(points, (count, 1)), shares, order)
+    starts = size * np.arange(count + 1)
+    order = np.arange(count * size)
+    return Groups(starts, np.tile(points, (count, 1)), shares, like.columns, like.names, order)

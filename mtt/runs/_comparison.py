@@ -6,15 +6,16 @@ from typing import final
 import numpy as np
 
 from mtt._util import markup
-from mtt.measure import Measure
-from mtt.measure._measure import unchecked
+from mtt.evaluation import evaluate
 from mtt.runs._data import Data, Targets
 from mtt.runs._plan import Plan
+from mtt.runs._tasks import for_scoring, one_each
 from mtt.tables._groups import Groups
-from mtt.transport._exact import exact_wasserstein
+from mtt.tasks import Dataset
 
 MODEL = "transformer"
 _MOST_FOR_EXACT = 1024  # atoms, above one dimension
+_DECISIVE = {"absolute": "MAE", "squared": "RMSE", "cross-entropy": "accuracy", "w1": "W1"}
 
 
 @final
@@ -28,6 +29,11 @@ class Comparison:
         groups: The number of groups.
         beaten_by: The baselines that are better than the model on the figure that its loss is for.
         notes: What to know when reading the figures.
+
+    >>> mtt.Comparison({"transformer": {"MAE": 1}, "mean target": {"MAE": 2}}, 30, [], [])
+    On 30 groups   MAE
+    transformer      1
+    mean target      2
     """
 
     figures: dict[str, dict[str, float]]
@@ -54,61 +60,58 @@ class Comparison:
         return markup.table(header, rows) + notes
 
     def _cells(self) -> list[list[str]]:
-        title = f"On {self.groups:,} group{'s' * (self.groups > 1)}"
+        title = "On 1 group" if self.groups == 1 else f"On {self.groups:,} groups"
         rows = [[name, *(f"{x:.4g}" for x in row.values())] for name, row in self.figures.items()]
         return [[title, *self.figures[MODEL]], *rows]
 
 
 def compare(data: Data, plan: Plan, predicted: dict[str, Targets], notes: list[str]) -> Comparison:
-    """Score each method's predictions, and say which wins."""
-    figures = {name: _figures(data, y) for name, y in predicted.items()}
-    start = {"absolute": "MAE", "squared": "RMSE", "cross-entropy": "accuracy", "w1": "W1"}
-    decisive = [name for name in figures[MODEL] if name.startswith(start.get(plan.loss, "W2"))]
+    """Score each method's predictions with `evaluate`, and say which wins."""
+    max_atoms = _MOST_FOR_EXACT if data.inputs.dim > 1 else None
+    held_out = for_scoring(data, max_atoms)
+    figures = {method: _figures(data, held_out, y) for method, y in predicted.items()}
+
+    decisive = [name for name in figures[MODEL] if name.startswith(_DECISIVE.get(plan.loss, "W2"))]
     sign = -1 if plan.loss == "cross-entropy" else 1
-    verdicts, winners = [], []
+    verdicts = []
+    winners = []
     for method, own in figures.items():
-        if won := [name for name in decisive if sign * own[name] < sign * figures[MODEL][name]]:
+        won = [name for name in decisive if sign * own[name] < sign * figures[MODEL][name]]
+        if won:
             verdicts.append(f"A baseline wins: {method} beats the {MODEL} on {', '.join(won)}.")
             winners.append(method)
-    if any(_is_large(y) for y in (data.y, predicted[MODEL])):
-        some = data.y.take(np.arange(min(len(data.y), 8)))
-        floor = (
-            f"Distances are between subsamples of {_MOST_FOR_EXACT} atoms. That alone puts a "
-            f"target at a W2 of about {distances(some, some, 2).mean():.3g} from itself."
-        )
-        notes = [*notes, floor]
-    verdicts = verdicts or [f"No baseline beats the {MODEL} on {', '.join(decisive)}."]
+    if not verdicts:
+        verdicts.append(f"No baseline beats the {MODEL} on {', '.join(decisive)}.")
+    if _is_subsampled(data.y) or _is_subsampled(predicted[MODEL]):
+        notes = [*notes, _noise_floor(data)]
     return Comparison(figures, len(data.inputs), winners, [*verdicts, *notes])
 
 
-def _figures(data: Data, predicted: Targets) -> dict[str, float]:
-    if data.question.kind == "measure":
-        return {f"W{p}": float(distances(predicted, data.y, p).mean()) for p in (1, 2)}
-    if data.question.classes is not None:
-        return {"accuracy": float(data.weights @ (predicted == data.y))}
+def _figures(data: Data, held_out: Dataset, predicted: Targets) -> dict[str, float]:
+    """The report's metrics, under the names that a table's users know."""
+    question = data.question
+    predictions = one_each(data, predicted)
+    if question.kind == "measure":
+        return {f"W{p}": evaluate(predictions, held_out, p=p)["wasserstein"] for p in (1, 2)}
+    report = evaluate(predictions, held_out)
+    if question.classes is not None:
+        return {"accuracy": report["accuracy"]}
     figures = {}
-    for name, errors in zip(data.question.targets, (predicted - data.y).T, strict=True):
-        of = f" of {name}" * (len(data.question.targets) > 1)
-        figures["RMSE" + of] = float(np.sqrt(data.weights @ errors**2))
-        figures["MAE" + of] = float(data.weights @ np.abs(errors))
+    for name, metrics in zip(question.targets, report.by_column, strict=True):
+        of = f" of {name}" if len(question.targets) > 1 else ""
+        figures["RMSE" + of] = metrics["rms_error"]
+        figures["MAE" + of] = metrics["mean_error"]
     return figures
 
 
-def distances(a: Groups, b: Groups, p: int) -> np.ndarray:
-    """The exact W_p between each group's two measures."""
-    pairs = ((_measure(a, i, 0), _measure(b, i, 1)) for i in range(len(a)))
-    return np.array([exact_wasserstein(mu, nu, p) for mu, nu in pairs])
+def _is_subsampled(y: Targets) -> bool:
+    return isinstance(y, Groups) and y.dim > 1 and y.live_sizes.max() > _MOST_FOR_EXACT
 
 
-def _is_large(y: Targets) -> bool:
-    return isinstance(y, Groups) and y.points.shape[1] > 1 and y.sizes.max() > _MOST_FOR_EXACT
-
-
-def _measure(groups: Groups, group: int, seed: int) -> Measure:
-    """In float64, on the host."""
-    rows = groups.span(group)
-    weights = groups.shares[rows]
-    if groups.points.shape[1] > 1 and len(weights) > _MOST_FOR_EXACT:
-        rng = np.random.default_rng(seed)
-        (rows,), (weights,) = groups.sample(np.array([group]), _MOST_FOR_EXACT, rng)
-    return unchecked(groups.points[rows], weights, None)
+def _noise_floor(data: Data) -> str:
+    some = data.take(np.arange(min(len(data.inputs), 8)))
+    floor = evaluate(some.y, for_scoring(some, _MOST_FOR_EXACT))["wasserstein"]
+    return (
+        f"Distances are between subsamples of {_MOST_FOR_EXACT} atoms. That alone puts a "
+        f"target at a W2 of about {floor:.3g} from itself."
+    )

@@ -14,6 +14,8 @@ Kind = Literal["rows", "label", "measure"]
 # Numbers (count, k) or classes (count,), for each row or each group. Or a measure for each group.
 Targets = Any
 
+Table = object  # the path of a file, or a frame of any library
+
 _MOST_WHOLE_CLASSES = 20
 _MOST_CLASSES = 10_000
 
@@ -50,7 +52,7 @@ class Data(NamedTuple):
 
 
 def read_data(
-    question: Question, table: Any, target_table: Any, classify: bool | None, notes: list[str]
+    question: Question, table: Table, target_table: Table, classify: bool | None, notes: list[str]
 ) -> Data:
     """Unless `classify` settles it, the cells decide whether the targets are classes."""
     from mtt.tables._grouping import grouped
@@ -128,7 +130,8 @@ def _classes(
             f"The column {name!r} holds {listed(found, 5)}, but the run's classes are "
             f"{listed(classes, 5)}."
         )
-    if new := sorted(set(found) - set(classes)):
+    new = sorted(set(found) - set(classes))
+    if new:
         notes.append(f"Classes that the run never met count as errors: {listed(new, 5)}.")
     numbered = {label: i for i, label in enumerate(classes)}
     return classes, text.replace_strict(numbered, default=-1).to_numpy().astype(np.int32)
@@ -136,9 +139,11 @@ def _classes(
 
 def _per_group(cells: "Cells", name: str, inputs: Groups, y: np.ndarray) -> np.ndarray:
     firsts = inputs.starts[:-1]
-    if (differs := (y != y[firsts[inputs.owners]]).ravel()).any():
+    differs = (y != y[firsts[inputs.owners]]).ravel()
+    if differs.any():
         row = int(differs.argmax())
-        group, index = inputs.owners[row], int(inputs.order[row])
+        group = inputs.owners[row]
+        index = int(inputs.order[row])
         first = int(inputs.order[firsts[group]])
         raise cells.fault(
             index,
@@ -151,12 +156,14 @@ def _per_group(cells: "Cells", name: str, inputs: Groups, y: np.ndarray) -> np.n
 
 
 def _matched(inputs: Groups, targets: Groups, table: str, notes: list[str]) -> Groups:
-    if missing := [key for key in inputs if key not in targets]:
+    missing = [key for key in inputs if key not in targets]
+    if missing:
         raise ValueError(
             f"{table} has no target for {len(missing):,} of the {len(inputs):,} groups: "
             f"{listed(missing, 5)}. Its first group is {targets.names[0]}."
         )
-    if spare := [key for key in targets if key not in inputs]:
+    spare = [key for key in targets if key not in inputs]
+    if spare:
         unused = f"{len(spare):,} groups of the targets have no input, and are not used"
         notes.append(f"{unused}: {listed(spare, 2)}.")
     return targets.take(np.array([targets.numbers[key] for key in inputs]))

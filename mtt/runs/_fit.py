@@ -2,47 +2,44 @@
 
 import numbers
 import os
-from collections.abc import Callable
-from typing import Any
+import warnings
 
-import jax
-import numpy as np
 from jax.sharding import Mesh
 
 from mtt._util.checks import check_counts, describe
 from mtt._util.files import fingerprint
 from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, without_set_mesh
+from mtt.maps import Model
 from mtt.runs._baselines import baselines, fit_baselines
-from mtt.runs._batches import source, validator
 from mtt.runs._comparison import MODEL, Comparison, compare
-from mtt.runs._data import Data, read_data
-from mtt.runs._folder import Folder, Run
+from mtt.runs._data import Data, Table, read_data
+from mtt.runs._folder import Folder, Run, validation_losses
 from mtt.runs._html import report
 from mtt.runs._model import in_users_units, network, network_in, with_head
 from mtt.runs._plan import LOSSES, Request, check_choices
 from mtt.runs._predict import predictions
 from mtt.runs._setup import MOST_VALIDATED, part, planned, question_of
-from mtt.saving._architecture import describe_model, named_arrays
+from mtt.runs._tasks import for_the_network
 from mtt.saving._arrays import check_sharable
-from mtt.saving._model import commit, sweep
+from mtt.saving._folder import held
 from mtt.tables._groups import Columns
 from mtt.tables._names import Names
-from mtt.training._loop import INTERRUPTED, train
-from mtt.training._resume import Checkpoints, Progress
-from mtt.training._step import Trainer, optimizer_of
+from mtt.training import FitResult, fit
+from mtt.training._history import History
+from mtt.training._loop import checkpoint_period
 
 
 @without_set_mesh
 def fit_table(
-    table: Any,
+    table: Table,
     *,
     group: Names,
     points: Names,
     weight: str | None = None,
     target: Names | None = None,
     label: str | None = None,
-    target_table: Any = None,
+    target_table: Table | None = None,
     out: str | os.PathLike[str],
     head: str | None = None,
     loss: str | None = None,
@@ -93,37 +90,66 @@ def fit_table(
         raise ValueError(
             f"holdout must lie in [0, 1), and seed below 2³², got {describe(holdout)} and {seed}."
         )
-    sizes = map(int, (max_atoms, width, depth, heads))
-    request = Request(head, loss, int(steps), int(seed), float(holdout), *sizes)
-    folder, layout = Folder(out), Layout.of(mesh)
-    notes: list[str] = []
-    say = (lambda text: print(text, flush=True)) if progress and processes.leads() else str
+    request = Request(
+        head=head,
+        loss=loss,
+        steps=int(steps),
+        seed=int(seed),
+        holdout=float(holdout),
+        max_atoms=int(max_atoms),
+        width=int(width),
+        depth=int(depth),
+        heads=int(heads),
+    )
+    layout = Layout.of(mesh)
+    folder = Folder(out)
     check_sharable(folder.path.absolute())
     processes.on_each(folder.check_is_ours)
 
+    def say(text: str) -> None:
+        if progress and processes.leads():
+            print(text, flush=True)
+
+    notes: list[str] = []
     classify = None if loss is None else loss == "cross-entropy"
     data = processes.on_each(lambda: read_data(question, table, target_table, classify, notes))
-    run = planned(data, request, notes, [x for x in map(fingerprint, (table, target_table)) if x])
+    files = [checksum for checksum in map(fingerprint, (table, target_table)) if checksum]
+    run = planned(data, request, notes, files)
     processes.agree(request._asdict() | {"table": run.data, "overwrite": bool(overwrite)})
-    with processes.locked(folder.path):
-        earlier = processes.on_each(lambda: folder.read() if folder.started else None)
-        finished = processes.on_leader(lambda: folder.finished)
-        if earlier and earlier[:3] == run[:3] and not (overwrite and finished):
-            run = earlier
-            if finished:
-                say(f"{folder.path} already holds this run, finished. Nothing changed.\n")
-                return folder.results()
-            say(f"Resuming the run in {folder.path}.")
-        elif earlier is None or overwrite:
+
+    with held(folder.path):
+        earlier = _earlier_run(folder, run, overwrite)
+        if earlier is None:
             processes.on_leader(lambda: folder.start(run))
+        elif processes.on_leader(lambda: folder.finished):
+            say(f"{folder.path} already holds this run, finished. Nothing changed.\n")
+            return folder.results()
         else:
-            raise ValueError(
-                f"{folder.path} holds {'a finished' if finished else 'an unfinished'} run "
-                f"with {_difference(earlier, run)}. Nothing changed. Choose another folder, or "
-                "replace that run with --overwrite (in Python, overwrite=True)."
-            )
+            say(f"Resuming the run in {folder.path}.")
+            run = earlier
         say("\n".join(run.notes))
-        return _carry_out(run, data, folder, layout, progress, say)
+        parts = {name: part(data, keys) for name, keys in run.split.items() if keys}
+        result = _train(run, parts, folder, mesh, progress)
+        scores = _finish(run, parts, result, folder, layout)
+    say(f"Saved to {folder.path}. The report is {folder.report}.\n")
+    return scores
+
+
+def _earlier_run(folder: Folder, run: Run, overwrite: bool) -> Run | None:
+    """The same run, if the folder holds it and it is to be kept. Any other must be overwritten."""
+    earlier = processes.on_each(lambda: folder.read() if folder.started else None)
+    finished = processes.on_leader(lambda: folder.finished)
+    if earlier is None:
+        return None
+    if (earlier.question, earlier.request, earlier.data) == (run.question, run.request, run.data):
+        return None if overwrite and finished else earlier
+    if overwrite:
+        return None
+    raise ValueError(
+        f"{folder.path} holds {'a finished' if finished else 'an unfinished'} run "
+        f"with {_difference(earlier, run)}. Nothing changed. Choose another folder, or "
+        "replace that run with --overwrite (in Python, overwrite=True)."
+    )
 
 
 def _difference(earlier: Run, run: Run) -> str:
@@ -134,50 +160,75 @@ def _difference(earlier: Run, run: Run) -> str:
     return changed[0] if changed else "other data"
 
 
-def _carry_out(
-    run: Run, data: Data, folder: Folder, layout: Layout, show: bool, say: Callable[[str], Any]
-) -> Comparison:
+def _train(
+    run: Run, parts: dict[str, Data], folder: Folder, mesh: Mesh | None, show: bool
+) -> FitResult[Model]:
     question, request, plan = run.question, run.request, run.plan
-    parts = {name: part(data, keys) for name, keys in run.split.items() if keys}
-    trainer = Trainer(
-        with_head(question, plan, network(question, request, plan)),
-        source(parts["train"], plan, request.seed),
-        optimizer_of(None, None, request.steps),
-        LOSSES[plan.loss],
-        jax.random.key(request.seed),
-        layout,
-    )
-    validate = validator(parts["validation"], plan, layout) if "validation" in parts else None
-    store = Checkpoints(folder.checkpoint.absolute(), {"data set": run.data})
+    validation = None
+    if "validation" in parts:
+        validation = for_the_network(parts["validation"], plan, request.max_atoms)
 
-    def log(progress: Progress) -> None:
-        processes.on_leader(lambda: folder.write_metrics(progress))
+    def log(history: History) -> None:
+        processes.on_leader(lambda: folder.write_metrics(history))
 
-    end, stopped = train(trainer, request.steps, show, store, validate, log)
-    if stopped == INTERRUPTED:
-        raise KeyboardInterrupt(f"After {end.step} steps. The same command resumes the run.")
-    if stopped and not end.best:
-        raise ValueError(f"Training failed: {stopped}")
-    log(end)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Training stopped early")  # it is told below
+        result = fit(
+            with_head(question, plan, network(question, request, plan)),
+            for_the_network(parts["train"], plan, request.max_atoms),
+            request.steps,
+            batch_size=plan.batch_size,
+            loss=LOSSES[plan.loss],
+            validation=validation,
+            every=checkpoint_period(request.steps),
+            callback=lambda progress: log(progress.history),
+            seed=request.seed,
+            progress=show,
+            checkpoints=folder.checkpoint,
+            mesh=mesh,
+            pad_batch=True,
+        )
+    if result.interrupted:
+        steps = len(result.history["loss"])
+        raise KeyboardInterrupt(f"After {steps} steps. The same command resumes the run.")
+    if result.stopped and not validation_losses(result.history):
+        raise ValueError(f"Training failed: {_cause(result.stopped)}")
+    log(result.history)
+    return result
 
-    notes = [f"Training stopped early: {stopped}"] if stopped else []
-    if end.best:
-        step = min(reversed(end.scores), key=lambda pair: np.nan_to_num(pair[1], nan=np.inf))[0]
+
+def _cause(stopped: str) -> str:
+    """Without what `fit` says of the last model, as a run keeps the best."""
+    return stopped.removeprefix("Training stopped early: ").partition(" The model after")[0]
+
+
+def _finish(
+    run: Run, parts: dict[str, Data], result: FitResult[Model], folder: Folder, layout: Layout
+) -> Comparison:
+    """Save the best model, score it beside the baselines, and write the report."""
+    question, plan = run.question, run.plan
+    notes = []
+    if result.stopped:
+        notes.append(f"Training stopped early: {_cause(result.stopped)}")
+    losses = validation_losses(result.history)
+    if losses:
+        step = min(reversed(losses), key=losses.__getitem__)
         notes.append(f"The model is the best checkpoint, from step {step:,}.")
-    model = in_users_units(question, plan, trainer.model(end.best or end.state))
-    processes.on_leader(lambda: sweep(folder.path))
-    commit(folder.path.absolute(), describe_model(model), named_arrays(model))
+    model = in_users_units(question, plan, result.best)
+    folder.write_model(model)
 
-    fitted = fit_baselines(parts["train"], plan)
-    shown = parts.get("test") or part(data, run.split["train"][:MOST_VALIDATED])
+    train = parts["train"]
+    fitted = fit_baselines(train, plan)
+    shown = parts.get("test") or part(train, run.split["train"][:MOST_VALIDATED])
     predicted = predictions(network_in(model), question, plan, shown.inputs, layout)
     if "test" in parts:
         rivals = baselines(fitted, question, plan, shown.inputs)
         scores = compare(shown, plan, {MODEL: predicted} | rivals, notes)
     else:
         scores = Comparison({}, 0, [], [*notes, "No group was held out, so there are no figures."])
-    processes.on_leader(
-        lambda: folder.finish(fitted, report(run, end, scores, shown, predicted), scores)
-    )
-    say(f"Saved to {folder.path}. The report is {folder.report}.\n")
+
+    def write() -> None:
+        folder.finish(fitted, report(run, result.history, scores, shown, predicted), scores)
+
+    processes.on_leader(write)
     return scores

@@ -7,28 +7,28 @@ import os
 import platform
 import shutil
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from mtt._util.files import others, read_json, replacing, write_text
+from mtt._util.files import Json, others, read_json, replacing, write_text
+from mtt.maps import Model
 from mtt.measure._validation import read_npz
 from mtt.runs._baselines import Fitted
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Question
 from mtt.runs._plan import Plan, Request, Scale
-from mtt.saving._model import RUN, sweep
+from mtt.saving._architecture import describe_model, named_arrays
+from mtt.saving._folder import remove_model, write_model
+from mtt.saving._manifest import RUN
 from mtt.tables._groups import Columns, Key
-from mtt.training._resume import Progress
+from mtt.training._history import History
 
-FORMAT_VERSION = 1
 _PACKAGES = "mtt", "jax", "jaxlib", "flax", "optax", "ott-jax", "numpy", "polars"
-_RESULTS, _METRICS, _REPORT, _BASELINES = (
-    "results.json",
-    "metrics.jsonl",
-    "report.html",
-    "baselines.npz",
-)
+_RESULTS = "results.json"
+_METRICS = "metrics.jsonl"
+_REPORT = "report.html"
+_BASELINES = "baselines.npz"
 
 
 class Run(NamedTuple):
@@ -48,12 +48,13 @@ class Folder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        self.checkpoint, self.report = self.path / "checkpoint", self.path / _REPORT
+        self.checkpoint = self.path / "checkpoint"
+        self.report = self.path / _REPORT
 
     @property
     def started(self) -> bool:
         """Whether it holds a run."""
-        return (self.path / RUN).is_file()
+        return RUN.is_in(self.path)
 
     @property
     def finished(self) -> bool:
@@ -72,42 +73,38 @@ class Folder:
         """Remove any earlier run, in an order that a crash cannot make look whole, and begin."""
         (self.path / _RESULTS).unlink(missing_ok=True)
         if self.checkpoint.exists():
-            sweep(self.checkpoint, model_too=True)
+            remove_model(self.checkpoint)
             shutil.rmtree(self.checkpoint)
-        sweep(self.path, model_too=True)
+        remove_model(self.path)
         for name in (_METRICS, _REPORT, _BASELINES):
             (self.path / name).unlink(missing_ok=True)
-        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
-        head = {"format": "mtt-run", "format_version": FORMAT_VERSION}
-        head["versions"] = {"python": platform.python_version()} | versions
-        entries = [f" {json.dumps(k)}: {json.dumps(x)}" for k, x in (head | _plain(run)).items()]
-        write_text(self.path / RUN, "{\n" + ",\n".join(entries) + "\n}\n")
+        versions = {"python": platform.python_version()}
+        versions |= {name: importlib.metadata.version(name) for name in _PACKAGES}
+        RUN.write(self.path, {"versions": versions} | _plain(run))
 
     def read(self) -> Run:
         """The run's configuration."""
-        if not self.path.exists():
-            raise FileNotFoundError(f"{self.path} does not exist. Pass the folder of a run.")
-        saved = read_json(self.path / RUN) if self.started else None
-        if not isinstance(saved, dict) or saved.get("format") != "mtt-run":
-            raise ValueError(f"{self.path} is not a run of mtt fit: it has no {RUN} of mtt's.")
-        if saved.get("format_version") != FORMAT_VERSION:
-            raise ValueError(
-                f"{self.path} has format version {saved.get('format_version')}, and this mtt "
-                f"knows {FORMAT_VERSION}. Upgrade mtt."
-            )
+        saved = RUN.read(self.path)
         try:
             return _run(saved)
         except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{self.path / RUN} is damaged or was edited: {error!r}.") from None
+            path = self.path / RUN.file
+            raise ValueError(f"{path} is damaged or was edited: {error!r}.") from None
 
-    def write_metrics(self, progress: Progress) -> None:
+    def write_metrics(self, history: History) -> None:
         """A line for each step so far. A resumed run so has no line twice."""
-        scores = {step: x for step, x in progress.scores if np.isfinite(x)}
-        lines = []
-        for step, (loss, norm, _) in enumerate(progress.records[: progress.step], 1):
-            line = {"step": step, "loss": loss, "gradient_norm": norm}
-            lines.append(line | ({"validation_loss": scores[step]} if step in scores else {}))
+        pairs = zip(history["loss"], history["gradient_norm"], strict=True)
+        lines = [
+            {"step": step, "loss": loss, "gradient_norm": norm}
+            for step, (loss, norm) in enumerate(pairs, 1)
+        ]
+        for step, loss in validation_losses(history).items():
+            lines[step - 1]["validation_loss"] = loss
         write_text(self.path / _METRICS, "".join(json.dumps(line) + "\n" for line in lines))
+
+    def write_model(self, model: Model) -> None:
+        """What `mtt.load` returns of the run."""
+        write_model(self.path.absolute(), describe_model(model), named_arrays(model))
 
     def finish(self, fitted: Fitted, report: str, comparison: Comparison) -> None:
         """Write all that follows the model."""
@@ -134,15 +131,22 @@ class Folder:
         return path.resolve() == (self.path / _BASELINES).resolve()
 
 
-def _plain(value: Any) -> Any:
+def validation_losses(history: History) -> dict[int, float]:
+    """The finite ones, by their steps."""
+    pairs = zip(history.get("validation_step", ()), history.get("validation_loss", ()), strict=True)
+    return {int(step): float(loss) for step, loss in pairs if np.isfinite(loss)}
+
+
+def _plain(value: Json) -> Json:
     """Named tuples as dictionaries, at any depth."""
-    return (
-        {k: _plain(x) for k, x in value._asdict().items()} if hasattr(value, "_asdict") else value
-    )
+    if not hasattr(value, "_asdict"):
+        return value
+    return {name: _plain(part) for name, part in value._asdict().items()}
 
 
-def _run(saved: dict[str, Any]) -> Run:
-    asked, plan = saved["question"], saved["plan"]
+def _run(saved: Json) -> Run:
+    asked = saved["question"]
+    plan = saved["plan"]
     classes = asked["classes"] and tuple(asked["classes"])
     return Run(
         Question(Columns.of(**asked["columns"]), asked["kind"], tuple(asked["targets"]), classes),

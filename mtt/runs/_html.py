@@ -1,30 +1,32 @@
 """A run's report, as one HTML file that needs no other."""
 
 import io
+import math
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mtt._util import markup
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Data, Targets
-from mtt.runs._folder import Run
+from mtt.runs._folder import Run, validation_losses
 from mtt.tables._groups import Groups
-from mtt.training._resume import Progress
+from mtt.training._history import History
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_PANELS, _MOST_DOTS, _MOST_DRAWN_CLASSES = 6, 1500, 40
+_MOST_PANELS = 6
+_MOST_DOTS = 1500
+_MOST_DRAWN_CLASSES = 40
 _STYLE = """body { font: 16px/1.5 system-ui, sans-serif; max-width: 62em; margin: 2em auto; }
 th, td { padding: 0.2em 0.9em; border-bottom: 1px solid #ccc; text-align: right; }
 th:first-child { text-align: left; } img { max-width: 100%; }"""
 
 
-def report(
-    run: Run, progress: Progress, scores: Comparison, shown: Data, predicted: Targets
-) -> str:
+def report(run: Run, history: History, scores: Comparison, shown: Data, predicted: Targets) -> str:
     """The choices, the figures, the loss curve, and predictions against targets."""
     groups = "held-out" if scores.figures else "training"
     parts = [
@@ -32,7 +34,7 @@ def report(
         f"<style>{_STYLE}</style><h1>mtt run</h1><ul>{markup.elements('li', run.notes)}</ul>",
         "<h2>Held-out figures</h2>",
         scores._repr_html_(),
-        f"<h2>Loss</h2>{_image(_draw_loss(progress, run.plan.loss), 'The loss curve')}",
+        f"<h2>Loss</h2>{_image(_draw_loss(history, run.plan.loss), 'The loss curve')}",
         f"<h2>Predictions against targets, on {groups} groups</h2>",
         _image(_draw_predictions(shown, predicted), "Predictions against targets"),
     ]
@@ -45,15 +47,17 @@ def _image(figure: "Figure", description: str) -> str:
 
     with matplotlib.rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # of glyphs that matplotlib's own font lacks
-        figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
+        picture = io.BytesIO()
+        figure.savefig(picture, format="svg", metadata={"Date": None})
     return markup.image(picture.getvalue(), description)
 
 
-def _panels(count: int, size: tuple[float, float] = (3.6, 3.2)) -> tuple["Figure", Any]:
+def _panels(count: int, size: tuple[float, float] = (3.6, 3.2)) -> tuple["Figure", list["Axes"]]:
     """Without pyplot, which would need a display and is not safe in a thread."""
     from matplotlib.figure import Figure
 
-    columns, rows = min(count, 3), -(-count // 3)
+    columns = min(count, 3)
+    rows = math.ceil(count / 3)
     figure = Figure((size[0] * columns, size[1] * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
 
@@ -64,15 +68,16 @@ def _text(words: str) -> str:
     return (words if len(words) <= 36 else words[:35] + "…").replace("$", r"\$")
 
 
-def _draw_loss(progress: Progress, loss: str) -> "Figure":
+def _draw_loss(history: History, loss: str) -> "Figure":
     figure, (ax,) = _panels(1, (7, 3.4))
-    losses = progress.history["loss"]
+    losses = history["loss"]
     starts = np.arange(0, len(losses), len(losses) // 200 + 1)
     counts = np.diff(starts, append=len(losses))
     means = np.add.reduceat(losses, starts) / counts if len(losses) else losses
     ax.plot(starts + counts, means, linewidth=1, label="training")
-    if scores := [pair for pair in progress.scores if np.isfinite(pair[1])]:
-        ax.plot(*np.transpose(scores), "o-", markersize=3, label="validation")
+    scores = validation_losses(history)
+    if scores:
+        ax.plot(list(scores), list(scores.values()), "o-", markersize=3, label="validation")
     scale = "log" if len(means) and means.min() > 0 else "linear"
     ax.set(xlabel="step", ylabel=f"{loss} loss, on scaled columns", yscale=scale)
     ax.legend()
@@ -80,30 +85,37 @@ def _draw_loss(progress: Progress, loss: str) -> "Figure":
 
 
 def _draw_predictions(data: Data, predicted: Targets) -> "Figure":
-    question, weights = data.question, data.weights
-    if question.kind == "measure":
+    if data.question.kind == "measure":
         return _draw_measures(data, predicted)
-    if question.classes is not None:
-        common = np.sort(
-            np.argsort(-np.bincount(data.y, weights, len(question.classes)))[:_MOST_DRAWN_CLASSES]
-        )
-        shares = [
-            np.bincount(predicted, weights * (data.y == c), len(question.classes)) for c in common
-        ]
-        figure, (ax,) = _panels(1, (4.6 + len(common) / 8, 3.6 + len(common) / 8))
-        picture = ax.imshow(np.array(shares)[:, common].T, cmap="Blues", origin="lower", vmin=0)
-        figure.colorbar(picture, label="share")
-        names = [_text(question.classes[c]) for c in common]
-        ax.set_xticks(range(len(names)), names, rotation=90)
-        ax.set_yticks(range(len(names)), names)
-        ax.set(xlabel=_text(question.targets[0]), ylabel="predicted")
-        return figure
-    figure, axes = _panels(min(len(question.targets), _MOST_PANELS), (4.2, 4))
-    rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))[:_MOST_DOTS]
+    if data.question.classes is not None:
+        return _draw_confusion(data, predicted, data.question.classes)
+    return _draw_numbers(data, predicted)
+
+
+def _draw_confusion(data: Data, predicted: np.ndarray, classes: tuple[str, ...]) -> "Figure":
+    weights = data.weights
+    frequencies = np.bincount(data.y, weights, len(classes))
+    common = np.sort(np.argsort(-frequencies)[:_MOST_DRAWN_CLASSES])
+    shares = [np.bincount(predicted, weights * (data.y == c), len(classes)) for c in common]
+    figure, (ax,) = _panels(1, (4.6 + len(common) / 8, 3.6 + len(common) / 8))
+    picture = ax.imshow(np.array(shares)[:, common].T, cmap="Blues", origin="lower", vmin=0)
+    figure.colorbar(picture, label="share")
+    names = [_text(classes[c]) for c in common]
+    ax.set_xticks(range(len(names)), names, rotation=90)
+    ax.set_yticks(range(len(names)), names)
+    ax.set(xlabel=_text(data.question.targets[0]), ylabel="predicted")
+    return figure
+
+
+def _draw_numbers(data: Data, predicted: np.ndarray) -> "Figure":
+    names = data.question.targets
+    figure, axes = _panels(min(len(names), _MOST_PANELS), (4.2, 4))
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(data.weights))[:_MOST_DOTS]
     for i, ax in enumerate(axes):
+        centre = data.y[rows, i].mean()
         ax.plot(data.y[rows, i], predicted[rows, i], ".", markersize=4, alpha=0.6)
-        ax.axline((data.y[rows, i].mean(),) * 2, slope=1, color="black", linewidth=0.7)
-        ax.set(xlabel=_text(question.targets[i]), ylabel="predicted")
+        ax.axline((centre, centre), slope=1, color="black", linewidth=0.7)
+        ax.set(xlabel=_text(names[i]), ylabel="predicted")
     return figure
 
 

@@ -1,10 +1,8 @@
 """The model that follows from a plan."""
 
-from typing import Any
-
 from flax import nnx
 
-from mtt.maps import Chain, Model
+from mtt.maps import Chain, InContextMap, Model
 from mtt.models import Pushforward, Readout, Reweighting, Transformer
 from mtt.runs._data import Question
 from mtt.runs._plan import Plan, Request
@@ -12,7 +10,8 @@ from mtt.runs._plan import Plan, Request
 
 def network(question: Question, request: Request, plan: Plan) -> Transformer:
     """The untrained transformer, in its own units."""
-    dim, moves = len(question.columns.points), plan.head == "pushforward"
+    dim = len(question.columns.points)
+    moves = plan.head == "pushforward"
     return Transformer(
         dim,
         dim if moves else len(question.classes or question.targets) or 1,
@@ -25,7 +24,7 @@ def network(question: Question, request: Request, plan: Plan) -> Transformer:
     )
 
 
-def with_head(question: Question, plan: Plan, body: Any) -> Model:
+def with_head(question: Question, plan: Plan, body: InContextMap) -> Model:
     """The model that the target calls for."""
     heads = {"reweighting": Reweighting, "pushforward": Pushforward}
     if plan.head is not None:
@@ -33,14 +32,22 @@ def with_head(question: Question, plan: Plan, body: Any) -> Model:
     return Readout(body) if question.kind == "label" else body
 
 
-def in_users_units(question: Question, plan: Plan, trained: Any) -> Model:
+def in_users_units(question: Question, plan: Plan, trained: Model) -> Model:
     """The trained model between two affine maps. This is what `mtt.load` returns of a run."""
-    last = [] if plan.y is None else [plan.y.layer(undo=True)]
-    return with_head(
-        question, plan, Chain(plan.x.layer(), getattr(trained, "body", trained), *last)
-    )
+    layers = [plan.x.layer(), _body(trained)]
+    if plan.y is not None:
+        layers.append(plan.y.layer(undo=True))
+    return with_head(question, plan, Chain(*layers))
 
 
-def network_in(saved: Any) -> Transformer:
+def network_in(saved: Model) -> InContextMap:
     """The transformer inside what `in_users_units` made."""
-    return getattr(saved, "body", saved).layers[1]
+    chain = _body(saved)
+    assert isinstance(chain, Chain)
+    return chain.layers[1]
+
+
+def _body(model: Model) -> InContextMap:
+    body = getattr(model, "body", model)
+    assert isinstance(body, InContextMap)
+    return body

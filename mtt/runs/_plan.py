@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,7 @@ from flax import nnx
 from mtt.maps import Pointwise
 from mtt.runs._data import Data, Question
 from mtt.tables._groups import Groups
-from mtt.training._loss import squared_wasserstein
+from mtt.training._objectives import squared_wasserstein
 from mtt.transport import sinkhorn_divergence, wasserstein
 
 HEADS = "reweighting", "pushforward"
@@ -67,8 +67,10 @@ class Scale(NamedTuple):
 
     def layer(self, undo: bool = False) -> Pointwise:
         """The same as a map."""
-        size, zero = len(self.centre), np.zeros(len(self.centre))
-        linear: Any = nnx.Linear(size, size, rngs=nnx.Rngs(0))
+        size = len(self.centre)
+        zero = np.zeros(size)
+        linear = nnx.Linear(size, size, rngs=nnx.Rngs(0))
+        assert linear.bias is not None
         linear.kernel[...] = jnp.asarray(np.diag(np.power(self.spread, 1 if undo else -1)), "f")
         linear.bias[...] = jnp.asarray(self.undo(zero) if undo else self(zero), "f")
         return Pointwise(linear)
@@ -96,8 +98,10 @@ def check_choices(question: Question, head: str | None, loss: str | None) -> Non
         )
     if measure:
         suitable = ["w1", "w2", "sinkhorn"] if len(question.columns.points) == 1 else ["sinkhorn"]
+    elif len(question.targets) == 1:
+        suitable = ["squared", "absolute", "cross-entropy"]
     else:
-        suitable = ["squared", "absolute"] + ["cross-entropy"] * (len(question.targets) == 1)
+        suitable = ["squared", "absolute"]
     if loss is not None and loss not in suitable:
         raise ValueError(f"The loss for this target is {' or '.join(suitable)}, got {loss!r}.")
 
@@ -107,7 +111,9 @@ def choose(train: Data, request: Request, notes: list[str]) -> Plan:
     question, inputs, y = train
     live = inputs.points[inputs.shares > 0]
     atoms = min(int(inputs.sizes.max()), request.max_atoms)
-    head, target_atoms, y_scale = request.head, 0, None
+    head = request.head
+    target_atoms = 0
+    y_scale = None
     if question.kind == "measure":
         shared = _shared_mass(inputs, y)
         head = head or ("pushforward" if shared < _SHARED else "reweighting")
@@ -118,12 +124,21 @@ def choose(train: Data, request: Request, notes: list[str]) -> Plan:
         target_atoms = min(int(y.sizes.max()), request.max_atoms)
         y_scale = Scale.of(y.points[y.shares > 0]) if head == "pushforward" else None
     elif question.classes is None:
-        loss, y_scale = "squared", Scale.of(y[train.weights > 0])
+        loss = "squared"
+        y_scale = Scale.of(y[train.weights > 0])
     else:
         loss = "cross-entropy"
     batch_size = int(np.clip(_ATOMS_PER_STEP // max(atoms, target_atoms), 4, 64))
-    sizes = _octaves(live), atoms, target_atoms, batch_size
-    return Plan(head, request.loss or loss, *sizes, Scale.of(live), y_scale)
+    return Plan(
+        head=head,
+        loss=request.loss or loss,
+        octaves=_octaves(live),
+        atoms=atoms,
+        target_atoms=target_atoms,
+        batch_size=batch_size,
+        x=Scale.of(live),
+        y=y_scale,
+    )
 
 
 def _shared_mass(inputs: Groups, targets: Groups) -> float:
@@ -137,7 +152,8 @@ def _shared_mass(inputs: Groups, targets: Groups) -> float:
         return float(targets.shares[wanted] @ np.isin(places[len(live) :], places[: len(live)]))
 
     count = int(np.clip(2e6 // (inputs.sizes.mean() + targets.sizes.mean()), 1, 500))
-    return float(np.mean([reachable(i) for i in range(0, len(inputs), -(-len(inputs) // count))]))
+    some = range(0, len(inputs), math.ceil(len(inputs) / count))
+    return float(np.mean([reachable(group) for group in some]))
 
 
 def _octaves(points: np.ndarray) -> int:

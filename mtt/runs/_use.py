@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from jax.sharding import Mesh
@@ -13,7 +13,7 @@ from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.runs._baselines import baselines
 from mtt.runs._comparison import MODEL, Comparison, compare
-from mtt.runs._data import Question, Targets, read_data
+from mtt.runs._data import Question, Table, Targets, read_data
 from mtt.runs._folder import Folder, Run
 from mtt.runs._model import network_in
 from mtt.runs._predict import predictions
@@ -29,7 +29,7 @@ _FAR = 4  # in scaled units, which is seven deviations
 @without_set_mesh
 def predict_table(
     run: str | os.PathLike[str],
-    table: Any,
+    table: Table,
     *,
     out: str | os.PathLike[str] | None = None,
     mesh: Mesh | None = None,
@@ -51,7 +51,8 @@ def predict_table(
     from mtt.tables._output import check_path, write_frame
     from mtt.tables._sources import read_cells
 
-    layout, (folder, saved) = Layout.of(mesh), _finished(run)
+    layout = Layout.of(mesh)
+    folder, saved = _finished(run)
     file = None if out is None else check_path(out)
     if file is not None and (folder.holds(file) or _is_same(file, table)):
         raise ValueError(
@@ -75,7 +76,11 @@ def predict_table(
 
 @without_set_mesh
 def evaluate_table(
-    run: str | os.PathLike[str], table: Any, *, target_table: Any = None, mesh: Mesh | None = None
+    run: str | os.PathLike[str],
+    table: Table,
+    *,
+    target_table: Table | None = None,
+    mesh: Mesh | None = None,
 ) -> Comparison:
     """A run's figures on all the groups of a table, beside its baselines, as `mtt evaluate` gives.
 
@@ -85,14 +90,17 @@ def evaluate_table(
         target_table: The true measures, if the run predicts measures.
         mesh: The devices, as for `mtt.fit`.
     """
-    layout, (folder, saved) = Layout.of(mesh), _finished(run)
-    question, plan, notes = saved.question, saved.plan, []
+    layout = Layout.of(mesh)
+    folder, saved = _finished(run)
+    question, plan = saved.question, saved.plan
+    notes: list[str] = []
     if question.kind == "measure" and target_table is None:
         raise ValueError(f"{folder.path} predicts measures. Give a target table of the true ones.")
     if question.kind != "measure" and target_table is not None:
         raise ValueError(f"{folder.path} predicts columns of the table, and takes no target table.")
     data = read_data(question, table, target_table, question.classes is not None, notes)
-    if seen := sum(key in data.inputs for key in saved.split["train"] + saved.split["validation"]):
+    seen = sum(key in data.inputs for key in saved.split["train"] + saved.split["validation"])
+    if seen:
         notes.append(
             f"Training used the keys of {seen:,} of these groups. If they are the same groups, the "
             "figures are not held out."
@@ -103,8 +111,10 @@ def evaluate_table(
 
 
 def _predictions(folder: Folder, run: Run, inputs: Groups, layout: Layout) -> Targets:
-    live, scale = inputs.points[inputs.shares > 0], run.plan.x
-    if (far := np.median(np.abs(scale(live)), axis=0) > _FAR).any():
+    scale = run.plan.x
+    live = inputs.points[inputs.shares > 0]
+    far = np.median(np.abs(scale(live)), axis=0) > _FAR
+    if far.any():
         column = int(far.argmax())
         warn(
             f"The column {inputs.columns.points[column]!r} lies far outside what the run was "
@@ -124,7 +134,7 @@ def _finished(path: str | os.PathLike[str]) -> tuple[Folder, Run]:
     return folder, run
 
 
-def _is_same(file: Path, table: Any) -> bool:
+def _is_same(file: Path, table: Table) -> bool:
     return (
         isinstance(table, str | os.PathLike)
         and file.resolve() == Path(table).expanduser().resolve()
@@ -132,7 +142,7 @@ def _is_same(file: Path, table: Any) -> bool:
 
 
 def _frame(
-    question: Question, inputs: Groups, values: dict[str, Any], y: Targets
+    question: Question, inputs: Groups, values: dict[str, np.ndarray], y: Targets
 ) -> "pl.DataFrame":
     from mtt.tables._output import frame_of, key_columns, long_frame
 

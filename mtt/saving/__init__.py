@@ -1,5 +1,6 @@
 """One manifest and one atomic folder, for models, checkpoints and runs."""
 
+from mtt._util.registry import register
 from mtt.saving._model import load, save
 
-__all__ = ["load", "save"]
+__all__ = ["load", "register", "save"]

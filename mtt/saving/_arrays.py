@@ -9,24 +9,27 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
-from mtt._util.checks import is_key
-from mtt._util.files import fingerprint
+from mtt._util.checks import AnyArray, is_key
+from mtt._util.files import Json, fingerprint
 from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, all_devices
 
-Contents = dict[str, dict[str, Any]]  # "arrays": their shapes and dtypes; "files": their checksums
+Contents = dict[str, Json]  # "arrays": their shapes and dtypes; "files": their checksums
 
 
 def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
     """Write a checkpoint, see that it is on the disk and reads back, and list its contents."""
-    if arrays:
-        (_write_alone if processes.alone() else _write_shares)(path, _numbered(arrays))
+    if arrays and processes.alone():
+        _write_alone(path, _numbered(arrays))
+    elif arrays:
+        _write_shares(path, _numbered(arrays))
 
     def flushed() -> dict[str, str | None]:
         if arrays:
@@ -99,7 +102,7 @@ def flush(file: Path) -> None:
         os.fsync(stream.fileno())
 
 
-def digest(tree: Any) -> str:
+def digest(tree: PyTree) -> str:
     """A checksum of some arrays, with their shapes and types."""
     total = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
@@ -109,7 +112,7 @@ def digest(tree: Any) -> str:
     return total.hexdigest()
 
 
-def bare(leaf: Any) -> np.ndarray:
+def bare(leaf: AnyArray) -> np.ndarray:
     """An array, or a key's bits, on the host."""
     return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
@@ -124,7 +127,7 @@ def _files_in(path: Path) -> dict[str, Path]:
 
 
 @contextlib.contextmanager
-def _orbax() -> Iterator[Any]:
+def _orbax() -> Iterator[ModuleType]:
     """Orbax numbers its saves and loads, so all processes must take part in each."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "jax.sharding.SingleDeviceSharding is deprecated")

@@ -2,7 +2,8 @@
 
 import functools
 import numbers
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,7 @@ from mtt.sequence._inputs import Given, padded
 from mtt.sequence._models import EncoderDecoder
 
 Part = Literal["cross", "encoder", "decoder"]
+T = TypeVar("T")
 
 
 def attention(
@@ -64,24 +66,33 @@ def attention(
             f'part is for an EncoderDecoder, and is "cross", "encoder" or "decoder", got {part!r}.'
         )
     heads = _attention(model, list(map(padded, measures)), part, _index(layer, "layer"))
-    context, queries = measures[part == "decoder"], measures[0 if part == "encoder" else -1]
-    matrix = heads.mean(0) if head is None else _pick(heads, _index(head, "head"), "head")
+    source, written = measures[0], measures[-1]
+    context = written if part == "decoder" else source
+    queries = source if part == "encoder" else written
+    matrix = heads.mean(0) if head is None else _pick(list(heads), _index(head, "head"), "head")
     atoms = jax.tree.map(lambda x: jnp.broadcast_to(x, (queries.size, *x.shape)), context)
     result = unchecked(atoms.points, matrix[: queries.size, : context.size], atoms.times)
     vars(result)["cross"] = part == "cross"  # so that a picture does not mistake its queries
     return result
 
 
-def _index(value: Any, name: str) -> int:
+def _index(value: object, name: str) -> int:
     if not isinstance(value, numbers.Integral):
         raise ValueError(f"{name} must be a whole number, got {describe(value)}.")
     return int(value)
 
 
-def _pick(entries: Any, index: int, name: str) -> Any:
+def _pick(entries: Sequence[T], index: int, name: str) -> T:
     if not -len(entries) <= index < len(entries):
         raise ValueError(f"There is no {name} {index}: the model has {len(entries)}, from 0 on.")
     return entries[index]
+
+
+def _part_at(path: tuple[object, ...]) -> object:
+    """Which part of an `EncoderDecoder` a layer belongs to."""
+    if "cross" in path:
+        return "cross"
+    return next(iter(path), None)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -91,8 +102,7 @@ def _attention(
     seen: list[tuple[Array, Context, Times]] = []
     model = nnx.clone(model)
     for path, module in nnx.iter_modules(model):
-        watched = part is None or part == ("cross" if "cross" in path else path and path[0])
-        if isinstance(module, Attention) and watched:
+        if isinstance(module, Attention) and part in (None, _part_at(path)):
             module._watcher = lambda q, context, times: seen.append((q, context, times))
     output_of(model, measures)
 

@@ -19,7 +19,7 @@ from mtt._util.checks import (
 )
 from mtt.maps import InContextMap
 from mtt.maps._base import Conditioned, Points, Times, as_context, query_function
-from mtt.maps._rows import affine
+from mtt.maps._fusion import affine
 from mtt.measure import Measure
 from mtt.models._layers import input_layer
 from mtt.sequence._atoms import check_ids, in_table

@@ -1,20 +1,20 @@
 """The encoder, the decoder, and the two together."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import jax
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from mtt._util.checks import check_counts, describe
 from mtt.kernels import Kernel
 from mtt.maps import InContextMap, Model
 from mtt.maps._attention import Context
 from mtt.maps._base import Conditioned, Points, Times, as_context, fold, query_function
+from mtt.maps._fusion import affine, times_rows
 from mtt.maps._pointwise import as_attribute
-from mtt.maps._rows import affine, times_rows
 from mtt.measure import Measure
 from mtt.models._layers import output_layer
 from mtt.sequence._embedding import Embedding
@@ -24,6 +24,9 @@ from mtt.sequence._sampling import sampling
 from mtt.sequence._stack import Key, Memory, Settings, Stack
 from mtt.sequence._tokenizer import Tokenizer
 
+PerToken = ArrayLike | Sequence[float] | Sequence[ArrayLike | Sequence[float]] | None
+Generated = str | np.ndarray | list[str | np.ndarray]
+
 
 def _keep(model: Model, settings: Settings) -> None:
     """Make attributes of the settings, from which `mtt.save` tells how to build the model."""
@@ -32,7 +35,7 @@ def _keep(model: Model, settings: Settings) -> None:
         setattr(model, name, kept[name])
 
 
-def _check_embedding(embedding: Any, name: str, **tokens: int | None) -> None:
+def _check_embedding(embedding: object, name: str, **tokens: int | None) -> None:
     """Refuse anything but an embedding. With special tokens, it must have ids, and hold them."""
     if not isinstance(embedding, Embedding):
         raise ValueError(f"{name} must be an mtt.sequence.Embedding, got {describe(embedding)}.")
@@ -80,6 +83,12 @@ class _OneStack(InContextMap):
         contexts, tokens = self.stack.absorb(_embedded(self.embedding, mu), key=key)
         f = query_function(_OneStack._answer, mu.dim, self, contexts, key)
         return f, mu.with_points(self._read(tokens))
+
+    def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
+        """The measure of the tokens after each block."""
+        mu = as_context(mu)
+        _, tokens = self.stack.through_blocks(_embedded(self.embedding, mu), key=key)
+        return [mu.with_points(points) for points in tokens]
 
     def _answer(self, contexts: list[Context], key: Key, x: Points, times: Times) -> Points:
         return self._read(self.stack.answer(contexts, key, self.embedding._answer(x, times), times))
@@ -134,13 +143,16 @@ class Encoder(_OneStack):
         if out_dim is not None:
             check_counts(out_dim=out_dim)
         settings = Settings(depth, heads, hidden, dropout, norm_first, activation, epsilon, kernel)
-        _keep(self, settings := settings.checked(embedding.width))
-        self.embedding, self.out_dim, self.causal = embedding, out_dim, causal
+        settings = settings.checked(embedding.width)
+        _keep(self, settings)
+        self.embedding = embedding
+        self.out_dim = out_dim
+        self.causal = causal
         self.stack = Stack(embedding.width, causal, False, settings, rngs)
         self.output = None if out_dim is None else output_layer(embedding.width, out_dim, rngs)
 
     def encode(
-        self, sequence: Given, weights: Any = None, *, times: Any = None
+        self, sequence: Given, weights: PerToken = None, *, times: PerToken = None
     ) -> Float[Array, "*batch n d_out"]:
         """The output at each token.
 
@@ -153,7 +165,7 @@ class Encoder(_OneStack):
         return call(_points, self, as_measure(self.embedding, sequence, weights, times))
 
     def pool(
-        self, sequence: Given, weights: Any = None, *, times: Any = None
+        self, sequence: Given, weights: PerToken = None, *, times: PerToken = None
     ) -> Float[Array, "*batch d_out"]:
         """The weighted mean of `encode`'s rows, which is ∫ Λ(μ, y) dμ(y).
 
@@ -199,8 +211,11 @@ class Decoder(_OneStack):
         _check_embedding(embedding, "embedding", stop=stop)
         width = embedding.width
         settings = Settings(depth, heads, hidden, dropout, norm_first, activation, epsilon, kernel)
-        _keep(self, settings := settings.checked(width))
-        self.embedding, self.tied, self.stop = embedding, tied, stop
+        settings = settings.checked(width)
+        _keep(self, settings)
+        self.embedding = embedding
+        self.tied = tied
+        self.stop = stop
         self.stack = Stack(width, True, False, settings, rngs)
         self.output = None if tied else output_layer(width, embedding.vocabulary or 0, rngs)
         if tied:  # the table's rows have length √width, which would make the first logits huge
@@ -208,7 +223,7 @@ class Decoder(_OneStack):
             last.scale[...] /= width
 
     def logits(
-        self, sequence: Given, weights: Any = None, *, times: Any = None
+        self, sequence: Given, weights: PerToken = None, *, times: PerToken = None
     ) -> Float[Array, "*batch n vocabulary"]:
         """Row i holds the logits of the token after token i. See `Encoder.encode`'s arguments."""
         return call(_points, self, as_measure(self.embedding, sequence, weights, times))
@@ -223,7 +238,7 @@ class Decoder(_OneStack):
         top_k: int | None = None,
         top_p: float | None = None,
         stop: Stop = None,
-        weights: Any = None,
+        weights: PerToken = None,
         capacity: int | None = None,
     ) -> Any:
         """What follows a prompt: the new ids for ids, and the new text for text.
@@ -249,7 +264,7 @@ class Decoder(_OneStack):
     def _parts(self) -> tuple[Embedding, Stack]:
         return self.embedding, self.stack
 
-    def _memory(self, source: Any) -> Memory:
+    def _memory(self, source: Measure | None) -> Memory:
         return None
 
     def _read(self, tokens: Points) -> Points:
@@ -302,10 +317,13 @@ class EncoderDecoder(Model):
         if written.width != width:
             raise ValueError(f"The embeddings must share a width, got {width} and {written.width}.")
         settings = Settings(depth, heads, hidden, dropout, norm_first, activation, epsilon, kernel)
-        _keep(self, settings := settings.checked(width))
+        settings = settings.checked(width)
+        _keep(self, settings)
         # Stored twice, a shared embedding would be untied by the first update.
-        self.source, self.target = source, None if written is source else written
-        self.start, self.stop = start, stop
+        self.source = source
+        self.target = None if written is source else written
+        self.start = start
+        self.stop = stop
         self.encoder = Stack(width, False, False, settings, rngs)
         self.decoder = Stack(width, True, True, settings, rngs)
         self.output = output_layer(width, written.vocabulary or 0, rngs)
@@ -338,7 +356,7 @@ class EncoderDecoder(Model):
         top_k: int | None = None,
         top_p: float | None = None,
         stop: Stop = None,
-        weights: Any = None,
+        weights: PerToken = None,
         capacity: int | None = None,
     ) -> Any:
         """The output for a source, in any form that `Encoder.encode` takes, without `start`.
@@ -368,10 +386,16 @@ class EncoderDecoder(Model):
 
 
 def _like(
-    given: Any, batched: bool, prompts: list[Prompt], new: list[Any], tokenizer: Tokenizer | None
-) -> Any:
+    given: Given,
+    batched: bool,
+    prompts: list[Prompt],
+    new: list[np.ndarray],
+    tokenizer: Tokenizer | None,
+) -> Generated:
     """Text for text, and a list for a batch."""
-    inputs = given if batched and not isinstance(given, Measure) else [given] * len(new)
+    inputs: Any = [given] * len(new)
+    if batched and not isinstance(given, Measure):
+        inputs = given
     results = [
         tokenizer._after(prompt.ids, ids) if tokenizer and isinstance(one, str) else ids
         for one, prompt, ids in zip(inputs, prompts, new, strict=True)

@@ -1,7 +1,7 @@
 """The blocks of Vaswani et al., which the encoder and the decoders share."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, final
 
 import jax
@@ -12,12 +12,13 @@ from jaxtyping import Array, Int, PRNGKeyArray
 from mtt._util.checks import check_counts, check_positive, check_rngs
 from mtt.kernels import Kernel
 from mtt.maps import MLP, Attention
-from mtt.maps._attention import Context
+from mtt.maps._attention import Context, fused_answer
 from mtt.maps._base import Points, Times, fold
 from mtt.maps._dropout import check_rate, drop
-from mtt.maps._rows import Step
+from mtt.maps._fusion import Step
 from mtt.measure import Measure
-from mtt.models._layers import layer_norm
+from mtt.measure._measure import unchecked
+from mtt.models._layers import Sublayer, layer_norm, residual
 
 Key = PRNGKeyArray | None
 Memory = list[Context] | None  # the encoder's output, as each block's cross-attention sees it
@@ -77,31 +78,36 @@ class Block(nnx.Module):
                 width, to.heads, causal=causal, skip=False, bias=True, kernel=to.kernel, rngs=rngs
             )
 
-        self.dropout, self.norm_first = to.dropout, to.norm_first
-        self.attention, self.attention_norm = attention(causal), to.norm(width, rngs)
+        self.dropout = to.dropout
+        self.norm_first = to.norm_first
+        self.attention = attention(causal)
+        self.attention_norm = to.norm(width, rngs)
         if cross:
-            self.cross, self.cross_norm = attention(False), to.norm(width, rngs)
+            self.cross = attention(False)
+            self.cross_norm = to.norm(width, rngs)
         self.mlp = MLP(width, width, to.hidden or (), activation=to.activation, rngs=rngs)
         self.mlp_norm = to.norm(width, rngs)
 
-    def before(self, norm: nnx.LayerNorm) -> Step:
-        """What a sublayer applies to its input."""
-        return norm if self.norm_first else None
-
-    def finish(
-        self, x: Points, mixed: Points, times: Times, memory: Context | None, key: Key
+    def rule(
+        self, attend: Sublayer, memory: Context | None, x: Points, times: Times, key: Key
     ) -> Points:
-        """All that follows self-attention, whose output is `mixed`."""
+        """The block's output, given its self-attention and the context of any cross-attention."""
 
-        def add(index: int, norm: nnx.LayerNorm, x: Points, change: Points) -> Points:
-            y = x + drop(self.dropout, fold(key, index), change, times)
-            return y if self.norm_first else norm(y)
+        def add(index: int, f: Sublayer, norm: nnx.LayerNorm, x: Points) -> Points:
+            def dropped(before: Step, x: Points) -> Points:
+                return drop(self.dropout, fold(key, index), f(before, x), times)
 
-        x = add(0, self.attention_norm, x, mixed)
+            return residual(dropped, norm, x, self.norm_first)
+
+        x = add(0, attend, self.attention_norm, x)
         if memory is not None:
-            read = self.cross._answer(self.before(self.cross_norm), memory, x, times)
-            x = add(1, self.cross_norm, x, read)
-        return add(2, self.mlp_norm, x, self.mlp._after(self.before(self.mlp_norm), x))
+            x = add(1, _reading(self.cross, memory, times), self.cross_norm, x)
+        return add(2, self.mlp._after, self.mlp_norm, x)
+
+
+def _reading(gamma: Attention, context: Context, times: Times) -> Sublayer:
+    """Attention to a context that the queries do not join."""
+    return lambda norm, x: fused_answer(gamma, norm, context, x, times)
 
 
 @final
@@ -109,7 +115,9 @@ class Stack(nnx.Module):
     """Blocks, and one more norm: after them if theirs come first, and otherwise before them."""
 
     def __init__(self, width: int, causal: bool, cross: bool, to: Settings, rngs: nnx.Rngs) -> None:
-        self.causal, self.dropout, self.norm_first = causal, to.dropout, to.norm_first
+        self.causal = causal
+        self.dropout = to.dropout
+        self.norm_first = to.norm_first
         check_rngs(rngs)
         self.blocks = nnx.List([Block(width, causal, cross, to, rngs) for _ in range(to.depth)])
         self.norm = to.norm(width, rngs)
@@ -118,49 +126,58 @@ class Stack(nnx.Module):
         self, mu: Measure, memory: Memory = None, key: Key = None, cache: Cache | None = None
     ) -> tuple[list[Context], Points]:
         """Each block's context, and the atoms' outputs. They join the cache, if there is one."""
+        contexts, tokens = self.through_blocks(mu, memory, key, cache)
+        return contexts, self._finish(tokens[-1])
+
+    def through_blocks(
+        self, mu: Measure, memory: Memory = None, key: Key = None, cache: Cache | None = None
+    ) -> tuple[list[Context], list[Points]]:
+        """Each block's context, and the tokens after each block."""
         contexts = []
 
-        def mix(index: int, block: Block, x: Points) -> Points:
-            q, k, v = block.attention._project(x, block.before(block.attention_norm), "QKV")
-            context = Context(k, v, mu.weights, mu.times)
+        def self_attention(index: int, norm: Step, x: Points) -> Points:
+            gamma = self.blocks[index].attention
+            queries, keys, values = gamma._project("QKV", x, norm)
+            context = Context(keys, values, mu.weights, mu.times)
             if cache is not None:
                 context = cache.joined(index, context)
             contexts.append(context)
-            return block.attention._attend(context, q, x, mu.times)
+            return gamma._gamma(x, queries, context, mu.times)
 
-        return contexts, self._run(mix, mu.points, mu.times, memory, key)
+        sublayers = [functools.partial(self_attention, i) for i in range(len(self.blocks))]
+        return contexts, self._run(sublayers, mu.points, mu.times, memory, key)
 
     def answer(self, contexts: list[Context], key: Key, x: Points, times: Times) -> Points:
         """The outputs of queries, which join no context."""
-
-        def mix(index: int, block: Block, x: Points) -> Points:
-            before = block.before(block.attention_norm)
-            return block.attention._answer(before, contexts[index], x, times)
-
-        return self._run(mix, x, times, None, key)
+        pairs = zip(self.blocks, contexts, strict=True)
+        sublayers = [_reading(block.attention, context, times) for block, context in pairs]
+        return self._finish(self._run(sublayers, x, times, None, key)[-1])
 
     def remember(self, source: Measure) -> list[Context]:
         """The keys and values of an encoder's output, for each block's cross-attention."""
-        pairs = (block.cross._project(source.points, None, "KV") for block in self.blocks)
-        return [Context(k, v, source.weights, None) for k, v in pairs]
+        timeless = unchecked(source.points, source.weights, None)
+        return [block.cross.summarize(timeless) for block in self.blocks]
 
     def _run(
-        self,
-        mix: Callable[[int, Block, Points], Points],
-        x: Points,
-        times: Times,
-        memory: Memory,
-        key: Key,
-    ) -> Points:
+        self, attentions: Sequence[Sublayer], x: Points, times: Times, memory: Memory, key: Key
+    ) -> list[Points]:
+        """The tokens after each block."""
         if self.causal and times is None:
             raise ValueError(
                 "A causal model needs times. Pass mtt.Measure(..., times=...) or "
                 "mtt.sequence.tokens(ids), and times= along with any queries."
             )
-        x = drop(self.dropout, fold(key, 0), x if self.norm_first else self.norm(x), times)
-        for i, block in enumerate(self.blocks):
-            seen = None if memory is None else memory[i]
-            x = block.finish(x, mix(i, block, x), times, seen, fold(key, i + 1))
+        if not self.norm_first:
+            x = self.norm(x)
+        x = drop(self.dropout, fold(key, 0), x, times)
+        tokens = []
+        for index, block in enumerate(self.blocks):
+            source = None if memory is None else memory[index]
+            x = block.rule(attentions[index], source, x, times, fold(key, index + 1))
+            tokens.append(x)
+        return tokens
+
+    def _finish(self, x: Points) -> Points:
         return self.norm(x) if self.norm_first else x
 
     def blank(self, slots: int, dtype: jnp.dtype) -> list[Context]:

@@ -36,7 +36,7 @@ def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = N
         raise cells.fault(int(order[starts[group]]), columns.weights[0], cause)
     weights = weights[order] / np.repeat(tops, np.diff(starts))  # so that no sum overflows
     shares = weights / np.repeat(np.add.reduceat(weights, starts[:-1]), np.diff(starts))
-    return Groups(columns, keys, starts, points, shares, order)
+    return Groups(starts, points, shares, columns, keys, order)
 
 
 def _warn_of_twins(column: pl.Series, name: str, table: str) -> None:

@@ -103,4 +103,4 @@ def _flattened(measures: Mapping[Any, Measure], columns: Columns) -> Groups:
         raise ValueError(f"The measure of {keys[owners[bad.argmax()]]} is not finite.")
     # A dead atom without a place could not be read again.
     starts = np.searchsorted(owners[finite], np.arange(len(parts) + 1))
-    return Groups(columns, keys, starts, points[finite], shares[finite], np.arange(finite.sum()))
+    return Groups(starts, points[finite], shares[finite], columns, keys, np.arange(finite.sum()))

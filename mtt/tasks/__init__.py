@@ -2,6 +2,7 @@
 
 from mtt.tasks._dataset import Dataset
 from mtt.tasks._digits import digits
+from mtt.tasks._example import Example
 from mtt.tasks._samplers import GaussianMixtures, UniformBoxes
 from mtt.tasks._sequences import teacher_forcing
 from mtt.tasks._targets import (
@@ -12,6 +13,7 @@ from mtt.tasks._targets import (
     MeanShift,
     Quantile,
     Standardize,
+    Target,
     Whiten,
 )
 from mtt.tasks._task import Task
@@ -21,11 +23,13 @@ __all__ = [
     "Dataset",
     "Density",
     "EntropicMap",
+    "Example",
     "GaussianMixtures",
     "KernelIntegral",
     "MeanShift",
     "Quantile",
     "Standardize",
+    "Target",
     "Task",
     "UniformBoxes",
     "Whiten",

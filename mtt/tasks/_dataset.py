@@ -1,37 +1,50 @@
 """A task with finitely many examples."""
 
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, final
+from dataclasses import replace
+from typing import Literal, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import ArrayLike, PyTree
 
-from mtt._util.checks import describe, first, real_array, written_in_jax
-from mtt.measure import Measure, stack
-from mtt.measure._batches import alike
-from mtt.measure._measure import sanitised
-from mtt.tasks._example import Example, as_queries, label
+from mtt._util.checks import check_counts, describe, real_array
+from mtt.measure import Measure
+from mtt.measure._ragged import Indices, Ragged
+from mtt.tasks._columns import check_values, column_of, labelled, queries_of, with_targets
+from mtt.tasks._example import Form
+from mtt.tasks._storage import Examples
+
+PerMeasure = Iterable[PyTree] | ArrayLike
+Holdout = float | Sequence[int] | ArrayLike | Literal["all"]
 
 
 @final
 class Dataset:
     """A finite task. `fit` sees the training examples, and `evaluate` the held-out ones.
 
+    The measures stay on the host at their own sizes. Each batch pads them to one size with dead
+    atoms, so training compiles once.
+
     Args:
-        measures: The inputs, of any sizes, as a sequence or a batch.
+        measures: The inputs, of any sizes: a sequence, a batch, or what `read_table` returns.
         targets: One for each measure: a number, a vector, a class as an integer, a `Measure`, or
             an array (m, d′) with a row for each query. Or a function, as for `mtt.Task`, which is
-            then applied once to each measure, padded with dead atoms to the largest size.
+            then applied once to each whole measure, padded with dead atoms. An objective of your
+            own needs none, or may have dicts.
+        given: For each measure its condition: a number, a vector, a `Measure` of any size, or a
+            pytree of these. Or a dict of such sequences.
+        max_atoms: The most atoms that a measure has in a batch. A larger one is subsampled by
+            weight, afresh each time. This holds for queries, targets and conditions too.
         queries: For each measure, its queries, as an array (m, d) or a `Measure`. The default is
             the measure's weighted atoms.
-        holdout: The share of the examples to hold out at random, or else their indices.
+        holdout: The share of the examples to hold out at random, or their indices, or "all".
         seed: Chooses the random share.
 
     Attributes:
-        measures: All the inputs, as a batch.
         train: The indices of the training examples.
         test: The indices of the held-out examples.
 
@@ -42,60 +55,57 @@ class Dataset:
 
     def __init__(
         self,
-        measures: Iterable[Measure],
-        targets: Any,
+        measures: Iterable[Measure] | Ragged,
+        targets: PerMeasure | Callable[..., PyTree] | Ragged | None = None,
+        given: PerMeasure | Ragged | None = None,
+        max_atoms: int | None = None,
         *,
-        queries: Any = None,
-        holdout: float | Sequence[int] | ArrayLike = 0.2,
+        queries: PerMeasure | None = None,
+        holdout: Holdout = 0.2,
         seed: int = 0,
     ) -> None:
-        inputs = alike(measures)
-        self.measures = stack(inputs)
-        self.train, self.test = _split(len(inputs), holdout, seed)
-        asked = None
-        if queries is not None:
-            pairs = zip(_one_each(queries, inputs, "queries"), inputs, strict=True)
-            asked = [as_queries(x, mu) for x, mu in pairs]
+        if max_atoms is not None:
+            check_counts(max_atoms=max_atoms)
+            max_atoms = int(max_atoms)
+        mu = Ragged.of(measures)
+        self.train, self.test = _split(len(mu), holdout, seed)
+
+        form = Form(x_is_atoms=queries is measures, y_has_rows=False)
+        examples = Examples(mu, None, None, None, form, False, max_atoms)
+        if queries is not None and not form.x_is_atoms:
+            x, x_is_array = queries_of(queries, mu)
+            examples = replace(examples, x=x, x_is_array=x_is_array)
+        if given is not None:
+            examples = replace(examples, given=column_of(given, len(mu), "given"))
         if callable(targets):
-            examples = _apply(targets, self.measures, stack(asked) if asked else None)
-        else:
-            examples = _pair(_one_each(targets, inputs, "targets"), self.measures, inputs, asked)
-        _check_examples(examples)
+            examples = labelled(examples, targets)
+        elif targets is not None:
+            examples = with_targets(examples, targets)
+        check_values(examples)
         self._examples = examples
+        self._target = targets if callable(targets) else None
 
-    @classmethod
-    def _of(cls, examples: Example, holdout: Any, seed: int) -> "Dataset":
-        """From a batch of examples that are known to be valid."""
-        dataset = object.__new__(cls)
-        dataset.measures, dataset._examples = examples.mu, examples
-        dataset.train, dataset.test = _split(examples.mu.batch_shape[0], holdout, seed)
-        return dataset
+    @functools.cached_property
+    def measures(self) -> Measure:
+        """All the inputs as one batch. It is padded to the largest, and so made on demand."""
+        mu = self._examples.mu
+        whole = mu.sample(np.arange(len(mu)), int(mu.sizes.max()), np.random.default_rng(0))
+        return jax.tree.map(jnp.asarray, mu.batch(whole))
 
-    def _take(self, indices: Int[np.ndarray, " count"]) -> Example:
-        return jax.tree.map(lambda array: array[indices], self._examples)
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_target": None}  # it has been applied, and may not pickle
 
     def __repr__(self) -> str:
+        mu = self._examples.mu
         return (
             f"Dataset({len(self.train)} to train on, {len(self.test)} held out, "
-            f"of up to {self.measures.size} atoms in dimension {self.measures.dim})"
+            f"of up to {mu.sizes.max()} atoms in dimension {mu.dim})"
         )
 
 
-def _one_each(values: Any, inputs: list[Measure], name: str) -> list[Any]:
-    if isinstance(values, Measure):
-        values = alike(values)
-    try:
-        entries = list(np.asarray(values) if isinstance(values, jax.Array) else values)
-    except TypeError:
-        raise ValueError(
-            f"{name} must have one entry for each measure, got {describe(values)}."
-        ) from None
-    if len(entries) != len(inputs):
-        raise ValueError(f"{len(inputs)} measures need {len(inputs)} {name}, got {len(entries)}.")
-    return entries
-
-
-def _split(count: int, holdout: Any, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def _split(count: int, holdout: Holdout, seed: int) -> tuple[Indices, Indices]:
+    if isinstance(holdout, str) and holdout == "all":
+        return np.arange(0), np.arange(count)
     if isinstance(holdout, numbers.Real):
         share = float(holdout)
         valid = 0 <= share < 1
@@ -107,71 +117,7 @@ def _split(count: int, holdout: Any, seed: int) -> tuple[np.ndarray, np.ndarray]
     if not valid or len(test) >= count:
         raise ValueError(
             f"holdout must be a share in [0, 1), or indices from 0 to {count - 1}, and leave at "
-            f"least one of the {count} examples to train on. Got {describe(holdout)}."
+            f"least one of the {count} examples to train on. Got {describe(holdout)}. For a data "
+            'set that is only to be scored, pass "all".'
         )
     return np.setdiff1d(np.arange(count), test), test.astype(int)
-
-
-def _apply(target: Callable[..., Any], measures: Measure, queries: Measure | None) -> Example:
-    with written_in_jax("A data set's target runs", "Or compute the targets, and pass a list."):
-        return jax.lax.map(lambda pair: label(target, *pair), (measures, queries))
-
-
-def _pair(
-    targets: list[Any], batch: Measure, inputs: list[Measure], asked: list[Measure] | None
-) -> Example:
-    batch = sanitised(batch)
-    if isinstance(targets[0], Measure):
-        return Example(batch, None, stack(targets), on_atoms=False)
-    values = [np.asarray(real_array(y, f"targets[{i}]")) for i, y in enumerate(targets)]
-    if asked is None and values[0].ndim < 2:
-        for i, y in enumerate(values):
-            if y.shape != values[0].shape:
-                raise ValueError(
-                    f"targets[0] has shape {values[0].shape}, but targets[{i}] has {y.shape}. "
-                    "For a value at each atom, pass columns, as in y[:, None]."
-                )
-        return Example(batch, None, _on_device(np.stack(values)), on_atoms=False)
-
-    queries = batch if asked is None else sanitised(stack(asked))
-    rows = np.zeros(
-        (len(values), queries.size, *values[0].shape[1:]),
-        np.result_type(*{y.dtype for y in values}),
-    )
-    for i, (y, x) in enumerate(zip(values, asked or inputs, strict=True)):
-        if y.shape != (x.size, *rows.shape[2:]):
-            raise ValueError(
-                f"targets[{i}] needs a row for each of its {x.size} queries, so the shape "
-                f"{(x.size, *rows.shape[2:])}, got {y.shape}."
-            )
-        rows[i, : x.size] = y
-    return Example(batch, queries, _on_device(rows), on_atoms=asked is None)
-
-
-def _on_device(targets: np.ndarray) -> Array:
-    """The targets in JAX, which would wrap large integers in silence."""
-    narrow = jax.dtypes.canonicalize_dtype(targets.dtype)
-    if targets.dtype.kind in "iu" and (wrapped := targets.astype(narrow) != targets).any():
-        raise ValueError(
-            f"targets[{first(wrapped)[0]}] holds {targets[first(wrapped)]}, which does not fit "
-            f"{narrow}. Number classes from 0, and pass other targets as floats."
-        )
-    return jnp.asarray(targets)
-
-
-def _check_examples(examples: Example) -> None:
-    y, owner = examples.y, examples.queries
-    if isinstance(y, Measure):
-        y, owner = y.points, y
-    named: list[tuple[str, Array, Measure | None]] = [("target", y, owner)]
-    if examples.queries is not None:
-        named.insert(0, ("query", examples.queries.points, examples.queries))
-    for name, array, owner in named:
-        bad = ~np.isfinite(array)
-        if owner is not None and bad.shape[:2] == owner.weights.shape:
-            bad[np.asarray(owner.weights) == 0] = False
-        if bad.any():
-            raise ValueError(
-                f"Example {first(bad)[0]} has the {name} {array[first(bad)]}. "
-                "Make it finite, or leave that example out."
-            )

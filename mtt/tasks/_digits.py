@@ -11,6 +11,9 @@ def digits() -> tuple[Measure, Int[np.ndarray, " 1797"]]:
 
     The data are from E. Alpaydin and C. Kaynak, "Optical Recognition of Handwritten Digits",
     UCI Machine Learning Repository.
+
+    >>> mtt.tasks.digits()[0]
+    Measure(batch of 1797, 64 atoms in ℝ²)
     """
     from sklearn.datasets import load_digits  # here, because it is slow to import
 

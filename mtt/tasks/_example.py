@@ -1,82 +1,155 @@
-"""One input with its target, in the form that training and evaluation share."""
+"""One input with its target, in the form that tasks, objectives and evaluation share."""
 
-import pickle
-import random
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from mtt._util.checks import describe, float_array, real_array, takes_queries
-from mtt._util.warn import warn
+from mtt._util.checks import describe, float_array
 from mtt.measure import Measure
-from mtt.measure._measure import check_measure, sanitised, unchecked
+from mtt.measure._measure import sanitised, unchecked
+
+_FIELDS = "mu", "x", "y", "given"
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+class Form(NamedTuple):
+    """What the maker of an example knows, and its shapes cannot tell."""
+
+    x_is_atoms: bool = False  # x has the points of μ
+    y_has_rows: bool | None = None  # y has a row for each query
+
+
+@final
+@dataclass(frozen=True, eq=False)
 class Example:
-    """A measure, the weighted queries if the target has any, and the target."""
+    """A measure, with any queries, target and condition. It is a pytree.
+
+    A sampler may return one, and an objective of `fit` receives one.
+
+    Attributes:
+        mu: The context.
+        x: The queries, (m, d), or a `Measure` to give them weights or times. With none, the
+            queries are the weighted atoms of μ.
+        y: The target: a row for each query, or numbers, a class or a `Measure` for the whole of μ.
+            Under an objective of your own it can be any pytree, or `None`.
+        given: The condition c under which the model runs, as `model.given(c)`. It can be any
+            pytree, a `Measure` too.
+
+    >>> def sample(key):
+    ...     mu, dose = mtt.Measure([[0], [2]]), jax.random.uniform(key, (1,))
+    ...     return mtt.Example(mu, y=mu.points + dose, given=dose)
+    >>> sample(jax.random.key(0)).queries
+    Measure(2 atoms in ℝ¹, mean [1.])
+    """
 
     mu: Measure
-    queries: Measure | None
-    y: Array | Measure
-    on_atoms: bool = field(metadata={"static": True})  # the queries are the points of mu
+    x: Float[Array, "m d"] | Measure | None = None
+    y: PyTree = None
+    given: PyTree = None
+    _form: Form = field(default=Form(), init=False, repr=False)
 
-    def by_atoms(self, f: Callable[[Any], Any], others: Callable[[Any], Any] = lambda y: y) -> Self:
-        """With f applied to each part that has a row for each atom or query."""
-        has_rows = self.queries is not None or isinstance(self.y, Measure)
-        y = f(self.y) if has_rows else others(self.y)
-        return replace(self, mu=f(self.mu), queries=f(self.queries), y=y)
+    def __post_init__(self) -> None:
+        if not isinstance(self.mu, Measure):
+            raise ValueError(
+                f"An example's mu must be a Measure, got {describe(self.mu)}. "
+                "Make one with mtt.Measure(points)."
+            )
+
+    @property
+    def queries(self) -> Measure:
+        """The queries as a measure, whatever x is. Its weights say how much each one counts."""
+        if self.x is None:
+            return self.mu
+        if self._form.x_is_atoms and not isinstance(self.x, Measure):
+            live = jnp.sign(self.mu.weights)
+            return unchecked(self.x, live / live.sum(), self.mu.times)
+        return as_queries(self.x, self.mu.dim)
 
 
-def label(target: Callable[..., Any], mu: Measure, x: Any = None) -> Example:
-    """Apply a target. With no x, the queries are the atoms of μ, with their weights."""
-    check_measure(mu, "The sampled mu")
-    context = sanitised(mu)
-    if not takes_queries(target):
-        return Example(context, None, _call(target, context), on_atoms=False)
-    if x is None or x is mu:
-        queries = context
-    elif x is mu.points:
-        live = jnp.sign(mu.weights)
-        queries = unchecked(context.points, live / live.sum(), mu.times)
+def formed(form: Form, mu: Measure, x: PyTree, y: PyTree, given: PyTree) -> Example:
+    """An example of a known form, from parts that are taken as they are."""
+    example = object.__new__(Example)
+    vars(example).update(mu=mu, x=x, y=y, given=given, _form=form)
+    return example
+
+
+jax.tree_util.register_pytree_with_keys(
+    Example,
+    lambda example: (
+        [(jax.tree_util.GetAttrKey(name), getattr(example, name)) for name in _FIELDS],
+        example._form,
+    ),
+    lambda form, parts: formed(form, *parts),
+)
+
+
+def asks_at_atoms(example: Example) -> bool:
+    """Whether the queries are the points of μ, so that 𝒯(μ) answers them."""
+    return example.x is None or example._form.x_is_atoms
+
+
+def has_rows(example: Example) -> bool:
+    """Whether the target is an array with a row for each query."""
+    if not hasattr(example.y, "shape"):
+        return False
+    if example._form.y_has_rows is not None:
+        return example._form.y_has_rows
+    return example.x is not None or example.y.shape[:1] == (example.mu.size,)
+
+
+def is_measure(value: object) -> bool:
+    """For `is_leaf`, to walk a pytree without opening its measures."""
+    return isinstance(value, Measure)
+
+
+def by_atoms(
+    example: Example,
+    f: Callable[[PyTree], PyTree],
+    otherwise: Callable[[PyTree], PyTree] = lambda part: part,
+) -> Example:
+    """With f applied to each part that has a row for each atom or query."""
+
+    def on_measures(part: PyTree) -> PyTree:
+        if isinstance(part, Measure) and part.batch_shape == example.mu.batch_shape:
+            return f(part)
+        return otherwise(part)
+
+    if has_rows(example):
+        y = f(example.y)
     else:
-        queries = sanitised(as_queries(x, mu))
-    y = _call(target, context, queries.points)
-    return Example(context, queries, y, on_atoms=queries.points is context.points)
+        y = jax.tree.map(on_measures, example.y, is_leaf=is_measure)
+    given = jax.tree.map(on_measures, example.given, is_leaf=is_measure)
+    return formed(example._form, f(example.mu), f(example.x), y, given)
 
 
-def as_queries(x: Any, mu: Measure) -> Measure:
+def with_harmless_padding(example: Example) -> Example:
+    """The same example, with nothing at a dead atom that could turn a weighted sum into NaN."""
+
+    def harmless(part: PyTree) -> PyTree:
+        return sanitised(part) if isinstance(part, Measure) else part
+
+    parts = [getattr(example, name) for name in _FIELDS]
+    mu, x, y, given = jax.tree.map(harmless, parts, is_leaf=is_measure)
+    if example._form.x_is_atoms:
+        x = mu if isinstance(x, Measure) else mu.points
+    weights = example.queries.weights
+    if has_rows(example) and y.shape[:1] == weights.shape:
+        dead = jnp.expand_dims(weights == 0, range(1, y.ndim))
+        y = jnp.where(dead & ~jnp.isfinite(y), jnp.zeros_like(y), y)
+    return formed(example._form, mu, x, y, given)
+
+
+def as_queries(x: ArrayLike | Measure, dim: int) -> Measure:
     """Queries as a measure: as they are if they are one, and otherwise with equal weights."""
     points = x.points if isinstance(x, Measure) else float_array(x, "x")
-    if points.ndim != 2 or points.shape[1] != mu.dim or not len(points):
-        raise ValueError(f"The queries for {mu} must have shape (m, {mu.dim}), got {points.shape}.")
+    if points.ndim != 2 or points.shape[1] != dim or not len(points):
+        raise ValueError(
+            f"The queries for a measure of dimension {dim} must have shape (m, {dim}), "
+            f"got {points.shape}."
+        )
     if isinstance(x, Measure):
         return x
     return unchecked(points, jnp.full(len(points), 1 / len(points), float), None)
-
-
-def global_randomness() -> bytes:
-    """The state of NumPy's and Python's generators, to tell whether a function drew from them."""
-    return pickle.dumps((np.random.get_state(), random.getstate()))
-
-
-def _call(target: Callable[..., Any], *arguments: Any) -> Array | Measure:
-    before = global_randomness()
-    y = target(*arguments)
-    if global_randomness() != before:
-        warn(
-            "The target draws random numbers. It runs just once, under jax.jit, so every example "
-            "gets the same ones. For noisy targets, pass a list of them to mtt.Dataset."
-        )
-    if isinstance(y, Measure):
-        check_measure(y, "The target")
-        return y
-    if y is None:
-        raise ValueError(f"The target must return an array or a Measure, got {describe(y)}.")
-    return jnp.asarray(real_array(y, "The target's values"))

@@ -89,7 +89,8 @@ class GaussianMixtures(_Sampler):
         check_counts(components=self.components)
 
     def _points(self, key: PRNGKeyArray, count: int) -> Float[Array, "count d"]:
-        keys, d = jax.random.split(key, 5), self.dim
+        keys = jax.random.split(key, 5)
+        d = self.dim
         used = jax.random.randint(keys[0], (), 1, self.components + 1)
         which = jax.random.randint(keys[1], (count,), 0, used)
         means = _uniform(keys[2], (self.components, d), -0.6, 0.6)
@@ -104,6 +105,9 @@ class UniformBoxes(_Sampler):
     """Weighted samples of the uniform law on a random box within [−1, 1]ᵈ.
 
     The arguments and the queries are those of `GaussianMixtures`, without `components`.
+
+    >>> mtt.tasks.UniformBoxes(dim=1, atoms=5, queries=3)(jax.random.key(0))[1].shape
+    (3, 1)
     """
 
     def _points(self, key: PRNGKeyArray, count: int) -> Float[Array, "count d"]:

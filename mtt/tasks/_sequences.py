@@ -1,19 +1,15 @@
 """Data sets in which each token's target is the token after it."""
 
 from collections.abc import Sequence
-from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
 from mtt._util.checks import describe
-from mtt.measure._measure import sanitised
 from mtt.sequence import Decoder, EncoderDecoder
 from mtt.sequence._atoms import check_ids
 from mtt.sequence._inputs import Given, as_measure, each, ids_of, is_batch, numbered, right_padded
 from mtt.tasks._dataset import Dataset
-from mtt.tasks._example import Example
 
 
 def teacher_forcing(
@@ -44,28 +40,29 @@ def teacher_forcing(
         raise ValueError(f"model must be a Decoder or an EncoderDecoder, got {describe(model)}.")
     if isinstance(model, Decoder) != (sources is None):
         raise ValueError("An EncoderDecoder needs sources=, and a Decoder takes none.")
-    embedding = model._parts()[0]
+    embedding, _ = model._parts()
     if not is_batch(embedding, sequences):
         raise ValueError(
             f"sequences must be a list of sequences, got {describe(sequences)}. "
             "Cut a long text into windows."
         )
 
-    def whole(sequence: Any) -> np.ndarray:
+    def whole(sequence: Given) -> np.ndarray:
         ids = ids_of(embedding, sequence)
         check_ids(ids, embedding.vocabulary or 0, "the vocabulary")
         if isinstance(model, EncoderDecoder):
-            ids = np.array([model.start, *ids, *([] if model.stop is None else [model.stop])])
+            end = [] if model.stop is None else [model.stop]
+            ids = np.array([model.start, *ids, *end])
         if len(ids) < 2:
             raise ValueError("It is too short to have a next token.")
         return ids
 
     rows = numbered(whole, each(sequences))
     fed = as_measure(embedding, [ids[:-1] for ids in rows])
-    following = jnp.asarray(right_padded([ids[1:] for ids in rows])[0], jnp.int32)
+    following, _ = right_padded([ids[1:] for ids in rows])
     mu = fed
     if isinstance(model, EncoderDecoder) and sources is not None:
-        mu = sanitised(as_measure(model.source, sources))
+        mu = as_measure(model.source, sources)
         if mu.batch_shape != fed.batch_shape:
             raise ValueError(f"{len(rows)} sequences need a list of {len(rows)} sources, got {mu}.")
-    return Dataset._of(Example(mu, fed, following, on_atoms=mu is fed), holdout, seed)
+    return Dataset(mu, following, queries=fed, holdout=holdout, seed=seed)

@@ -3,15 +3,17 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from mtt._util.checks import check_positive, describe
+from mtt._util.renamed import share_method
 from mtt.kernels._softmax import softmax
-from mtt.maps._base import Points, as_context, query_function
+from mtt.maps._base import as_context
+from mtt.maps._function import Points, query_function
 from mtt.measure import Measure
 from mtt.measure._frame import frame
 from mtt.measure._measure import check_measure
@@ -19,24 +21,48 @@ from mtt.transport._costs import cost
 from mtt.transport._line import cumulative, sorted_atoms
 from mtt.transport._map import entropic_map
 
+Kernel = Callable[[Float[Array, " d"], Float[Array, " d"]], ArrayLike]
 
-class _Target(abc.ABC):
+
+class Target(abc.ABC):
+    """A functional Λ*(μ, x) that checks its input. A subclass implements `values` alone.
+
+    >>> class Centred(mtt.tasks.Target):
+    ...     def values(self, mu, x):
+    ...         return x - mu.mean()
+    >>> Centred()(mtt.Measure([[1], [3]]), [7]).tolist()
+    [5.0]
+    """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        share_method(cls, "values", "_values")
+
     @abc.abstractmethod
-    def _values(self, mu: Measure, x: Points) -> Float[Array, "m d_out"]: ...
+    def values(self, mu: Measure, x: Points) -> Float[Array, "m d_out"]:
+        """Λ*(μ, x) for the rows of x, (m, d). No dead atom of μ is NaN or huge."""
 
     def __call__(self, mu: Measure, x: ArrayLike) -> Float[Array, "*m d_out"]:
         """Λ*(μ, x), for queries x of shape (m, d) or (d,)."""
         mu = as_context(mu)
-        return query_function(lambda x, _: self._values(mu, x), mu.dim)(x)
+        return query_function(lambda x, _: self.values(mu, x), mu.dim)(x)
 
 
-def _integral(kernel: Callable[[Array, Array], Any], mu: Measure, x: Points) -> Array:
-    return jax.vmap(lambda query: jnp.ravel(mu.integrate(lambda y: kernel(query, y))))(x)
+_Target = Target  # subclasses may still use this name, and `_values`
+
+
+def _integral(kappa: Kernel, mu: Measure, x: Points) -> Float[Array, "m d_out"]:
+    """∫ κ(x, y) dμ(y)."""
+
+    def at(x: Float[Array, " d"]) -> Float[Array, " d_out"]:
+        return jnp.ravel(mu.integrate(lambda y: kappa(x, y)))
+
+    return jax.vmap(at)(x)
 
 
 @final
 @dataclass(frozen=True)
-class KernelIntegral(_Target):
+class KernelIntegral(Target):
     """∫ κ(x, y) dμ(y), where `kernel` takes two points and returns a number or a vector.
 
     >>> distance = mtt.tasks.KernelIntegral(lambda x, y: jnp.abs(x - y))
@@ -44,18 +70,18 @@ class KernelIntegral(_Target):
     [2.0]
     """
 
-    kernel: Callable[[Array, Array], Any]
+    kernel: Kernel
 
     def __post_init__(self) -> None:
         if not callable(self.kernel):
             raise ValueError(f"kernel must be a function of (x, y), got {describe(self.kernel)}.")
 
-    def _values(self, mu: Measure, x: Points) -> Array:
+    def values(self, mu: Measure, x: Points) -> Array:
         return _integral(self.kernel, mu, x)
 
 
 @dataclass(frozen=True)
-class _Smoothed(_Target):
+class _Smoothed(Target):
     bandwidth: float = 0.3
 
     def __post_init__(self) -> None:
@@ -67,28 +93,39 @@ class _Smoothed(_Target):
 
 @final
 class Density(_Smoothed):
-    """The density at x of μ convolved with a Gaussian whose deviation is `bandwidth`."""
+    """The density at x of μ convolved with a Gaussian whose deviation is `bandwidth`.
 
-    def _values(self, mu: Measure, x: Points) -> Array:
+    >>> print(f"{mtt.tasks.Density(1.0)(mtt.Measure([[0]]), [0]).item():.4f}")
+    0.3989
+    """
+
+    def values(self, mu: Measure, x: Points) -> Array:
         log_volume = mu.dim / 2 * jnp.log(2 * jnp.pi * self.bandwidth**2)
         return _integral(lambda x, y: jnp.exp(self._log_kernel(x, y) - log_volume), mu, x)
 
 
 @final
 class MeanShift(_Smoothed):
-    """The mean of μ under a Gaussian window at x, whose deviation is `bandwidth`."""
+    """The mean of μ under a Gaussian window at x, whose deviation is `bandwidth`.
 
-    def _values(self, mu: Measure, x: Points) -> Array:
+    >>> mtt.tasks.MeanShift(1.0)(mtt.Measure([[0], [2]]), [1]).tolist()
+    [1.0]
+    """
+
+    def values(self, mu: Measure, x: Points) -> Array:
         return softmax(self._log_kernel(x[:, None], mu.points), mu.weights) @ mu.points
 
 
 @final
 @dataclass(frozen=True)
-class CDF(_Target):
+class CDF(Target):
     """μ({y : y ≤ x in every coordinate}).
 
     This jumps at the atoms. A `bandwidth` makes it continuous, as Theorem 1 asks, by convolving μ
     with a Gaussian of that deviation.
+
+    >>> mtt.tasks.CDF()(mtt.Measure([[0], [2]], [1, 3]), [1]).tolist()
+    [0.25]
     """
 
     bandwidth: float | None = None
@@ -97,7 +134,7 @@ class CDF(_Target):
         if self.bandwidth is not None:
             check_positive(bandwidth=self.bandwidth)
 
-    def _values(self, mu: Measure, x: Points) -> Array:
+    def values(self, mu: Measure, x: Points) -> Array:
         h = self.bandwidth
         if h is None:
             return _integral(lambda x, y: (y <= x).all(), mu, x)
@@ -106,7 +143,7 @@ class CDF(_Target):
 
 @final
 @dataclass(frozen=True)
-class Quantile(_Target):
+class Quantile(Target):
     """For each coordinate, the least y at which the marginal's CDF reaches a level set by x.
 
     The level runs from 0 at x = `low` to 1 at x = `high`.
@@ -121,7 +158,7 @@ class Quantile(_Target):
     def __post_init__(self) -> None:
         check_positive(**{"high − low": self.high - self.low})
 
-    def _values(self, mu: Measure, x: Points) -> Array:
+    def values(self, mu: Measure, x: Points) -> Array:
         _, points, weights = jax.vmap(sorted_atoms, (1, None), 1)(mu.points, mu.weights)
         cdf = jax.vmap(cumulative, 1, 1)(weights)
         levels = jnp.clip((x - self.low) / (self.high - self.low), 0, 1)
@@ -133,10 +170,14 @@ class Quantile(_Target):
 
 @final
 @dataclass(frozen=True)
-class Standardize(_Target):
-    """(x − mean) / deviation, coordinate by coordinate. One with no spread is only centred."""
+class Standardize(Target):
+    """(x − mean) / deviation, coordinate by coordinate. One with no spread is only centred.
 
-    def _values(self, mu: Measure, x: Points) -> Array:
+    >>> mtt.tasks.Standardize()(mtt.Measure([[0], [4]]), [6]).tolist()
+    [2.0]
+    """
+
+    def values(self, mu: Measure, x: Points) -> Array:
         def marginal(y: Array, x: Array) -> Array:
             return frame(mu.with_points(y[:, None]))(x)
 
@@ -145,10 +186,13 @@ class Standardize(_Target):
 
 @final
 @dataclass(frozen=True)
-class Whiten(_Target):
+class Whiten(Target):
     """Σ^(−1/2) (x − mean), with the symmetric root of the covariance Σ.
 
     `ridge` times the mean variance is added to the diagonal of Σ, which may be singular.
+
+    >>> print(f"{mtt.tasks.Whiten()(mtt.Measure([[0], [4]]), [6]).item():.3f}")
+    2.000
     """
 
     ridge: float = 1e-6
@@ -156,7 +200,7 @@ class Whiten(_Target):
     def __post_init__(self) -> None:
         check_positive(ridge=self.ridge)
 
-    def _values(self, mu: Measure, x: Points) -> Array:
+    def values(self, mu: Measure, x: Points) -> Array:
         units = frame(mu)
         covariance = mu.with_points(units(mu.points)).covariance()
         flat = jnp.trace(covariance) == 0  # a Dirac mass, which is only centred
@@ -170,18 +214,22 @@ def _inverse_root(matrix: Float[Array, "d d"], ridge: Array) -> Float[Array, "d 
 
 
 @_inverse_root.defjvp
-def _inverse_root_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> Any:
+def _inverse_root_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
     # The derivative of eigh divides by gaps between eigenvalues, which a round measure lacks.
-    values, vectors = jnp.linalg.eigh(primals[0])
-    roots = jnp.sqrt(jnp.maximum(values, 0) + primals[1])
+    matrix, ridge = primals
+    d_matrix, d_ridge = tangents
+    values, vectors = jnp.linalg.eigh(matrix)
+    roots = jnp.sqrt(jnp.maximum(values, 0) + ridge)
     slopes = -1 / (jnp.outer(roots, roots) * (roots[:, None] + roots))
-    change = vectors.T @ tangents[0] @ vectors + tangents[1] * jnp.eye(len(roots))
-    return _inverse_root(*primals), vectors @ (slopes * change) @ vectors.T
+    change = vectors.T @ d_matrix @ vectors + d_ridge * jnp.eye(len(roots))
+    return _inverse_root(matrix, ridge), vectors @ (slopes * change) @ vectors.T
 
 
 @final
 @dataclass(frozen=True)
-class EntropicMap(_Target):
+class EntropicMap(Target):
     """The entropic transport map from μ to `reference` = Σⱼ bⱼ δ(yⱼ), for the cost |x − y|².
 
     It is Σⱼ yⱼ softmaxⱼ((gⱼ − |x − yⱼ|²)/ε + log bⱼ), with the reference's Sinkhorn potential g.
@@ -189,6 +237,9 @@ class EntropicMap(_Target):
     Args:
         reference: The measure to transport to.
         epsilon: ε, in the units of the cost. The smaller it is, the sharper and slower the map.
+
+    >>> mtt.tasks.EntropicMap(mtt.Measure([[5]]))(mtt.Measure([[0], [1]]), [0]).tolist()
+    [5.0]
     """
 
     reference: Measure
@@ -198,7 +249,7 @@ class EntropicMap(_Target):
         check_measure(self.reference, "reference")
         check_positive(epsilon=self.epsilon)
 
-    def _values(self, mu: Measure, x: Points) -> Array:
+    def values(self, mu: Measure, x: Points) -> Array:
         return entropic_map(
             as_context(mu, self, self.reference.dim), self.reference, self.epsilon, x
         )

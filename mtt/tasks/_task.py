@@ -4,15 +4,18 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
 from mtt._util.checks import accepts, describe, is_traced, real_array, written_in_jax
 from mtt.measure import Measure
-from mtt.tasks._example import Example, global_randomness, label
+from mtt.measure._measure import check_measure
+from mtt.tasks._example import Example, Form, as_queries, formed, with_harmless_padding
+from mtt.tasks._labelling import as_arrays, global_randomness, label
 
 _OTHERWISE = "To vary the size, give atoms weight 0. For examples made in NumPy, use mtt.Dataset."
 
@@ -25,10 +28,12 @@ class Task:
     Args:
         sample: `sample(key)` returns `(mu, x)`, with queries x of shape (m, d). x may be a
             `Measure`, to give the queries weights or times. If `mu` comes alone, the queries are
-            its weighted atoms, and `mu.points` as x gives its live atoms equal weights. If
-            `sample` takes a size `n=`, `evaluate` tries other sizes too.
+            its weighted atoms, and `mu.points` as x gives its live atoms equal weights. Or
+            it returns an `Example`, which may hold the target and a condition. If `sample` takes a
+            size `n=`, `evaluate` tries other sizes too.
         target: `target(mu, x)` returns Λ*(μ, x), a row for each query. Or `target(mu)` returns a
-            `Measure`, numbers, or a class as an integer.
+            `Measure`, numbers, or a class as an integer. A parameter `given` receives the
+            example's condition. Leave it out if the examples have targets, or need none.
         domain: The corners (low, high) of Ω, where `evaluate` also measures the error. The default
             is the sampler's attribute `domain`, if it has one.
 
@@ -38,17 +43,14 @@ class Task:
     (32, 2)
     """
 
-    sample: Callable[..., Any]
-    target: Callable[..., Any]
+    sample: Callable[..., PyTree]
+    target: Callable[..., PyTree] | None = None
     domain: tuple[ArrayLike, ArrayLike] | None = None
 
     def __post_init__(self) -> None:
-        for name, f in (("sample", self.sample), ("target", self.target)):
-            if not callable(f) or isinstance(f, type):
-                raise ValueError(
-                    f"{name} must be a function, or an instance such as mtt.tasks.Whiten(), got "
-                    f"{describe(f)}. For a finite set of examples, use mtt.Dataset."
-                )
+        _check_function(self.sample, "sample")
+        if self.target is not None:
+            _check_function(self.target, "target")
         try:
             inspect.signature(self.sample).bind(None)
         except TypeError as error:
@@ -69,24 +71,60 @@ class Task:
         with written_in_jax("A task's sample and target run", _OTHERWISE):
             before = global_randomness()
             drawn = sample(key)
-            pair: Any = (drawn, None) if isinstance(drawn, Measure) else drawn
-            if not (isinstance(pair, tuple | list) and len(pair) == 2):
-                raise ValueError(f"sample must return (mu, x) or mu, got {describe(drawn)}.")
+            example = _as_example(drawn)
             varies = not is_traced(drawn) and not _equal(drawn, sample(key))
             if varies or global_randomness() != before:
                 raise ValueError(
                     "sample draws random numbers without its key. It runs just once, under "
                     f"jax.jit, so every example would be the same. Use jax.random. {_OTHERWISE}"
                 )
-            return label(self.target, *pair)
+            if self.target is not None and example.y is not None:
+                raise ValueError(
+                    f"sample returns an example whose y is {describe(example.y)}, and the task "
+                    "has a target too. Leave one of them out."
+                )
+            if self.target is not None:
+                example = label(self.target, example)
+            return with_harmless_padding(example)
 
 
-def _equal(a: Any, b: Any) -> bool:
+def _check_function(f: object, name: str) -> None:
+    if not callable(f) or isinstance(f, type):
+        raise ValueError(
+            f"{name} must be a function, or an instance such as mtt.tasks.Whiten(), got "
+            f"{describe(f)}. For a finite set of examples, use mtt.Dataset."
+        )
+
+
+def _as_example(drawn: object) -> Example:
+    """What a sampler returned, checked, and in arrays."""
+    match drawn:
+        case Example(mu, x, y, given):
+            pass
+        case Measure():
+            mu, x, y, given = drawn, None, None, None
+        case [mu, x]:
+            y, given = None, None
+        case _:
+            raise ValueError(
+                f"sample must return (mu, x), mu or an mtt.Example, got {describe(drawn)}."
+            )
+    check_measure(mu, "The sampled mu")
+    form = Form(x_is_atoms=x is mu or x is mu.points)
+    if x is not None:
+        queries = as_queries(x, mu.dim)
+        x = queries if isinstance(x, Measure) else queries.points
+    y = jax.tree.map(jnp.asarray, as_arrays(y, "The sampled y"))
+    given = jax.tree.map(jnp.asarray, as_arrays(given, "The sampled condition"))
+    return formed(form, mu, x, y, given)
+
+
+def _equal(a: PyTree, b: PyTree) -> bool:
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=False)
     return all(np.array_equal(x, y, equal_nan=True) for x, y in pairs)
 
 
-def _check_box(domain: Any) -> None:
+def _check_box(domain: tuple[ArrayLike, ArrayLike]) -> None:
     try:
         low, high = np.broadcast_arrays(*(real_array(corner, "domain") for corner in domain))
         valid = low.ndim <= 1 and (low <= high).all() and np.isfinite(high - low).all()

@@ -1,5 +1,7 @@
 """`fit`, its objectives and optimisers, and resuming."""
 
-from mtt.training._fit import FitResult, fit
+from mtt.training._fit import fit
+from mtt.training._objectives import Supervised
+from mtt.training._result import FitResult, Progress
 
-__all__ = ["FitResult", "fit"]
+__all__ = ["FitResult", "Progress", "Supervised", "fit"]

@@ -1,62 +1,40 @@
-"""`fit`, and what it returns."""
+"""`fit`."""
 
+import math
 import os
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar, final
+from typing import TypeVar
 
 import jax
 import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from mtt._util import markup
-from mtt._util.checks import check_counts, describe
+from mtt._util.checks import as_key, check_counts, describe
 from mtt._util.warn import warn
 from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, without_set_mesh
-from mtt.evaluation._outcome import check_call
+from mtt.evaluation._outcome import check_model, check_task
 from mtt.saving._arrays import digest
 from mtt.tasks import Dataset, Task
-from mtt.training._loop import train
-from mtt.training._loss import Loss
+from mtt.training._batches import Batches
+from mtt.training._history import Best, Position
+from mtt.training._loop import BY_CALLBACK, Callback, Ending, Loop
+from mtt.training._objectives import Loss, Objective, objective_of
+from mtt.training._optimizers import optimizer_of, some_rates
+from mtt.training._result import FitResult, Recipe, Sequel
 from mtt.training._resume import Checkpoints
-from mtt.training._step import Trainer, optimizer_of, source_of
+from mtt.training._step import Trainer
+from mtt.training._validation import Validator, check_validation
 
 M = TypeVar("M", bound=nnx.Module)
 
 
-@final
-@dataclass(frozen=True, repr=False)
-class FitResult(Generic[M]):
-    """What `fit` returns.
-
-    Attributes:
-        model: The trained model.
-        history: The "loss" and the "gradient_norm" at each step that the model has taken.
-        stopped: Why training ended early, or `None` if it did not.
-    """
-
-    model: M
-    history: dict[str, Float[np.ndarray, " steps"]]
-    stopped: str | None
-
-    def __repr__(self) -> str:
-        losses = self.history["loss"]
-        parts = [f"{type(self.model).__name__} after {len(losses)} steps"]
-        parts += [f"last loss {losses[-1]:.3g}"] if len(losses) else []
-        return f"FitResult({', '.join(parts + ['stopped early'] * bool(self.stopped))})"
-
-    def _repr_html_(self) -> str:
-        lines = [repr(self), *([self.stopped] if self.stopped else [])]
-        return markup.elements("pre", lines) + markup.curve(self.history["loss"], "The loss")
-
-
 @without_set_mesh
 def fit(
-    model: M,
+    model: M | FitResult[M],
     task: Task | Dataset,
     steps: int = 2000,
     *,
@@ -64,10 +42,15 @@ def fit(
     learning_rate: float | optax.Schedule | None = None,
     optimizer: optax.GradientTransformation | None = None,
     loss: Loss | None = None,
+    objective: Objective | None = None,
+    validation: Task | Dataset | None = None,
+    every: int | None = None,
+    callback: Callback | None = None,
     seed: int | PRNGKeyArray = 0,
     progress: bool = True,
     checkpoints: str | os.PathLike[str] | None = None,
     mesh: Mesh | None = None,
+    pad_batch: bool = False,
 ) -> FitResult[M]:
     """Train a copy of a model's `nnx.Param`s. The same call gives the same model again.
 
@@ -75,34 +58,97 @@ def fit(
     last model whose loss was finite.
 
     Args:
-        model: An in-context map or a head. It is left as it is.
+        model: An in-context map or a head. It is left as it is. Or the result of an earlier call,
+            to go on from its step and its optimiser's state. That call's optimiser or rate, loss
+            or objective, `validation` and `every` then hold, unless this one gives its own.
         task: The source of examples.
-        steps: The number of updates.
+        steps: The number of updates in this call.
         batch_size: The measures in each update.
         learning_rate: The peak rate of the default optimiser, by default 3e-3, or its schedule.
         optimizer: Any optax optimiser. The default is AdamW, with warm-up, cosine decay, and
             gradients clipped to norm 1.
-        loss: `loss(prediction, target)`, on one example's two measures, or on its rows (m, d′).
-            A result with a value for each row is averaged by the queries' weights, which a loss
-            also gets if it has a parameter `weights`. The default is the squared error for
-            numbers, the cross-entropy for classes, W₂² for measures on a line, and the Sinkhorn
-            divergence for other measures.
+        loss: `loss(prediction, target)`. It is short for `objective=mtt.Supervised(loss)`.
+        objective: `objective(model, example, key)`, on one `Example`. It returns the loss, or
+            `(loss, {name: number})`, and the history gets each number's mean over the batch.
+        validation: Where to score the objective: 64 fixed examples of a `Task`, or the held-out
+            examples of a `Dataset`, or all of one that holds none out.
+        every: The steps between two validations, and between two calls of `callback`. The default
+            is a twentieth of `steps`. Both also come after the last step.
+        callback: `callback(progress)` gets a `Progress`. If it returns `True`, training stops.
         seed: An integer or a key, which decides the examples.
         progress: Whether to show a progress bar.
         checkpoints: A folder for the latest checkpoint, which `mtt.load` can open. After a crash
             or Ctrl-C, the same call goes on from there, and ends with the same model.
         mesh: The devices. An axis named "atoms" splits each measure, and any others split the
             batch. The default is the mesh of the model's `Ring`, or else one device.
+        pad_batch: Whether to accept a batch that the mesh does not divide. Some devices then do
+            work that is thrown away, and the result is the same.
 
     >>> task = mtt.Task(mtt.tasks.UniformBoxes(dim=1), lambda mu, x: x - mu.mean())
     >>> model = mtt.Transformer(1, 1, width=8, depth=1, rngs=nnx.Rngs(0))
     >>> mtt.fit(model, task, steps=20, progress=False)
     FitResult(Transformer after 20 steps, last loss ...)
     """
-    key = check_call(model, task, seed)
+    recipe = Recipe(objective_of(objective, loss), optimizer, learning_rate, validation, every)
+    sequel = None
+    earlier_best = None
+    if isinstance(model, FitResult):
+        sequel = _sequel_of(model)
+        recipe = _taken_over(sequel.recipe, recipe, objective is None and loss is None)
+        model, earlier_best = model.model, model.best
+    first = 0 if sequel is None else len(sequel.records)
+
+    _check_model(model, needs_call=objective is None and sequel is None)
+    check_task(task)
+    key = as_key(seed)
     check_counts(steps=steps, batch_size=batch_size)
-    if loss is not None and not callable(loss):
-        raise ValueError(f"loss must be a function of (prediction, target), got {describe(loss)}.")
+    every = math.ceil(steps / 20) if recipe.every is None else recipe.every
+    check_counts(every=every)
+    if recipe.validation is not None:
+        check_validation(recipe.validation, task)
+    if callback is not None and not callable(callback):
+        raise ValueError(f"callback must be a function of the progress, got {describe(callback)}.")
+    layout = Layout.of(mesh, model)
+    if not pad_batch:
+        layout.check_batch(batch_size)
+
+    trainer = Trainer(
+        model,
+        Batches(task, batch_size, key, layout),
+        recipe.objective,
+        optimizer_of(recipe.optimizer, recipe.learning_rate, first, steps),
+        key,
+        layout,
+        None if sequel is None else sequel.moments,
+    )
+    store = None
+    if checkpoints is not None or layout.spans_hosts:
+        settings = {
+            "result to go on from": None if sequel is None else digest(sequel.moments),
+            "number of steps": int(steps),
+            "batch_size": int(batch_size),
+            "learning_rate": some_rates(recipe.learning_rate, steps),
+            "seed": digest(key),
+            "model": digest(nnx.state(model)),
+            "data set": _digest_of(task),
+            "validation or every": None if recipe.validation is None else int(every),
+        }
+        hooks = {"callback or every": None if callback is None else int(every)}
+        processes.agree(settings | hooks | {"checkpoints argument": checkpoints is None})
+        if checkpoints is not None:
+            store = Checkpoints(Path(checkpoints).expanduser().absolute(), settings, task)
+
+    validate = None
+    if recipe.validation is not None:
+        validate = Validator(trainer, recipe.validation, key)
+    start = _start(trainer, sequel, earlier_best, validate)
+    ending = Loop(trainer, start, steps, every, validate, callback, store).run(progress)
+    return _result(trainer, recipe, ending)
+
+
+def _check_model(model: object, needs_call: bool) -> None:
+    if needs_call or not isinstance(model, nnx.Module):
+        check_model(model)
     if not isinstance(model, nnx.Module) or not jax.tree.leaves(nnx.state(model, nnx.Param)):
         raise ValueError(
             f"This {type(model).__name__} holds no nnx.Param, so nothing can be trained."
@@ -112,33 +158,62 @@ def fit(
             "The model holds an nnx.Rngs, as nnx.Dropout does, and would repeat its random numbers "
             "under jit. Draw them from the key that condition(mu, key) receives."
         )
-    layout, source = Layout.of(mesh, model), source_of(task, batch_size)
-    layout.check_batch(batch_size)
-    optimizer, store = optimizer_of(optimizer, learning_rate, steps), None
-    if checkpoints is not None or layout.spans_hosts:
-        settings = {
-            "number of steps": int(steps),
-            "batch_size": int(batch_size),
-            "learning_rate": _rates(learning_rate, steps),
-            "seed": digest(key),
-            "model": digest(nnx.state(model)),
-            "data set": digest(None if callable(source.data) else source.data),
-        }
-        processes.agree(settings | {"checkpoints argument": checkpoints is None})
-        if checkpoints is not None:
-            store = Checkpoints(Path(checkpoints).expanduser().absolute(), settings)
 
-    trainer = Trainer(model, source, optimizer, loss, key, layout)
-    end, stopped = train(trainer, steps, progress, store)
-    if stopped:
+
+def _sequel_of(result: FitResult) -> Sequel:
+    if result._sequel is None:
+        raise ValueError(
+            "This result has no optimiser's state, as it was copied, pickled or made by hand. "
+            "Pass result.model to start afresh, or use checkpoints= to keep that state on disk."
+        )
+    return result._sequel
+
+
+def _taken_over(earlier: Recipe, own: Recipe, keeps_objective: bool) -> Recipe:
+    """A call's own arguments, and for those that it leaves out, the earlier call's."""
+    if keeps_objective:
+        own = own._replace(objective=earlier.objective)
+    if own.optimizer is None and own.learning_rate is None:
+        own = own._replace(optimizer=earlier.optimizer, learning_rate=earlier.learning_rate)
+    if own.validation is None:
+        own = own._replace(validation=earlier.validation)
+    if own.every is None:
+        own = own._replace(every=earlier.every)
+    return own
+
+
+def _digest_of(task: Task | Dataset) -> str:
+    if isinstance(task, Task):
+        return digest(None)
+    examples = task._examples
+    sizes = np.array([examples.size_of(measures) for measures in examples.measures])
+    return digest([examples.arrays(), np.asarray(task.train), sizes])
+
+
+def _start(
+    trainer: Trainer[M], sequel: Sequel | None, earlier_best: M | None, validate: Validator | None
+) -> Position:
+    """An earlier best model is scored again, as the validation may be another."""
+    best = None
+    if validate is not None:
+        parameters = trainer.parameters(trainer.start)
+        if earlier_best is not None:
+            parameters = trainer.layout.place(jax.tree.leaves(nnx.state(earlier_best, nnx.Param)))
+        loss = validate(parameters)["loss"]  # a fault in its examples so shows before any training
+        if earlier_best is not None and math.isfinite(loss):
+            best = Best(parameters, loss)
+    if sequel is None:
+        return Position(0, trainer.start, [], [], best)
+    return Position(len(sequel.records), trainer.start, list(sequel.records), sequel.scores, best)
+
+
+def _result(trainer: Trainer[M], recipe: Recipe, ending: Ending) -> FitResult[M]:
+    end, stopped = ending
+    if stopped == BY_CALLBACK:
+        stopped = f"The callback stopped training after {end.step} steps."
+    elif stopped:
         stopped = f"Training stopped early: {stopped} The model after {end.step} steps is kept."
         warn(stopped, RuntimeWarning)
-    return FitResult(trainer.model(end.state), end.history, stopped)
-
-
-def _rates(learning_rate: Any, steps: int) -> list[str]:
-    """The rate at some steps, to fewer digits than machines differ in."""
-    if not callable(learning_rate):
-        return [f"{float(learning_rate or 0):.4g}"]
-    rates = [float(learning_rate(steps * i // 16)) for i in range(16)]  # pyright: ignore[reportArgumentType]
-    return [f"{rate:.4g}" for rate in rates]
+    best = None if end.best is None else trainer.model(end.best.parameters)
+    sequel = Sequel(recipe, trainer.moments(end.state), end.records[: end.step], end.scores)
+    return FitResult(trainer.model(end.state), end.history, stopped, best, sequel)

@@ -1,108 +1,147 @@
 """A checkpoint of training: a saved model, with all that it takes to go on."""
 
 import contextlib
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mtt._util.checks import is_key
+from mtt._util.files import Json
 from mtt.distributed import _processes as processes
 from mtt.saving._architecture import describe_model, named_arrays
 from mtt.saving._arrays import bare, check_sharable
-from mtt.saving._model import TRAINING, check_destination, commit, read_training, sweep
+from mtt.saving._folder import arrays_in, check_destination, held, read_manifest, write_model
+from mtt.saving._manifest import MODEL, Manifest
+from mtt.saving._model import TRAINING
+from mtt.tasks import Dataset, Task
+from mtt.training._history import RECORDED, SCORED, Best, Position, Row, columns_of, record_of
+from mtt.training._migration import REVISION, migrated
 from mtt.training._step import State, Trainer
+from mtt.training._validation import Validator
+
+Settings = dict[str, Json]
+Parts = dict[str, np.ndarray]
 
 _REPLAYED = 3  # steps; the first update is zero if the rate warms up from there
-
-Record = tuple[float, float, float]  # a step's loss, and the norms of its gradient and its update
-
-
-class Progress(NamedTuple):
-    """How far training has come. It is one value, so that Ctrl-C cannot leave it half updated."""
-
-    step: int
-    state: State
-    records: list[Record]  # it may run ahead of the step
-    scores: list[tuple[int, float]]  # each checkpoint's step, and its validation loss or NaN
-    best: State  # the parameters of the lowest score, if there is one
-
-    @property
-    def history(self) -> dict[str, np.ndarray]:
-        """The records of the steps taken."""
-        losses, norms, _ = np.reshape(self.records[: self.step], (-1, 3)).T
-        return {"loss": losses, "gradient_norm": norms}
+_CLOSE = 1e-3  # other machines and meshes round otherwise
 
 
-class Checkpoints(NamedTuple):
+class Checkpoints:
     """A folder that holds the latest checkpoint of one call, which `settings` identify."""
 
-    folder: Path
-    settings: dict[str, Any]
+    def __init__(self, folder: Path, settings: Settings, task: Task | Dataset) -> None:
+        self._folder = folder
+        self._settings = settings
+        self._task = task
+        self._replayable = True
+        self._architecture: Json = None
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Refuse a folder that is another's, and keep other processes out."""
-        check_sharable(self.folder)
-        processes.on_each(self._check)
-        with processes.locked(self.folder):
-            processes.on_leader(lambda: sweep(self.folder))
+        check_sharable(self._folder)
+        processes.on_each(self._manifest)
+        with held(self._folder):
             yield
 
-    def _check(self) -> None:
-        if check_destination(self.folder) is not None:
-            read_training(self.folder, arrays=False)
-
-    def save(self, trainer: Trainer, progress: Progress) -> None:
-        """Replace the checkpoint, in one step."""
-        model = trainer.model(progress.state)
-        parts = {"records": np.array(progress.records[: progress.step])}
-        parts |= {"scores": np.array(progress.scores)}
-        for name, state in (("state", progress.state), ("best", progress.best)):
-            parts |= {f"{name}/{i}": bare(leaf) for i, leaf in enumerate(state)}
-        arrays = named_arrays(model) | {TRAINING + k: x for k, x in parts.items() if x.size}
-        training = {"step": progress.step, "settings": self.settings}
-        commit(self.folder, describe_model(model), arrays, training=training)
-
-    def restore(self, trainer: Trainer) -> Progress | None:
-        """The checkpoint, if there is one. It must come from the same call."""
-        if processes.on_leader(lambda: check_destination(self.folder)) is None:
+    def _manifest(self) -> Manifest | None:
+        check_destination(self._folder)
+        if not MODEL.is_in(self._folder):
             return None
-        training, parts = read_training(self.folder)
-        for name, value in self.settings.items():
+        manifest = read_manifest(self._folder)
+        if "training" not in manifest:
+            raise ValueError(
+                f"{self._folder} holds a saved model, and no checkpoint of training. "
+                "Nothing changed. Choose another folder."
+            )
+        return manifest
+
+    def save(self, trainer: Trainer, position: Position) -> None:
+        """Replace the checkpoint, in one step."""
+        model = trainer.model(position.state)
+        if self._architecture is None:
+            self._architecture = describe_model(model)
+        records = columns_of(position.records[: position.step], RECORDED)
+        scores = columns_of(position.scores, SCORED)
+        parts = {"records": _table(records), "scores": _table(scores)}
+        parts |= {f"state/{i}": bare(leaf) for i, leaf in enumerate(position.state)}
+        training = {
+            "revision": REVISION,
+            "step": position.step,
+            "settings": self._settings,
+            "replayable": self._replayable,
+            "recorded": list(records)[len(RECORDED) :],
+            "scored": list(scores)[len(SCORED) :],
+        }
+        if position.best is not None:
+            parts |= {f"best/{i}": bare(leaf) for i, leaf in enumerate(position.best.parameters)}
+            training["best_loss"] = position.best.loss
+        own = {TRAINING + name: array for name, array in parts.items() if array.size}
+        write_model(self._folder, self._architecture, named_arrays(model) | own, training=training)
+
+    def restore(self, trainer: Trainer, start: Position, validate: Validator | None) -> Position:
+        """The checkpoint, which must come from the same call, or else the start."""
+        manifest = processes.on_each(self._manifest)
+        if manifest is None:
+            return start
+        arrays = arrays_in(self._folder, manifest)
+        parts = {k.removeprefix(TRAINING): x for k, x in arrays.items() if k.startswith(TRAINING)}
+        training = migrated(manifest["training"], parts, self._settings, self._task, self._folder)
+        for name, value in self._settings.items():
             if training["settings"].get(name) != value:
                 raise self._foreign(name)
 
-        def restored(name: str, like: State) -> State:
-            leaves = [parts.pop(f"{name}/{i}", np.empty(0)) for i in range(len(like))]
-            if any(x.size != bare(y).size for x, y in zip(leaves, like, strict=True)):
-                raise self._foreign("model or optimizer")
-            return trainer.layout.place([_like(*pair) for pair in zip(leaves, like, strict=True)])
+        state = self._state(parts, "state", trainer, trainer.start)
+        best = None
+        if "best_loss" in training:
+            parameters = self._state(parts, "best", trainer, trainer.parameters(trainer.start))
+            best = Best(parameters, training["best_loss"])
+        records = _rows(parts.pop("records"), [*RECORDED, *training["recorded"]])
+        scores = _rows(parts.pop("scores", []), [*SCORED, *training["scored"]])
 
-        state = restored("state", trainer.start)
-        best = restored("best", trainer.parameters(trainer.start)) if "best/0" in parts else []
-        records = list(map(tuple, parts.pop("records")))
-        scores = [(int(step), score) for step, score in parts.pop("scores", [])]
-        if parts or not _replays(trainer, records):
+        self._replayable = training["replayable"]
+        if parts or (self._replayable and not _replays(trainer, start.step, records)):
             raise self._foreign("task, loss or optimizer")
-        return Progress(training["step"], state, records, scores, best)
+        if self._replayable and validate and best:
+            again = validate(best.parameters)["loss"]
+            if not math.isclose(again, best.loss, rel_tol=_CLOSE, abs_tol=_CLOSE**2):
+                raise self._foreign("validation")
+        return Position(training["step"], state, records, scores, best)
+
+    def _state(self, parts: Parts, name: str, trainer: Trainer, like: State) -> State:
+        leaves = [parts.pop(f"{name}/{i}", np.empty(0)) for i in range(len(like))]
+        pairs = list(zip(leaves, like, strict=True))
+        if any(saved.size != bare(leaf).size for saved, leaf in pairs):
+            raise self._foreign("model or optimizer")
+        return trainer.layout.place([_like(saved, leaf) for saved, leaf in pairs])
 
     def _foreign(self, what: str) -> ValueError:
         return ValueError(
-            f"{self.folder} holds a checkpoint of another call, with a different {what}. Nothing "
-            "changed. To resume, repeat that call. To start again, choose another folder."
+            f"{self._folder} holds a checkpoint of another call, with a different {what}. Nothing "
+            "changed. To resume, repeat that call. To start again, or to go on from that call's "
+            "result, choose another folder."
         )
 
 
-def _replays(trainer: Trainer, records: list[Record]) -> bool:
+def _table(columns: dict[str, np.ndarray]) -> np.ndarray:
+    return np.stack(list(columns.values()), axis=1)
+
+
+def _rows(table: np.ndarray | Sequence[np.ndarray], names: list[str]) -> list[Row]:
+    return [dict(zip(names, row.tolist(), strict=True)) for row in table]
+
+
+def _replays(trainer: Trainer, first: int, records: list[Row]) -> bool:
     """Functions cannot be compared, but the first steps that they take can."""
     state = trainer.start
-    for index, record in enumerate(records[:_REPLAYED]):
-        state, figures = trainer.step(state, index)
-        if not np.allclose(np.asarray(figures, float)[:3], record, rtol=1e-3, atol=0):
+    for index, record in enumerate(records[first : first + _REPLAYED], first):
+        state, reading = trainer.step(state, index)
+        again = record_of(reading)
+        if not all(math.isclose(again[name], record[name], rel_tol=_CLOSE) for name in RECORDED):
             return False
     return True
 

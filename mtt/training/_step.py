@@ -1,140 +1,160 @@
 """One compiled step of training."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import contextlib
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree
 
-from mtt._util.checks import check_positive, describe
 from mtt.distributed._layout import Layout
-from mtt.evaluation._outcome import fault, refusal, run
-from mtt.tasks import Dataset, Task
-from mtt.tasks._example import Example
-from mtt.training._loss import Loss, mean_loss
+from mtt.evaluation._faults import FAULTS, Code, array_fault, measure_fault, refusal, target_fault
+from mtt.evaluation._outcome import run
+from mtt.tasks import Example
+from mtt.tasks._example import by_atoms
+from mtt.training._batches import Batches, example_of, keys_of
+from mtt.training._objectives import Objective, Scalar, Value, value_of
+from mtt.training._optimizers import Optimizer
+
+M = TypeVar("M", bound=nnx.Module)
 
 # The parameters and then the optimiser's moments. They cross `jit` as a flat list, because walking
 # a module takes longer than a small step.
 State = list[Array]
 
 
-class Source(NamedTuple):
-    """Where batches come from. Each must depend on its step's number alone, so that runs resume."""
+class Reading(NamedTuple):
+    """What a step tells of the state that it started from."""
 
-    batch_size: int
-    data: Example | Callable[[int], Any]  # what steps draw from, or what gives that for each step
-    draw: Callable[[Any, Array, PRNGKeyArray], Example]  # under jit, from the data, a row and a key
-
-
-def source_of(task: Task | Dataset, batch_size: int) -> Source:
-    """Fresh examples of a task, or a data set's training examples with replacement."""
-    if isinstance(task, Task):
-        return Source(batch_size, lambda _: None, lambda _, row, key: task._draw(key))
-
-    def pick(data: Example, row: Array, key: PRNGKeyArray) -> Example:
-        index = jax.random.randint(key, (), 0, len(task.train))
-        return jax.tree.map(lambda array: array[index], data)
-
-    return Source(batch_size, task._take(task.train), pick)
+    loss: Scalar
+    gradient_norm: Scalar
+    update_norm: Scalar
+    numbers: dict[str, Scalar]
+    fault: Code
+    first_bad: Int[Array, ""]  # the first example whose loss is not finite
 
 
-def optimizer_of(given: Any, learning_rate: Any, steps: int) -> optax.GradientTransformation:
-    """The user's optimiser, checked, or else the default one."""
-    if given is None:
-        schedule: Any = 3e-3 if learning_rate is None else learning_rate
-        if not callable(learning_rate):
-            check_positive(learning_rate=schedule)
-            peak, warmup = schedule, steps // 10
-            schedule = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps)
-        return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule))
-    if isinstance(given, optax.MultiSteps):
-        given = given.gradient_transformation()
-    if not isinstance(given, optax.GradientTransformation):
-        raise ValueError(f"optimizer must be one such as optax.adam(1e-3), got {describe(given)}.")
-    if learning_rate is not None:
-        raise ValueError("learning_rate is for the default optimiser. Set the rate in your own.")
-    return given
-
-
-class Trainer:
+class Trainer(Generic[M]):
     """A pure function from a state and a step's number to the next state."""
 
     def __init__(
         self,
-        model: nnx.Module,
-        source: Source,
-        optimizer: optax.GradientTransformation,
-        loss: Loss | None,
+        model: M,
+        batches: Batches,
+        objective: Objective,
+        optimizer: Optimizer,
         key: PRNGKeyArray,
         layout: Layout,
+        moments: optax.OptState | None = None,
     ) -> None:
-        self._source, self._loss, self.layout = source, loss, layout
+        self.layout = layout
+        self.objective = objective
+        self._batches = batches
         self._key = layout.place(key)
-        if callable(source.data):
-            self._data = source.data
-        else:
-            examples = source.data.by_atoms(lambda x: layout.place(x, atoms_at=1), layout.place)
-            self._data = lambda _: examples
         self._optimizer = optax.with_extra_args_support(optimizer)
         self._graph, *arrays = nnx.split(model, nnx.Param, ...)
         parameters, self._constants = layout.local(arrays)
         self._graph_on_mesh = nnx.graphdef(layout.fitted(model))
         self._parameters = jax.tree.structure(parameters)
-        start, self._structure = jax.tree.flatten((parameters, self._optimizer.init(parameters)))
+
+        fresh = self._optimizer.init(parameters)
+        if moments is None:
+            moments = fresh
+        elif _outline(moments) != _outline(fresh):
+            raise ValueError(
+                "The result holds the state of another kind of optimiser, or of another model. "
+                "To start this optimiser afresh, pass result.model."
+            )
+        start, self._structure = jax.tree.flatten((parameters, moments))
         # Weak types would recompile.
         self.start: State = layout.place([jnp.array(x, jnp.result_type(x)) for x in start])
         self._compiled = layout.jit(self._step)
 
-    def step(self, state: State, index: int) -> tuple[State, Array]:
-        """The next state, and the loss, two norms (gradient, update), a fault and a suspect."""
-        return self._compiled(state, self._data(index), self._key, index)
+    def step(self, state: State, index: int) -> tuple[State, Reading]:
+        """The next state, and what is known of this one."""
+        return self._compiled(state, self._batches.stored(index), self._key, index)
 
     def parameters(self, state: State) -> State:
         """The state without the optimiser's part."""
         return state[: self._parameters.num_leaves]
 
-    def model(self, state: State) -> Any:
+    def moments(self, state: State) -> optax.OptState:
+        """The optimiser's part."""
+        _, moments = jax.tree.unflatten(self._structure, self.layout.local(state))
+        return moments
+
+    def model(self, state: State) -> M:
         """The model that has a state's parameters."""
         parameters = jax.tree.unflatten(self._parameters, self.layout.local(self.parameters(state)))
         return nnx.merge(self._graph, parameters, self._constants, copy=True)
 
-    def refusal(self, index: int, row: int) -> str | None:
-        """Why the model refuses an example of a step, if it does."""
+    def value(self, parameters: State, example: Example, key: PRNGKeyArray) -> Value:
+        """Under `jit`, the objective on one example."""
+        return value_of(self.objective, self.traced_model(parameters), example, key)
 
-        def example(data: Any) -> Example:
-            return self._source.draw(data, jnp.asarray(row), self._keys(self._key, index)[0, row])
+    def traced_model(self, parameters: State) -> M:
+        """Under `jit`, the model as it lies on the mesh."""
+        tree = jax.tree.unflatten(self._parameters, parameters)
+        return nnx.merge(self._graph_on_mesh, tree, self._constants)
 
-        drawn = self.layout.local(self.layout.jit(example)(self._data(index)))
-        return refusal(self.model(self.start), drawn)
-
-    def _keys(self, key: PRNGKeyArray, index: int) -> PRNGKeyArray:
-        """For each example, one to draw it and one for the model. They depend on no mesh."""
-        return jax.random.split(jax.random.fold_in(key, index), (2, self._source.batch_size))
-
-    def _step(self, state: State, data: Any, key: PRNGKeyArray, index: int) -> tuple[State, Array]:
+    def _step(
+        self, state: State, stored: Example | None, key: PRNGKeyArray, index: int
+    ) -> tuple[State, Reading]:
+        layout = self.layout
         parameters, moments = jax.tree.unflatten(self._structure, state)
-        layout, (drawing, keys) = self.layout, self._keys(key, index)
+        drawing_keys, keys = keys_of(key, index, self._batches.size)
 
-        def draw(data: Any, pair: tuple[Array, PRNGKeyArray]) -> Example:
-            return self._source.draw(data, *pair).by_atoms(layout.split)
+        def draw(_: None, source: tuple[Example | None, PRNGKeyArray]) -> Example:
+            return by_atoms(example_of(self._batches.task, *source), layout.split)
 
-        def one(parameters: Any, pair: tuple[Example, PRNGKeyArray]) -> tuple[Array, Array]:
-            outcome = run(nnx.merge(self._graph_on_mesh, parameters, self._constants), *pair)
-            return mean_loss(outcome, self._loss), fault(pair[0], outcome)
+        def one(parameters: State, pair: tuple[Example, PRNGKeyArray]) -> tuple[Value, Code]:
+            example, key = pair
+            return self.value(parameters, example, key), measure_fault(example)
 
-        batch = layout.map(draw, data, (jnp.arange(len(keys)), drawing))
+        def mean_loss(parameters: PyTree) -> tuple[Scalar, tuple[Value, Code]]:
+            values, faults = layout.map(one, jax.tree.leaves(parameters), (batch, keys))
+            return values.loss.mean(), (values, faults)
 
-        def objective(parameters: Any) -> tuple[Array, Any]:
-            losses, faults = layout.map(one, parameters, (batch, keys))
-            return losses.mean(), (faults.max(), jnp.isfinite(losses).argmin())
-
-        (value, (worst, suspect)), grad = jax.value_and_grad(objective, has_aux=True)(parameters)
-        changes, moments = self._optimizer.update(
-            grad, moments, parameters, value=value, grad=grad, value_fn=lambda p: objective(p)[0]
+        batch = layout.map(draw, None, (stored, drawing_keys))
+        (loss, (values, faults)), grad = jax.value_and_grad(mean_loss, has_aux=True)(parameters)
+        updates, moments = self._optimizer.update(
+            grad, moments, parameters, value=loss, grad=grad, value_fn=lambda p: mean_loss(p)[0]
         )
-        state = jax.tree.leaves((optax.apply_updates(parameters, changes), moments))
-        norms = optax.tree.norm(grad), optax.tree.norm(changes)
-        return state, jnp.stack([value, *norms, worst, suspect])
+        parameters = optax.apply_updates(parameters, updates)
+        return jax.tree.leaves((parameters, moments)), Reading(
+            loss=loss,
+            gradient_norm=optax.tree.norm(grad),
+            update_norm=optax.tree.norm(updates),
+            numbers={name: each.mean() for name, each in values.numbers.items()},
+            fault=faults.max(),
+            first_bad=jnp.isfinite(values.loss).argmin(),
+        )
+
+    def diagnose(self, index: int, row: int) -> tuple[str | None, str | None]:
+        """For an example whose loss is not finite: any fault in it, and any refusal of it."""
+        model = self.model(self.start)
+
+        def draw(stored: Example | None, key: PRNGKeyArray) -> tuple[Example, PRNGKeyArray]:
+            drawing_key, key = keys_of(key, index, self._batches.size)[:, row]
+            stored = jax.tree.map(lambda array: array[row], stored)
+            return example_of(self._batches.task, stored, drawing_key), key
+
+        def fault(example: Example) -> Code:
+            code = array_fault(example)
+            with contextlib.suppress(ValueError, TypeError):  # a user's y may be no prediction
+                code = jnp.maximum(code, target_fault(run(model, example)))  # pyright: ignore[reportArgumentType]
+            return code
+
+        drawn = self.layout.jit(draw)(self._batches.stored(index), self._key)
+        example, key = self.layout.local(drawn)
+        found = FAULTS[int(jax.jit(fault)(example))]
+        if found:
+            return found, None
+        return None, refusal(model, lambda: self.objective(model, example, key))
+
+
+def _outline(moments: optax.OptState) -> tuple[object, list[tuple[int, ...]]]:
+    leaves, structure = jax.tree.flatten(moments)
+    return structure, [jnp.shape(leaf) for leaf in leaves]

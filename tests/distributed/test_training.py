@@ -13,7 +13,7 @@ from run_tables import SMALL, histograms
 
 import mtt
 from mtt.distributed._layout import Layout
-from mtt.training import _step
+from mtt.training import _batches, _step
 
 MESHES = {
     "batch": mesh_of(data=4),
@@ -95,10 +95,11 @@ def test_a_model_on_a_ring_brings_its_mesh_also_under_set_mesh():
 
 
 def compiled_step(task, mesh):
-    model, source = transformer(), _step.source_of(task, 12)
-    key, layout = jax.random.key(0), Layout.of(mesh, model)
-    trainer = _step.Trainer(model, source, optax.adam(1e-3), None, key, layout)
-    return trainer._compiled.lower(trainer.start, trainer._data(0), key, 0).compile()
+    model, key = transformer(), jax.random.key(0)
+    layout = Layout.of(mesh, model)
+    batches = _batches.Batches(task, 12, key, layout)
+    trainer = _step.Trainer(model, batches, mtt.Supervised(), optax.adam(1e-3), key, layout)
+    return trainer._compiled.lower(trainer.start, batches.stored(0), key, 0).compile()
 
 
 def centring(n):

@@ -11,7 +11,7 @@ from oracles import assert_close, linear_layer
 
 import mtt
 from mtt.kernels._layer import layer
-from mtt.maps._rows import affine
+from mtt.maps._fusion import affine
 
 
 @pytest.mark.parametrize("before", ["nothing", "standardise", "gelu"])

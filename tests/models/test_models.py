@@ -8,7 +8,7 @@ from helpers import randomised
 from oracles import assert_close, derivative
 
 import mtt
-from mtt.models._networks import fourier_features
+from mtt.models._network import fourier_features
 
 rng = np.random.default_rng(0)
 POINTS, X = rng.integers(-16, 16, (2, 6, 2)) / 8  # exact in float32 at any scale or offset below

@@ -19,7 +19,7 @@ from run_tables import FLAGS, SAVED_RUN, clouds, histograms
 import mtt
 from mtt._util.files import locked
 from mtt.cli import main
-from mtt.runs import _fit
+from mtt.training._validation import Validator
 
 COLUMNS = ["--group", "land", "--points", "age", "--weight", "people"]
 FIT = ["fit", "before.csv", *COLUMNS, "--target-table", "after.csv", *FLAGS, "--steps", "200"]
@@ -126,20 +126,25 @@ def test_a_run_in_use_unfinished_or_newer_is_refused(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path, monkeypatch):
-    scores, seen = [2.0, 1.0, KeyboardInterrupt(), 3.0], []
+    # The first is that of the untrained model, which only checks the examples.
+    scores, seen, known = [0.0, 2.0, 1.0, KeyboardInterrupt(), 3.0], [], []
 
-    def validate(model):
-        seen.append(model)
+    def validate(self, parameters):
+        for earlier, score in known:
+            if all(map(np.array_equal, earlier, parameters)):
+                return {"loss": score}
+        seen.append(parameters)
         if isinstance(score := scores.pop(0), BaseException):
             raise score
-        return score
+        known.append((parameters, score))
+        return {"loss": score}
 
-    monkeypatch.setattr(_fit, "validator", lambda *_: validate)
+    monkeypatch.setattr(Validator, "__call__", validate)
     command = [*FIT, "--steps", "300", "--out", "done", "--overwrite"]
     assert [main(command), main(command)] == [130, 0]
     assert main(["predict", "done", "before.csv", "--out", "after.csv"]) == 1
     kept = jax.tree.leaves(mtt.load("done").body.layers[1])
-    chex.assert_trees_all_equal(kept, jax.tree.leaves(seen[1]))
+    chex.assert_trees_all_equal(kept, seen[2])
     lines = pl.read_ndjson("done/metrics.jsonl", infer_schema_length=None)
     assert lines["step"].to_list() == list(range(1, 301))
     assert lines.drop_nulls()["step", "validation_loss"].rows() == [(100, 2), (200, 1), (300, 3)]

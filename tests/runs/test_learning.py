@@ -15,7 +15,7 @@ from scipy.stats import wasserstein_distance
 
 import mtt
 from mtt.distributed._layout import Layout
-from mtt.runs import _plan, _predict
+from mtt.evaluation._at_atoms import at_atoms
 from mtt.runs._data import Question, read_data
 from mtt.tables._groups import Columns
 
@@ -154,9 +154,7 @@ def test_a_large_group_gets_a_prediction_at_every_row():
     )
     zero, one = np.zeros((1, 1, 1)), np.ones((1, 1, 1))
     network = mtt.Attention.from_weights(zero, zero, one, one)
-    network.out_dim = 1
-    plan = _plan.Plan(None, "squared", 0, 8, 0, 4, _plan.Scale([0], [1]), None)
-    added = _predict._outputs(network, plan, groups, Layout())[:, 0] - x
+    added = at_atoms(network, groups, 2048, Layout())[:, 0] - x
     assert_close(added[:3], np.full(3, x[:3].mean()))
     assert_close(added[3:], np.full(9000, added[3]))
     assert added[3] == pytest.approx(x[3:].mean(), abs=0.05)

@@ -13,7 +13,7 @@ from helpers import randomised
 from oracles import assert_close
 
 import mtt
-from mtt.saving import _model
+from mtt.saving import _folder, _manifest
 
 SAVED = Path(__file__).parent / "saved"
 MU = mtt.Measure([[0.5, -1], [0.25, 0], [1, 1]], [1, 2, 5], times=[0, 1, 2])
@@ -79,7 +79,7 @@ def test_a_shared_part_is_still_shared(tmp_path):
     assert loaded.then is loaded.body.layers[0]
 
 
-@pytest.mark.parametrize("version", range(1, _model.FORMAT_VERSION + 1))
+@pytest.mark.parametrize("version", range(1, _manifest.MODEL.version + 1))
 def test_every_format_still_opens_and_computes_the_same(version):
     folder = SAVED / f"format-{version}"
     model, expected = mtt.load(folder), json.loads((folder / "expected.json").read_text())
@@ -213,7 +213,7 @@ def test_a_save_that_fails_changes_nothing(folder, monkeypatch, failure):
         raise failure
 
     before = contents(folder)
-    monkeypatch.setattr(_model, "flush", fail)
+    monkeypatch.setattr(_manifest, "write_text", fail)
     for path in (folder, folder.parent / "new"):
         with pytest.raises(type(failure)):
             mtt.save(tiny(1), path)
@@ -246,7 +246,7 @@ def rewrite(folder, change, sign=True):
     change(manifest)
     if sign:
         del manifest["sha256"]
-        manifest["sha256"] = _model._digest(manifest)
+        manifest["sha256"] = _folder._checksum(manifest)
     (folder / "model.json").write_text(json.dumps(manifest))
 
 

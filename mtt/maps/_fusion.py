@@ -1,0 +1,119 @@
+"""Linear maps, fused with the layer norm or the GELU before them. No formula lives here.
+
+A layer of another class, or with settings that the fused one lacks, is simply called.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeGuard
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from mtt.kernels._layer import fuses, layer
+
+Step = Callable[[Array], Array] | None  # what comes before a linear map
+
+
+class HeadMatrices(NamedTuple):
+    """A matrix for each head, such as Qʰ, and any biases."""
+
+    matrices: Float[Array, "H rows columns"]
+    bias: Float[Array, "..."] | None
+
+
+def applied(before: Step, x: Float[Array, "m a"]) -> Float[Array, "m a"]:
+    """before(x)."""
+    if before is None:
+        return x
+    return before(x)
+
+
+def affine(linear: nnx.Linear, x: Float[Array, "m a"], before: Step = None) -> Float[Array, "m b"]:
+    """linear(before(x))."""
+    if not _is_plain_linear(linear):
+        return linear(applied(before, x))
+    bias = None if linear.bias is None else linear.bias[...]
+    (y,) = _product(x, linear.kernel[...], bias, before)
+    return y
+
+
+def for_each_head(
+    stacks: Sequence[HeadMatrices], x: Float[Array, "m d"], before: Step = None
+) -> list[Float[Array, "m H _"]]:
+    """Mʰ before(x) + bʰ for each stack M, in one pass over x if the matrices are small."""
+    heads, _, dim = stacks[0].matrices.shape
+    matrices = [stack.matrices.reshape(-1, dim) for stack in stacks]
+    widths = [len(matrix) for matrix in matrices]
+    biases = [_flat_bias(stack, width) for stack, width in zip(stacks, widths, strict=True)]
+    if fuses(sum(widths) * dim):
+        has_bias = any(stack.bias is not None for stack in stacks)
+        bias = jnp.concatenate(biases) if has_bias else None
+        products = _product(x, jnp.concatenate(matrices).T, bias, before, widths)
+    else:
+        x = applied(before, x)
+        products = [times_rows(x, M) + b for M, b in zip(matrices, biases, strict=True)]
+    return [y.reshape(len(x), heads, y.shape[1] // heads) for y in products]
+
+
+def sum_over_heads(stack: HeadMatrices, z: Float[Array, "m H d_head"]) -> Float[Array, "m d"]:
+    """Σₕ Wʰ zʰ + b."""
+    W, bias = stack
+    _, dim, head_dim = W.shape
+    if len(z) < head_dim // 2 and not fuses(W.size):  # less work than rearranging W
+        y = jax.vmap(times_rows, (1, 0))(z, W).sum(0)
+        return y if bias is None else y + bias
+    W = W.swapaxes(1, 2).reshape(-1, dim)
+    (y,) = _product(z.reshape(len(z), len(W)), W, bias)
+    return y
+
+
+def times_rows(x: Float[Array, "m a"], matrix: Float[Array, "b a"]) -> Float[Array, "m b"]:
+    """x @ matrix.T, without a transposed copy of the matrix, which would outweigh a few points."""
+    return jax.lax.dot_general(matrix, x, (((1,), (1,)), ((), ()))).T
+
+
+def _flat_bias(stack: HeadMatrices, width: int) -> Float[Array, " width"]:
+    if stack.bias is None:
+        return jnp.zeros_like(stack.matrices, shape=width)
+    return stack.bias.ravel()
+
+
+def _product(
+    x: Float[Array, "m a"],
+    matrix: Float[Array, "a b"],
+    bias: Float[Array, " b"] | None = None,
+    before: Step = None,
+    widths: Sequence[int] | None = None,
+) -> list[Float[Array, "m _"]]:
+    """before(x) @ matrix + bias, cut into columns of the given widths."""
+    if before is jax.nn.gelu:
+        return layer(x, matrix, bias, before="gelu", widths=widths)
+    if _is_plain_norm(before) and fuses(matrix.size):
+        # The norm's scale and bias move into the matrix, which is much smaller than x.
+        assert before.scale is not None
+        assert before.bias is not None
+        shift = before.bias[...] @ matrix + (0 if bias is None else bias)
+        scaled = before.scale[...][:, None] * matrix
+        return layer(x, scaled, shift, before="standardise", epsilon=before.epsilon, widths=widths)
+    return layer(applied(before, x), matrix, bias, widths=widths)
+
+
+def _is_plain_linear(linear: object) -> bool:
+    return (
+        type(linear) is nnx.Linear
+        and linear.dot_general is jax.lax.dot_general
+        and (linear.dtype, linear.precision, linear.preferred_element_type) == (None, None, None)
+    )
+
+
+def _is_plain_norm(norm: object) -> TypeGuard[nnx.LayerNorm]:
+    return (
+        type(norm) is nnx.LayerNorm
+        and norm.scale is not None
+        and norm.bias is not None
+        and (norm.reduction_axes, norm.feature_axes) == (-1, -1)
+        and norm.dtype is None
+        and norm.axis_name is None
+    )

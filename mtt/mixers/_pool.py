@@ -1,0 +1,58 @@
+"""The pooling of Deep Sets."""
+
+from typing import final
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from mtt._util.checks import check_counts, check_rngs
+from mtt.maps import Mixer
+from mtt.maps._function import Points, Times
+from mtt.maps._fusion import affine
+from mtt.measure import Measure
+
+
+@final
+class Pool(Mixer):
+    """Γ(μ, x) = x + A ∫ φ dμ, where φ is a linear layer and a GELU. All queries move alike.
+
+    Args:
+        token_dim: The dimension of the points.
+        hidden: The number of features in φ, by default 2 × token_dim.
+        skip: Whether to add x.
+        rngs: The source of the initial parameters.
+
+    >>> pool = mtt.mixers.Pool(2, skip=False, rngs=nnx.Rngs(0))
+    >>> first, second = pool(mtt.Measure(np.eye(2)), [[0, 0], [5, 5]]).tolist()
+    >>> first == second
+    True
+    """
+
+    skip = False  # for one that was pickled without it
+
+    def __init__(
+        self, token_dim: int, *, hidden: int | None = None, skip: bool = True, rngs: nnx.Rngs
+    ) -> None:
+        check_rngs(rngs)
+        check_counts(token_dim=token_dim)
+        if hidden is None:
+            hidden = 2 * token_dim
+        check_counts(hidden=hidden)
+        self.token_dim = token_dim
+        self.hidden = hidden
+        self.skip = skip
+        self.features = nnx.Linear(token_dim, hidden, rngs=rngs)
+        self.output = nnx.Linear(hidden, token_dim, rngs=rngs)
+
+    def summarize(self, mu: Measure) -> Float[Array, " d"]:
+        """A ∫ φ dμ."""
+        phi = jax.nn.gelu(affine(self.features, mu.points))
+        return self.output(mu.with_points(phi).mean())
+
+    def answer(self, summary: Float[Array, " d"], x: Points, times: Times = None) -> Points:
+        """Add the summary to each query."""
+        if self.skip:
+            return x + summary
+        return jnp.broadcast_to(summary, x.shape)

@@ -1,0 +1,179 @@
+"""The frame that all networks share, around their blocks: an embedding, and an output."""
+
+from collections.abc import Callable, Mapping
+from typing import final
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+
+from mtt._util.checks import check_counts, check_finite, check_rngs, describe, float_array
+from mtt.maps import Chain, InContextMap
+from mtt.maps._base import Conditioned, as_context, unwanted
+from mtt.maps._function import Function, Points, Times, query_function
+from mtt.maps._fusion import affine
+from mtt.measure import Measure
+from mtt.measure._frame import Frame, frame
+from mtt.models._block import Block
+from mtt.models._layers import input_layer, layer_norm, output_layer
+
+
+def fourier_features(x: Points, octaves: int) -> Float[Array, "m features"]:
+    """x, then sin(2ʲπx) and cos(2ʲπx) for each j < octaves."""
+    angles = [2.0**j * jnp.pi * x for j in range(octaves)]
+    return jnp.concatenate([x, *map(jnp.sin, angles), *map(jnp.cos, angles)], axis=-1)
+
+
+Covariates = Float[Array, " covariates"] | None
+
+
+class Network(InContextMap):
+    """An embedding, pre-norm blocks, and a linear output."""
+
+    covariates = 0  # for one that was pickled without them
+
+    def __init__(
+        self,
+        mixer: Callable[[int], InContextMap | None],
+        *,
+        in_dim: int,
+        out_dim: int,
+        width: int,
+        depth: int,
+        hidden: int | None,
+        octaves: int,
+        residual: bool,
+        standardize: bool,
+        covariates: int,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_rngs(rngs)
+        check_counts(in_dim=in_dim, out_dim=out_dim, width=width, depth=depth)
+        if hidden is None:
+            hidden = 2 * width
+        check_counts(hidden=hidden)
+        check_counts(least=0, octaves=octaves, covariates=covariates)
+        if residual and in_dim != out_dim:
+            raise ValueError(
+                f"residual=True adds x to the output, so in_dim and out_dim must be equal, "
+                f"got {in_dim} and {out_dim}."
+            )
+        self.in_dim = in_dim
+        self.out_dim = out_dim
+        self.width = width
+        self.depth = depth
+        self.hidden = hidden
+        self.octaves = octaves
+        self.residual = residual
+        self.standardize = standardize
+        if covariates:  # without any, it equals a network that an older mtt pickled
+            self.covariates = covariates
+
+        self.embedding = input_layer(in_dim * (1 + 2 * octaves) + covariates, width, rngs)
+        self.blocks = Chain(*(Block(mixer(hidden), width, hidden, rngs) for _ in range(depth)))
+        self.norm = layer_norm(width, rngs)
+        # A residual model starts as the identity.
+        self.output = output_layer(width, out_dim, rngs, zero=residual)
+
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        """Return f = Λ(μ, ·) and ν = f♯μ."""
+        return self._condition(None, mu, key)
+
+    def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
+        """The measure of the tokens after each block."""
+        return self._trajectory(None, mu, key)
+
+    def given(self, c: ArrayLike) -> InContextMap:
+        """The in-context map Λ(μ, x; c), for c of shape (covariates,)."""
+        return Given(self, c)
+
+    def _takes_condition(self) -> bool:
+        return self.covariates > 0
+
+    def _condition(self, c: Covariates, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
+        mu = as_context(mu, self, self.in_dim)
+        units, tokens = self._tokens(c, mu)
+        blocks, tokens = self.blocks.condition(tokens, key)
+        f = query_function(Network._answer, mu.dim, self, c, units, blocks)
+        return f, mu.with_points(self._read(units, mu.points, tokens.points))
+
+    def _trajectory(self, c: Covariates, mu: Measure, key: PRNGKeyArray | None) -> list[Measure]:
+        _, tokens = self._tokens(c, as_context(mu, self, self.in_dim))
+        return self.blocks.trajectory(tokens, key=key)
+
+    def _answer(
+        self, c: Covariates, units: Frame | None, blocks: Function, x: Points, times: Times
+    ) -> Points:
+        seen = x if units is None else units(x)
+        return self._read(units, x, blocks(self._embed(c, seen), times))
+
+    def _tokens(self, c: Covariates, mu: Measure) -> tuple[Frame | None, Measure]:
+        """The measure's own units if it is standardised, and its embedded atoms."""
+        units = None
+        if self.standardize:
+            units = frame(mu)
+            mu = as_context(mu.with_points(units(mu.points)))
+        return units, mu.with_points(self._embed(c, mu.points))
+
+    def _embed(self, c: Covariates, x: Points) -> Points:
+        features = fourier_features(x, self.octaves)
+        if c is not None:
+            features = jnp.hstack([features, jnp.broadcast_to(c, (len(x), len(c)))])
+        elif self.covariates:
+            raise ValueError(
+                f"This {type(self).__name__} has covariates={self.covariates}, and got no "
+                f"condition. Call model.given(c) with c of shape ({self.covariates},). In a task "
+                "or a data set, give each example its c as given=."
+            )
+        return affine(self.embedding, features)
+
+    def _read(self, units: Frame | None, x: Points, tokens: Points) -> Points:
+        y = affine(self.output, tokens, self.norm)
+        if not self.residual:
+            return y
+        if units is not None:
+            y = units.scale * y
+        return x + y
+
+
+@final
+class Given(InContextMap):
+    """Λ(μ, x; c): a network, with its covariates fixed at c. Training leaves c as it is."""
+
+    def __init__(self, network: Network, c: ArrayLike) -> None:
+        if not network.covariates:
+            raise unwanted(network, c)
+        self.network = network
+        self.c = _checked_covariates(c, network.covariates)
+
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        return self.network._condition(self.c, mu, key)
+
+    def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
+        return self.network._trajectory(self.c, mu, key)
+
+    def given(self, c: PyTree) -> InContextMap:
+        raise ValueError(
+            f"This {type(self.network).__name__} has its condition already, and was given "
+            f"{describe(c)} too. Use the model from before its given(c)."
+        )
+
+    def _takes_condition(self) -> bool:
+        return False
+
+
+def _checked_covariates(c: ArrayLike, count: int) -> Float[Array, " count"]:
+    needs = f"With covariates={count}, the condition must have shape ({count},)"
+    if isinstance(c, Measure | Mapping) or c is None:
+        raise ValueError(
+            f"{needs}, got {describe(c)}. Make a vector of it, or write a model with its own "
+            "given(c), which may take any pytree."
+        )
+    vector = jnp.atleast_1d(float_array(c, "The condition"))
+    if vector.shape != (count,):
+        raise ValueError(
+            f"{needs}, got {jnp.shape(float_array(c, 'c'))}. Pass a class as "
+            f"jax.nn.one_hot(label, {count}), and map over several conditions with jax.vmap."
+        )
+    check_finite(**{"The condition": vector})
+    return vector

@@ -1,0 +1,130 @@
+"""The folder of a model, a checkpoint or a run: `model.json`, and the arrays that it names.
+
+A write puts its arrays under a new name, and then replaces `model.json` in one step. So the folder
+holds a whole model at every moment, and other files in it are left alone.
+"""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import json
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from mtt._util.checks import AnyArray
+from mtt._util.files import Json, others
+from mtt.distributed import _processes as processes
+from mtt.saving._arrays import read_arrays, write_arrays
+from mtt.saving._manifest import MODEL, RUN, Manifest
+
+_ARRAYS = re.compile(r"arrays-[0-9a-f]{16}")
+
+
+def write_model(
+    folder: Path, architecture: Json, arrays: dict[str, AnyArray], **entries: Json
+) -> None:
+    """Write a model to a folder that is known to be ours, with any more entries in its manifest."""
+    replaced = processes.on_leader(lambda: _current_arrays(folder))
+    name = processes.on_leader(lambda: f"arrays-{secrets.token_hex(8)}")
+    is_new = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        manifest = {
+            "mtt_version": importlib.metadata.version("mtt"),
+            "architecture": architecture,
+            "folder": name,
+            **entries,
+            **write_arrays(folder / name, {key: np.asarray(x) for key, x in arrays.items()}),
+        }
+        manifest["sha256"] = _checksum(MODEL.headed(manifest))
+        processes.on_leader(lambda: MODEL.write(folder, manifest))
+    finally:
+        if processes.leads():  # it alone can know whether the manifest was replaced
+            _keep_current(folder, [replaced, name], is_new)
+
+
+def _keep_current(folder: Path, names: list[str | None], is_new: bool) -> None:
+    """Remove the old arrays after a write, or the new ones after a failure."""
+    current = _current_arrays(folder)
+    for name in names:
+        if name not in (None, current):
+            shutil.rmtree(folder / str(name), ignore_errors=True)
+    if is_new and current is None:
+        with contextlib.suppress(OSError):
+            folder.rmdir()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """A model's manifest, exactly as it was written."""
+    manifest = MODEL.read(folder)
+    checksum = manifest.pop("sha256", None)
+    if checksum != _checksum(manifest) or not _ARRAYS.fullmatch(manifest["folder"]):
+        raise ValueError(
+            f"{folder / MODEL.file} is damaged or was edited: its checksum does not match."
+        )
+    return manifest
+
+
+def arrays_in(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
+    """The arrays that a manifest names."""
+    return read_arrays(folder / manifest["folder"], manifest)
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse a path that is neither free nor the folder of a model."""
+    if not folder.exists():
+        return
+    if folder.is_dir() and all(_ARRAYS.match(entry.name) for entry in others(folder)):
+        return  # empty, or left by a first write that was killed
+    try:
+        if RUN.is_in(folder) and f'"{RUN.name}"'.encode() in (folder / RUN.file).read_bytes():
+            raise ValueError(f"{folder} holds {RUN.kind}.")
+        read_manifest(folder)
+    except ValueError as error:
+        raise ValueError(
+            f"{error} Nothing was saved, and nothing changed. Choose another path."
+        ) from None
+
+
+@contextlib.contextmanager
+def held(folder: Path) -> Iterator[None]:
+    """Be the folder's only writer, and so be free to remove what killed writes have left."""
+    with processes.locked(folder):
+        processes.on_leader(lambda: _sweep(folder))
+        yield
+
+
+def remove_model(folder: Path) -> None:
+    """Remove the model from a folder that is held, the manifest first."""
+    (folder / MODEL.file).unlink(missing_ok=True)
+    _sweep(folder)
+
+
+def _sweep(folder: Path) -> None:
+    try:
+        current = _current_arrays(folder)
+    except ValueError:  # without the manifest, litter cannot be told from the model
+        return
+    for entry in others(folder):
+        stem = re.sub(r"\.(json|orbax-.*)$", "", entry.name)
+        if not _ARRAYS.fullmatch(stem) or entry.name == current:
+            continue
+        if entry.is_dir():
+            shutil.rmtree(entry)
+        else:
+            entry.unlink()
+
+
+def _current_arrays(folder: Path) -> str | None:
+    if not MODEL.is_in(folder):
+        return None
+    return read_manifest(folder)["folder"]
+
+
+def _checksum(manifest: Manifest) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,223 @@
+"""Tries the laws of in-context maps on a map of your own."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Float
+
+from mtt._util.checks import check_counts, check_positive, describe, written_in_jax
+from mtt.maps import InContextMap
+from mtt.maps._base import condition
+from mtt.measure import Measure
+
+__all__ = ["LawError", "check_map"]
+
+_ATOMS = 7  # the last is a spare one, so that most cases share one compiled program
+_MEASURE = "law 1 (the output depends on the measure alone)"
+_QUERIES = "law 2 (queries do not see each other)"
+_PUSHFORWARD = "law 3 (𝒯(μ) has the atoms Γ(μ, y) and the weights of μ)"
+_CAUSALITY = "law 6 (the output at time t depends only on atoms with time ≤ t)"
+_FINITENESS = "the rule that outputs are finite"
+
+
+@final
+class LawError(AssertionError, ValueError):
+    """A map breaks a law. The message says which, under what change, and on what input.
+
+    Attributes:
+        mu: The measure on which the law fails.
+        x: The queries.
+
+    >>> class Unweighted(mtt.Mixer):
+    ...     def summarize(self, mu):
+    ...         return mu.points.mean(0)
+    ...     def answer(self, mean, x, times=None):
+    ...         return x - mean
+    >>> mtt.testing.check_map(Unweighted(), dim=2)
+    Traceback (most recent call last):
+    mtt.testing.LawError: Unweighted breaks law 1 (the output depends on the measure alone): ...
+    """
+
+    mu: Measure
+    x: Float[np.ndarray, "m d"]
+
+
+class _Input(NamedTuple):
+    points: np.ndarray
+    weights: np.ndarray
+    times: np.ndarray | None
+    x: np.ndarray
+    query_times: np.ndarray | None
+
+    def atoms(self, index: np.ndarray) -> "_Input":
+        times = None if self.times is None else self.times[index]
+        return self._replace(points=self.points[index], weights=self.weights[index], times=times)
+
+    def queries(self, index: np.ndarray) -> "_Input":
+        times = None if self.query_times is None else self.query_times[index]
+        return self._replace(x=self.x[index], query_times=times)
+
+
+class _Case(NamedTuple):
+    """Two arrays that a law makes equal, and the input that gave the first."""
+
+    law: str
+    change: str
+    input: _Input
+    found: ArrayLike
+    expected: ArrayLike
+
+
+def check_map(
+    gamma: InContextMap,
+    dim: int,
+    *,
+    causal: bool | None = None,
+    domain: tuple[ArrayLike, ArrayLike] = (-1.0, 1.0),
+    trials: int = 8,
+    tolerance: float = 1e-4,
+    seed: int = 0,
+) -> None:
+    """Try the laws of in-context maps on random inputs, and raise a `LawError` if one fails.
+
+    The output must not change when atoms are permuted or split, or when dead ones are added. Each
+    query must be answered on its own. 𝒯(μ) must be the pushforward by Γ(μ, ·). A causal map must
+    not see the future. Parameters that are all zero get small random values first, in a copy, as
+    a map that starts as the identity would hide its faults.
+
+    Args:
+        gamma: The map. It runs under `jax.jit`.
+        dim: The dimension of its points.
+        causal: Whether to give it times, and to try causality. The default is whether any of its
+            parts has a true attribute `causal`.
+        domain: The corners (low, high) of the box from which the points come.
+        trials: The number of random inputs.
+        tolerance: The largest change, as a share of the largest output, that counts as rounding.
+        seed: Decides the inputs.
+
+    >>> mtt.testing.check_map(mtt.mixers.Pool(2, rngs=nnx.Rngs(0)), dim=2)
+    """
+    if not isinstance(gamma, InContextMap):
+        raise ValueError(
+            f"gamma must be an in-context map, got {describe(gamma)}. Of a head, pass its .body."
+        )
+    check_counts(dim=dim, trials=trials)
+    check_counts(least=0, seed=seed)
+    check_positive(tolerance=tolerance)
+    if causal is None:
+        causal = any(getattr(part, "causal", False) for _, part in nnx.iter_modules(gamma))
+    rng = np.random.default_rng(seed)
+    gamma = _without_zeros(gamma, rng)
+    for _ in range(trials):
+        for case in _cases(gamma, _random_input(dim, causal, domain, rng), rng):
+            _judge(gamma, case, tolerance)
+
+
+def _without_zeros(gamma: InContextMap, rng: np.random.Generator) -> InContextMap:
+    def nonzero(array: Array) -> Array:
+        if np.any(array):
+            return array
+        return jnp.asarray(0.1 * rng.normal(size=jnp.shape(array)), jnp.result_type(array))
+
+    graph, parameters, rest = nnx.split(gamma, nnx.Param, ...)
+    return nnx.merge(graph, jax.tree.map(nonzero, parameters), rest)
+
+
+def _random_input(
+    dim: int, causal: bool, domain: tuple[ArrayLike, ArrayLike], rng: np.random.Generator
+) -> _Input:
+    low, high = (np.asarray(corner, float) for corner in domain)
+    points, x = rng.uniform(low, high, (2, _ATOMS, dim)).round(4)
+    weights = rng.integers(1, 10, _ATOMS).astype(float)
+    weights[-1] = 0
+    if not causal:
+        return _Input(points, weights, None, x, None)
+    times = rng.permutation(_ATOMS) // 2
+    times[0] = 0  # so that every query sees some mass
+    return _Input(points, weights, times, x, rng.permutation(_ATOMS) // 2)
+
+
+@jax.jit
+def _apply(gamma: InContextMap, given: _Input) -> tuple[Array, Measure]:
+    mu = Measure(given.points, given.weights, times=given.times)
+    with written_in_jax("A map runs", "fit and evaluate need that too."):
+        f, nu = condition(gamma, mu, None)
+        return f(given.x, given.query_times), nu
+
+
+def _cases(gamma: InContextMap, spare: _Input, rng: np.random.Generator) -> Iterator[_Case]:
+    """`spare` ends in a dead atom. Without that atom, it is the input that others must match."""
+    live = np.arange(_ATOMS - 1)
+    plain = spare.atoms(live)
+    y, nu = _apply(gamma, plain)
+
+    def same(law: str, change: str, changed: _Input) -> _Case:
+        return _Case(law, change, changed, _apply(gamma, changed)[0], y)
+
+    yield _Case(_FINITENESS, "is not finite", plain, np.where(np.isfinite(y), 0, np.nan), 0)
+
+    yield same(_MEASURE, "changes when the atoms are permuted", plain.atoms(np.roll(live, 1)[::-1]))
+    twins = spare.atoms(np.append(live, 0))
+    twins.weights[[0, -1]] *= 0.25, 0.75
+    yield same(_MEASURE, "changes when the first atom is split in two", twins)
+    yield same(_MEASURE, "changes when a dead atom, of weight zero, is added", spare)
+    for junk in (100 * np.abs(spare.points).max(), np.nan):
+        points = np.vstack([plain.points, np.full_like(plain.points[0], junk)])
+        change = f"changes when a dead atom, of weight zero, is added at {junk:.3g}"
+        yield same(_MEASURE, change, spare._replace(points=points))
+
+    for i in range(_ATOMS):
+        alone = plain.queries(np.array([i]))
+        change = "changes when a query is asked without the others"
+        yield _Case(_QUERIES, change, alone, _apply(gamma, alone)[0][0], y[i])
+
+    at_atoms = plain._replace(x=plain.points, query_times=plain.times)
+    images, _ = _apply(gamma, at_atoms)
+    shares = plain.weights / plain.weights.sum()
+    yield _Case(_PUSHFORWARD, "of push is not Γ(μ, ·) at the atoms", at_atoms, nu.points, images)
+    yield _Case(_PUSHFORWARD, "of push has other weights", plain, nu.weights, shares)
+    if plain.times is None or plain.query_times is None:
+        return
+    kept_times = np.empty(0) if nu.times is None else nu.times
+    yield _Case(_PUSHFORWARD, "of push has other times", plain, kept_times, plain.times)
+
+    now = rng.integers(2)
+    later = plain.times > now
+    past = plain.query_times <= now
+    moved = plain._replace(
+        points=np.where(later[:, None], spare.points[-1], plain.points),
+        weights=np.where(later, 3 * plain.weights, plain.weights),
+    )
+    change = f"at times up to {now} changes when later atoms move and gain weight"
+    yield _Case(_CAUSALITY, change, moved, _apply(gamma, moved)[0][past], y[past])
+
+
+def _judge(gamma: InContextMap, case: _Case, tolerance: float) -> None:
+    found = np.asarray(case.found, float)
+    expected = np.asarray(case.expected, float)
+    if expected.ndim and found.shape != expected.shape:
+        gap = f"It has the shape {found.shape} in place of {expected.shape}."
+    else:
+        difference = np.abs(found - expected).max()
+        # An output that is zero in exact arithmetic is all rounding, of the size of the input's.
+        scale = max(np.abs(expected).max(), 0.01 * np.abs(case.input.x).max())
+        if difference <= tolerance * scale:
+            return
+        gap = f"It is off by {difference:.3g}."
+    points, weights, times, x, query_times = case.input
+    timed = "" if times is None else f", times={times.tolist()}"
+    lines = [
+        f"{type(gamma).__name__} breaks {case.law}: its output {case.change}. {gap} The input:",
+        f"mu = mtt.Measure({points.tolist()}, {weights.tolist()}{timed})",
+        f"x = {x.tolist()}",
+    ]
+    if query_times is not None:
+        lines.append(f"times = {query_times.tolist()}")
+    error = LawError("\n    ".join(lines))
+    error.mu = Measure(points, weights, times=times)
+    error.x = x
+    raise error

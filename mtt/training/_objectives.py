@@ -1,0 +1,176 @@
+"""What `fit` minimises: a number for each example."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, final
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from mtt._util.checks import accepts, describe, written_in_jax
+from mtt.evaluation._faults import target_fault
+from mtt.evaluation._outcome import Measures, Predictor, Rows, run
+from mtt.measure import Measure
+from mtt.tasks import Example
+from mtt.transport import sinkhorn_divergence, wasserstein
+
+Scalar = Float[Array, ""]
+Loss = Callable[..., ArrayLike]
+# (model, example, key) ↦ loss, or (loss, numbers by name). Each names its own kind of model.
+Objective = Callable[[Any, Example, PRNGKeyArray], ArrayLike | tuple[ArrayLike, Mapping[str, Any]]]
+
+_RESERVED = "loss", "gradient_norm", "update_norm", "step"
+
+
+@final
+@dataclass(frozen=True)
+class Supervised:
+    """The objective that `fit` has by default: a loss between the prediction and the target.
+
+    It runs the model under the example's condition. Call it from an objective of your own to add
+    to it. A class that the model has no output for gives NaN.
+
+    Args:
+        loss: `loss(prediction, target)`, on one example's two measures, or on its rows (m, d′).
+            A result with a value for each row is averaged by the queries' weights, which a loss
+            also gets if it has a parameter `weights`. The default is the squared error for
+            numbers, the cross-entropy for classes, W₂² for measures on a line, and the Sinkhorn
+            divergence for other measures.
+
+    >>> example = mtt.Example(mtt.Measure([[0], [4]], [3, 1]), y=jnp.zeros((2, 1)))
+    >>> mtt.Supervised()(mtt.Pointwise(jnp.abs), example).item()
+    4.0
+    """
+
+    loss: Loss | None = None
+
+    def __post_init__(self) -> None:
+        if self.loss is not None and not callable(self.loss):
+            raise ValueError(
+                f"loss must be a function of (prediction, target), got {describe(self.loss)}."
+            )
+
+    def __call__(
+        self, model: Predictor, example: Example, key: PRNGKeyArray | None = None
+    ) -> Scalar:
+        """The loss on one example. A key turns dropout on."""
+        outcome = run(model, example, key)
+        with written_in_jax("A loss runs", "optax has the usual ones."):
+            if isinstance(outcome, Measures):
+                value = jnp.mean((self.loss or _transport_loss)(*outcome))
+            else:
+                value = _mean_over_queries(self.loss, outcome)
+        return jnp.where(target_fault(outcome) == 0, value, jnp.nan)
+
+
+def _mean_over_queries(loss: Loss | None, rows: Rows) -> Scalar:
+    """Σᵢ wᵢ ℓ(predictionᵢ, targetᵢ)."""
+    if loss is not None:
+        rows = _refilled(rows)
+    elif rows.classes:
+        loss = optax.softmax_cross_entropy_with_integer_labels
+    else:
+        loss = optax.squared_error
+    prediction, target, weights = rows
+    keywords = {"weights": weights} if accepts(loss, "weights") else {}
+    values = jnp.asarray(loss(prediction, target, **keywords))
+    if values.shape[:1] != weights.shape:
+        return values.mean()
+    return weights @ values.reshape(len(weights), -1).mean(1)
+
+
+def _refilled(rows: Rows) -> Rows:
+    """For a loss that looks at all the rows together, dead queries take the live ones' in turn."""
+    live = rows.weights != 0
+    places = jnp.arange(len(live))
+    (live_places,) = jnp.nonzero(live, size=len(live))
+    index = jnp.where(live, places, live_places[places % live.sum()])
+    return Rows(rows.prediction[index], rows.target[index], rows.weights)
+
+
+def squared_wasserstein(prediction: Measure, target: Measure) -> Scalar:
+    """W₂², which is exact on a line."""
+    return wasserstein(prediction, target) ** 2
+
+
+def _transport_loss(prediction: Measure, target: Measure) -> Scalar:
+    if target.dim == 1:
+        return squared_wasserstein(prediction, target)
+    return sinkhorn_divergence(prediction, target)
+
+
+def objective_of(objective: Objective | None, loss: Loss | None) -> Objective:
+    """From `fit`'s two arguments."""
+    if objective is None:
+        return Supervised(loss)
+    if loss is not None:
+        raise ValueError(
+            f"Got both loss={describe(loss)} and objective={describe(objective)}. Pass one. "
+            "Inside an objective, mtt.Supervised(loss)(model, example, key) gives that loss."
+        )
+    try:
+        inspect.signature(objective).bind(None, None, None)
+    except TypeError as error:
+        raise ValueError(
+            f"objective must work as objective(model, example, key), got {describe(objective)}: "
+            f"{error}. Pass a function of (prediction, target) as loss=."
+        ) from None
+    return objective
+
+
+class Value(NamedTuple):
+    """What an objective returned."""
+
+    loss: Scalar
+    numbers: dict[str, Scalar]
+
+
+def value_of(objective: Objective, model: object, example: Example, key: PRNGKeyArray) -> Value:
+    """Call an objective on one example, and check what it returns."""
+    if isinstance(objective, Supervised):
+        returned = objective(model, example, key)  # pyright: ignore[reportArgumentType]
+    else:
+        with written_in_jax("An objective runs", "To see its numbers, return them by name."):
+            returned = objective(model, example, key)
+    match returned:
+        case (loss, Mapping() as numbers):
+            pass
+        case _:
+            loss, numbers = returned, {}
+    if not _is_scalar(loss):
+        raise ValueError(
+            f"The objective must return a scalar loss, or (loss, {{name: number}}), got "
+            f"{describe(loss)}. It sees one example: average over its queries by their weights, "
+            "as in example.queries.weights @ errors."
+        )
+    for name, number in numbers.items():
+        _check_number(name, number)
+    return Value(_real(loss), {name: _real(number) for name, number in numbers.items()})
+
+
+def _check_number(name: object, number: object) -> None:
+    if not isinstance(name, str) or name in _RESERVED or name.startswith("validation_"):
+        raise ValueError(
+            f"The objective names a number {name!r}. Choose text other than "
+            f"{', '.join(_RESERVED)} and validation_…, which the history keeps for itself."
+        )
+    if not _is_scalar(number):
+        raise ValueError(
+            f"The objective's {name!r} must be one real number, got {describe(number)}. "
+            "Take its mean, or give each entry a name."
+        )
+
+
+def _is_scalar(value: object) -> bool:
+    if isinstance(value, int | float):
+        return True
+    dtype = getattr(value, "dtype", None)
+    kinds = jnp.floating, jnp.integer, bool
+    is_real = dtype is not None and any(jnp.issubdtype(dtype, kind) for kind in kinds)
+    return is_real and getattr(value, "shape", None) == ()
+
+
+def _real(number: Any) -> Scalar:
+    return jnp.asarray(number, jnp.result_type(number, jnp.float32))
