@@ -6,24 +6,25 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from mtt._util.checks import as_key, check_counts
 from mtt.measure import Measure
 from mtt.measure._dead import heaviest, largest
 from mtt.measure._frame import positive
 from mtt.measure._measure import check_measure, sanitised, unchecked
-from mtt.transport._costs import costs_from, power, power_of_two
+from mtt.transport._costs import cost, costs_from, power, power_of_two
 
 Points = Float[Array, "n d"]
 Weights = Float[Array, " n"]
+Costs = Float[Array, " n"]  # each atom's squared distance from its centre
 Centres = Float[Array, "size d"]
 Cells = Int[Array, " n"]
 
 _STEPS = 100
 _STALLED = 1e-3  # Lloyd stops when a step gains less than this share of W₂²
-# As a share of the largest coordinate. A tame dead atom may lie 2²⁰ times as far out as that, and
-# its squared distance must stay finite.
+# As a share of the largest coordinate. An ordinary dead atom may lie 2²⁰ times as far out as that,
+# and its squared distance must stay finite.
 _LEAST_UNIT = 2.0**-32
 
 
@@ -58,41 +59,49 @@ def compress(mu: Measure, size: int, *, key: PRNGKeyArray | int | None = None) -
             f"Atoms of different times cannot be merged, got {mu}. "
             "To drop the times, pass mtt.Measure(mu.points, mu.weights)."
         )
-    return quantise(mu, as_key(0 if key is None else key, "key"), int(size), _STEPS)
+    key = as_key(0 if key is None else key, "key")
+    return quantise(mu, key, int(size), _STEPS)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def quantise(mu: Measure, key: PRNGKeyArray, size: int, steps: int) -> Compression:
     """`compress`, in at most `steps` of Lloyd's steps."""
-    mu, dtype = sanitised(mu), jnp.result_type(mu.points, jnp.float32)
-    x, a = mu.points.astype(dtype), mu.weights.astype(dtype)
+    dtype = jnp.result_type(mu.points, jnp.float32)
+    mu = sanitised(mu)
+    x = mu.points.astype(dtype)
+    a = mu.weights.astype(dtype)
     # There is no shift, and the scale is a power of 2. So the centres round here just as they do
     # in the result, and one that sits on an atom stays exactly there.
     spread = largest(x - heaviest(x, a), a)
     unit = power_of_two(jnp.maximum(spread, _LEAST_UNIT * largest(x, a)).squeeze())
-    x, a = sanitised(unchecked(x / unit, a, None)).points, a / a.sum()
+    x = sanitised(unchecked(x / unit, a, None)).points
+    a = a / a.sum()
 
-    fixed = jax.lax.stop_gradient((x, a))
-    centres, cells = _lloyd(*fixed, _seeds(*fixed, size, key), steps)
-    mass, pull = _pull(x, a, centres, cells)
+    fixed_x, fixed_a = jax.lax.stop_gradient((x, a))
+    seeds = _kmeans_plus_plus(fixed_x, fixed_a, size, key)
+    centres, cells = _lloyd(fixed_x, fixed_a, seeds, steps)
+    mass, to_mean = _cell_means(x, a, centres, cells)
     # Sending each atom to its nearest centre is an optimal plan, and stays one if all centres move
     # alike. A last step of Lloyd's would restore the mean too, but not keep the plan optimal.
-    shift = jax.lax.stop_gradient(mass @ pull)
-    centres += shift + (pull - jax.lax.stop_gradient(pull))
-    cost = power((a * ((x - centres[cells]) ** 2).sum(-1)).sum(), 0.5)
-    return Compression(unchecked(unit * centres, mass / mass.sum(), None), unit * cost)
+    shift = jax.lax.stop_gradient(mass @ to_mean)
+    centres += shift + (to_mean - jax.lax.stop_gradient(to_mean))
+    distance = power((a * cost(x, centres[cells])).sum(), 0.5)
+    small = unchecked(unit * centres, mass / mass.sum(), None)
+    return Compression(small, unit * distance)
 
 
-def _seeds(x: Points, a: Weights, size: int, key: PRNGKeyArray) -> Centres:
-    """k-means++: draw each atom by its weight times its squared distance from those drawn."""
-
-    def draw(gaps: Weights, key: PRNGKeyArray) -> tuple[Weights, Array]:
-        odds = a * jnp.where(gaps == jnp.inf, 1, gaps)
-        seed = x[jnp.where(odds.any(), _choose(odds, key), jnp.argmax(a))]
-        return jnp.minimum(gaps, costs_from(seed, coordinates)), seed
-
+def _kmeans_plus_plus(x: Points, a: Weights, size: int, key: PRNGKeyArray) -> Centres:
+    """Draw each atom by its weight times its squared distance from those drawn."""
     coordinates = x.T
-    return jax.lax.scan(draw, jnp.full_like(a, jnp.inf), jax.random.split(key, size))[1]
+
+    def draw(costs: Costs, key: PRNGKeyArray) -> tuple[Costs, Float[Array, " d"]]:
+        odds = a * jnp.where(costs == jnp.inf, 1, costs)
+        index = jnp.where(odds.any(), _choose(odds, key), jnp.argmax(a))
+        seed = x[index]
+        return jnp.minimum(costs, costs_from(seed, coordinates)), seed
+
+    _, seeds = jax.lax.scan(draw, jnp.full_like(a, jnp.inf), jax.random.split(key, size))
+    return seeds
 
 
 def _choose(odds: Weights, key: PRNGKeyArray) -> Int[Array, ""]:
@@ -101,49 +110,87 @@ def _choose(odds: Weights, key: PRNGKeyArray) -> Int[Array, ""]:
     table = _in_rows(odds, side)
     noise = jax.random.gumbel(key, (2, side), odds.dtype)
     row = jnp.argmax(jnp.log(table.sum(1)) + noise[0, : len(table)])
-    return row * side + jnp.argmax(jnp.log(table[row]) + noise[1])
+    column = jnp.argmax(jnp.log(table[row]) + noise[1])
+    return row * side + column
+
+
+class _Lloyd(NamedTuple):
+    steps: Int[Array, ""]
+    centres: Centres
+    next_centres: Centres
+    cells: Cells  # of `centres`
+    cost: Float[Array, ""]
+    previous_cost: Float[Array, ""]
 
 
 def _lloyd(x: Points, a: Weights, seeds: Centres, steps: int) -> tuple[Centres, Cells]:
     """Move each centre to its cell's mean, repeatedly. The cells are those of the last centres."""
 
-    def step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, _, centres, _, cost, _ = carry
-        cells, gaps = _nearest(x, centres)
-        return count + 1, centres, centres + _pull(x, a, centres, cells)[1], cells, a @ gaps, cost
+    def step(state: _Lloyd) -> _Lloyd:
+        centres = state.next_centres
+        cells, costs = _nearest(x, centres)
+        _, to_mean = _cell_means(x, a, centres, cells)
+        return _Lloyd(
+            steps=state.steps + 1,
+            centres=centres,
+            next_centres=centres + to_mean,
+            cells=cells,
+            cost=a @ costs,
+            previous_cost=state.cost,
+        )
 
-    def gaining(carry: tuple[Array, ...]) -> Array:
-        count, *_, cost, before = carry
-        return (count < 2) | ((count <= steps) & (cost < (1 - _STALLED) * before))
+    def unfinished(state: _Lloyd) -> Bool[Array, ""]:
+        gaining = state.cost < (1 - _STALLED) * state.previous_cost
+        return (state.steps < 2) | ((state.steps <= steps) & gaining)
 
     unknown = jnp.array(jnp.inf, x.dtype)
-    start = jnp.array(0), seeds, seeds, jnp.zeros(len(x), int), unknown, unknown
-    _, centres, _, cells, *_ = jax.lax.while_loop(gaining, step, start)
-    return centres, cells
+    start = _Lloyd(
+        steps=jnp.array(0),
+        centres=seeds,
+        next_centres=seeds,
+        cells=jnp.zeros(len(x), int),
+        cost=unknown,
+        previous_cost=unknown,
+    )
+    end = jax.lax.while_loop(unfinished, step, start)
+    return end.centres, end.cells
 
 
-def _nearest(x: Points, centres: Centres) -> tuple[Cells, Weights]:
+class _Assignment(NamedTuple):
+    cells: Cells
+    costs: Costs
+
+
+def _nearest(x: Points, centres: Centres) -> _Assignment:
     """Each atom's nearest centre, the first among equals, and its squared distance from it."""
-
-    def offer(k: Array, best: tuple[Cells, Weights]) -> tuple[Cells, Weights]:
-        (cells, gaps), offered = best, costs_from(centres[k], coordinates)
-        return jnp.where(offered < gaps, k, cells), jnp.minimum(offered, gaps)
-
     coordinates = x.T
-    start = jnp.zeros(len(x), int), jnp.full(len(x), jnp.inf, x.dtype)
-    return jax.lax.fori_loop(0, len(centres), offer, start)
+
+    def compare(k: Int[Array, ""], best: _Assignment) -> _Assignment:
+        costs = costs_from(centres[k], coordinates)
+        cells = jnp.where(costs < best.costs, k, best.cells)
+        return _Assignment(cells, jnp.minimum(costs, best.costs))
+
+    start = _Assignment(jnp.zeros(len(x), int), jnp.full(len(x), jnp.inf, x.dtype))
+    return jax.lax.fori_loop(0, len(centres), compare, start)
 
 
-def _pull(x: Points, a: Weights, centres: Centres, cells: Cells) -> tuple[Array, Centres]:
-    """Each cell's mass, and the step from its centre to its mean."""
-    size, terms = len(centres), a[:, None] * jnp.c_[jnp.ones_like(a), x - centres[cells]]
-    # Added one by one, a million equal weights would come out 1% off. So add them in runs.
-    terms, cells = (_in_rows(array, max(size, 256)) for array in (terms, cells))
-    sums = jax.vmap(functools.partial(jax.ops.segment_sum, num_segments=size))(terms, cells).sum(0)
+def _cell_means(
+    x: Points, a: Weights, centres: Centres, cells: Cells
+) -> tuple[Float[Array, " size"], Centres]:
+    """Each cell's mass, and its mean as measured from its centre."""
+    terms = a[:, None] * jnp.c_[jnp.ones_like(a), x - centres[cells]]
+    sums = _sum_by_cell(terms, cells, len(centres))
     return sums[:, 0], sums[:, 1:] / positive(sums[:, :1])
 
 
-def _in_rows(array: Array, width: int) -> Array:
+def _sum_by_cell(terms: Float[Array, "n k"], cells: Cells, size: int) -> Float[Array, "size k"]:
+    """`segment_sum`, in runs. Added one by one, a million equal weights would come out 1% off."""
+    run = max(size, 256)
+    segment_sum = functools.partial(jax.ops.segment_sum, num_segments=size)
+    return jax.vmap(segment_sum)(_in_rows(terms, run), _in_rows(cells, run)).sum(0)
+
+
+def _in_rows(array: Shaped[Array, "n *rest"], width: int) -> Shaped[Array, "rows width *rest"]:
     """Cut the first axis into rows, and fill the last row with zeros."""
     filling = jnp.zeros((-len(array) % width, *array.shape[1:]), array.dtype)
     return jnp.concatenate([array, filling]).reshape(-1, width, *array.shape[1:])

@@ -5,7 +5,7 @@ from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._util.checks import as_key, check_counts, check_positive, is_traced
 from mtt.measure import Measure
@@ -14,11 +14,21 @@ from mtt.measure._measure import check_measure
 from mtt.transport._costs import power, relative_power, rescaled
 from mtt.transport._exact import exact_wasserstein
 from mtt.transport._line import line_distance
-from mtt.transport._matrix import Scalar, block_size, cost_matrix, largest_cost
-from mtt.transport._sinkhorn import certified, entropic, envelope, symmetric, transport_cost
+from mtt.transport._matrix import (
+    Columns,
+    Flag,
+    Matrix,
+    Rows,
+    Scalar,
+    block_size,
+    cost_matrix,
+    largest_cost,
+)
+from mtt.transport._plan import Solution, envelope, transport_cost
+from mtt.transport._sinkhorn import certified, entropic, symmetric
 from mtt.transport._warning import warn_unless
 
-Flagged = tuple[Scalar, Bool[Array, ""]]
+Flagged = tuple[Scalar, Flag]
 _ACCURACY = 0.019  # the relative error that `wasserstein` certifies
 _MISPLACED = 1e-3  # the share of the mass that the divergence's plans may misplace
 
@@ -92,7 +102,9 @@ def wasserstein(
     check_counts(max_iterations=max_iterations)
     if exact:
         value: Scalar = exact_wasserstein(mu, nu, p)  # pyright: ignore[reportAssignmentType]
-        return (value, jnp.array(True)) if return_converged else value
+        if return_converged:
+            return value, jnp.array(True)
+        return value
     value, converged = _wasserstein(mu, nu, float(p), max_iterations)
     if return_converged:
         return value, converged
@@ -108,20 +120,29 @@ def wasserstein(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _wasserstein(mu: Measure, nu: Measure, p: float, max_iterations: int) -> Flagged:
+    """W_p = (min ⟨P, C⟩)^(1/p), for C = |x − y|^p."""
     x, a, y, b, unit, gap = rescaled(mu, nu, centre_each=p == 2 and mu.dim > 1)
     if mu.dim == 1:
         return unit * line_distance(x[:, 0], a, y[:, 0], b, p), jnp.array(True)
+
     block = block_size(mu.size, nu.size)
     top = positive(largest_cost(cost_matrix(x, y, block), a, b))
-    costs = cost_matrix(x, y, block, top, p / 2)
-    tolerance = 1 - (1 + _ACCURACY) ** -p
-    resolution = (10 * float(jnp.finfo(x.dtype).eps)) ** p  # the cost of a rounding error
-    problem = jax.lax.stop_gradient((costs, a, b, gap / top))
-    solution = certified(*problem, tolerance, resolution, max_iterations)
+    costs = cost_matrix(x, y, block, scale=top, exponent=p / 2)
+    solution = certified(
+        costs,
+        a,
+        b,
+        offset=gap / top,
+        tolerance=1 - (1 + _ACCURACY) ** -p,
+        resolution=(10 * float(jnp.finfo(x.dtype).eps)) ** p,  # the cost of a rounding error
+        max_iterations=max_iterations,
+    )
     spent = transport_cost(solution, costs, a, b)
     total = envelope(spent, solution, spent, a, b)
-    value = power(gap + top * total, 0.5) if p == 2 else jnp.sqrt(top) * power(total, 1 / p)
-    return unit * value, solution.converged | ~jnp.isfinite(total)
+    converged = solution.converged | ~jnp.isfinite(total)
+    if p == 2:
+        return unit * power(gap + top * total, 0.5), converged
+    return unit * (jnp.sqrt(top) * power(total, 1 / p)), converged
 
 
 @overload
@@ -188,23 +209,33 @@ def _divergence(mu: Measure, nu: Measure, relative_epsilon: Scalar, max_iteratio
     variance = positive(a @ (x**2).sum(-1) + b @ (y**2).sum(-1))
     epsilon = jax.lax.stop_gradient(jnp.asarray(relative_epsilon, x.dtype))
 
-    def regularised(x: Array, a: Array, y: Array, b: Array, same: bool) -> Flagged:
+    def between(x: Float[Array, "n d"], a: Rows, y: Float[Array, "m d"], b: Columns) -> Flagged:
         costs = cost_matrix(x, y, block_size(len(x), len(y)), variance)
-        problem = jax.lax.stop_gradient((costs, a, b))
-        if same:
-            solution = symmetric(*problem[:2], epsilon, _MISPLACED)
-        else:
-            solution = entropic(*problem, epsilon, _MISPLACED, max_iterations)
-        value, spent = solution.f @ a + solution.g @ b, transport_cost(solution, costs, a, b)
-        return envelope(value, solution, spent, a, b), solution.converged
+        solution = entropic(costs, a, b, epsilon, _MISPLACED, max_iterations)
+        return _dual_value(solution, costs, a, b), solution.converged
 
-    terms = [(x, a, y, b, False), (x, a, x, a, True), (y, b, y, b, True)]
-    (across, first, second), flags = zip(*(regularised(*term) for term in terms), strict=True)
-    divergence = across - (first + second) / 2
+    def within(x: Float[Array, "n d"], a: Rows) -> Flagged:
+        costs = cost_matrix(x, x, block_size(len(x), len(x)), variance)
+        solution = symmetric(costs, a, epsilon, _MISPLACED)
+        return _dual_value(solution, costs, a, a), solution.converged
+
+    ot_xy, xy_converged = between(x, a, y, b)
+    ot_xx, xx_converged = within(x, a)
+    ot_yy, yy_converged = within(y, b)
+    divergence = ot_xy - (ot_xx + ot_yy) / 2
+
     # Rounding can leave it just below 0. Lift the value there, and keep the gradient.
     divergence += jax.lax.stop_gradient(jnp.maximum(-divergence, 0))
     value = unit * (unit * (gap + variance * divergence))
-    return value, jnp.stack(flags).all() | ~jnp.isfinite(divergence)
+    converged = jnp.stack([xy_converged, xx_converged, yy_converged]).all()
+    return value, converged | ~jnp.isfinite(divergence)
+
+
+def _dual_value(solution: Solution, costs: Matrix, a: Rows, b: Columns) -> Scalar:
+    """OT_ε = ⟨f, a⟩ + ⟨g, b⟩."""
+    value = solution.f @ a + solution.g @ b
+    spent = transport_cost(solution, costs, a, b)
+    return envelope(value, solution, spent, a, b)
 
 
 def sliced_wasserstein(
@@ -231,7 +262,8 @@ def sliced_wasserstein(
     """
     _check(mu, nu, p)
     check_counts(directions=directions)
-    lines = jax.random.normal(as_key(0 if key is None else key, "key"), (directions, mu.dim))
+    key = as_key(0 if key is None else key, "key")
+    lines = jax.random.normal(key, (directions, mu.dim))
     return _sliced(mu, nu, lines, float(p))
 
 

@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from mtt.transport._costs import power, relative_power
 
@@ -13,9 +13,12 @@ def sorted_atoms(x: Line, weights: Line) -> tuple[Line, Line, Line]:
     """The points in order; the same, clipped to the live ones' range; and their weights."""
     order = jnp.argsort(x)
     x, weights = x[order], weights[order]
-    live, fixed = weights != 0, jax.lax.stop_gradient(x)
-    low, high = jnp.where(live, fixed, jnp.inf).min(), jnp.where(live, fixed, -jnp.inf).max()
-    return x, jnp.where(x < low, low, jnp.where(x > high, high, x)), weights
+    live = weights != 0
+    fixed = jax.lax.stop_gradient(x)
+    low = jnp.where(live, fixed, jnp.inf).min()
+    high = jnp.where(live, fixed, -jnp.inf).max()
+    clipped = jnp.where(x < low, low, jnp.where(x > high, high, x))
+    return x, clipped, weights
 
 
 def cumulative(weights: Line) -> Line:
@@ -31,36 +34,43 @@ def _snapped(levels: Line, onto: Float[Array, " m"]) -> Line:
     """Make levels equal where only rounding parts them. The root would magnify such slivers."""
     fixed, onto = jax.lax.stop_gradient((levels, onto))
     above = jnp.searchsorted(onto, fixed)
-    upper, lower = onto[above], onto[jnp.maximum(above - 1, 0)]
+    upper = onto[above]
+    lower = onto[jnp.maximum(above - 1, 0)]
     nearest = jnp.where(upper - fixed <= fixed - lower, upper, lower)
     close = jnp.abs(nearest - fixed) <= 4 * jnp.finfo(fixed.dtype).eps * fixed
     return jnp.where(close, nearest, fixed) + (levels - fixed)
 
 
-def _steps(a: Line, b: Float[Array, " m"]) -> tuple[Array, Array]:
+def _steps(a: Line, b: Float[Array, " m"]) -> tuple[Int[Array, " n+m-2"], Float[Array, " n+m-1"]]:
     """The order in which F and G pass their inner levels, and the lengths between those."""
 
-    def levels(direction: int) -> Array:
-        F, G = cumulative(a[::direction]), cumulative(b[::direction])
+    def levels(direction: int) -> Float[Array, " n+m-2"]:
+        F = cumulative(a[::direction])
+        G = cumulative(b[::direction])
         return jnp.concatenate([F[:-1][::direction], _snapped(G, F)[:-1][::direction]])
 
     # Floats near 1 cannot hold a light tail. So a level t past ½ is held as t − 1.
-    below, above = levels(1), levels(-1)
+    below = levels(1)
+    above = levels(-1)
     late = below > 0.5
     signed = jnp.where(late, -above, below)
     order = jnp.lexsort((signed, late))
     zero = jnp.zeros(1, signed.dtype)
     crossing = jnp.arange(len(order) + 1) == (~late).sum()
-    return order, jnp.diff(jnp.concatenate([zero, signed[order], zero])) + crossing
+    lengths = jnp.diff(jnp.concatenate([zero, signed[order], zero])) + crossing
+    return order, lengths
 
 
 def line_distance(
     x: Line, a: Line, y: Float[Array, " m"], b: Float[Array, " m"], p: float
-) -> Array:
+) -> Float[Array, ""]:
     """W_p, from W_p^p = ∫ |F⁻¹(t) − G⁻¹(t)|^p dt, summed over the steps of F⁻¹ and G⁻¹."""
-    (x, x_clipped, a), (y, y_clipped, b) = sorted_atoms(x, a), sorted_atoms(y, b)
+    x, x_clipped, a = sorted_atoms(x, a)
+    y, y_clipped, b = sorted_atoms(y, b)
     order, lengths = _steps(a, b)
-    i = jnp.cumsum(jnp.concatenate([jnp.array([False]), order < len(x) - 1]))
+    # On step k, F⁻¹ is at x[i[k]] and G⁻¹ at y[j[k]].
+    x_advances = order < len(x) - 1
+    i = jnp.cumsum(jnp.concatenate([jnp.array([False]), x_advances]))
     j = jnp.arange(len(i)) - i
 
     # On live atoms all three gaps are equal. A dead atom at an end is paired with a live one, and

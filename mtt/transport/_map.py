@@ -8,7 +8,7 @@ from mtt.kernels._softmax import softmax
 from mtt.measure import Measure
 from mtt.measure._measure import sanitised
 from mtt.transport._costs import cost
-from mtt.transport._matrix import block_size, cost_matrix, in_blocks
+from mtt.transport._matrix import Columns, block_size, cost_matrix, in_blocks
 from mtt.transport._sinkhorn import entropic
 from mtt.transport._warning import warn_unless
 
@@ -23,17 +23,19 @@ def entropic_map(
     """Σⱼ yⱼ softmaxⱼ((gⱼ − |x − yⱼ|²)/ε + log bⱼ), for ν = Σⱼ bⱼ δ(yⱼ) and its potential g."""
     mu, nu = sanitised(mu), sanitised(nu)
     dtype = jnp.result_type(mu.points, nu.points)
-    source, target = mu.points.astype(dtype), nu.points.astype(dtype)
+    source = mu.points.astype(dtype)
+    target = nu.points.astype(dtype)
     costs = cost_matrix(source, target, block_size(mu.size, nu.size))
-    a, b = ((w / w.sum()).astype(dtype) for w in (mu.weights, nu.weights))
-    problem = jax.lax.stop_gradient((costs, a, b, jnp.asarray(epsilon, dtype)))
-    solution = entropic(*problem, _MISPLACED, _MOST_ITERATIONS)
+    a = (mu.weights / mu.weights.sum()).astype(dtype)
+    b = (nu.weights / nu.weights.sum()).astype(dtype)
+    solution = entropic(costs, a, b, jnp.asarray(epsilon, dtype), _MISPLACED, _MOST_ITERATIONS)
     warn_unless(
         solution.converged | ~jnp.isfinite(solution.g).all(),
         f"The entropic map did not converge in {_MOST_ITERATIONS} iterations. Raise epsilon.",
     )
 
-    def unmet(g: Array) -> Array:
+    def unmet(g: Columns) -> Columns:
+        """Pᵀ1 − b, for the plan P whose rows sum to a."""
         return a @ softmax((g - cost(source[:, None], target)) / epsilon, b) - b
 
     # g is a root of `unmet`, which gives its derivative. A constant in g is free, hence pinv.
@@ -49,4 +51,6 @@ def entropic_map(
         return softmax((g - cost(x, nu.points)) / epsilon, b) @ nu.points
 
     block = block_size(len(x), nu.size)
-    return jax.vmap(image)(x) if block is None else in_blocks(image, block // nu.size, x)
+    if block is None:
+        return jax.vmap(image)(x)
+    return in_blocks(image, block // nu.size, x)

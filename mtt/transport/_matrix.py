@@ -6,17 +6,20 @@ absorbed. The solver reads both through `rows`, and through `T.rows` for the col
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, TypeVar, cast, final
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from mtt.transport._costs import capped_power, cost, costs_from
 
 Rows = Float[Array, " n"]
 Columns = Float[Array, " m"]
 Scalar = Float[Array, ""]
+Flag = Bool[Array, ""]
+Count = Int[Array, ""]
+_Result = TypeVar("_Result")  # a pytree of arrays, which gains a leading axis of rows
 
 _MOST_STORED = 2**22  # entries
 _NARROW = 32  # with so few rows or columns, the matrix is no larger than its sketch would be
@@ -25,17 +28,25 @@ _BLOCK = 2**20  # entries
 
 def block_size(n: int, m: int) -> int | None:
     """How many entries of an n × m matrix to hold at once, or `None` for all."""
-    return None if n * m <= _MOST_STORED or min(n, m) <= _NARROW else _BLOCK
+    if n * m <= _MOST_STORED or min(n, m) <= _NARROW:
+        return None
+    return _BLOCK
 
 
-def in_blocks(f: Callable[..., Any], rows: int, *arrays: Array) -> Any:
+def ceil_div(n: int, d: int) -> int:
+    """⌈n / d⌉."""
+    return -(-n // d)
+
+
+def in_blocks(f: Callable[..., _Result], rows: int, *arrays: Shaped[Array, "n ..."]) -> _Result:
     """`vmap`, over at most so many rows at a time, in the gradient too."""
     n = len(arrays[0])
-    count = -(-n // max(rows, 1))
+    blocks = ceil_div(n, max(rows, 1))
+    rows = ceil_div(n, blocks)
     # Repeating the last row fills the last block, where `lax.map` would compile f a second time.
-    index = jnp.minimum(jnp.arange(count * -(-n // count)), n - 1).reshape(count, -1)
-    block = jax.checkpoint(lambda arrays: jax.vmap(f)(*arrays), prevent_cse=False)
-    results = jax.lax.map(block, [array[index] for array in arrays])
+    index = jnp.minimum(jnp.arange(blocks * rows), n - 1).reshape(blocks, rows)
+    on_block = jax.checkpoint(lambda arrays: jax.vmap(f)(*arrays), prevent_cse=False)
+    results = jax.lax.map(on_block, [array[index] for array in arrays])
     return jax.tree.map(lambda result: result.reshape(-1, *result.shape[2:])[:n], results)
 
 
@@ -50,15 +61,16 @@ class Stored(NamedTuple):
     def T(self) -> "Stored":
         return Stored(self.cost.T, self.reduced.T)
 
-    def rows(self, visit: Callable[..., Any], *arrays: Array) -> Any:
+    def rows(self, visit: Callable[..., _Result], *arrays: Shaped[Array, "n ..."]) -> _Result:
         """visit(cost, reduced, *entries) for each row, with that row's entries of `arrays`."""
         return jax.vmap(visit)(self.cost, self.reduced, *arrays)
 
     def absorb(self, f: Rows, g: Columns) -> "Stored":
         return Stored(self.cost, self.reduced - f[:, None] - g)
 
-    def reduced_like(self, other: Any) -> "Stored":
-        return Stored(self.cost, other.reduced)
+    def reduced_like(self, other: "Matrix") -> "Stored":
+        """These costs, less the potentials that `other`, of the same form, has absorbed."""
+        return Stored(self.cost, cast(Stored, other).reduced)
 
 
 @final
@@ -82,23 +94,27 @@ class Streamed:
     def T(self) -> "Streamed":
         return dataclasses.replace(self, x=self.y, y=self.x, f=self.g, g=self.f)
 
-    def rows(self, visit: Callable[..., Any], *arrays: Array) -> Any:
+    def rows(self, visit: Callable[..., _Result], *arrays: Shaped[Array, "n ..."]) -> _Result:
         """visit(cost, reduced, *entries) for each row, with that row's entries of `arrays`."""
-        coordinates, g = self.y.T, self.g.T
+        coordinates = self.y.T
+        g = self.g.T
 
-        def row(x: Array, f: Array, *entries: Array) -> Any:
+        def row(x: Float[Array, " d"], f: Float[Array, " 2"], *entries: Array) -> _Result:
             cost = _raised(costs_from(x, coordinates) / self.scale, self.exponent)
-            return visit(cost, cost - (f[0] + g[0]) - (f[1] + g[1]), *entries)
+            reduced = cost - (f[0] + g[0]) - (f[1] + g[1])
+            return visit(cost, reduced, *entries)
 
         return in_blocks(row, self.block // len(self.y), self.x, self.f, *arrays)
 
     def absorb(self, f: Rows, g: Columns) -> "Streamed":
-        return dataclasses.replace(self, f=_add(self.f, f), g=_add(self.g, g))
+        return dataclasses.replace(self, f=_kahan_add(self.f, f), g=_kahan_add(self.g, g))
 
-    def reduced_like(self, other: Any) -> "Streamed":
+    def reduced_like(self, other: "Matrix") -> "Streamed":
+        """These costs, less the potentials that `other`, of the same form, has absorbed."""
+        other = cast(Streamed, other)
         return dataclasses.replace(self, f=other.f, g=other.g)
 
-    def columns_at(self, index: Array) -> "Streamed":
+    def columns_at(self, index: Int[Array, " k"]) -> "Streamed":
         return dataclasses.replace(self, y=self.y[index], g=self.g[index])
 
 
@@ -119,8 +135,20 @@ def cost_matrix(
     if block is None:
         costs = _raised(cost(x[:, None], y) / scale, exponent)
         return Stored(costs, costs)
-    f, g = (jnp.zeros((len(z), 2), x.dtype) for z in (x, y))
+    f = jnp.zeros((len(x), 2), x.dtype)
+    g = jnp.zeros((len(y), 2), x.dtype)
     return Streamed(x, y, f, g, jnp.asarray(scale, x.dtype), exponent, block)
+
+
+@jax.jit
+def softmin(costs: Matrix, b: Columns, epsilon: Scalar) -> Rows:
+    """−ε log Σⱼ bⱼ exp(−reducedᵢⱼ / ε): what f lacks for each row of the plan to have its mass."""
+    log_b = jnp.log(b)
+
+    def row(cost: Columns, reduced: Columns) -> Scalar:
+        return jax.nn.logsumexp(log_b - reduced / epsilon)
+
+    return -epsilon * costs.rows(row)
 
 
 def largest_cost(costs: Matrix, a: Rows, b: Columns) -> Scalar:
@@ -129,12 +157,15 @@ def largest_cost(costs: Matrix, a: Rows, b: Columns) -> Scalar:
     return jnp.where(a != 0, peaks, 0).max()
 
 
-def _raised(ratio: Array, exponent: float | None) -> Array:
-    return ratio if exponent is None else capped_power(ratio, exponent)
+def _raised(ratio: Float[Array, "*shape"], exponent: float | None) -> Float[Array, "*shape"]:
+    if exponent is None:
+        return ratio
+    return capped_power(ratio, exponent)
 
 
-def _add(total: Float[Array, "n 2"], term: Rows) -> Float[Array, "n 2"]:
+def _kahan_add(total: Float[Array, "n 2"], term: Rows) -> Float[Array, "n 2"]:
     """Kahan's sum: the second float keeps what the first rounds away."""
-    high, low = total[:, 0], total[:, 1] + term
+    high = total[:, 0]
+    low = total[:, 1] + term
     rounded = high + low
     return jnp.stack([rounded, low - (rounded - high)], 1)

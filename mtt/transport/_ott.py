@@ -1,15 +1,16 @@
 """ott-jax's iterations. Importing ott takes seconds, so import this module only to use it."""
 
-from typing import Any, cast
+from typing import cast
 
 import jax
-from jaxtyping import Array
+import jax.numpy as jnp
+from jaxtyping import Array, Float
 from ott.geometry.geometry import Geometry
 from ott.problems.linear.linear_problem import LinearProblem
 from ott.solvers.linear.acceleration import Momentum
 from ott.solvers.linear.sinkhorn import Sinkhorn
 
-from mtt.transport._matrix import Columns, Rows
+from mtt.transport._matrix import Columns, Rows, Scalar
 from mtt.transport._sketch import Sketch
 
 
@@ -18,19 +19,24 @@ class _Sketched(Geometry):
     """A geometry whose kernel is a `Sketch`."""
 
     @property
-    def dtype(self) -> Any:
-        return self._kernel_matrix.dtype  # pyright: ignore[reportOptionalMemberAccess]
+    def sketch(self) -> Sketch:
+        return cast(Sketch, self._kernel_matrix)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.sketch.dtype
 
     def apply_kernel(self, vec: Array, eps: float | None = None, axis: int = 0) -> Array:
-        kernel: Any = self._kernel_matrix
-        return (kernel if axis == 1 else kernel.T) @ vec
+        if axis == 1:
+            return self.sketch @ vec
+        return self.sketch.T @ vec
 
 
 def log_scalings(
-    kernel: Array | Sketch,
+    kernel: Float[Array, "n m"] | Sketch,
     marginals: tuple[Rows, Columns],
     start: tuple[Rows, Columns],
-    relaxation: Any,
+    relaxation: Scalar | float,
     iterations: int,
     parallel: bool,
 ) -> tuple[Rows, Columns]:
@@ -45,5 +51,6 @@ def log_scalings(
         min_iterations=iterations,
         max_iterations=iterations,
     )
-    out = solver(LinearProblem(geometry, *marginals), init=start)
+    a, b = marginals
+    out = solver(LinearProblem(geometry, a, b), init=start)
     return out.f, out.g

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mtt.transport._matrix import Columns, Rows, Scalar, Streamed
+from mtt.transport._matrix import Columns, Rows, Scalar, Streamed, ceil_div
 
 _STRATA = 16
 
@@ -21,6 +21,14 @@ class Draws(NamedTuple):
 
     values: Float[Array, "strata n"]
     columns: Int[Array, "strata n"]
+
+    def shifted(self, f: Rows, g: Columns) -> "Draws":
+        """Add f ⊕ g to the entries."""
+        return Draws(self.values + f + g[self.columns], self.columns)
+
+    def exp(self) -> "Draws":
+        """The exponential of each entry."""
+        return Draws(jnp.exp(self.values), self.columns)
 
 
 class Sketch(NamedTuple):
@@ -42,57 +50,91 @@ class Sketch(NamedTuple):
         return Sketch(self.by_column, self.by_row)
 
     def __matmul__(self, v: Columns) -> Rows:
-        (values, j), (others, i) = self
+        values, j = self.by_row
         # XLA runs this sum several times faster when it is written out.
         gathered = sum(values[k] * v[j[k]] for k in range(len(j)))
-        return jnp.asarray(gathered).at[i].add(others * v)
+        values, i = self.by_column
+        return jnp.asarray(gathered).at[i].add(values * v)
 
     def shifted(self, f: Rows, g: Columns) -> "Sketch":
         """Add f ⊕ g to the entries."""
-        (values, j), (others, i) = self
-        return Sketch(Draws(values + f + g[j], j), Draws(others + g + f[i], i))
+        return Sketch(self.by_row.shifted(f, g), self.by_column.shifted(g, f))
 
     def exp(self) -> "Sketch":
-        return Sketch(*(Draws(jnp.exp(values), j) for values, j in self))
+        """The exponential of each entry that was drawn."""
+        return Sketch(self.by_row.exp(), self.by_column.exp())
+
+
+class SketchedPlan(NamedTuple):
+    """The log of a sketch of a plan, and the true plan's marginals."""
+
+    log_plan: Sketch
+    row_sums: Rows
+    column_sums: Columns
 
 
 def sketch(
     costs: Streamed, a: Rows, b: Columns, epsilon: Scalar, key: PRNGKeyArray
-) -> tuple[Sketch, Rows, Columns]:
-    """The log of a sketch of a ⊗ b · exp(−reduced / ε), and its true row and column sums."""
-    keys = jax.random.split(key)
-    by_row, row_strata = _draw(costs, a, b, epsilon, keys[0])
-    by_column, column_strata = _draw(costs.T, b, a, epsilon, keys[1])
+) -> SketchedPlan:
+    """Sketch the plan a ⊗ b · exp(−reduced / ε), in two passes over the costs."""
+    row_key, column_key = jax.random.split(key)
+    by_row, row_strata = _draw(costs, a, b, epsilon, row_key)
+    by_column, column_strata = _draw(costs.T, b, a, epsilon, column_key)
+    log_plan = Sketch(
+        by_row=_importance_weighted(by_row, by_column, column_strata),
+        by_column=_importance_weighted(by_column, by_row, row_strata),
+    )
+    return SketchedPlan(
+        log_plan,
+        row_sums=jnp.exp(by_row.values).sum(0),
+        column_sums=jnp.exp(by_column.values).sum(0),
+    )
 
-    def weighted(own: Draws, other: Draws, strata: Array) -> Draws:
-        """An entry over its chances of being drawn, each its share of the mass of a stratum."""
-        crossing = other.values[strata, own.columns]
-        return Draws(-jnp.logaddexp(-own.values, -crossing), own.columns)
 
-    both = weighted(by_row, by_column, column_strata), weighted(by_column, by_row, row_strata)
-    return Sketch(*both), jnp.exp(by_row.values).sum(0), jnp.exp(by_column.values).sum(0)
+def _importance_weighted(own: Draws, other: Draws, strata: Int[Array, " n"]) -> Draws:
+    """An entry over its chances of being drawn, each its share of the mass of a stratum.
+
+    For strata of mass r and c, that is P / (P/r + P/c) = 1 / (1/r + 1/c), here in logarithms.
+    """
+    crossing = other.values[strata, own.columns]
+    return Draws(-jnp.logaddexp(-own.values, -crossing), own.columns)
 
 
 def _draw(
     costs: Streamed, a: Rows, b: Columns, epsilon: Scalar, key: PRNGKeyArray
 ) -> tuple[Draws, Int[Array, " m"]]:
     """For each row, each stratum's log mass and a column drawn from it; and the columns' strata."""
-    n, m, width = len(a), len(b), -(-len(b) // _STRATA)
-    noise = jax.random.uniform(key, (2 * _STRATA * width + n,), a.dtype, minval=1e-7)
-    order = jnp.argsort(noise[: _STRATA * width])  # those from m on are fillers, of weight zero
+    n, m = len(a), len(b)
+    width = ceil_div(m, _STRATA)
+    slots = _STRATA * width
+    uniform = jax.random.uniform(key, (2 * slots + n,), a.dtype, minval=1e-7)
+    order = jnp.argsort(uniform[:slots])  # those from m on are fillers, of weight zero
     index = jnp.minimum(order, m - 1)
     log_b = jnp.where(order < m, jnp.log(b[index]), -jnp.inf)
-    # An entry is drawn as the largest after Gumbel noise. Each row reads its stretch of one tape.
-    tape = -jnp.log(-jnp.log(noise[_STRATA * width :]))
+    gumbel = -jnp.log(-jnp.log(uniform[slots:]))
 
-    def row(_: Array, reduced: Array, log_a: Array, i: Array) -> tuple[Array, Array]:
+    def row(
+        cost: Columns, reduced: Columns, log_a: Scalar, i: Int[Array, ""]
+    ) -> tuple[Float[Array, " strata"], Int[Array, " strata"]]:
         logits = (log_a + log_b - reduced / epsilon).reshape(_STRATA, width)
-        noisy = logits + jax.lax.dynamic_slice(tape, (i,), (logits.size,)).reshape(logits.shape)
-        top = jnp.maximum(noisy.max(1, keepdims=True), jnp.finfo(a.dtype).min)
-        # These are argmax, which XLA would not vectorise, and logsumexp with no second maximum.
-        winner = jnp.where(noisy < top, 0, jnp.arange(width, dtype=a.dtype)).max(1)
-        return top[:, 0] + jnp.log(jnp.exp(logits - top).sum(1)), winner.astype(int)
+        # The rows read overlapping stretches of the noise, which saves drawing n × m numbers.
+        noise = jax.lax.dynamic_slice(gumbel, (i,), (slots,))
+        return _gumbel_max(logits, noise.reshape(logits.shape))
 
-    masses, winners = costs.columns_at(index).rows(row, jnp.log(a), jnp.arange(n))
+    log_masses, winners = costs.columns_at(index).rows(row, jnp.log(a), jnp.arange(n))
     chosen = jnp.take_along_axis(index.reshape(_STRATA, width), winners.T, 1)
-    return Draws(masses.T, chosen), jnp.argsort(order)[:m] // width
+    strata = jnp.argsort(order)[:m] // width
+    return Draws(log_masses.T, chosen), strata
+
+
+def _gumbel_max(
+    logits: Float[Array, "strata width"], noise: Float[Array, "strata width"]
+) -> tuple[Float[Array, " strata"], Int[Array, " strata"]]:
+    """logsumexp(logits), and argmax(logits + noise), which is a draw from their softmax."""
+    noisy = logits + noise
+    top = jnp.maximum(noisy.max(1, keepdims=True), jnp.finfo(logits.dtype).min)
+    # XLA would not vectorise argmax, and logsumexp would take a second maximum.
+    places = jnp.arange(logits.shape[1], dtype=logits.dtype)
+    winner = jnp.where(noisy < top, 0, places).max(1)
+    log_mass = top[:, 0] + jnp.log(jnp.exp(logits - top).sum(1))
+    return log_mass, winner.astype(int)

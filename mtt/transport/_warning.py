@@ -1,7 +1,6 @@
 """Says when a solve has not converged, also from inside `jit` and `vmap`."""
 
 import functools
-from typing import Any
 
 import jax
 from jax.custom_batching import custom_vmap
@@ -12,7 +11,16 @@ from mtt._util.warn import warn
 
 
 class ConvergenceWarning(RuntimeWarning):
-    """A transport solver ran out of iterations or of precision, so its value may be far off."""
+    """A transport solver ran out of iterations or of precision, so its value may be far off.
+
+    To act on it without a warning, under `jit` too, pass `return_converged=True`.
+
+    >>> import warnings
+    >>> with warnings.catch_warnings():
+    ...     warnings.simplefilter("error", mtt.ConvergenceWarning)  # raise, rather than go on
+    ...     print(f"{mtt.wasserstein(mtt.Measure([[0]]), mtt.Measure([[2]])):.1f}")
+    2.0
+    """
 
 
 def warn_unless(converged: Bool[Array, ""], message: str) -> None:
@@ -22,17 +30,19 @@ def warn_unless(converged: Bool[Array, ""], message: str) -> None:
         return
 
     @custom_vmap
-    def check(converged: Array) -> tuple[()]:
+    def check(converged: Bool[Array, ""]) -> tuple[()]:
         jax.debug.callback(functools.partial(_warn, message), converged)
         return ()
 
     @check.def_vmap
-    def _(size: int, batched: Any, converged: Array) -> Any:
+    def check_batch(
+        size: int, batched: list[bool], converged: Bool[Array, " batch"]
+    ) -> tuple[tuple[()], tuple[()]]:
         return check(converged.all()), ()  # JAX would emit one callback for each example
 
     check(converged)
 
 
-def _warn(message: str, converged: Any) -> None:
+def _warn(message: str, converged: Bool[Array, ""]) -> None:
     if not converged:
         warn(message, ConvergenceWarning)
