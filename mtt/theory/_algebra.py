@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Iterable
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,10 @@ class Expression(InContextMap):
         factors: The number of elementary maps in each product.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
         rngs: The source of the initial parameters.
+
+    >>> expression = mtt.theory.Expression(2, 1, terms=3, factors=2, rngs=nnx.Rngs(0))
+    >>> expression(mtt.Measure([[0, 0], [1, 1]]), [1, 0]).shape
+    (1,)
     """
 
     __array_ufunc__ = None  # so that a NumPy number on the left leaves the arithmetic to this class
@@ -68,7 +72,10 @@ class Expression(InContextMap):
         check_rngs(rngs)
         check_counts(in_dim=in_dim, out_dim=out_dim, terms=terms, factors=factors)
         check_kernel(kernel)
-        self.in_dim, self.out_dim, self.terms, self.factors = in_dim, out_dim, terms, factors
+        self.in_dim = in_dim
+        self.out_dim = out_dim
+        self.terms = terms
+        self.factors = factors
         self.kernel = kernel
 
         def draw(deviation: float, *shape: int) -> nnx.Param[Array]:
@@ -77,46 +84,61 @@ class Expression(InContextMap):
 
         self.coefficients = draw(0.1 / math.sqrt(terms))
         self.a = draw(1 / math.sqrt(in_dim), factors, in_dim)
-        self.b, self.c, self.v = draw(0.5, factors), draw(1, factors), draw(1, factors)
+        self.b = draw(0.5, factors)
+        self.c = draw(1, factors)
+        self.v = draw(1, factors)
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Compute each ℓ on the context once."""
         mu = as_context(mu, self, self.in_dim)
-        f = query_function(Expression._answer, mu.dim, self, self._features(mu.points), mu.weights)
+        keys = self._features(mu.points)
+        f = query_function(Expression._answer, mu.dim, self, keys, mu.weights)
         return f, mu.with_points(f(mu.points))
 
     def _features(self, x: Points) -> Float[Array, "m heads 1"]:
-        return (x @ self.a[...].reshape(-1, self.in_dim).T + self.b[...].ravel())[..., None]
+        """ℓ(x) = ⟨a, x⟩ + b, with a head for each factor."""
+        a = self.a[...].reshape(-1, self.in_dim)
+        return (x @ a.T + self.b[...].ravel())[..., None]
 
-    def _answer(self, keys: Array, weights: Array, x: Points, times: Times) -> Points:
-        c, v, ell = self.c[...].reshape(-1, 1), self.v[...].reshape(-1, 1), self._features(x)
+    def _answer(
+        self, keys: Float[Array, "n heads 1"], weights: Float[Array, " n"], x: Points, times: Times
+    ) -> Points:
+        """Σₙ sₙ Πₜ γₙₜ(μ, x), where `keys` is ℓ on the atoms of μ."""
+        c = self.c[...].reshape(-1, 1)
+        v = self.v[...].reshape(-1, 1)
+        ell = self._features(x)
         gamma = ell + v * attend(c * ell, keys, keys, weights, kernel=self.kernel)
-        return (self.coefficients[...] * gamma.reshape(len(x), *self.b.shape).prod(-1)).sum(-1)
+        products = gamma.reshape(len(x), *self.b.shape).prod(-1)
+        return (self.coefficients[...] * products).sum(-1)
 
     def __add__(self, other: "Expression | ArrayLike") -> "Expression":
         tables = _operands(self, other)
         longest = max(table.factors.shape[2] for table in tables)
-        return _expression(_joined([_padded(table, 0, longest) for table in tables], axis=1))
+        tables = [_padded(table, factors=longest) for table in tables]
+        return _expression(_joined(tables, axis=1))
 
     def __mul__(self, other: "Expression | ArrayLike") -> "Expression":
-        (s, left), (t, right) = _operands(self, other)
-        (d_out, m), n = s.shape, t.shape[1]
-        if (count := d_out * m * n * (left.shape[2] + right.shape[2])) > _MOST_FACTORS:
+        left, right = _operands(self, other)
+        d_out, m = left.coefficients.shape
+        n = right.coefficients.shape[1]
+        count = d_out * m * n * (left.factors.shape[2] + right.factors.shape[2])
+        if count > _MOST_FACTORS:
             raise ValueError(
                 f"Multiplied out, the product of {m} and {n} terms has {count:,} elementary maps, "
                 f"and the most is {_MOST_FACTORS:,}."
             )
-        xp = numpy_for(left, right)
-        factors = xp.concatenate([xp.repeat(left, n, 1), xp.tile(right, (1, m, 1, 1))], axis=2)
-        return _expression(_Table((s[:, :, None] * t[:, None]).reshape(d_out, -1), factors))
+        return _expression(_multiplied_out(left, right))
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __neg__(self) -> "Expression":
         return self * -1
 
     def __sub__(self, other: "Expression | ArrayLike") -> "Expression":
-        return self + -(other if isinstance(other, Expression) else _numbers(other))
+        if isinstance(other, Expression):
+            return self + -other
+        return self + -_numbers(other)
 
     def __rsub__(self, other: ArrayLike) -> "Expression":
         return -self + other
@@ -144,7 +166,8 @@ def elementary(a: ArrayLike, b: ArrayLike = 0, c: ArrayLike = 0, v: ArrayLike = 
     """
     arrays = {name: float_array(x, name) for name, x in zip("abcv", (a, b, c, v), strict=True)}
     shapes = [x.shape for x in arrays.values()]
-    if len(shapes[0]) != 1 or not shapes[0][0] or any(shapes[1:]):
+    a_shape, *other_shapes = shapes
+    if len(a_shape) != 1 or a_shape == (0,) or any(other_shapes):
         raise ValueError(f"a must have shape (d,), and b, c and v be numbers, got shapes {shapes}.")
     check_finite(**arrays)
     factor = numpy_for(arrays).hstack(list(arrays.values()))
@@ -152,45 +175,66 @@ def elementary(a: ArrayLike, b: ArrayLike = 0, c: ArrayLike = 0, v: ArrayLike = 
 
 
 def concatenate(expressions: Iterable[Expression]) -> Expression:
-    """One expression, whose output coordinates are those of the given ones in turn."""
+    """One expression, whose output coordinates are those of the given ones in turn.
+
+    >>> x = mtt.theory.elementary([1])
+    >>> mtt.theory.concatenate([x, x**2])(mtt.Measure([[0]]), [3]).tolist()
+    [3.0, 9.0]
+    """
     parts = list(expressions) if isinstance(expressions, Iterable) else []
-    for given in parts or [None]:
-        if not isinstance(given, Expression):
-            found = f"{describe(given)} among them" if parts else describe(expressions)
-            raise ValueError(f"concatenate takes a list of expressions, got {found}.")
+    if not parts:
+        raise ValueError(f"concatenate takes a list of expressions, got {describe(expressions)}.")
+    for part in parts:
+        if not isinstance(part, Expression):
+            raise ValueError(
+                f"concatenate takes a list of expressions, got {describe(part)} among them."
+            )
     _check_dims(parts)
-    terms, factors = max(part.terms for part in parts), max(part.factors for part in parts)
-    return _expression(_joined([_padded(_table(part), terms, factors) for part in parts], axis=0))
+    terms = max(part.terms for part in parts)
+    factors = max(part.factors for part in parts)
+    tables = [_padded(_table(part), terms=terms, factors=factors) for part in parts]
+    return _expression(_joined(tables, axis=0))
 
 
 def _check_dims(parts: list[Expression]) -> None:
-    if len(dims := sorted({part.in_dim for part in parts})) > 1:
+    dims = sorted({part.in_dim for part in parts})
+    if len(dims) > 1:
         raise ValueError(f"The expressions must take points of one dimension, got {dims}.")
 
 
-def _table(e: Expression) -> _Table:
-    xp = numpy_for(e)
-    s, a, *numbers = (xp.asarray(p[...]) for p in (e.coefficients, e.a, e.b, e.c, e.v))
-    return _Table(s, xp.concatenate([a, xp.stack(numbers, -1)], -1))
+def _table(expression: Expression) -> _Table:
+    xp = numpy_for(expression)
+    a = xp.asarray(expression.a[...])
+    numbers = [xp.asarray(p[...]) for p in (expression.b, expression.c, expression.v)]
+    return _Table(
+        coefficients=xp.asarray(expression.coefficients[...]),
+        factors=xp.concatenate([a, xp.stack(numbers, -1)], -1),
+    )
 
 
 def _expression(table: _Table) -> Expression:
-    table = _padded(table, 0, 1)
+    """The inverse of `_table`."""
+    table = _padded(table, factors=1)
     d_out, terms, factors, width = table.factors.shape
-    e = nnx.eval_shape(lambda: Expression(width - 3, d_out, terms, factors, rngs=nnx.Rngs(0)))
-    arrays = table.coefficients, table.factors[..., :-3], *table.factors.transpose(3, 0, 1, 2)[-3:]
-    e.coefficients, e.a, e.b, e.c, e.v = (nnx.Param(jnp.asarray(array)) for array in arrays)
-    return e
+    expression = nnx.eval_shape(
+        lambda: Expression(width - 3, d_out, terms, factors, rngs=nnx.Rngs(0))
+    )
+    expression.coefficients = nnx.Param(jnp.asarray(table.coefficients))
+    expression.a = nnx.Param(jnp.asarray(table.factors[..., :-3]))
+    expression.b = nnx.Param(jnp.asarray(table.factors[..., -3]))
+    expression.c = nnx.Param(jnp.asarray(table.factors[..., -2]))
+    expression.v = nnx.Param(jnp.asarray(table.factors[..., -1]))
+    return expression
 
 
-def _numbers(value: Any) -> Array:
+def _numbers(value: object) -> Float[AnyArray, "*d_out"]:
     numbers = float_array(value, "What is combined with an expression, if not another one,")
     if numbers.ndim > 1:
         raise ValueError(f"A constant must be a number or a vector, got shape {numbers.shape}.")
     return numpy_for(numbers).asarray(numbers)
 
 
-def _operands(first: Expression, second: Any) -> list[_Table]:
+def _operands(first: Expression, second: object) -> list[_Table]:
     """Two tables with the same outputs. A constant is a term with no factors."""
     if isinstance(second, Expression):
         _check_dims([first, second])
@@ -203,16 +247,37 @@ def _operands(first: Expression, second: Any) -> list[_Table]:
     sizes = [len(table.coefficients) for table in tables]
     if min(sizes) not in (1, max(sizes)):
         raise ValueError(f"The numbers of outputs must be equal, or one must be 1, got {sizes}.")
-    return jax.tree.map(lambda x: numpy_for(x).broadcast_to(x, (max(sizes), *x.shape[1:])), tables)
+
+    def to_all_outputs(x: Float[AnyArray, "_ *rest"]) -> Float[AnyArray, "d_out *rest"]:
+        return numpy_for(x).broadcast_to(x, (max(sizes), *x.shape[1:]))
+
+    return jax.tree.map(to_all_outputs, tables)
 
 
-def _padded(table: _Table, terms: int, factors: int) -> _Table:
+def _multiplied_out(left: _Table, right: _Table) -> _Table:
+    """(Σᵢ sᵢ Pᵢ)(Σⱼ tⱼ Qⱼ) = Σᵢⱼ sᵢtⱼ PᵢQⱼ."""
+    xp = numpy_for(left.factors, right.factors)
+    s = left.coefficients
+    t = right.coefficients
+    P = xp.repeat(left.factors, t.shape[1], 1)
+    Q = xp.tile(right.factors, (1, s.shape[1], 1, 1))
+    coefficients = (s[:, :, None] * t[:, None]).reshape(len(s), -1)
+    return _Table(coefficients, xp.concatenate([P, Q], axis=2))
+
+
+def _padded(table: _Table, *, terms: int = 0, factors: int = 0) -> _Table:
     """At least so many terms and factors, by adding zeros and multiplying by ones."""
+    xp = numpy_for(table)
     _, m, n, width = table.factors.shape
-    xp, more = numpy_for(table), ((0, 0), (0, max(terms - m, 0)), (0, max(factors - n, 0)), (0, 0))
+    more_terms = (0, max(terms - m, 0))
+    more_factors = (0, max(factors - n, 0))
+    padding = ((0, 0), more_terms, more_factors, (0, 0))
+    added = np.pad(np.zeros((1, m, n, 1), bool), padding, constant_values=True)
     one = np.arange(width) == width - 3  # b = 1, and all else 0
-    ones = np.pad(np.zeros((1, m, n, 1), bool), more, constant_values=True) & one
-    return _Table(xp.pad(table.coefficients, more[:2]), xp.pad(table.factors, more) + ones)
+    return _Table(
+        coefficients=xp.pad(table.coefficients, ((0, 0), more_terms)),
+        factors=xp.pad(table.factors, padding) + (added & one),
+    )
 
 
 def _joined(tables: list[_Table], axis: int) -> _Table:

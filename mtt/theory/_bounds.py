@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, final
+from typing import final
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
 from mtt._util.checks import check_counts, describe
 from mtt.maps import MLP, Attention, Chain, InContextMap, Pointwise
@@ -49,8 +50,11 @@ def fixed_width(
         layer.W[...] *= 0.3 / depth**0.5
         return layer
 
-    blocks = [layer for _ in range(depth) for layer in (attention(), mlp())]
-    embedding, output = MLP(in_dim, width, (), rngs=rngs), MLP(width, out_dim, (), rngs=rngs)
+    blocks: list[InContextMap] = []
+    for _ in range(depth):
+        blocks += [attention(), mlp()]
+    embedding = MLP(in_dim, width, (), rngs=rngs)
+    output = MLP(width, out_dim, (), rngs=rngs)
     return Chain(embedding, mlp(), *blocks, output)
 
 
@@ -63,6 +67,10 @@ class Verdict:
         in_dim: d.
         out_dim: d′.
         violations: What is wrong with each layer that fails, by its path from the model.
+
+    >>> verdict = mtt.theory.check_bounds(mtt.Attention(2, 1, 3, 1, rngs=nnx.Rngs(0)))
+    >>> bool(verdict), verdict.violations
+    (False, {'model': 'k = 3 > 1'})
     """
 
     in_dim: int
@@ -75,10 +83,13 @@ class Verdict:
     def __repr__(self) -> str:
         verb = "Meets" if self else "Misses"
         title = f"{verb} the bounds of Theorem 1 for d = {self.in_dim} and d′ = {self.out_dim}"
-        return "\n  ".join([title, *(f"{at}: {why}" for at, why in self.violations.items())])
+        lines = [f"{path}: {reason}" for path, reason in self.violations.items()]
+        return "\n  ".join([title, *lines])
 
 
-def check_bounds(model: Any, in_dim: int | None = None) -> Verdict:
+def check_bounds(
+    model: InContextMap | Pushforward | Readout | Reweighting, in_dim: int | None = None
+) -> Verdict:
     """Whether each attention layer has d_tok ≤ d + 3d′, k = d_head = 1 and H ≤ d′.
 
     A layer that may read the context in any other way fails, as a map of your own does.
@@ -93,38 +104,49 @@ def check_bounds(model: Any, in_dim: int | None = None) -> Verdict:
     """
     path = "model"
     if isinstance(model, Pushforward | Readout | Reweighting):
-        model, path = model.body, "model.body"
+        model = model.body
+        path = "model.body"
     check_map(model, "model")
     d = input_dim(model) if in_dim is None else in_dim
     if d is None:
         raise ValueError(f"The first layer of {describe(model)} fixes no dimension. Pass in_dim=.")
     check_counts(in_dim=d)
 
-    def image(model: InContextMap) -> jax.Array:
-        return model.push(Measure(jnp.zeros((1, d)), times=[0]), key=jax.random.key(0)).points
+    def image(model: InContextMap) -> Float[Array, "1 d_out"]:
+        dirac = Measure(jnp.zeros((1, d)), times=[0])
+        return model.push(dirac, key=jax.random.key(0)).points
 
     d_out = jax.eval_shape(image, model).shape[-1]
     return Verdict(d, d_out, dict(_violations(model, path, d, d_out)))
 
 
-def input_dim(model: Any) -> int | None:
+def input_dim(model: object) -> int | None:
     """The dimension of the points that a model takes, if it says."""
     if isinstance(model, Chain):
         return input_dim(model.layers[0]) if model.layers else None
     if isinstance(model, Pointwise):
         return getattr(model.fn, "in_features", None)
-    return getattr(model, "token_dim" if isinstance(model, Attention) else "in_dim", None)
+    if isinstance(model, Attention):
+        return model.token_dim
+    return getattr(model, "in_dim", None)
 
 
-def _violations(layer: Any, path: str, d: int, d_out: int) -> Iterator[tuple[str, str]]:
+def _exceeded_bounds(layer: Attention, d: int, d_out: int) -> list[str]:
+    """Which fail of d_tok ≤ d + 3d′, k ≤ 1, d_head ≤ 1 and H ≤ d′."""
+    bounds = [
+        ("d_tok", layer.token_dim, d + 3 * d_out),
+        ("k", layer.key_dim, 1),
+        ("d_head", layer.value_dim, 1),
+        ("H", layer.heads, d_out),
+    ]
+    return [f"{name} = {size} > {bound}" for name, size, bound in bounds if size > bound]
+
+
+def _violations(layer: object, path: str, d: int, d_out: int) -> Iterator[tuple[str, str]]:
+    """The path of each layer that fails, and the reason."""
     if isinstance(layer, Attention):
-        sizes = {
-            "d_tok": (layer.token_dim, d + 3 * d_out),
-            "k": (layer.key_dim, 1),
-            "d_head": (layer.value_dim, 1),
-            "H": (layer.heads, d_out),
-        }
-        if excess := [f"{name} = {n} > {most}" for name, (n, most) in sizes.items() if n > most]:
+        excess = _exceeded_bounds(layer, d, d_out)
+        if excess:
             yield path, ", ".join(excess)
     elif isinstance(layer, Chain):
         for i, part in enumerate(layer.layers):

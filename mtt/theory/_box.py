@@ -19,16 +19,19 @@ class Box(NamedTuple):
         """A checked box. Two numbers give a cube in `dim` dimensions. A `flat` side may be 0."""
         if is_traced(low, high):
             raise ValueError("low and high must be concrete, so call this outside jit and vmap.")
-        low, high = (np.asarray(real_array(*x), float) for x in ((low, "low"), (high, "high")))
-        shapes = {low.shape, high.shape} - {()} or {(dim,)}
-        if len(shapes) > 1 or len(shape := shapes.pop()) > 1 or 0 in shape:
+        low = np.asarray(real_array(low, "low"), float)
+        high = np.asarray(real_array(high, "high"), float)
+        shape = low.shape or high.shape or (dim,)
+        if high.shape not in ((), shape) or len(shape) > 1 or 0 in shape:
             raise ValueError(
                 "low and high must be numbers, or points of one dimension d, "
                 f"got shapes {low.shape} and {high.shape}."
             )
         check_finite(low=low, high=high)
-        low, high = np.broadcast_to(low, shape), np.broadcast_to(high, shape)
-        if (empty := low > high if flat else low >= high).any():
+        low = np.broadcast_to(low, shape)
+        high = np.broadcast_to(high, shape)
+        empty = low > high if flat else low >= high
+        if empty.any():
             i = empty.argmax()
             raise ValueError(
                 f"The box is empty: in coordinate {i}, low is {low[i]:g} and high is {high[i]:g}."
@@ -37,7 +40,8 @@ class Box(NamedTuple):
 
     def from_cube(self, z: Float[np.ndarray, "*n d"]) -> Float[np.ndarray, "*n d"]:
         """The points of the box that correspond to those of [−1, 1]ᵈ."""
-        return (self.low * (1 - z) / 2 + self.high * (1 + z) / 2).clip(self.low, self.high)
+        x = self.low * (1 - z) / 2 + self.high * (1 + z) / 2
+        return x.clip(self.low, self.high)
 
     def to_cube(self, x: Float[np.ndarray, "*n d"]) -> Float[np.ndarray, "*n d"]:
         """The inverse of `from_cube`."""

@@ -5,7 +5,6 @@ With the squared ReLU σ, both z² = σ(z) + σ(−z) and ab = ((a + b)² − (a
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +16,12 @@ from mtt.maps import MLP
 
 # Affine functions of the latest layer's units. The last entry is the constant.
 Forms = Float[np.ndarray, "*shape units+1"]
+Operation = Forms | tuple[Forms, Forms]  # z for z², and (a, b) for ab
+Layer = Float[np.ndarray, "outputs inputs+1"]  # with its bias last
+Activation = Callable[[Array], Array]
 
 
-def squared_relu(z: Array) -> Array:
+def squared_relu(z: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """σ(z) = max(z, 0)²."""
     return jnp.square(jax.nn.relu(z))
 
@@ -30,27 +32,34 @@ class Circuit:
     def __init__(self, in_dim: int) -> None:
         self.inputs: Forms = np.eye(in_dim, in_dim + 1)
         self.one: Forms = np.eye(in_dim + 1)[-1]
-        self._matrices: list[np.ndarray] = []
+        self._matrices: list[Layer] = []
 
-    def layer(self, *operations: Forms | tuple[Forms, Forms]) -> list[Forms]:
+    def keep(self, z: Forms) -> Operation:
+        """z · 1, which carries z through a layer."""
+        return z, self.one
+
+    def layer(self, *operations: Operation) -> list[Forms]:
         """Add a hidden layer that squares each lone operand and multiplies each pair.
 
-        Only the results survive it. To keep a value z, ask for (z, circuit.one).
+        Only the results survive it, so `keep` whatever else is needed later.
         """
-        roots = [
-            np.stack([x[0] + x[1], x[0] - x[1]]) / 2 if isinstance(x, tuple) else x
-            for x in operations
-        ]
+        roots = [_to_square(operation) for operation in operations]
         rows = np.concatenate([root.reshape(-1, len(self.one)) for root in roots])
         self._matrices.append(np.concatenate([rows, -rows]))
+
         n = len(rows)
-        self.one = np.eye(1, 2 * n + 1, 2 * n)[0]
-        squares = np.eye(n, 2 * n + 1) + np.eye(n, 2 * n + 1, n)
+        width = 2 * n + 1
+        self.one = np.eye(1, width, 2 * n)[0]
+        squares = np.eye(n, width) + np.eye(n, width, n)  # z² = σ(z) + σ(−z)
+
         results = []
         for operation, root in zip(operations, roots, strict=True):
             square, squares = np.split(squares, [root[..., 0].size])
-            square = square.reshape(*root.shape[:-1], 2 * n + 1)
-            results.append(square[0] - square[1] if isinstance(operation, tuple) else square)
+            square = square.reshape(*root.shape[:-1], width)
+            if isinstance(operation, tuple):
+                results.append(square[0] - square[1])
+            else:
+                results.append(square)
         return results
 
     def mlp(self, *outputs: Forms) -> MLP:
@@ -58,10 +67,20 @@ class Circuit:
         return perceptron([*self._matrices, np.concatenate(outputs)], squared_relu)
 
 
-def perceptron(matrices: Sequence[np.ndarray], activation: Callable[[Array], Array]) -> MLP:
-    """The MLP with these layers. Each is (outputs, inputs + 1), with its bias last."""
-    sizes = matrices[0].shape[1] - 1, *(len(matrix) for matrix in matrices)
-    mlp = nnx.merge(*_skeleton(sizes, activation), copy=True)
+def _to_square(operation: Operation) -> Forms:
+    """z itself, or the two halves in ab = ((a + b)/2)² − ((a − b)/2)²."""
+    if not isinstance(operation, tuple):
+        return operation
+    a, b = operation
+    return np.stack([a + b, a - b]) / 2
+
+
+def perceptron(matrices: Sequence[Layer], activation: Activation) -> MLP:
+    """The MLP with these layers."""
+    in_dim = matrices[0].shape[1] - 1
+    sizes = (in_dim, *(len(matrix) for matrix in matrices))
+    graph, state = _skeleton(sizes, activation)
+    mlp = nnx.merge(graph, state, copy=True)
     for linear, matrix in zip(mlp.layers, matrices, strict=True):
         linear.kernel = nnx.Param(jnp.asarray(matrix[:, :-1].T, float))
         linear.bias = nnx.Param(jnp.asarray(matrix[:, -1], float))
@@ -69,7 +88,9 @@ def perceptron(matrices: Sequence[np.ndarray], activation: Callable[[Array], Arr
 
 
 @functools.lru_cache(8)
-def _skeleton(sizes: tuple[int, ...], activation: Callable[[Array], Array]) -> Any:
+def _skeleton(
+    sizes: tuple[int, ...], activation: Activation
+) -> tuple[nnx.GraphDef[MLP], nnx.State]:
     def build() -> MLP:
         return MLP(sizes[0], sizes[-1], sizes[1:-1], activation=activation, rngs=nnx.Rngs(0))
 

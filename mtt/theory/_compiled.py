@@ -1,7 +1,7 @@
 """What the two compilers share: the registers of a token, and the model that they return."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +13,33 @@ from mtt.maps._base import Conditioned, Function, Points, Times, query_function
 from mtt.maps._display import count
 from mtt.measure import Measure
 
+_Block = tuple[InContextMap, InContextMap]  # an attention layer, and the MLP after it
+
 
 class Registers(NamedTuple):
     """The rows for a token's four registers, of sizes d, d′, d′ and d′."""
 
-    x: np.ndarray
-    u: np.ndarray
-    p: np.ndarray
-    s: np.ndarray
+    x: Float[np.ndarray, "d width"]  # the point
+    u: Float[np.ndarray, "d_out width"]  # the factor that attention works on
+    p: Float[np.ndarray, "d_out width"]  # the product so far
+    s: Float[np.ndarray, "d_out width"]  # the sum so far
 
     @staticmethod
-    def of(rows: np.ndarray, d_out: int) -> "Registers":
+    def of(rows: Float[np.ndarray, "d_tok width"], d_out: int) -> "Registers":
         """Cut up a row for each of the token's coordinates."""
         return Registers(*np.split(rows, [-3 * d_out, -2 * d_out, -d_out]))
 
 
 def scalar_heads(
-    read: Float[np.ndarray, "H d_tok"], write: Float[np.ndarray, "H d_tok"], c: Any
+    read: Float[np.ndarray, "H d_tok"],
+    write: Float[np.ndarray, "H d_tok"],
+    c: Float[np.ndarray, " H"] | float,
 ) -> Attention:
     """Head h attends to the coordinate read[h], with sharpness c[h], and adds along write[h]."""
-    Q, K, W = np.reshape(c, (-1, 1, 1)) * read[:, None], read[:, None], write[..., None]
-    return Attention.from_weights(Q, K, K, W)
+    K = V = read[:, None]
+    Q = np.reshape(c, (-1, 1, 1)) * K
+    W = write[..., None]
+    return Attention.from_weights(Q, K, V, W)
 
 
 @final
@@ -61,32 +67,41 @@ class Compiled(Chain):
         layers = self.layers
         start = next((i for i, layer in enumerate(layers) if isinstance(layer, Attention)), -1)
         blocks = list(zip(layers[start:-1:2], layers[start + 1 :: 2], strict=False))
-        if start + 2 * len(blocks) != len(layers) - 1 or not _alike(blocks):
+        all_but_last = start + 2 * len(blocks) == len(layers) - 1
+        if not (all_but_last and _alike(blocks)):
             return super().condition(mu, key)
 
         first, nu = Chain(*layers[:start]).condition(mu)
-        middle, points = _through_blocks([jax.tree.leaves(b) for b in blocks], blocks[0], nu)
+        leaves = [jax.tree.leaves(block) for block in blocks]
+        middle, points = _through_blocks(leaves, blocks[0], nu)
         last, nu = layers[-1].condition(nu.with_points(points))
         return query_function(_answer, mu.dim, first, middle, last), nu
 
 
-def _alike(blocks: list[tuple[InContextMap, InContextMap]]) -> bool:
+def _alike(blocks: list[_Block]) -> bool:
     """Whether the blocks differ only in their numbers, as they do unless a user replaced one."""
-    if not blocks or not all(type(a) is Attention and type(b) is MLP for a, b in blocks):
+    if not blocks:
         return False
-    flat = [jax.tree.flatten(block) for block in blocks]
-    outlines = [(tree, [(x.shape, x.dtype) for x in leaves]) for leaves, tree in flat]
+    outlines = []
+    for block in blocks:
+        attention, mlp = block
+        if type(attention) is not Attention or type(mlp) is not MLP:
+            return False
+        leaves, structure = jax.tree.flatten(block)
+        outlines.append((structure, [(x.shape, x.dtype) for x in leaves]))
     return all(outline == outlines[0] for outline in outlines)
 
 
 @jax.jit
-def _through_blocks(leaves: list[list[Array]], like: Any, mu: Measure) -> tuple[Function, Points]:
+def _through_blocks(
+    leaves: list[list[Array]], like: _Block, mu: Measure
+) -> tuple[Function, Points]:
     """Each block's function, stacked, and the points that come out."""
+    structure = jax.tree.structure(like)
 
     def step(points: Points, arrays: list[Array]) -> tuple[Points, Function]:
-        f, nu = Chain(*jax.tree.unflatten(jax.tree.structure(like), arrays)).condition(
-            mu.with_points(points)
-        )
+        attention, mlp = jax.tree.unflatten(structure, arrays)
+        f, nu = Chain(attention, mlp).condition(mu.with_points(points))
         return nu.points, f
 
     stacked = [jnp.stack(arrays) for arrays in zip(*leaves, strict=True)]
@@ -97,6 +112,10 @@ def _through_blocks(leaves: list[list[Array]], like: Any, mu: Measure) -> tuple[
 
 @jax.jit
 def _answer(first: Function, middle: Function, last: Function, x: Points, times: Times) -> Points:
+    def step(x: Points, f: Function) -> tuple[Points, None]:
+        return f(x, times), None
+
     x = first(x, times)
     x = x.astype(jnp.result_type(x, *jax.tree.leaves(middle)))
-    return last(jax.lax.scan(lambda x, f: (f(x, times), None), x, middle)[0], times)
+    x, _ = jax.lax.scan(step, x, middle)
+    return last(x, times)

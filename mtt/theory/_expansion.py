@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Float
 from numpy.polynomial.chebyshev import chebpts1, chebvander
 
-from mtt.theory._sampling import Peaks, Points, Sampled, covering, grid, lengths, peaks
+from mtt.theory._sampling import Peaks, Points, Sampled, Table, covering, grid, lengths, peaks
 
 Nodes = tuple[int, ...]  # how many in each coordinate, which is the degree plus 1
 
@@ -49,43 +49,73 @@ class Expansion(NamedTuple):
         return self.b @ self._basis(ys).T
 
     def _basis(self, points: Points) -> Float[np.ndarray, "points degrees"]:
+        """Πₖ Tₙₖ(zₖ), for each choice of the degrees nₖ."""
         basis = np.ones((len(points), 1))
         for z, n in zip(points.T, self.nodes, strict=True):
-            basis = (basis[:, :, None] * chebvander(z, n - 1)[:, None]).reshape(len(points), -1)
+            products = basis[:, :, None] * chebvander(z, n - 1)[:, None]
+            basis = products.reshape(len(points), -1)
         return basis
 
 
 def _interpolate(kernel: Sampled, nodes: Nodes, most_terms: int) -> Expansion:
+    """aᵣ = √σᵣ uᵣ and bᵣ = √σᵣ vᵣ, where κ = Σᵣ σᵣ uᵣ vᵣᵀ at the nodes."""
     points = grid([chebpts1(n) for n in nodes])
-    left, sizes, right = np.linalg.svd(kernel(points, points))
+    u, sigma, vt = np.linalg.svd(kernel(points, points))
     # Both sides get the root of a term's size, as an MLP multiplies like numbers most accurately.
-    roots = np.sqrt(sizes[:, :most_terms, None])
+    roots = np.sqrt(sigma[:, :most_terms, None])
+    a = roots * u.swapaxes(1, 2)[:, :most_terms]
+    b = roots * vt[:, :most_terms]
+    return Expansion(_chebyshev_coefficients(a, nodes), _chebyshev_coefficients(b, nodes), nodes)
 
-    def coefficients(vectors: np.ndarray) -> np.ndarray:
-        values = roots * vectors[:, :most_terms]
-        for n in nodes:  # each step takes the slowest coordinate, and makes it the fastest
-            lines = values.reshape(*roots.shape[:2], n, -1)
-            values = np.tensordot(lines, np.linalg.inv(chebvander(chebpts1(n), n - 1)), (2, 1))
-        return values.reshape(*roots.shape[:2], -1)
 
-    return Expansion(coefficients(left.swapaxes(1, 2)), coefficients(right), nodes)
+def _chebyshev_coefficients(
+    values: Float[np.ndarray, "d_out terms nodes"], nodes: Nodes
+) -> Float[np.ndarray, "d_out terms degrees"]:
+    """The polynomials that take these values on the grid of nodes."""
+    d_out, terms, _ = values.shape
+    for n in nodes:  # each step takes the slowest coordinate, and makes it the fastest
+        lines = values.reshape(d_out, terms, n, -1)
+        vandermonde = chebvander(chebpts1(n), n - 1)
+        values = np.tensordot(lines, np.linalg.inv(vandermonde), (2, 1))
+    return values.reshape(d_out, terms, -1)
+
+
+def _tail(expansion: Expansion, axis: int) -> float:
+    """What one coordinate's highest degrees add. The last two, as every other one may vanish."""
+    a, b, nodes = expansion
+    d_out, terms, _ = a.shape
+    shape = (d_out, terms, math.prod(nodes[:axis]), nodes[axis], -1)
+    squares = [(part.reshape(shape)[..., -2:, :] ** 2).sum((2, 3, 4)) for part in (a, b)]
+    partners = np.linalg.norm([b, a], axis=-1)
+    return float(lengths((np.sqrt(squares) * partners).ravel()))
 
 
 def _finer(expansion: Expansion, error: float) -> Nodes:
     """More nodes in the coordinates whose last coefficients are the largest."""
-    a, b, nodes = expansion
-
-    def tail(axis: int) -> float:
-        shape = *a.shape[:2], math.prod(nodes[:axis]), nodes[axis], -1
-        # The last two, as every other one may vanish.
-        ends = [(part.reshape(shape)[..., -2:, :] ** 2).sum((2, 3, 4)) for part in (a, b)]
-        return float(lengths((np.sqrt(ends) * np.linalg.norm([b, a], axis=-1)).ravel()))
-
-    tails = np.array([tail(axis) for axis in range(len(nodes))])
+    nodes = list(expansion.nodes)
+    tails = np.array([_tail(expansion, axis) for axis in range(len(nodes))])
     # If no tail explains the error, the nodes have missed something, and it could lie anywhere.
-    blind = tails.max() < error / 100
-    grows = blind | (tails >= tails.max() / 4)
-    return tuple(n + max(n // 3, 1) * int(grow) for n, grow in zip(nodes, grows, strict=True))
+    unexplained = tails.max() < error / 100
+    for axis, tail in enumerate(tails):
+        if unexplained or tail >= tails.max() / 4:
+            nodes[axis] += max(nodes[axis] // 3, 1)
+    return tuple(nodes)
+
+
+def _truncation_errors(
+    expansion: Expansion, points: Points, truth: Table, aim: float
+) -> list[float]:
+    """max |κ − Σᵣ aᵣ bᵣ| with 1, 2, … terms, up to the first error that meets the aim."""
+    a = expansion.left(points)
+    b = expansion.right(points)
+    residual = truth.copy()
+    errors = []
+    for r in range(expansion.terms):
+        residual -= a[..., r, None] * b[:, None, r]
+        errors.append(float(lengths(residual).max()))
+        if errors[-1] <= aim:
+            break
+    return errors
 
 
 def expansions(
@@ -96,32 +126,41 @@ def expansions(
     When the limits on size and time end the search, the last one is the best that it found. No
     term is added for an error below `precision` times the size of the kernel.
     """
-    rng, d, d_out = np.random.default_rng(0), kernel.dim, kernel.out_dim
+    d = kernel.dim
+    d_out = kernel.out_dim
+    rng = np.random.default_rng(0)
     trial = covering(rng, 500, d)
     checked = covering(rng, max(math.isqrt(_CHECKED_VALUES // d_out), 1024), d)
-    interpolate = functools.lru_cache(1)(lambda n: _interpolate(kernel, n, max(most_terms(n), 1)))
-    nodes, aim, checks = (1,) * d, _AIM * tolerance, 0
-    best, least = interpolate(nodes), math.inf
 
+    @functools.lru_cache(1)
+    def interpolate(nodes: Nodes) -> Expansion:
+        return _interpolate(kernel, nodes, max(most_terms(nodes), 1))
+
+    nodes = (1,) * d
+    aim = _AIM * tolerance
+    best = interpolate(nodes)
+    best_error = math.inf
+    checks = 0
     while checks < _MOST_CHECKS:
-        whole, truth = interpolate(nodes), kernel(trial, trial)
-        left, right = whole.left(trial), whole.right(trial)
-        errors, aim = [], max(aim, precision * np.abs(truth).max())
-        for r in range(whole.terms):
-            truth -= left[..., r, None] * right[:, None, r]
-            errors.append(float(lengths(truth).max()))
-            if errors[-1] <= aim:
-                break
-        if min(errors) < least:
-            best, least = whole.first(int(np.argmin(errors)) + 1), min(errors)
+        whole = interpolate(nodes)
+        truth = kernel(trial, trial)
+        aim = max(aim, precision * np.abs(truth).max())
+        errors = _truncation_errors(whole, trial, truth, aim)
+        if min(errors) < best_error:
+            best = whole.first(int(np.argmin(errors)) + 1)
+            best_error = min(errors)
 
         if errors[-1] <= aim:
-            found = peaks(kernel, best := whole.first(len(errors)), checked, rng)
+            best = whole.first(len(errors))
+            found = peaks(kernel, best, checked, rng)
             yield best, found
             # It was not good enough. So its worst points join the trial, and the aim drops.
             trial = np.concatenate([trial, found.xs, found.ys])
-            least, aim, checks = found.errors[0], _AIM * aim, checks + 1
+            best_error = found.errors[0]
+            aim = _AIM * aim
+            checks += 1
             continue
+
         nodes = _finer(whole, min(errors))
         too_many = max(nodes) > _MOST_NODES or d_out * math.prod(nodes) ** 2 > _MOST_VALUES
         if too_many or most_terms(nodes) < 1:

@@ -6,13 +6,11 @@ sum. The error is linear in μ, so it is largest at a Dirac mass, and a check on
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import ArrayLike, Float
 
 from mtt._util.checks import check_positive
 from mtt.maps import MLP, InContextMap
@@ -21,7 +19,7 @@ from mtt.theory._box import Box
 from mtt.theory._circuit import Circuit, Forms, perceptron
 from mtt.theory._compiled import Compiled, Registers, scalar_heads
 from mtt.theory._expansion import Expansion, Nodes, expansions
-from mtt.theory._sampling import Peaks, Sampled, lengths, scattered
+from mtt.theory._sampling import IntegralKernel, Peaks, Points, Sampled, lengths, scattered
 
 Polynomials = Float[np.ndarray, "d_out degrees"]
 
@@ -31,7 +29,7 @@ _MARGIN = 2.0**-20  # of the box's side; on its very faces a ReLU would have no 
 
 
 def compile_integral(
-    kernel: Callable[[Array, Array], Any], low: ArrayLike, high: ArrayLike, tolerance: float = 1e-4
+    kernel: IntegralKernel, low: ArrayLike, high: ArrayLike, tolerance: float = 1e-4
 ) -> Compiled:
     """A transformer within the bounds of Theorem 1 for Λ*(μ, x) = ∫ κ(x, y) dμ(y).
 
@@ -70,9 +68,11 @@ def compile_integral(
             "lower the dimension."
         )
     precision = max(4 * float(jnp.finfo(jnp.result_type(float)).eps), 1e-13)
-    best, cause = math.inf, ""
+    best_error = math.inf
+    cause = ""
     for expansion, found in expansions(sampled, float(tolerance), precision, most_terms):
-        error, rounding = float(found.errors[0]), 0.0
+        error = float(found.errors[0])
+        rounding = 0.0
         floor = precision * _units(expansion).max() ** 2
         if error <= max(tolerance, 100 * floor):
             model = _model(expansion, box)
@@ -81,23 +81,32 @@ def compile_integral(
             if error + 2 * rounding <= tolerance:
                 model.grid_error = error + rounding
                 return model
-        if (total := error + 2 * rounding) <= best:
-            best, cause = total, _cause(expansion, error < max(2 * rounding, 4 * floor))
+        if error + 2 * rounding <= best_error:
+            best_error = error + 2 * rounding
+            if error < max(2 * rounding, 4 * floor):
+                cause = _blame_rounding()
+            else:
+                cause = _blame_kernel(expansion)
         if 2 * rounding > tolerance:
             break
     raise ValueError(
-        f"The tolerance {tolerance:g} is out of reach. The best error was {best:.2g}, {cause}"
+        f"The tolerance {tolerance:g} is out of reach. The best error was {best_error:.2g}, {cause}"
     )
 
 
-def _cause(expansion: Expansion, rounding: bool) -> str:
-    if rounding:
-        dtype = jnp.result_type(float)
-        advice = "Raise the tolerance" + ", or set jax_enable_x64" * (dtype != jnp.float64)
-        if jax.default_backend() != "cpu":
-            advice += ", and set jax_default_matmul_precision to 'highest'"
-        return f"most of it from rounding in {dtype}. {advice}."
-    outputs = f", or its {len(expansion.a)} outputs too many" * (len(expansion.a) > 1)
+def _blame_rounding() -> str:
+    dtype = jnp.result_type(float)
+    advice = "Raise the tolerance"
+    if dtype != jnp.float64:
+        advice += ", or set jax_enable_x64"
+    if jax.default_backend() != "cpu":
+        advice += ", and set jax_default_matmul_precision to 'highest'"
+    return f"most of it from rounding in {dtype}. {advice}."
+
+
+def _blame_kernel(expansion: Expansion) -> str:
+    d_out = len(expansion.a)
+    outputs = f", or its {d_out} outputs too many" if d_out > 1 else ""
     return (
         f"with rank {expansion.terms} and degree {max(expansion.nodes) - 1}. The kernel is too "
         f"rough, or the dimension {len(expansion.nodes)} too high{outputs}. Raise the tolerance, "
@@ -107,15 +116,20 @@ def _cause(expansion: Expansion, rounding: bool) -> str:
 
 def _rounding(model: Compiled, expansion: Expansion, box: Box, found: Peaks) -> float:
     """How far the model itself is from its expansion, at the worst pairs and at random ones."""
-    rng, d = np.random.default_rng(0), len(box.low)
-    xs, ys = (
-        box.from_cube(np.r_[worst, scattered(rng, count, d)]).astype(jnp.result_type(float))
-        for worst, count in ((found.xs, 120), (found.ys, 24))
-    )
+    rng = np.random.default_rng(0)
+
+    def with_random(worst: Points, count: int) -> Points:
+        points = np.concatenate([worst, scattered(rng, count, len(box.low))])
+        return box.from_cube(points).astype(jnp.result_type(float))
+
+    xs = with_random(found.xs, 120)
+    ys = with_random(found.ys, 24)
     values = jax.vmap(lambda y: model(Measure(y[None]), xs))(jnp.asarray(ys, float))
     expected = expansion.left(box.to_cube(xs)) @ expansion.right(box.to_cube(ys))
     misses = np.asarray(values, float).T - expected
-    return float(lengths(misses).max()) if np.isfinite(misses).all() else math.inf
+    if not np.isfinite(misses).all():
+        return math.inf
+    return float(lengths(misses).max())
 
 
 def _units(expansion: Expansion) -> Float[np.ndarray, " d_out"]:
@@ -125,30 +139,37 @@ def _units(expansion: Expansion) -> Float[np.ndarray, " d_out"]:
 
 
 def _model(expansion: Expansion, box: Box) -> Compiled:
-    d, d_out, units = len(box.low), len(expansion.a), _units(expansion)[:, None]
-    a, b = (list(part.swapaxes(0, 1) / units) for part in (expansion.a, expansion.b))
+    """Σᵣ aᵣ(x) ∫ bᵣ dμ. A head with Q = 0 averages p into u, which gives each integral."""
+    d = len(box.low)
+    d_out = len(expansion.a)
+    units = _units(expansion)[:, None]
+    a = list(expansion.a.swapaxes(0, 1) / units)
+    b = list(expansion.b.swapaxes(0, 1) / units)
     # Each block finishes one term and begins the next.
     pairs = zip([0 * a[0], *a], [*b, 0 * b[0]], strict=True)
-    first, *blocks = (_block(a_r, b_r, expansion.nodes) for a_r, b_r in pairs)
+    first, *blocks = (_block(a_r, b_next, expansion.nodes) for a_r, b_next in pairs)
 
     token = Registers.of(np.eye(d + 3 * d_out), d_out)
     layers: list[InContextMap] = [_load(box, d_out), first]
     for block in blocks:
-        layers += [scalar_heads(token.p, token.u, np.zeros(d_out)), block]
+        layers += [scalar_heads(read=token.p, write=token.u, c=np.zeros(d_out)), block]
     end = Circuit(d + 3 * d_out)
-    return Compiled([*layers, end.mlp(units**2 * Registers.of(end.inputs, d_out).s)])
+    s = Registers.of(end.inputs, d_out).s
+    return Compiled([*layers, end.mlp(units**2 * s)])
 
 
 def _load(box: Box, d_out: int) -> MLP:
     """x ↦ (x in the cube, 0, 0, 0). Two ReLUs clip x, because a polynomial explodes outside."""
-    sides, dtype = box.high - box.low, jnp.result_type(float)
+    sides = box.high - box.low
+    dtype = jnp.result_type(float)
     # A bias that the dtype holds exactly is subtracted without error, far from the origin too.
     start = np.nextafter((box.low - _MARGIN * sides).astype(dtype), -np.inf).astype(float)
     end = (box.high - start) / sides + _MARGIN
     from_start = np.c_[np.eye(len(sides)), -start]
     to_end = np.c_[np.diag(-1 / sides), end]
     x = np.c_[-2 * np.eye(len(sides)), np.full_like(end, 1 + 2 * _MARGIN)]
-    return perceptron([from_start, to_end, np.pad(x, ((0, 3 * d_out), (0, 0)))], jax.nn.relu)
+    token = np.pad(x, ((0, 3 * d_out), (0, 0)))
+    return perceptron([from_start, to_end, token], jax.nn.relu)
 
 
 def _block(a: Polynomials, b: Polynomials, nodes: Nodes) -> MLP:
@@ -156,32 +177,50 @@ def _block(a: Polynomials, b: Polynomials, nodes: Nodes) -> MLP:
     d_out = len(a)
     circuit = Circuit(len(nodes) + 3 * d_out)
     x, u, _, s = Registers.of(circuit.inputs, d_out)
-    held = np.concatenate([x, u, s])
+    carried = np.concatenate([x, u, s])
+    T, carried = _chebyshev(circuit, x, nodes, carried)
+    values, carried = _evaluate(circuit, np.concatenate([a, b]), T, carried)
+    a_x, b_x = np.split(values, 2)
 
+    x, u, s = np.split(carried, [-2 * d_out, -d_out])
+    term, x, p, s = circuit.layer((a_x, u), circuit.keep(x), circuit.keep(b_x), circuit.keep(s))
+    return circuit.mlp(x, 0 * p, p, s + term)
+
+
+def _chebyshev(
+    circuit: Circuit, x: Forms, nodes: Nodes, carried: Forms
+) -> tuple[list[Forms], Forms]:
+    """T₀, T₁, … of each coordinate, and `carried`, after layers that each double the degree."""
     T = [np.stack([circuit.one, z])[:n] for z, n in zip(x, nodes, strict=True)]
     while any(len(t) < n for t, n in zip(T, nodes, strict=True)):
         roots = [_roots(t, n) for t, n in zip(T, nodes, strict=True)]
-        held, *squares = circuit.layer((held, circuit.one), *roots)
+        carried, *squares = circuit.layer(circuit.keep(carried), *roots)
         T = [_doubled(z, circuit.one)[:n] for z, n in zip(squares, nodes, strict=True)]
+    return T, carried
 
+
+def _evaluate(
+    circuit: Circuit, coefficients: Polynomials, T: list[Forms], carried: Forms
+) -> tuple[Forms, Forms]:
+    """Σₙ cₙ Πₖ Tₙₖ(xₖ), and `carried`, after a layer for each coordinate but the last."""
     # Sum over the last coordinate's degrees, multiply by the one before it, and so on.
-    sums = np.concatenate([a, b]).reshape(-1, nodes[-1]) @ T.pop()
+    *T, last = T
+    sums = coefficients.reshape(-1, len(last)) @ last
     while T:
-        kept = [(z, circuit.one) for z in (held, *T[:-1])]
-        products, held, *T = circuit.layer((sums.reshape(-1, *T[-1].shape), T[-1]), *kept)
+        *T, last = T
+        product = (sums.reshape(-1, *last.shape), last)
+        kept = [circuit.keep(z) for z in (carried, *T)]
+        products, carried, *T = circuit.layer(product, *kept)
         sums = products.sum(-2)
-
-    x, u, s = np.split(held, [-2 * d_out, -d_out])
-    kept = [(z, circuit.one) for z in (x, sums[d_out:], s)]
-    term, x, p, s = circuit.layer((sums[:d_out], u), *kept)
-    return circuit.mlp(x, 0 * p, p, s + term)
+    return sums, carried
 
 
 def _roots(T: Forms, count: int) -> Forms:
     """T₀, T₀ + T₁, T₁, T₁ + T₂, …, whose squares give up to `count` Chebyshev polynomials."""
     T = T[: count // 2 + 1]
     k = np.arange(2 * len(T) - 1)
-    return T[k // 2] + (k % 2)[:, None] * T[(k + 1) // 2]
+    odd = (k % 2)[:, None]
+    return T[k // 2] + odd * T[(k + 1) // 2]
 
 
 def _doubled(squares: Forms, one: Forms) -> Forms:
@@ -195,6 +234,6 @@ def _doubled(squares: Forms, one: Forms) -> Forms:
 def _block_parameters(nodes: Nodes, d_out: int) -> int:
     """About how many parameters `_block` has."""
     products = [8 * d_out * math.prod(nodes[:i]) for i in reversed(range(len(nodes)))]
-    widths = [sum(nodes), 2 * sum(nodes), *products]
-    held = 4 * (len(nodes) + 2 * d_out)
-    return sum((m + held) * (n + held) for m, n in itertools.pairwise([*widths[:1], *widths]))
+    widths = [sum(nodes), sum(nodes), 2 * sum(nodes), *products]
+    carried = 4 * (len(nodes) + 2 * d_out)
+    return sum((m + carried) * (n + carried) for m, n in itertools.pairwise(widths))

@@ -3,7 +3,8 @@
 Both searches run on the host and in float64, because the transform is badly conditioned.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,13 @@ from mtt.maps._base import as_context
 from mtt.measure import Measure
 from mtt.theory._laplace import transform
 
+_Atoms = Float[np.ndarray, "atoms d+1"]  # each one's point, and then its log weight
+_Unknowns = Float[np.ndarray, " unknowns"]  # the same, flat
+_Directions = Float[np.ndarray, "count d"]
+_PerProbe = Float[np.ndarray, " count"]
+
 _PROBES = 256  # in each round of `separate`
-_ROUNDS = 24
+_RADII = [10.0] * 4 + [0.7**i for i in range(20)]  # the first rounds explore, and the rest close in
 
 
 def _generator(seed: int | PRNGKeyArray) -> np.random.Generator:
@@ -24,7 +30,12 @@ def _generator(seed: int | PRNGKeyArray) -> np.random.Generator:
 
 
 class Probe(NamedTuple):
-    """A unit vector `a` and a number `c`, at which two transforms differ by `gap`."""
+    """A unit vector `a` and a number `c`, at which two transforms differ by `gap`.
+
+    >>> probe = mtt.theory.separate(mtt.Measure([[0]]), mtt.Measure([[2]]))
+    >>> round(probe.gap, 3)
+    2.0
+    """
 
     a: Float[Array, " d"]
     c: float
@@ -53,42 +64,76 @@ def separate(mu: Measure, nu: Measure, *, seed: int | PRNGKeyArray = 0) -> Probe
     atoms = [(np.asarray(m.points, float), np.asarray(m.weights, float)) for m in pair]
     support = np.concatenate([points[weights > 0] for points, weights in atoms])
     check_finite(points=support)
-    diameter = np.linalg.norm(np.ptp(support, axis=0)) or 1.0
+    diameter = float(np.linalg.norm(np.ptp(support, axis=0))) or 1.0
 
-    def gaps(a: np.ndarray, c: np.ndarray) -> np.ndarray:
+    def gaps(a: _Directions, c: _PerProbe) -> _PerProbe:
+        """|L(μ)(a, c) − L(ν)(a, c)|."""
         with jax.enable_x64():
             first, second = (np.asarray(_in_batches(y - support[0], w, a, c)) for y, w in atoms)
         return np.abs(first - second)
 
-    # c = sinh(t) / diameter covers every scale. The first rounds explore, and the rest close in.
-    rng, reach = _generator(seed), np.arcsinh(1e4)
-    a, t, gap = np.zeros(mu.dim), 0.0, -1.0
-    for radius in [10.0] * 4 + [0.7**i for i in range(_ROUNDS - 4)]:
-        directions = a + radius * rng.normal(size=(_PROBES, mu.dim))
-        directions /= np.linalg.norm(directions, axis=1, keepdims=True)
-        ts = np.clip(t + radius * rng.uniform(-1, 1, _PROBES), -reach, reach)
-        found = gaps(directions, np.sinh(ts) / diameter)
-        if found[best := found.argmax()] > gap:
-            a, t, gap = directions[best], ts[best], found[best]
+    probe = _random_search(gaps, mu.dim, diameter, _generator(seed))
 
     # Rounding the weights by a factor of 1 ± ε moves the transform by up to ε × the diameter.
     rounding = max(8 * jnp.finfo(m.weights.dtype).eps for m in pair)
+    gap = probe.gap
     if gap <= max(float(rounding), 1e-13) * diameter:
         raise ValueError(
             f"No probe separates {mu} from {nu}. The largest gap is {gap:.1e}, so they are equal "
             f"as far as the search can tell from rounding, at their diameter of {diameter:.1e}."
         )
+    return probe
+
+
+def _random_search(
+    gaps: Callable[[_Directions, _PerProbe], _PerProbe],
+    dim: int,
+    diameter: float,
+    rng: np.random.Generator,
+) -> Probe:
+    """Maximise the gap over a and t, where c = sinh(t) / diameter covers every scale."""
+    reach = np.arcsinh(1e4)
+    a = np.zeros(dim)
+    t = 0.0
+    gap = -1.0
+    for radius in _RADII:
+        directions = a + radius * rng.normal(size=(_PROBES, dim))
+        directions /= np.linalg.norm(directions, axis=1, keepdims=True)
+        ts = np.clip(t + radius * rng.uniform(-1, 1, _PROBES), -reach, reach)
+        found = gaps(directions, np.sinh(ts) / diameter)
+        best = found.argmax()
+        if found[best] > gap:
+            a = directions[best]
+            t = ts[best]
+            gap = found[best]
     return Probe(jnp.asarray(a), float(np.sinh(t) / diameter), float(gap))
 
 
 @jax.jit
-def _in_batches(points: Array, weights: Array, a: Array, c: Array) -> Array:
+def _in_batches(
+    points: Float[Array, "n d"],
+    weights: Float[Array, " n"],
+    a: Float[Array, "count d"],
+    c: Float[Array, " count"],
+) -> Float[Array, " count"]:
     """The transform, a few probes at a time, so that memory is linear in the atoms."""
-    return jax.lax.map(lambda probe: transform(points, weights, *probe), (a, c), batch_size=16)
+
+    def at(probe: tuple[Float[Array, " d"], Float[Array, ""]]) -> Float[Array, ""]:
+        a, c = probe
+        return transform(points, weights, a, c)
+
+    return jax.lax.map(at, (a, c), batch_size=16)
 
 
 class Recovered(NamedTuple):
-    """A `measure`, whose transform misses the given values by a root-mean-square `residual`."""
+    """A `measure`, whose transform misses the given values by a root-mean-square `residual`.
+
+    >>> a, c = mtt.theory.random_probes(0, dim=1)
+    >>> values = mtt.theory.laplace(mtt.Measure([[0.5]]), a, c)
+    >>> found = mtt.theory.recover(a, c, values, atoms=1)
+    >>> print(f"{found.measure.mean().item():.3f} {found.residual:.3f}")
+    0.500 0.000
+    """
 
     measure: Measure
     residual: float
@@ -127,24 +172,51 @@ def recover(
     check_counts(atoms=atoms, tries=tries)
     problem = _Problem.of(a, c, values, atoms)
     rng = _generator(seed)
-    settings: dict[str, Any] = dict.fromkeys(("ftol", "xtol", "gtol"), 1e-15)
-    settings |= {"jac": problem.jacobian, "max_nfev": 300}
-    best, least = np.empty(0), np.inf
+    best = np.empty(0)
+    best_residual = np.inf
     for attempt in range(tries):
-        start = np.c_[rng.normal(size=(atoms, problem.a.shape[1])), np.zeros(atoms)]
-        if attempt % 4:  # a local minimum has most atoms right, so draw just one again
-            start[1:] = rng.permutation(best)[1:]
-            start[1:, -1] = (start[1:, -1] - best[:, -1].max()).clip(-4)
-            start[0, :-1] = start[0, :-1] / 4 + best[rng.integers(atoms), :-1]
-        fit = least_squares(problem.residuals, start.ravel(), **settings)
-        if (residual := np.sqrt(np.mean(fit.fun**2))) < least:
-            best, least = fit.x.reshape(atoms, -1), residual
-        if least <= problem.noise:
+        start = _random_atoms(rng, atoms, problem.dim)
+        if attempt % 4:
+            start = _redraw_one(rng, best, start)
+        fit = least_squares(
+            problem.residuals,
+            start.ravel(),
+            jac=problem.jacobian,  # pyright: ignore[reportArgumentType]
+            ftol=1e-15,
+            xtol=1e-15,
+            gtol=1e-15,
+            max_nfev=300,
+        )
+        residual = np.sqrt(np.mean(fit.fun**2))
+        if residual < best_residual:
+            best = fit.x.reshape(atoms, -1)
+            best_residual = residual
+        if best_residual <= problem.noise:
             break
-    best = best[np.argsort(-best[:, -1])]
-    points = problem.centre + problem.scale * best[:, :-1]
-    mu = Measure(points, np.exp(best[:, -1] - best[0, -1]))
-    return Recovered(mu, float(least * problem.scale))
+    return Recovered(problem.measure(best), float(best_residual * problem.scale))
+
+
+def _random_atoms(rng: np.random.Generator, atoms: int, dim: int) -> _Atoms:
+    """Gaussian points, of equal weight."""
+    return np.c_[rng.normal(size=(atoms, dim)), np.zeros(atoms)]
+
+
+def _redraw_one(rng: np.random.Generator, best: _Atoms, fresh: _Atoms) -> _Atoms:
+    """A local minimum has most atoms right. So replace just one, by a fresh one near another."""
+    start = fresh.copy()
+    start[1:] = rng.permutation(best)[1:]
+    start[1:, -1] = (start[1:, -1] - best[:, -1].max()).clip(-4)
+    neighbour = best[rng.integers(len(best)), :-1]
+    start[0, :-1] = start[0, :-1] / 4 + neighbour
+    return start
+
+
+class _Tilted(NamedTuple):
+    """For each probe: z = ⟨a, y⟩, the weights p ∝ exp(cz) w, and L = Σ p z."""
+
+    z: Float[np.ndarray, "count atoms"]
+    p: Float[np.ndarray, "count atoms"]
+    mean: _PerProbe
 
 
 class _Problem(NamedTuple):
@@ -159,39 +231,66 @@ class _Problem(NamedTuple):
 
     @staticmethod
     def of(a: ArrayLike, c: ArrayLike, values: ArrayLike, atoms: int) -> "_Problem":
-        given = real_array(a, "a"), real_array(c, "c"), real_array(values, "values")
-        if is_traced(given):
+        """The checked problem."""
+        a = real_array(a, "a")
+        c = real_array(c, "c")
+        values = real_array(values, "values")
+        if is_traced(a, c, values):
             raise ValueError("recover runs on the host, so call it outside jit, vmap and grad.")
-        a, c, y = (np.asarray(array, float) for array in given)
+        a, c, y = (np.asarray(array, float) for array in (a, c, values))
         if a.ndim != 2 or not c.shape == y.shape == a.shape[:1]:
             raise ValueError(
                 "a must have shape (count, d), and c and values (count,), "
                 f"got {a.shape}, {c.shape} and {y.shape}."
             )
         check_finite(a=a, c=c, values=y)
-        if len(a) < (unknowns := atoms * (a.shape[1] + 1) - 1):
-            raise ValueError(f"{atoms} atoms need at least {unknowns} probes, got {len(a)}.")
+        count, dim = a.shape
+        unknowns = atoms * (dim + 1) - 1
+        if count < unknowns:
+            raise ValueError(f"{atoms} atoms need at least {unknowns} probes, got {count}.")
         centre, _, rank, _ = np.linalg.lstsq(a, y)
-        if rank < a.shape[1]:
-            raise ValueError(f"The rows of a must span all {a.shape[1]} dimensions, got {rank}.")
-        eps = jnp.finfo(given[2].dtype if jnp.issubdtype(given[2].dtype, jnp.floating) else "d").eps
-        noise = float(eps) * (np.abs(y).max() or 1)
-        scale = max(np.linalg.norm(y - a @ centre) / np.linalg.norm(a), noise)
-        return _Problem(a, c * scale, (y - a @ centre) / scale, centre, scale, 2 * noise / scale)
+        if rank < dim:
+            raise ValueError(f"The rows of a must span all {dim} dimensions, got {rank}.")
 
-    def _attend(self, unknowns: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        atoms = unknowns.reshape(-1, self.a.shape[1] + 1)
+        dtype = values.dtype if jnp.issubdtype(values.dtype, jnp.floating) else np.float64
+        noise = float(jnp.finfo(dtype).eps) * (np.abs(y).max() or 1)
+        centred = y - a @ centre
+        scale = max(np.linalg.norm(centred) / np.linalg.norm(a), noise)
+        return _Problem(
+            a=a,
+            c=c * scale,
+            values=centred / scale,
+            centre=centre,
+            scale=scale,
+            noise=2 * noise / scale,
+        )
+
+    @property
+    def dim(self) -> int:
+        return self.a.shape[1]
+
+    def measure(self, atoms: _Atoms) -> Measure:
+        """The measure in the user's units, with its heaviest atom first."""
+        atoms = atoms[np.argsort(-atoms[:, -1])]
+        points = self.centre + self.scale * atoms[:, :-1]
+        log_weights = atoms[:, -1]
+        return Measure(points, np.exp(log_weights - log_weights[0]))
+
+    def _tilt(self, unknowns: _Unknowns) -> _Tilted:
+        atoms = unknowns.reshape(-1, self.dim + 1)
         z = self.a @ atoms[:, :-1].T
         logits = self.c[:, None] * z + atoms[:, -1]
         p = np.exp(logits - logits.max(1, keepdims=True))
         p /= p.sum(1, keepdims=True)
-        return z, p, (p * z).sum(1)
+        return _Tilted(z, p, mean=(p * z).sum(1))
 
-    def residuals(self, unknowns: np.ndarray) -> np.ndarray:
-        return self._attend(unknowns)[2] - self.values
+    def residuals(self, unknowns: _Unknowns) -> _PerProbe:
+        """L(μ)(a, c) − values."""
+        return self._tilt(unknowns).mean - self.values
 
-    def jacobian(self, unknowns: np.ndarray) -> np.ndarray:
-        z, p, mean = self._attend(unknowns)
+    def jacobian(self, unknowns: _Unknowns) -> Float[np.ndarray, "count unknowns"]:
+        """∂L/∂ log wⱼ = pⱼ (zⱼ − L), and ∂L/∂yⱼ = (pⱼ + c ∂L/∂ log wⱼ) a."""
+        z, p, mean = self._tilt(unknowns)
         by_logit = p * (z - mean[:, None])
         by_point = (p + self.c[:, None] * by_logit)[..., None] * self.a[:, None]
         return np.concatenate([by_point, by_logit[..., None]], -1).reshape(len(z), -1)

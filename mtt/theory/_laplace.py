@@ -28,7 +28,9 @@ def laplace(mu: Measure, a: ArrayLike, c: ArrayLike) -> Float[Array, "*probes"]:
     >>> print(mtt.theory.laplace(mtt.Measure([[1], [3]]), [1], [-1e4, 0, 1e4]))
     [1. 2. 3.]
     """
-    mu, a, c = as_context(mu), float_array(a, "a"), float_array(c, "c")
+    mu = as_context(mu)
+    a = float_array(a, "a")
+    c = float_array(c, "c")
     if a.shape[-1:] != (mu.dim,):
         raise ValueError(f"For {mu}, a must have shape (*probes, {mu.dim}), got {a.shape}.")
     try:
@@ -43,13 +45,21 @@ def laplace(mu: Measure, a: ArrayLike, c: ArrayLike) -> Float[Array, "*probes"]:
 
 @jax.jit
 @functools.partial(jnp.vectorize, signature="(n,d),(n),(d),()->()")
-def transform(points: Array, weights: Array, a: Array, c: Array) -> Array:
+def transform(
+    points: Float[Array, "n d"],
+    weights: Float[Array, " n"],
+    a: Float[Array, "*probes d"],
+    c: Float[Array, "*probes"],
+) -> Float[Array, "*probes"]:
     """L, on bare arrays."""
     # Rounding is multiplied by c, so z is measured from an atom, and then from the end c favours.
     anchor = jax.lax.stop_gradient(heaviest(points, weights)[0])
     z = ((points - anchor) * a).sum(-1)
-    end = jax.lax.stop_gradient(z[jnp.argmax(jnp.where(weights == 0, -jnp.inf, c * z))])
-    return (anchor * a).sum() + end + (softmax(c * (z - end), weights) * (z - end)).sum()
+    favoured = jnp.argmax(jnp.where(weights == 0, -jnp.inf, c * z))
+    end = jax.lax.stop_gradient(z[favoured])
+    z = z - end
+    offset = (anchor * a).sum() + end
+    return offset + (softmax(c * z, weights) * z).sum()
 
 
 def random_probes(
@@ -62,10 +72,14 @@ def random_probes(
         dim: d.
         count: The number of probes.
         sharpness: The largest |c|. The default suits atoms that are spread over about [−1, 1]ᵈ.
+
+    >>> a, c = mtt.theory.random_probes(0, dim=2, count=5)
+    >>> a.shape, c.shape
+    ((5, 2), (5,))
     """
     check_counts(dim=dim, count=count)
     check_positive(sharpness=sharpness)
-    for_a, for_c = jax.random.split(as_key(key, "key"))
-    a = jax.random.normal(for_a, (count, dim))
-    c = jax.random.uniform(for_c, (count,), minval=-sharpness, maxval=sharpness)
+    a_key, c_key = jax.random.split(as_key(key, "key"))
+    a = jax.random.normal(a_key, (count, dim))
+    c = jax.random.uniform(c_key, (count,), minval=-sharpness, maxval=sharpness)
     return a / jnp.linalg.norm(a, axis=1, keepdims=True), c

@@ -29,6 +29,13 @@ class _Step(NamedTuple):
     share: Float[np.ndarray, "*d_out"] | float = 0.0  # of the product in the sum, once it ends
 
 
+class _Program(NamedTuple):
+    """One output's steps, and the unit in which they count its sum."""
+
+    steps: list[_Step]
+    unit: float
+
+
 def compile_expression(expression: Expression, *, scale: float = 1.0) -> Chain:
     """A transformer within the bounds of Theorem 1 that equals `expression`, up to rounding.
 
@@ -53,28 +60,35 @@ def compile_expression(expression: Expression, *, scale: float = 1.0) -> Chain:
     if is_traced(expression):
         raise ValueError("compile_expression runs on the host, so call it outside jit and grad.")
     check_positive(scale=scale)
-    d, d_out = expression.in_dim, expression.out_dim
+    d = expression.in_dim
+    d_out = expression.out_dim
     polynomials = _polynomials(expression)
     constants = np.array([polynomial.pop((), 0.0) for polynomial in polynomials])
-    programs, units = zip(*(_program(p, scale) for p in polynomials), strict=True)
-    idle = _Step(np.zeros(d))
-    rows = [*itertools.zip_longest(*programs, fillvalue=idle), [idle] * d_out]
-    steps = [_Step(*map(np.array, zip(*row, strict=True))) for row in rows]
+    programs = [_program(polynomial, scale) for polynomial in polynomials]
+    steps = _side_by_side(programs, d)
+    units = np.array([program.unit for program in programs])
 
-    start = Circuit(d)
-    x, ones = start.inputs / scale, np.tile(start.one, (d_out, 1))
-    load = start.mlp(x, _feature(steps[0], x, start.one), ones, 0 * ones)
-    layers: list[InContextMap] = [load]
+    layers: list[InContextMap] = [_load(steps[0], scale)]
     u = Registers.of(np.eye(d + 3 * d_out), d_out).u
     for step, following in itertools.pairwise(steps):
-        layers += [scalar_heads(u, np.c_[step.v] * u, step.c), _multiply(step, following)]
-    end = Circuit(d + 3 * d_out)
-    total = np.c_[list(units)] * Registers.of(end.inputs, d_out).s + np.outer(constants, end.one)
-    return Compiled([*layers, end.mlp(total)])
+        layers.append(scalar_heads(read=u, write=np.c_[step.v] * u, c=step.c))  # u ← γ(μ, x)
+        layers.append(_multiply(step, following))
+    layers.append(_read_out(d, units, constants))
+    return Compiled(layers)
 
 
 def _feature(step: _Step, x: Forms, one: Forms) -> Forms:
+    """ℓ(x) = ⟨a, x⟩ + b."""
     return step.a @ x + np.outer(step.b, one)
+
+
+def _load(first: _Step, scale: float) -> MLP:
+    """x ↦ (x, ℓ(x), 1, 0), with x in units of `scale`."""
+    d_out, d = first.a.shape
+    circuit = Circuit(d)
+    x = circuit.inputs / scale
+    ones = np.tile(circuit.one, (d_out, 1))
+    return circuit.mlp(x, _feature(first, x, circuit.one), ones, 0 * ones)
 
 
 def _multiply(step: _Step, following: _Step) -> MLP:
@@ -82,31 +96,51 @@ def _multiply(step: _Step, following: _Step) -> MLP:
     d_out, d = step.a.shape
     circuit = Circuit(d + 3 * d_out)
     x, u, p, s = Registers.of(circuit.inputs, d_out)
-    x, p, s = circuit.layer((x, circuit.one), (p, u), (s, circuit.one))
-    restarted = np.where(np.c_[step.ends] == 1, circuit.one, p)
-    return circuit.mlp(x, _feature(following, x, circuit.one), restarted, s + np.c_[step.share] * p)
+    x, p, s = circuit.layer(circuit.keep(x), (p, u), circuit.keep(s))
+    s = s + np.c_[step.share] * p
+    p = np.where(np.c_[step.ends] == 1, circuit.one, p)
+    u = _feature(following, x, circuit.one)
+    return circuit.mlp(x, u, p, s)
 
 
-def _polynomials(e: Expression) -> list[_Polynomial]:
-    """Each output's terms, with constant factors multiplied in and like terms merged."""
-    arrays = {name: np.asarray(vars(e)[name][...], float) for name in ("coefficients", *"abcv")}
-    check_finite(**arrays)
-    coefficients, a, *numbers = arrays.values()
-    table = np.concatenate([a, np.stack(numbers, -1)], -1)
-    polynomials = []
-    for row in zip(coefficients, table, strict=True):
-        terms: _Polynomial = collections.defaultdict(float)
-        for coefficient, factors in zip(*row, strict=True):
-            varies = factors[:, :-3].any(-1)
-            b, _, v = factors[~varies, -3:].T
-            product = tuple(sorted(map(tuple, factors[varies])))
-            terms[product] += coefficient * np.prod(b * (1 + v))
-        polynomials.append({product: s for product, s in terms.items() if s})
-    return polynomials
+def _read_out(
+    d: int, units: Float[np.ndarray, " d_out"], constants: Float[np.ndarray, " d_out"]
+) -> MLP:
+    """(x, u, p, s) ↦ units ⊙ s + constants."""
+    d_out = len(units)
+    circuit = Circuit(d + 3 * d_out)
+    s = Registers.of(circuit.inputs, d_out).s
+    return circuit.mlp(units[:, None] * s + np.outer(constants, circuit.one))
 
 
-def _program(polynomial: _Polynomial, scale: float) -> tuple[list[_Step], float]:
-    """One output's steps, and the unit in which they count its sum.
+def _polynomials(expression: Expression) -> list[_Polynomial]:
+    """A polynomial in elementary maps, for each output."""
+    coefficients = np.asarray(expression.coefficients[...], float)
+    a = np.asarray(expression.a[...], float)
+    b = np.asarray(expression.b[...], float)
+    c = np.asarray(expression.c[...], float)
+    v = np.asarray(expression.v[...], float)
+    check_finite(coefficients=coefficients, a=a, b=b, c=c, v=v)
+    factors = np.concatenate([a, np.stack([b, c, v], -1)], -1)
+    return [_simplified(s, products) for s, products in zip(coefficients, factors, strict=True)]
+
+
+def _simplified(
+    coefficients: Float[np.ndarray, " terms"], products: Float[np.ndarray, "terms factors d+3"]
+) -> _Polynomial:
+    """One output's terms, with constant factors multiplied in and like terms merged."""
+    terms: _Polynomial = collections.defaultdict(float)
+    for coefficient, factors in zip(coefficients, products, strict=True):
+        varies = factors[:, :-3].any(-1)
+        b, _, v = factors[~varies, -3:].T
+        constant = np.prod(b * (1 + v))  # with a = 0, γ = b + vb
+        product = tuple(sorted(map(tuple, factors[varies])))
+        terms[product] += coefficient * constant
+    return {product: s for product, s in terms.items() if s}
+
+
+def _program(polynomial: _Polynomial, scale: float) -> _Program:
+    """A step for each factor of each term.
 
     Squares multiply two numbers accurately only if they are alike in size. So each register is
     kept near 1.
@@ -120,4 +154,17 @@ def _program(polynomial: _Polynomial, scale: float) -> tuple[list[_Step], float]
             coefficient *= size
         steps[-1] = steps[-1]._replace(ends=1.0, share=coefficient)
     unit = math.hypot(*(float(step.share) for step in steps)) or 1.0
-    return [step._replace(share=step.share / unit) for step in steps], unit
+    steps = [step._replace(share=step.share / unit) for step in steps]
+    return _Program(steps, unit)
+
+
+def _side_by_side(programs: list[_Program], d: int) -> list[_Step]:
+    """Step t of all the outputs as one, for each t. A last, idle step loads nothing into u."""
+    idle = _Step(np.zeros(d))
+    rows = list(itertools.zip_longest(*(program.steps for program in programs), fillvalue=idle))
+    rows.append((idle,) * len(programs))
+    return [_stacked(row) for row in rows]
+
+
+def _stacked(steps: tuple[_Step, ...]) -> _Step:
+    return _Step._make(np.array(field) for field in zip(*steps, strict=True))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,8 @@ from mtt.measure import Measure
 from mtt.theory._bounds import input_dim
 from mtt.theory._box import Box
 
-Map = Callable[[Measure, Float[Array, "m d"]], Any]
+Map = Callable[[Measure, Float[Array, "m d"]], ArrayLike]
+_Scalar = Float[Array, ""]
 
 _DRAWS_PER_START = 32
 _POINT_RATE = 0.1  # of the box's side
@@ -31,7 +32,12 @@ _WEIGHT_RATE = 0.5  # in log w, fast enough to reach a Dirac mass
 
 
 class WorstCase(NamedTuple):
-    """A measure `mu` and a query `x`, (d,), at which the Euclidean error is `error`."""
+    """A measure `mu` and a query `x`, (d,), at which the Euclidean error is `error`.
+
+    >>> found = mtt.theory.worst_case(lambda mu, x: x, lambda mu, x: 0 * x, 0, 2, steps=0)
+    >>> found.x.tolist(), found.error
+    ([2.0], 2.0)
+    """
 
     mu: Measure
     x: Float[Array, " d"]
@@ -43,6 +49,18 @@ class _Input(NamedTuple):
 
     points: Float[Array, "n+1 d"]
     logits: Float[Array, " n"]
+
+
+class _Scored(NamedTuple):
+    """An input and its error, or a batch of them."""
+
+    state: _Input
+    error: Float[Array, "*count"]
+
+
+class _Ascent(NamedTuple):
+    state: _Input
+    moments: optax.OptState
 
 
 def worst_case(
@@ -82,37 +100,41 @@ def worst_case(
     box = Box.between(low, high, input_dim(model) or 1, flat=True)
     check_counts(atoms=atoms, starts=starts)
     check_counts(least=0, steps=steps)
-    low, high = (float_array(corner, "corner") for corner in box)
+    low = float_array(box.low, "corner")
+    high = float_array(box.high, "corner")
     check_finite(low=low, high=high)  # again, in JAX's float type
 
-    def decode(state: _Input) -> tuple[Measure, Array]:
+    def decode(state: _Input) -> tuple[Measure, Float[Array, "1 d"]]:
         points = low * (1 - state.points) + high * state.points
         # Only rounding can leave the box, and `clip` would halve the gradient on its faces.
         points = jnp.where(points < low, low, jnp.where(points > high, high, points))
         return Measure(points[:-1], jax.nn.softmax(state.logits)), points[-1:]
 
     @jax.jit
-    def search(pair: tuple[Map, Map], keys: PRNGKeyArray) -> tuple[_Input, Array]:
-        def error(state: _Input) -> Array:
-            return _error(*pair, *decode(state))
+    def search(model: Map, target: Map, keys: PRNGKeyArray) -> _Scored:
+        def error(state: _Input) -> _Scalar:
+            mu, x = decode(state)
+            return _error(model, target, mu, x)
 
-        def run(key: PRNGKeyArray) -> tuple[_Input, Array]:
+        def run(key: PRNGKeyArray) -> _Scored:
             draw = functools.partial(_draw, atoms=atoms, dim=len(low))
             draws = jax.vmap(draw)(jax.random.split(key, _DRAWS_PER_START))
-            return _ascend(error, _largest(draws, jax.lax.map(error, draws))[0], steps)
+            start = _worst(_Scored(draws, jax.lax.map(error, draws)))
+            return _ascend(error, start.state, steps)
 
-        return _largest(*jax.vmap(run)(keys))
+        return _worst(jax.vmap(run)(keys))
 
-    pair = as_pytree(model), as_pytree(target)
+    model = as_pytree(model)
+    target = as_pytree(target)
     with written_in_jax("The model and the target run", "The search needs their gradients."):
-        state, error = search(pair, jax.random.split(as_key(seed), starts))
+        state, error = search(model, target, jax.random.split(as_key(seed), starts))
     mu, (x,) = decode(state)
     if jnp.isnan(error):
         raise ValueError(f"The target is not finite at {mu} and x = {x}, which lie in the box.")
     return WorstCase(mu, x, float(error))
 
 
-def _error(model: Map, target: Map, mu: Measure, x: Float[Array, "1 d"]) -> Float[Array, ""]:
+def _error(model: Map, target: Map, mu: Measure, x: Float[Array, "1 d"]) -> _Scalar:
     """The Euclidean error. It is ∞ if the model is not finite, and NaN if the target is not."""
     y = float_array(model(mu, x), "model(mu, x)")
     truth = float_array(target(mu, x), "target(mu, x)")
@@ -133,28 +155,35 @@ def _draw(key: PRNGKeyArray, atoms: int, dim: int) -> _Input:
     spread, unevenness = jax.random.uniform(keys[0], (2,))
     points = jax.random.uniform(keys[1], (atoms + 1, dim), minval=-0.1, maxval=1.1)
     centre = jax.random.uniform(keys[2], (dim,), minval=-0.1, maxval=1.1)
-    points = points.at[:-1].set(centre + jnp.minimum(2 * spread, 1) * (points[:-1] - centre))
-    return _Input(points.clip(0, 1), 4 * unevenness * jax.random.normal(keys[3], (atoms,)))
+    clustered = centre + jnp.minimum(2 * spread, 1) * (points[:-1] - centre)
+    points = points.at[:-1].set(clustered).clip(0, 1)
+    logits = 4 * unevenness * jax.random.normal(keys[3], (atoms,))
+    return _Input(points, logits)
 
 
-def _largest(states: _Input, errors: Float[Array, " count"]) -> tuple[_Input, Array]:
-    best = jnp.argmax(errors)  # which takes a NaN first
-    return jax.tree.map(lambda array: array[best], (states, errors))
+def _worst(batch: _Scored) -> _Scored:
+    index = jnp.argmax(batch.error)  # which takes a NaN first
+    return jax.tree.map(lambda array: array[index], batch)
 
 
-def _ascend(error: Callable[[_Input], Array], start: _Input, steps: int) -> tuple[_Input, Array]:
+def _ascend(error: Callable[[_Input], _Scalar], start: _Input, steps: int) -> _Scored:
     """Projected Adam on the logarithm of the error, which has no scale. Returns the best step."""
     adam = optax.scale_by_adam(b1=0.8, b2=0.9)
 
-    def step(carry: tuple[_Input, Any], rate: Array) -> Any:
-        state, moments = carry
-        value, slope = jax.value_and_grad(error)(state)
-        slope = jax.tree.map(lambda g: jnp.where(jnp.isfinite(g / value), g / value, 0), slope)
-        move: Any
-        move, moments = adam.update(slope, moments)
-        points = (state.points + rate * _POINT_RATE * move.points).clip(0, 1)
-        logits = state.logits + jnp.sqrt(rate) * _WEIGHT_RATE * move.logits
-        return (_Input(points, logits), moments), (state, value)
+    def step(ascent: _Ascent, rate: _Scalar) -> tuple[_Ascent, _Scored]:
+        state = ascent.state
+        value, gradient = jax.value_and_grad(error)(state)
+        log_gradient = jax.tree.map(lambda g: _finite_or_zero(g / value), gradient)
+        update, moments = adam.update(log_gradient, ascent.moments)
+        update = cast(_Input, update)
+        points = (state.points + rate * _POINT_RATE * update.points).clip(0, 1)
+        logits = state.logits + jnp.sqrt(rate) * _WEIGHT_RATE * update.logits
+        return _Ascent(_Input(points, logits), moments), _Scored(state, value)
 
     rates = jnp.linspace(1, 0, steps + 1, dtype=start.points.dtype) ** 2
-    return _largest(*jax.lax.scan(step, (start, adam.init(start)), rates)[1])
+    _, visited = jax.lax.scan(step, _Ascent(start, adam.init(start)), rates)
+    return _worst(visited)
+
+
+def _finite_or_zero(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    return jnp.where(jnp.isfinite(x), x, 0)
