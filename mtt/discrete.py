@@ -32,6 +32,10 @@ def G(
         X: The tokens, (n, d).
         x: The queries, (m, d) or (d,).
         times: The queries' times, for a causal map. One at time i sees the rows up to i.
+
+    >>> gamma = mtt.Attention(2, 1, 2, 2, rngs=nnx.Rngs(0))
+    >>> mtt.discrete.G(gamma, np.ones((3, 2)), np.zeros((5, 2))).shape
+    (5, 2)
     """
     check_map(gamma, "gamma")
     return gamma(_empirical(X), x, times=times)
@@ -43,6 +47,11 @@ def MAtt(gamma: Attention, X: ArrayLike) -> Float[Array, "n d"]:
     Args:
         gamma: One attention layer.
         X: The tokens, (n, d).
+
+    >>> gamma = mtt.Attention(2, 1, 2, 2, rngs=nnx.Rngs(0))
+    >>> X = np.eye(2)
+    >>> np.allclose(mtt.discrete.MAtt(gamma, X), mtt.discrete.G(gamma, X, X), atol=1e-6)
+    True
     """
     if not isinstance(gamma, Attention):
         raise ValueError(f"MAtt takes one Attention, got {describe(gamma)}. For any map, use T.")

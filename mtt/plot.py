@@ -1,12 +1,13 @@
 """Pictures of measures, attention and training. A function that makes a figure can write it."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import ArrayLike, Float
 
 from mtt._util.checks import describe, real_array
 from mtt.measure import Measure
@@ -14,7 +15,10 @@ from mtt.measure._measure import check_measure
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so each function imports it when called
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
     from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+    from matplotlib.typing import ColorType
 
 __all__ = ["attention", "gallery", "history", "influence", "measure", "overlay"]
 
@@ -22,11 +26,18 @@ _Path = str | os.PathLike[str] | None
 
 
 def measure(
-    mu: Measure, ax: "Axes | None" = None, *, label: str | None = None, color: Any = None
+    mu: Measure,
+    ax: "Axes | None" = None,
+    *,
+    label: str | None = None,
+    color: "ColorType | None" = None,
 ) -> "Axes":
     """Draw the live atoms: as stems on a line, or as discs with their weight as area.
 
     Above two dimensions, it shows the first two coordinates.
+
+    >>> from matplotlib.figure import Figure
+    >>> ax = mtt.plot.measure(mtt.Measure([[0, 0], [1, 1]], [1, 3]), Figure().subplots())
     """
     check_measure(mu)
     if ax is None:
@@ -39,13 +50,17 @@ def measure(
             "To write a file, use mtt.plot.measure(mu).figure.savefig(path)."
         )
     weights = np.asarray(mu.weights, float)
-    points, weights = np.asarray(mu.points, float)[weights > 0], weights[weights > 0]
+    live = weights > 0
+    points = np.asarray(mu.points, float)[live]
+    weights = weights[live]
     if mu.dim == 1:
         (dots,) = ax.plot(points[:, 0], weights, ".", label=label, color=color)
         ax.vlines(points[:, 0], 0, weights, color=dots.get_color(), alpha=0.5)
     else:
         areas = min(1500, 150 * len(weights)) * weights
-        ax.scatter(*points.T[:2], s=areas, alpha=0.6, linewidths=0, label=label, color=color)  # pyright: ignore
+        ax.scatter(
+            points[:, 0], points[:, 1], s=areas, alpha=0.6, linewidths=0, label=label, color=color
+        )
         ax.set_aspect("equal")
     return ax
 
@@ -58,13 +73,11 @@ def gallery(rows: Mapping[str, Sequence[Measure] | Measure], path: _Path = None)
     """
     if not hasattr(rows, "items"):
         raise ValueError(f'rows must be a dict, as in {{"label": [mu, nu]}}, got {describe(rows)}.')
-    table: dict[str, list[Any]] = {
-        name: [row] if isinstance(row, Measure) and not row.batch_shape else list(row)  # pyright: ignore[reportArgumentType]
-        for name, row in rows.items()
-    }
+    table = {name: _as_list(row) for name, row in rows.items()}
     if not table or not all(table.values()):
         raise ValueError(f"gallery needs rows that each hold a measure, got {rows}.")
-    figure, grid = _grid(len(table), max(map(len, table.values())), (1.7, 1.7), share=True)
+    columns = max(len(row) for row in table.values())
+    figure, grid = _grid(len(table), columns, (1.7, 1.7), share=True)
     for i, (axes, (name, row)) in enumerate(zip(grid, table.items(), strict=True)):
         axes[0].set_ylabel(name)
         for ax, mu in zip(axes, row, strict=False):
@@ -92,10 +105,10 @@ def history(history: Mapping[str, Any], path: _Path = None) -> "Figure":
 
 def attention(
     measures: Measure,
-    labels: Sequence[Any] | None = None,
+    labels: Sequence[object] | None = None,
     path: _Path = None,
     *,
-    query_labels: Sequence[Any] | None = None,
+    query_labels: Sequence[object] | None = None,
 ) -> "Figure":
     """What `mtt.sequence.attention` returns, as a heat map with a row for each query.
 
@@ -104,17 +117,22 @@ def attention(
         labels: The context's tokens, as from `tokenizer.pieces(text)`.
         path: Where to write the picture.
         query_labels: The queries' tokens. For self-attention, the default is `labels`.
+
+    >>> rows = mtt.Measure(np.zeros((2, 2, 1)), [[1, 0], [1, 3]])
+    >>> figure = mtt.plot.attention(rows, ["not", "bad"])
     """
     if not isinstance(measures, Measure) or len(measures.batch_shape) > 1:
         raise ValueError(f"Expected what mtt.sequence.attention returns, got {describe(measures)}.")
     matrix = np.atleast_2d(np.asarray(measures.weights, float))
     m, n = matrix.shape
     figure, ((ax,),) = _grid(1, 1, (_extent(n) + 1.2, _extent(m)))
-    figure.colorbar(ax.imshow(matrix, cmap="Blues", vmin=0, aspect="auto"), label="attention")
+    heat = ax.imshow(matrix, cmap="Blues", vmin=0, aspect="auto")
+    figure.colorbar(heat, label="attention")
     _name_ticks(ax.xaxis, labels, n, "labels", rotation=90)
-    same = m == n and not vars(measures).get("cross")
-    rows = labels if query_labels is None and same else query_labels
-    _name_ticks(ax.yaxis, rows, m, "query_labels")
+    self_attention = m == n and not vars(measures).get("cross")
+    if query_labels is None and self_attention:
+        query_labels = labels
+    _name_ticks(ax.yaxis, query_labels, m, "query_labels")
     ax.set(xlabel="context", ylabel="query")
     return _finish(figure, path)
 
@@ -129,29 +147,21 @@ def overlay(mu: Measure, image: ArrayLike, path: _Path = None) -> "Figure":
     """
     check_measure(mu)
     pixels = np.asarray(real_array(image, "image"), float)
-    shape = pixels.shape
-    channels = shape[2] if len(shape) == 3 else 1
-    size = round((max(mu.dim - 2, 0) / max(channels, 1)) ** 0.5)
-    places = np.asarray(mu.points)[:, -2:].astype(int)
-    fits = len(shape) in (2, 3) and size and size**2 * channels == mu.dim - 2
-    if not (fits and places.min() >= 0 and tuple((places.max(0) + 1) * size) == shape[:2]):
-        raise ValueError(f"{mu} does not hold the patches of an image of shape {shape}.")
-    mass = np.zeros((shape[0] // size, shape[1] // size))
-    np.add.at(mass, tuple(places.T), np.asarray(mu.weights, float))
+    mass = _patch_weights(mu, pixels.shape)
+    pixels = _displayable(pixels)
 
-    pixels = pixels[..., :3] if channels in (3, 4) else pixels.reshape(*shape[:2], -1).mean(-1)
-    pixels = (pixels - pixels.min()) / (np.ptp(pixels) or 1)
-    figure, (axes,) = _grid(1, 2, (3.6, 3.2))
-    for ax in axes:
-        picture = ax.imshow(pixels, cmap="gray")
-        ax.set_axis_off()
-    heat = axes[1].imshow(mass, cmap="inferno", vmin=0, alpha=0.65, extent=picture.get_extent())  # pyright: ignore[reportPossiblyUnboundVariable]
+    figure, ((beside, under),) = _grid(1, 2, (3.6, 3.2))
+    beside.imshow(pixels, cmap="gray")
+    beside.set_axis_off()
+    picture = under.imshow(pixels, cmap="gray")
+    under.set_axis_off()
+    heat = under.imshow(mass, cmap="inferno", vmin=0, alpha=0.65, extent=picture.get_extent())
     figure.colorbar(heat, label="weight")
     return _finish(figure, path)
 
 
 def influence(
-    values: ArrayLike, labels: Sequence[Any] | None = None, path: _Path = None
+    values: ArrayLike, labels: Sequence[object] | None = None, path: _Path = None
 ) -> "Figure":
     """What `mtt.sequence.influence` returns, as a bar for each token.
 
@@ -168,31 +178,65 @@ def influence(
     return _finish(figure, path)
 
 
+def _as_list(row: Sequence[Measure] | Measure) -> list[Measure]:
+    if isinstance(row, Measure) and not row.batch_shape:
+        return [row]
+    return list(cast(Sequence[Measure], row))
+
+
+def _patch_weights(mu: Measure, shape: tuple[int, ...]) -> Float[np.ndarray, "rows columns"]:
+    """The mass on each patch of an image. An atom is a patch's pixels, then its row and column."""
+    channels = shape[2] if len(shape) == 3 else 1
+    values = mu.dim - 2
+    side = round((max(values, 0) / max(channels, 1)) ** 0.5)
+    places = np.asarray(mu.points)[:, -2:].astype(int)
+    square = len(shape) in (2, 3) and side > 0 and side**2 * channels == values
+    if not (square and places.min() >= 0 and tuple((places.max(0) + 1) * side) == shape[:2]):
+        raise ValueError(f"{mu} does not hold the patches of an image of shape {shape}.")
+    mass = np.zeros((shape[0] // side, shape[1] // side))
+    np.add.at(mass, tuple(places.T), np.asarray(mu.weights, float))
+    return mass
+
+
+def _displayable(
+    pixels: Float[np.ndarray, "height width *channels"],
+) -> Float[np.ndarray, "height width *rgb"]:
+    """Colours or greys in [0, 1]."""
+    pixels = np.atleast_3d(pixels)
+    coloured = pixels.shape[2] in (3, 4)
+    pixels = pixels[..., :3] if coloured else pixels.mean(-1)
+    return (pixels - pixels.min()) / (np.ptp(pixels) or 1)
+
+
 def _extent(tokens: int) -> float:
     """Inches for an axis with a label for each token."""
     return min(1.8 + 0.2 * tokens, 24)
 
 
-def _name_ticks(axis: Any, labels: Any, count: int, name: str, rotation: int = 0) -> None:
+def _name_ticks(
+    axis: "Axis", labels: Sequence[object] | None, count: int, name: str, rotation: int = 0
+) -> None:
     if labels is None:
-        axis.get_major_locator().set_params(integer=True)
+        cast("MaxNLocator", axis.get_major_locator()).set_params(integer=True)
         return
     if isinstance(labels, str) or not hasattr(labels, "__len__") or len(labels) != count:
         raise ValueError(f"{name} must list each of the {count} tokens, got {describe(labels)}.")
     texts = [str(label).strip(" ").replace("\n", r"\n").replace("\t", r"\t") for label in labels]
-    every = -(-count // 150) or 1
+    every = max(math.ceil(count / 150), 1)
     axis.set_ticks(range(0, count, every), texts[::every], rotation=rotation, parse_math=False)
 
 
 def _grid(
     rows: int, columns: int, panel: tuple[float, float], share: bool = False
-) -> tuple["Figure", Any]:
+) -> tuple["Figure", Sequence[Sequence["Axes"]]]:
     from matplotlib import pyplot
 
-    size = (panel[0] * columns + 0.5, panel[1] * rows + 0.3)
+    width, height = panel
+    size = (width * columns + 0.5, height * rows + 0.3)
     figure = pyplot.figure(figsize=size, layout="constrained")
     pyplot.close(figure)  # a notebook would show it twice, and a loop would pile figures up
-    return figure, figure.subplots(rows, columns, squeeze=False, sharex=share, sharey=share)
+    grid = figure.subplots(rows, columns, squeeze=False, sharex=share, sharey=share)
+    return figure, cast("Sequence[Sequence[Axes]]", grid)
 
 
 def _finish(figure: "Figure", path: _Path) -> "Figure":
