@@ -69,7 +69,7 @@ def assorted(sizes=None):
 
 
 def transformer(mixer=Shrink):
-    sizes = {"width": 2, "depth": 1, "hidden": 2, "covariates": 1}
+    sizes = {"width": 3, "depth": 1, "hidden": 2, "covariates": 1}
     return randomised(mtt.Transformer(2, 2, mixer=mixer, rngs=nnx.Rngs(0), **sizes))
 
 
@@ -78,7 +78,7 @@ def pushed(model):
 
 
 @pytest.mark.parametrize(
-    "mixer", [Shrink, functools.partial(Shrink, shape=cube), mtt.mixers.Pool], ids=str
+    "mixer", [Shrink, functools.partial(Shrink, shape=cube), mtt.mixers.Pool]
 )
 def test_a_transformer_comes_back_with_its_mixer(mixer, tmp_path):
     model = transformer(mixer)
