@@ -1,11 +1,12 @@
 """What measures and kernels need to know of meshes of devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
+from jax.interpreters import mlir
 from jax.sharding import AxisType, Mesh, NamedSharding
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 Tree = TypeVar("Tree")
 
@@ -15,41 +16,46 @@ def automatic(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * mesh.devices.ndim)
 
 
-def on_automatic_axes(f: Callable[..., Array], *arrays: Any, kept: int = 0) -> Array:
+def on_automatic_axes(f: Callable[..., Array], *arrays: PyTree, kept: int = 0) -> Array:
     """f, with explicit axes made automatic, as JAX refuses to guess how a result is split.
 
     The result is split as the first array is along its first `kept` axes, and otherwise whole.
     """
     shardings = [jax.typeof(array).sharding for array in jax.tree.leaves(arrays)]
-    mesh = next((x.mesh for x in shardings if x.mesh.explicit_axes), None)
-    if mesh is None:
+    explicit = [sharding.mesh for sharding in shardings if sharding.mesh.explicit_axes]
+    if not explicit:
         return f(*arrays)
-    result = NamedSharding(mesh, jax.P(*tuple(shardings[0].spec)[:kept]))
+    mesh = explicit[0]
+    leading = tuple(shardings[0].spec)[:kept]
+    result = NamedSharding(mesh, jax.P(*leading))
+    # JAX's annotation does not tell the function from the decorator.
     wrapped: Any = jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=result)
     return wrapped(*arrays)
 
 
-def is_partitioned(context: Any) -> bool:
+def is_partitioned(context: mlir.LoweringRuleContext) -> bool:
     """Whether XLA will split the program that is being lowered. It cannot split a call to C++."""
-    devices = context.module_context.axis_context
+    devices: Any = context.module_context.axis_context  # one of several private classes
     if not hasattr(devices, "manual_axes"):
         return getattr(devices, "num_devices", 1) > 1
-    return any(size > 1 for x, size in devices.mesh.shape.items() if x not in devices.manual_axes)
+    sizes = devices.mesh.shape
+    return any(size > 1 for axis, size in sizes.items() if axis not in devices.manual_axes)
 
 
-def varying(tree: Tree, like: Any = ()) -> Tree:
+def varying(tree: Tree, like: PyTree = ()) -> Tree:
     """Under `shard_map`, mark each array as varying wherever one does in `tree` or in `like`.
 
     JAX's own operations do so themselves. The transpose of the mark is what sums the gradient of
     a shared array over the devices, and the C++ sees only one device's share.
     """
 
-    def axes(array: Any) -> frozenset[Any]:
+    def axes(array: Array) -> frozenset[Hashable]:
         return jax.typeof(array).manual_axis_type.varying
 
     every = frozenset().union(*map(axes, jax.tree.leaves((tree, like))))
 
-    def mark(array: Any) -> Any:
-        return jax.lax.pcast(array, tuple(sorted(every - axes(array), key=str)), to="varying")
+    def mark(array: Array) -> Array:
+        missing = sorted(every - axes(array), key=str)
+        return jax.lax.pcast(array, tuple(missing), to="varying")
 
     return jax.tree.map(mark, tree)

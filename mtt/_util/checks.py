@@ -6,44 +6,51 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import ModuleType
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.core import Tracer
+import numpy.typing as npt
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
-from jaxtyping import Array, PRNGKeyArray
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, PRNGKeyArray, PyTree
+
+from mtt._jax.tracers import is_tracer
 
 AnyArray = Array | np.ndarray
+Numbers = ArrayLike | npt.ArrayLike  # what a user may pass for an array, nested lists included
 
 
-def is_traced(*trees: Any) -> bool:
+def is_traced(*trees: PyTree) -> bool:
     """Whether any leaf cannot be read: a tracer, or an array that is partly on other hosts."""
-    return any(isinstance(x, Tracer) or _is_remote(x) for x in jax.tree.leaves(trees))
+    return any(is_tracer(leaf) or _is_remote(leaf) for leaf in jax.tree.leaves(trees))
 
 
-def _is_remote(x: Any) -> bool:
+def _is_remote(x: object) -> bool:
     return isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
 
 
-def numpy_for(*trees: Any) -> Any:
+def numpy_for(*trees: PyTree) -> ModuleType:
     """NumPy where it can serve, as JAX would compile anew for each shape. Otherwise `jax.numpy`."""
     return jnp if is_traced(trees) else np
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """What arrived, in a few words for an error message."""
-    if is_key(value) and not value.shape:
+    shape = getattr(value, "shape", None) if hasattr(value, "dtype") else None
+    if is_key(value) and not shape:
         return "a random key"
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"an array of shape {tuple(value.shape)}"
+    if shape is not None:
+        return f"an array of shape {tuple(shape)}"
     text = repr(value)
-    return text if len(text) <= 60 else f"a {type(value).__name__}"
+    if len(text) > 60:
+        return f"a {type(value).__name__}"
+    return text
 
 
-def accepts(f: Callable[..., Any], name: str) -> bool:
+def accepts(f: Callable[..., object], name: str) -> bool:
     """Whether f has a parameter of this name."""
     try:
         return name in inspect.signature(f).parameters
@@ -51,15 +58,16 @@ def accepts(f: Callable[..., Any], name: str) -> bool:
         return False
 
 
-def takes_queries(f: Callable[..., Any]) -> bool:
+def takes_queries(f: Callable[..., object]) -> bool:
     """Whether a target or a model is called as f(mu, x), and not as f(mu)."""
     try:
         signature = inspect.signature(f)
-        keywords = [p.name for p in signature.parameters.values() if p.kind is p.KEYWORD_ONLY]
-        signature.bind(None, **dict.fromkeys(keywords))
+        parameters = signature.parameters.values()
+        keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
+        signature.bind(None, **dict.fromkeys(keywords))  # as in f(mu)
     except (TypeError, ValueError):
         return True
-    return any(p.name == "x" or p.kind is p.VAR_POSITIONAL for p in signature.parameters.values())
+    return any(p.name == "x" or p.kind is p.VAR_POSITIONAL for p in parameters)
 
 
 @contextlib.contextmanager
@@ -69,7 +77,8 @@ def written_in_jax(what: str, otherwise: str) -> Iterator[None]:
         yield
     except (TypeError, IndexError) as error:
         from_jax = isinstance(error, jax.errors.JAXTypeError | jax.errors.JAXIndexError)
-        if not from_jax and not re.search("SeedSequence.*Trace", str(error)):  # a key, in NumPy
+        key_in_numpy = re.search("SeedSequence.*Trace", str(error))
+        if not (from_jax or key_in_numpy):
             raise
         raise ValueError(
             f"{what} under jax.jit, and so must use jax.numpy, with fixed shapes. {otherwise} "
@@ -77,15 +86,17 @@ def written_in_jax(what: str, otherwise: str) -> Iterator[None]:
         ) from error
 
 
-def real_array(value: Any, name: str) -> AnyArray:
+def real_array(value: object, name: str) -> AnyArray:
     """An array of real numbers. Input from the host stays there, at its own precision."""
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries. Fill them, and give those atoms weight 0.")
     try:
         if isinstance(value, jax.Array):
             array = value
+        elif is_traced(value):
+            array = jnp.asarray(value)
         else:
-            array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+            array = np.asarray(value)
     except (ValueError, TypeError) as error:
         raise ValueError(
             f"{name} must be a rectangular array of numbers, got {describe(value)}: {error}"
@@ -103,10 +114,12 @@ def to_jax(array: AnyArray, dtype: DTypeLike | None = None) -> Array:
         return jnp.asarray(array, dtype)
 
 
-def float_array(value: Any, name: str) -> Array:
+def float_array(value: object, name: str) -> Array:
     """A JAX array of floats."""
     array = real_array(value, name)
-    return to_jax(array, None if jnp.issubdtype(array.dtype, jnp.floating) else float)
+    if jnp.issubdtype(array.dtype, jnp.floating):
+        return to_jax(array)
+    return to_jax(array, float)
 
 
 def first(bad: np.ndarray) -> tuple[int, ...]:
@@ -131,23 +144,32 @@ def check_weights(weights: AnyArray, name: str = "weights") -> None:
 def check_finite(**arrays: AnyArray) -> None:
     """Refuse NaN and infinity."""
     for name, array in arrays.items():
-        if not is_traced(array) and (bad := ~np.isfinite(np.asarray(array, np.float64))).any():
+        if is_traced(array):
+            continue
+        bad = ~np.isfinite(np.asarray(array, np.float64))
+        if bad.any():
             index = first(bad)
             raise ValueError(
                 f"{name} must be finite, but {name}{list(index) or ''} is {array[index]}."
             )
 
 
-def check_counts(least: int = 1, **values: Any) -> None:
+def check_counts(least: int = 1, **values: object) -> None:
     """Refuse a size that is not a whole number of at least `least`."""
     for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+        if not _is_count(value, least):
             raise ValueError(
                 f"{name} must be a whole number of at least {least}, got {describe(value)}."
             )
 
 
-def check_positive(**values: Any) -> None:
+def _is_count(value: object, least: int) -> bool:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        return False
+    return int(value) >= least
+
+
+def check_positive(**values: object) -> None:
     """Refuse a setting that is not a positive, finite number."""
     for name, value in values.items():
         if is_traced(value):
@@ -159,13 +181,13 @@ def check_positive(**values: Any) -> None:
             raise ValueError(f"{name} must be a positive number, got {describe(value)}.")
 
 
-def check_rngs(rngs: Any) -> None:
+def check_rngs(rngs: object) -> None:
     """Refuse a source of initial parameters that flax could not use."""
     if not hasattr(rngs, "params"):
         raise ValueError(f"rngs must be flax's nnx.Rngs(seed), got {describe(rngs)}.")
 
 
-def check_mesh(mesh: Any, axis: str | None = None) -> None:
+def check_mesh(mesh: object, axis: str | None = None) -> None:
     """Refuse anything but a mesh, which must have this axis if one is named."""
     if not isinstance(mesh, Mesh) or mesh.empty:
         example = f"jax.make_mesh((jax.device_count(),), ({axis or 'batch'!r},))"
@@ -177,21 +199,28 @@ def check_mesh(mesh: Any, axis: str | None = None) -> None:
         )
 
 
-def is_key(value: Any) -> bool:
+def is_key(value: object) -> bool:
     """Whether this is a random key, or stands for one in what `eval_shape` returns."""
-    shaped = isinstance(value, jax.Array | jax.ShapeDtypeStruct)
-    return shaped and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
+        return False
+    return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def as_key(seed: Any, name: str = "seed") -> PRNGKeyArray:
+def as_key(seed: object, name: str = "seed") -> PRNGKeyArray:
     """An integer or a key, as a key."""
     if is_key(seed):
-        return seed
-    raw = isinstance(seed, AnyArray) and seed.dtype == np.uint32
-    if raw and seed.shape == jax.random.PRNGKey(0).shape:
+        return cast(PRNGKeyArray, seed)
+    if _is_raw_key(seed):
         return jax.random.wrap_key_data(jnp.asarray(seed))
-    if isinstance(seed, bool) or not isinstance(seed, numbers.Integral) or seed < 0:
+    if not _is_count(seed, least=0):
         raise ValueError(
             f"{name} must be a key or a whole number of at least 0, got {describe(seed)}."
         )
-    return jax.random.key(int(seed))
+    return jax.random.key(int(cast(int, seed)))
+
+
+def _is_raw_key(value: object) -> bool:
+    """Whether this could come from `jax.random.PRNGKey`."""
+    if not isinstance(value, AnyArray) or value.dtype != np.uint32:
+        return False
+    return value.shape == jax.random.PRNGKey(0).shape

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from jaxtyping import Float
 
-_WIDTH, _HEIGHT, _MARGIN = 200, 140, 14
+_WIDTH = 200
+_HEIGHT = 140
+_MARGIN = 14
 _MOST_MARKS = 2000  # keeps a notebook small
 
 
@@ -36,20 +38,33 @@ def atoms(points: Float[np.ndarray, "n d"], weights: Float[np.ndarray, " n"]) ->
     if len(shown) > _MOST_MARKS:  # a sample by weight, in which a heavy atom comes up often
         chances = weights[shown] / weights[shown].sum()
         draws = np.random.default_rng(0).choice(shown, _MOST_MARKS, p=chances)
-        shown, weights = np.unique(draws), np.bincount(draws, minlength=len(weights))
-    points, weights = points[shown, :2], weights[shown] / weights[shown].sum()
+        shown = np.unique(draws)
+        weights = np.bincount(draws, minlength=len(weights))
+    points = points[shown, :2]
+    weights = weights[shown] / weights[shown].sum()
     if points.shape[1] == 1:
-        x, y = _placed(points[:, 0], _WIDTH), _HEIGHT - _MARGIN
-        heights = (_HEIGHT - 2 * _MARGIN) * weights / weights.max()
-        path = "".join(f"M{a:.1f} {y}v-{h:.1f}" for a, h in zip(x, heights, strict=True))
-        return _sketch(f'<path d="{path}" stroke-width="2" stroke-opacity="0.7"/>', "The atoms")
-    x, y = _placed(points, _HEIGHT).T
-    radii = np.sqrt(min(600, 80 * len(weights)) * weights)
+        return _sketch(_stems(points[:, 0], weights), "The atoms")
+    return _sketch(_discs(points, weights), "The atoms")
+
+
+def _stems(points: Float[np.ndarray, " n"], weights: Float[np.ndarray, " n"]) -> str:
+    places = _placed(points, _WIDTH)
+    baseline = _HEIGHT - _MARGIN
+    heights = (_HEIGHT - 2 * _MARGIN) * weights / weights.max()
+    path = "".join(f"M{x:.1f} {baseline}v-{h:.1f}" for x, h in zip(places, heights, strict=True))
+    return f'<path d="{path}" stroke-width="2" stroke-opacity="0.7"/>'
+
+
+def _discs(points: Float[np.ndarray, "n 2"], weights: Float[np.ndarray, " n"]) -> str:
+    places = _placed(points, _HEIGHT)
+    indent = (_WIDTH - _HEIGHT) / 2
+    total_area = min(600, 80 * len(weights))
+    radii = np.sqrt(total_area * weights)
     discs = "".join(
-        f'<circle cx="{a + (_WIDTH - _HEIGHT) / 2:.1f}" cy="{_HEIGHT - b:.1f}" r="{r:.2f}"/>'
-        for a, b, r in zip(x, y, radii, strict=True)
+        f'<circle cx="{x + indent:.1f}" cy="{_HEIGHT - y:.1f}" r="{r:.2f}"/>'
+        for (x, y), r in zip(places, radii, strict=True)
     )
-    return _sketch(f'<g stroke="none" fill-opacity="0.6">{discs}</g>', "The atoms")
+    return f'<g stroke="none" fill-opacity="0.6">{discs}</g>'
 
 
 def curve(values: Float[np.ndarray, " steps"], description: str) -> str:
@@ -57,9 +72,12 @@ def curve(values: Float[np.ndarray, " steps"], description: str) -> str:
     values = values[np.isfinite(values)]
     if len(values) < 2:
         return ""
-    values = np.array([run.mean() for run in np.array_split(values, min(len(values), _WIDTH))])
+    runs = np.array_split(values, min(len(values), _WIDTH))
+    values = np.array([run.mean() for run in runs])
+    if values.min() > 0:
+        values = np.log(values)
     x = _placed(np.arange(len(values), dtype=float), _WIDTH)
-    y = _HEIGHT - _placed(np.log(values) if values.min() > 0 else values, _HEIGHT)
+    y = _HEIGHT - _placed(values, _HEIGHT)
     corners = " ".join(f"{a:.1f},{b:.1f}" for a, b in zip(x, y, strict=True))
     return _sketch(f'<polyline points="{corners}" fill="none"/>', description)
 
@@ -67,7 +85,8 @@ def curve(values: Float[np.ndarray, " steps"], description: str) -> str:
 def _placed(x: Float[np.ndarray, "n *d"], pixels: int) -> Float[np.ndarray, "n *d"]:
     """Centred, and scaled alike along every axis to fill the pixels between the margins."""
     x = x - (x.min(0) / 2 + x.max(0) / 2)
-    return pixels / 2 + (pixels / 2 - _MARGIN) * (x / (np.abs(x).max() or 1))
+    radius = np.abs(x).max() or 1
+    return pixels / 2 + (pixels / 2 - _MARGIN) * (x / radius)
 
 
 def _sketch(marks: str, description: str) -> str:

@@ -6,15 +6,15 @@ import socket
 import sys
 import threading
 import time
-from typing import Any
+from types import TracebackType
 
 import jax
-import jax.extend.backend
 
+from mtt._jax.collectives import listen_only_on
 from mtt._util.checks import check_counts
 from mtt.distributed._processes import gather
 
-_PATIENCE = 30  # seconds without a heartbeat, after which a process counts as dead
+_HEARTBEAT_TIMEOUT = 30  # seconds without a heartbeat, after which a process counts as dead
 _ONCE = "Call mtt.distributed.initialize() once, and before anything else uses JAX."
 _GRACE = 5  # seconds in which processes that fail alike can each say why
 
@@ -42,15 +42,19 @@ def initialize(
     Raises:
         TimeoutError: If the coordinator does not answer. If it does, and a process fails to join,
             JAX cannot recover, and this one ends with a message.
+
+    >>> mtt.distributed.initialize("node1:8476", processes=2, process_id=0)  # doctest: +SKIP
     """
     coordinator = coordinator or os.environ.get("JAX_COORDINATOR_ADDRESS")
     processes = _setting(processes, "processes", 1)
     process_id = _setting(process_id, "process_id", 0)
     timeout = _setting(timeout, "timeout", 1) or 300
-    deadline, options = time.monotonic() + timeout, {}
+    deadline = time.monotonic() + timeout
     host, port = _address(coordinator) if coordinator else ("", 0)
     if jax.distributed.is_initialized():
         raise RuntimeError(_ONCE)
+
+    options = {}
     if coordinator and processes is not None and process_id is not None:
         if process_id >= processes:
             raise ValueError(
@@ -61,12 +65,16 @@ def initialize(
             _await(host, port, deadline, timeout)
     if _is_loopback(host):
         options["coordinator_bind_address"] = coordinator
-        _keep_collectives_on(host)
+        try:
+            listen_only_on(host)
+        except RuntimeError:
+            raise RuntimeError(_ONCE) from None
 
     # JAX's own limit aborts the process with a stack dump, so ours comes first.
+    where = f" at {coordinator}" if coordinator else ""
     late = (
-        f"mtt: not all processes joined the coordinator{f' at {coordinator}' * bool(coordinator)} "
-        f"within {timeout} s. Start each with the same address and count, and its own process id."
+        f"mtt: not all processes joined the coordinator{where} within {timeout} s. "
+        "Start each with the same address and count, and its own process id."
     )
     watchdog = _exit_after(deadline - time.monotonic(), late)
     # That service would catch SIGTERM, and leave it to the program to stop.
@@ -77,7 +85,7 @@ def initialize(
             processes,
             process_id,
             initialization_timeout=timeout + 60,
-            heartbeat_timeout_seconds=_PATIENCE,
+            heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT,
             shutdown_timeout_seconds=timeout,
             **options,
         )
@@ -88,8 +96,7 @@ def initialize(
         ) from None
     finally:
         watchdog.cancel()
-    report = sys.excepthook
-    sys.excepthook = lambda *error: (report(*error), abandon())
+    _abandon_on_exception()
     gather(None)  # CPUs connect at their first exchange, and wait only 30 s for it
 
 
@@ -99,10 +106,22 @@ def abandon() -> None:
         _exit_after(_GRACE, "")
 
 
+def _abandon_on_exception() -> None:
+    report = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        report(kind, error, trace)
+        abandon()
+
+    sys.excepthook = hook
+
+
 def _exit_after(seconds: float, message: str) -> threading.Timer:
     def leave() -> None:
         sys.stdout.flush()
-        print(message, end="\n" * bool(message), file=sys.stderr, flush=True)
+        if message:
+            print(message, file=sys.stderr)
+        sys.stderr.flush()
         os._exit(1)
 
     timer = threading.Timer(seconds, leave)
@@ -111,18 +130,21 @@ def _exit_after(seconds: float, message: str) -> threading.Timer:
     return timer
 
 
-def _setting(given: Any, name: str, least: int) -> int | None:
+def _setting(given: int | None, name: str, least: int) -> int | None:
     """An argument, or else its environment variable."""
+    if given is not None:
+        check_counts(least, **{name: given})
+        return int(given)
     variable = f"MTT_{name.upper()}"
-    if given is None and (text := os.environ.get(variable)):
-        name, given = variable, int(text) if text.strip().isdecimal() else text
-    if given is None:
+    text = os.environ.get(variable)
+    if not text:
         return None
-    check_counts(least, **{name: given})
-    return int(given)
+    value = int(text) if text.strip().isdecimal() else text
+    check_counts(least, **{variable: value})
+    return int(value)
 
 
-def _address(coordinator: Any) -> tuple[str, int]:
+def _address(coordinator: object) -> tuple[str, int]:
     host, _, port = str(coordinator).rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError(
@@ -138,28 +160,12 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def _keep_collectives_on(host: str) -> None:
-    """CPUs exchange arrays at the address of the machine's name, and JAX has no setting for it."""
-
-    def client() -> Any:
-        from jax._src import distributed, xla_bridge
-        from jaxlib import _jax  # pyright: ignore[reportAttributeAccessIssue]
-
-        runtime: Any = distributed.global_state.client
-        gloo = runtime and _jax.make_gloo_tcp_collectives(runtime, hostname=host)
-        return xla_bridge.make_cpu_client(gloo)
-
-    try:
-        jax.extend.backend.register_backend_factory("cpu", client, fail_quietly=False)
-    except RuntimeError:
-        raise RuntimeError(_ONCE) from None
-
-
 def _await(host: str, port: int, deadline: float, timeout: int) -> None:
     """Wait until the coordinator listens."""
     while True:
+        seconds_left = max(deadline - time.monotonic(), 0.1)
         try:
-            socket.create_connection((host, port), max(deadline - time.monotonic(), 0.1)).close()
+            socket.create_connection((host, port), seconds_left).close()
             return
         except OSError as error:
             if time.monotonic() >= deadline:

@@ -1,7 +1,7 @@
 """Splits a measure by its atoms."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from mtt._jax.sharding import automatic
-from mtt._util.checks import check_mesh, describe, is_key, is_traced
+from mtt._util.checks import Numbers, check_mesh, describe, is_key, is_traced
 from mtt.measure import Measure
 from mtt.measure._measure import unchecked
 
@@ -33,21 +33,21 @@ def shard(mu: Measure, mesh: Mesh, axis: str = "atoms") -> Measure:
     if not isinstance(mu, Measure):
         raise ValueError(f"mu must be a Measure, got {describe(mu)}. Make one with mtt.Measure.")
     check_mesh(mesh, axis)
-    atoms, extra = len(mu.batch_shape), -mu.size % mesh.shape[axis]
-    # A batch that is split along other axes of the mesh stays so.
-    before: Any = getattr(mu.weights, "sharding", None)
-    kept = tuple(before.spec) if isinstance(before, NamedSharding) else ()
-    others = set(mesh.axis_names) - {axis}
-    spec = jax.P(*(x if x in others else None for x in (*kept, *[None] * atoms)[:atoms]), axis)
+    atoms_axis = len(mu.batch_shape)
+    extra = -mu.size % mesh.shape[axis]
+    spec = jax.P(*_batch_spec(mu, set(mesh.axis_names) - {axis}), axis)
     # Under `jax.set_mesh`, JAX wants every array on just that mesh.
-    in_force = jax.sharding.get_abstract_mesh() == mesh.abstract_mesh
-    sharding = NamedSharding(mesh if in_force else automatic(mesh), spec)
+    if jax.sharding.get_abstract_mesh() != mesh.abstract_mesh:
+        mesh = automatic(mesh)
+    sharding = NamedSharding(mesh, spec)
 
-    def split(array: Any, mode: Any) -> jax.Array:
-        padding = [(0, extra if i == atoms else 0) for i in range(array.ndim)]
+    def split(array: jax.Array, mode: Literal["edge", "constant"]) -> jax.Array:
+        padding = [(0, 0)] * array.ndim
+        padding[atoms_axis] = (0, extra)
         if not is_traced(array):
             return placed(np.pad(np.asarray(array), padding, mode), sharding)
-        array = jnp.pad(array, padding, mode) if extra else array
+        if extra:
+            array = jnp.pad(array, padding, mode)
         if sharding.mesh.explicit_axes:
             return jax.reshard(array, sharding)
         return jax.lax.with_sharding_constraint(array, sharding)
@@ -56,14 +56,29 @@ def shard(mu: Measure, mesh: Mesh, axis: str = "atoms") -> Measure:
     return unchecked(split(mu.points, "edge"), split(mu.weights, "constant"), times)
 
 
-def placed(array: Any, sharding: NamedSharding) -> jax.Array:
+def _batch_spec(mu: Measure, other_axes: set[str]) -> list[str | None]:
+    """A batch that is split along other axes of the mesh stays so."""
+    spec: list[str | None] = [None] * len(mu.batch_shape)
+    sharding = getattr(mu.weights, "sharding", None)
+    if isinstance(sharding, NamedSharding):
+        for i, name in enumerate(tuple(sharding.spec)[: len(spec)]):
+            if name in other_axes:
+                spec[i] = name
+    return spec
+
+
+def placed(array: Numbers, sharding: NamedSharding) -> jax.Array:
     """An array that every process holds, on a mesh. Each copies only its own devices' parts."""
-    return via_host(array, lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__))
+
+    def put(whole: np.ndarray) -> jax.Array:
+        return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
+
+    return via_host(array, put)
 
 
-def via_host(array: Any, put: Callable[[np.ndarray], jax.Array] = jnp.asarray) -> jax.Array:
+def via_host(array: Numbers, put: Callable[[np.ndarray], jax.Array] = jnp.asarray) -> jax.Array:
     """An array or a key, copied to the host and put back: by default, on the default device."""
-    if is_key(array):
+    if isinstance(array, jax.Array) and is_key(array):
         bits = via_host(jax.random.key_data(array), put)
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))
     return put(np.asarray(array))

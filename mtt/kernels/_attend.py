@@ -6,10 +6,10 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array
 
 from mtt._jax.sharding import on_automatic_axes, varying
-from mtt._util.checks import check_weights, float_array, real_array
+from mtt._util.checks import Numbers, check_weights, float_array, real_array
 from mtt.kernels._fused import fastest
 from mtt.kernels._kernel import (
     Averages,
@@ -30,12 +30,12 @@ _QUERIES_PER_PANEL = 12  # a panel costs at most as much as this many queries
 
 
 def attend(
-    q: ArrayLike,
-    k: ArrayLike,
-    v: ArrayLike,
-    weights: ArrayLike,
-    query_times: ArrayLike | None = None,
-    key_times: ArrayLike | None = None,
+    q: Numbers,
+    k: Numbers,
+    v: Numbers,
+    weights: Numbers,
+    query_times: Numbers | None = None,
+    key_times: Numbers | None = None,
     kernel: Kernel | None = None,
 ) -> Averages:
     """Weighted attention: Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k) vⱼ / Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k), for each head.
@@ -61,23 +61,30 @@ def attend(
     3.000
     """
     check_kernel(kernel)
-    q, k, v = float_array(q, "q"), float_array(k, "k"), float_array(v, "v")
-    given, weights = weights, _in_range(weights)
+    q = float_array(q, "q")
+    k = float_array(k, "k")
+    v = float_array(v, "v")
+    w = _in_range(weights)
+    times = _both_times(query_times, key_times)
+    batch = _batch_shape(q, k, v, w, times)
+    if times is not None and not isinstance(weights, jax.Array):
+        warn_if_the_past_underflows(weights, times[1], jnp.result_type(w, jnp.float32))
+    inputs = q, k, v, w, times
+    if kernel is not None:
+        inputs = kernel._receive(inputs)
+    return _attend(*inputs, batch, kernel)
+
+
+def _both_times(query_times: Numbers | None, key_times: Numbers | None) -> Times:
     if query_times is None and key_times is None:
-        times = None
-    elif query_times is None or key_times is None:
+        return None
+    if query_times is None or key_times is None:
         alone = "key_times" if query_times is None else "query_times"
         raise ValueError(f"Got {alone} alone. Pass both query_times and key_times, or neither.")
-    else:
-        times = time_array(query_times, "query_times"), time_array(key_times, "key_times")
-    batch = _batch_shape(q, k, v, weights, times)
-    if times is not None and not isinstance(given, jax.Array):
-        warn_if_the_past_underflows(given, times[1], jnp.result_type(weights, jnp.float32))
-    inputs = q, k, v, weights, times
-    return _attend(*(inputs if kernel is None else kernel._receive(inputs)), batch, kernel)
+    return time_array(query_times, "query_times"), time_array(key_times, "key_times")
 
 
-def _in_range(given: ArrayLike) -> Weights:
+def _in_range(given: Numbers) -> Weights:
     """Checked weights. Those from the host are rescaled there, as they may not fit a float32."""
     weights = real_array(given, "weights")
     check_weights(weights)
@@ -91,7 +98,8 @@ def _batch_shape(q: Array, k: Array, v: Array, w: Array, times: Times) -> tuple[
     """Check that the shapes agree, and return the batch shape that they broadcast to."""
     arrays = {"q": (q, "m H k"), "k": (k, "n H k"), "v": (v, "n H d_head"), "weights": (w, "n")}
     if times is not None:
-        arrays |= {"query_times": (times[0], "m"), "key_times": (times[1], "n")}
+        query_times, key_times = times
+        arrays |= {"query_times": (query_times, "m"), "key_times": (key_times, "n")}
 
     def mismatch(cause: str) -> ValueError:
         lines = [
@@ -110,8 +118,10 @@ def _batch_shape(q: Array, k: Array, v: Array, w: Array, times: Times) -> tuple[
         for axis, size in zip(axes.split(), array.shape[-rank:], strict=True):
             if sizes.setdefault(axis, size) != size:
                 raise mismatch(f"{axis} is {sizes[axis]}, but {size} in {name}")
-    if sizes["n"] == 0 or sizes["k"] == 0:
-        raise mismatch("there are no atoms" if sizes["n"] == 0 else "the keys have size 0")
+    if sizes["n"] == 0:
+        raise mismatch("there are no atoms")
+    if sizes["k"] == 0:
+        raise mismatch("the keys have size 0")
     try:
         return np.broadcast_shapes(*batches)
     except ValueError:
@@ -140,16 +150,20 @@ def _attend(
     q, k, v = (spread(array, 3, precise) for array in (q, k, v))
     w = spread(finite_gradient(w, w == 0), 1, precise)
     if times is not None:
-        times = comparable(*jax.lax.stop_gradient(times))
-        times = spread(times[0], 1, times[0].dtype), spread(times[1], 1, times[1].dtype)
-    average = _choose if kernel is None else kernel._average
+        query_times, key_times = comparable(*jax.lax.stop_gradient(times))
+        query_times = spread(query_times, 1, query_times.dtype)
+        key_times = spread(key_times, 1, key_times.dtype)
+        times = query_times, key_times
+    average = _choose if kernel is None else kernel.average
     inputs = varying((q, k, v, w, times))
     return on_automatic_axes(average, *inputs, kept=q.ndim - 1).astype(dtype)
 
 
 def _choose(q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-    m, n = q.shape[-3], k.shape[-3]
+    """The default: the series for many keys of size 1, and otherwise the fastest kernel."""
+    m = q.shape[-3]
+    n = k.shape[-3]
     if q.shape[-1] == 1 and min(m, n) >= _FEWEST_FOR_SERIES:
         panels = min(m // _QUERIES_PER_PANEL, Scalar.panels)
-        return Scalar(panels)._average(q, k, v, w, times)
+        return Scalar(panels).average(q, k, v, w, times)
     return fastest(q, k, v, w, times)

@@ -32,7 +32,7 @@ class Flash(Kernel):
     3.0
     """
 
-    def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
         if q.dtype != jnp.float32:
             raise ValueError(f"The flash kernel computes in bfloat16, got {q.dtype}. {REMEDY}")
         if max(k.shape[-1] + COLUMNS, v.shape[-1]) > _WIDEST:
@@ -42,5 +42,5 @@ class Flash(Kernel):
             )
         fewer, more = sorted((q.shape[-3], k.shape[-3]))
         if times is not None and more > _LOPSIDED * fewer:
-            return Tiled()._average(q, k, v, w, times)
+            return Tiled().average(q, k, v, w, times)
         return folded(on_any_platform, q, k, v, w, times)

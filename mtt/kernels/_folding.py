@@ -37,7 +37,8 @@ def folded(routine: Routine, q: Queries, k: Keys, v: Values, w: Weights, times: 
 def log_columns(w: Weights, live: Bool[Array, "*batch n"]) -> Float[Array, "*batch n 2"]:
     """log w less its maximum, as a bfloat16 number and what that number misses."""
     log = jnp.where(live, jnp.log(jnp.where(live, w, 1)), _DEAD)
-    log = jnp.where(live, log - jax.lax.stop_gradient(log.max(-1, keepdims=True)), _DEAD)
+    largest = jax.lax.stop_gradient(log.max(-1, keepdims=True))
+    log = jnp.where(live, log - largest, _DEAD)
     # XLA may drop a cast to bfloat16 and back, which would leave nothing for the low column.
     high = jax.lax.reduce_precision(jax.lax.stop_gradient(log), exponent_bits=8, mantissa_bits=7)
     return jnp.stack([high, log - high], axis=-1)
@@ -53,14 +54,18 @@ def _merged(
     key_times: Array,
 ) -> Averages:
     """Sort keys and queries together by time. A query's place holds a dead key, and vice versa."""
-    m, n = q.shape[1], k.shape[1]
+    m = q.shape[1]
+    n = k.shape[1]
     # The sort is stable, so a key stays ahead of a query with the same time.
     order = jnp.argsort(jnp.concatenate([key_times, query_times], axis=1), stable=True)
     take = jax.vmap(lambda array, places: array.at[places].get(unique_indices=True))
     q = take(_pad(q, n, 0), order)
     k, v, w = (take(_pad(array, 0, m), order) for array in (k, v, w))
-    out = take(_weighted(routine, q, k, v, w, causal=True), jnp.argsort(order)[:, n:])
-    return jnp.where(jnp.isnan(query_times)[..., None, None], 0, out)  # sorted last, but blind
+    out = _weighted(routine, q, k, v, w, causal=True)
+    query_places = jnp.argsort(order)[:, n:]
+    out = take(out, query_places)
+    # A query whose time is NaN is sorted last, but sees nothing.
+    return jnp.where(jnp.isnan(query_times)[..., None, None], 0, out)
 
 
 def _weighted(
@@ -70,22 +75,27 @@ def _weighted(
     q, k, v, w = (_pad(array, 0, _shortfall(array.shape[1])) for array in (q, k, v, w))
 
     def seen(flags: Bool[Array, "B n H 1"]) -> Array:
-        first = jnp.argmax(flags, axis=1, keepdims=True)
-        reached = first <= jnp.arange(q.shape[1])[:, None, None] if causal else True
+        """Whether each query sees a flagged key."""
+        reached = True
+        if causal:
+            first = jnp.argmax(flags, axis=1, keepdims=True)
+            reached = first <= jnp.arange(q.shape[1])[:, None, None]
         return flags.any(1, keepdims=True) & reached
 
     # The routine gets only finite keys, and a dead one is zero, so no query can lift its logit.
-    weighed = (w > 0) & (w < jnp.inf)
+    has_mass = (w > 0) & (w < jnp.inf)
     finite = jnp.isfinite(k).all(-1, keepdims=True) & jnp.isfinite(v).all(-1, keepdims=True)
-    live = weighed[..., None, None] & finite
-    columns = jnp.where(live, log_columns(w, weighed)[:, :, None], jnp.array([_DEAD, 0], w.dtype))
+    live = has_mass[..., None, None] & finite
+    columns = log_columns(w, has_mass)[:, :, None]
+    columns = jnp.where(live, columns, jnp.array([_DEAD, 0], w.dtype))
     k = jnp.concatenate([jnp.where(live, k, 0), columns], axis=-1)
     v = jnp.where(live, v, 0)
 
     # A query that sees no mass is zero throughout, which keeps its softmax an ordinary one.
     sees_mass = seen(live)
     ones = jnp.ones_like(q, shape=(*q.shape[:-1], COLUMNS))
-    q = jnp.where(sees_mass, jnp.concatenate([q / math.sqrt(q.shape[-1]), ones], axis=-1), 0)
+    q = jnp.concatenate([q / math.sqrt(q.shape[-1]), ones], axis=-1)
+    q = jnp.where(sees_mass, q, 0)
 
     out = jnp.where(sees_mass, routine(q, k, v, causal), 0)
     spoiled = seen((w != 0)[..., None, None] & ~live)
@@ -94,9 +104,12 @@ def _weighted(
 
 def _shortfall(length: int) -> int:
     """The padding up to whole blocks. Large blocks are worth it once they add little."""
-    return -length % (128 if length <= 2048 else 512)
+    block = 128 if length <= 2048 else 512
+    return -length % block
 
 
 def _pad(array: Array, before: int, after: int) -> Array:
     """Add atoms that are zero, in weight as in all else."""
-    return jnp.pad(array, [(0, 0), (before, after), *[(0, 0)] * (array.ndim - 2)])
+    padding = [(0, 0)] * array.ndim
+    padding[1] = (before, after)
+    return jnp.pad(array, padding)

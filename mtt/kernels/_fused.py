@@ -1,8 +1,9 @@
 """The C++ kernel."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,12 @@ class Fused(Kernel):
 
     Args:
         instruction_set: "avx512", "avx2" or "neon". The default is the CPU's fastest.
+
+    >>> try:
+    ...     kernel = mtt.kernels.Fused()
+    ... except ValueError:  # mtt was installed without a compiler
+    ...     kernel = mtt.kernels.Tiled()
+    >>> gamma = mtt.Attention(3, kernel=kernel, rngs=nnx.Rngs(0))
     """
 
     instruction_set: str | None = None
@@ -39,11 +46,12 @@ class Fused(Kernel):
                 f"got {self.instruction_set!r}."
             )
 
-    def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
         if q.dtype != jnp.float32:
             raise ValueError(f"The fused kernel computes in float32, got {q.dtype}. {REMEDY}")
-        chosen = Native(self.instruction_set) if self.instruction_set else Native.fastest()
-        return _fused(chosen, q, k, v, w, times)
+        if self.instruction_set is None:
+            return _fused(Native.fastest(), q, k, v, w, times)
+        return _fused(Native(self.instruction_set), q, k, v, w, times)
 
 
 def fastest(q: Queries, k: Keys, v: Values, w: Weights, times: Times, panels: int = 0) -> Averages:
@@ -62,7 +70,9 @@ def runs_natively(q: Queries) -> bool:
 
 
 def _in_jax(q: Queries, k: Keys, v: Values, w: Weights, times: Times, panels: int) -> Averages:
-    return series(q, k, v, w, panels) if panels else portable(q, k, v, w, times)
+    if panels:
+        return series(q, k, v, w, panels)
+    return portable(q, k, v, w, times)
 
 
 class Native(NamedTuple):
@@ -79,30 +89,44 @@ class Native(NamedTuple):
         return cls(library().instruction_sets[0], panels)
 
     def forward(self, inputs: Inputs) -> Softmax:
-        rows, d_head = inputs[0].shape[:-1], inputs[2].shape[-1]
+        rows = inputs.q.shape[:-1]
+        d_head = inputs.v.shape[-1]
         shapes = [(*rows, d_head), (*rows, 1), (*rows, 1)]
         return Softmax(*self._call("mtt_forward", shapes, inputs))
 
     def backward(self, inputs: Inputs, known: Softmax, g: Averages, wants_dw: bool) -> Gradients:
-        q, k, v = inputs[:3]
+        q, k, v, _ = inputs.qkvw
         shapes = [q.shape, k.shape, v.shape, (*k.shape[:-1], 1)]
         dq, dk, dv, dw = self._call("mtt_backward", shapes, inputs, *known, g, wants_dw=wants_dw)
-        return dq, dk, dv, dw.sum((-2, -1))
+        return Gradients(dq, dk, dv, dw.sum((-2, -1)))  # each head has its own term of dw
 
     def plain(self, inputs: Inputs) -> Averages:
         return _in_jax(*inputs, self.panels)
 
-    def _call(self, name: str, shapes: Any, inputs: Inputs, *more: Array, **flags: bool) -> Any:
-        q, k, v, w, times = inputs
-        unused = jnp.zeros((*w.shape[:-1], 1), jnp.int32)
-        arrays = q, k, v, w, *(_as_int32(*times) if times else (unused, unused)), *more
+    def _call(
+        self,
+        name: str,
+        shapes: Sequence[tuple[int, ...]],
+        inputs: Inputs,
+        *more: Array,
+        **flags: bool,
+    ) -> Sequence[Array]:
+        causal = inputs.times is not None
+        if inputs.times is None:
+            unused = jnp.zeros((*inputs.w.shape[:-1], 1), jnp.int32)
+            times = unused, unused
+        else:
+            times = _as_int32(*inputs.times)
+        arrays = *inputs.qkvw, *times, *more
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
         call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
-        return varying(call(*arrays, causal=bool(times), **self._asdict(), **flags), like=arrays)
+        return varying(call(*arrays, causal=causal, **self._asdict(), **flags), like=arrays)
 
 
 def _fused(passes: Native, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-    return differentiable(passes, (q, k, v, w, times and _as_int32(*times)))  # ranked just once
+    if times is not None:
+        times = _as_int32(*times)  # here, so that both passes share one ranking
+    return differentiable(passes, Inputs(q, k, v, w, times))
 
 
 def _as_int32(query_times: Array, key_times: Array) -> tuple[Int[Array, "..."], Int[Array, "..."]]:

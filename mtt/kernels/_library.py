@@ -10,6 +10,7 @@ import jax
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon")  # the fastest first
 _FILE = "libmtt_fused.so"
+_TARGETS = ("mtt_forward", "mtt_backward", "mtt_layer_forward", "mtt_layer_backward")
 
 
 class Library(NamedTuple):
@@ -44,6 +45,6 @@ def library() -> Library:
     supported = tuple(name for name in INSTRUCTION_SETS if native.mtt_supports(name.encode()))
     if not supported:
         return Library(problem="this CPU has neither AVX2 with FMA nor NEON")
-    for name in ("mtt_forward", "mtt_backward", "mtt_layer_forward", "mtt_layer_backward"):
+    for name in _TARGETS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(native[name]), platform="cpu")
     return Library(supported)

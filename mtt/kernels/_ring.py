@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar, final
+from typing import Generic, NamedTuple, TypeVar, final
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,14 @@ from jaxtyping import Array
 
 from mtt._jax.sharding import automatic, varying
 from mtt._util.checks import check_mesh, is_traced
-from mtt.kernels._derivatives import Gradients, Inputs, Softmax, differentiable
+from mtt.kernels._derivatives import Gradients, Inputs, PerHead, Softmax, differentiable
 from mtt.kernels._fused import Native, runs_natively
 from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
 from mtt.kernels._softmax import quotient
-from mtt.kernels._tiled import InTiles
+from mtt.kernels._tiled import InTiles, KeyBlock
 
-State = TypeVar("State")
+Tree = TypeVar("Tree")
+Local = InTiles | Native  # the passes that a device runs on one block
 
 
 @final
@@ -47,117 +48,134 @@ class Ring(Kernel):
     def __post_init__(self) -> None:
         check_mesh(self.mesh, self.axis)
 
-    def _receive(self, arrays: Any) -> Any:
-        def free(array: Array) -> Array:  # JAX moves an array that is pinned to no device
-            pinned = not is_traced(array) and array.committed and len(array.devices()) == 1
-            return jnp.asarray(np.asarray(array)) if pinned else array
+    def _receive(self, arrays: Tree) -> Tree:
+        def unpin(array: Array) -> Array:  # JAX moves an array that is pinned to no device
+            if not is_traced(array) and array.committed and len(array.devices()) == 1:
+                return jnp.asarray(np.asarray(array))
+            return array
 
-        return jax.tree.map(free, arrays)
+        return jax.tree.map(unpin, arrays)
 
-    def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-        def on_each_device(*inputs: Any) -> Averages:
-            return differentiable(_Round(self.axis), inputs)
+    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+        inputs = Inputs(q, k, v, w, times)
+        on_each_device = functools.partial(differentiable, _RingPasses(self.axis))
 
         manual = jax.sharding.get_abstract_mesh().manual_axes
         if self.axis in manual:  # the caller's `shard_map` has split the atoms
-            return on_each_device(q, k, v, w, times)
+            return on_each_device(inputs)
         if manual:  # JAX cannot differentiate one `shard_map` inside another
             raise ValueError(
                 f"A Ring inside a shard_map over {manual} needs that to split {self.axis!r} too. "
                 f"For a batch, use jax.vmap(..., spmd_axis_name={manual[0]!r})."
             )
-        atoms, devices = w.ndim - 1, self.mesh.shape[self.axis]
+        atoms_axis = w.ndim - 1
+        devices = self.mesh.shape[self.axis]
 
         def pad(array: Array) -> Array:  # with dead keys, and queries that are dropped again
-            extra = [(0, -n % devices if i == atoms else 0) for i, n in enumerate(array.shape)]
-            return jnp.pad(array, extra)
+            padding = [(0, 0)] * array.ndim
+            padding[atoms_axis] = (0, -array.shape[atoms_axis] % devices)
+            return jnp.pad(array, padding)
 
-        spec = jax.P(*[None] * atoms, self.axis)
+        spec = jax.P(*[None] * atoms_axis, self.axis)
         mesh = automatic(self.mesh)
         # Unchecked, as JAX's check fails under `vmap` with `spmd_axis_name`.
         split = jax.shard_map(
             on_each_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
         )
-        return split(*jax.tree.map(pad, (q, k, v, w, times)))[..., : q.shape[-3], :, :]
+        out = split(jax.tree.map(pad, inputs))
+        return out[..., : q.shape[-3], :, :]
 
 
-class _Round(NamedTuple):
+class _Visit(NamedTuple, Generic[Tree]):
+    """What a device has worked out so far, and the block of keys that it holds now."""
+
+    state: Tree
+    block: KeyBlock
+
+
+class _RingPasses(NamedTuple):
     """The passes as one device sees them. Each has every block of keys visit its queries."""
 
     axis: str
 
     def forward(self, inputs: Inputs) -> Softmax:
-        def merged(local: Any, inputs: Inputs) -> Softmax:
+        def merged(local: Local, inputs: Inputs) -> Softmax:
             def visit(so_far: Softmax, block: Inputs) -> Softmax:
                 return _merge(so_far, local.forward(block), local.exp)
 
-            return self._circulate(visit, _nothing(inputs), inputs)
+            return self._circulate(visit, _empty_softmax(inputs), inputs)
 
         return _with_local_kernel(merged, inputs)
 
     def backward(self, inputs: Inputs, known: Softmax, g: Averages, wants_dw: bool) -> Gradients:
-        def summed(local: Any, inputs: Inputs, known: Softmax, g: Averages) -> Gradients:
+        def summed(local: Local, inputs: Inputs, known: Softmax, g: Averages) -> Gradients:
             # Given the whole measure's softmax, a block's terms need nothing of the other blocks.
             # Its own gradients follow it round, and the last pass brings them home.
             def visit(sums: Gradients, block: Inputs) -> Gradients:
-                dq, *others = map(jnp.add, sums, local.backward(block, known, g, wants_dw))
-                return dq, *self._pass_on(others)
+                terms = local.backward(block, known, g, wants_dw)
+                dq, dk, dv, dw = jax.tree.map(jnp.add, sums, terms)
+                return Gradients(dq, *self._pass_on((dk, dv, dw)))
 
-            return self._circulate(visit, tuple(map(jnp.zeros_like, inputs[:4])), inputs)
+            zeros = Gradients(*map(jnp.zeros_like, inputs.qkvw))
+            return self._circulate(visit, zeros, inputs)
 
         return _with_local_kernel(summed, inputs, known, g)
 
     def plain(self, inputs: Inputs) -> Averages:
+        local = InTiles()
+        empty = _empty_softmax(inputs)
+
         # The peak comes first. A merge would lose the derivative in the weights of an empty block.
-        def higher(peak: Array, block: Inputs) -> Array:
+        def higher(peak: PerHead, block: Inputs) -> PerHead:
             return jnp.maximum(peak, local.peak(block))
 
-        def add(sums: tuple[Array, ...], block: Inputs) -> tuple[Array, ...]:
-            return tuple(map(jnp.add, sums, local.integrals(block, peak)))
+        peak = self._circulate(higher, empty.peak, jax.lax.stop_gradient(inputs))
 
-        local, start = InTiles(), _nothing(inputs)
-        peak = self._circulate(higher, start.peak, jax.lax.stop_gradient(inputs))
-        return quotient(*self._circulate(add, (start.out, start.mass), inputs))
+        def add(sums: tuple[Averages, PerHead], block: Inputs) -> tuple[Averages, PerHead]:
+            return jax.tree.map(jnp.add, sums, local.integrals(block, peak))
+
+        numerator, mass = self._circulate(add, (empty.out, empty.mass), inputs)
+        return quotient(numerator, mass)
 
     def _circulate(
-        self, visit: Callable[[State, Inputs], State], state: State, inputs: Inputs
-    ) -> State:
+        self, visit: Callable[[Tree, Inputs], Tree], state: Tree, inputs: Inputs
+    ) -> Tree:
         """Fold `visit` over the blocks. The next one can travel while this one is worked on."""
-        q, k, v, w, times = inputs
-        query_times, key_times = times or (None, None)
+        query_times, key_times = inputs.times or (None, None)
+        own_block = KeyBlock(inputs.k, inputs.v, inputs.w, key_times)
 
-        def at(block: Any) -> Inputs:
-            k, v, w, key_times = block
-            return q, k, v, w, None if query_times is None else (query_times, key_times)
-
-        def step(carry: tuple[State, Any], _: None) -> Any:
-            state, block = carry
-            return (visit(state, at(block)), self._pass_on(block)), None
+        def step(now: _Visit[Tree], _: None) -> tuple[_Visit[Tree], None]:
+            state = visit(now.state, now.block.seen_by(inputs.q, query_times))
+            return _Visit(state, self._pass_on(now.block)), None
 
         # The last pass is not needed. Without it a ring of two would be no loop, and XLA would keep
         # the block that came by until the backward pass.
-        start = varying((state, (k, v, w, key_times)), like=inputs)
-        return jax.lax.scan(step, start, length=jax.lax.axis_size(self.axis))[0][0]
+        start = varying(_Visit(state, own_block), like=inputs)
+        end, _ = jax.lax.scan(step, start, length=jax.lax.axis_size(self.axis))
+        return end.state
 
-    def _pass_on(self, arrays: Any) -> Any:
+    def _pass_on(self, arrays: Tree) -> Tree:
         size = jax.lax.axis_size(self.axis)
+        if size == 1:
+            return arrays
         neighbours = [(i, (i + 1) % size) for i in range(size)]
-        return jax.lax.ppermute(arrays, self.axis, neighbours) if size > 1 else arrays
+        return jax.lax.ppermute(arrays, self.axis, neighbours)
 
 
-def _with_local_kernel(work: Callable[..., Any], inputs: Inputs, *more: Any) -> Any:
+def _with_local_kernel(work: Callable[..., Tree], inputs: Inputs, *more: Softmax | Array) -> Tree:
     """work(local, inputs, *more), on the kernel of the platform that the program is lowered for."""
     in_jax = functools.partial(work, InTiles())
-    if not runs_natively(inputs[0]):
+    if not runs_natively(inputs.q):
         return in_jax(inputs, *more)
     native = functools.partial(work, Native.fastest())
     return jax.lax.platform_dependent(inputs, *more, cpu=native, default=in_jax)
 
 
-def _nothing(inputs: Inputs) -> Softmax:
+def _empty_softmax(inputs: Inputs) -> Softmax:
     """The softmax over no keys."""
-    q, _, v, *_ = inputs
-    out, mass = (jnp.zeros((*q.shape[:-1], size), q.dtype) for size in (v.shape[-1], 1))
+    rows = inputs.q.shape[:-1]
+    out = jnp.zeros((*rows, inputs.v.shape[-1]), inputs.q.dtype)
+    mass = jnp.zeros((*rows, 1), inputs.q.dtype)
     return Softmax(out, jnp.full_like(mass, -jnp.inf), mass)
 
 
@@ -165,6 +183,8 @@ def _merge(a: Softmax, b: Softmax, exp: Callable[[Array], Array]) -> Softmax:
     """Attention over a mixture: the mean of attention over its parts, weighted by their masses."""
     peak = jnp.maximum(a.peak, b.peak)
     shift = jnp.where(peak == -jnp.inf, 0, peak)
-    left, right = (part.mass * exp(part.peak - shift) for part in (a, b))
-    mass = left + right
-    return Softmax(quotient(left, mass) * a.out + quotient(right, mass) * b.out, peak, mass)
+    mass_a = a.mass * exp(a.peak - shift)
+    mass_b = b.mass * exp(b.peak - shift)
+    mass = mass_a + mass_b
+    out = quotient(mass_a, mass) * a.out + quotient(mass_b, mass) * b.out
+    return Softmax(out, peak, mass)

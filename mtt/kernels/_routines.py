@@ -3,16 +3,19 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from mtt.kernels._folding import Routine
 from mtt.kernels._kernel import REMEDY, Averages, Keys, Queries, Values
 from mtt.kernels._tiled import Tiled
+
+Tree = TypeVar("Tree")
+Pullback = Callable[[Averages], tuple[Array, ...]]
 
 
 def on_any_platform(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
@@ -20,7 +23,7 @@ def on_any_platform(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
     routines = {"tpu": splash, "default": stand_in}
     if has_cuda():  # every branch is traced, and cuDNN's asks the GPU what it can do
         routines["cuda"] = cudnn
-    branches: dict[str, Any] = {
+    branches: dict[str, Callable[..., Averages]] = {
         platform: functools.partial(in_bfloat16, routine, causal=causal)
         for platform, routine in routines.items()
     }
@@ -38,7 +41,7 @@ def has_cuda() -> bool:
 def cudnn(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
     """cuDNN's flash attention. It wants keys and values of one size, a multiple of 8."""
     size = max(k.shape[-1], v.shape[-1])
-    wide = (_widen(array, size + -size % 8) for array in (q, k, v))
+    wide = [_widen(array, _round_up(size, 8)) for array in (q, k, v)]
     out = jax.nn.dot_product_attention(*wide, scale=1, is_causal=causal, implementation="cudnn")
     return out[..., : v.shape[-1]]
 
@@ -47,8 +50,10 @@ def splash(q: Queries, k: Keys, v: Values, causal: bool, interpret: bool = False
     """Splash attention. It wants the heads first, and is written for vectors of 128 lanes."""
     from jax.experimental.pallas.ops.tpu import splash_attention as library
 
-    (_, m, heads, _), n = q.shape, k.shape[1]
-    rows, columns = math.gcd(m, 512), math.gcd(n, 512)
+    _, m, heads, _ = q.shape
+    n = k.shape[1]
+    rows = math.gcd(m, 512)
+    columns = math.gcd(n, 512)
     mask = library.CausalMask((m, n)) if causal else library.FullMask((m, n))
     attend = library.make_splash_mha_single_device(
         library.MultiHeadMask([mask] * heads),
@@ -62,8 +67,11 @@ def splash(q: Queries, k: Keys, v: Values, causal: bool, interpret: bool = False
         ),
         interpret=interpret,
     )
-    wide = (_widen(x, x.shape[-1] + -x.shape[-1] % 128).swapaxes(1, 2) for x in (q, k, v))
-    out: Any = jax.vmap(attend)(*wide)
+
+    def laid_out(array: Array) -> Array:
+        return _widen(array, _round_up(array.shape[-1], 128)).swapaxes(1, 2)
+
+    out = cast(Array, jax.vmap(attend)(laid_out(q), laid_out(k), laid_out(v)))
     return out.swapaxes(1, 2)[..., : v.shape[-1]]
 
 
@@ -73,14 +81,15 @@ def stand_in(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
     q, k, v = (array.astype(jnp.float32) for array in (q, k, v))
     places = jnp.broadcast_to(jnp.arange(k.shape[1]), k.shape[:2])
     times = (places, places) if causal else None
-    out = Tiled()._average(q * math.sqrt(q.shape[-1]), k, v, jnp.ones(k.shape[:2], q.dtype), times)
-    return out.astype(dtype)
+    q = q * math.sqrt(q.shape[-1])  # a routine does not divide by √k, and a kernel does
+    w = jnp.ones(k.shape[:2], q.dtype)
+    return Tiled().average(q, k, v, w, times).astype(dtype)
 
 
 def in_bfloat16(routine: Routine, q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
     """The routine on rounded arrays, with the same derivatives on every platform."""
-    out: Any = _call(routine, causal, *(array.astype(jnp.bfloat16) for array in (q, k, v)))
-    return out.astype(q.dtype)
+    rounded = [array.astype(jnp.bfloat16) for array in (q, k, v)]
+    return cast(Array, _call(routine, causal, *rounded)).astype(q.dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -88,19 +97,19 @@ def _call(routine: Routine, causal: bool, *qkv: Array) -> Averages:
     return _run(routine, lambda q, k, v: routine(q, k, v, causal), *qkv)
 
 
-def _forward(routine: Routine, causal: bool, *qkv: Array) -> tuple[Averages, Any]:
+def _forward(routine: Routine, causal: bool, *qkv: Array) -> tuple[Averages, Pullback]:
     with_pullback = functools.partial(jax.vjp, lambda q, k, v: routine(q, k, v, causal))
     return _run(routine, with_pullback, *qkv)
 
 
-def _backward(routine: Routine, _: bool, pull: Any, cotangent: Array) -> tuple[Array, ...]:
-    return _run(routine, lambda pull, cotangent: pull(cotangent), pull, cotangent)
+def _backward(routine: Routine, causal: bool, pullback: Pullback, g: Averages) -> tuple[Array, ...]:
+    return _run(routine, lambda pullback, g: pullback(g), pullback, g)
 
 
 _call.defvjp(_forward, _backward)
 
 
-def _run(routine: Routine, one_pass: Callable[..., Any], *arrays: Any) -> Any:
+def _run(routine: Routine, one_pass: Callable[..., Tree], *arrays: PyTree) -> Tree:
     """Run a routine's forward or backward pass, which JAX traces at different times."""
     arrays = _underivable(arrays)
     if routine is cudnn:
@@ -112,30 +121,38 @@ def _run(routine: Routine, one_pass: Callable[..., Any], *arrays: Any) -> Any:
 
 
 @jax.custom_jvp
-def _underivable(arrays: Any) -> Any:
+def _underivable(arrays: PyTree) -> PyTree:
     """The identity. A second derivative fails here, and not deep inside the routine."""
     return arrays
 
 
 @_underivable.defjvp
-def _refuse(*_: Any) -> NoReturn:
+def _refuse(*_: object) -> NoReturn:
     raise NotImplementedError(f"The flash kernel has no higher derivatives. {REMEDY}")
 
 
 @custom_vmap
-def _mapped_alike(arrays: Any) -> Any:
+def _mapped_alike(arrays: PyTree) -> PyTree:
     """The identity. Under `vmap` it maps all arrays on their first axis, as cuDNN's rule needs."""
     return arrays
 
 
 @_mapped_alike.def_vmap
-def _map_all(size: int, mapped: Any, arrays: Any) -> Any:
-    def spread(array: Array, is_mapped: bool) -> Array:
-        return array if is_mapped or not array.size else jax.lax.broadcast(array, (size,))
+def _map_all(size: int, in_batched: list[PyTree], arrays: PyTree) -> tuple[PyTree, PyTree]:
+    (was_mapped,) = in_batched
 
     # cuDNN's absent arguments are empty arrays, which it knows by their rank.
-    now_mapped = jax.tree.map(lambda x, is_mapped: is_mapped or x.size > 0, arrays, mapped[0])
-    return _mapped_alike(jax.tree.map(spread, arrays, mapped[0])), now_mapped
+    def spread(array: Array, is_mapped: bool) -> Array:
+        if is_mapped or not array.size:
+            return array
+        return jax.lax.broadcast(array, (size,))
+
+    now_mapped = jax.tree.map(lambda x, is_mapped: is_mapped or x.size > 0, arrays, was_mapped)
+    return _mapped_alike(jax.tree.map(spread, arrays, was_mapped)), now_mapped
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
 
 
 def _widen(array: Array, size: int) -> Array:

@@ -38,7 +38,7 @@ class Scalar(Kernel):
         if self.panels > 2**16:  # farther out, a float32 query could round into the wrong panel
             raise ValueError(f"panels must be at most {2**16}, got {self.panels}.")
 
-    def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
         if q.shape[-1] != 1:
             raise ValueError(
                 f"The scalar kernel needs keys of size k = 1, got k = {q.shape[-1]}. "
@@ -48,4 +48,5 @@ class Scalar(Kernel):
             return fastest(q, k, v, w, times)
         # A dead key would widen the range of the keys, so it stays only for its derivative in w.
         stays = (w != 0)[..., None] | (needed(w)[..., None] & ordinary(k, v))
-        return fastest(q, jnp.where(stays[..., None], k, jnp.nan), v, w, None, int(self.panels))
+        k = jnp.where(stays[..., None], k, jnp.nan)
+        return fastest(q, k, v, w, None, int(self.panels))

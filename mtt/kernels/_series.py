@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from mtt._jax.batching import anywhere
 from mtt.kernels._kernel import Averages, Keys, Queries, Values, Weights
-from mtt.kernels._skipping import anywhere
 from mtt.kernels._softmax import quotient
 from mtt.kernels._tiled import Tiled, portable
 
@@ -33,7 +33,7 @@ Moments = Float[Array, "panels d_head+1 terms"]
 
 def series(q: Queries, k: Keys, v: Values, w: Weights, most: int) -> Averages:
     """Attend with at most `most` panels in each head. A dead key that is NaN is left out."""
-    heads = jax.vmap(functools.partial(_head, most=most), (1, 1, 1, None), 1)
+    heads = jax.vmap(functools.partial(_head, most=most), in_axes=(1, 1, 1, None), out_axes=1)
     for _ in w.shape[:-1]:
         heads = jax.vmap(heads)
     return heads(q[..., 0], k[..., 0], v, w)
@@ -42,11 +42,14 @@ def series(q: Queries, k: Keys, v: Values, w: Weights, most: int) -> Averages:
 def _head(q: Line, k: Line, v: Rows, w: Line, most: int) -> Rows:
     span = _span(*jax.lax.stop_gradient((q, k)))
     panels = _panels(jax.lax.stop_gradient(q), span.radius, most)
-    return jax.lax.cond(
-        anywhere(panels.overflow),
-        lambda: portable(q[:, None, None], k[:, None, None], v[:, None], w, None)[:, 0],
-        lambda: _sum(q, _moments(k, v, w, span, panels), span, panels),
-    )
+
+    def quadratic() -> Rows:
+        return portable(q[:, None, None], k[:, None, None], v[:, None], w, None)[:, 0]
+
+    def linear() -> Rows:
+        return _sum(q, _moments(k, v, w, span, panels), span, panels)
+
+    return jax.lax.cond(anywhere(panels.overflow), quadratic, linear)
 
 
 class _Span(NamedTuple):
@@ -76,39 +79,45 @@ class _Panels(NamedTuple):
 
 
 def _panels(q: Line, radius: Float[Array, ""], most: int) -> _Panels:
-    reach, most = _REACH * most, min(most, len(q))
+    reach = _REACH * most
+    slots = min(most, len(q))
     place = jnp.where(jnp.isfinite(q), jnp.round(q * (radius / 2)), 0)
     cell = jnp.clip(place, -reach, reach).astype(jnp.int32) + reach
-    rank = jnp.cumsum(jnp.zeros(2 * reach + 1, jnp.int32).at[cell].set(1))
+    # A running count of the occupied cells numbers them, without a sort.
+    occupied = jnp.zeros(2 * reach + 1, jnp.int32).at[cell].set(1)
+    rank = jnp.cumsum(occupied)
     of_query = rank[cell] - 1
-    centres = jnp.zeros(most, q.dtype).at[of_query].set(place, mode="drop") * (2 / radius)
-    overflow = (rank[-1] > most) | (jnp.abs(place).max() > reach)
-    return _Panels(centres, jnp.arange(most) < rank[-1], of_query, overflow)
+    centres = jnp.zeros(slots, q.dtype).at[of_query].set(place, mode="drop") * (2 / radius)
+    overflow = (rank[-1] > slots) | (jnp.abs(place).max() > reach)
+    return _Panels(centres, jnp.arange(slots) < rank[-1], of_query, overflow)
 
 
 def _powers(x: Line) -> Float[Array, "atoms terms"]:
     """1, x, x², …, by repeated squaring."""
     r = np.arange(_TERMS[x.dtype.name])
-    factors = [
-        jnp.where(r >> bit & 1, x[:, None] ** 2**bit, 1) for bit in range(len(r).bit_length())
-    ]
+    bits = range(len(r).bit_length())
+    factors = [jnp.where((r >> bit) & 1, x[:, None] ** 2**bit, 1) for bit in bits]
     return functools.reduce(jnp.multiply, factors)
 
 
 def _moments(k: Line, v: Rows, w: Line, span: _Span, panels: _Panels) -> Moments:
     """The averages of (v, 1) zʳ / r! under the attention of each centre."""
     absent = (w == 0) & jnp.isnan(k)
-    k, v = jnp.where(absent, span.low, k), jnp.where(absent[:, None], 0, v)
-    powers = _powers((k - (span.low / 2 + span.high / 2)) / span.radius)
-    features = jnp.pad(v, ((0, 0), (0, 1)), constant_values=1)[..., None] * powers[:, None]
+    k = jnp.where(absent, span.low, k)
+    v = jnp.where(absent[:, None], 0, v)
+    middle = span.low / 2 + span.high / 2
+    powers = _powers((k - middle) / span.radius)
+    v_and_one = jnp.pad(v, ((0, 0), (0, 1)), constant_values=1)
+    features = v_and_one[..., None] * powers[:, None]
     # A centre meets the keys as measured from the end that it favours. The logits that matter are
     # then small, and so are their rounding errors.
     keys = k[:, None] - jnp.stack([span.high, span.low])
     centres = jnp.stack([jnp.maximum(panels.centres, 0), jnp.minimum(panels.centres, 0)], -1)
     # A spare panel is earlier than every key, so the kernel skips it.
     times = panels.occupied.astype(jnp.int32), jnp.ones(len(k), jnp.int32)
-    moments = Tiled(128, 1024)._average(
-        math.sqrt(2) * centres[:, None], keys[:, None], features.reshape(len(k), 1, -1), w, times
+    queries = math.sqrt(2) * centres[:, None]  # the kernel divides by √k, with k = 2
+    moments = Tiled(128, 1024).average(
+        queries, keys[:, None], features.reshape(len(k), 1, -1), w, times
     )
     factorials = np.array([math.factorial(r) for r in range(powers.shape[1])], k.dtype)
     return moments.reshape(-1, *features.shape[1:]) / factorials

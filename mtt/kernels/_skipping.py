@@ -1,42 +1,80 @@
-"""What a kernel needs to know before it skips work, under any of JAX's transformations."""
+"""Sums and maxima over tiles of keys, which skip the tiles that cannot matter."""
 
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
 import jax.numpy as jnp
-from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool
 
+from mtt._jax.batching import anywhere
+from mtt._jax.differentiated import is_differentiated
+from mtt._jax.sharding import varying
 from mtt.kernels._kernel import Weights
 
-
-def anywhere(condition: Bool[Array, "..."]) -> Bool[Array, ""]:
-    """Whether any entry is true, in any example of an enclosing `vmap`.
-
-    Given a condition that differs between examples, `lax.cond` would run both of its branches.
-    """
-    return _anywhere.bind(condition.any())
-
-
-_anywhere = Primitive("mtt_anywhere")
-_anywhere.def_impl(lambda condition: condition)
-_anywhere.def_abstract_eval(lambda condition: condition)
-mlir.register_lowering(_anywhere, lambda context, condition: [condition])
-batching.primitive_batchers[_anywhere] = lambda conditions, axes: (anywhere(*conditions), None)
+Tile = TypeVar("Tile")
+Term = TypeVar("Term")
+Wanted = Bool[Array, "tiles *batch n"]
 
 
 def needed(w: Weights) -> Bool[Array, "*batch n"]:
     """The keys that cannot be skipped: the live ones, and all if the derivative in w is wanted."""
-    return (w != 0) | (_differentiated.bind(w) > 0)
+    return (w != 0) | is_differentiated(w)
 
 
-def _zero(_: Array) -> Array:
-    return jnp.float32(0)
+def max_over(term: Callable[[Tile], Array], tiles: Tile, wanted: Wanted) -> Array:
+    """The largest `term(tile)`, over the tiles in which any key is wanted."""
+    return _fold(term, _larger, -jnp.inf, tiles, wanted)
 
 
-# It is 0, until differentiation in its argument replaces it by 1.
-_differentiated = Primitive("mtt_differentiated")
-_differentiated.def_impl(_zero)
-_differentiated.def_abstract_eval(lambda w: ShapedArray((), jnp.float32))
-mlir.register_lowering(_differentiated, mlir.lower_fun(_zero, multiple_results=False))
-ad.primitive_jvps[_differentiated] = lambda ws, tangents: (jnp.float32(1), jnp.float32(0))
-batching.primitive_batchers[_differentiated] = lambda ws, axes: (_differentiated.bind(*ws), None)
+def sum_over(term: Callable[[Tile], Term], tiles: Tile, wanted: Wanted) -> Term:
+    """The sum of `term(tile)`, over the tiles in which any key is wanted."""
+    return _fold(term, _add, 0, tiles, wanted)
+
+
+class _Running(NamedTuple, Generic[Term]):
+    """The result so far, and what rounding has lost of it."""
+
+    value: Term
+    lost: Term
+
+
+def _fold(
+    term: Callable[[Tile], Term],
+    combine: Callable[[_Running[Term], Term], _Running[Term]],
+    neutral: float,
+    tiles: Tile,
+    wanted: Wanted,
+) -> Term:
+    first_tile = jax.tree.map(lambda array: array[0], tiles)
+    shapes = jax.eval_shape(term, first_tile)
+
+    def nothing(_: Tile | None = None) -> Term:
+        filled = jax.tree.map(lambda like: jnp.full(like.shape, neutral, like.dtype), shapes)
+        return varying(filled, like=tiles)
+
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def term_or_nothing(tile: Tile, wanted: Array) -> Term:
+        return jax.lax.cond(anywhere(wanted), term, nothing, tile)
+
+    def step(running: _Running[Term], inputs: tuple[Tile, Array]) -> tuple[_Running[Term], None]:
+        return combine(running, term_or_nothing(*inputs)), None
+
+    end, _ = jax.lax.scan(step, _Running(nothing(), nothing()), (tiles, wanted))
+    return end.value
+
+
+def _larger(running: _Running[Array], term: Array) -> _Running[Array]:
+    return running._replace(value=jnp.maximum(running.value, term))
+
+
+def _add(running: _Running[Term], term: Term) -> _Running[Term]:
+    """Kahan's summation, as a plain sum drifts over thousands of tiles."""
+
+    def rounding_error(gain: Array, new: Array, old: Array) -> Array:
+        return gain - (new - old)
+
+    gain = jax.tree.map(jnp.add, term, running.lost)
+    total = jax.tree.map(jnp.add, running.value, gain)
+    lost = jax.tree.map(rounding_error, *jax.lax.stop_gradient((gain, total, running.value)))
+    return _Running(total, lost)

@@ -12,19 +12,20 @@ from mtt.measure._dead import saturation
 Logits = Float[Array, "*batch H m n"]
 PerQuery = Float[Array, "*batch H m 1"]
 
-_WILD = 1e15  # the product of two such numbers is still a float32
+_LARGE = 1e15  # the product of two such numbers is still a float32
 _SMALL = 2.0**-60  # below this, a weight's derivative would underflow along with its attention
 
 
 def ordinary(k: Keys, v: Values) -> Bool[Array, "*batch n H"]:
     """Where a key and its value are small enough that a zero weight hides them."""
-    return (jnp.abs(k) <= _WILD).all(-1) & (jnp.abs(v) <= _WILD).all(-1)
+    return (jnp.abs(k) <= _LARGE).all(-1) & (jnp.abs(v) <= _LARGE).all(-1)
 
 
 def clean(k: Keys, v: Values, w: Weights, times: Times) -> tuple[Keys, Values]:
     """Remove what a zero weight or a mask could not hide, because 0 × NaN is NaN."""
     keep = (ordinary(k, v) | (w != 0)[..., None])[..., None]
-    k, v = jnp.where(keep, k, 0), jnp.where(keep, v, 0)
+    k = jnp.where(keep, k, 0)
+    v = jnp.where(keep, v, 0)
     if times is None:
         return k, v
     # A bad value moves into its key, so that it spoils just the queries that see it.
@@ -38,7 +39,8 @@ def logits(q: Queries, k: Keys, times: Times) -> Logits:
     if times is None:
         return s
     query_times, key_times = times
-    return jnp.where(key_times[..., None, None, :] <= query_times[..., None, :, None], s, -jnp.inf)
+    visible = key_times[..., None, None, :] <= query_times[..., None, :, None]
+    return jnp.where(visible, s, -jnp.inf)
 
 
 def peak(s: Float[Array, "... n"], w: Float[Array, "... n"]) -> Float[Array, "... 1"]:
@@ -53,7 +55,8 @@ def tilt(s: Float[Array, "... n"], w: Float[Array, "... n"], shift: Array) -> Fl
     # of about its size joins the exponent. Just dead keys can reach the cap.
     size = jax.lax.stop_gradient(jnp.where(w == 0, 1, jnp.maximum(w, _SMALL)))
     exponent = s + jnp.log(size) - jnp.where(shift == -jnp.inf, 0, shift)
-    return (w / size) * jnp.exp(jnp.minimum(exponent, math.log(saturation(exponent.dtype))))
+    cap = math.log(saturation(exponent.dtype))
+    return (w / size) * jnp.exp(jnp.minimum(exponent, cap))
 
 
 def softmax(s: Float[Array, "... n"], w: Float[Array, " n"]) -> Float[Array, "... n"]:

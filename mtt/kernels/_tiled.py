@@ -2,19 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import NamedTuple, TypeVar, final
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Real
 
-from mtt._jax.sharding import varying
 from mtt._util.checks import check_counts
 from mtt.kernels._dense import Dense
-from mtt.kernels._derivatives import Gradients, Inputs, Softmax
+from mtt.kernels._derivatives import Gradients, Inputs, PerHead, Softmax
 from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
-from mtt.kernels._skipping import anywhere, needed
-from mtt.kernels._softmax import clean, integrals, logits, peak, quotient, ratio
+from mtt.kernels._skipping import Wanted, max_over, needed, sum_over
+from mtt.kernels._softmax import Logits, PerQuery, clean, integrals, logits, peak, quotient, ratio
+
+Tree = TypeVar("Tree")
 
 
 @final
@@ -28,6 +29,11 @@ class Tiled(Kernel):
     Args:
         queries: The most queries in a tile.
         keys: The most keys in a tile.
+
+    >>> tiled = mtt.kernels.Tiled(queries=64, keys=512)
+    >>> zeros, values = jnp.zeros((2, 1, 1)), jnp.array([[[0.0]], [[4.0]]])
+    >>> print(f"{mtt.attend(zeros[:1], zeros, values, [1, 3], kernel=tiled).item():.3f}")
+    3.000
     """
 
     queries: int = 256
@@ -36,42 +42,62 @@ class Tiled(Kernel):
     def __post_init__(self) -> None:
         check_counts(queries=self.queries, keys=self.keys)
 
-    def _average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-        def average(tile: _Tile) -> Averages:
+    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+        def attend(tile: _Tile) -> Averages:
             # The peak comes first, in a pass of its own. The second pass is then a plain sum,
             # whose derivative needs no running totals to be stored.
-            return ratio(*tile.integrals(tile.peak()))
+            numerator, mass = tile.integrals(tile.peak())
+            return ratio(numerator, mass)
 
-        return self._by_tile(average, (q, k, v, w, times))
+        return self._by_tile(attend, Inputs(q, k, v, w, times))
 
-    def _by_tile(self, f: Callable[..., Any], inputs: Inputs, *per_query: Array) -> Any:
+    def _by_tile(self, f: Callable[..., Tree], inputs: Inputs, *per_query: Array) -> Tree:
         """f(tile, *its rows of per_query) for each tile of queries, put together again."""
         q, k, v, w, times = inputs
         k, v = clean(k, v, w, times)
-        axis = w.ndim - 1
         query_times, key_times = times or (None, None)
-        *keys, wanted = _cut((k, v, w, key_times, needed(w)), axis, self.keys)  # padded, as dead
+        batch = w.shape[:-1]
+        axis = len(batch)
+        # The padding has weight zero, and so is dead.
+        keys, wanted = _cut((KeyBlock(k, v, w, key_times), needed(w)), axis, self.keys)
 
-        def one(tile: Any) -> Any:
-            q, times, *more = tile
-            if times is None:
-                return f(_Tile(q, None, keys, wanted), *more)
-            past = keys[-1] <= jnp.nanmax(times, -1, keepdims=True)
-            return f(_Tile(q, times, keys, wanted & past), *more)
+        def on_tile(rows: tuple[Queries, Array | None, tuple[Array, ...]]) -> Tree:
+            q, query_times, per_query = rows
+            visited = wanted
+            if query_times is not None and keys.times is not None:
+                latest = jnp.nanmax(query_times, -1, keepdims=True)
+                visited = wanted & (keys.times <= latest)
+            return f(_Tile(q, query_times, keys, visited), *per_query)
 
         def joined(out: Array) -> Array:
-            out = jnp.moveaxis(out, 0, axis).reshape(*w.shape[:-1], -1, *out.shape[-2:])
+            out = jnp.moveaxis(out, 0, axis).reshape(*batch, -1, *out.shape[-2:])
             return out[..., : q.shape[axis], :, :]
 
-        query_tiles = _cut((q, query_times, *per_query), axis, self.queries)
-        return jax.tree.map(joined, jax.lax.map(one, query_tiles))
+        query_tiles = _cut((q, query_times, per_query), axis, self.queries)
+        return jax.tree.map(joined, jax.lax.map(on_tile, query_tiles))
 
 
 def portable(q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
     """Attend in plain JAX: on tiles, unless one would do."""
     tiled = _for_platform()
-    kernel = Dense() if q.shape[-3] * k.shape[-3] <= tiled.queries * tiled.keys else tiled
-    return kernel._average(q, k, v, w, times)
+    if q.shape[-3] * k.shape[-3] <= tiled.queries * tiled.keys:
+        return Dense().average(q, k, v, w, times)
+    return tiled.average(q, k, v, w, times)
+
+
+class KeyBlock(NamedTuple):
+    """Some atoms of the context, as attention sees them."""
+
+    k: Keys
+    v: Values
+    w: Weights
+    times: Real[Array, "*batch n"] | None
+
+    def seen_by(self, q: Queries, query_times: Real[Array, "*batch m"] | None) -> Inputs:
+        """The inputs of attention from some queries to this block."""
+        if query_times is None or self.times is None:
+            return Inputs(q, self.k, self.v, self.w, None)
+        return Inputs(q, self.k, self.v, self.w, (query_times, self.times))
 
 
 class InTiles:
@@ -79,99 +105,83 @@ class InTiles:
 
     exp = staticmethod(jnp.exp)
 
-    def peak(self, inputs: Inputs) -> Array:
+    def peak(self, inputs: Inputs) -> PerHead:
         """Each query's largest logit."""
-        return _for_platform()._by_tile(lambda tile: tile.peak().swapaxes(-3, -2), inputs)
+        return _for_platform()._by_tile(lambda tile: _swap_heads(tile.peak()), inputs)
 
-    def integrals(self, inputs: Inputs, shift: Array) -> tuple[Array, ...]:
+    def integrals(self, inputs: Inputs, shift: PerHead) -> tuple[Averages, PerHead]:
         """The numerator and the denominator, both over exp(shift)."""
 
-        def sums(tile: _Tile, shift: Array) -> tuple[Array, ...]:
-            return tuple(x.swapaxes(-3, -2) for x in tile.integrals(shift.swapaxes(-3, -2)))
+        def sums(tile: _Tile, shift: PerHead) -> tuple[Averages, PerHead]:
+            numerator, mass = tile.integrals(_swap_heads(shift))
+            return _swap_heads(numerator), _swap_heads(mass)
 
         return _for_platform()._by_tile(sums, inputs, shift)
 
     def forward(self, inputs: Inputs) -> Softmax:
-        top = self.peak(inputs)
-        numerator, mass = self.integrals(inputs, top)
-        return Softmax(quotient(numerator, mass), top, mass)
+        shift = self.peak(inputs)
+        numerator, mass = self.integrals(inputs, shift)
+        return Softmax(quotient(numerator, mass), shift, mass)
 
     def backward(self, inputs: Inputs, known: Softmax, g: Averages, wants_dw: bool) -> Gradients:
-        def sums(q: Queries, k: Keys, v: Values, w: Weights) -> tuple[Array, ...]:
-            return self.integrals((q, k, v, w if wants_dw else inputs[3], inputs[4]), known.peak)
+        def sums(q: Queries, k: Keys, v: Values, w: Weights) -> tuple[Averages, PerHead]:
+            if not wants_dw:
+                w = inputs.w  # a constant, so that dead tiles are still skipped
+            return self.integrals(Inputs(q, k, v, w, inputs.times), known.peak)
 
-        g = quotient(g, known.mass)
-        return jax.vjp(sums, *inputs[:4])[1]((g, -(g * known.out).sum(-1, keepdims=True)))
-
-
-def _for_platform() -> Tiled:
-    # On an accelerator, each tile costs several launches and a wait for whether to skip it.
-    side = 256 if jax.default_backend() == "cpu" else 1024
-    return Tiled(side, side)
-
-
-def _cut(arrays: tuple[Array | None, ...], axis: int, most: int) -> Any:
-    """Cut an axis into equal tiles, padded with zeros, and put the tiles' index first."""
-
-    def cut(array: Array) -> Array:
-        length = array.shape[axis]
-        count = -(-length // most)
-        padding = [(0, -length % count if i == axis else 0) for i in range(array.ndim)]
-        shape = (*array.shape[:axis], count, -1, *array.shape[axis + 1 :])
-        return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), axis, 0)
-
-    return jax.tree.map(cut, arrays)
+        # The quotient rule, for out = numerator / mass.
+        g_numerator = quotient(g, known.mass)
+        _, pullback = jax.vjp(sums, *inputs.qkvw)
+        g_mass = -(g_numerator * known.out).sum(-1, keepdims=True)
+        return Gradients(*pullback((g_numerator, g_mass)))
 
 
 class _Tile(NamedTuple):
     """One tile of queries, against all the tiles of keys."""
 
     q: Queries
-    times: Array | None
-    keys: list[Any]
-    wanted: Array
+    times: Real[Array, "*batch m"] | None
+    keys: KeyBlock  # with the tiles' index first
+    wanted: Wanted
 
-    def peak(self) -> Array:
-        def term(k: Keys, _: Values, w: Weights, key_times: Array) -> Array:
-            return peak(self._logits(k, key_times), w[..., None, None, :])
+    def peak(self) -> PerQuery:
+        def term(block: KeyBlock) -> PerQuery:
+            return peak(self._logits(block), block.w[..., None, None, :])
 
-        return _fold(term, _larger, -jnp.inf, self.keys, self.wanted)
+        return max_over(term, self.keys, self.wanted)
 
-    def integrals(self, shift: Array) -> tuple[Array, Array]:
-        def term(k: Keys, v: Values, w: Weights, key_times: Array) -> tuple[Array, Array]:
-            return integrals(self._logits(k, key_times), v, w, shift)
+    def integrals(self, shift: PerQuery) -> tuple[Array, PerQuery]:
+        def term(block: KeyBlock) -> tuple[Array, PerQuery]:
+            return integrals(self._logits(block), block.v, block.w, shift)
 
-        return _fold(term, _add, 0, self.keys, self.wanted)
+        return sum_over(term, self.keys, self.wanted)
 
-    def _logits(self, k: Keys, key_times: Array) -> Array:
-        return logits(self.q, k, None if self.times is None else (self.times, key_times))
-
-
-def _fold(term: Any, combine: Any, start: float, tiles: list[Any], wanted: Array) -> Any:
-    """Combine `term(*tile)` over the tiles in which any key is wanted."""
-    shapes = jax.eval_shape(term, *jax.tree.map(lambda array: array[0], tiles))
-
-    def nothing(*_: Any) -> Any:
-        filled = jax.tree.map(lambda shape: jnp.full(shape.shape, start, shape.dtype), shapes)
-        return varying(filled, like=tiles)
-
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def term_or_nothing(tile: list[Any], wanted: Array) -> Any:
-        return jax.lax.cond(anywhere(wanted), term, nothing, *tile)
-
-    def step(carry: tuple[Any, Any], inputs: tuple[list[Any], Array]) -> Any:
-        return combine(*carry, term_or_nothing(*inputs)), None
-
-    return jax.lax.scan(step, (nothing(), nothing()), (tiles, wanted))[0][0]
+    def _logits(self, block: KeyBlock) -> Logits:
+        inputs = block.seen_by(self.q, self.times)
+        return logits(inputs.q, inputs.k, inputs.times)
 
 
-def _larger(top: Array, unused: Array, term: Array) -> tuple[Array, Array]:
-    return jnp.maximum(top, term), unused
+def _for_platform() -> Tiled:
+    if jax.default_backend() == "cpu":
+        return Tiled(256, 256)
+    # On an accelerator, each tile costs several launches and a wait for whether to skip it.
+    return Tiled(1024, 1024)
 
 
-def _add(total: Any, lost: Any, term: Any) -> tuple[Any, Any]:
-    """Kahan's summation, as a plain sum drifts over thousands of tiles."""
-    gain = jax.tree.map(jnp.add, term, lost)
-    new = jax.tree.map(jnp.add, total, gain)
-    lost = jax.tree.map(lambda a, b, c: a - (b - c), *jax.lax.stop_gradient((gain, new, total)))
-    return new, lost
+def _swap_heads(array: Array) -> Array:
+    """Between the axes of the logits, (H, m), and those of the output, (m, H)."""
+    return array.swapaxes(-3, -2)
+
+
+def _cut(arrays: Tree, axis: int, most: int) -> Tree:
+    """Cut an axis into equal tiles, padded with zeros, and put the tiles' index first."""
+
+    def cut(array: Array) -> Array:
+        length = array.shape[axis]
+        count = -(-length // most)
+        padding = [(0, 0)] * array.ndim
+        padding[axis] = (0, -length % count)
+        shape = (*array.shape[:axis], count, -1, *array.shape[axis + 1 :])
+        return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), axis, 0)
+
+    return jax.tree.map(cut, arrays)

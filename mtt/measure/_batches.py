@@ -1,13 +1,13 @@
 """Several measures together: as a batch, or as a mixture."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import Array
 
-from mtt._util.checks import check_counts, is_traced, numpy_for
+from mtt._util.checks import Numbers, check_counts, is_traced, numpy_for
 from mtt.measure import _validation
 from mtt.measure._measure import Measure, check_measure, unchecked
 from mtt.measure._times import time_array
@@ -24,19 +24,25 @@ def alike(measures: Iterable[Measure]) -> list[Measure]:
     measures = list(measures)
     if not measures:
         raise ValueError("Got no measures. Pass at least one.")
+    first = measures[0]
     for i, mu in enumerate(measures):
         check_measure(mu, f"measures[{i}]")
-        if mu.dim != measures[0].dim or (mu.times is None) != (measures[0].times is None):
+        if mu.dim != first.dim or (mu.times is None) != (first.times is None):
             raise ValueError(
                 "The measures must share a dimension, and have times all or none, but "
-                f"measures[0] is {measures[0]} and measures[{i}] is {mu}."
+                f"measures[0] is {first} and measures[{i}] is {mu}."
             )
-    times = [mu.times for mu in measures if mu.times is not None]
-    if not all(jnp.issubdtype(t.dtype, jnp.integer) for t in times) and not is_traced(times):
-        for i, t in enumerate(times):
-            if jnp.issubdtype(t.dtype, jnp.integer):  # beside real times, these become real too
-                time_array(np.asarray(t, np.float64), f"the times of measures[{i}]")
+    _check_mixed_times([mu.times for mu in measures if mu.times is not None])
     return measures
+
+
+def _check_mixed_times(times: list[Array]) -> None:
+    """Beside real times, integer ones become real too, and must survive the rounding."""
+    whole = [i for i, t in enumerate(times) if jnp.issubdtype(t.dtype, jnp.integer)]
+    if len(whole) == len(times) or is_traced(times):
+        return
+    for i in whole:
+        time_array(np.asarray(times[i], np.float64), f"the times of measures[{i}]")
 
 
 def stack(measures: Iterable[Measure], *, size: int | None = None) -> Measure:
@@ -50,23 +56,23 @@ def stack(measures: Iterable[Measure], *, size: int | None = None) -> Measure:
     """
     measures = alike(measures)
     largest = max(mu.size for mu in measures)
-    size = largest if size is None else size
+    if size is None:
+        size = largest
     check_counts(least=largest, size=size)
     xp = numpy_for(measures)
 
     def pad(mu: Measure) -> Measure:
         mu = jax.tree.map(xp.asarray, mu)
-        real = xp.arange(size) < mu.size
-        index = xp.where(real, xp.arange(size), xp.argmax(mu.weights))
+        own = xp.arange(size) < mu.size
+        index = xp.where(own, xp.arange(size), xp.argmax(mu.weights))
         mu = jax.tree.map(lambda array: array[index], mu)
-        return unchecked(mu.points, xp.where(real, mu.weights, 0), mu.times)
+        return unchecked(mu.points, xp.where(own, mu.weights, 0), mu.times)
 
-    return jax.tree.map(lambda *arrays: jnp.asarray(xp.stack(arrays)), *map(pad, measures))
+    padded = [pad(mu) for mu in measures]
+    return jax.tree.map(lambda *arrays: jnp.asarray(xp.stack(arrays)), *padded)
 
 
-def mixture(
-    measures: Iterable[Measure], weights: Sequence[float] | ArrayLike | None = None
-) -> Measure:
+def mixture(measures: Iterable[Measure], weights: Numbers | None = None) -> Measure:
     """Σᵢ λᵢ μᵢ. The proportions λ are equal by default, and are scaled to sum to 1.
 
     >>> mtt.mixture([mtt.Measure([[0], [2]]), mtt.Measure([[5]])], [1, 3]).weights.tolist()

@@ -25,7 +25,8 @@ def frame(mu: Measure) -> Frame:
     mu = sanitised(mu)
     y, anchor, correction = centred(mu)
     unit = positive(largest(y, mu.weights).squeeze())  # so that no square leaves the float range
-    variance = mu.with_points(sanitise_points(y / unit, mu.weights) ** 2).mean().mean()
+    squares = sanitise_points(y / unit, mu.weights) ** 2
+    variance = mu.with_points(squares).mean().mean()  # over the atoms, then the coordinates
     return Frame(anchor, correction, unit * jnp.sqrt(positive(variance)))
 
 

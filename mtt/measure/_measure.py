@@ -3,18 +3,21 @@
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, final
+from types import EllipsisType
+from typing import final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Real
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Real
 
 from mtt._jax.sharding import on_automatic_axes
 from mtt._util import markup
 from mtt._util.checks import (
+    AnyArray,
+    Numbers,
     accepts,
     as_key,
     check_counts,
@@ -28,7 +31,11 @@ from mtt._util.checks import (
 )
 from mtt.measure import _dead, _validation
 
+_AxisIndex = Numbers | slice | EllipsisType | None
+PointFunction = Callable[[Float[Array, " d"]], Numbers]
+
 _MOST_SHOWN = 4  # measures of a batch, in Jupyter
+_SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 @final
@@ -55,11 +62,13 @@ class Measure:
     weights: Float[Array, "*batch n"]
     times: Real[Array, "*batch n"] | None
 
-    def __init__(self, points: Any, weights: Any = None, *, times: Any = None) -> None:
+    def __init__(
+        self, points: Numbers, weights: Numbers | None = None, *, times: Numbers | None = None
+    ) -> None:
         _fill(self, *_validation.checked(points, weights, times))
 
     @classmethod
-    def from_image(cls, image: ArrayLike) -> "Measure":
+    def from_image(cls, image: Numbers) -> "Measure":
         """The pixels of a (*batch, rows, columns) image, upright on [−1, 1]², by intensity.
 
         >>> mtt.Measure.from_image([[0, 5], [0, 0]]).mean().tolist()
@@ -71,19 +80,22 @@ class Measure:
         check_weights(pixels, "image")
         *batch, rows, columns = pixels.shape
         axes = np.meshgrid(np.linspace(-1, 1, columns), np.linspace(1, -1, rows))
-        points = np.broadcast_to(np.stack(axes, -1).reshape(-1, 2), (*batch, rows * columns, 2))
+        grid = np.stack(axes, -1).reshape(-1, 2)
+        points = np.broadcast_to(grid, (*batch, rows * columns, 2))
         return cls(points, pixels.reshape(points.shape[:-1]))
 
     @classmethod
-    def from_histogram(cls, counts: ArrayLike, edges: Any) -> "Measure":
+    def from_histogram(cls, counts: Numbers, edges: Sequence[Numbers] | AnyArray) -> "Measure":
         """One atom at the centre of each bin, from `np.histogram` or `np.histogramdd`.
 
         >>> mtt.Measure.from_histogram([1, 3], [0, 2, 4]).mean().tolist()
         [2.5]
         """
         table = real_array(counts, "counts")
-        one_axis = table.ndim == 1 and len(edges) != 1
-        axes = [real_array(axis, "edges") for axis in ([edges] if one_axis else edges)]
+        if table.ndim == 1 and len(edges) != 1:  # from `np.histogram`
+            axes = [real_array(edges, "edges")]
+        else:
+            axes = [real_array(axis, "edges") for axis in edges]
         expected = [(bins + 1,) for bins in table.shape]
         if [axis.shape for axis in axes] != expected:
             raise ValueError(
@@ -92,8 +104,9 @@ class Measure:
             )
         check_weights(table, "counts")
         xp = numpy_for(axes)
-        centres = xp.meshgrid(*(axis[:-1] / 2 + axis[1:] / 2 for axis in axes), indexing="ij")
-        return cls(xp.stack(list(centres), -1).reshape(-1, table.ndim), table.reshape(-1))
+        centres = [axis[:-1] / 2 + axis[1:] / 2 for axis in axes]
+        grid = xp.stack(list(xp.meshgrid(*centres, indexing="ij")), -1)
+        return cls(grid.reshape(-1, table.ndim), table.reshape(-1))
 
     @classmethod
     def from_npz(cls, path: str | os.PathLike[str]) -> "Measure":
@@ -126,7 +139,7 @@ class Measure:
         """The leading axes of a batch, and () for one measure."""
         return self.points.shape[:-2]
 
-    def integrate(self, f: Callable[[Float[Array, " d"]], Any]) -> Array:
+    def integrate(self, f: PointFunction) -> Array:
         """∫ f dμ, where f takes one point.
 
         >>> mtt.Measure([[1], [3]]).integrate(lambda y: y[0] ** 2).item()
@@ -150,18 +163,20 @@ class Measure:
             # Rounding can land a draw on a dead atom, unless those come last and are cut off.
             order = jnp.argsort(jnp.where(mu.weights == 0, jnp.inf, mu.weights))
             index = jax.random.choice(key, mu.size, (n,), p=mu.weights[order])
-            return mu.points[order[jnp.minimum(index, jnp.count_nonzero(mu.weights) - 1)]]
+            last_live = jnp.count_nonzero(mu.weights) - 1
+            return mu.points[order[jnp.minimum(index, last_live)]]
 
-        return _each(draw, self, jax.random.split(as_key(key, "key"), self.batch_shape))
+        keys = jax.random.split(as_key(key, "key"), self.batch_shape)
+        return _each(draw, self, keys)
 
-    def push(self, f: Callable[[Float[Array, " d"]], Any]) -> "Measure":
+    def push(self, f: PointFunction) -> "Measure":
         """f♯μ: move each atom by f, which takes one point, and keep its weight and time.
 
         For a function of all the rows at once, `mu.with_points(f(mu.points))` is quicker.
         """
         return self.with_points(_each(lambda mu: _images(mu, f), self))
 
-    def with_points(self, points: ArrayLike) -> "Measure":
+    def with_points(self, points: Numbers) -> "Measure":
         """The same weights and times on new points, (*batch, n, d′)."""
         moved = float_array(points, "points")
         if moved.shape[:-1] != self.weights.shape:
@@ -171,68 +186,81 @@ class Measure:
             )
         return unchecked(moved, self.weights, self.times)
 
-    def __getitem__(self, index: Any) -> "Measure":
+    def __getitem__(self, index: _AxisIndex | tuple[_AxisIndex, ...]) -> "Measure":
         """Some of the measures in a batch."""
         if not self.batch_shape:
             raise ValueError("Only a batch can be indexed. For one measure's atoms, use mu.points.")
         # NumPy refuses an index that is out of range, where JAX would clamp it.
         positions = np.arange(np.prod(self.batch_shape)).reshape(self.batch_shape)
-        chosen = (jnp.asarray(positions) if is_traced(index) else positions)[index]
+        if is_traced(index):
+            positions = jnp.asarray(positions)
+        chosen = positions[index]  # pyright: ignore[reportArgumentType, reportCallIssue]
         rank = len(self.batch_shape)
         return jax.tree.map(lambda x: x.reshape(-1, *x.shape[rank:])[chosen], self)
 
     def __iter__(self) -> Iterator["Measure"]:
-        return (self[i] for i in range(self[:].batch_shape[0]))
+        batch = self[:]  # which refuses a single measure
+        return (self[i] for i in range(batch.batch_shape[0]))
 
     def __repr__(self) -> str:
         if len(getattr(self.points, "shape", ())) < 2:  # JAX fills pytrees with other things too
             return f"Measure(points={self.points}, weights={self.weights}, times={self.times})"
-        space = "ℝ" + str(self.dim).translate(str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹"))
-        parts = [f"{self.size} atom{'s' * (self.size != 1)} in {space}"]
+        parts = []
         if self.batch_shape:
-            parts.insert(0, f"batch of {'×'.join(map(str, self.batch_shape))}")
-        elif isinstance(self.points, jax.Array) and not is_traced(self):
-            points, weights = np.asarray(self.points, float), np.asarray(self.weights, float)
-            live = weights != 0
-            if not live.all():
-                parts.append(f"{live.sum()} live")
-            with np.errstate(all="ignore"):
-                mean = weights[live] @ points[live] / weights.sum()
-            parts.append(f"mean {np.array2string(mean, precision=3, threshold=6, edgeitems=2)}")
-        return f"Measure({', '.join(parts + ['timed'] * (self.times is not None))})"
+            parts.append(f"batch of {'×'.join(map(str, self.batch_shape))}")
+        atoms = "atom" if self.size == 1 else "atoms"
+        parts.append(f"{self.size} {atoms} in ℝ{str(self.dim).translate(_SUPERSCRIPTS)}")
+        if not self.batch_shape and isinstance(self.points, jax.Array) and not is_traced(self):
+            parts += _summary(np.asarray(self.points, float), np.asarray(self.weights, float))
+        if self.times is not None:
+            parts.append("timed")
+        return f"Measure({', '.join(parts)})"
 
     def _repr_html_(self) -> str | None:
-        arrays = self.points, self.weights
-        if is_traced(self) or not all(isinstance(x, jax.Array) for x in arrays):
+        concrete = isinstance(self.points, jax.Array) and isinstance(self.weights, jax.Array)
+        if is_traced(self) or not concrete:
             return None  # Jupyter then shows the text
-        places = itertools.islice(np.ndindex(self.batch_shape), _MOST_SHOWN)
-        pictures = [markup.atoms(*(np.asarray(x[i], float) for x in arrays)) for i in places]
+        pictures = []
+        for index in itertools.islice(np.ndindex(self.batch_shape), _MOST_SHOWN):
+            points = np.asarray(self.points[index], float)
+            weights = np.asarray(self.weights[index], float)
+            pictures.append(markup.atoms(points, weights))
         return markup.elements("pre", [repr(self)]) + " ".join(pictures)
 
 
-def _fill(mu: Measure, *arrays: Any) -> Measure:
+def _summary(points: Float[np.ndarray, "n d"], weights: Float[np.ndarray, " n"]) -> list[str]:
+    """What a measure's `repr` says of its values."""
+    parts = []
+    live = weights != 0
+    if not live.all():
+        parts.append(f"{live.sum()} live")
+    with np.errstate(all="ignore"):
+        mean = weights[live] @ points[live] / weights.sum()
+    parts.append(f"mean {np.array2string(mean, precision=3, threshold=6, edgeitems=2)}")
+    return parts
+
+
+def _fill(mu: Measure, *arrays: object) -> Measure:
     for field, array in zip(fields(Measure), arrays, strict=True):
         object.__setattr__(mu, field.name, array)
     return mu
 
 
-def unchecked(points: Any, weights: Any, times: Any) -> Measure:
+def unchecked(points: object, weights: object, times: object) -> Measure:
     """A measure from arrays that are taken as they are."""
     return _fill(object.__new__(Measure), points, weights, times)
 
 
+def _flatten(mu: Measure) -> tuple[list[tuple[object, PyTree]], None]:
+    names = [field.name for field in fields(mu)]
+    return [(jax.tree_util.GetAttrKey(name), getattr(mu, name)) for name in names], None
+
+
 # Unflattening bypasses the constructor, which would normalise a gradient as if it were a measure.
-jax.tree_util.register_pytree_with_keys(
-    Measure,
-    lambda mu: (
-        [(jax.tree_util.GetAttrKey(f.name), getattr(mu, f.name)) for f in fields(mu)],
-        None,
-    ),
-    lambda _, arrays: unchecked(*arrays),
-)
+jax.tree_util.register_pytree_with_keys(Measure, _flatten, lambda _, arrays: unchecked(*arrays))
 
 
-def check_measure(mu: Any, name: str = "mu") -> None:
+def check_measure(mu: object, name: str = "mu") -> None:
     """Refuse anything but one measure."""
     if not isinstance(mu, Measure):
         holds_one = isinstance(getattr(mu, "measure", None), Measure)
@@ -249,7 +277,8 @@ def sanitised(mu: Measure) -> Measure:
     if vars(mu).get("sanitised"):
         return mu
     weights = _dead.finite_gradient(mu.weights, mu.weights == 0)
-    return known_sanitised(unchecked(_dead.sanitise_points(mu.points, weights), weights, mu.times))
+    points = _dead.sanitise_points(mu.points, weights)
+    return known_sanitised(unchecked(points, weights, mu.times))
 
 
 def known_sanitised(mu: Measure) -> Measure:
@@ -258,14 +287,14 @@ def known_sanitised(mu: Measure) -> Measure:
     return mu
 
 
-def _each(f: Callable[..., Any], mu: Measure, *arguments: Any) -> Any:
+def _each(f: Callable[..., Array], mu: Measure, *arguments: Array) -> Array:
     """Apply a function of one measure to each measure of a batch."""
     for _ in mu.batch_shape:
         f = jax.vmap(f)
     return f(mu, *arguments)
 
 
-def _images(mu: Measure, f: Callable[..., Any]) -> Array:
+def _images(mu: Measure, f: Callable[..., Numbers]) -> Array:
     """f at each atom, which is passed its time too if f has a parameter `times`."""
     if not callable(f) or (hasattr(f, "condition") and accepts(f, "mu")):
         raise ValueError(
@@ -276,7 +305,8 @@ def _images(mu: Measure, f: Callable[..., Any]) -> Array:
     timed = mu.times is not None and accepts(f, "times")
 
     def image(y: Array, time: Array | None) -> Array:
-        return float_array(f(y, times=time) if timed else f(y), "f(y)")
+        value = f(y, times=time) if timed else f(y)
+        return float_array(value, "f(y)")
 
     with written_in_jax("A function of one point runs as if", "Or apply it to mu.points yourself."):
         return _dead.map_atoms(image, mu.points, mu.weights, mu.times)
@@ -309,5 +339,5 @@ def _mean(mu: Measure) -> Float[Array, " d"]:
 @jax.jit
 def _covariance(mu: Measure) -> Float[Array, "d d"]:
     mu = sanitised(mu)
-    y = centred(mu)[0]
+    y, _, _ = centred(mu)
     return on_automatic_axes(jnp.matmul, y.T * (mu.weights / mu.weights.sum()), y)

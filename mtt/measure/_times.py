@@ -1,18 +1,16 @@
 """Times, kept so that rounding neither shows a query its future nor hides its past."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from mtt._util.checks import is_traced, real_array, to_jax
+from mtt._util.checks import Numbers, is_traced, real_array, to_jax
 from mtt._util.warn import warn
 
 
-def time_array(value: Any, name: str) -> Array:
+def time_array(value: object, name: str) -> Array:
     """A JAX array of times. Integers stay integers, and rounding may not change their order."""
     array = real_array(value, name)
     if not isinstance(array, np.ndarray):
@@ -21,15 +19,17 @@ def time_array(value: Any, name: str) -> Array:
     with np.errstate(over="ignore"):
         rounded = distinct.astype(jax.dtypes.canonicalize_dtype(array.dtype))
     wrapped = array.dtype.kind in "iu" and (rounded != distinct).any()
-    if wrapped or (rounded[1:] == rounded[:-1]).any():
+    merged = (rounded[1:] == rounded[:-1]).any()
+    if wrapped or merged:
         raise ValueError(
             f"{name} from {distinct[0]} to {distinct[-1]} cannot be told apart in {rounded.dtype}. "
             "Subtract the earliest time, or enable jax_enable_x64."
         )
     # Other arrays will be compared with this one. Beyond int64, a time can only stand for "never".
     exact = distinct.astype(np.float64)
-    real = np.abs(exact) < 2.0**63
-    if (moved := np.abs(rounded[real].astype(np.float64) - exact[real]).max(initial=0)) >= 1:
+    bounded = np.abs(exact) < 2.0**63
+    moved = np.abs(rounded[bounded].astype(np.float64) - exact[bounded]).max(initial=0)
+    if moved >= 1:
         warn(
             f"Rounding to {rounded.dtype} moves {name} by up to {moved:.3g}, so a query may see "
             "atoms that are a little later. Pass integers, subtract the earliest time, or enable "
@@ -42,7 +42,12 @@ def time_array(value: Any, name: str) -> Array:
 def comparable(query_times: Array, key_times: Array) -> tuple[Array, Array]:
     """The times in one dtype, in which no key comes to look earlier than it is."""
     kinds = {query_times.dtype.kind, key_times.dtype.kind}
-    least = jnp.uint32 if kinds == {"u"} else jnp.int32 if kinds <= {"i", "u"} else jnp.float32
+    if kinds == {"u"}:
+        least = jnp.uint32
+    elif kinds <= {"i", "u"}:
+        least = jnp.int32
+    else:
+        least = jnp.float32
     common = jnp.result_type(query_times, key_times, least)
     return _rounded(query_times, common, up=False), _rounded(key_times, common, up=True)
 
@@ -54,21 +59,27 @@ def _rounded(times: Array, dtype: np.dtype, up: bool) -> Array:
         return cast
     if dtype.kind != "f":  # a large unsigned time would wrap
         return jnp.where((cast < 0) & (times > 0), jnp.iinfo(dtype).max, cast)
-    back, beyond = cast.astype(times.dtype), cast >= float(jnp.iinfo(times.dtype).max + 1)
-    wrong_way = (back < times) & ~beyond if up else (back > times) | beyond
-    return jnp.where(wrong_way, jnp.nextafter(cast, jnp.inf if up else -jnp.inf), cast)
+    back = cast.astype(times.dtype)
+    overflows = cast >= float(jnp.iinfo(times.dtype).max + 1)
+    if up:
+        too_early = (back < times) & ~overflows
+        return jnp.where(too_early, jnp.nextafter(cast, jnp.inf), cast)
+    too_late = (back > times) | overflows
+    return jnp.where(too_late, jnp.nextafter(cast, -jnp.inf), cast)
 
 
-def warn_if_the_past_underflows(weights: Any, times: Array, dtype: DTypeLike) -> None:
+def warn_if_the_past_underflows(weights: Numbers, times: Array, dtype: DTypeLike) -> None:
     """A causal query weighs its past alone, so atoms that are light beside later ones matter."""
     if is_traced(weights, times):
         return
-    weights, floats = np.asarray(weights, np.float64), jnp.finfo(dtype)
-    total = weights.sum(-1, keepdims=True)
-    lost = (weights > 0) & (weights < float(floats.tiny) * total)
-    ample = weights >= float(floats.tiny / floats.eps) * total
-    at = np.asarray(times, np.float64)
-    if (lost & (at < np.where(ample, at, np.inf).min(-1, keepdims=True))).any():
+    w = np.asarray(weights, np.float64)
+    t = np.asarray(times, np.float64)
+    floats = jnp.finfo(dtype)
+    total = w.sum(-1, keepdims=True)
+    lost = (w > 0) & (w < float(floats.tiny) * total)
+    ample = w >= float(floats.tiny / floats.eps) * total
+    first_ample = np.where(ample, t, np.inf).min(-1, keepdims=True)
+    if (lost & (t < first_ample)).any():
         warn(
             f"The earliest weights are too small beside the rest for {floats.dtype}, so a causal "
             "query will not see them. Narrow the weights' range, or enable jax_enable_x64.",

@@ -3,7 +3,6 @@
 import os
 import zipfile
 import zlib
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +10,23 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from mtt._util.checks import check_weights, first, float_array, is_traced, real_array, to_jax
+from mtt._util.checks import (
+    Numbers,
+    check_weights,
+    first,
+    float_array,
+    is_traced,
+    real_array,
+    to_jax,
+)
 from mtt._util.warn import warn
 from mtt.measure._dead import finite_gradient
 from mtt.measure._times import time_array, warn_if_the_past_underflows
 
 
-def checked(points: Any, weights: Any, times: Any) -> tuple[Array, Array, Array | None]:
+def checked(
+    points: Numbers, weights: Numbers | None, times: Numbers | None
+) -> tuple[Array, Array, Array | None]:
     """Points as floats, weights that sum to 1, and times, or else a `ValueError`."""
     given = real_array(points, "points")
     points = float_array(given, "points")
@@ -31,20 +40,22 @@ def checked(points: Any, weights: Any, times: Any) -> tuple[Array, Array, Array 
             f"points must have shape (n, d), got {points.shape}. For numbers on a line pass "
             "points[:, None], and for a single point pass points[None]."
         )
-    atoms, owner = points.shape[:-1], f"points of shape {points.shape}"
-    masses = weights
-    weights = normalised(masses, atoms, owner, jnp.promote_types(points.dtype, jnp.float32))
-    _check_live_are_finite(points, weights, "points")
-    if isinstance(given, np.ndarray) and given.dtype != points.dtype and not is_traced(weights):
-        _warn_if_blurred(given, np.asarray(points), np.asarray(weights) != 0)
-    if times is not None:
-        times = time_array(times, "times")
-        if times.shape != atoms:
-            raise ValueError(f"{owner} need times of shape {atoms}, got {times.shape}.")
-        _check_live_are_finite(times[..., None], weights, "times")
-        if masses is not None:
-            warn_if_the_past_underflows(masses, times, weights.dtype)
-    return points, weights, times
+    atoms = points.shape[:-1]
+    owner = f"points of shape {points.shape}"
+    shares = normalised(weights, atoms, owner, jnp.promote_types(points.dtype, jnp.float32))
+    _check_live_are_finite(points, shares, "points")
+    if isinstance(given, np.ndarray) and given.dtype != points.dtype and not is_traced(shares):
+        _warn_if_blurred(given, np.asarray(points), np.asarray(shares) != 0)
+    if times is None:
+        return points, shares, None
+
+    times = time_array(times, "times")
+    if times.shape != atoms:
+        raise ValueError(f"{owner} need times of shape {atoms}, got {times.shape}.")
+    _check_live_are_finite(times[..., None], shares, "times")
+    if weights is not None:
+        warn_if_the_past_underflows(weights, times, shares.dtype)
+    return points, shares, times
 
 
 def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
@@ -58,7 +69,7 @@ def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 
 
 def normalised(
-    weights: Any, shape: tuple[int, ...], owner: str, dtype: DTypeLike = float
+    weights: Numbers | None, shape: tuple[int, ...], owner: str, dtype: DTypeLike = float
 ) -> Float[Array, "*batch n"]:
     """Weights of the given shape that sum to 1, and are uniform if `weights` is `None`."""
     weights = np.ones(shape) if weights is None else real_array(weights, "weights")
@@ -67,23 +78,27 @@ def normalised(
     if is_traced(weights):
         return _normalise(jnp.asarray(weights, dtype))
     check_weights(weights)
-    weights = np.asarray(weights, np.float64)  # counts may be beyond the range of float32
-    top = weights.max(-1, keepdims=True)
+    masses = np.asarray(weights, np.float64)  # counts may be beyond the range of float32
+    top = masses.max(-1, keepdims=True)
     if not top.all():
-        which = f" of measure {list(first(top[..., 0] == 0))}" if len(shape) > 1 else ""
+        which = ""
+        if len(shape) > 1:
+            which = f" of measure {list(first(top[..., 0] == 0))}"
         raise ValueError(
             f"All {weights.shape[-1]} weights{which} are zero. Make at least one positive."
         )
-    weights = weights / top
-    return to_jax(weights / weights.sum(-1, keepdims=True), dtype)
+    masses = masses / top
+    return to_jax(masses / masses.sum(-1, keepdims=True), dtype)
 
 
 @jax.jit
 def _normalise(weights: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
     dead = weights == 0
     # Traced weights cannot be refused. A negative one becomes NaN, so that it does not go unseen.
+    any_negative = weights.min(-1) < 0
     # The cap keeps 1 / top, which XLA multiplies by, from underflowing.
-    top = jnp.where(weights.min(-1) < 0, jnp.nan, jnp.minimum(weights.max(-1), 1e30))[..., None]
+    top = jnp.minimum(weights.max(-1), 1e30)
+    top = jnp.where(any_negative, jnp.nan, top)[..., None]
     weights = finite_gradient(weights, dead) / jax.lax.stop_gradient(top)
     weights = jax.lax.optimization_barrier(weights)  # or XLA divides once, by top × the sum
     return finite_gradient(weights / weights.sum(-1, keepdims=True), dead)
@@ -104,8 +119,9 @@ def _check_live_are_finite(rows: Array, weights: Array, name: str) -> None:
 
 def _warn_if_blurred(given: np.ndarray, rounded: np.ndarray, live: np.ndarray) -> None:
     """Far from the origin, rounding to float32 can erase a measure's shape."""
-    exact, rounded = given[live].astype(np.float64), rounded[live]
-    spread, error = np.ptp(exact, axis=0).max(), np.abs(rounded - exact).max()
+    exact = given[live].astype(np.float64)
+    spread = np.ptp(exact, axis=0).max()
+    error = np.abs(rounded[live] - exact).max()
     if 1e-12 * np.abs(exact).max() < spread < 20 * error:
         warn(
             f"Rounding to {rounded.dtype} moves the points by up to {error:.2g}, and they span "

@@ -187,7 +187,7 @@ def test_the_arguments_for_cudnn_mean_the_same_to_xla(monkeypatch):
 def mapped_gradient(*times):
     """Only the queries are mapped, and not on their first axis. The cotangent is not mapped."""
     _, q, *kvw = draw()
-    gradient = jax.grad(lambda *qkvw: Flash()._average(*qkvw, times or None).sum(), range(4))
+    gradient = jax.grad(lambda *qkvw: Flash().average(*qkvw, times or None).sum(), range(4))
     return jax.jit(jax.vmap(gradient, (1, None, None, None))), np.stack([q, q], 1), *kvw
 
 

@@ -35,7 +35,7 @@ def test_which_tiles_are_visited(visits):
     x, w, times = jnp.ones((16, 1, 2)), 1.0 * (jnp.arange(16) < 4), jnp.arange(16)
 
     def total(x, w, times=None):
-        return KERNEL._average(x, x, x, w, times).sum()
+        return KERNEL.average(x, x, x, w, times).sum()
 
     assert visits(total, x, w) == 4
     assert visits(total, x, w + 1, (times, times)) == 4 + 3 + 2 + 1

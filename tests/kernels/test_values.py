@@ -195,3 +195,16 @@ def test_the_fused_kernel_at_every_ragged_edge(fused):
 def test_rounding_does_not_pile_up_over_a_million_equal_keys(kernel):
     k, v = np.zeros((10**6, 1, 2), "f"), np.full((10**6, 1, 1), 0.7, "f")
     assert_close(mtt.attend(k[:1], k, v, np.ones(10**6), kernel=kernel), v[:1], 5e-6)
+
+
+@pytest.mark.parametrize("defined", ["average", "_average"])
+@pytest.mark.parametrize("called", ["average", "_average"])
+@pytest.mark.parametrize("base", [mtt.kernels.Kernel, mtt.kernels.Dense])
+def test_a_users_kernel_may_define_and_call_either_name(base, defined, called):
+    def doubled(self, *inputs):
+        return 2 * getattr(mtt.kernels.Dense(), called)(*inputs)
+
+    kernel = type("Doubled", (base,), {defined: doubled})()
+    zeros, values = jnp.zeros((2, 1, 1)), jnp.array([[[0.0]], [[4.0]]])
+    assert_close(mtt.attend(zeros[:1], zeros, values, [1, 3], kernel=kernel), [[[6]]])
+    assert kernel.average == kernel._average

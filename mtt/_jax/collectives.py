@@ -1,0 +1,23 @@
+"""The address at which the CPUs of several processes exchange arrays."""
+
+import jax.extend.backend
+
+
+def listen_only_on(host: str) -> None:
+    """Exchange arrays at this address. JAX takes that of the machine's name, and has no setting.
+
+    Raises:
+        RuntimeError: If JAX has already started its back ends.
+    """
+
+    def client():  # noqa: ANN202  (jaxlib's class is private)
+        from jax._src import distributed, xla_bridge
+        from jaxlib import _jax  # pyright: ignore[reportAttributeAccessIssue]
+
+        runtime = distributed.global_state.client
+        gloo = None
+        if runtime:
+            gloo = _jax.make_gloo_tcp_collectives(runtime, hostname=host)
+        return xla_bridge.make_cpu_client(gloo)
+
+    jax.extend.backend.register_backend_factory("cpu", client, fail_quietly=False)
