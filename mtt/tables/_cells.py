@@ -33,14 +33,18 @@ class Cells:
     def text(self, name: str) -> pl.Series:
         """A column as it was typed, less the spaces around it. No cell may be empty."""
         column = self.columns[name]
-        column = column.fill_nan(None) if column.dtype.is_float() else column
+        if column.dtype.is_float():
+            column = column.fill_nan(None)
         try:
             text = column.cast(pl.String).str.strip_chars()
         except pl.exceptions.PolarsError:
             raise self.fault(0, name, f"a {column.dtype} is neither text nor a number.") from None
-        if len(empty := (text.fill_null("") == "").arg_true()):
+        empty = (text.fill_null("") == "").arg_true()
+        if len(empty):
             raise self.fault(empty[0], name, "the cell is empty. Fill it, or remove the row.")
-        return text.str.replace(f"^'({FORMULA})", "$1") if self.delimiter else text
+        if self.delimiter:  # only a text file has its formulas escaped
+            return text.str.replace(f"^'({FORMULA})", "$1")
+        return text
 
 
 def check_size(table: str, rows: int = 0, size: int = 0) -> None:

@@ -1,7 +1,10 @@
 """From cells to rows that are sorted by their group."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import polars as pl
+from jaxtyping import Int
 
 from mtt._util.warn import warn
 from mtt.tables._cells import Cells
@@ -13,14 +16,7 @@ def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = N
     """The groups in the order of their first rows. `values` are the numbers, if already read."""
     values = values or numbers(cells, columns.points, columns.weights)
     count = len(cells.columns[columns.points[0]])
-    keys, owners = [()], np.zeros(count, int)
-    if columns.group:
-        frame = pl.DataFrame([cells.text(x).alias(str(i)) for i, x in enumerate(columns.group)])
-        distinct = frame.unique(maintain_order=True)
-        numbered = frame.join(distinct.with_row_index(), frame.columns, maintain_order="left")
-        for name, column in zip(columns.group, distinct, strict=True):
-            _warn_of_twins(column, name, cells.table)
-        keys, owners = distinct.rows(), numbered["index"].to_numpy()
+    keys, owners = _number_groups(cells, columns.group, count)
     order = np.argsort(owners, kind="stable")
     starts = np.concatenate([[0], np.cumsum(np.bincount(owners))])
     points = np.stack([values[name][order] for name in columns.points], 1)
@@ -30,7 +26,8 @@ def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = N
         index = int((weights < 0).argmax())
         cause = f"the weight {weights[index]:g} is negative. To leave a row out, give it weight 0."
         raise cells.fault(index, columns.weights[0], cause)
-    if not (tops := np.maximum.reduceat(weights[order], starts[:-1])).all():
+    tops = np.maximum.reduceat(weights[order], starts[:-1])
+    if not tops.all():
         group = int(tops.argmin())
         cause = f"all weights of the group {keys[group]} are zero. Make one positive, or remove it."
         raise cells.fault(int(order[starts[group]]), columns.weights[0], cause)
@@ -39,13 +36,33 @@ def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = N
     return Groups(starts, points, shares, columns, keys, order)
 
 
-def _warn_of_twins(column: pl.Series, name: str, table: str) -> None:
+def _number_groups(
+    cells: Cells, names: Sequence[str], count: int
+) -> tuple[list[tuple[str, ...]], Int[np.ndarray, " n"]]:
+    """The distinct keys, and the number of each row's key among them."""
+    if not names:
+        return [()], np.zeros(count, int)
+    frame = pl.DataFrame([cells.text(name).alias(str(i)) for i, name in enumerate(names)])
+    distinct = frame.unique(maintain_order=True)
+    numbered = frame.join(distinct.with_row_index(), frame.columns, maintain_order="left")
+    for name, column in zip(names, distinct, strict=True):
+        _warn_of_lookalikes(column, name, cells.table)
+    return distinct.rows(), numbered["index"].to_numpy()
+
+
+def _warn_of_lookalikes(column: pl.Series, name: str, table: str) -> None:
     """Keys that only look the same split a group in two, and nobody would see why."""
     keys = column.unique(maintain_order=True)
-    looks = keys.str.normalize("NFKC").str.replace_all("[‘’]", "'").str.replace_all(r"\p{C}", "")
-    looks = looks.str.replace_all(r"\s+", " ")
-    if (twinned := looks.is_duplicated()).any():
-        first, second = keys.filter(looks == looks.filter(twinned)[0])[:2]
+    looks = (
+        keys.str.normalize("NFKC")
+        .str.replace_all("[‘’]", "'")
+        .str.replace_all(r"\p{C}", "")  # invisible characters
+        .str.replace_all(r"\s+", " ")
+    )
+    duplicated = looks.is_duplicated()
+    if duplicated.any():
+        look = looks.filter(duplicated)[0]
+        first, second = keys.filter(looks == look)[:2]
         warn(
             f"{table}, column {name!r}: {first!a} and {second!a} look alike, but are different "
             "keys. If they mean one group, spell them the same."

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from mtt._util.checks import describe
 
@@ -13,10 +12,13 @@ NUMBER = r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?"
 Names = str | Sequence[str]
 
 
-def names_of(given: Any, role: str) -> tuple[str, ...]:
+def names_of(given: object, role: str) -> tuple[str, ...]:
     """One name, several, or none."""
-    several = isinstance(given, Iterable) and not isinstance(given, str)
-    names = [] if given is None else list(given) if several else [given]
+    if given is None:
+        return ()
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        given = [given]
+    names = list(given)
     if not all(isinstance(name, str) for name in names):
         raise ValueError(f"{role} must be the names of columns, got {describe(given)}.")
     return tuple(map(str, names))
@@ -46,22 +48,30 @@ def locate(wanted: Sequence[str], header: Sequence[str], table: str) -> list[int
     """The position of each wanted column. An exact match goes before one that ignores case."""
     positions = []
     for name in wanted:
-        found = [i for i, cell in enumerate(header) if _unescaped(cell) == name.strip()]
-        found = found or [i for i, cell in enumerate(header) if folded(cell) == folded(name)]
-        if not found:
-            raise ValueError(f"{table} has no column {name!r}. Its columns are {listed(header)}.")
-        if len(found) > 1:
-            raise ValueError(
-                f"{table} has {len(found)} columns that could be {name!r}: numbers "
-                f"{' and '.join(str(i + 1) for i in found)}. Rename all but one."
-            )
-        if found[0] in positions:
-            raise ValueError(f"The column {header[found[0]]!r} of {table} is named twice.")
-        positions += found
+        position = _position(name, header, table)
+        if position in positions:
+            raise ValueError(f"The column {header[position]!r} of {table} is named twice.")
+        positions.append(position)
     return positions
 
 
-def listed(values: Sequence[Any], most: int = 60) -> str:
+def _position(name: str, header: Sequence[str], table: str) -> int:
+    found = [i for i, cell in enumerate(header) if _unescaped(cell) == name.strip()]
+    if not found:
+        found = [i for i, cell in enumerate(header) if folded(cell) == folded(name)]
+    if not found:
+        raise ValueError(f"{table} has no column {name!r}. Its columns are {listed(header)}.")
+    if len(found) > 1:
+        raise ValueError(
+            f"{table} has {len(found)} columns that could be {name!r}: numbers "
+            f"{' and '.join(str(i + 1) for i in found)}. Rename all but one."
+        )
+    return found[0]
+
+
+def listed(values: Sequence[object], most: int = 60) -> str:
     """Some values, for a message."""
-    more = f" and {len(values) - most:,} more" if len(values) > most else ""
-    return ", ".join(f"{value!r:.80}" for value in values[:most]) + more
+    text = ", ".join(f"{value!r:.80}" for value in values[:most])
+    if len(values) > most:
+        text += f" and {len(values) - most:,} more"
+    return text

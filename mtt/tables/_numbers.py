@@ -20,17 +20,24 @@ def numbers(cells: Cells, sizes: Sequence[str], weights: Sequence[str] = ()) -> 
     values = {name: cells.columns[name].cast(pl.Float64).to_numpy() for name in typed}
     values |= _best_reading(cells, texts)
     for name in names:
-        if (bad := ~np.isfinite(values[name])).any():
-            index = int(bad.argmax())
+        missing = ~np.isfinite(values[name])
+        if missing.any():
+            index = int(missing.argmax())
             raise cells.fault(index, name, _cause(cells.columns[name][index]))
-        if name in sizes and (bad := np.abs(values[name]) > np.finfo(np.float32).max).any():
-            raise cells.fault(int(bad.argmax()), name, "the number is too large. Change its unit.")
+        if name in sizes:
+            _check_fits_float32(cells, name, values[name])
     return values
 
 
 def are_numbers(text: pl.Series) -> Bool[np.ndarray, " n"]:
     """Which cells are finite numbers, with either decimal mark."""
     return np.isfinite(_reading(text, ".")) | np.isfinite(_reading(text, ","))
+
+
+def _check_fits_float32(cells: Cells, name: str, values: Column) -> None:
+    large = np.abs(values) > np.finfo(np.float32).max
+    if large.any():
+        raise cells.fault(int(large.argmax()), name, "the number is too large. Change its unit.")
 
 
 def _cause(cell: object) -> str:
@@ -47,11 +54,12 @@ def _best_reading(cells: Cells, texts: dict[str, pl.Series]) -> dict[str, Column
     # Semicolons make way for decimal commas, and the other delimiters go with points.
     usual = "," if cells.delimiter == ";" else "."
     trusted = usual in cells.marks or not cells.marks
-    if usual == "." and trusted and not _faults(plain):
+    if usual == "." and trusted and not _count_unread(plain):
         return plain
-    point, comma = ({name: _reading(x, mark) for name, x in texts.items()} for mark in ".,")
-    if _faults(point) or _faults(comma):
-        return min(point, comma, key=_faults)
+    point = {name: _reading(text, ".") for name, text in texts.items()}
+    comma = {name: _reading(text, ",") for name, text in texts.items()}
+    if _count_unread(point) or _count_unread(comma):
+        return min(point, comma, key=_count_unread)
     for name, text in texts.items():
         expected = trusted & text.str.contains(usual, literal=True).to_numpy()
         unsure = (point[name] != comma[name]) & ~expected
@@ -64,10 +72,10 @@ def _best_reading(cells: Cells, texts: dict[str, pl.Series]) -> dict[str, Column
                 "the other cells do not settle it. Save the table without thousands separators, "
                 "and with commas and decimal points, or semicolons and decimal commas.",
             )
-    return comma if cells.delimiter == ";" else point
+    return comma if usual == "," else point
 
 
-def _faults(reading: dict[str, Column]) -> int:
+def _count_unread(reading: dict[str, Column]) -> int:
     return sum(int(np.isnan(values).sum()) for values in reading.values())
 
 
@@ -80,4 +88,5 @@ def _reading(text: pl.Series, mark: str) -> Column:
     # Any other use of the other mark must spoil the number.
     digits = pl.when(grouped).then(cell.str.replace_all(gap, "")).otherwise(cell)
     digits = digits.str.replace(other, "?", literal=True).str.replace(mark, ".", literal=True)
-    return text.to_frame().select(digits.cast(pl.Float64, strict=False)).to_series().to_numpy()
+    number = digits.cast(pl.Float64, strict=False)
+    return text.to_frame().select(number).to_series().to_numpy()

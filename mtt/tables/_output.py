@@ -2,9 +2,9 @@
 
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
 import numpy as np
 import polars as pl
@@ -17,19 +17,23 @@ _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 _SUFFIXES = (*_DELIMITERS, ".parquet", ".npz")
 
 
-def check_path(path: Any) -> Path:
+def check_path(path: object) -> Path:
     """Refuse a path that a table cannot be written to."""
     if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in _SUFFIXES:
         raise ValueError(f"The name of a table must end in one of {listed(_SUFFIXES)}, got {path}.")
-    if (path := Path(path).expanduser()).is_dir():
-        raise ValueError(f"{path} is a folder.")
-    return path
+    file = Path(path).expanduser()
+    if file.is_dir():
+        raise ValueError(f"{file} is a folder.")
+    return file
 
 
 def key_columns(groups: Groups, owners: np.ndarray) -> dict[str, pl.Series]:
     """The group columns of rows that belong to these groups."""
-    columns = zip(groups.columns.group, zip(*groups.names, strict=True), strict=True)
-    return {name: pl.Series(values=keys, dtype=pl.String).gather(owners) for name, keys in columns}
+    columns = zip(*groups.names, strict=True)  # the keys, by their parts
+    return {
+        name: pl.Series(values=column, dtype=pl.String).gather(owners)
+        for name, column in zip(groups.columns.group, columns, strict=True)
+    }
 
 
 def long_frame(groups: Groups) -> pl.DataFrame:
@@ -40,7 +44,7 @@ def long_frame(groups: Groups) -> pl.DataFrame:
     return frame_of(key_columns(groups, groups.owners) | points | weights)
 
 
-def frame_of(columns: Mapping[str, Any]) -> pl.DataFrame:
+def frame_of(columns: Mapping[str, pl.Series | np.ndarray | Sequence[object]]) -> pl.DataFrame:
     """Arrays and series, under their names."""
     return pl.DataFrame([pl.Series(name, values) for name, values in columns.items()])
 
@@ -53,23 +57,26 @@ def write_frame(frame: pl.DataFrame, path: Path) -> None:
         if suffix == ".parquet":
             frame.write_parquet(file)
         elif suffix == ".npz":
-            arrays = {x.name: x.to_numpy() for x in frame}
-            _write_npz(
-                file, {k: x.astype(str) if x.dtype == object else x for k, x in arrays.items()}
-            )
+            _write_npz(frame, file)
         else:
-            names = _escaped(pl.Series(frame.columns))
-            cells = (_escaped(x) if x.dtype == pl.String else x for x in frame)
-            frame_of(dict(zip(names, cells, strict=True))).write_csv(
-                file, separator=_DELIMITERS[suffix]
-            )
+            _write_text(frame, file, _DELIMITERS[suffix])
 
 
-def _write_npz(file: Any, arrays: dict[str, np.ndarray]) -> None:
+def _write_text(frame: pl.DataFrame, file: BinaryIO, delimiter: str) -> None:
+    names = _escaped(pl.Series(frame.columns))
+    columns = [_escaped(column) if column.dtype == pl.String else column for column in frame]
+    escaped = frame_of(dict(zip(names, columns, strict=True)))
+    escaped.write_csv(file, separator=delimiter)
+
+
+def _write_npz(frame: pl.DataFrame, file: BinaryIO) -> None:
     """`np.savez` would take a column called "file" for its own argument."""
     with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+        for column in frame:
+            array = column.to_numpy()
+            if array.dtype == object:  # which would be pickled
+                array = array.astype(str)
+            with archive.open(f"{column.name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
 
 

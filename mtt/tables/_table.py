@@ -2,8 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,9 +13,11 @@ from mtt.measure._batches import alike
 from mtt.tables._groups import Columns, Groups, Key
 from mtt.tables._names import Names
 
+Label = TypeVar("Label", bound=Hashable)  # a user's key
+
 
 def read_table(
-    path: Any, *, group: Names = (), points: Names, weight: str | None = None
+    path: object, *, group: Names = (), points: Names, weight: str | None = None
 ) -> Mapping[Key, Measure]:
     """The measures in a table that has a row for each atom, by group and in the table's order.
 
@@ -41,7 +43,7 @@ def read_table(
 
 
 def write_table(
-    measures: Mapping[Any, Measure],
+    measures: Mapping[Label, Measure],
     path: str | os.PathLike[str],
     *,
     group: Names | None = None,
@@ -73,9 +75,9 @@ def write_table(
     if not isinstance(measures, Mapping):
         raise ValueError(f"write_table takes a mapping and then a path, got {describe(measures)}.")
     own = measures.columns if isinstance(measures, Groups) else Columns((), (), None)
-    columns = Columns.of(
-        own.group if group is None else group, points or own.points, weight or own.weight
-    )
+    if group is None:
+        group = own.group
+    columns = Columns.of(group, points or own.points, weight or own.weight)
     groups = measures if isinstance(measures, Groups) else _flattened(measures, columns)
     widths = {len(key) for key in groups}
     if widths != {len(columns.group)} or groups.points.shape[1] != len(columns.points):
@@ -87,19 +89,28 @@ def write_table(
     write_frame(long_frame(dataclasses.replace(groups, columns=columns)), file)
 
 
-def _flattened(measures: Mapping[Any, Measure], columns: Columns) -> Groups:
+def _as_text(key: object) -> Key:
+    parts = key if isinstance(key, tuple) else (key,)
+    return tuple(str(part).strip() for part in parts)
+
+
+def _flattened(measures: Mapping[Label, Measure], columns: Columns) -> Groups:
     parts = alike(measures.values())
-    keys = [tuple(str(x).strip() for x in (k if isinstance(k, tuple) else [k])) for k in measures]
-    if len(set(keys)) < len(keys) or not all(map(all, keys)):
+    keys = [_as_text(key) for key in measures]
+    filled = all(part for key in keys for part in key)
+    if len(set(keys)) < len(keys) or not filled:
         raise ValueError("As text, without spaces around it, each key must be filled and distinct.")
     if parts[0].times is not None:
         raise ValueError("A table has no times. Make them a coordinate, or leave them out.")
     points = np.concatenate([np.asarray(mu.points) for mu in parts])
-    points = points.astype(np.float64 if points.dtype == np.float64 else np.float32)
-    shares = np.concatenate([(w := np.asarray(mu.weights, float)) / w.sum() for mu in parts])
+    if points.dtype != np.float64:
+        points = points.astype(np.float32)
+    weights = [np.asarray(mu.weights, float) for mu in parts]
+    shares = np.concatenate([w / w.sum() for w in weights])
     owners = np.repeat(np.arange(len(parts)), [mu.size for mu in parts])
     finite = np.isfinite(points).all(1)
-    if (bad := ~np.isfinite(shares) | (~finite & (shares != 0))).any():
+    bad = ~np.isfinite(shares) | (~finite & (shares != 0))
+    if bad.any():
         raise ValueError(f"The measure of {keys[owners[bad.argmax()]]} is not finite.")
     # A dead atom without a place could not be read again.
     starts = np.searchsorted(owners[finite], np.arange(len(parts) + 1))

@@ -10,7 +10,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import polars as pl
@@ -22,8 +22,21 @@ from mtt.tables._names import NUMBER, folded, locate
 _DELIMITERS = ",;\t|"
 _SEARCHED = 200  # rows in which to look for the header
 _CHUNK = 2**13  # rows; more would stay alive long enough to slow the garbage collector
-_BINARY = {b"PK\x03\x04": "a workbook or an archive", b"\xd0\xcf\x11\xe0": "a workbook"}
-_BINARY |= {b"\x1f\x8b": "compressed"}
+_BINARY = {
+    b"PK\x03\x04": "a workbook or an archive",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"\x1f\x8b": "compressed",
+}
+
+Row = list[str]
+
+
+class _Reader(Protocol):
+    """What `csv.reader` returns."""
+
+    @property
+    def line_num(self) -> int: ...
+    def __iter__(self) -> Iterator[Row]: ...
 
 
 def read_text(data: bytes, wanted: Sequence[str], table: str) -> Cells:
@@ -53,57 +66,75 @@ def _lines(data: bytes, encoding: str) -> Iterator[str]:
     return io.TextIOWrapper(io.BytesIO(data), encoding, newline="")
 
 
-def _rows(lines: Iterator[str], delimiter: str, strict: bool) -> Any:
+def _rows(lines: Iterator[str], delimiter: str, strict: bool) -> _Reader:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+class _Score(NamedTuple):
+    """How much a row looks like the header. The earlier fields count first."""
+
+    names: int
+    has_several_cells: bool
+    earliness: int  # counts only with no name to go by
+    cells: int
 
 
 def _find_header(data: bytes, encoding: str, wanted: Sequence[str]) -> tuple[str, int]:
     """The delimiter and the first row that give the most of the wanted names, and of cells."""
-    names, best = set(map(folded, wanted)), ((-1, False, 0, 0), ",", 0)
+    names = set(map(folded, wanted))
+    best_score = _Score(-1, False, 0, 0)
+    best = ",", 0
     for delimiter in _DELIMITERS:
         rows = itertools.islice(_rows(_lines(data, encoding), delimiter, strict=False), _SEARCHED)
         try:
             for index, row in enumerate(rows):
                 cells = [folded(cell) for cell in row if cell.strip()]
                 found = len(names.intersection(cells))
-                # With no name to go by, the first row that has several cells.
-                score = found, len(cells) > 1, 0 if found else -index, len(cells)
-                if score > best[0]:
-                    best = score, delimiter, index
-                if score[0] == len(names):
+                earliness = 0 if found else -index
+                score = _Score(found, len(cells) > 1, earliness, len(cells))
+                if score > best_score:
+                    best_score = score
+                    best = delimiter, index
+                if found == len(names):
                     break
         except csv.Error:  # with the wrong delimiter, a quote may never close
             continue
-    return best[1:]
+    return best
 
 
 def _read(data: bytes, encoding: str, wanted: Sequence[str], table: str) -> Cells:
     delimiter, skipped = _find_header(data, encoding, wanted)
-    lines, done, chunk, marks = _lines(data, encoding), 0, [], ""
+    lines = _lines(data, encoding)
     reader = _rows(lines, delimiter, strict=True)
+    done = 0  # the rows before the chunk
+    chunk: list[Row] = []  # it is extended in place, so an error leaves the rows before it
+    marks = ""
     try:
         # A title may use quotes as it likes.
         chunk.extend(itertools.islice(_rows(lines, delimiter, strict=False), skipped + 1))
-        *above, header = chunk or [[]]
-        header = _trimmed(header)
+        header = _trimmed(chunk[-1]) if chunk else []
         if not header:
             raise ValueError(f"{table} is empty.")
         positions = locate(wanted, header, table)
-        _warn_of_data(above, len(header), table)
+        _warn_of_data(chunk[:-1], len(header), table)
 
-        parts, numbers = [[pl.Series(dtype=pl.String)] for _ in wanted], [np.empty(0, np.int32)]
+        parts = [[pl.Series(dtype=pl.String)] for _ in wanted]
+        numbers = [np.empty(0, np.int32)]
         while chunk:
-            done, chunk, before = done + len(chunk), [], reader.line_num
-            chunk.extend(itertools.islice(reader, _CHUNK))  # an error leaves the rows before it
+            done += len(chunk)
+            lines_before = reader.line_num
+            chunk = []
+            chunk.extend(itertools.islice(reader, _CHUNK))
             check_size(table, done + len(chunk) - skipped - 1)
             rows, kept = _filled(chunk, done + 1, len(header), positions[0], table)
-            if reader.line_num - before > len(chunk):
+            if reader.line_num - lines_before > len(chunk):  # a cell spans several lines
                 _warn_of_swallowed(chunk, done + 1, delimiter, len(header), table)
-            if not before and delimiter != ",":
+            if lines_before == 0 and delimiter != ",":
                 marks = _decimal_marks(rows[:_SEARCHED])
             numbers.append(kept)
             for part, position in zip(parts, positions, strict=True):
-                part.append(pl.Series(values=[*map(itemgetter(position), rows)], dtype=pl.String))
+                column = list(map(itemgetter(position), rows))
+                part.append(pl.Series(values=column, dtype=pl.String))
     except csv.Error as error:
         raise ValueError(
             f"{table}, row {done + len(chunk) + 1}: a quote is out of place or never closed, or "
@@ -113,14 +144,15 @@ def _read(data: bytes, encoding: str, wanted: Sequence[str], table: str) -> Cell
     return Cells(table, columns, np.concatenate(numbers), delimiter, marks)
 
 
-def _trimmed(row: list[str]) -> list[str]:
+def _trimmed(row: Row) -> Row:
     """Without the empty cells at its end."""
-    return row[: max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)]
+    end = max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)
+    return row[:end]
 
 
 def _filled(
-    chunk: list[list[str]], first: int, width: int, probe: int, table: str
-) -> tuple[list[list[str]], np.ndarray]:
+    chunk: list[Row], first: int, width: int, probe: int, table: str
+) -> tuple[list[Row], np.ndarray]:
     """The rows that are not empty, and their numbers. Each must fit the header."""
     kept = np.ones(len(chunk), bool)
     for i, row in enumerate(chunk):
@@ -129,17 +161,28 @@ def _filled(
         used = len(_trimmed(row))
         kept[i] = used > 0
         if used and not used <= width <= len(row):
-            count = max(used, min(len(row), width))
-            hint = "Quote any cell that holds the delimiter, or a decimal comma." * (used > width)
-            raise ValueError(
-                f"{table}, row {first + i} has {count} cell{'s' * (count > 1)}, but the header has "
-                f"{width}. It begins with {row[0]!r:.60}. {hint or 'Complete it, or remove it.'}"
-            )
+            raise _misfit(row, first + i, width, table)
     rows = chunk if kept.all() else list(itertools.compress(chunk, kept))
     return rows, (first + np.flatnonzero(kept)).astype(np.int32)
 
 
-def _warn_of_data(above: list[list[str]], width: int, table: str) -> None:
+def _misfit(row: Row, number: int, width: int, table: str) -> ValueError:
+    """The error for a row with too many cells, or too few."""
+    used = len(_trimmed(row))
+    if used > width:
+        count = used
+        remedy = "Quote any cell that holds the delimiter, or a decimal comma."
+    else:
+        count = len(row)
+        remedy = "Complete it, or remove it."
+    cells = "cell" if count == 1 else "cells"
+    return ValueError(
+        f"{table}, row {number} has {count} {cells}, but the header has {width}. "
+        f"It begins with {row[0]!r:.60}. {remedy}"
+    )
+
+
+def _warn_of_data(above: list[Row], width: int, table: str) -> None:
     """Titles are passed over, but what could be data is not dropped in silence."""
     for number, row in enumerate(above, 1):
         numeric = any(re.fullmatch(NUMBER, cell.strip().replace(",", ".")) for cell in row)
@@ -152,7 +195,7 @@ def _warn_of_data(above: list[list[str]], width: int, table: str) -> None:
 
 
 def _warn_of_swallowed(
-    chunk: list[list[str]], first: int, delimiter: str, width: int, table: str
+    chunk: list[Row], first: int, delimiter: str, width: int, table: str
 ) -> None:
     """Two stray quotes make valid CSV, in which the rows between them are part of one cell."""
     for number, row in enumerate(chunk, first):
@@ -165,7 +208,7 @@ def _warn_of_swallowed(
                 return
 
 
-def _decimal_marks(rows: list[list[str]]) -> str:
+def _decimal_marks(rows: list[Row]) -> str:
     """The marks in cells where they cannot separate thousands."""
     cells = (cell.strip() for row in rows for cell in row)
     found = (re.fullmatch(r"-?\d+([.,])(\d\d?|\d{4,})", cell) for cell in cells)
