@@ -1,24 +1,34 @@
 """One way to call every kind of model on a sequence."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 from flax import nnx
+from jaxtyping import PyTree
 
-from mtt._util.checks import describe
+from mtt._util.checks import Numbers, describe
 from mtt.maps import InContextMap, Model
 from mtt.measure import Measure
 from mtt.measure._measure import check_measure
 from mtt.sequence._embedding import Embedding
-from mtt.sequence._inputs import as_measure
+from mtt.sequence._inputs import Given, as_measure
 from mtt.sequence._models import EncoderDecoder
 
 
-def output_of(model: Any, measures: list[Measure]) -> Any:
+def output_of(model: Model, measures: list[Measure]) -> PyTree:
     """𝒯(μ) for an in-context map, and otherwise what a call returns."""
-    return model.push(*measures) if isinstance(model, InContextMap) else model(*measures)
+    if isinstance(model, InContextMap):
+        return model.push(*measures)
+    return cast(Callable[..., PyTree], model)(*measures)
 
 
-def measures_for(model: Any, sequence: Any, target: Any, weights: Any, times: Any) -> list[Measure]:
+def measures_for(
+    model: Model,
+    sequence: Given,
+    target: Given | None,
+    weights: Numbers | None,
+    times: Numbers | None,
+) -> list[Measure]:
     """The model's arguments."""
     if not isinstance(model, Model):
         raise ValueError(f"model must be one of mtt's models, got {describe(model)}.")
@@ -27,22 +37,28 @@ def measures_for(model: Any, sequence: Any, target: Any, weights: Any, times: An
             "An EncoderDecoder needs a target, which begins with its start token, and no other "
             f"model takes one. Got a {type(model).__name__} and target={describe(target)}."
         )
-    if isinstance(model, EncoderDecoder):
+    if isinstance(model, EncoderDecoder) and target is not None:
+        target_embedding, _ = model._parts()
         source = as_measure(model.source, sequence, weights, times)
-        measures = [source, as_measure(model._parts()[0], target)]
-    elif found := [m for _, m in nnx.iter_modules(model) if isinstance(m, Embedding)]:
-        direct = isinstance(sequence, Measure) and weights is None and times is None
-        measures = [
-            sequence
-            if direct and len(found) > 1
-            else as_measure(found[0], sequence, weights, times)
-        ]
-    elif weights is not None or times is not None:
-        raise ValueError(
-            "A model with no Embedding takes a Measure, with its own weights and times."
-        )
+        measures = [source, as_measure(target_embedding, target)]
     else:
-        measures = [sequence]
+        measures = [_only_measure(model, sequence, weights, times)]
     for mu in measures:
         check_measure(mu, "The sequence")
     return measures
+
+
+def _only_measure(
+    model: Model, sequence: Given, weights: Numbers | None, times: Numbers | None
+) -> Measure:
+    embeddings = [module for _, module in nnx.iter_modules(model) if isinstance(module, Embedding)]
+    alone = weights is None and times is None
+    if not embeddings:
+        if not alone:
+            raise ValueError(
+                "A model with no Embedding takes a Measure, with its own weights and times."
+            )
+        return cast(Measure, sequence)  # the caller checks that
+    if len(embeddings) > 1 and alone and isinstance(sequence, Measure):
+        return sequence  # there is no telling which embedding acts first
+    return as_measure(embeddings[0], sequence, weights, times)

@@ -1,13 +1,11 @@
 """Sequences and images as measures."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike
 
 from mtt._util.checks import (
     AnyArray,
+    Numbers,
     check_counts,
     describe,
     first,
@@ -19,11 +17,11 @@ from mtt.measure import Measure
 
 
 def tokens(
-    ids: ArrayLike,
-    weights: ArrayLike | None = None,
+    ids: Numbers,
+    weights: Numbers | None = None,
     *,
-    times: ArrayLike | None = None,
-    segments: ArrayLike | None = None,
+    times: Numbers | None = None,
+    segments: Numbers | None = None,
 ) -> Measure:
     """A sequence as a measure. Each atom's point is a token's id, and its time is its position.
 
@@ -37,20 +35,22 @@ def tokens(
     >>> mu.points.tolist(), mu.times.tolist()
     ([[5.0], [3.0], [5.0]], [0, 1, 2])
     """
-    columns = [id_array(ids, "ids", batched=True)]
-    shape = columns[0].shape
-    if not columns[0].size:
+    ids = id_array(ids, "ids", batched=True)
+    if not ids.size:
         raise ValueError("The sequence is empty. Give it at least one token.")
+    columns = [ids]
     if segments is not None:
-        columns.append(id_array(segments, "segments", batched=True))
-        if columns[1].shape != shape:
-            raise ValueError(f"ids of shape {shape} need segments alike, got {columns[1].shape}.")
-    xp = numpy_for(columns)
-    times = np.broadcast_to(np.arange(shape[-1]), shape) if times is None else times
-    return Measure(xp.stack(columns, -1).astype(float), weights, times=times)
+        segments = id_array(segments, "segments", batched=True)
+        if segments.shape != ids.shape:
+            raise ValueError(f"ids of shape {ids.shape} need segments alike, got {segments.shape}.")
+        columns.append(segments)
+    if times is None:
+        times = np.broadcast_to(np.arange(ids.shape[-1]), ids.shape)
+    points = numpy_for(columns).stack(columns, -1).astype(float)
+    return Measure(points, weights, times=times)
 
 
-def patches(image: ArrayLike, size: int) -> Measure:
+def patches(image: Numbers, size: int) -> Measure:
     """An image as a measure of square patches, for an `Embedding` with `axes=2`.
 
     Each point holds a patch's size × size × channels pixels, and then its row and its column
@@ -77,11 +77,12 @@ def patches(image: ArrayLike, size: int) -> Measure:
     return Measure(xp.concatenate([flat, places], 1), times=np.arange(len(flat)))
 
 
-def id_array(value: Any, name: str, batched: bool = False) -> AnyArray:
+def id_array(value: object, name: str, batched: bool = False) -> AnyArray:
     """Integers of shape (n,), on the host if they are concrete."""
     array = real_array(value, name)
     whole = jnp.issubdtype(array.dtype, jnp.integer) or not array.size
-    if not whole or not (array.ndim == 1 or (batched and array.ndim)):
+    right_rank = array.ndim == 1 or (batched and array.ndim > 1)
+    if not (whole and right_rank):
         raise ValueError(
             f"{name} must be integers of shape (n,), got {describe(value)} of {array.dtype}."
         )
@@ -97,7 +98,10 @@ def in_table(values: AnyArray, size: int) -> AnyArray:
 
 def check_ids(ids: AnyArray, size: int, table: str, name: str = "id") -> None:
     """Refuse an id that JAX would clamp."""
-    if not is_traced(ids) and (bad := ~np.asarray(in_table(ids, size))).any():
+    if is_traced(ids):
+        return
+    bad = ~np.asarray(in_table(ids, size))
+    if bad.any():
         index = first(bad)
         raise ValueError(
             f"The {name} {np.asarray(ids)[index]:.15g} at index {list(index)} is outside {table}, "

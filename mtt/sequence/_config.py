@@ -1,18 +1,23 @@
 """A Hugging Face config.json, in mtt's terms. Whatever is not understood is refused by name."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
+from jaxtyping import Array
 
 from mtt._util.checks import check_counts, check_positive
 from mtt.maps._dropout import check_rate
 from mtt.sequence._stack import exact_gelu
 
 _ACTIVATIONS = {
-    **dict.fromkeys(["gelu", "gelu_python"], exact_gelu),
-    **dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], jax.nn.gelu),
-    **dict.fromkeys(["silu", "swish"], jax.nn.silu),
+    "gelu": exact_gelu,
+    "gelu_python": exact_gelu,
+    "gelu_new": jax.nn.gelu,
+    "gelu_fast": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
     "relu": jax.nn.relu,
     "tanh": jax.nn.tanh,
 }
@@ -80,13 +85,24 @@ _DISTILBERT = {
     "dropout": ("dropout", 0.1),
 }
 
-# For each model_type: its keys, and how its classes' names begin.
-_FAMILIES: dict[str, tuple[dict[str, Any], str]] = {
-    "gpt2": (_GPT2, "GPT2"),
-    "bert": (_BERT, "Bert"),
-    "distilbert": (_DISTILBERT, "DistilBert"),
-    "roberta": (_ROBERTA, "Roberta"),
-    "xlm-roberta": (_ROBERTA, "XLMRoberta"),
+
+class _Family(NamedTuple):
+    """The keys of a model_type, and the classes in transformers whose bodies mtt implements."""
+
+    keys: Mapping[str, tuple[str, object]]
+    classes: list[str]
+
+
+def _encoders(prefix: str) -> list[str]:
+    return [f"{prefix}Model", f"{prefix}ForMaskedLM", f"{prefix}ForPreTraining"]
+
+
+_FAMILIES = {
+    "gpt2": _Family(_GPT2, ["GPT2Model", "GPT2LMHeadModel"]),
+    "bert": _Family(_BERT, _encoders("Bert")),
+    "distilbert": _Family(_DISTILBERT, _encoders("DistilBert")),
+    "roberta": _Family(_ROBERTA, _encoders("Roberta")),
+    "xlm-roberta": _Family(_ROBERTA, _encoders("XLMRoberta")),
 }
 
 
@@ -100,7 +116,7 @@ class Config(NamedTuple):
     depth: int
     heads: int
     hidden: int | None
-    activation: Any
+    activation: Callable[[Array], Array]
     dropout: float
     epsilon: float = 1e-12
     segments: int = 0
@@ -111,39 +127,57 @@ class Config(NamedTuple):
     scaled_by_layer: bool = False
 
 
-def understand(given: dict[str, Any], ignore: Collection[str]) -> Config:
+def understand(given: Mapping[str, object], ignore: Collection[str]) -> Config:
     """The architecture that a config.json describes, without the keys to ignore."""
     given = {key: value for key, value in given.items() if key not in ignore}
     family = given.pop("model_type", None)
     if not isinstance(family, str) or family not in _FAMILIES:
         raise _refusal("model_type", family, _FAMILIES)
-    keys, prefix = _FAMILIES[family]
-    heads = ["LMHeadModel"] if family == "gpt2" else ["ForMaskedLM", "ForPreTraining"]
-    classes, named = [prefix + head for head in ["Model", *heads]], given.pop("architectures", None)
-    if named and not (isinstance(named, list) and all(name in classes for name in named)):
+    keys, classes = _FAMILIES[family]
+    _check_classes(given.pop("architectures", None), classes)
+    # The values are JSON's, until `_checked` has seen them.
+    fields: dict[str, Any] = {
+        field: given.pop(key, default) for field, (key, default) in keys.items()
+    }
+    _check_other_keys(given, family)
+    key_of = {field: key for field, (key, _) in keys.items()}
+    return _checked(Config(family, **fields), key_of)
+
+
+def _check_classes(named: object, classes: list[str]) -> None:
+    if not named:
+        return
+    if not isinstance(named, list) or any(name not in classes for name in named):
         advice = ' To load the body without that head, pass ignore=["architectures"].'
         raise _refusal("architectures", named, classes, advice)
 
-    fields = {field: given.pop(key, default) for field, (key, default) in keys.items()}
+
+def _check_other_keys(given: Mapping[str, object], family: str) -> None:
+    """Refuse a key that is no field of `Config`, unless it changes no output."""
+    for key, value in _FIXED.items():
+        if given.get(key) and given[key] != value:
+            raise _refusal(key, given[key], [value or False])
     # GPT-2 is causal whatever this says. The other families would become so.
-    fixed = _FIXED | {"is_decoder": family == "gpt2" and given.get("is_decoder")}
-    for key, value in fixed.items():
-        if (found := given.pop(key, None)) and found != value:
-            raise _refusal(key, found, [value or False])
-    if unknown := [key for key in given if key not in _HARMLESS.split() and key[:1] != "_"]:
+    if given.get("is_decoder") and family != "gpt2":
+        raise _refusal("is_decoder", given["is_decoder"], [False])
+
+    known = {*_FIXED, "is_decoder", *_HARMLESS.split()}
+    unknown = [key for key in given if key not in known and not key.startswith("_")]
+    if unknown:
+        settings = ", ".join(f"{key}={given[key]!r}" for key in unknown)
         raise ValueError(
-            f"mtt does not know the configuration {', '.join(f'{k}={given[k]!r}' for k in unknown)}"
-            f". If it changes no output, pass ignore={unknown}."
+            f"mtt does not know the configuration {settings}. "
+            f"If it changes no output, pass ignore={unknown}."
         )
-    return _checked(Config(family, **fields), {field: key for field, (key, _) in keys.items()})
 
 
 def _checked(config: Config, keys: dict[str, str]) -> Config:
     """Each error names the key in the file."""
     values = config._asdict()
     sizes = {"vocabulary", "length", "width", "depth", "heads", "hidden", "segments"} & set(keys)
-    optional = {"hidden"} if config.family == "gpt2" and config.hidden is None else set()
-    check_counts(**{keys[field]: values[field] for field in sorted(sizes - optional)})
+    if config.family == "gpt2" and config.hidden is None:  # which stands for 4 × width
+        sizes.remove("hidden")
+    check_counts(**{keys[field]: values[field] for field in sorted(sizes)})
     check_counts(least=-1, pad_token_id=config.padding)
     check_positive(**{keys.get("epsilon", "epsilon"): config.epsilon})
     check_rate(config.dropout, keys["dropout"])
@@ -158,12 +192,13 @@ def _checked(config: Config, keys: dict[str, str]) -> Config:
         raise _refusal(keys["activation"], config.activation, _ACTIVATIONS)
     if config.stop is not None:
         check_counts(least=0, eos_token_id=config.stop)
-    # A small model often keeps GPT-2's own stop token, which it can never produce.
-    stop = None if config.stop is None or config.stop >= config.vocabulary else config.stop
-    return config._replace(activation=_ACTIVATIONS[config.activation], stop=stop)
+        # A small model often keeps GPT-2's own stop token, which it can never produce.
+        if config.stop >= config.vocabulary:
+            config = config._replace(stop=None)
+    return config._replace(activation=_ACTIVATIONS[values["activation"]])
 
 
-def _refusal(key: str, value: Any, known: Collection[Any], advice: str = "") -> ValueError:
+def _refusal(key: str, value: object, known: Collection[object], advice: str = "") -> ValueError:
     return ValueError(
         f"mtt does not implement {key}={value!r}, only {', '.join(map(repr, known))}.{advice}"
     )

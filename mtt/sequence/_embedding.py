@@ -1,14 +1,15 @@
 """The first layer: from an id or features, and a position, to a token."""
 
-from typing import Literal, final, get_args
+from typing import Literal, TypeVar, final, get_args
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, Real
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Real
 
 from mtt._util.checks import (
     AnyArray,
+    Numbers,
     check_counts,
     check_rngs,
     describe,
@@ -26,9 +27,12 @@ from mtt.sequence._atoms import check_ids, in_table
 from mtt.sequence._tokenizer import Tokenizer
 
 Positions = Literal["sinusoidal", "learned", "appended", None]
+Coordinates = TypeVar("Coordinates", bound=AnyArray)
+
+_EXACT = 2**24  # a float32 holds every whole number up to this
 
 
-def sinusoids(times: ArrayLike, width: int) -> Float[Array, "*shape width"]:
+def sinusoids(times: Numbers, width: int) -> Float[Array, "*shape width"]:
     """p[t, 2i] = sin(t / 10000^(2i/d)) and p[t, 2i+1] = cos(t / 10000^(2i/d)), with d = width.
 
     Args:
@@ -41,7 +45,8 @@ def sinusoids(times: ArrayLike, width: int) -> Float[Array, "*shape width"]:
     check_counts(width=width)
     t = _as_floats(real_array(times, "times"))
     t = t.astype(jnp.promote_types(t.dtype, jnp.float32))
-    angles = t[..., None] * jnp.asarray(10000.0 ** -(np.arange(0, width, 2) / width), t.dtype)
+    frequencies = 10000.0 ** -(np.arange(0, width, 2) / width)
+    angles = t[..., None] * jnp.asarray(frequencies, t.dtype)
     pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], -1)
     return pairs.reshape(*t.shape, 2 * angles.shape[-1])[..., :width]
 
@@ -53,7 +58,8 @@ def _as_floats(times: AnyArray) -> Array:
         return t
     if is_traced(times):
         return jnp.where(t.astype(times.dtype) == times, t, jnp.nan)
-    if (rounded := np.asarray(t, np.float64) != np.asarray(times)).any():
+    rounded = np.asarray(t, np.float64) != np.asarray(times)
+    if rounded.any():
         raise ValueError(
             f"The time {np.asarray(times)[first(rounded)]} would be rounded in {t.dtype}. "
             "Subtract the earliest time, or enable jax_enable_x64."
@@ -99,9 +105,14 @@ class Embedding(InContextMap):
         tokenizer: Tokenizer | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        self.width, self.vocabulary, self.features = width, vocabulary, features
-        self.positions, self.length, self.axes = positions, length, axes
-        self.segments, self.tokenizer = segments, tokenizer
+        self.width = width
+        self.vocabulary = vocabulary
+        self.features = features
+        self.positions = positions
+        self.length = length
+        self.axes = axes
+        self.segments = segments
+        self.tokenizer = tokenizer
         check_rngs(rngs)
         self._check_settings()
 
@@ -121,7 +132,8 @@ class Embedding(InContextMap):
 
     def _check_settings(self) -> None:
         sizes = {"vocabulary": self.vocabulary, "features": self.features, "length": self.length}
-        check_counts(width=self.width, **{name: n for name, n in sizes.items() if n is not None})
+        given = {name: size for name, size in sizes.items() if size is not None}
+        check_counts(width=self.width, **given)
         check_counts(least=0, axes=self.axes, segments=self.segments)
         by_id = self.vocabulary is not None
         if by_id == (self.features is not None):
@@ -132,9 +144,10 @@ class Embedding(InContextMap):
             )
         if (self.positions == "learned") == (self.length is None):
             raise ValueError('positions="learned" needs length=, and the other kinds take none.')
-        if self.axes if by_id else self.segments or self.tokenizer:
+        needs_ids = self.segments or self.tokenizer
+        if (self.axes and by_id) or (needs_ids and not by_id):
             raise ValueError("axes= needs features=, and segments= or tokenizer= need vocabulary=.")
-        if (self.vocabulary or 0) > 2**24:  # a point holds its id as a float32
+        if (self.vocabulary or 0) > _EXACT:  # a point holds its id as a float32
             raise ValueError(f"A vocabulary has at most 2²⁴ ids, got {self.vocabulary}.")
         if self.width < self.axes:
             raise ValueError(f"{self.axes} axes need at least that width, got {self.width}.")
@@ -165,14 +178,14 @@ class Embedding(InContextMap):
         if self.positions == "learned":
             pairs = zip(self.position_table[...], places.T, strict=True)
             return jnp.stack([_look_up(table, place, dead) for table, place in pairs]).sum(0)
-        wild = (places > 2**24) | (places < -(2**24)) | jnp.isnan(places)
-        places = _as_floats(jnp.where(dead[:, None] & wild, 0, places))
+        inexact = (places > _EXACT) | (places < -_EXACT) | jnp.isnan(places)
+        places = _as_floats(jnp.where(dead[:, None] & inexact, 0, places))
         if self.positions == "appended":
             return places @ self.slope[...]
-        shares = map(len, np.array_split(np.arange(self.width), places.shape[1]))
+        shares = [len(part) for part in np.array_split(np.arange(self.width), places.shape[1])]
         return jnp.hstack([sinusoids(t, share) for t, share in zip(places.T, shares, strict=True)])
 
-    def _places(self, x: AnyArray, times: AnyArray | None) -> Array:
+    def _places(self, x: Coordinates, times: Coordinates | None) -> Coordinates:
         if self.axes:
             return x[..., self.features :]  # pyright: ignore[reportReturnType]
         if times is None:
@@ -184,28 +197,47 @@ class Embedding(InContextMap):
 
     def _check(self, x: AnyArray, times: AnyArray | None, weights: AnyArray | None) -> None:
         """Refuse live atoms that have no embedding, as far as their values are known."""
-        if self.features is None:
-            dims, what = (1, 2) if self.segments else (1,), "the atoms of mtt.sequence.tokens(ids)"
-        else:
-            dims, what = (self.features + self.axes,), f"{self.features} features"
-            what += f" and then {self.axes} coordinates of position" * bool(self.axes)
-        if x.shape[-1] not in dims:
-            raise ValueError(f"The embedding takes {what}, got points of dimension {x.shape[-1]}.")
+        self._check_dimension(x.shape[-1])
         if is_traced(weights):
             return
         live = np.ones(x.shape[:-1], bool) if weights is None else np.asarray(weights) != 0
-        x, times = (a if a is None or is_traced(a) else np.asarray(a) for a in (x, times))  # pyright: ignore[reportAssignmentType]
-        if self.vocabulary is not None and not is_traced(x):
-            check_ids(np.where(live, x[..., 0], 0), self.vocabulary, "the vocabulary")
-            if x.shape[-1] == 2:
-                segments = np.where(live, x[..., 1], 0)
-                check_ids(segments, self.segments, "the table of segments", "segment")
-        if self.positions is not None and not is_traced(places := self._places(x, times)):
-            places = np.where(live[..., None], places, 0)
-            if self.length is None:
-                _as_floats(places)  # for its refusal of what would be rounded
-            else:
-                _check_places(places, self.length)
+        # Under jit, even a slice of a JAX constant would be traced.
+        if not is_traced(x):
+            x = np.asarray(x)
+            self._check_ids(x, live)
+        if times is not None and not is_traced(times):
+            times = np.asarray(times)
+        if self.positions is not None:
+            self._check_positions(self._places(x, times), live)
+
+    def _check_dimension(self, dim: int) -> None:
+        if self.features is None:
+            allowed = (1, 2) if self.segments else (1,)
+            what = "the atoms of mtt.sequence.tokens(ids)"
+        else:
+            allowed = (self.features + self.axes,)
+            what = f"{self.features} features"
+            if self.axes:
+                what += f" and then {self.axes} coordinates of position"
+        if dim not in allowed:
+            raise ValueError(f"The embedding takes {what}, got points of dimension {dim}.")
+
+    def _check_ids(self, x: np.ndarray, live: np.ndarray) -> None:
+        if self.vocabulary is None:
+            return
+        check_ids(np.where(live, x[..., 0], 0), self.vocabulary, "the vocabulary")
+        if x.shape[-1] == 2:
+            segments = np.where(live, x[..., 1], 0)
+            check_ids(segments, self.segments, "the table of segments", "segment")
+
+    def _check_positions(self, places: AnyArray, live: np.ndarray) -> None:
+        if is_traced(places):
+            return
+        places = np.where(live[..., None], places, 0)
+        if self.length is None:
+            _as_floats(places)  # for its refusal of what would be rounded
+        else:
+            _check_places(places, self.length)
 
 
 def _check_places(places: np.ndarray, length: int) -> None:
@@ -214,7 +246,8 @@ def _check_places(places: np.ndarray, length: int) -> None:
             f"The sequence is longer than the learned table of {length} positions: it reaches "
             f"position {places.max():.15g}, counting from 0. Cut it, or use sinusoidal positions."
         )
-    if (bad := ~np.asarray(in_table(places, length))).any():
+    bad = ~np.asarray(in_table(places, length))
+    if bad.any():
         raise ValueError(
             f"Learned positions are whole numbers from 0 to {length - 1}, got "
             f"{places[first(bad)]:g}. For real times, use sinusoidal or appended positions."

@@ -1,10 +1,10 @@
 """The packages that only pretrained models need."""
 
 import importlib
-from typing import Any
+from types import ModuleType
 
 
-def require(package: str, purpose: str) -> Any:
+def require(package: str, purpose: str) -> ModuleType:
     """Import a package of the extra `pretrained`, or say how to install it."""
     try:
         return importlib.import_module(package)

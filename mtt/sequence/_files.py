@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,8 @@ class Files:
     def __init__(self, source: str | os.PathLike[str], revision: str | None) -> None:
         if not isinstance(source, str | os.PathLike):
             raise ValueError(f"Expected a model's name or folder, got {describe(source)}.")
-        self.source, self.revision = os.fspath(source), revision
+        self.source = os.fspath(source)
+        self.revision = revision
         self.folder = Path(source).expanduser()
         self.local = bool(self.source) and self.folder.is_dir()
         if self.local and revision is not None:
@@ -34,8 +34,12 @@ class Files:
 
     def find(self, name: str) -> Path | None:
         """The path of a file, or `None` if the model has no such file."""
-        if self.local:
-            return self.folder / name if (self.folder / name).is_file() else None
+        if not self.local:
+            return self._download(name)
+        path = self.folder / name
+        return path if path.is_file() else None
+
+    def _download(self, name: str) -> Path | None:
         hub = require("huggingface_hub", "A download")
         errors = require("huggingface_hub.errors", "A download")
         try:
@@ -43,9 +47,8 @@ class Files:
         except errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the hub's, its HTTP client's and the disk's share no class
-            if hub.try_to_load_from_cache(self.source, name, revision=self.revision) is (
-                hub._CACHED_NO_EXIST
-            ):
+            cached = hub.try_to_load_from_cache(self.source, name, revision=self.revision)
+            if cached is hub._CACHED_NO_EXIST:
                 return None  # offline, and known to be absent
             raise ConnectionError(
                 f"The download of {name} from {self.source} failed, and there is no folder of that "
@@ -66,28 +69,39 @@ class Files:
         for path in self._shards():
             try:
                 with safetensors.safe_open(path, framework="numpy") as file:
-                    yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
+                    for name in file.offset_keys():
+                        yield name, file.get_tensor(name)
             except (safetensors.SafetensorError, TypeError, AttributeError) as error:
                 raise ValueError(
                     f"{path} is truncated, damaged, or of a type that NumPy lacks: {error}."
                 ) from None
 
     def _shards(self) -> list[Path]:
-        if path := self.find("model.safetensors"):
-            return [path]
-        if path := self.find("model.safetensors.index.json"):
-            shards = read_object(path).get("weight_map")
-            names = list(shards.values()) if isinstance(shards, dict) else [None]
-            if not all(isinstance(name, str) and Path(name).name == name for name in names):
-                raise ValueError(f"{path} needs a weight_map from tensors to files beside it.")
-            return [self.need(name) for name in sorted(set(map(str, names)))]
+        whole = self.find("model.safetensors")
+        if whole is not None:
+            return [whole]
+        index = self.find("model.safetensors.index.json")
+        if index is not None:
+            return [self.need(name) for name in _shard_names(index)]
         raise FileNotFoundError(
             f"{self.source} has no model.safetensors, and mtt reads no other format. "
             "To convert a model, load it in transformers and call save_pretrained."
         )
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def _shard_names(index: Path) -> list[str]:
+    """The files that an index names. None may lead out of the model's folder."""
+
+    def is_beside(name: object) -> bool:
+        return isinstance(name, str) and Path(name).name == name
+
+    shards = read_object(index).get("weight_map")
+    if not isinstance(shards, dict) or not all(map(is_beside, shards.values())):
+        raise ValueError(f"{index} needs a weight_map from tensors to files beside it.")
+    return sorted(set(shards.values()))
+
+
+def read_object(path: Path) -> dict[str, object]:
     """The object in a JSON file."""
     data = read_json(path)
     if not isinstance(data, dict):

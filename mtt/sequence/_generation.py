@@ -6,21 +6,21 @@ fixed size, so the program depends only on the number of prompts and on the capa
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from mtt._util.checks import check_counts, is_traced, real_array
+from mtt._util.checks import Numbers, check_counts, is_traced, real_array
 from mtt.maps._attention import Context
 from mtt.maps._base import Points
 from mtt.measure import Measure
 from mtt.measure._measure import unchecked
 from mtt.sequence._atoms import check_ids, id_array
 from mtt.sequence._embedding import Embedding
-from mtt.sequence._inputs import as_measure, each, ids_of, is_batch, numbered
+from mtt.sequence._inputs import Given, as_measure, each, ids_of, is_batch, numbered
 from mtt.sequence._sampling import Sampling, choose
 from mtt.sequence._stack import Cache, Memory, Stack
 
@@ -37,7 +37,7 @@ class Writer(Protocol):
 
     def _parts(self) -> tuple[Embedding, Stack]: ...
     def _read(self, tokens: Points) -> Points: ...
-    def _memory(self, source: Any) -> Memory: ...
+    def _memory(self, source: Measure) -> Memory: ...
 
 
 class Prompt(NamedTuple):
@@ -47,10 +47,10 @@ class Prompt(NamedTuple):
     weights: Float[np.ndarray, " n"]
 
 
-def prompts_of(embedding: Embedding, given: Any, weights: Any) -> list[Prompt]:
+def prompts_of(embedding: Embedding, given: Given, weights: Numbers | None) -> list[Prompt]:
     """The checked prompts of a batch, or the only one."""
 
-    def prompt(given: Any, weights: Any) -> Prompt:
+    def prompt(given: Given, weights: Numbers | None) -> Prompt:
         if isinstance(given, Measure):
             raise ValueError(
                 "A prompt is text or ids, not a Measure, whose weights do not tell how heavy a new "
@@ -70,7 +70,7 @@ def prompts_of(embedding: Embedding, given: Any, weights: Any) -> list[Prompt]:
     return numbered(prompt, each(given, weights=weights))
 
 
-def refuse_tracers(*arguments: Any) -> None:
+def refuse_tracers(*arguments: PyTree) -> None:
     """Generation returns results whose lengths depend on their values."""
     if is_traced(arguments):
         raise ValueError(
@@ -91,28 +91,21 @@ def generate(
     """The new ids of each prompt, up to its first stop token."""
     refuse_tracers(model, sources, how)
     check_counts(least=0, steps=steps)
-    embedding = model._parts()[0]
+    embedding, _ = model._parts()
     longest = max(len(prompt.ids) for prompt in prompts)
     capacity = _capacity(longest, steps, capacity, embedding.length)
-    stops = _stops(model.stop if stop is None else stop, embedding)
+    if stop is None:
+        stop = model.stop
+    stops = _stops(stop, embedding)
+    batch = _batched(prompts, sources, capacity)
 
-    ids, weights = np.zeros((2, len(prompts), capacity))
-    for row, prompt in enumerate(prompts):
-        ids[row, : len(prompt.ids)], weights[row, : len(prompt.ids)] = prompt
-    if (unfit := (weights > 1e30) | ((weights > 0) & (weights < 1e-30))).any():
+    written = jax.tree.map(np.asarray, _loop(model, batch, np.int32(steps), how, stops))
+    if not written.finite.all():
         raise ValueError(
-            f"A prompt's weights must be 0 or from 1e-30 to 1e30, got {weights[unfit][0]:g}. "
-            "Each new token has weight 1."
-        )
-    lengths = np.array([len(prompt.ids) for prompt in prompts], np.int32)
-    batch = _Batch(ids.astype(np.int32), weights, lengths, sources)
-    new, counts, finite = map(np.asarray, _loop(model, batch, np.int32(steps), how, stops))
-    if not finite.all():
-        raise ValueError(
-            f"The logits for sequence {finite.argmin()} are not finite. "
+            f"The logits for sequence {written.finite.argmin()} are not finite. "
             "Look for NaN in the model's parameters."
         )
-    return [row[:count].copy() for row, count in zip(new, counts, strict=True)]
+    return [row[:count].copy() for row, count in zip(written.ids, written.counts, strict=True)]
 
 
 def _capacity(longest: int, steps: int, capacity: int | None, table: int | None) -> int:
@@ -125,77 +118,135 @@ def _capacity(longest: int, steps: int, capacity: int | None, table: int | None)
                 f"A prompt of {longest} tokens and {steps} steps make {longest + steps} tokens, "
                 f"but the {name} has room for {limit}. Shorten the prompt, or take fewer steps."
             )
-    rounded = max(_LEAST_CAPACITY, 1 << int(longest + steps - 1).bit_length())
-    return capacity or min(rounded, table or rounded)
+    if capacity is not None:
+        return capacity
+    power_of_two = max(_LEAST_CAPACITY, 1 << int(longest + steps - 1).bit_length())
+    if table is None:
+        return power_of_two
+    return min(power_of_two, table)
 
 
-def _stops(stop: Any, embedding: Embedding) -> Bool[np.ndarray, " V"]:
+def _stops(stop: Stop, embedding: Embedding) -> Bool[np.ndarray, " V"]:
+    """Whether each id ends a sequence."""
     vocabulary = embedding.vocabulary or 0
-    if isinstance(stop, str) and len(stop := ids_of(embedding, stop)) != 1:
-        raise ValueError(f"A text to stop at must be one token, but this one has the ids {stop}.")
-    ids = id_array(np.ravel(real_array(() if stop is None else stop, "stop")), "stop")
+    if isinstance(stop, str):
+        given = ids_of(embedding, stop)
+        if len(given) != 1:
+            raise ValueError(
+                f"A text to stop at must be one token, but this one has the ids {given}."
+            )
+    else:
+        given = real_array(() if stop is None else stop, "stop")
+    ids = id_array(np.ravel(given), "stop")
     check_ids(ids, vocabulary, "the vocabulary", "stop token")
     return np.isin(np.arange(vocabulary), ids)
 
 
 class _Batch(NamedTuple):
-    ids: Int[ArrayLike, "batch capacity"]
-    weights: Float[ArrayLike, "batch capacity"]
-    lengths: Int[ArrayLike, " batch"]
+    """Prompts, padded with weight zero up to the cache's capacity."""
+
+    ids: Int[Array | np.ndarray, "batch capacity"]
+    weights: Float[Array | np.ndarray, "batch capacity"]
+    lengths: Int[Array | np.ndarray, " batch"]
     sources: Measure | None
+
+
+def _batched(prompts: list[Prompt], sources: Measure | None, capacity: int) -> _Batch:
+    ids = np.zeros((len(prompts), capacity), np.int32)
+    weights = np.zeros((len(prompts), capacity))
+    lengths = np.array([len(prompt.ids) for prompt in prompts], np.int32)
+    for row, prompt in enumerate(prompts):
+        ids[row, : lengths[row]] = prompt.ids
+        weights[row, : lengths[row]] = prompt.weights
+    unfit = (weights > 1e30) | ((weights > 0) & (weights < 1e-30))
+    if unfit.any():
+        raise ValueError(
+            f"A prompt's weights must be 0 or from 1e-30 to 1e30, got {weights[unfit][0]:g}. "
+            "Each new token has weight 1."
+        )
+    return _Batch(ids, weights, lengths, sources)
+
+
+class _Written(NamedTuple):
+    """The new ids of each row, how many of them count, and whether its logits were all finite."""
+
+    ids: Int[Array, "batch capacity"]
+    counts: Int[Array, " batch"]
+    finite: Bool[Array, " batch"]
 
 
 class _State(NamedTuple):
     step: Int[Array, ""]
     contexts: list[Context]
-    last: Int[Array, " batch"]
-    new: Int[Array, "batch capacity"]
-    counts: Int[Array, " batch"]  # a row has stopped once its count is behind the step
-    finite: Bool[Array, " batch"]
+    last: Int[Array, " batch"]  # the token that is read next
+    written: _Written
+
+    def running(self) -> Bool[Array, " batch"]:
+        """A row has stopped once its count is behind the step."""
+        return self.written.counts == self.step
 
 
 @jax.jit
-def _loop(model: Writer, batch: Any, steps: Array, how: Sampling, stops: Array) -> Any:
+def _loop(model: Writer, batch: _Batch, steps: Array, how: Sampling, stops: Array) -> _Written:
     embedding, stack = model._parts()
     size, capacity = batch.ids.shape
-    memory = None if batch.sources is None else jax.vmap(model._memory)(batch.sources)
+    memory = None
+    if batch.sources is not None:
+        memory = jax.vmap(model._memory)(batch.sources)
 
     @functools.partial(jax.vmap, in_axes=(None, 0, 0, 0, 0, 0))
-    def absorb(slot: Array, contexts: Any, memory: Any, *atoms: Array) -> Any:
-        ids, weights, times = atoms
+    def absorb(
+        slot: Array,
+        contexts: list[Context],
+        memory: Memory,
+        ids: Array,
+        weights: Array,
+        times: Array,
+    ) -> tuple[list[Context], Points]:
+        """Write some tokens into one row's cache, and return their outputs too."""
         points = embedding._answer(ids[:, None], times, weights)
         return stack.absorb(unchecked(points, weights, times), memory, None, Cache(contexts, slot))
 
     # A prompt's last token is left for the first step. All rows share the slots, but not the times.
-    ends, rows = batch.lengths - 1, jnp.arange(size)
+    ends = batch.lengths - 1
+    rows = jnp.arange(size)
     chunk = min(capacity, max(16, capacity // 8))
 
     def read_chunk(index: Array, contexts: list[Context]) -> list[Context]:
         slot = jnp.minimum(index * chunk, capacity - chunk)
-        ids, weights = (jax.lax.dynamic_slice_in_dim(a, slot, chunk, 1) for a in batch[:2])
+        ids = jax.lax.dynamic_slice_in_dim(batch.ids, slot, chunk, axis=1)
+        weights = jax.lax.dynamic_slice_in_dim(batch.weights, slot, chunk, axis=1)
         times = jnp.broadcast_to(slot + jnp.arange(chunk, dtype=jnp.int32), ids.shape)
         weights = jnp.where(times < ends[:, None], weights, 0)
-        return absorb(slot, contexts, memory, ids, weights, times)[0]
+        contexts, _ = absorb(slot, contexts, memory, ids, weights, times)
+        return contexts
+
+    def unfinished(state: _State) -> Bool[Array, ""]:
+        return (state.step < steps) & state.running().any()
 
     def advance(state: _State) -> _State:
-        step, live = state.step, state.counts == state.step
-        atoms = state.last, jnp.where(step == 0, batch.weights[rows, ends], 1), ends + step
-        columns = (array[:, None] for array in atoms)
-        contexts, tokens = absorb(ends.max() + step, state.contexts, memory, *columns)
-        logits = model._read(tokens[:, 0])
-        last = choose(logits, how, step)
-        finite = state.finite & (jnp.isfinite(logits.max(-1)) | ~live)
-        counts = state.counts + (live & finite & ~stops[last])
-        return _State(step + 1, contexts, last, state.new.at[:, step].set(last), counts, finite)
+        step = state.step
+        running = state.running()
+        weights = jnp.where(step == 0, batch.weights[rows, ends], 1)
+        times = ends + step
+        slot = ends.max() + step
+        contexts, outputs = absorb(
+            slot, state.contexts, memory, state.last[:, None], weights[:, None], times[:, None]
+        )
+        logits = model._read(outputs[:, 0])
+        chosen = choose(logits, how, step)
+        finite = state.written.finite & (jnp.isfinite(logits.max(-1)) | ~running)
+        counts = state.written.counts + (running & finite & ~stops[chosen])
+        ids = state.written.ids.at[:, step].set(chosen)
+        return _State(step + 1, contexts, chosen, _Written(ids, counts, finite))
 
     dtype = jnp.result_type(*jax.tree.leaves(model))
     contexts = jax.vmap(lambda _: stack.blank(capacity, dtype))(rows)
     if batch.sources is None:  # or else the prompt is the start token alone
-        contexts = jax.lax.fori_loop(jnp.int32(0), -(-ends.max() // chunk), read_chunk, contexts)
-    zeros, finite = jnp.zeros_like(batch.ids), jnp.ones(size, bool)
-    end = jax.lax.while_loop(
-        lambda state: (state.step < steps) & (state.counts == state.step).any(),
-        advance,
-        _State(jnp.int32(0), contexts, batch.ids[rows, ends], zeros, zeros[:, 0], finite),
-    )
-    return end.new, end.counts, end.finite
+        chunks = -(-ends.max() // chunk)
+        contexts = jax.lax.fori_loop(jnp.int32(0), chunks, read_chunk, contexts)
+    zeros = jnp.zeros_like(batch.ids)
+    finite = jnp.ones(size, bool)
+    last = jnp.asarray(batch.ids[rows, ends])
+    start = _State(jnp.int32(0), contexts, last, _Written(zeros, zeros[:, 0], finite))
+    return jax.lax.while_loop(unfinished, advance, start).written

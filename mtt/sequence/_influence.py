@@ -1,15 +1,15 @@
 """How much each token matters to a model."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, Bool, Float, PyTree
 
-from mtt._util.checks import describe, is_traced
+from mtt._util.checks import Numbers, describe, is_traced
 from mtt.maps import Attention, Model
 from mtt.measure import Measure
 from mtt.sequence._arguments import measures_for, output_of
@@ -24,9 +24,9 @@ def influence(
     sequence: Given,
     target: Given | None = None,
     *,
-    score: Callable[[Any], ArrayLike] | None = None,
-    weights: ArrayLike | None = None,
-    times: ArrayLike | None = None,
+    score: Callable[[PyTree], Numbers] | None = None,
+    weights: Numbers | None = None,
+    times: Numbers | None = None,
 ) -> Float[Array, " n"]:
     """The derivative of a score in each token's weight. At weight zero it is one-sided.
 
@@ -55,47 +55,58 @@ def influence(
         )
     if score is not None and not callable(score):
         raise ValueError(f"score must be a function of the model's output, got {describe(score)}.")
+    mu = measures[0]
+    written = measures[-1]  # the output has a row for each of its atoms
+    padded_mu, *targets = map(padded, measures)
     if isinstance(sequence, Measure):
-        mass: Any = 1
+        mass = 1
+    elif weights is None:
+        mass = mu.size
     else:
-        mass = measures[0].size if weights is None else jnp.asarray(weights, float).sum()
-    mu, (spacious, *others) = measures[0], map(padded, measures)
+        mass = jnp.asarray(weights, float).sum()
 
     # The score stays out of jit, which would freeze whatever it closes over.
-    def value(weights: Array) -> Array:
-        weights = jnp.pad(weights, (0, spacious.size - mu.size))
-        output = _reweighted(model, weights, spacious, others)
-        if others or (isinstance(output, Measure) and output.size == spacious.size):
-            output = jax.tree.map(lambda rows: rows[: measures[-1].size], output)
-        number = jnp.asarray(score(output) if score else _confidence(output, measures[-1]))
+    def value(weights: Float[Array, " n"]) -> Float[Array, ""]:
+        weights = jnp.pad(weights, (0, padded_mu.size - mu.size))
+        output = _reweighted(model, weights, padded_mu, targets)
+        if targets or (isinstance(output, Measure) and output.size == padded_mu.size):
+            output = jax.tree.map(lambda rows: rows[: written.size], output)
+        number = jnp.asarray(score(output) if score else _confidence(output, written))
         if number.size != 1:
             raise ValueError(f"score must return one number, got {describe(number)}.")
         return number.reshape(()).astype(float)
 
-    gradient, unseeing = jax.grad(value)(mu.weights), _unseeing(model, mu)
-    if is_traced(unseeing):
-        return jnp.where(unseeing, jnp.nan, gradient) / mass
-    for j in np.flatnonzero(unseeing):
-        gradient = gradient.at[j].set(jax.grad(value)(mu.weights.at[j].set(_SLIGHT))[j])
+    gradient = jax.grad(value)(mu.weights)
+    blind = _sees_no_mass(model, mu)
+    if is_traced(blind):
+        return jnp.where(blind, jnp.nan, gradient) / mass
+    for j in np.flatnonzero(blind):
+        from_above = jax.grad(value)(mu.weights.at[j].set(_SLIGHT))
+        gradient = gradient.at[j].set(from_above[j])
     return gradient / mass
 
 
 @jax.jit
-def _reweighted(model: Model, weights: Array, mu: Measure, others: list[Measure]) -> Any:
-    return output_of(model, [Measure(mu.points, weights, times=mu.times), *others])
+def _reweighted(model: Model, weights: Array, mu: Measure, targets: list[Measure]) -> PyTree:
+    return output_of(model, [Measure(mu.points, weights, times=mu.times), *targets])
 
 
-def _unseeing(model: Model, mu: Measure) -> Array:
+def _sees_no_mass(model: Model, mu: Measure) -> Bool[Array, " n"]:
     """The atoms that see no mass. With the least weight they see themselves, which is a jump."""
-    layers = (layer for _, layer in nnx.iter_modules(model) if isinstance(layer, Attention))
-    if isinstance(model, EncoderDecoder) or mu.times is None or not any(x.causal for x in layers):
+    if isinstance(model, EncoderDecoder) or mu.times is None or not _is_causal(model):
         return jnp.zeros(mu.size, bool)
-    return mu.times < jnp.where(mu.weights > 0, mu.times, mu.times[mu.weights.argmax()]).min()
+    live_times = jnp.where(mu.weights > 0, mu.times, mu.times[mu.weights.argmax()])
+    return mu.times < live_times.min()
 
 
-def _confidence(output: Measure | Array, written: Measure) -> Array:
+def _is_causal(model: Model) -> bool:
+    modules = (module for _, module in nnx.iter_modules(model))
+    return any(isinstance(module, Attention) and module.causal for module in modules)
+
+
+def _confidence(output: Measure | Array, written: Measure) -> Float[Array, ""]:
     """The log-probability of the likeliest token to follow the latest one."""
-    rows = output.points if isinstance(output, Measure) else output
-    times: Any = written.times
+    logits = output.points if isinstance(output, Measure) else output
     # Among atoms of one time, the heaviest, so that padding is never taken.
-    return jax.nn.log_softmax(rows[jnp.lexsort((written.weights, times))[-1]]).max()
+    latest = jnp.lexsort((written.weights, cast(Array, written.times)))[-1]
+    return jax.nn.log_softmax(logits[latest]).max()

@@ -1,51 +1,57 @@
 """From the forms in which users give a sequence to a measure, and to one compiled call on it."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, Bool, Int, PyTree
 
-from mtt._util.checks import describe, is_traced, real_array
+from mtt._util.checks import Numbers, describe, is_traced, real_array
 from mtt.measure import Measure, stack
 from mtt.measure._measure import unchecked
 from mtt.sequence._atoms import id_array, tokens
 from mtt.sequence._embedding import Embedding
 
 # Text, ids (n,), features (n, d) or a measure, or a batch of any of them.
-Given = str | ArrayLike | Measure | Sequence[Any]
+Given = str | Numbers | Measure | Sequence[object]
 T = TypeVar("T")
 
 
-def is_batch(embedding: Embedding, given: Any) -> bool:
+def is_batch(embedding: Embedding, given: object) -> bool:
     """Whether these are several sequences. A `Measure` keeps its own batch axes."""
-    rank, inner = 0, given
+    rank = 0
+    inner = given
     while isinstance(inner, list | tuple) and inner:
-        rank, inner = rank + 1, inner[0]
+        rank += 1
+        inner = inner[0]
     if isinstance(inner, str | Measure):
         return rank > 0
     if isinstance(inner, np.ndarray) and inner.dtype.kind in "OUT":
         return rank + inner.ndim > 0
-    return rank + np.ndim(inner) > (1 if embedding.features is None else 2)
+    rank_of_one = 1 if embedding.features is None else 2
+    return rank + np.ndim(cast(Numbers, inner)) > rank_of_one
 
 
-def each(given: Any, **options: Any) -> list[tuple[Any, ...]]:
+def each(given: object, **options: object) -> list[tuple[object, ...]]:
     """The sequences of a batch, each with its own entry of each option."""
-    if not len(given):
+    batch = cast(Sequence[object], given)
+    if not len(batch):
         raise ValueError("The batch is empty. Give it at least one sequence.")
-    columns = [given]
+    columns = [batch]
     for name, values in options.items():
-        if values is not None and (not hasattr(values, "__len__") or len(values) != len(given)):
+        if values is None:
+            values = [None] * len(batch)
+        if not isinstance(values, Sized) or len(values) != len(batch):
             raise ValueError(
-                f"A batch of {len(given)} sequences needs {name} for each, got {describe(values)}."
+                f"A batch of {len(batch)} sequences needs {name} for each, got {describe(values)}."
             )
-        columns.append([None] * len(given) if values is None else values)
+        columns.append(cast(Sequence[object], values))
     return list(zip(*columns, strict=True))
 
 
-def numbered(read: Callable[..., T], rows: Iterable[tuple[Any, ...]]) -> list[T]:
+def numbered(read: Callable[..., T], rows: Iterable[tuple[object, ...]]) -> list[T]:
     """read(*row) for each row, with the row's number in any error."""
     results = []
     for i, row in enumerate(rows):
@@ -56,12 +62,12 @@ def numbered(read: Callable[..., T], rows: Iterable[tuple[Any, ...]]) -> list[T]
     return results
 
 
-def ids_of(embedding: Embedding, given: Any) -> Any:
-    """One sequence's ids."""
+def ids_of(embedding: Embedding, given: object) -> Int[np.ndarray, " n"]:
+    """One sequence's ids. They are on the host, unless they are traced."""
     if isinstance(given, Measure):
         raise ValueError(f"Expected text or ids, got {given}.")
     if not isinstance(given, str):
-        return id_array(given, "A sequence's ids")
+        return cast(np.ndarray, id_array(given, "A sequence's ids"))
     if embedding.tokenizer is None:
         raise ValueError(
             f"Got the text {describe(given)}, but the model has no tokenizer. Pass ids. For text, "
@@ -70,7 +76,9 @@ def ids_of(embedding: Embedding, given: Any) -> Any:
     return embedding.tokenizer.encode(given)
 
 
-def as_measure(embedding: Embedding, given: Any, weights: Any = None, times: Any = None) -> Measure:
+def as_measure(
+    embedding: Embedding, given: Given, weights: Numbers | None = None, times: Numbers | None = None
+) -> Measure:
     """A measure, or a batch of them, on which the embedding is defined."""
     if isinstance(given, Measure):
         if weights is not None or times is not None:
@@ -78,39 +86,53 @@ def as_measure(embedding: Embedding, given: Any, weights: Any = None, times: Any
         embedding._check(given.points, given.times, given.weights)
         return given
     if is_batch(embedding, given):
-        rows = each(given, weights=weights, times=times)
-        plain = weights is None and times is None and embedding.features is None
-        if not plain or any(isinstance(row[0], Measure) or is_traced(row[0]) for row in rows):
-            return _stacked(numbered(functools.partial(as_measure, embedding), rows))
-        # Many times quicker than a measure for each sequence.
-        ids, live = right_padded(numbered(functools.partial(ids_of, embedding), each(given)))
-        return as_measure(embedding, tokens(ids, live, times=live.cumsum(1) - 1))
+        return _as_batch(embedding, given, weights, times)
     if embedding.features is None or isinstance(given, str):
         mu = tokens(ids_of(embedding, given), weights, times=times)
     else:
-        rows = real_array(given, "A sequence's features")
-        order = np.arange(len(rows) if rows.ndim else 0)
-        mu = Measure(rows, weights, times=order if times is None else times)
-    embedding._check(mu.points, mu.times, None if is_traced(mu.weights) else mu.weights)
+        features = real_array(given, "A sequence's features")
+        if times is None:
+            times = np.arange(len(features) if features.ndim else 0)
+        mu = Measure(features, weights, times=times)
+    known_weights = None if is_traced(mu.weights) else mu.weights
+    embedding._check(mu.points, mu.times, known_weights)
     return mu
+
+
+def _as_batch(
+    embedding: Embedding, given: Given, weights: Numbers | None, times: Numbers | None
+) -> Measure:
+    rows = each(given, weights=weights, times=times)
+    only_ids = weights is None and times is None and embedding.features is None
+    if not only_ids or any(isinstance(one, Measure) or is_traced(one) for one, *_ in rows):
+        return _stacked(numbered(functools.partial(as_measure, embedding), rows))
+    # Many times quicker than a measure for each sequence.
+    sequences = numbered(functools.partial(ids_of, embedding), each(given))
+    ids, live = right_padded(sequences)
+    return as_measure(embedding, tokens(ids, live, times=live.cumsum(1) - 1))
 
 
 def _stacked(measures: list[Measure]) -> Measure:
     """Padded with dead copies of each one's last atom, so that the last row is always its."""
     batch = stack(measures)
     sizes = np.array([mu.size for mu in measures])[:, None]
-    index = np.arange(len(sizes))[:, None], np.minimum(np.arange(batch.size), sizes - 1)
-    times = None if batch.times is None else batch.times[index]
-    return unchecked(batch.points[index], batch.weights, times)
+    rows = np.arange(len(measures))[:, None]
+    atoms = np.minimum(np.arange(batch.size), sizes - 1)
+    times = None if batch.times is None else batch.times[rows, atoms]
+    return unchecked(batch.points[rows, atoms], batch.weights, times)
 
 
-def right_padded(sequences: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def right_padded(
+    sequences: list[np.ndarray],
+) -> tuple[Int[np.ndarray, "batch n"], Bool[np.ndarray, "batch n"]]:
     """Ids as one array (batch, n), padded with each row's last, and where they are no padding."""
     lengths = np.array([len(ids) for ids in sequences])
     if not lengths.all():
         raise ValueError(f"Sequence {lengths.argmin()} is empty. Give it at least one token.")
-    places, ends = np.arange(lengths.max()), lengths.cumsum()[:, None]
-    index = np.minimum(ends - lengths[:, None] + places, ends - 1)
+    places = np.arange(lengths.max())
+    ends = lengths.cumsum()[:, None]
+    starts = ends - lengths[:, None]
+    index = np.minimum(starts + places, ends - 1)
     ids = np.concatenate(sequences, dtype=np.int64, casting="unsafe")
     return ids[index], places < lengths[:, None]
 
@@ -119,15 +141,23 @@ def padded(mu: Measure) -> Measure:
     """With dead atoms up to 16, 24, 32, 48, 64, …, so that most lengths compile nothing new."""
     if is_traced(mu):
         return mu
-    power = max(16, 1 << (mu.size - 1).bit_length())
-    size = power * 3 // 4 if 16 < power * 3 // 4 >= mu.size else power
-    axis, real = len(mu.batch_shape), np.arange(size) < mu.size
-    index = np.where(real, np.arange(size), 0)
-    mu = jax.tree.map(lambda array: np.take(np.asarray(array), index, axis), mu)
-    return unchecked(mu.points, mu.weights * real, mu.times)
+    places = np.arange(_padded_size(mu.size))
+    own = places < mu.size
+    index = np.where(own, places, 0)
+    atoms_axis = len(mu.batch_shape)
+    mu = jax.tree.map(lambda array: np.take(np.asarray(array), index, atoms_axis), mu)
+    return unchecked(mu.points, mu.weights * own, mu.times)
 
 
-def call(rule: Callable[..., Array], model: Any, *measures: Measure, rows: bool = True) -> Array:
+def _padded_size(size: int) -> int:
+    if size <= 16:
+        return 16
+    power = 1 << (size - 1).bit_length()
+    three_quarters = power * 3 // 4
+    return three_quarters if size <= three_quarters else power
+
+
+def call(rule: Callable[..., Array], model: PyTree, *measures: Measure, rows: bool = True) -> Array:
     """rule(model, *measures), over any batch axes. With `rows`, one for each atom of the last."""
     if len({mu.batch_shape for mu in measures}) > 1:
         raise ValueError(f"Each source needs one target, got {' and '.join(map(str, measures))}.")
@@ -136,7 +166,7 @@ def call(rule: Callable[..., Array], model: Any, *measures: Measure, rows: bool 
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _call(rule: Callable[..., Array], model: Any, *measures: Measure) -> Array:
+def _call(rule: Callable[..., Array], model: PyTree, *measures: Measure) -> Array:
     f = functools.partial(rule, model)
     for _ in measures[0].batch_shape:
         f = jax.vmap(f)

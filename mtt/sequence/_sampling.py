@@ -10,6 +10,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from mtt._util.checks import as_key, check_counts, check_positive, describe
 
+_ALL = 2**30  # a top_k that no vocabulary reaches
+
 
 class Sampling(NamedTuple):
     """The settings, as arrays, so that no change of them compiles anything."""
@@ -28,22 +30,32 @@ def sampling(
 ) -> Sampling:
     """Checked settings, with the defaults filled in."""
     greedy = isinstance(temperature, numbers.Real) and temperature == 0
-    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
-    if key is None and not greedy and (names := [k for k, v in given.items() if v is not None]):
+    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    given = [name for name, value in settings.items() if value is not None]
+    if given and key is None and not greedy:
         raise ValueError(
-            f"{names[0]}= is for sampling, which needs key=. Without one, it is greedy."
+            f"{given[0]}= is for sampling, which needs key=. Without one, it is greedy."
         )
-    temperature = 1 if temperature is None else temperature
-    top_k, top_p = 2**30 if top_k is None else top_k, 1 if top_p is None else top_p
-    check_positive(temperature=1 if greedy else temperature, top_p=top_p)
+    if temperature is None:
+        temperature = 1
+    if top_k is None:
+        top_k = _ALL
+    if top_p is None:
+        top_p = 1
+    if not greedy:
+        check_positive(temperature=temperature)
+    check_positive(top_p=top_p)
     check_counts(top_k=top_k)
     if top_p > 1:
         raise ValueError(f"top_p must be a probability in (0, 1], got {describe(top_p)}.")
+    if key is None:
+        key = 0  # which is never drawn from
+        temperature = 0
     return Sampling(
-        as_key(0 if key is None else key, "key"),
-        jnp.float32(0 if key is None else temperature),
-        jnp.int32(min(top_k, 2**30)),
-        jnp.float32(top_p),
+        key=as_key(key, "key"),
+        temperature=jnp.float32(temperature),
+        top_k=jnp.int32(min(top_k, _ALL)),
+        top_p=jnp.float32(top_p),
     )
 
 
@@ -54,11 +66,14 @@ def choose(logits: Float[Array, "batch V"], how: Sampling, step: ArrayLike) -> I
         key = jax.random.fold_in(jax.random.fold_in(how.key, row), step)
         return jax.random.categorical(key, restricted(logits, how))
 
-    return jax.lax.cond(
-        how.temperature >= np.finfo(np.float32).tiny,
-        lambda: jax.vmap(draw)(logits.astype(jnp.float32), jnp.arange(len(logits))),
-        lambda: logits.argmax(-1),
-    ).astype(jnp.int32)
+    def sampled() -> Array:
+        return jax.vmap(draw)(logits.astype(jnp.float32), jnp.arange(len(logits)))
+
+    def greedy() -> Array:
+        return logits.argmax(-1)
+
+    samples = how.temperature >= np.finfo(np.float32).tiny
+    return jax.lax.cond(samples, sampled, greedy).astype(jnp.int32)
 
 
 def restricted(logits: Float[Array, " V"], how: Sampling) -> Float[Array, " V"]:
@@ -67,10 +82,12 @@ def restricted(logits: Float[Array, " V"], how: Sampling) -> Float[Array, " V"]:
     s = -gaps / how.temperature
 
     def top_k() -> Array:
-        return jnp.where(_nearest(gaps, jnp.ones(len(s), jnp.int32), how.top_k), s, -jnp.inf)
+        kept = _nearest(gaps, jnp.ones(len(s), jnp.int32), how.top_k)
+        return jnp.where(kept, s, -jnp.inf)
 
     def top_p() -> Array:
-        return jnp.where(_nearest(gaps, jax.nn.softmax(s), how.top_p), s, -jnp.inf)
+        kept = _nearest(gaps, jax.nn.softmax(s), how.top_p)
+        return jnp.where(kept, s, -jnp.inf)
 
     s = jax.lax.cond(how.top_k < len(s), top_k, lambda: s)
     return jax.lax.cond(how.top_p < 1, top_p, lambda: s)
@@ -86,6 +103,7 @@ def _nearest(gaps: Float[Array, " V"], mass: Array, wanted: ArrayLike) -> Bool[A
 
     def refine(i: Array, threshold: Array) -> Array:
         higher = threshold | (1 << (30 - i)).astype(jnp.int32)
-        return jnp.where(jnp.where(bits < higher, mass, 0).sum() < wanted, higher, threshold)
+        mass_below = jnp.where(bits < higher, mass, 0).sum()
+        return jnp.where(mass_below < wanted, higher, threshold)
 
     return bits <= jax.lax.fori_loop(0, 31, refine, jnp.int32(0))

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, final
 
 import numpy as np
-from jaxtyping import ArrayLike, Int
+from jaxtyping import Int
 
-from mtt._util.checks import describe
+from mtt._util.checks import Numbers, describe
 from mtt.sequence._atoms import check_ids, id_array
 from mtt.sequence._extra import require
 
@@ -20,6 +20,13 @@ class Tokenizer:
 
     Args:
         definition: The text of a `tokenizer.json`.
+
+    >>> words = '{"type": "WordLevel", "vocab": {"?": 0, "to": 1, "be": 2}, "unk_token": "?"}'
+    >>> tokenizer = mtt.sequence.Tokenizer(
+    ...     '{"pre_tokenizer": {"type": "Whitespace"}, "model": %s}' % words
+    ... )
+    >>> tokenizer.encode("to be or").tolist()
+    [1, 2, 0]
     """
 
     definition: str
@@ -39,13 +46,15 @@ class Tokenizer:
             raise ValueError(f"text must be one string, got {describe(text)}.")
         return np.array(_compiled(self.definition).encode(text).ids, np.int32)
 
-    def decode(self, ids: ArrayLike) -> str:
+    def decode(self, ids: Numbers) -> str:
         """The text of some ids, (n,), without the special tokens."""
         return _compiled(self.definition).decode(self._known(ids))
 
-    def pieces(self, sequence: str | ArrayLike) -> list[str]:
+    def pieces(self, sequence: str | Numbers) -> list[str]:
         """The text of each token in a text or in some ids, to label a picture with."""
-        ids = self._known(self.encode(sequence) if isinstance(sequence, str) else sequence)
+        if isinstance(sequence, str):
+            sequence = self.encode(sequence)
+        ids = self._known(sequence)
         return [_compiled(self.definition).decode([i], skip_special_tokens=False) for i in ids]
 
     def _after(self, prompt: np.ndarray, new: np.ndarray) -> str:
@@ -54,22 +63,30 @@ class Tokenizer:
         A model's vocabulary may be padded with ids that have no text.
         """
         size = _compiled(self.definition).get_vocab_size()
-        prompt, new = prompt[prompt < size], new[new < size]
-        start, whole = self.decode(prompt), self.decode(np.concatenate([prompt, new]))
-        return whole[len(start) :] if whole.startswith(start) else self.decode(new)
+        prompt = prompt[prompt < size]
+        new = new[new < size]
+        start = self.decode(prompt)
+        whole = self.decode(np.concatenate([prompt, new]))
+        if whole.startswith(start):
+            return whole.removeprefix(start)
+        return self.decode(new)
 
-    def _known(self, ids: ArrayLike) -> list[int]:
+    def _known(self, ids: Numbers) -> list[int]:
         array = id_array(ids, "ids")
         check_ids(array, _compiled(self.definition).get_vocab_size(), "the tokenizer's vocabulary")
         return array.tolist()
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(definition: str) -> Any:
+def _compiled(
+    definition: str,
+) -> Any:  # the library is optional, and its class depends on its version
     library = require("tokenizers", "Text")
     try:
         whole = json.dumps(json.loads(definition) | {"padding": None, "truncation": None})
         tokenizer = library.Tokenizer.from_str(whole)
-        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0 on
+        if hasattr(tokenizer, "compile"):  # from 1.0 on
+            return tokenizer.compile()
+        return tokenizer
     except Exception as error:  # the library raises nothing narrower
         raise ValueError(f"The tokenizer's definition cannot be read: {error}") from error
