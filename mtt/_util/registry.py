@@ -62,8 +62,12 @@ def register(name: str | T) -> Callable[[T], T] | T:
 
 
 def _register(name: str, code: T) -> T:
-    is_class = isinstance(code, type)
-    if is_class:
+    _enter(name, code)
+    return code
+
+
+def _enter(name: str, code: Code) -> None:
+    if isinstance(code, type):
         suits = issubclass(code, nnx.Module)
     else:
         suits = inspect.isroutine(code)
@@ -84,7 +88,6 @@ def _register(name: str, code: T) -> T:
     if isinstance(code, type) and earlier is None:
         _remember_calls(code)
     add(Entry(name, code))
-    return code
 
 
 def add(entry: Entry) -> None:
@@ -138,7 +141,7 @@ def arguments_of(module: nnx.Module) -> dict[str, object]:
     return {p.name: known[p.name] for p in parameters_of(type(module)) if p.name in known}
 
 
-def _remember_calls(cls: type) -> None:
+def _remember_calls(cls: type[nnx.Module]) -> None:
     construct = cls.__init__
     signature = inspect.Signature(parameters_of(cls))
     if not signature.parameters:
@@ -158,7 +161,7 @@ def _remember_calls(cls: type) -> None:
         }
         setattr(self, CALL, _Call(unkept))
 
-    cls.__init__ = construct_and_remember
+    cls.__init__ = construct_and_remember  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def _outline(value: object, owner: nnx.Module) -> object:

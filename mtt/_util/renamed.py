@@ -2,12 +2,14 @@
 
 
 def share_method(cls: type, name: str, former_name: str) -> None:
-    """If a class itself defines just one of two names, bind the other to the same function.
+    """Bind both names to whichever of the two the class, or its nearest base, defines.
 
     Call it from `__init_subclass__`. A subclass may then define either name, and call either.
     """
-    own = vars(cls)
-    if name in own and former_name not in own:
-        setattr(cls, former_name, own[name])
-    elif former_name in own and name not in own:
-        setattr(cls, name, own[former_name])
+    for base in cls.__mro__:
+        defined = [vars(base)[known] for known in (name, former_name) if known in vars(base)]
+        if len(defined) == 1:
+            setattr(cls, name, defined[0])
+            setattr(cls, former_name, defined[0])
+        if defined:
+            return

@@ -113,7 +113,7 @@ def _on_fresh(
     model: Predictor,
     task: Task,
     count: int,
-    sizes: Sequence[int] | None,
+    sizes: Iterable[int] | None,
     p: float,
     key: PRNGKeyArray,
     layout: Layout,

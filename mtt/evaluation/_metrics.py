@@ -50,10 +50,10 @@ def row_metrics(rows: Rows | Guesses) -> tuple[Metrics, Errors]:
         return _class_metrics(rows)
     prediction, target, weights = (np.asarray(array, float) for array in rows)
     errors = np.linalg.norm(prediction - target, axis=-1)
-    metrics = {"mean_error": weights @ errors, "worst_error": errors.max()}
+    metrics = {"mean_error": float(weights @ errors), "worst_error": float(errors.max())}
     if np.ptp(target, axis=0).any():
         variance = weights @ ((target - weights @ target) ** 2).sum(-1)
-        metrics["relative_mse"] = weights @ errors**2 / variance
+        metrics["relative_mse"] = float(weights @ errors**2 / variance)
     return metrics, errors
 
 
@@ -71,10 +71,10 @@ def _class_metrics(guesses: Guesses) -> tuple[Metrics, Errors]:
     weights = np.asarray(guesses.weights, float)
     right = np.asarray(guesses.prediction == guesses.target)
     if guesses.cross_entropy is None:
-        return {"accuracy": weights @ right}, np.empty(0)
+        return {"accuracy": float(weights @ right)}, np.empty(0)
     errors = np.asarray(guesses.cross_entropy, float)
     right = right & ~np.isnan(errors)
-    return {"accuracy": weights @ right, "cross_entropy": weights @ errors}, errors
+    return {"accuracy": float(weights @ right), "cross_entropy": float(weights @ errors)}, errors
 
 
 def transport_metrics(pairs: list[Measures], p: float, with_ott: bool) -> Transport:

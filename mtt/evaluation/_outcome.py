@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from mtt._util.checks import accepts, describe, takes_queries
+from mtt._util.checks import AnyArray, accepts, describe, takes_queries
 from mtt.maps import InContextMap
 from mtt.measure import Measure
 from mtt.sequence import EncoderDecoder
@@ -21,9 +21,9 @@ Predictor = Callable[..., PyTree]  # a map, a head, or a plain function of (mu, 
 class Rows(NamedTuple):
     """Predictions and targets at weighted queries. F(μ) is a single row."""
 
-    prediction: Float[Array, "m d_out"]
-    target: Shaped[Array, "m *d_out"]
-    weights: Float[Array, " m"]
+    prediction: Float[AnyArray, "m d_out"]
+    target: Shaped[AnyArray, "m *d_out"]
+    weights: Float[AnyArray, " m"]
 
     @property
     def classes(self) -> bool:
@@ -34,15 +34,15 @@ class Rows(NamedTuple):
 class Guesses(NamedTuple):
     """All that metrics need of classes. The logits of a whole data set might not fit in memory."""
 
-    prediction: Int[Array, " m"]
-    target: Int[Array, " m"]
-    weights: Float[Array, " m"]
-    cross_entropy: Float[Array, " m"] | None  # none if only the classes were predicted
+    prediction: Int[AnyArray, " m"]
+    target: Int[AnyArray, " m"]
+    weights: Float[AnyArray, " m"]
+    cross_entropy: Float[AnyArray, " m"] | None  # none if only the classes were predicted
 
     @classmethod
     def of(cls, rows: Rows) -> "Guesses":
         """From logits."""
-        logits = rows.prediction.astype(jnp.result_type(rows.prediction, jnp.float32))
+        logits = jnp.asarray(rows.prediction, jnp.result_type(rows.prediction, jnp.float32))
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows.target)
         return cls(logits.argmax(-1), rows.target, rows.weights, losses)
 

@@ -50,7 +50,6 @@ class Attention(Mixer):
     (7, 3)
     """
 
-    token_dim: int  # pyright: ignore[reportIncompatibleVariableOverride]
     bias = False  # not set on a plain layer, which so equals one that an older mtt pickled
     _watcher: Callable[[Array, Context, Times], None] | None = None  # sees what is attended to
 
@@ -76,7 +75,7 @@ class Attention(Mixer):
             value_dim = share
         check_counts(key_dim=key_dim, value_dim=value_dim)
         check_kernel(kernel)
-        self.token_dim = token_dim
+        self.token_dim: int = token_dim  # pyright: ignore[reportIncompatibleVariableOverride]
         self.heads = heads
         self.key_dim = key_dim
         self.value_dim = value_dim

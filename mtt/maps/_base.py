@@ -217,6 +217,11 @@ def given_if_taken(gamma: InContextMap, c: PyTree) -> InContextMap:
 
 def unwanted(model: object, c: PyTree) -> ValueError:
     """The error for a condition that the model has no use for."""
+    if not isinstance(model, nnx.Module):
+        return ValueError(
+            f"This function takes no condition, but was given {describe(c)}. "
+            "Give it a parameter named given, or leave the condition out."
+        )
     return ValueError(
         f"This {type(model).__name__} takes no condition, but was given {describe(c)}. Build its "
         "network with covariates=, define given(c) in a model of your own, or leave it out."

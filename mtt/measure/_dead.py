@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Real, Shaped
 
-from mtt._jax.batching import batch_in_front as batch_in_front
 from mtt._jax.guard import guard_gradient
 from mtt._jax.sharding import on_automatic_axes
 

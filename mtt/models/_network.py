@@ -144,7 +144,8 @@ class Given(InContextMap):
         if not network.covariates:
             raise unwanted(network, c)
         self.network = network
-        self.c = _checked_covariates(c, network.covariates)
+        # Marked, as flax would take a tracer for a setting.
+        self.c = nnx.data(_checked_covariates(c, network.covariates))
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         return self.network._condition(self.c, mu, key)

@@ -134,7 +134,15 @@ def _draw_measures(data: Data, predicted: Groups) -> "Figure":
                 ax.ecdf(points[:, 0], weights, label=label, color=color)
             else:
                 areas = min(1500, 60 * size) * weights
-                ax.scatter(*points.T[:2], areas, color=color, alpha=0.6, linewidths=0, label=label)
+                ax.scatter(
+                    points[:, 0],
+                    points[:, 1],
+                    areas,
+                    color=color,
+                    alpha=0.6,
+                    linewidths=0,
+                    label=label,
+                )
         ax.set(xlabel=names[0], ylabel=[*names, "share up to here"][1])
         ax.set_title(_text(", ".join(predicted.names[group])), fontsize=10)
     axes[0].legend()

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import PyTreeDef
 
 from mtt._util.checks import AnyArray, is_key
 from mtt._util.files import Json
@@ -62,7 +61,7 @@ def _shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
     return {name: jnp.shape(array) for name, array in named_arrays(model).items()}
 
 
-def _structure(model: nnx.Module) -> PyTreeDef:
+def _structure(model: nnx.Module) -> object:
     if isinstance(model, Model):
         model = model.with_kernel(None)
     return jax.tree.structure(model)

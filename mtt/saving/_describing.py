@@ -81,7 +81,7 @@ def _arguments(module: object, kind: Entry, seen: Seen) -> dict[str, Json]:
         return {name: node_of(getattr(module, name), seen) for name in kind.attributes}
     assert isinstance(module, nnx.Module)
     defaults = {p.name: p.default for p in parameters_of(type(module))}
-    held = dict(nnx.iter_modules(module))
+    held = {tuple(path): part for path, part in nnx.iter_modules(module)}
     nodes = {}
     for name, value in arguments_of(module).items():
         node = _exact_node(value, held, seen)

@@ -1,14 +1,14 @@
 """The encoder, the decoder, and the two together."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, final
 
 import jax
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._util.checks import check_counts, describe
+from mtt._util.checks import Numbers, check_counts, describe
 from mtt.kernels import Kernel
 from mtt.maps import InContextMap, Model
 from mtt.maps._attention import Context
@@ -24,7 +24,6 @@ from mtt.sequence._sampling import sampling
 from mtt.sequence._stack import Key, Memory, Settings, Stack
 from mtt.sequence._tokenizer import Tokenizer
 
-PerToken = ArrayLike | Sequence[float] | Sequence[ArrayLike | Sequence[float]] | None
 Generated = str | np.ndarray | list[str | np.ndarray]
 
 
@@ -152,7 +151,7 @@ class Encoder(_OneStack):
         self.output = None if out_dim is None else output_layer(embedding.width, out_dim, rngs)
 
     def encode(
-        self, sequence: Given, weights: PerToken = None, *, times: PerToken = None
+        self, sequence: Given, weights: Numbers | None = None, *, times: Numbers | None = None
     ) -> Float[Array, "*batch n d_out"]:
         """The output at each token.
 
@@ -165,7 +164,7 @@ class Encoder(_OneStack):
         return call(_points, self, as_measure(self.embedding, sequence, weights, times))
 
     def pool(
-        self, sequence: Given, weights: PerToken = None, *, times: PerToken = None
+        self, sequence: Given, weights: Numbers | None = None, *, times: Numbers | None = None
     ) -> Float[Array, "*batch d_out"]:
         """The weighted mean of `encode`'s rows, which is ∫ Λ(μ, y) dμ(y).
 
@@ -223,7 +222,7 @@ class Decoder(_OneStack):
             last.scale[...] /= width
 
     def logits(
-        self, sequence: Given, weights: PerToken = None, *, times: PerToken = None
+        self, sequence: Given, weights: Numbers | None = None, *, times: Numbers | None = None
     ) -> Float[Array, "*batch n vocabulary"]:
         """Row i holds the logits of the token after token i. See `Encoder.encode`'s arguments."""
         return call(_points, self, as_measure(self.embedding, sequence, weights, times))
@@ -238,7 +237,7 @@ class Decoder(_OneStack):
         top_k: int | None = None,
         top_p: float | None = None,
         stop: Stop = None,
-        weights: PerToken = None,
+        weights: Numbers | None = None,
         capacity: int | None = None,
     ) -> Any:
         """What follows a prompt: the new ids for ids, and the new text for text.
@@ -356,7 +355,7 @@ class EncoderDecoder(Model):
         top_k: int | None = None,
         top_p: float | None = None,
         stop: Stop = None,
-        weights: PerToken = None,
+        weights: Numbers | None = None,
         capacity: int | None = None,
     ) -> Any:
         """The output for a source, in any form that `Encoder.encode` takes, without `start`.

@@ -93,7 +93,7 @@ class Dataset:
         return jax.tree.map(jnp.asarray, mu.batch(whole))
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_target": None}  # it has been applied, and may not pickle
+        return {**vars(self), "_target": None}  # it has been applied, and may not pickle
 
     def __repr__(self) -> str:
         mu = self._examples.mu

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
@@ -61,4 +62,4 @@ def _picks(key: PRNGKeyArray, block: int, count: int, batch_size: int) -> Int[Ar
         drawing, _ = keys_of(key, step, batch_size)
         return jax.vmap(lambda key: jax.random.randint(key, (), 0, count))(drawing)
 
-    return jax.vmap(of_step)(block * _STEPS_AHEAD + np.arange(_STEPS_AHEAD))
+    return jax.vmap(of_step)(block * _STEPS_AHEAD + jnp.arange(_STEPS_AHEAD))

@@ -1,5 +1,6 @@
 """What `fit` minimises: a number for each example."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -74,11 +75,12 @@ def _mean_over_queries(loss: Loss | None, rows: Rows) -> Scalar:
     else:
         loss = optax.squared_error
     prediction, target, weights = rows
-    keywords = {"weights": weights} if accepts(loss, "weights") else {}
-    values = jnp.asarray(loss(prediction, target, **keywords))
+    if accepts(loss, "weights"):
+        loss = functools.partial(loss, weights=weights)  # pyright: ignore[reportCallIssue]
+    values = jnp.asarray(loss(prediction, target))
     if values.shape[:1] != weights.shape:
         return values.mean()
-    return weights @ values.reshape(len(weights), -1).mean(1)
+    return jnp.asarray(weights) @ values.reshape(len(weights), -1).mean(1)
 
 
 def _refilled(rows: Rows) -> Rows:

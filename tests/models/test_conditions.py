@@ -68,7 +68,11 @@ class Shift(mtt.InContextMap):
 
 
 def test_heads_and_chains_pass_a_condition_to_the_parts_that_take_one():
-    c, shift, square = {"other": Measure([[1], [3]]), "dose": 0.5}, Shift(), mtt.Pointwise(jnp.square)
+    c, shift, square = (
+        {"other": Measure([[1], [3]]), "dose": 0.5},
+        Shift(),
+        mtt.Pointwise(jnp.square),
+    )
     mu = Measure([[0], [1]])
     assert mtt.Pushforward(shift @ square @ shift).given(c)(mu).points.tolist() == [[2], [5]]
     assert mtt.Readout(square, shift).given(c)(mu).tolist() == [1.5]
@@ -152,7 +156,10 @@ def fit(model, given):
         (lambda: MODEL.given(MU), "got Measure.* its own given"),
         (lambda: MODEL.given([1, np.nan]), "condition must be finite"),
         (lambda: MODEL.given(C).given(C), "has its condition already"),
-        (lambda: network(covariates=0).given(C), r"takes no condition, .* shape \(2,\).*covariates="),
+        (
+            lambda: network(covariates=0).given(C),
+            r"takes no condition, .* shape \(2,\).*covariates=",
+        ),
         (lambda: fit(network(covariates=0), [1.0]), "Transformer takes no condition"),
         (lambda: mtt.Readout(mtt.Chain()).given(1), "Chain takes no condition, but was given 1"),
         (lambda: mtt.evaluate(lambda mu, x: x, shifts()), "function takes no condition"),

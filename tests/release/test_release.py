@@ -63,10 +63,13 @@ def test_an_unfinished_run_resumes_as_often_as_it_is_broken(tmp_path):
 
 
 def test_a_kernel_may_still_define_and_call_the_private_method():
-    @dataclasses.dataclass(frozen=True)
-    class Doubled(mtt.kernels.Kernel):
+    class Doubling:
         def _average(self, q, k, v, w, times):
             return 2 * mtt.kernels.Dense()._average(q, k, v, w, times)
+
+    @dataclasses.dataclass(frozen=True)
+    class Doubled(Doubling, mtt.kernels.Kernel):
+        pass
 
     zeros, values = jnp.zeros((2, 1, 1)), jnp.array([[[0.0]], [[4.0]]])
     assert_close(mtt.attend(zeros[:1], zeros, values, [1, 3], kernel=Doubled()), [[[6]]])

@@ -77,9 +77,7 @@ def pushed(model):
     return jax.jit(lambda model: model.push(MU).points)(model)
 
 
-@pytest.mark.parametrize(
-    "mixer", [Shrink, functools.partial(Shrink, shape=cube), mtt.mixers.Pool]
-)
+@pytest.mark.parametrize("mixer", [Shrink, functools.partial(Shrink, shape=cube), mtt.mixers.Pool])
 def test_a_transformer_comes_back_with_its_mixer(mixer, tmp_path):
     model = transformer(mixer)
     mtt.save(model, tmp_path)
@@ -114,7 +112,7 @@ def test_an_edit_is_kept_if_it_is_an_argument_and_otherwise_needs_a_skeleton(tmp
     model.limit = 7
     mtt.save(model, tmp_path)
     assert mtt.load(tmp_path).limit == 7
-    model.scale = 4
+    model.limit, model.scale = np.inf, 4
     with pytest.warns(UserWarning, match="pass it as skeleton"):
         mtt.save(model, tmp_path)
     with pytest.raises(ValueError, match="at scale, it has 3 in place of 4"):

@@ -46,7 +46,7 @@ def public_names():
 
 
 def parameters(thing):
-    if not inspect.isroutine(thing):
+    if not (inspect.isroutine(thing) and callable(thing)):
         return []
 
     def default(value):

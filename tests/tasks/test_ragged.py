@@ -144,7 +144,9 @@ def test_a_table_is_a_data_set_and_predictions_are_scored_in_float64():
     assert mtt.evaluate(moved, data, p=1)["wasserstein"] == pytest.approx(np.mean(distances))
 
     rows = [1e9 + np.array([[0, 0], [1, 0]]), 1e9 + np.array([[5, 0]])]
-    report = mtt.evaluate([rows[0] + [[4, 0], [0, 0]], rows[1]], mtt.Dataset(groups, rows, holdout="all"))
+    report = mtt.evaluate(
+        [rows[0] + [[4, 0], [0, 0]], rows[1]], mtt.Dataset(groups, rows, holdout="all")
+    )
     assert report.by_column == [
         {"mean_error": 0.5, "rms_error": pytest.approx(2**0.5)},
         {"mean_error": 0, "rms_error": 0},
