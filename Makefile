@@ -19,6 +19,7 @@ test: $(VENV)/.test
 	$(PYTEST) -m "not slow" $(ARGS)
 
 test-docs: $(VENV)/.test
+	$(PYTEST) mtt
 	PATH="$(abspath $(BIN)):$$PATH" $(PYTEST) --optimise README.md docs
 
 lint: $(VENV)/.lint
@@ -69,7 +70,7 @@ lab: $(VENV)/.notebooks
 	$(BIN)/jupyter lab notebooks $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist
+	rm -rf $(VENV) build dist .pytest_cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,6 @@
 """Set-up shared by the tests and by the examples in docstrings and docs."""
 
+import gc
 import os
 import pathlib
 import re
@@ -35,13 +36,27 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    """The tests spend most of their time compiling programs that then run once."""
+    shared = {
+        "jax_compilation_cache_dir": str(config.rootpath / ".pytest_cache" / "programs"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_persistent_cache_min_entry_size_bytes": -1,
+    }
+    for name, value in shared.items():
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)  # for the processes that tests start
     if config.getoption("optimise"):
         return
-    # The tests spend most of their time compiling programs that then run once.
     jax.config.update("jax_disable_most_optimizations", True)
     if jax.__version__.startswith("0.10."):  # later versions abort on this flag
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+
+
+def pytest_collection_finish():
+    # JAX keeps millions of objects, which the collector would otherwise walk again and again.
+    gc.freeze()
+    gc.set_threshold(200_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)

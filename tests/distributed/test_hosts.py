@@ -33,6 +33,7 @@ def start(tmp_path):
             probe.bind(("127.0.0.1", 0))
             address = f"127.0.0.1:{probe.getsockname()[1]}"
         environment = {k: v for k, v in os.environ.items() if "_proxy" not in k.lower()}
+        environment.pop("JAX_COMPILATION_CACHE_DIR", None)  # only one process would write to it
         environment |= {"JAX_COORDINATOR_ADDRESS": address, "MTT_PROCESSES": "2"}
         environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
         environment |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **variables}

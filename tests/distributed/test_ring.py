@@ -147,6 +147,7 @@ def loss(model, mu):
     return (model.push(mu).mean() ** 2).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "native"), [("causal", True), ("standardize", True), ("causal", False)]
 )

@@ -55,14 +55,14 @@ def fit(name="rows", mesh=None, steps=5, **more):
 
 on_one_device = functools.cache(fit)
 CASES = [
-    *(("rows", mesh) for mesh in MESHES),
-    ("classes", "both"),
-    ("text", "batch"),
+    ("rows", "batch"),
+    ("rows", "both"),
+    pytest.param("rows", "atoms", marks=pytest.mark.slow),
+    pytest.param("classes", "both", marks=pytest.mark.slow),
     *(
         pytest.param(name, mesh, marks=pytest.mark.slow)
         for name in ("measures", "text", "line search")
         for mesh in ("batch", "both")
-        if (name, mesh) != ("text", "batch")
     ),
 ]
 
@@ -76,6 +76,7 @@ def test_the_losses_are_those_on_one_device(name, mesh):
     assert {len(x.devices()) for x in jax.tree.leaves(result.model)} == {1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "mesh"), [("rows", "batch"), ("rows", "both"), ("text", "atoms")])
 def test_evaluate_gives_the_same_figures_for_any_count(name, mesh):
     model, task, _ = problem(name)
@@ -118,8 +119,9 @@ def test_each_device_has_its_own_examples_and_exchanges_only_sums():
     assert "collective-permute" not in compiled.as_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["atoms", "both"])
-@pytest.mark.parametrize("stored", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stored", [False, True])
 def test_no_device_holds_a_whole_measure_in_a_step(mesh, stored):
     task = centring(4004)
     if stored:

@@ -97,6 +97,7 @@ def test_law_1_for_the_baselines(seed):
     assert check_only_the_measure_counts(build("context-free"), seed) == 0
 
 
+@pytest.mark.slow
 def test_law_1_dead_atoms_may_be_left_out(model):
     _, atoms, queries = draw(0)
     fewer = [array[:-1] for array in atoms]
@@ -207,6 +208,7 @@ def gradients(model, points, weights, times, x, query_times):
     return jax.grad(loss, (0, 1, 2))(model, points, weights)
 
 
+@pytest.mark.slow
 def test_junk_in_a_dead_atom_changes_no_other_gradient(model):
     _, (points, weights, times), queries = draw(1)
     expected = gradients(model, points, weights, times, *queries)

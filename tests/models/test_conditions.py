@@ -111,6 +111,7 @@ def test_evaluate_keeps_the_condition_at_other_queries_and_sizes():
     assert report.omitted == {"searched_error": "the search does not vary a condition"}
 
 
+@pytest.mark.slow
 def test_a_network_trains_alike_on_a_mesh_and_saves_its_covariates(tmp_path):
     task = mtt.Task(dosed, lambda mu, x, given: given[0] * x)
     small = mtt.Transformer(1, 1, width=4, depth=1, covariates=2, rngs=nnx.Rngs(0))

@@ -50,6 +50,7 @@ def test_an_unfinished_checkpoint_resumes(name, tmp_path):
     np.testing.assert_allclose(losses[::10], RESULTS[name]["loss"], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_unfinished_run_resumes_as_often_as_it_is_broken(tmp_path):
     folder = shutil.copytree(RECORDS / "unfinished-run", tmp_path / "run")
     before = (folder / "metrics.jsonl").read_text().splitlines()

@@ -29,6 +29,7 @@ def rows_of(frame, run, part):
     return frame.filter(pl.col(name).cast(str).is_in([key for (key,) in saved["split"][part]]))
 
 
+@pytest.mark.slow
 def test_a_value_for_each_row(tmp_path):
     table = clouds()
     result = mtt.fit_table(

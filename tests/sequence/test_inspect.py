@@ -41,6 +41,7 @@ def test_attention_of_any_map_on_a_weighted_measure():
     assert_close(found.weights, np.vstack([np.zeros(4), tilted / tilted.sum(1, keepdims=True)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["encoder", "decoder", "both"])
 def test_influence_is_the_derivative_in_the_weights(name, float64):
     model = jax.tree.map(np.float64, build(name))

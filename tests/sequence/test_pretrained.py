@@ -12,6 +12,8 @@ from sequence_models import REFERENCES
 
 from mtt import sequence
 
+pytestmark = pytest.mark.slow
+
 GPT2, BERT = (dict(np.load(REFERENCES / f"{name}.npz")) for name in ("distilgpt2", "minilm"))
 close = functools.partial(np.testing.assert_allclose, rtol=0)
 

@@ -40,6 +40,7 @@ def test_an_encoder_decoder_is_fed_its_start_and_asked_for_its_stop():
     assert_close(mtt.evaluate(model, data)["cross_entropy"], expected)
 
 
+@pytest.mark.slow
 def test_a_decoder_learns_to_count():
     model = small(sequence.Decoder, embedding(), tied=True, dropout=0.1, stop=V - 1)
     data = teacher_forcing(model, [np.arange(first, V) for first in range(V - 1)], holdout=0)

@@ -53,6 +53,7 @@ def test_the_trainable_model_has_just_the_theorems_width():
     assert (bool(verdict), verdict.in_dim, verdict.out_dim) == (True, 3, 2)
 
 
+@pytest.mark.slow
 def test_the_trainable_model_learns_what_needs_the_context():
     task = mtt.Task(mtt.tasks.UniformBoxes(1, atoms=4, queries=8), lambda mu, x: x * mu.mean())
     model = fixed_width(1, 1, depth=1, hidden=16, rngs=nnx.Rngs(0))

@@ -66,6 +66,7 @@ def test_the_tolerance_holds_on_another_grid_and_grid_error_is_about_the_worst(n
     assert {type(layer) for layer in model.layers} == {mtt.Attention, mtt.MLP}
 
 
+@pytest.mark.slow
 def test_float64_reaches_ten_digits(float64):
     model = compile_integral(gaussian, 0, 1, 1e-10)
     assert errors_at_diracs(model, gaussian, [0], [1], 30).max() < 1e-10
@@ -112,6 +113,7 @@ def test_it_is_the_plain_chain_of_its_layers_and_clips_points_to_the_box():
     assert_close(model(mtt.Measure([[1e9]]), [-7]), [np.exp(-4)], 1e-4)
 
 
+@pytest.mark.slow
 def test_it_saves_and_trains_further(tmp_path):
     mtt.save(compiled("interval"), tmp_path)
     model = mtt.load(tmp_path)

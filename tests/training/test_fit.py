@@ -221,8 +221,9 @@ def test_a_last_update_that_breaks_the_model_is_undone():
     ],
 )
 def test_the_cause_of_a_stop_is_named(target, out_dim, loss, message):
+    task = mtt.Task(lambda key: Measure(np.linspace(-1, 1, 6)[:, None]), target)
     with pytest.warns(RuntimeWarning, match=message):
-        result = fit(affine(1, out_dim), mtt.Task(SAMPLE, target), 5, loss=loss)
+        result = fit(affine(1, out_dim), task, 5, loss=loss)
     chex.assert_trees_all_equal(result.model, affine(1, out_dim))
 
 

@@ -29,6 +29,7 @@ def truth(mu, nu, p=2):
 
 
 def clouds(kind, seed, n=100, dim=2):
+    """Keep to the default size where you can, as each size compiles the solvers again."""
     rng = np.random.default_rng(seed)
     (x, y), (a, b) = rng.normal(size=(2, n, dim)), rng.exponential(size=(2, n))
     centres = 30 * rng.normal(size=(4, dim))[np.arange(n) % 4]
@@ -136,11 +137,17 @@ def test_equal_measures_give_nothing_negative(distance, bound):
 @pytest.mark.parametrize("dim", [1, 2])
 @pytest.mark.parametrize(
     "distance",
-    [*DISTANCES, functools.partial(wasserstein, p=1), functools.partial(wasserstein, p=8)],
+    [
+        *DISTANCES,
+        *(
+            pytest.param(functools.partial(wasserstein, p=p), marks=pytest.mark.slow)
+            for p in (1, 8)
+        ),
+    ],
     ids=["W2", "divergence", "sliced", "W1", "W8"],
 )
 def test_padding_changes_no_value_and_spoils_no_gradient(distance, dim):
-    x, a, y, b = clouds("two laws", 1, n=20, dim=dim)
+    x, a, y, b = clouds("two laws", 1, dim=dim)
     expected = float(distance(*pair(x, a, y, b)))
     both = jax.jit(jax.value_and_grad(lambda *arrays: distance(*pair(*arrays)), range(4)))
     for junk in (0, -1e3, 1e6, 1e20, np.inf, np.nan):
@@ -255,9 +262,10 @@ def test_gradients_of_wasserstein_in_the_plane():
     check_gradients(wasserstein, linear_program, with_dead_ends(2), 0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distance", DISTANCES)
 def test_jit_of_grad_of_vmap_over_numpy_constants(distance):
-    x, a, y, b = clouds("two laws", 6, n=10)
+    x, a, y, b = clouds("two laws", 6)
 
     def one(shift):
         return distance(Measure(x + shift, a), Measure(y, b))
@@ -283,7 +291,7 @@ def test_a_solve_that_stops_early_says_so(distance):
 @pytest.mark.parametrize("distance", DISTANCES)
 @pytest.mark.parametrize("dim", [1, 2])
 def test_a_live_nan_is_not_hidden(distance, dim):
-    mu = Measure(np.eye(3)[:, :dim])
+    mu = Measure(clouds("one law", 0, dim=dim)[0])
     assert np.isnan(distance(mu.with_points(mu.points.at[1].set(np.nan)), mu))
 
 
