@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from jaxtyping import ArrayLike, Float
@@ -85,8 +85,12 @@ def gallery(rows: Mapping[str, Sequence[Measure] | Measure], path: _Path = None)
     return _finish(figure, path)
 
 
-def history(history: Mapping[str, Any], path: _Path = None) -> "Figure":
-    """Each curve in the `history` that `mtt.fit` returns, against the step."""
+def history(history: Mapping[str, np.ndarray | Sequence[float]], path: _Path = None) -> "Figure":
+    """Each curve in the `history` that `mtt.fit` returns, against the step.
+
+    >>> len(mtt.plot.history({"loss": [4, 2, 1], "gradient_norm": [3, 2, 2]}).axes)
+    2
+    """
     if not hasattr(history, "items") or not len(history):
         raise ValueError(
             f"history must be a dict of curves, such as result.history, got {describe(history)}."

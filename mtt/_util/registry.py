@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 
 from mtt._util.checks import describe
+from mtt._util.contents import contents
 
 Code = Callable[..., object]
 T = TypeVar("T", bound=Code)
@@ -80,10 +81,10 @@ def _enter(name: str, code: Code) -> None:
     if earlier is not None and earlier.attributes is not None:
         raise ValueError(f"mtt saves {_origin(code)} already, as {earlier.name!r}. Leave it out.")
     taken = _BY_NAME.get(name)
-    if taken is not None and _origin(taken.code) != _origin(code):
+    if taken is not None and not _is_same_definition(taken.code, code):
         raise ValueError(
-            f"The name {name!r} is registered for {_origin(taken.code)}, so {_origin(code)} cannot "
-            "have it too. Choose another name."
+            f"The name {name!r} is registered for {_origin(taken.code)}, and another, "
+            f"{_origin(code)}, cannot have it too. Choose another name."
         )
     if isinstance(code, type) and earlier is None:
         _remember_calls(code)
@@ -104,6 +105,21 @@ def entry_named(name: str) -> Entry | None:
 def entry_of(code: object) -> Entry | None:
     """The entry of exactly this class or function, if there is one."""
     return _BY_IDENTITY.get(id(code))
+
+
+def _is_same_definition(earlier: Code, later: Code) -> bool:
+    """A notebook may run a definition again. A function that makes definitions makes others."""
+    origin = _origin(later)
+    if origin != _origin(earlier) or "<lambda>" in origin:
+        return False
+    return "<locals>" not in origin or _captured(earlier) == _captured(later)
+
+
+def _captured(code: Code) -> object:
+    if not isinstance(code, type):
+        return contents(code)
+    members = [x for name, x in vars(code).items() if inspect.isfunction(x) or name[0] != "_"]
+    return [contents(inspect.unwrap(x) if inspect.isfunction(x) else x) for x in members]
 
 
 def _origin(code: object) -> str:

@@ -22,7 +22,8 @@ def example(out: Path = Path("cells.csv"), seed: int = 0) -> int:
     """
     from mtt.tables._output import check_path, frame_of, write_frame
 
-    if (file := check_path(out)).exists():
+    file = check_path(out)
+    if file.exists():
         raise FileExistsError(f"{file} exists. Remove it, or choose another name with --out.")
     check_counts(least=0, seed=seed)
     rng = np.random.default_rng(seed)

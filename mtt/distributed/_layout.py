@@ -4,16 +4,17 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
+from jaxtyping import PyTree
 
 from mtt._jax.sharding import automatic
-from mtt._util.checks import check_mesh
+from mtt._util.checks import AnyArray, check_mesh
 from mtt.distributed import _processes as processes
 from mtt.distributed._shard import placed, via_host
 from mtt.kernels import Ring
@@ -30,7 +31,7 @@ class Layout(NamedTuple):
     atoms: str | None = None
 
     @classmethod
-    def of(cls, mesh: Mesh | None, model: Any = None) -> "Layout":
+    def of(cls, mesh: Mesh | None, model: object = None) -> "Layout":
         """The axis of the atoms is that of the model's `Ring`, or else the one named "atoms"."""
         parts = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
         kernels = [vars(part).get("kernel") for _, part in parts]
@@ -68,26 +69,29 @@ class Layout(NamedTuple):
     def check_batch(self, batch_size: int) -> None:
         """Refuse a batch of which some devices would get more than others."""
         parts = math.prod(self._batch.values())
-        if extra := batch_size % parts:
+        extra = batch_size % parts
+        if extra:
             sizes = [size for size in (batch_size - extra, batch_size - extra + parts) if size]
             raise ValueError(
                 f"A batch of {batch_size} cannot be split between the {parts} devices along "
                 f"{' and '.join(map(repr, self._batch))}. Pass batch_size="
-                f"{' or '.join(map(str, sizes))}, or split the atoms with an axis named 'atoms'."
+                f"{' or '.join(map(str, sizes))}, or pad_batch=True, or split the atoms with an "
+                "axis named 'atoms'."
             )
 
-    def fitted(self, model: Any) -> Any:
+    def fitted(self, model: T) -> T:
         """The model, with its attention on the ring if the atoms are split."""
         if self.mesh is None or self.atoms is None or not isinstance(model, nnx.Module):
             return model
         return Model.with_kernel(model, Ring(self.mesh, self.atoms))  # pyright: ignore[reportArgumentType]
 
-    def place(self, tree: Any, atoms_at: int | None = None) -> Any:
+    def place(self, tree: PyTree, atoms_at: int | None = None) -> PyTree:
         """Arrays on every device: whole, or split along an axis of atoms if it divides evenly."""
-        if (mesh := self.mesh) is None:
+        mesh = self.mesh
+        if mesh is None:
             return tree
 
-        def place(array: Any) -> jax.Array:
+        def place(array: AnyArray) -> jax.Array:
             spec = jax.P()
             if atoms_at and self.atoms and array.shape[atoms_at] % mesh.shape[self.atoms] == 0:
                 spec = jax.P(*[None] * atoms_at, self.atoms)
@@ -95,21 +99,23 @@ class Layout(NamedTuple):
 
         return jax.tree.map(place, tree)
 
-    def split(self, tree: Any) -> Any:
+    def split(self, tree: PyTree) -> PyTree:
         """Inside `map`, split arrays that have a row for each atom."""
         if self.mesh is None or self.atoms is None:
             return tree
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, jax.P(self.atoms)))
 
-    def jit(self, f: Callable[..., Any]) -> Any:
+    def jit(self, f: Callable[..., T]) -> Callable[..., T]:
         """Compile a function whose results every device gets whole."""
         if self.mesh is None:
             return jax.jit(f)
-        compiled, seen = jax.jit(f, out_shardings=NamedSharding(self.mesh, jax.P())), set()
+        compiled = jax.jit(f, out_shardings=NamedSharding(self.mesh, jax.P()))
+        seen = set()
 
-        def checked(*arguments: Any) -> Any:
+        def checked(*arguments: PyTree) -> T:
             # Programs that differ by as little as a constant would wait for each other for ever.
-            if (shapes := tuple(map(jnp.shape, jax.tree.leaves(arguments)))) not in seen:
+            shapes = tuple(map(jnp.shape, jax.tree.leaves(arguments)))
+            if shapes not in seen:
                 text = compiled.lower(*arguments).as_text().encode()
                 processes.agree({"task, loss, optimizer or mesh": hashlib.sha256(text).hexdigest()})
                 seen.add(shapes)
@@ -117,20 +123,23 @@ class Layout(NamedTuple):
 
         return checked if self.spans_hosts else compiled
 
-    def local(self, tree: Any) -> Any:
+    def local(self, tree: PyTree) -> PyTree:
         """Whole arrays, as ordinary ones on this process's default device."""
         return tree if self.mesh is None else jax.tree.map(via_host, tree)
 
-    def map(self, f: Callable[[Any, Any], Any], shared: Any, xs: Any, in_turn: bool = False) -> Any:
+    def map(
+        self, f: Callable[[PyTree, PyTree], T], shared: PyTree, xs: PyTree, in_turn: bool = False
+    ) -> T:
         """f(shared, x) at each example. A device takes its own all at once, or else `in_turn`."""
 
-        def each(shared: Any, xs: Any) -> Any:
+        def each(shared: PyTree, xs: PyTree) -> T:
             one = functools.partial(f, shared)
             return jax.lax.map(one, xs) if in_turn else jax.vmap(one)(xs)
 
         if self.mesh is None or not self._batch:
             return each(shared, xs)
-        axes, parts = tuple(self._batch), math.prod(self._batch.values())
+        axes = tuple(self._batch)
+        parts = math.prod(self._batch.values())
         count = len(jax.tree.leaves(xs)[0])
         if count % parts:  # repeat some examples, and drop their results
             xs = jax.tree.map(lambda x: x[np.arange(count + -count % parts) % count], xs)
@@ -140,8 +149,14 @@ class Layout(NamedTuple):
         if self.atoms is None:
             # Each device runs the program of a single one, with its C++. Unchecked, because the
             # loops in ott and in users' code do not say how their carries vary.
-            specs: Any = {"in_specs": (jax.P(), jax.P(axes)), "out_specs": jax.P(axes)}
-            ys = jax.shard_map(each, mesh=self.mesh, check_vma=False, **specs)(shared, xs)
+            on_each_device = jax.shard_map(
+                each,
+                mesh=self.mesh,
+                in_specs=(jax.P(), jax.P(axes)),
+                out_specs=jax.P(axes),
+                check_vma=False,
+            )
+            ys = on_each_device(shared, xs)
         elif in_turn:
             rounds = jax.tree.map(lambda x: x.reshape(-1, parts, *x.shape[1:]), xs)
             ys = jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:]), jax.lax.map(together, rounds))

@@ -8,7 +8,7 @@ import json
 import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -29,7 +29,7 @@ def leads() -> bool:
     return jax.process_index() == 0
 
 
-def gather(value: Any, purpose: str = "value") -> list[Any]:
+def gather(value: T, purpose: str = "value") -> list[T]:
     """Each process's value, which must be plain JSON."""
     if alone():
         return [value]
@@ -51,22 +51,27 @@ def on_each(work: Callable[[], T]) -> T:
     except (ValueError, OSError) as error:
         gather([isinstance(error, OSError), str(error)], "failure")
         raise
-    for index, failure in enumerate(gather(None, "failure")):
+    failures: list[files.Json] = gather(None, "failure")
+    for index, failure in enumerate(failures):
         if failure:
-            raise (OSError if failure[0] else ValueError)(f"Process {index}: {failure[1]}")
+            is_os_error, message = failure
+            kind = OSError if is_os_error else ValueError
+            raise kind(f"Process {index}: {message}")
     return result
 
 
 def on_leader(work: Callable[[], T]) -> T:
     """Work in the leader alone. All get its result, which must be plain JSON."""
-    return gather(on_each(work if leads() else lambda: None))[0]
+    results: list[files.Json] = gather(on_each(work if leads() else lambda: None))
+    return results[0]
 
 
-def agree(settings: dict[str, Any]) -> None:
+def agree(settings: dict[str, files.Json]) -> None:
     """Refuse to go on if the processes were given different jobs."""
     own, *others = gather(settings, ", ".join(settings))
     for index, other in enumerate(others, 1):
-        if names := [name for name in own if other[name] != own[name]]:
+        names = [name for name in own if other[name] != own[name]]
+        if names:
             raise ValueError(
                 f"Processes 0 and {index} have a different {names[0]}. Give all of them the same "
                 "arguments and data: each takes its own share of the work."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import cast
 
 import jax
 import numpy as np
@@ -78,7 +79,7 @@ def evaluate(
 
     if isinstance(task, Dataset):
         return _on_held_out(model, task, p, key, search, layout)
-    assert callable(model)
+    model = cast(Predictor, model)
     report = _on_fresh(model, task, count, sizes, p, key, layout)
     if search:
         return _with_search(report, model, task, key)
@@ -92,21 +93,22 @@ def _on_held_out(
         raise ValueError(f"{data} has nothing to evaluate on. Make it with holdout > 0.")
     omitted: dict[str, str] = {}
     rng = generator_for(key)
-    if callable(model):
+    is_model = not are_predictions(model)
+    if is_model:
         name = type(model).__name__
-        trials = Trials(model, None, layout, omitted)
+        trials = Trials(cast(Predictor, model), None, layout, omitted)
         chunks = data._examples.chunks(data.test, rng)
         outcomes = outcomes_of([trials.on_examples(batch, places, key) for places, batch in chunks])
     else:
         name = "Predictions"
         outcomes = outcomes_of_predictions(model, data, rng, omitted)
     subsampled = data._examples.subsampled(data.test)
-    if subsampled and (callable(model) or outcomes.pairs):
+    if subsampled and (is_model or outcomes.pairs):
         omitted["whole measures"] = f"max_atoms subsamples {subsampled} of the examples"
     omitted["by_size"] = "a data set has only its own sizes"
     if search:
         omitted["searched_error"] = "a data set has no target beyond its examples"
-    return _report(name, outcomes, {}, p, omitted, with_ott=callable(model))
+    return _report(name, outcomes, {}, p, omitted, with_ott=is_model)
 
 
 def _on_fresh(

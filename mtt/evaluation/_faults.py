@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Int, PyTree
 
+from mtt._util.checks import AnyArray
 from mtt.evaluation._outcome import Measures, Rows
 from mtt.measure import Measure
 from mtt.measure._measure import sanitised
@@ -55,7 +56,7 @@ def target_fault(outcome: Rows | Measures) -> Code:
     return _unless(jnp.isfinite(outcome.target), _POINT)
 
 
-def _unless(fine: Bool[Array, "..."], code: int) -> Code:
+def _unless(fine: Bool[AnyArray, "..."], code: int) -> Code:
     return jnp.where(fine.all(), 0, code)
 
 

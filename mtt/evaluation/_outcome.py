@@ -55,8 +55,8 @@ class Measures(NamedTuple):
 
 
 def check_model(model: object) -> None:
-    """Refuse what cannot be called on a measure."""
-    if not callable(model) or isinstance(model, type):
+    """Refuse what cannot be called on a measure, with a condition or without."""
+    if not (callable(model) or callable(getattr(model, "given", None))) or isinstance(model, type):
         raise ValueError(
             f"model must be a model such as mtt.Transformer(...), got {describe(model)}."
         )
@@ -75,9 +75,14 @@ def answers_queries(model: Predictor) -> bool:
 
 def for_example(model: Predictor, example: Example) -> Predictor:
     """The model under the example's condition, if that has one."""
-    if example.given is None:
-        return model
-    return under_condition(model, example.given)
+    if example.given is not None:
+        return under_condition(model, example.given)
+    if not callable(model):
+        raise ValueError(
+            f"This {type(model).__name__} has no __call__, and the example has no condition for "
+            "its given(c). Give each example its c as given=, or pass objective= to fit."
+        )
+    return model
 
 
 def run(model: Predictor, example: Example, key: PRNGKeyArray | None = None) -> Rows | Measures:

@@ -17,7 +17,7 @@ from mtt.tasks._columns import column_of, one_each, rows_of
 def are_predictions(value: object) -> bool:
     """Whether this may hold a prediction for each example, and so is no model."""
     kinds = Sequence | np.ndarray | jax.Array | Measure | Ragged
-    return isinstance(value, kinds) and not isinstance(value, str)
+    return isinstance(value, kinds) and not isinstance(value, str) and not callable(value)
 
 
 def outcomes_of_predictions(

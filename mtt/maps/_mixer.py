@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from mtt._util.checks import describe, float_array
+from mtt._util.checks import accepts, describe, float_array
 from mtt.maps._base import Conditioned, InContextMap, as_context
 from mtt.maps._function import Points, Times, query_function
 from mtt.measure import Measure
@@ -86,7 +86,10 @@ def _check_summary(mixer: Mixer, summary: PyTree) -> None:
 def _checked_answer(mixer: Mixer, summary: PyTree, x: Points, times: Times) -> Points:
     check_query_times(mixer, times)
     name = f"What {type(mixer).__name__}.answer returns"
-    y = float_array(mixer.answer(summary, x, times), name)
+    if accepts(mixer.answer, "times") or times is not None:
+        y = float_array(mixer.answer(summary, x, times), name)
+    else:
+        y = float_array(mixer.answer(summary, x), name)
     if y.ndim != 2 or len(y) != len(x):
         raise ValueError(
             f"{name} must have a row for each query, so the shape ({len(x)}, d′), got {y.shape}. "

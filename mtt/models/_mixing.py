@@ -27,27 +27,27 @@ def build_mixer(
     name = getattr(kind, "__name__", "mixer")
 
     chosen = getattr(kind, "keywords", {})  # a partial's own arguments win
-    options = {"causal": causal, "skip": False, "kernel": kernel, "rngs": rngs}
-    named = options | {"token_dim": width, "width": width, "heads": heads}
-    sizes = [width, heads]  # for parameters that have other names and no default
+    parameters = [p for p in _parameters(kind) if p.name not in chosen]
+    options: dict[str, object] = {"causal": causal, "skip": False, "rngs": rngs}
+    if kernel is not None or any(p.name == "kernel" and p.default is p.empty for p in parameters):
+        options["kernel"] = kernel
+    sizes = dict.fromkeys((p.name for p in parameters if p.name.endswith("heads")), heads)
+    sizes |= dict.fromkeys(_width_parameter(parameters, [*options, *sizes]), width)
+
     arguments = []
     keywords = {}
-    for parameter in _parameters(kind):
+    for parameter in parameters:
         if parameter.kind is parameter.VAR_POSITIONAL:
-            arguments = sizes
+            arguments = [] if sizes else [width, heads]
         elif parameter.kind is parameter.VAR_KEYWORD:
             keywords = options | keywords
-        elif parameter.name in named:
-            keywords[parameter.name] = named[parameter.name]
-            sizes = sizes[1:]
-        elif parameter.default is parameter.empty and parameter.name not in chosen:
-            if not sizes or parameter.kind is parameter.KEYWORD_ONLY:
-                raise ValueError(
-                    f"{name} needs the argument {parameter.name}, and a block gives only the "
-                    "width, heads, causal, skip, kernel and rngs. Set it with functools.partial."
-                )
-            keywords[parameter.name] = sizes[0]
-            sizes = sizes[1:]
+        elif parameter.name in options | sizes:
+            keywords[parameter.name] = (options | sizes)[parameter.name]
+        elif parameter.default is parameter.empty:
+            raise ValueError(
+                f"{name} needs the argument {parameter.name}, and a block gives only the "
+                "width, heads, causal, skip, kernel and rngs. Set it with functools.partial."
+            )
 
     mixer = kind(*arguments, **keywords | chosen)
     check_map(mixer, "What mixer builds")
@@ -66,6 +66,14 @@ def _parameters(kind: MixerKind) -> list[inspect.Parameter]:
     if isinstance(kind, type):
         return parameters_of(kind)
     return list(inspect.signature(kind).parameters.values())
+
+
+def _width_parameter(parameters: list[inspect.Parameter], taken: list[str]) -> list[str]:
+    """The first that has no default, or else one named for the width. There may be none."""
+    free = [p for p in parameters if p.name not in taken]
+    needed = [p.name for p in free if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
+    named = [p.name for p in free if p.name in ("token_dim", "width")]
+    return (needed or named)[:1]
 
 
 def _accepts_causal(kind: MixerKind) -> bool:

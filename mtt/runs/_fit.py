@@ -81,6 +81,13 @@ def fit_table(
         overwrite: Whether to replace a finished run, or a different one, in `out`.
         progress: Whether to print the choices and show a progress bar.
         mesh: The devices, as for `mtt.fit`. Any number of them can split the batch.
+
+    >>> table = {"well": np.arange(40) // 4, "size": np.arange(40), "age": np.arange(40) // 4}
+    >>> import polars as pl
+    >>> scores = mtt.fit_table(pl.DataFrame(table), group="well", points="size", label="age",
+    ...                        out="runs/ages", steps=5, width=4, depth=1, progress=False)
+    >>> list(scores.figures)
+    ['transformer', 'ridge regression', 'mean target']
     """
     question = question_of(Columns.of(group, points, weight), target, label, target_table)
     check_choices(question, head, loss)

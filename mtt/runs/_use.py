@@ -45,6 +45,8 @@ def predict_table(
     Returns:
         For a target, the table's rows in their order, with the predicted columns. For a label, a
         row for each group. For a measure, the group, point and weight columns of its atoms.
+
+    >>> mtt.predict_table("runs/cells", "cells.csv", out="predicted.csv")  # doctest: +SKIP
     """
     from mtt.tables._grouping import grouped
     from mtt.tables._numbers import numbers
@@ -89,6 +91,8 @@ def evaluate_table(
         table: A file or a frame, with the target's or the label's column if the run has one.
         target_table: The true measures, if the run predicts measures.
         mesh: The devices, as for `mtt.fit`.
+
+    >>> mtt.evaluate_table("runs/cells", "other_cells.csv").beaten_by  # doctest: +SKIP
     """
     layout = Layout.of(mesh)
     folder, saved = _finished(run)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from mtt._util.checks import AnyArray, is_key
+from mtt._util.contents import contents
 from mtt._util.files import Json
 from mtt._util.registry import entry_named, parameters_of
 from mtt.maps import Model
@@ -71,7 +72,7 @@ def _settings(model: nnx.Module) -> list[tuple[object, ...]]:
     modules = list(nnx.iter_modules(model))
     numbers = {id(module): i for i, (_, module) in enumerate(modules)}
     return [
-        (path, type(module).__qualname__, name, node_of(value, dict(numbers)))
+        (path, type(module).__qualname__, name, node_of(value, dict(numbers)), contents(value))
         for path, module in modules
         for name, value in settings_of(module).items()
     ]

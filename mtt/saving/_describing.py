@@ -13,6 +13,7 @@ from mtt._util.registry import CALL, Entry, Part, arguments_of, entry_of, parame
 from mtt.kernels import Kernel
 
 Seen = dict[int, int]  # for each module that has been described, by its id, its number
+Held = dict[tuple[object, ...], nnx.Module]  # the modules in a module, by their paths
 
 
 def node_of(value: object, seen: Seen) -> Json:
@@ -81,7 +82,7 @@ def _arguments(module: object, kind: Entry, seen: Seen) -> dict[str, Json]:
         return {name: node_of(getattr(module, name), seen) for name in kind.attributes}
     assert isinstance(module, nnx.Module)
     defaults = {p.name: p.default for p in parameters_of(type(module))}
-    held = {tuple(path): part for path, part in nnx.iter_modules(module)}
+    held: Held = {tuple(path): part for path, part in nnx.iter_modules(module)}
     nodes = {}
     for name, value in arguments_of(module).items():
         node = _exact_node(value, held, seen)
@@ -91,7 +92,7 @@ def _arguments(module: object, kind: Entry, seen: Seen) -> dict[str, Json]:
     return nodes
 
 
-def _exact_node(value: object, held: dict[tuple[object, ...], nnx.Module], seen: Seen) -> Json:
+def _exact_node(value: object, held: Held, seen: Seen) -> Json:
     """For a user's constructor, which may tell a list from a tuple, and infinity from its name."""
     if isinstance(value, Part):
         if value.path is None or value.path not in held:

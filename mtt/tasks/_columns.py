@@ -10,11 +10,13 @@ from jaxtyping import PyTree
 from mtt._util.checks import describe, first, real_array, written_in_jax
 from mtt.measure import Measure
 from mtt.measure._batches import alike
-from mtt.measure._measure import unchecked
 from mtt.measure._ragged import Ragged
 from mtt.tasks._example import Example, as_queries, is_measure
 from mtt.tasks._labelling import as_arrays, label
 from mtt.tasks._storage import Column, Examples, in_jax_precision
+
+_AS_COLUMNS = "For a value at each atom, pass columns, as in y[:, None]."
+_AS_MEASURES = "Give them one shape, or for a value at each atom, pass mu.with_points(values)."
 
 
 def one_each(values: object, count: int, name: str) -> list[PyTree]:
@@ -53,10 +55,14 @@ def column_of(values: object, count: int, name: str) -> Column:
                 f"{name}[0] is {describe(entries[0])}, but {name}[{i}] is {describe(entries[i])}. "
                 "Give every example the same parts."
             )
-    return jax.tree.map(lambda *parts: _stacked(parts, name), *trees, is_leaf=is_measure)
+    return jax.tree.map(
+        lambda *parts: _stacked(parts, name, _AS_MEASURES), *trees, is_leaf=is_measure
+    )
 
 
-def _stacked(parts: tuple[np.ndarray | Measure, ...], name: str) -> np.ndarray | Ragged:
+def _stacked(
+    parts: tuple[np.ndarray | Measure, ...], name: str, remedy: str
+) -> np.ndarray | Ragged:
     measures = [part for part in parts if isinstance(part, Measure)]
     if len(measures) == len(parts):
         return Ragged.of(measures)
@@ -65,9 +71,6 @@ def _stacked(parts: tuple[np.ndarray | Measure, ...], name: str) -> np.ndarray |
     arrays = [np.asarray(part) for part in parts]
     for i, array in enumerate(arrays):
         if array.shape != arrays[0].shape:
-            remedy = "For a value at each atom, pass columns, as in y[:, None]."
-            if name == "given":
-                remedy = "Give every condition one shape, or make each a Measure."
             raise ValueError(
                 f"{name}[0] has shape {arrays[0].shape}, but {name}[{i}] has {array.shape}. "
                 + remedy
@@ -97,7 +100,7 @@ def with_targets(examples: Examples, targets: object) -> Examples:
     has_queries = examples.x is not None or examples.form.x_is_atoms
     if has_queries or arrays[0].ndim >= 2:
         return _with_y(examples, rows_of(arrays, examples.queries.sizes, "targets"), has_rows=True)
-    return _with_y(examples, _stacked(tuple(arrays), "targets"), has_rows=False)
+    return _with_y(examples, _stacked(tuple(arrays), "targets", _AS_COLUMNS), has_rows=False)
 
 
 def _is_tree(entry: object) -> bool:
@@ -132,34 +135,32 @@ def labelled(examples: Examples, target: Callable[..., PyTree]) -> Examples:
     for places, batch in whole.chunks(np.arange(len(sizes)), np.random.default_rng(0)):
         with written_in_jax("A data set's target runs", "Or compute the targets, and pass a list."):
             batch = jax.device_get(label_each(batch))
-        has_rows = bool(batch._form.y_has_rows) and not isinstance(batch.y, Measure)
-        if has_rows:
-            _check_rows(batch)
+        has_rows = _has_a_row_for_each_query(batch)
         for row, place in enumerate(places):
             y = jax.tree.map(lambda array, row=row: array[row], batch.y)
-            if isinstance(y, Measure):
-                y = _without_padding(y)
-            targets[place] = y[: sizes[place]] if has_rows else y
+            if has_rows:
+                y = y[: sizes[place]]
+            elif isinstance(y, Measure) and y.size == batch.mu.size:
+                y = _without_padding(y, examples.mu.sizes[place])
+            targets[place] = y
     if has_rows:
         return _with_y(examples, rows_of(targets, sizes, "targets"), has_rows=True)
-    return _with_y(examples, _stacked(tuple(targets), "targets"), has_rows=False)
+    return _with_y(examples, _stacked(tuple(targets), "targets", _AS_MEASURES), has_rows=False)
 
 
-def _check_rows(batch: Example) -> None:
+def _has_a_row_for_each_query(batch: Example) -> bool:
+    if not batch._form.y_has_rows or isinstance(batch.y, Measure):
+        return False
     x = batch.mu if batch.x is None else batch.x
     count = x.size if isinstance(x, Measure) else x.shape[1]
-    if batch.y.shape[1:2] != (count,):
-        raise ValueError(
-            f"target(mu, x) must return a row for each of its {count} queries, got the shape "
-            f"{batch.y.shape[1:]}. For one target for each measure, write it as target(mu)."
-        )
+    return batch.y.shape[1:2] == (count,)
 
 
-def _without_padding(mu: Measure) -> Measure:
-    end = np.flatnonzero(mu.weights).max(initial=0) + 1
-    return unchecked(
-        mu.points[:end], mu.weights[:end], None if mu.times is None else mu.times[:end]
-    )
+def _without_padding(nu: Measure, size: int) -> Measure:
+    """An image of a padded measure, cut back to that measure's size if the rest is dead."""
+    if nu.weights[size:].any():
+        return nu
+    return jax.tree.map(lambda array: array[:size], nu)
 
 
 def check_values(examples: Examples) -> None:

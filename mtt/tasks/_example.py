@@ -57,6 +57,7 @@ class Example:
                 f"An example's mu must be a Measure, got {describe(self.mu)}. "
                 "Make one with mtt.Measure(points)."
             )
+        vars(self)["_form"] = Form(x_is_atoms=self.x is self.mu or self.x is self.mu.points)
 
     @property
     def queries(self) -> Measure:
@@ -133,13 +134,19 @@ def with_harmless_padding(example: Example) -> Example:
 
     parts = [getattr(example, name) for name in _FIELDS]
     mu, x, y, given = jax.tree.map(harmless, parts, is_leaf=is_measure)
-    if example._form.x_is_atoms:
-        x = mu if isinstance(x, Measure) else mu.points
     weights = example.queries.weights
     if has_rows(example) and y.shape[:1] == weights.shape:
         dead = jnp.expand_dims(weights == 0, range(1, y.ndim))
         y = jnp.where(dead & ~jnp.isfinite(y), jnp.zeros_like(y), y)
-    return formed(example._form, mu, x, y, given)
+    return with_shared_atoms(formed(example._form, mu, x, y, given))
+
+
+def with_shared_atoms(example: Example) -> Example:
+    """If x has the points of μ, as the very same object, so that a rebuilt example knows it too."""
+    if not example._form.x_is_atoms:
+        return example
+    x = example.mu if isinstance(example.x, Measure) else example.mu.points
+    return formed(example._form, example.mu, x, example.y, example.given)
 
 
 def as_queries(x: ArrayLike | Measure, dim: int) -> Measure:

@@ -1,5 +1,6 @@
 """Applies a target function to an example, under the example's condition."""
 
+import contextlib
 import functools
 import inspect
 import pickle
@@ -26,6 +27,8 @@ def label(target: Function, example: Example) -> Example:
     example = with_harmless_padding(example)
     if example.given is not None and takes_condition(target):
         target = under_condition(target, example.given)
+    elif example.given is not None:
+        _warn_if_it_may_expect_one(target)
     at_queries = takes_queries(target)
     if at_queries:
         y = _call(target, example.mu, example.queries.points)
@@ -67,6 +70,17 @@ def _condition_parameter(f: Function) -> str | None:
         return None
     needed = [p for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
     return needed[2].name if len(needed) == 3 else None
+
+
+def _warn_if_it_may_expect_one(target: Function) -> None:
+    """A parameter that was meant for the condition would get the queries, or keep its default."""
+    with contextlib.suppress(TypeError, ValueError):
+        others = list(inspect.signature(target).parameters)[1:]
+        if others not in ([], ["x"], ["_"]):
+            warn(
+                f"The example has a condition, which the target's {' and '.join(others)} will not "
+                "receive. Name its parameter given, and the one for the queries x."
+            )
 
 
 def as_arrays(tree: PyTree, name: str) -> PyTree:

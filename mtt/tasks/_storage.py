@@ -1,5 +1,6 @@
 """A data set's examples on the host, and batches of one shape from them."""
 
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,6 +43,16 @@ class Examples:
         parts = jax.tree.leaves((self.mu, self.x, self.y, self.given))
         return [part for part in parts if isinstance(part, Ragged)]
 
+    @functools.cached_property
+    def _images(self) -> list[Ragged]:
+        """The parts that have the weights of μ, and whose atoms so go with its own."""
+        mu = self.mu
+        return [
+            part
+            for part in self.measures
+            if np.array_equal(part.starts, mu.starts) and np.array_equal(part.shares, mu.shares)
+        ]
+
     def arrays(self) -> list[np.ndarray]:
         """All that is stored."""
         parts = jax.tree.leaves((self.mu, self.x, self.y, self.given))
@@ -71,7 +82,9 @@ class Examples:
             return measures.sample(indices, int(size), rng)
 
         def take(part: np.ndarray | Ragged) -> np.ndarray | Measure:
-            return part.batch(draw(part)) if isinstance(part, Ragged) else part[indices]
+            if not isinstance(part, Ragged):
+                return part[indices]
+            return part.batch(atoms if any(part is nu for nu in self._images) else draw(part))
 
         atoms = draw(self.mu)
         mu = self.mu.batch(atoms)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from mtt._util.checks import accepts, describe, is_traced, real_array, written_in_jax
+from mtt._util.checks import accepts, describe, is_traced, real_array, takes_queries, written_in_jax
 from mtt.measure import Measure
 from mtt.measure._measure import check_measure
 from mtt.tasks._example import Example, Form, as_queries, formed, with_harmless_padding
@@ -71,7 +71,7 @@ class Task:
         with written_in_jax("A task's sample and target run", _OTHERWISE):
             before = global_randomness()
             drawn = sample(key)
-            example = _as_example(drawn)
+            example = _as_example(drawn, self.target is None or takes_queries(self.target))
             varies = not is_traced(drawn) and not _equal(drawn, sample(key))
             if varies or global_randomness() != before:
                 raise ValueError(
@@ -96,15 +96,17 @@ def _check_function(f: object, name: str) -> None:
         )
 
 
-def _as_example(drawn: object) -> Example:
+def _as_example(drawn: object, needs_queries: bool) -> Example:
     """What a sampler returned, checked, and in arrays."""
     match drawn:
         case Example(mu, x, y, given):
             pass
         case Measure():
             mu, x, y, given = drawn, None, None, None
-        case [mu, x]:
+        case [mu, x] if needs_queries:
             y, given = None, None
+        case [mu, _]:
+            x, y, given = None, None, None
         case _:
             raise ValueError(
                 f"sample must return (mu, x), mu or an mtt.Example, got {describe(drawn)}."

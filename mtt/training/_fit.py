@@ -20,7 +20,7 @@ from mtt.evaluation._outcome import check_model, check_task
 from mtt.saving._arrays import digest
 from mtt.tasks import Dataset, Task
 from mtt.training._batches import Batches
-from mtt.training._history import Best, Position
+from mtt.training._history import UPDATE_NORM, Best, Position
 from mtt.training._loop import BY_CALLBACK, Callback, Ending, Loop
 from mtt.training._objectives import Loss, Objective, objective_of
 from mtt.training._optimizers import optimizer_of, some_rates
@@ -94,11 +94,13 @@ def fit(
     earlier_best = None
     if isinstance(model, FitResult):
         sequel = _sequel_of(model)
+        if validation is None and sequel.validates_on_task:
+            recipe = recipe._replace(validation=task)
         recipe = _taken_over(sequel.recipe, recipe, objective is None and loss is None)
         model, earlier_best = model.model, model.best
     first = 0 if sequel is None else len(sequel.records)
 
-    _check_model(model, needs_call=objective is None and sequel is None)
+    _check_model(model)
     check_task(task)
     key = as_key(seed)
     check_counts(steps=steps, batch_size=batch_size)
@@ -143,11 +145,12 @@ def fit(
         validate = Validator(trainer, recipe.validation, key)
     start = _start(trainer, sequel, earlier_best, validate)
     ending = Loop(trainer, start, steps, every, validate, callback, store).run(progress)
-    return _result(trainer, recipe, ending)
+    _warn_if_idle(ending.position, first)
+    return _result(trainer, recipe, task, ending)
 
 
-def _check_model(model: object, needs_call: bool) -> None:
-    if needs_call or not isinstance(model, nnx.Module):
+def _check_model(model: object) -> None:
+    if not isinstance(model, nnx.Module):  # an objective may use a module that cannot be called
         check_model(model)
     if not isinstance(model, nnx.Module) or not jax.tree.leaves(nnx.state(model, nnx.Param)):
         raise ValueError(
@@ -207,7 +210,22 @@ def _start(
     return Position(len(sequel.records), trainer.start, list(sequel.records), sequel.scores, best)
 
 
-def _result(trainer: Trainer[M], recipe: Recipe, ending: Ending) -> FitResult[M]:
+def _warn_if_idle(end: Position, first: int) -> None:
+    """Of steps and scores that did nothing, which a result would not show."""
+    own = end.records[first : end.step]
+    has_gradient = any(record["gradient_norm"] for record in own)
+    if first and has_gradient and not any(record[UPDATE_NORM] for record in own):
+        warn(
+            f"Every update after step {first} was zero. If the earlier call's schedule has run "
+            "out, pass a new learning_rate or optimizer."
+        )
+    if end.scores and end.best is None:
+        warn("No validation loss was finite, so result.best is the last model.", RuntimeWarning)
+
+
+def _result(
+    trainer: Trainer[M], recipe: Recipe, task: Task | Dataset, ending: Ending
+) -> FitResult[M]:
     end, stopped = ending
     if stopped == BY_CALLBACK:
         stopped = f"The callback stopped training after {end.step} steps."
@@ -215,5 +233,8 @@ def _result(trainer: Trainer[M], recipe: Recipe, ending: Ending) -> FitResult[M]
         stopped = f"Training stopped early: {stopped} The model after {end.step} steps is kept."
         warn(stopped, RuntimeWarning)
     best = None if end.best is None else trainer.model(end.best.parameters)
-    sequel = Sequel(recipe, trainer.moments(end.state), end.records[: end.step], end.scores)
+    records = end.records[: end.step]
+    sequel = Sequel(
+        recipe, recipe.validation is task, trainer.moments(end.state), records, end.scores
+    )
     return FitResult(trainer.model(end.state), end.history, stopped, best, sequel)

@@ -57,7 +57,9 @@ class Supervised:
         self, model: Predictor, example: Example, key: PRNGKeyArray | None = None
     ) -> Scalar:
         """The loss on one example. A key turns dropout on."""
-        outcome = run(model, example, key)
+        return self._loss_of(run(model, example, key))
+
+    def _loss_of(self, outcome: Rows | Measures) -> Scalar:
         with written_in_jax("A loss runs", "optax has the usual ones."):
             if isinstance(outcome, Measures):
                 value = jnp.mean((self.loss or _transport_loss)(*outcome))

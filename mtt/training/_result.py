@@ -73,6 +73,7 @@ class Sequel(NamedTuple):
     """All that it takes to go on, besides the models."""
 
     recipe: Recipe
+    validates_on_task: bool  # so that validation follows the task, if that changes
     moments: optax.OptState
     records: list[Row]
     scores: list[Row]

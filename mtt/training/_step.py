@@ -13,7 +13,7 @@ from mtt.distributed._layout import Layout
 from mtt.evaluation._faults import FAULTS, Code, array_fault, measure_fault, refusal, target_fault
 from mtt.evaluation._outcome import run
 from mtt.tasks import Example
-from mtt.tasks._example import by_atoms
+from mtt.tasks._example import by_atoms, with_shared_atoms
 from mtt.training._batches import Batches, example_of, keys_of
 from mtt.training._objectives import Objective, Scalar, Value, value_of
 from mtt.training._optimizers import Optimizer
@@ -90,10 +90,6 @@ class Trainer(Generic[M]):
         parameters = jax.tree.unflatten(self._parameters, self.layout.local(self.parameters(state)))
         return nnx.merge(self._graph, parameters, self._constants, copy=True)
 
-    def value(self, parameters: State, example: Example, key: PRNGKeyArray) -> Value:
-        """Under `jit`, the objective on one example."""
-        return value_of(self.objective, self.traced_model(parameters), example, key)
-
     def traced_model(self, parameters: State) -> M:
         """Under `jit`, the model as it lies on the mesh."""
         tree = jax.tree.unflatten(self._parameters, parameters)
@@ -111,7 +107,9 @@ class Trainer(Generic[M]):
 
         def one(parameters: State, pair: tuple[Example, PRNGKeyArray]) -> tuple[Value, Code]:
             example, key = pair
-            return self.value(parameters, example, key), measure_fault(example)
+            model = self.traced_model(parameters)
+            value = value_of(self.objective, model, with_shared_atoms(example), key)
+            return value, measure_fault(example)
 
         def mean_loss(parameters: PyTree) -> tuple[Scalar, tuple[Value, Code]]:
             values, faults = layout.map(one, jax.tree.leaves(parameters), (batch, keys))

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mtt.evaluation._faults import FAULTS, Code, measure_fault
-from mtt.evaluation._outcome import check_task
+from mtt.evaluation._faults import FAULTS, Code, measure_fault, target_fault
+from mtt.evaluation._outcome import check_task, run
 from mtt.tasks import Dataset, Example, Task
-from mtt.tasks._example import by_atoms
+from mtt.tasks._example import by_atoms, with_shared_atoms
 from mtt.training._batches import example_of, keys_of
 from mtt.training._objectives import Supervised, Value, value_of
 from mtt.training._step import State, Trainer
@@ -45,11 +45,11 @@ class Validator:
             example = by_atoms(example_of(task, stored, drawing_key), layout.split)
             objective = trainer.objective
             model = trainer.traced_model(parameters)
-            if isinstance(objective, Supervised):  # whose key is only for dropout
-                value = Value(objective(model, example), {})
-            else:
-                value = value_of(objective, model, example, key)
-            return value, measure_fault(example)
+            fault = measure_fault(example)
+            if not isinstance(objective, Supervised):
+                return value_of(objective, model, with_shared_atoms(example), key), fault
+            outcome = run(model, example)  # without a key, which is only for dropout
+            return Value(objective._loss_of(outcome), {}), jnp.maximum(fault, target_fault(outcome))
 
         self._compiled = layout.jit(lambda shared, xs: layout.map(one, shared, xs, in_turn=True))
 

@@ -18,7 +18,9 @@ MU = Measure([[1, 0], [0, 2], [np.nan, np.inf]], [1, 3, 0], times=[0, 1, 2])
 X = np.float32([[0.5, -1], [2, 2]])
 
 
-def mixer(summarize=lambda mu: mu.mean(), answer=lambda mean, x, times: x - mean, **attributes):
+def mixer(
+    summarize=lambda mu: mu.mean(), answer=lambda mean, x, times=None: x - mean, **attributes
+):
     methods = {"summarize": staticmethod(summarize), "answer": staticmethod(answer)}
     return type("Mine", (mtt.Mixer,), methods | attributes)()
 
@@ -43,6 +45,10 @@ def test_attention_is_its_two_methods(skip):
     assert_close(mtt.Mixer.condition(layer, MU)[0](X), expected)
 
 
+def test_a_mixer_that_meets_no_times_need_not_take_them():
+    assert_close(mixer(answer=lambda mean, x: x - mean)(Measure(X), X), X - X.mean(0))
+
+
 def test_pooling_is_its_formula():
     pool = randomised(mtt.mixers.Pool(2, hidden=3, rngs=nnx.Rngs(0)))
     integral = MU.weights[:2] @ jax.nn.gelu(pool.features(MU.points[:2]))
@@ -52,8 +58,8 @@ def test_pooling_is_its_formula():
 class Wrapped(mtt.Mixer):
     """Attention from public names alone, under other names for its sizes."""
 
-    def __init__(self, size, count, *, causal=False, rngs):
-        self.inner = mtt.Attention(size, count, causal=causal, skip=False, rngs=rngs)
+    def __init__(self, size, num_heads, *, causal=False, rngs):
+        self.inner = mtt.Attention(size, num_heads, causal=causal, skip=False, rngs=rngs)
 
     def summarize(self, mu):
         return self.inner.summarize(mu)
@@ -84,6 +90,8 @@ def test_a_block_passes_on_the_arguments_that_the_mixer_takes():
     assert scalar.kernel == mtt.kernels.Dense()
     assert built(lambda *sizes, **options: mtt.Attention(*sizes, **options)).heads == 2
     assert built(lambda width, rate=0.5: mtt.Dropout(rate)).rate == 0.5
+    assert built(lambda heads, dim, rngs: mtt.Attention(dim, heads, rngs=rngs)).token_dim == 4
+    assert built(lambda dim, width=0.5: mtt.Dropout(width)).rate == 0.5
     assert isinstance(built(type(mixer())), mtt.Mixer)
 
 
@@ -99,7 +107,7 @@ def test_a_block_passes_on_the_arguments_that_the_mixer_takes():
         (lambda: mixer(answer=lambda mean, *_: mean).push(MU), r"shape \(3, d′\), got \(2,\)"),
         (lambda: transformer(mixer=mixer()), "mixer must be a class"),
         (lambda: transformer(mixer=lambda width: jnp.sin), "What mixer builds must be"),
-        (lambda: transformer(mixer=lambda a, b, rank: 0), "needs the argument rank"),
+        (lambda: transformer(mixer=lambda width, rank: 0), "needs the argument rank"),
         (lambda: transformer(mixer=mtt.mixers.Pool, causal=True), "needs a causal mixer"),
         (
             lambda: transformer(mixer=lambda width, rngs: mtt.MLP(width, 1, rngs=rngs)).push(MU),
@@ -146,7 +154,7 @@ class Dormant(mtt.Mixer):
         (mixer(lambda mu: mu.points.mean(0)), "law 1 .* split in two"),
         (mixer(lambda mu: (mu.weights**2).sum()), "law 1 .* split in two"),
         (mixer(lambda mu: mu.points.max(0)), "law 1 .* a dead atom"),
-        (mixer(answer=lambda mean, x, times: x - x.mean(0)), "law 2 .* without the others"),
+        (mixer(answer=lambda mean, x, times=None: x - x.mean(0)), "law 2 .* without the others"),
         (Moved(lambda mu: mu.with_points(2 * mu.points)), "law 3 .* push is not"),
         (Moved(lambda mu: Measure(mu.points, mu.weights**2)), "law 3 .* other weights"),
         (mixer(causal=True), "law 6 .* later atoms"),

@@ -80,6 +80,16 @@ def test_heads_and_chains_pass_a_condition_to_the_parts_that_take_one():
     assert_close(tilted, np.exp([1, 4]) / np.exp([1, 4]).sum())
 
 
+class Maker(mtt.Model):
+    """It can only be called under a condition."""
+
+    def __init__(self):
+        self.shift = Shift()
+
+    def given(self, c):
+        return self.shift.given(c)
+
+
 def shifts():
     rng = np.random.default_rng(0)
     measures, others = ([Measure(rng.random((n, 1))) for n in (2, 4, 3, 1)] for _ in range(2))
@@ -93,8 +103,8 @@ def shifts():
 @pytest.mark.parametrize("mesh", [None, mesh_of(batch=2, atoms=2)], ids=["alone", "mesh"])
 def test_a_users_model_gets_the_examples_pytree(mesh):
     data = shifts()
-    model = mtt.fit(Shift(), data, 30, optimizer=optax.sgd(0.5), mesh=mesh, progress=False).model
-    assert_close(model.rate[...], 3, 1e-4)
+    model = mtt.fit(Maker(), data, 30, optimizer=optax.sgd(0.5), mesh=mesh, progress=False).model
+    assert_close(model.shift.rate[...], 3, 1e-4)
     assert mtt.evaluate(model, data, mesh=mesh)["worst_error"] < 1e-4
 
 
@@ -121,6 +131,12 @@ def test_a_network_trains_alike_on_a_mesh_and_saves_its_covariates(tmp_path):
     )
     np.testing.assert_allclose(split.history["loss"], alone.history["loss"], rtol=1e-4)
     chex.assert_trees_all_equal(mtt.load(tmp_path), alone.model)
+
+
+@pytest.mark.parametrize("target", [lambda mu, dose: dose, lambda mu, x, dose=0: x + dose])
+def test_a_target_that_would_miss_its_condition_is_warned_of(target):
+    with pytest.warns(UserWarning, match="dose will not receive. Name its parameter given"):
+        mtt.Dataset([Measure([[1]])], target, given=[100], holdout=0)
 
 
 def test_the_trajectory_is_the_measure_after_each_block():
@@ -151,6 +167,7 @@ def fit(model, given):
     [
         (lambda: MODEL.push(MU), r"covariates=2, and got no condition. Call model.given\(c\)"),
         (lambda: fit(MODEL, None), "got no condition.* as given="),
+        (lambda: fit(Maker(), None), "Maker has no __call__, and the example has no condition"),
         (lambda: MODEL.given([1, 2, 3]), r"must have shape \(2,\), got \(3,\)"),
         (lambda: MODEL.given(1), r"must have shape \(2,\), got \(\). Pass a class as"),
         (lambda: fit(MODEL, [[1, 2, 3]]), r"must have shape \(2,\), got \(3,\)"),

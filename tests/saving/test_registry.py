@@ -119,6 +119,30 @@ def test_an_edit_is_kept_if_it_is_an_argument_and_otherwise_needs_a_skeleton(tmp
         mtt.load(tmp_path, assorted())
 
 
+def test_arrays_that_hide_in_a_function_are_not_replaced_in_silence(tmp_path):
+    @mtt.register("tests.Windowed")
+    class Windowed(mtt.Model):
+        def __init__(self, bandwidth):
+            self.window = mtt.tasks.MeanShift(bandwidth)
+
+    mtt.save(Windowed(0.25), tmp_path)
+    assert mtt.load(tmp_path).window.bandwidth == 0.25
+    with pytest.warns(UserWarning, match="pass it as skeleton"):
+        mtt.save(Windowed(jnp.array(0.25)), tmp_path)
+
+
+def test_a_factory_makes_different_classes():
+    def make(power):
+        @mtt.register("tests.Power")
+        class Power(mtt.Model):
+            def __call__(self, mu):
+                return mu.mean() ** power
+
+    make(2)
+    with pytest.raises(ValueError, match="is registered for"):
+        make(3)
+
+
 class Heir(Shrink):
     pass
 
@@ -150,7 +174,9 @@ def test_a_definition_may_run_again_but_no_other_class_may_have_its_name(tmp_pat
     latest = define()
     assert type(mtt.load(tmp_path)) is latest
     for name in ("tests.Again", "Attention"):
-        with pytest.raises(ValueError, match=f"'{name}' is registered for .* so .*Heir cannot"):
+        with pytest.raises(
+            ValueError, match=f"'{name}' is registered for .* another, .*Heir, cannot"
+        ):
             mtt.register(name)(Heir)
 
 

@@ -91,6 +91,26 @@ def test_measures_whose_live_atoms_fit_are_whole_in_every_part():
 MEASURES = [Measure(RNG.normal(size=(n, 1)), RNG.random(n)) for n in (3, 1, 9, 20, 5)]
 
 
+@pytest.mark.parametrize("max_atoms", [None, 4])
+def test_a_pushforward_stays_paired_with_its_measure(max_atoms):
+    measures = [Measure(np.arange(n)[:, None], np.arange(n)[::-1]) for n in (3, 12)]
+    data = mtt.Dataset(measures, lambda mu: mu.push(jnp.square), max_atoms=max_atoms, holdout=0)
+
+    def measure(example):
+        return {"gap": example.mu.weights @ jnp.abs(example.y.points - example.mu.points**2)[:, 0]}
+
+    assert not numbers_of(data, measure)["gap"].any()
+
+
+def test_a_head_ignores_queries_that_its_target_ignores():
+    def sample(key):
+        return Measure(jax.random.normal(key, (3, 1))), jnp.zeros((0, 1))
+
+    data = mtt.Dataset(MEASURES, lambda mu, x: mu.mean())
+    for task in (data, mtt.Task(sample, lambda mu: mu.mean())):
+        assert mtt.evaluate(mtt.Readout(mtt.Chain()), task)["worst_error"] < 1e-6
+
+
 def test_a_limit_that_every_measure_meets_changes_nothing():
     def losses(max_atoms):
         data = mtt.Dataset(MEASURES, lambda mu, x: x - mu.mean(), max_atoms=max_atoms)
@@ -174,7 +194,7 @@ LABELS = mtt.Dataset(MEASURES, np.arange(5.0), holdout=[0, 1])
         (lambda: mtt.Dataset(MEASURES, given=[1, *MEASURES[1:]]), "some are not"),
         (lambda: mtt.Dataset(MEASURES, given=list("abcde")), r"given\[0\] must be real numbers"),
         (lambda: mtt.Dataset(MEASURES, given={"a": [0, np.nan] + [0] * 3}), "1 has the condition"),
-        (lambda: mtt.Dataset(MEASURES, lambda mu, x: mu.mean()), r"write it as target\(mu\)"),
+        (lambda: mtt.Dataset(MEASURES, [{"v": mu.points} for mu in MEASURES]), "with_points"),
         (lambda: mtt.evaluate([1.0] * 5, LABELS), "2 measures need 2 predictions, got 5"),
         (lambda: mtt.evaluate(np.ones((2, 3)), LABELS), "target has 1 numbers, but each .* 3"),
         (lambda: mtt.evaluate(MEASURES[:2], LABELS), "The targets are arrays"),

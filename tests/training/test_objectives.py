@@ -184,6 +184,38 @@ def test_going_on_with_another_objective_scores_the_earlier_best_again():
     assert np.isnan(result.history["slope"]).tolist() == [True] * 6 + [False] * 6
 
 
+def test_going_on_with_other_data_validates_on_that_and_a_spent_schedule_is_named():
+    def data(slope):
+        return mtt.Dataset(TRAIN.measures, np.full((4, 2, 1), slope), holdout=[0])
+
+    first = data(2.0)
+    result = fit(fit(task=first, validation=first), data(-5.0))
+    assert result.best.a[...] == result.model.a[...] < 0
+    spent = fit(steps=3, optimizer=optax.sgd(optax.linear_schedule(0.1, 0, 3)))
+    with pytest.warns(UserWarning, match="Every update after step 3 was zero"):
+        fit(spent, steps=3)
+
+
+def test_an_example_that_an_objective_rebuilds_still_ignores_its_dead_atoms():
+    def sample(key):
+        mu = Measure([[1], [50]], [1, 0])
+        return mu, mu.points
+
+    def objective(model, example, key):
+        return mtt.Supervised()(model, Example(example.mu, example.x, example.y))
+
+    result = fit(task=mtt.Task(sample, lambda mu, x: x), steps=1, objective=objective)
+    assert result.history["loss"].tolist() == [1]
+
+
+def test_a_validation_that_gives_no_score_is_named():
+    classes = mtt.Dataset(TRAIN.measures, [0, 1, 0, 2], holdout=[3])
+    with pytest.raises(ValueError, match="for validation has a class outside"):
+        fit(mtt.Readout(mtt.MLP(1, 2, (), rngs=nnx.Rngs(0))), classes, validation=classes)
+    with pytest.warns(RuntimeWarning, match="No validation loss was finite"):
+        fit(validation=OTHER, loss=lambda y, target: y + jnp.log(target - 1.5))
+
+
 def test_no_error_or_stop_in_a_callback_loses_a_step(tmp_path):
     def failing(progress):
         if progress.step == 4:
