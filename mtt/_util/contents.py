@@ -18,7 +18,9 @@ def contents(value: object, depth: int = _DEPTH) -> object:
     if isinstance(value, bool | int | float | str):
         return repr(value)
     if isinstance(value, jax.Array | np.ndarray | np.generic) and not is_traced(value):
-        return np.asarray(jax.random.key_data(value) if is_key(value) else value).tobytes()
+        if isinstance(value, jax.Array) and is_key(value):
+            value = jax.random.key_data(value)
+        return np.asarray(value).tobytes()
     if depth == 0 or isinstance(value, type | nnx.Module | nnx.Rngs | nnx.Variable):
         return None
     return [contents(part, depth - 1) for part in _parts(value)]

@@ -23,9 +23,11 @@ from mtt.sequence._embedding import Embedding
 from mtt.sequence._inputs import Given, as_measure, each, ids_of, is_batch, numbered
 from mtt.sequence._sampling import Sampling, choose
 from mtt.sequence._stack import Cache, Memory, Stack
+from mtt.sequence._tokenizer import Tokenizer
 
 Ids = Int[np.ndarray, " n"]
 Stop = int | str | Sequence[int] | None
+Generated = str | np.ndarray | list[str | np.ndarray]
 
 _LEAST_CAPACITY = 128
 
@@ -106,6 +108,19 @@ def generate(
             "Look for NaN in the model's parameters."
         )
     return [row[:count].copy() for row, count in zip(written.ids, written.counts, strict=True)]
+
+
+def in_kind(
+    given: Given, batched: bool, prompts: list[Prompt], new: list[Ids], tokenizer: Tokenizer | None
+) -> Generated:
+    """The new ids in the form of what was given: text for text, and a list for a batch."""
+    texts = [isinstance(given, str)] * len(new)
+    if batched and isinstance(given, list | tuple | np.ndarray):
+        texts = [isinstance(one, str) for one in given]
+    results: list[str | np.ndarray] = []
+    for is_text, prompt, ids in zip(texts, prompts, new, strict=True):
+        results.append(tokenizer._after(prompt.ids, ids) if tokenizer and is_text else ids)
+    return results if batched else results[0]
 
 
 def _capacity(longest: int, steps: int, capacity: int | None, table: int | None) -> int:

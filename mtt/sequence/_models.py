@@ -18,13 +18,11 @@ from mtt.maps._pointwise import as_attribute
 from mtt.measure import Measure
 from mtt.models._layers import output_layer
 from mtt.sequence._embedding import Embedding
-from mtt.sequence._generation import Prompt, Stop, generate, prompts_of, refuse_tracers
+from mtt.sequence._generation import Prompt, Stop, generate, in_kind, prompts_of, refuse_tracers
 from mtt.sequence._inputs import Given, as_measure, call, is_batch, padded
 from mtt.sequence._sampling import sampling
 from mtt.sequence._stack import Key, Memory, Settings, Stack
 from mtt.sequence._tokenizer import Tokenizer
-
-Generated = str | np.ndarray | list[str | np.ndarray]
 
 
 def _keep(model: Model, settings: Settings) -> None:
@@ -258,7 +256,7 @@ class Decoder(_OneStack):
         prompts = prompts_of(self.embedding, prompt, weights)
         how = sampling(key, temperature, top_k, top_p)
         new = generate(self, prompts, None, steps, how, stop, capacity)
-        return _like(prompt, is_batch(self.embedding, prompt), prompts, new, self.tokenizer)
+        return in_kind(prompt, is_batch(self.embedding, prompt), prompts, new, self.tokenizer)
 
     def _parts(self) -> tuple[Embedding, Stack]:
         return self.embedding, self.stack
@@ -371,7 +369,7 @@ class EncoderDecoder(Model):
         prompts = [Prompt(np.array([self.start]), np.ones(1))] * len(sources.points)
         how = sampling(key, temperature, top_k, top_p)
         new = generate(self, prompts, sources, steps, how, stop, capacity)
-        return _like(source, bool(rank), prompts, new, self._parts()[0].tokenizer)
+        return in_kind(source, bool(rank), prompts, new, self._parts()[0].tokenizer)
 
     def _parts(self) -> tuple[Embedding, Stack]:
         return self.source if self.target is None else self.target, self.decoder
@@ -382,21 +380,3 @@ class EncoderDecoder(Model):
 
     def _read(self, tokens: Points) -> Points:
         return affine(self.output, tokens)
-
-
-def _like(
-    given: Given,
-    batched: bool,
-    prompts: list[Prompt],
-    new: list[np.ndarray],
-    tokenizer: Tokenizer | None,
-) -> Generated:
-    """Text for text, and a list for a batch."""
-    inputs: Any = [given] * len(new)
-    if batched and not isinstance(given, Measure):
-        inputs = given
-    results = [
-        tokenizer._after(prompt.ids, ids) if tokenizer and isinstance(one, str) else ids
-        for one, prompt, ids in zip(inputs, prompts, new, strict=True)
-    ]
-    return results if batched else results[0]
