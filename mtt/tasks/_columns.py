@@ -80,7 +80,7 @@ def _stacked(
 
 def queries_of(values: object, mu: Ragged) -> tuple[Ragged, bool]:
     """The queries as measures, and whether they came as arrays of one size."""
-    if isinstance(values, Measure) and values.batch_shape and values.dim == mu.dim:
+    if isinstance(values, Measure) and values.batch_shape:
         return column_of(values, len(mu), "queries"), False
     entries = one_each(values, len(mu), "queries")
     queries = Ragged.of([as_queries(x, mu.dim) for x in entries])

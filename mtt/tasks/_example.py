@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from mtt._util.checks import describe, float_array
 from mtt.measure import Measure
-from mtt.measure._measure import sanitised, unchecked
+from mtt.measure._measure import check_measure, sanitised, unchecked
 
 _FIELDS = "mu", "x", "y", "given"
 
@@ -150,13 +150,17 @@ def with_shared_atoms(example: Example) -> Example:
 
 
 def as_queries(x: ArrayLike | Measure, dim: int) -> Measure:
-    """Queries as a measure: as they are if they are one, and otherwise with equal weights."""
-    points = x.points if isinstance(x, Measure) else float_array(x, "x")
+    """Queries as a measure: as they are if they are one, and otherwise with equal weights.
+
+    A measure may lie in a space of its own, as a decoder's tokens do beside an encoder's features.
+    """
+    if isinstance(x, Measure):
+        check_measure(x, "x")
+        return x
+    points = float_array(x, "x")
     if points.ndim != 2 or points.shape[1] != dim or not len(points):
         raise ValueError(
             f"The queries for a measure of dimension {dim} must have shape (m, {dim}), "
             f"got {points.shape}."
         )
-    if isinstance(x, Measure):
-        return x
     return unchecked(points, jnp.full(len(points), 1 / len(points), float), None)

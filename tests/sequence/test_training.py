@@ -40,6 +40,14 @@ def test_an_encoder_decoder_is_fed_its_start_and_asked_for_its_stop():
     assert_close(mtt.evaluate(model, data)["cross_entropy"], expected)
 
 
+def test_sources_of_features_and_fed_tokens_differ_in_dimension():
+    model = small(sequence.EncoderDecoder, embedding(16, features=3), embedding(16), start=3)
+    sources = [np.eye(3), np.ones((2, 3))]
+    data = teacher_forcing(model, [[0, 1, 2], [2, 1]], sources=sources, holdout=[1])
+    expected = cross_entropy(model.logits(sources[1], [3, 2]), [2, 1])
+    assert_close(mtt.evaluate(model, data)["cross_entropy"], expected)
+
+
 @pytest.mark.slow
 def test_a_decoder_learns_to_count():
     model = small(sequence.Decoder, embedding(), tied=True, dropout=0.1, stop=V - 1)
