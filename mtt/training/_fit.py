@@ -20,7 +20,7 @@ from mtt.evaluation._outcome import check_model, check_task
 from mtt.saving._arrays import digest
 from mtt.tasks import Dataset, Task
 from mtt.training._batches import Batches
-from mtt.training._history import UPDATE_NORM, Best, Position
+from mtt.training._history import UPDATE_NORM, Best, Position, Row
 from mtt.training._loop import BY_CALLBACK, Callback, Ending, Loop
 from mtt.training._objectives import Loss, Objective, objective_of
 from mtt.training._optimizers import optimizer_of, some_rates
@@ -30,6 +30,8 @@ from mtt.training._step import Trainer
 from mtt.training._validation import Validator, check_validation
 
 M = TypeVar("M", bound=nnx.Module)
+
+_ROUNDING = 1e-6  # in float32, a schedule that decays to zero can end at 1e-7 of its peak
 
 
 @without_set_mesh
@@ -212,15 +214,21 @@ def _start(
 
 def _warn_if_idle(end: Position, first: int) -> None:
     """Of steps and scores that did nothing, which a result would not show."""
-    own = end.records[first : end.step]
-    has_gradient = any(record["gradient_norm"] for record in own)
-    if first and has_gradient and not any(record[UPDATE_NORM] for record in own):
+    earlier, own = end.records[:first], end.records[first : end.step]
+    if _effective_rate(own) <= _ROUNDING * _effective_rate(earlier):
         warn(
-            f"Every update after step {first} was zero. If the earlier call's schedule has run "
-            "out, pass a new learning_rate or optimizer."
+            f"Every update after step {first} was zero, up to rounding. If the earlier call's "
+            "schedule has run out, pass a new learning_rate or optimizer."
         )
     if end.scores and end.best is None:
         warn("No validation loss was finite, so result.best is the last model.", RuntimeWarning)
+
+
+def _effective_rate(records: list[Row]) -> float:
+    """The updates' size for each unit of gradient, or NaN if there was no gradient."""
+    gradients = sum(record["gradient_norm"] for record in records)
+    updates = sum(record[UPDATE_NORM] for record in records)
+    return updates / gradients if gradients else math.nan
 
 
 def _result(

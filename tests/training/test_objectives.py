@@ -194,6 +194,9 @@ def test_going_on_with_other_data_validates_on_that_and_a_spent_schedule_is_name
     spent = fit(steps=3, optimizer=optax.sgd(optax.linear_schedule(0.1, 0, 3)))
     with pytest.warns(UserWarning, match="Every update after step 3 was zero"):
         fit(spent, steps=3)
+    with pytest.warns(UserWarning, match="Every update after step 3 was zero"):
+        fit(spent, steps=3, optimizer=optax.sgd(lambda count: -3e-9))
+    fit(spent, steps=3, optimizer=optax.sgd(lambda count: 1e-5))  # small, but meant
 
 
 def test_an_example_that_an_objective_rebuilds_still_ignores_its_dead_atoms():
