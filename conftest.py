@@ -48,9 +48,11 @@ def pytest_configure(config):
     if config.getoption("optimise"):
         return
     jax.config.update("jax_disable_most_optimizations", True)
-    if jax.__version__.startswith("0.10."):  # later versions abort on this flag
+    if jax.__version__.startswith("0.10."):  # later versions abort on the first flag
         flags = os.environ.get("XLA_FLAGS", "")
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+        flags += " --xla_cpu_use_fusion_emitters=false"
+        flags += " --xla_cpu_parallel_codegen_split_count=1"  # each core already has a worker
+        os.environ["XLA_FLAGS"] = flags
 
 
 def pytest_collection_finish():
