@@ -85,7 +85,10 @@ def duality_gap(state: Solution, a: Rows, b: Columns, sums: ColumnSums) -> Duali
     """Feasible potentials bound the least cost from below, and a feasible plan from above."""
     f_rise = _c_transform(state.costs, a, b, jnp.zeros_like(b))
     g_rise = _c_transform(state.costs.T, b, a, f_rise)
-    blur = sums.reduced.sum() - f_rise @ a - g_rise @ sums.mass
+    reduced_cost = sums.reduced.sum()
+    blur = reduced_cost - f_rise @ a - g_rise @ sums.mass
+    # These terms nearly cancel, and a blur that only rounds to 0 would certify any plan.
+    blur = jnp.maximum(blur, jnp.finfo(a.dtype).eps * jnp.abs(reduced_cost))
 
     below = (state.g + g_rise) @ (sums.mass - b)
     above = repair_cost(state, a, b, sums)

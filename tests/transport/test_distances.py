@@ -134,6 +134,15 @@ def test_equal_measures_give_nothing_negative(distance, bound):
         chex.assert_tree_all_finite(gradient)
 
 
+def test_rounding_never_stops_the_solve_between_equal_measures_short():
+    """The gap can round to 0 a round too soon, most often with few atoms that lie far apart."""
+    for seed in range(50):
+        x, a, _, _ = clouds("one law", seed, n=12, dim=5)
+        value, converged = wasserstein(*pair(x, a, x, a), return_converged=True)
+        assert converged, seed
+        assert value < 1e-4
+
+
 @pytest.mark.parametrize("dim", [1, 2])
 @pytest.mark.parametrize(
     "distance",
