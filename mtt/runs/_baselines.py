@@ -120,7 +120,7 @@ def _ridge(features: np.ndarray, wanted: np.ndarray, weights: np.ndarray | None 
     if len(features) < 3:
         return {"matrix": np.zeros((features.shape[1], wanted.shape[1])), "bias": wanted.mean(0)}
     ridge = RidgeCV(np.logspace(-6, 4, 21)).fit(features, wanted, weights)  # pyright: ignore[reportArgumentType]
-    matrix = np.reshape(ridge.coef_, (wanted.shape[1], -1)).T
+    matrix = np.asarray(ridge.coef_).reshape(wanted.shape[1], -1).T
     return {"matrix": matrix, "bias": np.reshape(ridge.intercept_, -1)}
 
 

@@ -243,7 +243,7 @@ def _loop(model: Writer, batch: _Batch, steps: Array, how: Sampling, stops: Arra
         step = state.step
         running = state.running()
         weights = jnp.where(step == 0, batch.weights[rows, ends], 1)
-        times = ends + step
+        times = step + ends
         slot = ends.max() + step
         contexts, outputs = absorb(
             slot, state.contexts, memory, state.last[:, None], weights[:, None], times[:, None]

@@ -141,7 +141,7 @@ def labelled(examples: Examples, target: Callable[..., PyTree]) -> Examples:
             if has_rows:
                 y = y[: sizes[place]]
             elif isinstance(y, Measure) and y.size == batch.mu.size:
-                y = _without_padding(y, examples.mu.sizes[place])
+                y = _without_padding(y, int(examples.mu.sizes[place]))
             targets[place] = y
     if has_rows:
         return _with_y(examples, rows_of(targets, sizes, "targets"), has_rows=True)
