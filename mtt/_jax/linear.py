@@ -18,64 +18,84 @@ from jaxtyping import Array
 from mtt._jax.batching import Axes, batch_in_front
 
 Point = TypeVar("Point", contravariant=True)
+Result = TypeVar("Result")
 Tangent = Array | ad.Zero
 
 
-class LinearMap(Protocol[Point]):
-    """A hashable family of linear maps, one at each point. Both methods take any batch axes."""
+class LinearMap(Protocol[Point, Result]):
+    """A hashable family of linear maps, one at each point. Its methods take any batch axes."""
 
-    def apply(self, point: Point, vectors: Sequence[Array]) -> Array:
+    def like_result(self, point: Point) -> Result:
+        """Leaves of the point that have the shapes and the types of the result's."""
+        ...
+
+    def apply(self, point: Point, vectors: Sequence[Array]) -> Result:
         """The map's value, in a form that JAX can differentiate."""
         ...
 
-    def transpose(self, point: Point, cotangent: Array, wanted: Sequence[bool]) -> Sequence[Array]:
+    def transpose(self, point: Point, cotangent: Result, wanted: Sequence[bool]) -> Sequence[Array]:
         """The cotangent of each vector. Those that are not wanted may hold anything."""
         ...
 
 
-def apply_linear(linear: LinearMap[Point], point: Point, vectors: Sequence[Array]) -> Array:
+def apply_linear(
+    linear: LinearMap[Point, Result], point: Point, vectors: Sequence[Array]
+) -> Result:
     """`linear.apply(point, vectors)`, which reverse mode transposes with `linear.transpose`.
 
-    The point is a pytree, and the result has the shape and the type of its first leaf.
+    The point and the result are pytrees.
     """
     leaves, structure = jax.tree.flatten(point)
-    return _linear.bind(*leaves, *vectors, call=_Call(linear, structure))
+    results = _linear.bind(*leaves, *vectors, call=_Call(linear, structure))
+    return jax.tree.unflatten(jax.tree.structure(linear.like_result(point)), results)
 
 
 @dataclass(frozen=True)
-class _Call(Generic[Point]):
+class _Call(Generic[Point, Result]):
     """The static part of a call. The primitive's arguments are the point's leaves, then vectors."""
 
-    linear: LinearMap[Point]
+    linear: LinearMap[Point, Result]
     structure: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
 
 
-def _unflatten(arrays: Sequence[Array], call: _Call[Point]) -> tuple[Point, Sequence[Array]]:
+def _unflatten(
+    arrays: Sequence[Array], call: _Call[Point, Result]
+) -> tuple[Point, Sequence[Array]]:
     count = call.structure.num_leaves
     return jax.tree.unflatten(call.structure, arrays[:count]), arrays[count:]
 
 
-def _evaluate(*arrays: Array, call: _Call) -> Array:
+def _evaluate(*arrays: Array, call: _Call) -> list[Array]:
     point, vectors = _unflatten(arrays, call)
-    return call.linear.apply(point, vectors)
+    return jax.tree.leaves(call.linear.apply(point, vectors))
+
+
+def _abstract(*avals: Array, call: _Call) -> list[Array]:
+    point, _ = _unflatten(avals, call)
+    return jax.tree.leaves(call.linear.like_result(point))
 
 
 def _jvp(
     arrays: Sequence[Array], tangents: Sequence[Tangent], *, call: _Call
-) -> tuple[Array, Array]:
+) -> tuple[list[Array], list[Array]]:
     evaluate = functools.partial(_evaluate, call=call)
     return jax.jvp(evaluate, tuple(arrays), instantiated(tangents))
 
 
-def _transpose(cotangent: Tangent, *arrays: Array, call: _Call) -> list[Array | None]:
+def _transpose(results: Sequence[Tangent], *arrays: Array, call: _Call) -> list[Array | None]:
     point, vectors = _unflatten(arrays, call)
     wanted = [ad.is_undefined_primal(vector) for vector in vectors]
-    cotangents = call.linear.transpose(point, ad.instantiate_zeros(cotangent), wanted)
+    structure = jax.tree.structure(call.linear.like_result(point))
+    cotangent = jax.tree.unflatten(structure, instantiated(results))
+    cotangents = call.linear.transpose(point, cotangent, wanted)
     return [None] * call.structure.num_leaves + where_unknown(vectors, cotangents)
 
 
-def _batch(arrays: Sequence[Array], axes: Axes, *, call: _Call) -> tuple[Array, int]:
-    return _linear.bind(*batch_in_front(arrays, axes), call=call), 0
+def _batch(
+    arrays: Sequence[Array], axes: Axes, *, call: _Call
+) -> tuple[Sequence[Array], list[int]]:
+    results = _linear.bind(*batch_in_front(arrays, axes), call=call)
+    return results, [0] * len(results)
 
 
 def instantiated(tangents: Sequence[Tangent]) -> tuple[Array, ...]:
@@ -92,9 +112,10 @@ def where_unknown(arguments: Sequence[object], cotangents: Sequence[Array]) -> l
 
 
 _linear = Primitive("mtt_linear")
+_linear.multiple_results = True
 _linear.def_impl(_evaluate)
-_linear.def_abstract_eval(lambda first, *others, call: first)
-mlir.register_lowering(_linear, mlir.lower_fun(_evaluate, multiple_results=False))
+_linear.def_abstract_eval(_abstract)
+mlir.register_lowering(_linear, mlir.lower_fun(_evaluate))
 ad.primitive_jvps[_linear] = _jvp
 ad.primitive_transposes[_linear] = _transpose
 batching.primitive_batchers[_linear] = _batch

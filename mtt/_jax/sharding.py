@@ -16,10 +16,10 @@ def automatic(mesh: Mesh) -> Mesh:
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * mesh.devices.ndim)
 
 
-def on_automatic_axes(f: Callable[..., Array], *arrays: PyTree, kept: int = 0) -> Array:
+def on_automatic_axes(f: Callable[..., Tree], *arrays: PyTree, kept: int = 0) -> Tree:
     """f, with explicit axes made automatic, as JAX refuses to guess how a result is split.
 
-    The result is split as the first array is along its first `kept` axes, and otherwise whole.
+    Each result is split as the first array is along its first `kept` axes, and otherwise whole.
     """
     shardings = [jax.typeof(array).sharding for array in jax.tree.leaves(arrays)]
     explicit = [sharding.mesh for sharding in shardings if sharding.mesh.explicit_axes]

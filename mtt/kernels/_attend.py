@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -10,23 +11,48 @@ from jaxtyping import Array
 
 from mtt._jax.sharding import on_automatic_axes, varying
 from mtt._util.checks import Numbers, check_weights, float_array, real_array
-from mtt.kernels._fused import fastest
+from mtt.kernels._default import Default
 from mtt.kernels._kernel import (
     Averages,
     Kernel,
     Keys,
+    LogMasses,
     Queries,
     Times,
     Values,
     Weights,
     check_kernel,
 )
-from mtt.kernels._scalar import Scalar
 from mtt.measure._dead import finite_gradient
 from mtt.measure._times import comparable, time_array, warn_if_the_past_underflows
 
-_FEWEST_FOR_SERIES = 512  # atoms
-_QUERIES_PER_PANEL = 12  # a panel costs at most as much as this many queries
+
+@overload
+def attend(
+    q: Numbers,
+    k: Numbers,
+    v: Numbers,
+    weights: Numbers,
+    query_times: Numbers | None = None,
+    key_times: Numbers | None = None,
+    kernel: Kernel | None = None,
+    *,
+    return_log_mass: Literal[False] = False,
+) -> Averages: ...
+
+
+@overload
+def attend(
+    q: Numbers,
+    k: Numbers,
+    v: Numbers,
+    weights: Numbers,
+    query_times: Numbers | None = None,
+    key_times: Numbers | None = None,
+    kernel: Kernel | None = None,
+    *,
+    return_log_mass: Literal[True],
+) -> tuple[Averages, LogMasses]: ...
 
 
 def attend(
@@ -37,7 +63,9 @@ def attend(
     query_times: Numbers | None = None,
     key_times: Numbers | None = None,
     kernel: Kernel | None = None,
-) -> Averages:
+    *,
+    return_log_mass: bool = False,
+) -> Averages | tuple[Averages, LogMasses]:
     """Weighted attention: Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k) vⱼ / Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k), for each head.
 
     A key of weight zero affects no value, whatever it holds. A query that sees no mass gets zero.
@@ -52,13 +80,18 @@ def attend(
         key_times: (*batch, n). Give both kinds of time, or neither.
         kernel: One of `mtt.kernels`. The default is the scalar kernel for many keys of size 1,
             and otherwise the fused kernel wherever it can run.
+        return_log_mass: Whether to return log ∫ exp(⟨q, k⟩/√k) dμ too, where μ is the visible
+            keys with their weights scaled to sum to 1. It is −∞ if a query sees no mass.
 
     Returns:
-        The averages, (*batch, m, H, d_head).
+        The averages, (*batch, m, H, d_head), and if asked for, the log-masses, (*batch, m, H).
 
     >>> zeros, values = jnp.zeros((2, 1, 1)), jnp.array([[[0.0]], [[4.0]]])
     >>> print(f"{mtt.attend(zeros[:1], zeros, values, [1, 3]).item():.3f}")
     3.000
+    >>> _, log_mass = mtt.attend(zeros[:1] + 1, zeros + 2, values, [1, 3], return_log_mass=True)
+    >>> print(f"{log_mass.item():.3f}")
+    2.000
     """
     check_kernel(kernel)
     q = float_array(q, "q")
@@ -72,7 +105,7 @@ def attend(
     inputs = q, k, v, w, times
     if kernel is not None:
         inputs = kernel._receive(inputs)
-    return _attend(*inputs, batch, kernel)
+    return _attend(*inputs, batch, kernel or Default(), bool(return_log_mass))
 
 
 def _both_times(query_times: Numbers | None, key_times: Numbers | None) -> Times:
@@ -128,7 +161,7 @@ def _batch_shape(q: Array, k: Array, v: Array, w: Array, times: Times) -> tuple[
         raise mismatch("the batch axes do not broadcast") from None
 
 
-@functools.partial(jax.jit, static_argnames=("batch", "kernel"))
+@functools.partial(jax.jit, static_argnames=("batch", "kernel", "wants_log"))
 def _attend(
     q: Queries,
     k: Keys,
@@ -136,12 +169,17 @@ def _attend(
     w: Weights,
     times: Times,
     batch: tuple[int, ...],
-    kernel: Kernel | None,
-) -> Averages:
+    kernel: Kernel,
+    wants_log: bool,
+) -> Averages | tuple[Averages, LogMasses]:
     dtype = jnp.result_type(q, k, v)
     shape = (*batch, *q.shape[-3:-1], v.shape[-1])
-    if math.prod(shape) == 0:
+    if not wants_log and math.prod(shape) == 0:
         return jnp.zeros(shape, dtype)
+    if math.prod(shape[:-1]) == 0:
+        return jnp.zeros(shape, dtype), jnp.zeros(shape[:-1], dtype)
+    if v.shape[-1] == 0:  # only the log-mass is wanted, and a kernel needs values
+        v = jnp.zeros((*v.shape[:-1], 1), v.dtype)
 
     def spread(array: Array, rank: int, dtype: jnp.dtype) -> Array:
         return jnp.broadcast_to(array.astype(dtype), batch + array.shape[-rank:])
@@ -154,16 +192,8 @@ def _attend(
         query_times = spread(query_times, 1, query_times.dtype)
         key_times = spread(key_times, 1, key_times.dtype)
         times = query_times, key_times
-    average = _choose if kernel is None else kernel.average
     inputs = varying((q, k, v, w, times))
-    return on_automatic_axes(average, *inputs, kept=q.ndim - 1).astype(dtype)
-
-
-def _choose(q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-    """The default: the series for many keys of size 1, and otherwise the fastest kernel."""
-    m = q.shape[-3]
-    n = k.shape[-3]
-    if q.shape[-1] == 1 and min(m, n) >= _FEWEST_FOR_SERIES:
-        panels = min(m // _QUERIES_PER_PANEL, Scalar.panels)
-        return Scalar(panels).average(q, k, v, w, times)
-    return fastest(q, k, v, w, times)
+    if not wants_log:
+        return on_automatic_axes(kernel.average, *inputs, kept=q.ndim - 1).astype(dtype)
+    out, log_mass = on_automatic_axes(kernel.average_and_log_mass, *inputs, kept=q.ndim - 1)
+    return out[..., : shape[-1]].astype(dtype), log_mass.astype(dtype)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import final
 
-from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
-from mtt.kernels._softmax import clean, integrals, logits, peak, ratio
+from mtt.kernels._attended import Attended, Inputs, OnePass
+from mtt.kernels._softmax import attended, clean, integrals, logits, peak, swap_heads
 
 
 @final
 @dataclass(frozen=True)
-class Dense(Kernel):
+class Dense(OnePass):
     """The formula as it is written. It holds all m × n logits at once.
 
     >>> dense = mtt.kernels.Dense()
@@ -18,9 +18,10 @@ class Dense(Kernel):
     3.000
     """
 
-    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
+        q, k, v, w, times = inputs
         k, v = clean(k, v, w, times)
         s = logits(q, k, times)
         shift = peak(s, w[..., None, None, :])
         numerator, mass = integrals(s, v, w, shift)
-        return ratio(numerator, mass)
+        return swap_heads(attended(numerator, mass, shift, wants_log))

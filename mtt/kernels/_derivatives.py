@@ -12,27 +12,11 @@ from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
 from mtt._jax.linear import apply_linear
+from mtt.kernels._attended import Attended, Inputs, PerHead
 from mtt.kernels._kernel import Averages, Keys, Queries, Times, Values, Weights
-
-PerHead = Float[Array, "*batch m H 1"]  # a number for each query and head
-
-
-class Inputs(NamedTuple):
-    """The arguments of `Kernel.average`."""
-
-    q: Queries
-    k: Keys
-    v: Values
-    w: Weights
-    times: Times
-
-    @property
-    def qkvw(self) -> tuple[Queries, Keys, Values, Weights]:
-        """Those that have a derivative."""
-        return self.q, self.k, self.v, self.w
 
 
 class Gradients(NamedTuple):
@@ -59,63 +43,78 @@ class Passes(Protocol):
         """The value. It is never differentiated."""
         ...
 
-    def backward(self, inputs: Inputs, known: Softmax, g: Averages, wants_dw: bool) -> Gradients:
-        """The gradients of ⟨g, out⟩. They are never differentiated."""
+    def log_sum(self, known: Softmax) -> PerHead:
+        """log Σⱼ wⱼ exp(sⱼ), from the peak and the mass. It is never differentiated."""
         ...
 
-    def plain(self, inputs: Inputs) -> Averages:
+    def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
+        """The gradients of the value's inner product with g. They are never differentiated."""
+        ...
+
+    def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
         """The value, in a form that JAX can differentiate."""
         ...
 
 
-def differentiable(passes: Passes, inputs: Inputs) -> Averages:
-    """The averages, with all their derivatives."""
-    return _forward(passes, inputs).out
+def differentiable(passes: Passes, inputs: Inputs, wants_log: bool) -> Attended:
+    """The value, with all its derivatives."""
+    value, _ = _forward(passes, wants_log, inputs)
+    return value
 
 
-def _plain(passes: Passes, times: Times) -> Callable[[Queries, Keys, Values, Weights], Averages]:
-    return lambda q, k, v, w: passes.plain(Inputs(q, k, v, w, times))
+def _plain(
+    passes: Passes, times: Times, wants_log: bool
+) -> Callable[[Queries, Keys, Values, Weights], Attended]:
+    return lambda q, k, v, w: passes.plain(Inputs(q, k, v, w, times), wants_log)
 
 
 @dataclass(frozen=True)
 class _Derivative:
-    """(dq, dk, dv, dw) ↦ the change of the averages, at a point whose softmax is known."""
+    """(dq, dk, dv, dw) ↦ the change of the value, at a point whose softmax is known."""
 
     passes: Passes
+    wants_log: bool
 
-    def apply(self, point: tuple[Softmax, Inputs], vectors: Sequence[Array]) -> Averages:
+    def like_result(self, point: tuple[Softmax, Inputs]) -> Attended:
+        known, _ = point
+        return Attended(known.out, known.mass if self.wants_log else None)
+
+    def apply(self, point: tuple[Softmax, Inputs], vectors: Sequence[Array]) -> Attended:
         _, inputs = point
-        _, change = jax.jvp(_plain(self.passes, inputs.times), inputs.qkvw, tuple(vectors))
+        plain = _plain(self.passes, inputs.times, self.wants_log)
+        _, change = jax.jvp(plain, inputs.qkvw, tuple(vectors))
         return change
 
     def transpose(
-        self, point: tuple[Softmax, Inputs], cotangent: Averages, wanted: Sequence[bool]
+        self, point: tuple[Softmax, Inputs], cotangent: Attended, wanted: Sequence[bool]
     ) -> Gradients:
         known, inputs = point
         *_, wants_dw = wanted
         return _backward(self.passes, wants_dw, inputs, known, cotangent)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _forward(passes: Passes, inputs: Inputs) -> Softmax:
-    return passes.forward(inputs)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _forward(passes: Passes, wants_log: bool, inputs: Inputs) -> tuple[Attended, Softmax]:
+    known = passes.forward(inputs)
+    log_sum = passes.log_sum(known) if wants_log else None
+    return Attended(known.out, log_sum), known
 
 
 @_forward.defjvp
 def _forward_jvp(
-    passes: Passes, primals: tuple[Inputs], tangents: tuple[Inputs]
-) -> tuple[Softmax, Softmax]:
+    passes: Passes, wants_log: bool, primals: tuple[Inputs], tangents: tuple[Inputs]
+) -> tuple[tuple[Attended, Softmax], tuple[Attended, Softmax]]:
     (inputs,) = primals
     (directions,) = tangents
-    known = _forward(passes, inputs)
-    change = apply_linear(_Derivative(passes), (known, inputs), directions.qkvw)
-    # The peak and the mass only save work: no derivative is taken through them.
-    return known, Softmax(change, jnp.zeros_like(known.peak), jnp.zeros_like(known.mass))
+    value, known = _forward(passes, wants_log, inputs)
+    change = apply_linear(_Derivative(passes, wants_log), (known, inputs), directions.qkvw)
+    # The softmax only saves work: no derivative is taken through it.
+    return (value, known), (change, jax.tree.map(jnp.zeros_like, known))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _backward(
-    passes: Passes, wants_dw: bool, inputs: Inputs, known: Softmax, g: Averages
+    passes: Passes, wants_dw: bool, inputs: Inputs, known: Softmax, g: Attended
 ) -> Gradients:
     return passes.backward(inputs, known, g, wants_dw)
 
@@ -124,14 +123,15 @@ def _backward(
 def _backward_jvp(
     passes: Passes,
     wants_dw: bool,
-    primals: tuple[Inputs, Softmax, Averages],
-    tangents: tuple[Inputs, Softmax, Averages],
+    primals: tuple[Inputs, Softmax, Attended],
+    tangents: tuple[Inputs, Softmax, Attended],
 ) -> tuple[Gradients, Gradients]:
     inputs, _, g = primals
     directions, _, dg = tangents
+    plain = _plain(passes, inputs.times, wants_log=g.log_sum is not None)
 
-    def backward(qkvw: tuple[Array, ...], g: Averages) -> Gradients:
-        _, pullback = jax.vjp(_plain(passes, inputs.times), *qkvw)
+    def backward(qkvw: tuple[Array, ...], g: Attended) -> Gradients:
+        _, pullback = jax.vjp(plain, *qkvw)
         return Gradients(*pullback(g))
 
     return jax.jvp(backward, (inputs.qkvw, g), (directions.qkvw, dg))

@@ -26,6 +26,7 @@ class Flash(Kernel):
     Only first derivatives in reverse mode exist, and the one in a zero weight is given as zero.
     Keys may have size at most 254 and values 256, or 126 and 128 on a GPU older than Hopper.
     With times, if queries and keys differ in number over 16-fold, the tiled kernel takes the call.
+    The log-mass comes from a second pass, in float32 and at the default kernel's speed.
 
     >>> zeros, values = jnp.zeros((2, 1, 1)), jnp.array([[[0.0]], [[4.0]]])
     >>> mtt.attend(zeros[:1], zeros, values, [1, 3], kernel=mtt.kernels.Flash()).item()

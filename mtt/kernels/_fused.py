@@ -1,6 +1,7 @@
 """The C++ kernel."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, final
@@ -10,8 +11,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from mtt._jax.sharding import varying
-from mtt.kernels._derivatives import Gradients, Inputs, Softmax, differentiable
-from mtt.kernels._kernel import REMEDY, Averages, Kernel, Keys, Queries, Times, Values, Weights
+from mtt.kernels._attended import Attended, Inputs, OnePass, PerHead, log_of
+from mtt.kernels._derivatives import Gradients, Softmax, differentiable
+from mtt.kernels._kernel import REMEDY, Queries
 from mtt.kernels._library import library
 from mtt.kernels._series import series
 from mtt.kernels._tiled import portable
@@ -19,7 +21,7 @@ from mtt.kernels._tiled import portable
 
 @final
 @dataclass(frozen=True)
-class Fused(Kernel):
+class Fused(OnePass):
     """Attention in C++, on the CPU's vector instructions and XLA's thread pool.
 
     It computes in float32, in memory linear in the atoms, and skips dead and future keys.
@@ -46,22 +48,23 @@ class Fused(Kernel):
                 f"got {self.instruction_set!r}."
             )
 
-    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-        if q.dtype != jnp.float32:
-            raise ValueError(f"The fused kernel computes in float32, got {q.dtype}. {REMEDY}")
+    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
+        dtype = inputs.q.dtype
+        if dtype != jnp.float32:
+            raise ValueError(f"The fused kernel computes in float32, got {dtype}. {REMEDY}")
         if self.instruction_set is None:
-            return _fused(Native.fastest(), q, k, v, w, times)
-        return _fused(Native(self.instruction_set), q, k, v, w, times)
+            return _fused(Native.fastest(), inputs, wants_log)
+        return _fused(Native(self.instruction_set), inputs, wants_log)
 
 
-def fastest(q: Queries, k: Keys, v: Values, w: Weights, times: Times, panels: int = 0) -> Averages:
+def fastest(inputs: Inputs, wants_log: bool, panels: int = 0) -> Attended:
     """Attend in C++ wherever it can run, and otherwise in JAX. With `panels`, by the series."""
-    in_jax = functools.partial(_in_jax, panels=panels)
-    if not runs_natively(q):
-        return in_jax(q, k, v, w, times)
+    in_jax = functools.partial(_in_jax, wants_log=wants_log, panels=panels)
+    if not runs_natively(inputs.q):
+        return in_jax(inputs)
     # The platform is known only when the program is lowered, which may be for export.
-    native = functools.partial(_fused, Native.fastest(panels))
-    return jax.lax.platform_dependent(q, k, v, w, times, cpu=native, default=in_jax)
+    native = functools.partial(_fused, Native.fastest(panels), wants_log=wants_log)
+    return jax.lax.platform_dependent(inputs, cpu=native, default=in_jax)
 
 
 def runs_natively(q: Queries) -> bool:
@@ -69,10 +72,10 @@ def runs_natively(q: Queries) -> bool:
     return q.dtype == jnp.float32 and not library().problem
 
 
-def _in_jax(q: Queries, k: Keys, v: Values, w: Weights, times: Times, panels: int) -> Averages:
+def _in_jax(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
     if panels:
-        return series(q, k, v, w, panels)
-    return portable(q, k, v, w, times)
+        return series(inputs, panels, wants_log)
+    return portable(inputs, wants_log)
 
 
 class Native(NamedTuple):
@@ -94,14 +97,18 @@ class Native(NamedTuple):
         shapes = [(*rows, d_head), (*rows, 1), (*rows, 1)]
         return Softmax(*self._call("mtt_forward", shapes, inputs))
 
-    def backward(self, inputs: Inputs, known: Softmax, g: Averages, wants_dw: bool) -> Gradients:
+    def log_sum(self, known: Softmax) -> PerHead:
+        return math.log(2) * known.peak + log_of(known.mass)
+
+    def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
         q, k, v, _ = inputs.qkvw
         shapes = [q.shape, k.shape, v.shape, (*k.shape[:-1], 1)]
-        dq, dk, dv, dw = self._call("mtt_backward", shapes, inputs, *known, g, wants_dw=wants_dw)
+        more = *known, *jax.tree.leaves(g)
+        dq, dk, dv, dw = self._call("mtt_backward", shapes, inputs, *more, wants_dw=wants_dw)
         return Gradients(dq, dk, dv, dw.sum((-2, -1)))  # each head has its own term of dw
 
-    def plain(self, inputs: Inputs) -> Averages:
-        return _in_jax(*inputs, self.panels)
+    def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
+        return _in_jax(inputs, wants_log, self.panels)
 
     def _call(
         self,
@@ -123,10 +130,10 @@ class Native(NamedTuple):
         return varying(call(*arrays, causal=causal, **self._asdict(), **flags), like=arrays)
 
 
-def _fused(passes: Native, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-    if times is not None:
-        times = _as_int32(*times)  # here, so that both passes share one ranking
-    return differentiable(passes, Inputs(q, k, v, w, times))
+def _fused(passes: Native, inputs: Inputs, wants_log: bool) -> Attended:
+    if inputs.times is not None:  # here, so that both passes share one ranking
+        inputs = inputs._replace(times=_as_int32(*inputs.times))
+    return differentiable(passes, inputs, wants_log)
 
 
 def _as_int32(query_times: Array, key_times: Array) -> tuple[Int[Array, "..."], Int[Array, "..."]]:

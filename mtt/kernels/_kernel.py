@@ -15,6 +15,7 @@ Values = Float[Array, "*batch n H d_head"]
 Weights = Float[Array, "*batch n"]
 Times = tuple[Real[Array, "*batch m"], Real[Array, "*batch n"]] | None
 Averages = Float[Array, "*batch m H d_head"]
+LogMasses = Float[Array, "*batch m H"]
 
 REMEDY = "Use kernel=None or mtt.kernels.Tiled()."  # for a call that a kernel cannot take
 
@@ -65,6 +66,19 @@ class Kernel(abc.ABC):
         Returns:
             The averages, (*batch, m, H, d_head).
         """
+
+    def average_and_log_mass(
+        self, q: Queries, k: Keys, v: Values, w: Weights, times: Times
+    ) -> tuple[Averages, LogMasses]:
+        """`average`, and the log-mass log(Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k) / Σⱼ wⱼ) over the visible keys.
+
+        The log-mass is −∞ where a query sees no mass. Unless a kernel overrides this method, it
+        comes from a second pass, through the default kernel.
+        """
+        from mtt.kernels._default import Default  # which is itself a kernel
+
+        _, log_mass = Default().average_and_log_mass(q, k, v[..., :1], w, times)
+        return self.average(q, k, v, w, times), log_mass
 
     def _receive(self, arrays: Tree) -> Tree:
         """The arrays, on devices that this kernel can take them from."""

@@ -13,10 +13,11 @@ from jaxtyping import Array
 
 from mtt._jax.sharding import automatic, varying
 from mtt._util.checks import check_mesh, is_traced
-from mtt.kernels._derivatives import Gradients, Inputs, PerHead, Softmax, differentiable
+from mtt.kernels._attended import Attended, Inputs, OnePass, PerHead
+from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._fused import Native, runs_natively
-from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
-from mtt.kernels._softmax import quotient
+from mtt.kernels._kernel import Averages
+from mtt.kernels._softmax import attended, quotient
 from mtt.kernels._tiled import InTiles, KeyBlock
 
 Tree = TypeVar("Tree")
@@ -25,7 +26,7 @@ Local = InTiles | Native  # the passes that a device runs on one block
 
 @final
 @dataclass(frozen=True)
-class Ring(Kernel):
+class Ring(OnePass):
     """Attention with the atoms split between the devices along one axis of a mesh.
 
     Each device keeps its queries, while the blocks of keys and values go round the ring. On each
@@ -56,9 +57,20 @@ class Ring(Kernel):
 
         return jax.tree.map(unpin, arrays)
 
-    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-        inputs = Inputs(q, k, v, w, times)
-        on_each_device = functools.partial(differentiable, _RingPasses(self.axis))
+    def _log_visible_weight(self, inputs: Inputs) -> PerHead:
+        """The weights lie on all the devices, so one head whose logits are 0 adds them up."""
+        q, k, _, w, times = inputs
+        no_query = jnp.zeros_like(q[..., :1, :1])
+        if times is None:  # all queries see the same
+            no_query = no_query[..., :1, :, :]
+        no_key = jnp.zeros_like(k[..., :1, :1])
+        _, log_total = self._attend(Inputs(no_query, no_key, no_key, w, times), wants_log=True)
+        assert log_total is not None
+        return log_total
+
+    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
+        passes = _RingPasses(self.axis)
+        on_each_device = functools.partial(differentiable, passes, wants_log=wants_log)
 
         manual = jax.sharding.get_abstract_mesh().manual_axes
         if self.axis in manual:  # the caller's `shard_map` has split the atoms
@@ -68,7 +80,7 @@ class Ring(Kernel):
                 f"A Ring inside a shard_map over {manual} needs that to split {self.axis!r} too. "
                 f"For a batch, use jax.vmap(..., spmd_axis_name={manual[0]!r})."
             )
-        atoms_axis = w.ndim - 1
+        atoms_axis = inputs.w.ndim - 1
         devices = self.mesh.shape[self.axis]
 
         def pad(array: Array) -> Array:  # with dead keys, and queries that are dropped again
@@ -82,8 +94,8 @@ class Ring(Kernel):
         split = jax.shard_map(
             on_each_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
         )
-        out = split(jax.tree.map(pad, inputs))
-        return out[..., : q.shape[-3], :, :]
+        m = inputs.q.shape[-3]
+        return jax.tree.map(lambda array: array[..., :m, :, :], split(jax.tree.map(pad, inputs)))
 
 
 class _Visit(NamedTuple, Generic[Tree]):
@@ -107,8 +119,11 @@ class _RingPasses(NamedTuple):
 
         return _with_local_kernel(merged, inputs)
 
-    def backward(self, inputs: Inputs, known: Softmax, g: Averages, wants_dw: bool) -> Gradients:
-        def summed(local: Local, inputs: Inputs, known: Softmax, g: Averages) -> Gradients:
+    def log_sum(self, known: Softmax) -> PerHead:
+        return _with_local_kernel(lambda local, known: local.log_sum(known), known)
+
+    def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
+        def summed(local: Local, inputs: Inputs, known: Softmax, g: Attended) -> Gradients:
             # Given the whole measure's softmax, a block's terms need nothing of the other blocks.
             # Its own gradients follow it round, and the last pass brings them home.
             def visit(sums: Gradients, block: Inputs) -> Gradients:
@@ -121,7 +136,7 @@ class _RingPasses(NamedTuple):
 
         return _with_local_kernel(summed, inputs, known, g)
 
-    def plain(self, inputs: Inputs) -> Averages:
+    def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
         local = InTiles()
         empty = _empty_softmax(inputs)
 
@@ -135,7 +150,7 @@ class _RingPasses(NamedTuple):
             return jax.tree.map(jnp.add, sums, local.integrals(block, peak))
 
         numerator, mass = self._circulate(add, (empty.out, empty.mass), inputs)
-        return quotient(numerator, mass)
+        return attended(numerator, mass, peak, wants_log)
 
     def _circulate(
         self, visit: Callable[[Tree, Inputs], Tree], state: Tree, inputs: Inputs
@@ -162,13 +177,13 @@ class _RingPasses(NamedTuple):
         return jax.lax.ppermute(arrays, self.axis, neighbours)
 
 
-def _with_local_kernel(work: Callable[..., Tree], inputs: Inputs, *more: Softmax | Array) -> Tree:
-    """work(local, inputs, *more), on the kernel of the platform that the program is lowered for."""
+def _with_local_kernel(work: Callable[..., Tree], *arrays: Inputs | Softmax | Attended) -> Tree:
+    """work(local, *arrays), on the kernel of the platform that the program is lowered for."""
     in_jax = functools.partial(work, InTiles())
-    if not runs_natively(inputs.q):
-        return in_jax(inputs, *more)
+    if not runs_natively(arrays[0][0]):
+        return in_jax(*arrays)
     native = functools.partial(work, Native.fastest())
-    return jax.lax.platform_dependent(inputs, *more, cpu=native, default=in_jax)
+    return jax.lax.platform_dependent(*arrays, cpu=native, default=in_jax)
 
 
 def _empty_softmax(inputs: Inputs) -> Softmax:

@@ -6,15 +6,15 @@ from typing import final
 import jax.numpy as jnp
 
 from mtt._util.checks import check_counts
+from mtt.kernels._attended import Attended, Inputs, OnePass
 from mtt.kernels._fused import fastest
-from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
 from mtt.kernels._skipping import needed
 from mtt.kernels._softmax import ordinary
 
 
 @final
 @dataclass(frozen=True)
-class Scalar(Kernel):
+class Scalar(OnePass):
     """Attention with keys of size k = 1, in time linear in the atoms, and accurate to rounding.
 
     The queries fall into panels of width 4 / (the largest key − the smallest), and each occupied
@@ -38,15 +38,16 @@ class Scalar(Kernel):
         if self.panels > 2**16:  # farther out, a float32 query could round into the wrong panel
             raise ValueError(f"panels must be at most {2**16}, got {self.panels}.")
 
-    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
+        q, k, v, w, times = inputs
         if q.shape[-1] != 1:
             raise ValueError(
                 f"The scalar kernel needs keys of size k = 1, got k = {q.shape[-1]}. "
                 "Use kernel=None, which takes it for the heads that it suits."
             )
         if times is not None:
-            return fastest(q, k, v, w, times)
+            return fastest(inputs, wants_log)
         # A dead key would widen the range of the keys, so it stays only for its derivative in w.
         stays = (w != 0)[..., None] | (needed(w)[..., None] & ordinary(k, v))
         k = jnp.where(stays[..., None], k, jnp.nan)
-        return fastest(q, k, v, w, None, int(self.panels))
+        return fastest(inputs._replace(k=k), wants_log, int(self.panels))

@@ -19,8 +19,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mtt._jax.batching import anywhere
-from mtt.kernels._kernel import Averages, Keys, Queries, Values, Weights
-from mtt.kernels._softmax import quotient
+from mtt.kernels._attended import Attended, Inputs
+from mtt.kernels._softmax import attended
 from mtt.kernels._tiled import Tiled, portable
 
 _TERMS = {"float32": 12, "float64": 20}  # the series' relative error is below e² / terms!
@@ -28,26 +28,28 @@ _REACH = 8  # how far from 0 a query may lie, in panels for each one that may be
 
 Line = Float[Array, " atoms"]
 Rows = Float[Array, "atoms d_head"]
-Moments = Float[Array, "panels d_head+1 terms"]
 
 
-def series(q: Queries, k: Keys, v: Values, w: Weights, most: int) -> Averages:
+def series(inputs: Inputs, most: int, wants_log: bool) -> Attended:
     """Attend with at most `most` panels in each head. A dead key that is NaN is left out."""
-    heads = jax.vmap(functools.partial(_head, most=most), in_axes=(1, 1, 1, None), out_axes=1)
+    q, k, v, w = inputs.qkvw
+    head = functools.partial(_head, most=most, wants_log=wants_log)
+    heads = jax.vmap(head, in_axes=(1, 1, 1, None), out_axes=1)
     for _ in w.shape[:-1]:
         heads = jax.vmap(heads)
     return heads(q[..., 0], k[..., 0], v, w)
 
 
-def _head(q: Line, k: Line, v: Rows, w: Line, most: int) -> Rows:
+def _head(q: Line, k: Line, v: Rows, w: Line, most: int, wants_log: bool) -> Attended:
     span = _span(*jax.lax.stop_gradient((q, k)))
     panels = _panels(jax.lax.stop_gradient(q), span.radius, most)
 
-    def quadratic() -> Rows:
-        return portable(q[:, None, None], k[:, None, None], v[:, None], w, None)[:, 0]
+    def quadratic() -> Attended:
+        one_head = Inputs(q[:, None, None], k[:, None, None], v[:, None], w, None)
+        return jax.tree.map(lambda array: array[:, 0], portable(one_head, wants_log))
 
-    def linear() -> Rows:
-        return _sum(q, _moments(k, v, w, span, panels), span, panels)
+    def linear() -> Attended:
+        return _sum(q, _moments(k, v, w, span, panels, wants_log), span, panels)
 
     return jax.lax.cond(anywhere(panels.overflow), quadratic, linear)
 
@@ -58,6 +60,10 @@ class _Span(NamedTuple):
     low: Float[Array, ""]
     high: Float[Array, ""]
     radius: Float[Array, ""]
+
+    @property
+    def middle(self) -> Float[Array, ""]:
+        return self.low / 2 + self.high / 2
 
 
 def _span(q: Line, k: Line) -> _Span:
@@ -100,31 +106,43 @@ def _powers(x: Line) -> Float[Array, "atoms terms"]:
     return functools.reduce(jnp.multiply, factors)
 
 
-def _moments(k: Line, v: Rows, w: Line, span: _Span, panels: _Panels) -> Moments:
-    """The averages of (v, 1) zʳ / r! under the attention of each centre."""
+class _Moments(NamedTuple):
+    """Under each centre's attention: the averages of (v, 1) zʳ / r!, and any log Σ w exp(c k)."""
+
+    averages: Float[Array, "panels d_head+1 terms"]
+    log_sum: Float[Array, " panels"] | None
+
+
+def _moments(k: Line, v: Rows, w: Line, span: _Span, panels: _Panels, wants_log: bool) -> _Moments:
     absent = (w == 0) & jnp.isnan(k)
     k = jnp.where(absent, span.low, k)
     v = jnp.where(absent[:, None], 0, v)
-    middle = span.low / 2 + span.high / 2
-    powers = _powers((k - middle) / span.radius)
+    powers = _powers((k - span.middle) / span.radius)
     v_and_one = jnp.pad(v, ((0, 0), (0, 1)), constant_values=1)
     features = v_and_one[..., None] * powers[:, None]
     # A centre meets the keys as measured from the end that it favours. The logits that matter are
     # then small, and so are their rounding errors.
-    keys = k[:, None] - jnp.stack([span.high, span.low])
+    ends = jnp.stack([span.high, span.low])
+    keys = k[:, None] - ends
     centres = jnp.stack([jnp.maximum(panels.centres, 0), jnp.minimum(panels.centres, 0)], -1)
     # A spare panel is earlier than every key, so the kernel skips it.
     times = panels.occupied.astype(jnp.int32), jnp.ones(len(k), jnp.int32)
     queries = math.sqrt(2) * centres[:, None]  # the kernel divides by √k, with k = 2
-    moments = Tiled(128, 1024).average(
-        queries, keys[:, None], features.reshape(len(k), 1, -1), w, times
-    )
+    inputs = Inputs(queries, keys[:, None], features.reshape(len(k), 1, -1), w, times)
+    averages, log_sum = Tiled(128, 1024)._attend(inputs, wants_log)
     factorials = np.array([math.factorial(r) for r in range(powers.shape[1])], k.dtype)
-    return moments.reshape(-1, *features.shape[1:]) / factorials
+    if log_sum is not None:
+        log_sum = log_sum.ravel() + (centres * ends).sum(-1)
+    return _Moments(averages.reshape(-1, *features.shape[1:]) / factorials, log_sum)
 
 
-def _sum(q: Line, moments: Moments, span: _Span, panels: _Panels) -> Rows:
+def _sum(q: Line, moments: _Moments, span: _Span, panels: _Panels) -> Attended:
     """Sum each query's series, for the numerator and the denominator."""
-    delta = (q - panels.centres[panels.of_query]) * span.radius
-    sums = jnp.einsum("mdr,mr->md", moments[panels.of_query], _powers(delta))
-    return quotient(sums[:, :-1], sums[:, -1:])
+    offset = q - panels.centres[panels.of_query]
+    powers = _powers(offset * span.radius)
+    sums = jnp.einsum("mdr,mr->md", moments.averages[panels.of_query], powers)
+    numerator, mass = sums[:, :-1], sums[:, -1:]
+    shift = offset * span.middle  # the log of the factor that cancels in the softmax
+    if moments.log_sum is not None:
+        shift += moments.log_sum[panels.of_query]
+    return attended(numerator, mass, shift[:, None], moments.log_sum is not None)

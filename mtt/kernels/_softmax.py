@@ -1,14 +1,17 @@
 """The steps of a weighted softmax, shared by the kernels that are written in JAX."""
 
 import math
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mtt.kernels._kernel import Averages, Keys, Queries, Times, Values, Weights
+from mtt.kernels._attended import Attended, log_of
+from mtt.kernels._kernel import Keys, Queries, Times, Values, Weights
 from mtt.measure._dead import saturation
 
+Tree = TypeVar("Tree")
 Logits = Float[Array, "*batch H m n"]
 PerQuery = Float[Array, "*batch H m 1"]
 
@@ -79,6 +82,12 @@ def quotient(
     return jnp.where(empty, 0, numerator / jnp.where(empty, 1, mass))
 
 
-def ratio(numerator: Float[Array, "*batch H m d_head"], mass: PerQuery) -> Averages:
-    """`quotient`, with the axes in the order of the output."""
-    return quotient(numerator, mass).swapaxes(-3, -2)
+def attended(numerator: Array, mass: Array, shift: Array, wants_log: bool) -> Attended:
+    """From the two integrals over exp(shift)."""
+    log_sum = shift + log_of(mass) if wants_log else None
+    return Attended(quotient(numerator, mass), log_sum)
+
+
+def swap_heads(arrays: Tree) -> Tree:
+    """Between the axes of the logits, (H, m), and those of the output, (m, H)."""
+    return jax.tree.map(lambda array: array.swapaxes(-3, -2), arrays)

@@ -9,18 +9,29 @@ import jax.numpy as jnp
 from jaxtyping import Array, Real
 
 from mtt._util.checks import check_counts
+from mtt.kernels._attended import Attended, Inputs, OnePass, PerHead, log_of
 from mtt.kernels._dense import Dense
-from mtt.kernels._derivatives import Gradients, Inputs, PerHead, Softmax
-from mtt.kernels._kernel import Averages, Kernel, Keys, Queries, Times, Values, Weights
+from mtt.kernels._derivatives import Gradients, Softmax
+from mtt.kernels._kernel import Averages, Keys, Queries, Values, Weights
 from mtt.kernels._skipping import Wanted, max_over, needed, sum_over
-from mtt.kernels._softmax import Logits, PerQuery, clean, integrals, logits, peak, quotient, ratio
+from mtt.kernels._softmax import (
+    Logits,
+    PerQuery,
+    attended,
+    clean,
+    integrals,
+    logits,
+    peak,
+    quotient,
+    swap_heads,
+)
 
 Tree = TypeVar("Tree")
 
 
 @final
 @dataclass(frozen=True)
-class Tiled(Kernel):
+class Tiled(OnePass):
     """Attention one tile of logits at a time, for any platform and dtype.
 
     Memory is linear in the atoms, because the backward pass computes each tile again. It skips a
@@ -42,14 +53,15 @@ class Tiled(Kernel):
     def __post_init__(self) -> None:
         check_counts(queries=self.queries, keys=self.keys)
 
-    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-        def attend(tile: _Tile) -> Averages:
+    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
+        def attend(tile: _Tile) -> Attended:
             # The peak comes first, in a pass of its own. The second pass is then a plain sum,
             # whose derivative needs no running totals to be stored.
-            numerator, mass = tile.integrals(tile.peak())
-            return ratio(numerator, mass)
+            shift = tile.peak()
+            numerator, mass = tile.integrals(shift)
+            return swap_heads(attended(numerator, mass, shift, wants_log))
 
-        return self._by_tile(attend, Inputs(q, k, v, w, times))
+        return self._by_tile(attend, inputs)
 
     def _by_tile(self, f: Callable[..., Tree], inputs: Inputs, *per_query: Array) -> Tree:
         """f(tile, *its rows of per_query) for each tile of queries, put together again."""
@@ -77,12 +89,12 @@ class Tiled(Kernel):
         return jax.tree.map(joined, jax.lax.map(on_tile, query_tiles))
 
 
-def portable(q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+def portable(inputs: Inputs, wants_log: bool) -> Attended:
     """Attend in plain JAX: on tiles, unless one would do."""
     tiled = _for_platform()
-    if q.shape[-3] * k.shape[-3] <= tiled.queries * tiled.keys:
-        return Dense().average(q, k, v, w, times)
-    return tiled.average(q, k, v, w, times)
+    if inputs.q.shape[-3] * inputs.k.shape[-3] <= tiled.queries * tiled.keys:
+        return Dense()._attend(inputs, wants_log)
+    return tiled._attend(inputs, wants_log)
 
 
 class KeyBlock(NamedTuple):
@@ -107,14 +119,13 @@ class InTiles:
 
     def peak(self, inputs: Inputs) -> PerHead:
         """Each query's largest logit."""
-        return _for_platform()._by_tile(lambda tile: _swap_heads(tile.peak()), inputs)
+        return _for_platform()._by_tile(lambda tile: swap_heads(tile.peak()), inputs)
 
     def integrals(self, inputs: Inputs, shift: PerHead) -> tuple[Averages, PerHead]:
         """The numerator and the denominator, both over exp(shift)."""
 
         def sums(tile: _Tile, shift: PerHead) -> tuple[Averages, PerHead]:
-            numerator, mass = tile.integrals(_swap_heads(shift))
-            return _swap_heads(numerator), _swap_heads(mass)
+            return swap_heads(tile.integrals(swap_heads(shift)))
 
         return _for_platform()._by_tile(sums, inputs, shift)
 
@@ -123,16 +134,21 @@ class InTiles:
         numerator, mass = self.integrals(inputs, shift)
         return Softmax(quotient(numerator, mass), shift, mass)
 
-    def backward(self, inputs: Inputs, known: Softmax, g: Averages, wants_dw: bool) -> Gradients:
+    def log_sum(self, known: Softmax) -> PerHead:
+        return known.peak + log_of(known.mass)
+
+    def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
         def sums(q: Queries, k: Keys, v: Values, w: Weights) -> tuple[Averages, PerHead]:
             if not wants_dw:
                 w = inputs.w  # a constant, so that dead tiles are still skipped
             return self.integrals(Inputs(q, k, v, w, inputs.times), known.peak)
 
         # The quotient rule, for out = numerator / mass.
-        g_numerator = quotient(g, known.mass)
+        g_numerator = quotient(g.out, known.mass)
         _, pullback = jax.vjp(sums, *inputs.qkvw)
         g_mass = -(g_numerator * known.out).sum(-1, keepdims=True)
+        if g.log_sum is not None:
+            g_mass += quotient(g.log_sum, known.mass)
         return Gradients(*pullback((g_numerator, g_mass)))
 
 
@@ -166,11 +182,6 @@ def _for_platform() -> Tiled:
         return Tiled(256, 256)
     # On an accelerator, each tile costs several launches and a wait for whether to skip it.
     return Tiled(1024, 1024)
-
-
-def _swap_heads(array: Array) -> Array:
-    """Between the axes of the logits, (H, m), and those of the output, (m, H)."""
-    return array.swapaxes(-3, -2)
 
 
 def _cut(arrays: Tree, axis: int, most: int) -> Tree:

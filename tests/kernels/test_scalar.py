@@ -12,6 +12,7 @@ from kernel_checks import check, draw, forward_and_backward
 from oracles import assert_close, attention, attention_gradients
 
 import mtt
+from mtt.kernels._attended import Attended, Inputs
 from mtt.kernels import Dense, Scalar, _series
 
 KERNEL = Scalar(panels=256)
@@ -141,12 +142,13 @@ def test_second_derivatives_and_nested_vmap():
 
 
 def test_a_batch_in_range_never_runs_the_quadratic_kernel(monkeypatch):
-    def poisoned(q, k, v, w, times):
-        return jnp.full((*q.shape[:-1], v.shape[-1]), jnp.nan)
+    def poisoned(inputs, wants_log):
+        return Attended(jnp.full_like(inputs.v, jnp.nan), None)
 
     monkeypatch.setattr(_series, "portable", poisoned)
     x = np.random.default_rng(0).normal(size=(3, 20, 1, 1)).astype("f")
-    batched = jax.jit(jax.vmap(lambda x: _series.series(x, x, x, jnp.ones(20), 8)))
+    w = jnp.ones(20)
+    batched = jax.jit(jax.vmap(lambda x: _series.series(Inputs(x, x, x, w, None), 8, False).out))
     assert np.isfinite(batched(x)).all()
     x[0] *= 100
     assert np.isnan(batched(x)).all()  # one choice for the batch, so the branch is a real one

@@ -1,6 +1,7 @@
 """The formulas again, in NumPy and float64, sharing no code with mtt."""
 
 import numpy as np
+from scipy.special import logsumexp
 
 
 def f64(*arrays):
@@ -44,6 +45,35 @@ def attention_gradients(g, q, k, v, w, query_times=None, key_times=None):
         np.einsum("hmn,mhk->nhk", ds, q),
         np.einsum("hmn,mhd->nhd", r * w, g),
         (r * gain).sum((0, 1)),
+    )
+
+
+def _visible_shares(m, w, query_times, key_times):
+    """(m, n): 1 over the weight that a query sees, at the keys that it sees."""
+    seen = np.ones((m, len(w)))
+    if query_times is not None:
+        seen *= np.asarray(key_times)[None, :] <= np.asarray(query_times)[:, None]
+    total = (seen @ w)[:, None]
+    return np.divide(seen, total, out=np.zeros_like(seen), where=total > 0)
+
+
+def log_mass(q, k, w, query_times=None, key_times=None):
+    q, k, w = f64(q, k, w)
+    logits = np.einsum("mhk,nhk->mhn", q, k) / np.sqrt(q.shape[-1])
+    shares = w * _visible_shares(len(q), w, query_times, key_times)
+    with np.errstate(divide="ignore"):
+        return logsumexp(logits + np.log(shares)[:, None], axis=-1)
+
+
+def log_mass_gradients(g, q, k, w, query_times=None, key_times=None):
+    """The gradients of <g, log_mass> in q, k and w, derived by hand."""
+    g, q, k, w = f64(g, q, k, w)
+    r = _densities(q, k, w, query_times, key_times) * g.T[..., None]
+    ds = r * w / np.sqrt(q.shape[-1])
+    return (
+        np.einsum("hmn,nhk->mhk", ds, k),
+        np.einsum("hmn,mhk->nhk", ds, q),
+        r.sum((0, 1)) - g.sum(1) @ _visible_shares(len(q), w, query_times, key_times),
     )
 
 

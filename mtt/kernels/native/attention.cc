@@ -108,7 +108,8 @@ ffi::Error forward(ffi::ThreadPool pool, std::string_view instruction_set, bool 
 ffi::Error backward(ffi::ThreadPool pool, std::string_view instruction_set, bool causal,
                     Index panels, Array q, Array k, Array v, Array weights, Times query_times,
                     Times key_times, bool wants_dw, Array out, Array peak, Array mass,
-                    Array cotangent, Result dq, Result dk, Result dv, Result dw) {
+                    Array cotangent, std::optional<Array> log_cotangent, Result dq, Result dk,
+                    Result dv, Result dw) {
   const Arguments arguments{q, k, v, weights, query_times, key_times, causal};
   Layout at(dv->dimensions(), k.dimensions());
   at.m = q.dimensions()[at.batch.size()];
@@ -116,11 +117,16 @@ ffi::Error backward(ffi::ThreadPool pool, std::string_view instruction_set, bool
     const auto to = [&](Result& array) { return at.rows<float>(*array, head); };
     return BackwardOutputs{to(dq), to(dk), to(dv), to(dw)};
   };
+  const auto residuals = [&](Index head) {
+    const auto from = [&](const Array& array) { return at.rows(array, head); };
+    return Residuals{from(out), from(peak), from(mass), from(cotangent),
+                     log_cotangent ? from(*log_cotangent) : Rows<const float>{}};
+  };
 
   return with_tiles(instruction_set, [&](const Tiles& tiles) {
     const auto heads = heads_left(pool, at, panels, [&](Index head, const auto& team) {
-      return backward_series(tiles, arguments.head(at, head), panels, team,
-                             at.rows(cotangent, head), wants_dw, outputs(head));
+      return backward_series(tiles, arguments.head(at, head), panels, team, residuals(head),
+                             wants_dw, outputs(head));
     });
     const Index count = heads.size(), size = at.m * at.key_dim;
     const Index threads = at.threads(pool), parts = at.parts(threads, count, at.n);
@@ -132,12 +138,9 @@ ffi::Error backward(ffi::ThreadPool pool, std::string_view instruction_set, bool
     };
     parallel_for(pool, threads, count * parts, [&](Index item) {
       const Index head = heads[item / parts], part = item % parts;
-      const auto from = [&](const Array& array) { return at.rows(array, head); };
       BackwardOutputs to = outputs(head);
       if (part > 0) to.dq = term(item / parts, part);
-      backward_head(tiles, arguments.head(at, head),
-                    {from(out), from(peak), from(mass), from(cotangent)}, {part, parts}, wants_dw,
-                    to);
+      backward_head(tiles, arguments.head(at, head), residuals(head), {part, parts}, wants_dw, to);
     });
     for (Index item = 0; item < count * parts; ++item) {
       if (item % parts == 0) continue;
@@ -180,6 +183,7 @@ MTT_EXPORT XLA_FFI_Error* mtt_backward(XLA_FFI_CallFrame* frame) {
   static auto* handler = mtt::bind_arguments()
       .Attr<bool>("wants_dw")
       .Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>()  // out, peak, mass, cotangent
+      .OptionalArg<Array>()                                // the log-mass's cotangent
       .Ret<Array>().Ret<Array>().Ret<Array>().Ret<Array>()  // dq, dk, dv, dw
       .To(mtt::backward).release();
   return handler->Call(frame);

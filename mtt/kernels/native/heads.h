@@ -139,6 +139,9 @@ inline void forward_head(const Tiles& tiles, const Inputs& in, Part part, Forwar
 
 struct Residuals {
   Rows<const float> out, peak, mass, cotangent;
+  Rows<const float> log_cotangent{};  // of log(sum of w exp(logit)); null if that is not used
+
+  float log_cotangent_at(Index row) const { return log_cotangent.data ? *log_cotangent[row] : 0; }
 };
 
 struct BackwardOutputs {
@@ -157,6 +160,7 @@ inline void backward_head(const Tiles& tiles, const Inputs& in, Residuals from, 
     const float mass = *from.mass[row];
     copy_scaled(from.cotangent[row], D, mass == 0 ? 0 : 1 / mass, g + i * D);
     delta[i] = tiles.dot(g + i * D, from.out[row], D);
+    if (mass != 0) delta[i] -= from.log_cotangent_at(row) / mass;
     peak[i] = *from.peak[row];
   }
   for (Index j = 0; j < n; ++j) {

@@ -62,6 +62,13 @@ class Panels {
   Index of(float q) const { return slots_[cell(q)]; }
   double delta(float q) const { return (double(q) - centres[of(q)]) * radius; }
   float z(float k) const { return (k - middle_) * inverse_; }
+  double middle() const { return middle_; }
+
+  // The part of a query's logits that is the same for all keys, and that the moments leave out.
+  double common_logit(float q) const {
+    const double centre = centres[of(q)];
+    return centre * (centre > 0 ? high : low) + (q - centre) * middle_;
+  }
 
   const float low, high;
   const double radius;
@@ -168,12 +175,15 @@ bool forward_series(const Tiles& tiles, const Inputs& in, Index most, const Team
   const Moments moments = moments_of(tiles, in, *panels, team);
   team.for_each(in.m, 1, [&](Index, Index i) {
     const double delta = panels->delta(*in.q[i]);
-    const double* own = &moments.sums[panels->of(*in.q[i]) * moments.F];
+    const Index panel = panels->of(*in.q[i]);
+    const double* own = &moments.sums[panel * moments.F];
     const double mass = Series(own + in.value_dim * kTerms, delta).value;
     for (Index d = 0; d < in.value_dim; ++d) {
       to.out[i][d] = mass == 0 ? 0 : Series(own + d * kTerms, delta).value / mass;
     }
-    *to.peak[i] = *to.mass[i] = 0;  // the backward pass finds the moments again
+    // These serve the log-mass alone: the backward pass finds the moments again.
+    *to.peak[i] = moments.peak[panel] + kLog2e * panels->common_logit(*in.q[i]);
+    *to.mass[i] = mass;
   });
   return true;
 }
@@ -181,8 +191,8 @@ bool forward_series(const Tiles& tiles, const Inputs& in, Index most, const Team
 // Writes dq, and returns the cotangent of the moments over their masses.
 template <class Run>
 std::vector<float> pull_to_moments(const Inputs& in, const Panels& panels, const Moments& moments,
-                                   Rows<const float> cotangent, const Team<Run>& team,
-                                   Rows<float> dq) {
+                                   const Residuals& from, const Team<Run>& team, Rows<float> dq) {
+  const Rows<const float> cotangent = from.cotangent;
   const Index D = in.value_dim, F = moments.F;
   std::vector<Doubles> shares(team.parts, Doubles(moments.sums.size()));
   team.for_each(in.m, 1, [&](Index part, Index i) {
@@ -190,20 +200,22 @@ std::vector<float> pull_to_moments(const Inputs& in, const Panels& panels, const
     const double delta = panels.delta(*in.q[i]);
     std::array<double, kTerms> powers{1};
     for (Index r = 1; r < kTerms; ++r) powers[r] = powers[r - 1] * delta;
-    double slope = 0, pull_on_mass = 0;
+    double slope = 0;
     const auto pull = [&](Index d, const Series& series, double g) {
       for (Index r = 0; r < kTerms; ++r) shares[part][panel * F + d * kTerms + r] += g * powers[r];
       slope += g * series.slope;
     };
     const Series mass(&moments.sums[panel * F + D * kTerms], delta);
     const double inverse = mass.value == 0 ? 0 : 1 / mass.value;
+    const double on_log = mass.value == 0 ? 0 : from.log_cotangent_at(i);
+    double pull_on_mass = on_log * inverse;
     for (Index d = 0; d < D; ++d) {
       const Series numerator(&moments.sums[panel * F + d * kTerms], delta);
       pull(d, numerator, cotangent[i][d] * inverse);
       pull_on_mass -= cotangent[i][d] * inverse * numerator.value * inverse;
     }
     pull(D, mass, pull_on_mass);
-    *dq[i] = slope * panels.radius;
+    *dq[i] = slope * panels.radius + on_log * panels.middle();
   });
   std::vector<float> total(moments.sums.size());
   for (Index i = 0; i < Index(total.size()); ++i) {
@@ -217,13 +229,13 @@ std::vector<float> pull_to_moments(const Inputs& in, const Panels& panels, const
 // Makes the same choice as `forward_series`.
 template <class Run>
 bool backward_series(const Tiles& tiles, const Inputs& in, Index most, const Team<Run>& team,
-                     Rows<const float> cotangent, bool wants_dw, BackwardOutputs to) {
+                     const Residuals& from, bool wants_dw, BackwardOutputs to) {
   const auto panels = Panels::cover(in, most);
   if (!panels) return false;
   const Moments moments = moments_of(tiles, in, *panels, team);
-  const auto g = pull_to_moments(in, *panels, moments, cotangent, team, to.dq);
+  const auto g = pull_to_moments(in, *panels, moments, from, team, to.dq);
 
-  // Scaling all of a panel's moments changes no output, so their own values drop out.
+  // The cotangent is that of the sums, which no mass has divided, so no average enters.
   const Index P = panels->count(), D = in.value_dim, F = moments.F;
   const std::vector<float> zero(F), peak(moments.peak.begin(), moments.peak.end()),
       mass(moments.mass.begin(), moments.mass.end());

@@ -37,7 +37,7 @@ struct Averages {
 // which is not zero where the share is.
 struct Gradients {
   const float* g;      // (queries, value_dim): the output's cotangent over the mass
-  const float* delta;  // (queries): dot(g, out)
+  const float* delta;  // (queries): dot(g, out), less the log-mass's cotangent over the mass
   const float* peak;   // (queries)
   const float* share;  // (keys)
   float* dq;           // (queries, key_stride): gains the sum over j of p dp k

@@ -51,12 +51,15 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
 
   Array out(m * D, NAN), peak(m), mass(m), dq(m * K), dk(n * K, NAN), dv(n * D, NAN), dw(n, NAN);
   const mtt::ForwardOutputs outputs{{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}};
-  const mtt::Residuals residuals{{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}, {g.data(), D}};
+  mtt::Residuals residuals{{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}, {g.data(), D}};
+  const bool uses_log = m % 2;
+  const Array g_log = uses_log ? normal(m) : Array(m);
+  if (uses_log) residuals.log_cotangent = {g_log.data(), 1};
   mtt::BackwardOutputs gradients{{dq.data(), K}, {dk.data(), K}, {dv.data(), D}, {dw.data(), 1}};
   const auto team = in_turn(parts);
   if (panels) {
     if (!forward_series(mtt::MTT_TILES, in, panels, team, outputs)) return INFINITY;
-    backward_series(mtt::MTT_TILES, in, panels, team, residuals.cotangent, wants_dw, gradients);
+    backward_series(mtt::MTT_TILES, in, panels, team, residuals, wants_dw, gradients);
   } else {
     team.run([&](Index part) { forward_head(mtt::MTT_TILES, in, {part, parts}, outputs); });
     team.run([&](Index part) {
@@ -67,7 +70,8 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
     });
   }
 
-  std::vector<double> Out(m * D), Dq(m * K), Dk(n * K), Dv(n * D), Dw(n), e(n);
+  std::vector<double> Out(m * D), Dq(m * K), Dk(n * K), Dv(n * D), Dw(n), e(n), Log(m);
+  Array log(m);
   for (Index i = 0; i < m; ++i) {
     double total = 0;
     for (Index j = 0; j < n; ++j) {
@@ -76,13 +80,16 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
       e[j] = causal && key_times[j] > query_times[i] ? 0 : std::exp(logit);
       total += w[j] * e[j];
     }
+    if ((total == 0) != (mass[i] == 0)) return INFINITY;
     if (total == 0) continue;
+    Log[i] = std::log(total);
+    log[i] = peak[i] / mtt::kLog2e + std::log(mass[i]);
     for (Index j = 0; j < n; ++j) {
       for (Index c = 0; c < D; ++c) Out[i * D + c] += w[j] * e[j] / total * v[j * D + c];
     }
     for (Index j = 0; j < n; ++j) {
       const double p = w[j] * e[j] / total;
-      double gain = 0;
+      double gain = g_log[i];
       for (Index c = 0; c < D; ++c) {
         gain += g[i * D + c] * (v[j * D + c] - Out[i * D + c]);
         Dv[j * D + c] += p * g[i * D + c];
@@ -94,7 +101,8 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
       if (wants_dw || w[j] > 0) Dw[j] += e[j] / total * gain;
     }
   }
-  return std::max({error(out, Out), error(dq, Dq), error(dk, Dk), error(dv, Dv), error(dw, Dw)});
+  return std::max({error(out, Out), error(log, Log), error(dq, Dq), error(dk, Dk), error(dv, Dv),
+                   error(dw, Dw)});
 }
 
 // What the layer's matrix takes from one row.
