@@ -12,12 +12,23 @@ from mtt.evaluation import Report, evaluate
 from mtt.kernels import attend
 from mtt.maps import MLP, Attention, Chain, Dropout, InContextMap, Mixer, Model, Pointwise
 from mtt.measure import Measure, mixture, stack
-from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
+from mtt.models import (
+    ContextFree,
+    DeepSets,
+    ErrorBars,
+    FitDefaults,
+    GeometricTransformer,
+    Normal,
+    Pushforward,
+    Readout,
+    Reweighting,
+    Transformer,
+)
 from mtt.runs import Comparison, evaluate_table, fit_table, predict_table
 from mtt.saving import load, register, save
 from mtt.tables import read_table, write_table
 from mtt.tasks import Dataset, Example, Task
-from mtt.training import FitResult, Progress, Supervised, fit
+from mtt.training import FitResult, Progress, Supervised, fit, soap
 from mtt.transport import (
     ConvergenceWarning,
     compress,
@@ -38,12 +49,16 @@ __all__ = [
     "Dataset",
     "DeepSets",
     "Dropout",
+    "ErrorBars",
     "Example",
+    "FitDefaults",
     "FitResult",
+    "GeometricTransformer",
     "InContextMap",
     "Measure",
     "Mixer",
     "Model",
+    "Normal",
     "Pointwise",
     "Progress",
     "Pushforward",
@@ -73,6 +88,7 @@ __all__ = [
     "sequence",
     "sinkhorn_divergence",
     "sliced_wasserstein",
+    "soap",
     "stack",
     "tasks",
     "testing",

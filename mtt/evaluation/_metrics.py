@@ -1,5 +1,6 @@
 """The metrics of predictions against targets, in float64 on the host."""
 
+import statistics
 from typing import NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from mtt.transport import wasserstein
 Metrics = dict[str, float]
 Errors = Float[np.ndarray, " count"]
 
+_COVERAGES = 68, 95  # per cent, of the central intervals
 _MOST_FOR_OTT = 512  # atoms; above this the linear program is the quicker, while it fits
 _MOST_FOR_EXACT = 4096
 _BUDGET = 2**30  # entries in the cost matrices of all the large pairs together
@@ -48,18 +50,32 @@ def row_metrics(rows: Rows | Guesses) -> tuple[Metrics, Errors]:
     """The metrics, and the error at each query."""
     if isinstance(rows, Guesses):
         return _class_metrics(rows)
-    prediction, target, weights = (np.asarray(array, float) for array in rows)
+    prediction, target, weights = (np.asarray(array, float) for array in rows[:3])
     errors = np.linalg.norm(prediction - target, axis=-1)
     metrics = {"mean_error": float(weights @ errors), "worst_error": float(errors.max())}
     if np.ptp(target, axis=0).any():
         variance = weights @ ((target - weights @ target) ** 2).sum(-1)
         metrics["relative_mse"] = float(weights @ errors**2 / variance)
+    if rows.deviation is not None:
+        deviation = np.asarray(rows.deviation, float)
+        metrics |= _error_bar_metrics(target - prediction, deviation, weights)
     return metrics, errors
+
+
+def _error_bar_metrics(misses: np.ndarray, deviation: np.ndarray, weights: np.ndarray) -> Metrics:
+    """The likelihood is for each query, and the coverage for each of its coordinates."""
+    z = misses / deviation
+    log_densities = -(z**2 + np.log(2 * np.pi * deviation**2)).sum(-1) / 2
+    metrics = {"log_likelihood": weights @ log_densities}
+    for percent in _COVERAGES:
+        reach = statistics.NormalDist().inv_cdf(0.5 + percent / 200)
+        metrics[f"coverage_{percent}"] = weights @ (np.abs(z) <= reach).mean(-1)
+    return metrics | {"mean_deviation": weights @ deviation.mean(-1)}
 
 
 def column_metrics(rows: Rows) -> list[Metrics]:
     """The mean absolute and the root-mean-square error of each coordinate."""
-    prediction, target, weights = (np.asarray(array, float) for array in rows)
+    prediction, target, weights = (np.asarray(array, float) for array in rows[:3])
     columns = np.abs(prediction - target).reshape(len(weights), -1).T
     return [
         {"mean_error": float(weights @ errors), "rms_error": float(np.sqrt(weights @ errors**2))}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
@@ -10,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 from mtt._util.checks import AnyArray, accepts, describe, takes_queries
 from mtt.maps import InContextMap
 from mtt.measure import Measure
+from mtt.models import ErrorBars, Normal
 from mtt.sequence import EncoderDecoder
 from mtt.tasks import Dataset, Example, Task
 from mtt.tasks._example import asks_at_atoms, has_rows
@@ -24,6 +26,7 @@ class Rows(NamedTuple):
     prediction: Float[AnyArray, "m d_out"]
     target: Shaped[AnyArray, "m *d_out"]
     weights: Float[AnyArray, " m"]
+    deviation: Float[AnyArray, "m d_out"] | None = None  # of a prediction with error bars
 
     @property
     def classes(self) -> bool:
@@ -102,7 +105,7 @@ def run(model: Predictor, example: Example, key: PRNGKeyArray | None = None) -> 
         )
     queries = example.queries
     if asks_at_atoms(example):
-        prediction = _push(model, example.mu, key).points
+        prediction = _at_atoms(model, example.mu, key)
     else:
         prediction = _call(model, example.mu, queries.points, times=queries.times, key=key)
     return _rows(prediction, example.y, queries.weights)
@@ -127,10 +130,27 @@ def _call(model: Predictor, *arguments: Measure | Array, **offered: Array | None
     return model(*arguments, **taken)
 
 
+def _at_atoms(model: Predictor, mu: Measure, key: PRNGKeyArray | None) -> Array | Normal:
+    if isinstance(model, InContextMap):
+        return model.push(mu, key=key).points
+    if isinstance(model, ErrorBars):
+        return model.at_atoms(mu, key=key)
+    prediction = _call(model, mu, mu.points, times=mu.times, key=key)
+    if isinstance(prediction, Normal):
+        return prediction
+    return mu.with_points(prediction).points
+
+
 def _push(model: Predictor, mu: Measure, key: PRNGKeyArray | None) -> Measure:
     if isinstance(model, InContextMap):
         return model.push(mu, key=key)
-    return mu.with_points(_call(model, mu, mu.points, times=mu.times, key=key))
+    images = _at_atoms(model, mu, key)
+    if isinstance(images, Normal):
+        raise ValueError(
+            "The target is a measure, and error bars are for numbers at each query. "
+            "Train the map without them."
+        )
+    return mu.with_points(images)
 
 
 def _next_tokens(model: EncoderDecoder, example: Example, key: PRNGKeyArray | None) -> Rows:
@@ -153,6 +173,8 @@ def _for_the_whole(head: Predictor, prediction: PyTree, example: Example) -> Row
             f"The model predicts {describe(prediction)}, but the target is {describe(y)}. "
             "Pushforward and Reweighting predict a measure, and Readout numbers or a class."
         )
+    if isinstance(prediction, Normal):
+        return _rows(Normal(*jnp.atleast_2d(*prediction)), y[None], jnp.ones(1))
     prediction = jnp.atleast_1d(prediction)
     count = example.queries.size
     per_query = has_rows(example) and count > 1 and y.shape[:1] == (count,)
@@ -164,7 +186,12 @@ def _for_the_whole(head: Predictor, prediction: PyTree, example: Example) -> Row
     return _rows(prediction[None], y[None], jnp.ones(1))
 
 
-def _rows(prediction: Array, y: Array, weights: Array) -> Rows:
+def _rows(prediction: Array | Normal, y: Array, weights: Array) -> Rows:
+    deviation = None
+    if isinstance(prediction, Normal):
+        prediction, deviation = prediction
+        _check_error_bars(prediction, deviation, y)
+        deviation = jnp.broadcast_to(deviation, prediction.shape)
     m = prediction.shape[0]
     width = prediction.shape[-1]
     whole = not jnp.issubdtype(y.dtype, jnp.floating)
@@ -184,4 +211,16 @@ def _rows(prediction: Array, y: Array, weights: Array) -> Rows:
         dead = (weights == 0).reshape(m, *[1] * (array.ndim - 1))
         return jnp.where(dead, array[jnp.argmax(weights)], array)
 
-    return Rows(live(prediction), live(y), weights / weights.sum())
+    return Rows(live(prediction), live(y), weights / weights.sum(), jax.tree.map(live, deviation))
+
+
+def _check_error_bars(mean: Array, deviation: Array, y: Array) -> None:
+    if mean.size != y.size:
+        raise ValueError(
+            f"The model predicts means of shape {mean.shape}, but the target has shape {y.shape}. "
+            "Error bars are for numbers, and the body of ErrorBars needs two outputs for each."
+        )
+    if jnp.shape(deviation) not in ((), mean.shape[-1:], mean.shape):
+        raise ValueError(
+            f"The means have shape {mean.shape}, but their deviations {jnp.shape(deviation)}."
+        )

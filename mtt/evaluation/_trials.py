@@ -26,6 +26,7 @@ from mtt.measure._ragged import Indices
 from mtt.saving._arrays import digest
 from mtt.tasks import Example, Task
 from mtt.tasks._example import asks_at_atoms, by_atoms, with_harmless_padding
+from mtt.tasks._exploring import corners
 from mtt.tasks._labelling import label
 
 R = TypeVar("R", Rows, Guesses)
@@ -140,9 +141,7 @@ class Trials:
         if example.queries.times is not None:
             self._omitted["domain_error"] = "the queries have times, and the domain has none"
             return None
-        low, high = (jnp.asarray(corner, float) for corner in task.domain)
-        if not {low.size, high.size} <= {1, mu.dim}:
-            raise ValueError(f"The domain {task.domain} does not have the dimension of {mu}.")
+        low, high = corners(task.domain, mu)
         x = jax.random.uniform(key, (_DOMAIN_QUERIES, mu.dim), minval=low, maxval=high)
         return self._at(x, model, example)
 

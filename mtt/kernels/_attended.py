@@ -1,4 +1,4 @@
-"""One pass that gives the averages and, if asked, the log-masses: the frame of mtt's own kernels."""
+"""One pass for the averages and, if asked, the log-masses: the frame of the kernels."""
 
 import abc
 from typing import NamedTuple

@@ -39,6 +39,19 @@ def affine(linear: nnx.Linear, x: Float[Array, "m a"], before: Step = None) -> F
     return y
 
 
+def affines(linears: Sequence[nnx.Linear], x: Float[Array, "m a"]) -> list[Float[Array, "m _"]]:
+    """Each linear(x), in one pass over x if the matrices are small."""
+    plain = all(map(_is_plain_linear, linears))
+    if not (plain and fuses(sum(linear.kernel[...].size for linear in linears))):
+        return [affine(linear, x) for linear in linears]
+    matrices = [linear.kernel[...] for linear in linears]
+    biases = [
+        jnp.zeros_like(matrix[0]) if linear.bias is None else linear.bias[...]
+        for linear, matrix in zip(linears, matrices, strict=True)
+    ]
+    return _product(x, jnp.hstack(matrices), jnp.hstack(biases), widths=list(map(len, biases)))
+
+
 def for_each_head(
     stacks: Sequence[HeadMatrices], x: Float[Array, "m d"], before: Step = None
 ) -> list[Float[Array, "m H _"]]:

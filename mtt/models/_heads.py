@@ -13,7 +13,7 @@ from mtt.measure import Measure
 from mtt.measure._measure import sanitised, unchecked
 
 
-class _Head(Model):
+class Head(Model):
     """A model on an in-context map."""
 
     def __init__(self, body: InContextMap) -> None:
@@ -38,7 +38,7 @@ class _Head(Model):
 
 
 @final
-class Pushforward(_Head):
+class Pushforward(Head):
     """μ ↦ Λ(μ, ·)♯μ: predicts a measure by moving the atoms. Their weights stay.
 
     Args:
@@ -54,7 +54,7 @@ class Pushforward(_Head):
 
 
 @final
-class Reweighting(_Head):
+class Reweighting(Head):
     """μ ↦ ν ∝ exp(Λ(μ, ·)) μ: predicts a measure by changing the weights. The atoms stay.
 
     Args:
@@ -77,7 +77,7 @@ class Reweighting(_Head):
 
 
 @final
-class Readout(_Head):
+class Readout(Head):
     """F(μ) = ρ(∫ Λ(μ, y) dμ(y)): predicts numbers, or the logits of classes.
 
     Args:

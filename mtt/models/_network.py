@@ -14,7 +14,6 @@ from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._fusion import affine
 from mtt.measure import Measure
 from mtt.measure._frame import Frame, frame
-from mtt.models._block import Block
 from mtt.models._layers import input_layer, layer_norm, output_layer
 
 
@@ -27,14 +26,22 @@ def fourier_features(x: Points, octaves: int) -> Float[Array, "m features"]:
 Covariates = Float[Array, " covariates"] | None
 
 
+def check_causal(causal: bool, standardize: bool) -> None:
+    """Refuse a causal network that would read the future."""
+    if causal and standardize:
+        raise ValueError(
+            "standardize=True reads the whole measure, which causal=True forbids. Choose one."
+        )
+
+
 class Network(InContextMap):
-    """An embedding, pre-norm blocks, and a linear output."""
+    """An embedding, blocks, and a linear output. `block(hidden)` builds each block."""
 
     covariates = 0  # for one that was pickled without them
 
     def __init__(
         self,
-        mixer: Callable[[int], InContextMap | None],
+        block: Callable[[int], InContextMap],
         *,
         in_dim: int,
         out_dim: int,
@@ -45,6 +52,7 @@ class Network(InContextMap):
         residual: bool,
         standardize: bool,
         covariates: int,
+        final_norm: bool = True,
         rngs: nnx.Rngs,
     ) -> None:
         check_rngs(rngs)
@@ -70,8 +78,8 @@ class Network(InContextMap):
             self.covariates = covariates
 
         self.embedding = input_layer(in_dim * (1 + 2 * octaves) + covariates, width, rngs)
-        self.blocks = Chain(*(Block(mixer(hidden), width, hidden, rngs) for _ in range(depth)))
-        self.norm = layer_norm(width, rngs)
+        self.blocks = Chain(*(block(hidden) for _ in range(depth)))
+        self.norm = layer_norm(width, rngs) if final_norm else None
         # A residual model starts as the identity.
         self.output = output_layer(width, out_dim, rngs, zero=residual)
 
@@ -99,7 +107,8 @@ class Network(InContextMap):
 
     def _trajectory(self, c: Covariates, mu: Measure, key: PRNGKeyArray | None) -> list[Measure]:
         _, tokens = self._tokens(c, as_context(mu, self, self.in_dim))
-        return self.blocks.trajectory(tokens, key=key)
+        steps = self.blocks.trajectory(tokens, key=key)
+        return [nu.with_points(self._tokens_in(nu.points)) for nu in steps]
 
     def _answer(
         self, c: Covariates, units: Frame | None, blocks: Function, x: Points, times: Times
@@ -127,8 +136,12 @@ class Network(InContextMap):
             )
         return affine(self.embedding, features)
 
+    def _tokens_in(self, points: Points) -> Points:
+        """What a block returns, without anything that is only carried along."""
+        return points
+
     def _read(self, units: Frame | None, x: Points, tokens: Points) -> Points:
-        y = affine(self.output, tokens, self.norm)
+        y = affine(self.output, self._tokens_in(tokens), self.norm)
         if not self.residual:
             return y
         if units is not None:

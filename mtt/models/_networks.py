@@ -5,10 +5,11 @@ from typing import final
 from flax import nnx
 
 from mtt.kernels import Kernel
-from mtt.maps import Attention, InContextMap
+from mtt.maps import Attention
 from mtt.mixers import Pool
+from mtt.models._block import Block
 from mtt.models._mixing import MixerKind, build_mixer
-from mtt.models._network import Network
+from mtt.models._network import Network, check_causal
 
 
 @final
@@ -62,14 +63,11 @@ class Transformer(Network):
         kernel: Kernel | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        if causal and standardize:
-            raise ValueError(
-                "standardize=True reads the whole measure, which causal=True forbids. Choose one."
-            )
+        check_causal(causal, standardize)
 
-        def build(_: int) -> InContextMap:
+        def build(hidden: int) -> Block:
             kind = Attention if mixer is None else mixer
-            return build_mixer(kind, width, heads, causal, kernel, rngs)
+            return Block(build_mixer(kind, width, heads, causal, kernel, rngs), width, hidden, rngs)
 
         super().__init__(
             build,
@@ -114,8 +112,8 @@ class DeepSets(Network):
         covariates: int = 0,
         rngs: nnx.Rngs,
     ) -> None:
-        def build(hidden: int) -> Pool:
-            return Pool(width, hidden=hidden, skip=False, rngs=rngs)
+        def build(hidden: int) -> Block:
+            return Block(Pool(width, hidden=hidden, skip=False, rngs=rngs), width, hidden, rngs)
 
         super().__init__(
             build,
@@ -158,7 +156,7 @@ class ContextFree(Network):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(
-            lambda _: None,
+            lambda hidden: Block(None, width, hidden, rngs),
             in_dim=in_dim,
             out_dim=out_dim,
             width=width,

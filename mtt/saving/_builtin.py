@@ -10,8 +10,17 @@ from flax import nnx
 
 from mtt._util.registry import Entry, add
 from mtt.maps import MLP, Attention, Chain, Dropout, Pointwise
-from mtt.mixers import Pool
-from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
+from mtt.mixers import Geometric, Pool
+from mtt.models import (
+    ContextFree,
+    DeepSets,
+    ErrorBars,
+    GeometricTransformer,
+    Pushforward,
+    Readout,
+    Reweighting,
+    Transformer,
+)
 from mtt.models._network import Given
 from mtt.sequence import Decoder, Embedding, Encoder, EncoderDecoder, Tokenizer
 from mtt.sequence._stack import exact_gelu
@@ -26,16 +35,22 @@ _STACK = "depth heads hidden dropout norm_first activation epsilon"
 _CLASSES: dict[str, tuple[type, str]] = {
     "Attention": (Attention, "token_dim heads key_dim value_dim causal skip bias"),
     "Pool": (Pool, "token_dim hidden skip"),
+    "Geometric": (Geometric, "token_dim heads key_dim value_dim space causal skip"),
     "Chain": (Chain, "layers"),
     "Pointwise": (Pointwise, "fn"),
     "MLP": (MLP, "in_dim out_dim hidden activation skip"),
     "Transformer": (Transformer, f"{_NETWORK} standardize heads causal covariates mixer"),
+    "GeometricTransformer": (
+        GeometricTransformer,
+        f"{_NETWORK} standardize heads space causal covariates",
+    ),
     "DeepSets": (DeepSets, f"{_NETWORK} standardize covariates"),
     "ContextFree": (ContextFree, f"{_NETWORK} covariates"),
     "Given": (Given, "network c"),
     "Pushforward": (Pushforward, "body"),
     "Reweighting": (Reweighting, "body"),
     "Readout": (Readout, "body then"),
+    "ErrorBars": (ErrorBars, "body"),
     "Compiled": (Compiled, "layers grid_error"),
     "Expression": (Expression, "in_dim out_dim terms factors"),
     "Dropout": (Dropout, "rate"),

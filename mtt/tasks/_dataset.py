@@ -53,6 +53,8 @@ class Dataset:
     Dataset(8 to train on, 2 held out, of up to 10 atoms in dimension 1)
     """
 
+    _is_exact = False  # for one that was pickled without it
+
     def __init__(
         self,
         measures: Iterable[Measure] | Ragged,
@@ -84,6 +86,8 @@ class Dataset:
         check_values(examples)
         self._examples = examples
         self._target = targets if callable(targets) else None
+        # A function's targets hold no noise, unless the model sees only a sample of its measure.
+        self._is_exact = callable(targets) and not examples.subsampled(self.train)
 
     @functools.cached_property
     def measures(self) -> Measure:

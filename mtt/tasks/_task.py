@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import final
@@ -9,15 +10,17 @@ from typing import final
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
 from mtt._util.checks import accepts, describe, is_traced, real_array, takes_queries, written_in_jax
 from mtt.measure import Measure
 from mtt.measure._measure import check_measure
 from mtt.tasks._example import Example, Form, as_queries, formed, with_harmless_padding
+from mtt.tasks._exploring import explored_if
 from mtt.tasks._labelling import as_arrays, global_randomness, label
 
 _OTHERWISE = "To vary the size, give atoms weight 0. For examples made in NumPy, use mtt.Dataset."
+_EXPLORING = 2**32 - 2  # folded into a key, which the sampler splits and folds in its own ways
 
 
 @final
@@ -36,6 +39,10 @@ class Task:
             example's condition. Leave it out if the examples have targets, or need none.
         domain: The corners (low, high) of Ω, where `evaluate` also measures the error. The default
             is the sampler's attribute `domain`, if it has one.
+        explore: The share of the examples that `fit` draws from all of 𝒫(Ω) × Ω instead: few
+            atoms, Dirac masses, very uneven weights, atoms on the faces, and queries beside atoms.
+            0.5 lowers the worst error a great deal, if the target is continuous on all of that.
+            `evaluate` draws from `sample` alone.
 
     >>> task = mtt.Task(mtt.tasks.GaussianMixtures(dim=2), lambda mu, x: x - mu.mean())
     >>> mu, x = task.sample(jax.random.key(0))
@@ -46,6 +53,7 @@ class Task:
     sample: Callable[..., PyTree]
     target: Callable[..., PyTree] | None = None
     domain: tuple[ArrayLike, ArrayLike] | None = None
+    explore: float = 0.0
 
     def __post_init__(self) -> None:
         _check_function(self.sample, "sample")
@@ -61,12 +69,36 @@ class Task:
             object.__setattr__(self, "domain", getattr(self.sample, "domain", None))
         if self.domain is not None:
             _check_box(self.domain)
+        self._check_explore()
+
+    def _check_explore(self) -> None:
+        if not (isinstance(self.explore, numbers.Real) and 0 <= float(self.explore) <= 1):
+            raise ValueError(f"explore must be a share from 0 to 1, got {describe(self.explore)}.")
+        if self.explore and self.domain is None:
+            raise ValueError(
+                f"explore={self.explore} draws examples from all of Ω, and the task has no "
+                "domain. Pass domain=(low, high)."
+            )
+        if self.explore and self.target is None:
+            raise ValueError(
+                f"explore={self.explore} draws examples of its own, and the task has no target "
+                "to label them with. Pass target=."
+            )
 
     @property
     def _resizable(self) -> bool:
         return accepts(self.sample, "n")
 
-    def _draw(self, key: PRNGKeyArray, n: int | None = None) -> Example:
+    @property
+    def _is_exact(self) -> bool:
+        """Whether a function computes the targets, so that they hold no noise."""
+        return self.target is not None
+
+    def _explores(self, key: PRNGKeyArray) -> Bool[Array, ""]:
+        """Whether training explores with this key."""
+        return jax.random.bernoulli(jax.random.fold_in(key, _EXPLORING), float(self.explore))
+
+    def _draw(self, key: PRNGKeyArray, n: int | None = None, *, training: bool = False) -> Example:
         sample = self.sample if n is None else functools.partial(self.sample, n=n)
         with written_in_jax("A task's sample and target run", _OTHERWISE):
             before = global_randomness()
@@ -83,6 +115,9 @@ class Task:
                     f"sample returns an example whose y is {describe(example.y)}, and the task "
                     "has a target too. Leave one of them out."
                 )
+            if training and self.explore and self.domain is not None:
+                own_key = jax.random.fold_in(key, _EXPLORING + 1)
+                example = explored_if(self._explores(key), example, self.domain, own_key)
             if self.target is not None:
                 example = label(self.target, example)
             return with_harmless_padding(example)

@@ -10,11 +10,12 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from mtt._util.checks import check_counts, describe
-from mtt.maps import MLP, Attention, Chain, InContextMap, Pointwise
+from mtt.maps import MLP, Attention, Chain, InContextMap, Mixer, Pointwise
 from mtt.maps._base import check_map
 from mtt.measure import Measure
-from mtt.models import ContextFree, DeepSets, Pushforward, Readout, Reweighting, Transformer
+from mtt.models import ContextFree, DeepSets, ErrorBars, Transformer
 from mtt.models._block import Block
+from mtt.models._heads import Head
 
 
 def fixed_width(
@@ -87,9 +88,7 @@ class Verdict:
         return "\n  ".join([title, *lines])
 
 
-def check_bounds(
-    model: InContextMap | Pushforward | Readout | Reweighting, in_dim: int | None = None
-) -> Verdict:
+def check_bounds(model: InContextMap | Head, in_dim: int | None = None) -> Verdict:
     """Whether each attention layer has d_tok ≤ d + 3d′, k = d_head = 1 and H ≤ d′.
 
     A layer that may read the context in any other way fails, as a map of your own does.
@@ -103,7 +102,7 @@ def check_bounds(
       model.blocks.layers[0].mixer: d_tok = 6 > 5, k = 6 > 1, d_head = 6 > 1
     """
     path = "model"
-    if isinstance(model, Pushforward | Readout | Reweighting):
+    if isinstance(model, Head):
         model = model.body
         path = "model.body"
     check_map(model, "model")
@@ -126,7 +125,9 @@ def input_dim(model: object) -> int | None:
         return input_dim(model.layers[0]) if model.layers else None
     if isinstance(model, Pointwise):
         return getattr(model.fn, "in_features", None)
-    if isinstance(model, Attention):
+    if isinstance(model, ErrorBars):
+        return input_dim(model.body)
+    if isinstance(model, Mixer) and model.token_dim is not None:
         return model.token_dim
     return getattr(model, "in_dim", None)
 

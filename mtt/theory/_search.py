@@ -20,10 +20,11 @@ from mtt._util.checks import (
 )
 from mtt.maps._base import as_pytree
 from mtt.measure import Measure
+from mtt.models import Normal
 from mtt.theory._bounds import input_dim
 from mtt.theory._box import Box
 
-Map = Callable[[Measure, Float[Array, "m d"]], ArrayLike]
+Map = Callable[[Measure, Float[Array, "m d"]], ArrayLike | Normal]
 _Scalar = Float[Array, ""]
 
 _DRAWS_PER_START = 32
@@ -80,7 +81,8 @@ def worst_case(
     that input is returned, with the error ∞.
 
     Args:
-        model: An in-context map, or a function of (mu, x) with x of shape (m, d).
+        model: An in-context map, or a function of (mu, x) with x of shape (m, d). Of error bars,
+            the mean counts.
         target: The same, written in JAX.
         low: The lower corner of Ω. Two numbers give a cube in the model's dimension, or an
             interval if the model does not tell its dimension.
@@ -136,7 +138,8 @@ def worst_case(
 
 def _error(model: Map, target: Map, mu: Measure, x: Float[Array, "1 d"]) -> _Scalar:
     """The Euclidean error. It is ∞ if the model is not finite, and NaN if the target is not."""
-    y = float_array(model(mu, x), "model(mu, x)")
+    answer = model(mu, x)
+    y = float_array(answer.mean if isinstance(answer, Normal) else answer, "model(mu, x)")
     truth = float_array(target(mu, x), "target(mu, x)")
     if y.size != truth.size:
         raise ValueError(

@@ -3,5 +3,6 @@
 from mtt.training._fit import fit
 from mtt.training._objectives import Supervised
 from mtt.training._result import FitResult, Progress
+from mtt.training._soap import soap
 
-__all__ = ["FitResult", "Progress", "Supervised", "fit"]
+__all__ = ["FitResult", "Progress", "Supervised", "fit", "soap"]

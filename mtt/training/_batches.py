@@ -22,9 +22,22 @@ def keys_of(key: PRNGKeyArray, step: int | Array, batch_size: int) -> PRNGKeyArr
 def example_of(task: Task | Dataset, stored: Example | None, key: PRNGKeyArray) -> Example:
     """Under `jit`: a task's fresh example, or a data set's stored one."""
     if isinstance(task, Task):
-        return task._draw(key)
+        return task._draw(key, training=True)
     assert stored is not None
     return with_harmless_padding(stored)
+
+
+def blame_on_exploring(task: Task | Dataset, key: PRNGKeyArray) -> str:
+    """Sentences to add to a fault in this key's example, if `explore` drew that."""
+    if not (isinstance(task, Task) and task.explore and task._explores(key)):
+        return ""
+    mu = jax.jit(lambda key: example_of(task, None, key).mu)(key)
+    count = int(jnp.count_nonzero(mu.weights))
+    kind = "a Dirac mass" if count == 1 else f"a measure of {count} atoms"
+    return (
+        f" It is {kind} that explore={task.explore} drew. Make the target finite on every "
+        "measure in the domain, as by a small ridge, or set explore=0."
+    )
 
 
 class Batches:

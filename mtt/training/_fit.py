@@ -17,12 +17,13 @@ from mtt._util.warn import warn
 from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.evaluation._outcome import check_model, check_task
+from mtt.models._defaults import OptimizerName, defaults_of
 from mtt.saving._arrays import digest
 from mtt.tasks import Dataset, Task
 from mtt.training._batches import Batches
 from mtt.training._history import UPDATE_NORM, Best, Position, Row
 from mtt.training._loop import BY_CALLBACK, Callback, Ending, Loop
-from mtt.training._objectives import Loss, Objective, objective_of
+from mtt.training._objectives import Loss, Objective, Supervised, objective_of
 from mtt.training._optimizers import optimizer_of, some_rates
 from mtt.training._result import FitResult, Recipe, Sequel
 from mtt.training._resume import Checkpoints
@@ -42,7 +43,7 @@ def fit(
     *,
     batch_size: int = 16,
     learning_rate: float | optax.Schedule | None = None,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: optax.GradientTransformation | OptimizerName | None = None,
     loss: Loss | None = None,
     objective: Objective | None = None,
     validation: Task | Dataset | None = None,
@@ -66,9 +67,10 @@ def fit(
         task: The source of examples.
         steps: The number of updates in this call.
         batch_size: The measures in each update.
-        learning_rate: The peak rate of the default optimiser, by default 3e-3, or its schedule.
-        optimizer: Any optax optimiser. The default is AdamW, with warm-up, cosine decay, and
-            gradients clipped to norm 1.
+        learning_rate: The peak rate of a named optimiser, or its schedule. The default is 3e-3
+            for AdamW and 1e-2 for SOAP.
+        optimizer: Any optax optimiser, or "adamw" or "soap". These two warm up, decay to zero, and
+            clip gradients to norm 1. The default is AdamW, unless the model has `FitDefaults`.
         loss: `loss(prediction, target)`. It is short for `objective=mtt.Supervised(loss)`.
         objective: `objective(model, example, key)`, on one `Example`. It returns the loss, or
             `(loss, {name: number})`, and the history gets each number's mean over the batch.
@@ -98,7 +100,7 @@ def fit(
         sequel = _sequel_of(model)
         if validation is None and sequel.validates_on_task:
             recipe = recipe._replace(validation=task)
-        recipe = _taken_over(sequel.recipe, recipe, objective is None and loss is None)
+        recipe = _taken_over(sequel.recipe, recipe)
         model, earlier_best = model.model, model.best
     first = 0 if sequel is None else len(sequel.records)
 
@@ -116,11 +118,16 @@ def fit(
     if not pad_batch:
         layout.check_batch(batch_size)
 
+    defaults = defaults_of(model)
+    if recipe.objective is None:
+        objective = Supervised(root=defaults.root_loss and task._is_exact)
+    else:
+        objective = recipe.objective
     trainer = Trainer(
         model,
         Batches(task, batch_size, key, layout),
-        recipe.objective,
-        optimizer_of(recipe.optimizer, recipe.learning_rate, first, steps),
+        objective,
+        optimizer_of(recipe.optimizer, recipe.learning_rate, defaults, first, steps),
         key,
         layout,
         None if sequel is None else sequel.moments,
@@ -174,12 +181,14 @@ def _sequel_of(result: FitResult) -> Sequel:
     return result._sequel
 
 
-def _taken_over(earlier: Recipe, own: Recipe, keeps_objective: bool) -> Recipe:
+def _taken_over(earlier: Recipe, own: Recipe) -> Recipe:
     """A call's own arguments, and for those that it leaves out, the earlier call's."""
-    if keeps_objective:
+    if own.objective is None:
         own = own._replace(objective=earlier.objective)
     if own.optimizer is None and own.learning_rate is None:
         own = own._replace(optimizer=earlier.optimizer, learning_rate=earlier.learning_rate)
+    if own.optimizer is None and isinstance(earlier.optimizer, str):
+        own = own._replace(optimizer=earlier.optimizer)
     if own.validation is None:
         own = own._replace(validation=earlier.validation)
     if own.every is None:

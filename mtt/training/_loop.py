@@ -170,6 +170,9 @@ class Loop:
                 raise ValueError(f"The model refuses an example. {refusal}")
             if refusal:
                 return f"the model refuses an example at step {index}. {refusal}"
+        if fault and not math.isfinite(reading.loss):
+            origin = self._trainer.blame(index, int(reading.first_bad))
+            return f"an example at step {index} {fault}.{origin}"
         if fault:
             return f"an example at step {index} {fault}."
         if not math.isfinite(reading.loss):

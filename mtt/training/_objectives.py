@@ -3,9 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, final
 
+import jax
 import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
@@ -14,6 +15,7 @@ from mtt._util.checks import accepts, describe, written_in_jax
 from mtt.evaluation._faults import target_fault
 from mtt.evaluation._outcome import Measures, Predictor, Rows, run
 from mtt.measure import Measure
+from mtt.models import Normal
 from mtt.tasks import Example
 from mtt.transport import sinkhorn_divergence, wasserstein
 
@@ -37,15 +39,22 @@ class Supervised:
         loss: `loss(prediction, target)`, on one example's two measures, or on its rows (m, d′).
             A result with a value for each row is averaged by the queries' weights, which a loss
             also gets if it has a parameter `weights`. The default is the squared error for
-            numbers, the cross-entropy for classes, W₂² for measures on a line, and the Sinkhorn
-            divergence for other measures.
+            numbers, −log p for a `Normal`, the cross-entropy for classes, W₂² for measures on a
+            line, and the Sinkhorn divergence for other measures.
+        root: Whether to take the square root of each example's loss, if the prediction is plain
+            numbers. The gradient then does not fade with the error, which suits exact targets. On
+            noisy ones, the best prediction is no longer their mean.
 
     >>> example = mtt.Example(mtt.Measure([[0], [4]], [3, 1]), y=jnp.zeros((2, 1)))
     >>> mtt.Supervised()(mtt.Pointwise(jnp.abs), example).item()
     4.0
+    >>> mtt.Supervised(root=True)(mtt.Pointwise(jnp.abs), example).item()
+    2.0
     """
 
     loss: Loss | None = None
+    _: KW_ONLY
+    root: bool = False
 
     def __post_init__(self) -> None:
         if self.loss is not None and not callable(self.loss):
@@ -65,7 +74,19 @@ class Supervised:
                 value = jnp.mean((self.loss or _transport_loss)(*outcome))
             else:
                 value = _mean_over_queries(self.loss, outcome)
+                if self.root and not outcome.classes and outcome.deviation is None:
+                    value = _root(value)
         return jnp.where(target_fault(outcome) == 0, value, jnp.nan)
+
+
+def _root(value: Scalar) -> Scalar:
+    """With the slope 0 at 0, which an example that is answered exactly reaches."""
+    is_zero = value == 0
+    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, value)))
+
+
+def _surprise(prediction: Normal, target: Float[Array, "m d_out"]) -> Float[Array, " m"]:
+    return -prediction.log_density(target)
 
 
 def _mean_over_queries(loss: Loss | None, rows: Rows) -> Scalar:
@@ -74,9 +95,13 @@ def _mean_over_queries(loss: Loss | None, rows: Rows) -> Scalar:
         rows = _refilled(rows)
     elif rows.classes:
         loss = optax.softmax_cross_entropy_with_integer_labels
+    elif rows.deviation is not None:
+        loss = _surprise
     else:
         loss = optax.squared_error
-    prediction, target, weights = rows
+    prediction, target, weights, deviation = rows
+    if deviation is not None:
+        prediction = Normal(jnp.asarray(prediction), jnp.asarray(deviation))
     if accepts(loss, "weights"):
         loss = functools.partial(loss, weights=weights)  # pyright: ignore[reportCallIssue]
     values = jnp.asarray(loss(prediction, target))
@@ -91,7 +116,7 @@ def _refilled(rows: Rows) -> Rows:
     places = jnp.arange(len(live))
     (live_places,) = jnp.nonzero(live, size=len(live))
     index = jnp.where(live, places, live_places[places % live.sum()])
-    return Rows(rows.prediction[index], rows.target[index], rows.weights)
+    return jax.tree.map(lambda array: array[index], rows)._replace(weights=rows.weights)
 
 
 def squared_wasserstein(prediction: Measure, target: Measure) -> Scalar:
@@ -105,10 +130,10 @@ def _transport_loss(prediction: Measure, target: Measure) -> Scalar:
     return sinkhorn_divergence(prediction, target)
 
 
-def objective_of(objective: Objective | None, loss: Loss | None) -> Objective:
-    """From `fit`'s two arguments."""
+def objective_of(objective: Objective | None, loss: Loss | None) -> Objective | None:
+    """From `fit`'s two arguments, if either is given."""
     if objective is None:
-        return Supervised(loss)
+        return None if loss is None else Supervised(loss)
     if loss is not None:
         raise ValueError(
             f"Got both loss={describe(loss)} and objective={describe(objective)}. Pass one. "

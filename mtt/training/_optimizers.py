@@ -1,35 +1,77 @@
-"""The default optimiser, and the checks on any other."""
+"""The optimisers that have names, and the checks on any other."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import optax
 
 from mtt._util.checks import check_positive, describe
+from mtt.models import FitDefaults
+from mtt.models._defaults import OptimizerName
+from mtt.training._soap import soap
 
 Rate = float | optax.Schedule | None
 Optimizer = optax.GradientTransformation
 
-_PEAK = 3e-3
+
+def _cosine_decay(peak: float, steps: int) -> optax.Schedule:
+    warmup = steps // 10
+    return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps)
 
 
-def optimizer_of(given: object, learning_rate: Rate, first: int, steps: int) -> Optimizer:
-    """The user's optimiser, or else the default one for `steps` steps after the `first`."""
-    if given is None:
-        if not callable(learning_rate):
-            peak = _PEAK if learning_rate is None else learning_rate
-            learning_rate = _warm_up_and_decay(peak, first, steps)
-        return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(learning_rate))
+def _linear_decay(peak: float, steps: int) -> optax.Schedule:
+    warmup = steps // 20
+    up = optax.linear_schedule(peak / (warmup + 1), peak, warmup)
+    down = optax.linear_schedule(peak, 0, steps - warmup)
+    return optax.join_schedules([up, down], [warmup])
+
+
+class _Named(NamedTuple):
+    rule: Callable[[optax.Schedule], Optimizer]
+    peak: float
+    schedule: Callable[[float, int], optax.Schedule]
+
+
+_NAMED: dict[OptimizerName, _Named] = {
+    "adamw": _Named(optax.adamw, 3e-3, _cosine_decay),
+    "soap": _Named(soap, 1e-2, _linear_decay),
+}
+
+
+def optimizer_of(
+    given: object, learning_rate: Rate, defaults: FitDefaults, first: int, steps: int
+) -> Optimizer:
+    """The user's optimiser, or else a named one for `steps` steps after the `first`."""
+    if isinstance(given, str) and given != defaults.optimizer:
+        defaults = dataclasses.replace(defaults, optimizer=given, learning_rate=None)
+    if given is None or isinstance(given, str):
+        if learning_rate is None:
+            learning_rate = defaults.learning_rate
+        return _scheduled(_NAMED[defaults.optimizer], learning_rate, first, steps)
     if isinstance(given, optax.MultiSteps):
         given = given.gradient_transformation()
     if not isinstance(given, Optimizer):
-        raise ValueError(f"optimizer must be one such as optax.adam(1e-3), got {describe(given)}.")
+        raise ValueError(
+            f'optimizer must be one such as optax.adam(1e-3), or "adamw" or "soap", '
+            f"got {describe(given)}."
+        )
     if learning_rate is not None:
-        raise ValueError("learning_rate is for the default optimiser. Set the rate in your own.")
+        raise ValueError(
+            "learning_rate is for the default optimiser, or a named one. Set the rate in your own."
+        )
     return given
 
 
-def _warm_up_and_decay(peak: float, first: int, steps: int) -> optax.Schedule:
-    check_positive(learning_rate=peak)
-    warmup = steps // 10
-    schedule = optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps)
+def _scheduled(named: _Named, learning_rate: Rate, first: int, steps: int) -> Optimizer:
+    if not callable(learning_rate):
+        peak = named.peak if learning_rate is None else learning_rate
+        check_positive(learning_rate=peak)
+        learning_rate = _delayed(named.schedule(peak, steps), first)
+    return optax.chain(optax.clip_by_global_norm(1.0), named.rule(learning_rate))
+
+
+def _delayed(schedule: optax.Schedule, first: int) -> optax.Schedule:
     return lambda count: schedule(count - first)
 
 

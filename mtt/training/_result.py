@@ -8,6 +8,7 @@ import optax
 from flax import nnx
 
 from mtt._util import markup
+from mtt.models._defaults import OptimizerName
 from mtt.tasks import Dataset, Task
 from mtt.training._history import History, Position, Row
 from mtt.training._objectives import Objective
@@ -62,8 +63,8 @@ class Progress(Generic[M]):
 class Recipe(NamedTuple):
     """The arguments that a call which goes on from a result takes over, unless it has its own."""
 
-    objective: Objective
-    optimizer: Optimizer | None
+    objective: Objective | None  # the default depends on the task, which may change
+    optimizer: Optimizer | OptimizerName | None
     learning_rate: Rate
     validation: Task | Dataset | None
     every: int | None

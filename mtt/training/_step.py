@@ -14,7 +14,7 @@ from mtt.evaluation._faults import FAULTS, Code, array_fault, measure_fault, ref
 from mtt.evaluation._outcome import run
 from mtt.tasks import Example
 from mtt.tasks._example import by_atoms, with_shared_atoms
-from mtt.training._batches import Batches, example_of, keys_of
+from mtt.training._batches import Batches, blame_on_exploring, example_of, keys_of
 from mtt.training._objectives import Objective, Scalar, Value, value_of
 from mtt.training._optimizers import Optimizer
 
@@ -151,6 +151,11 @@ class Trainer(Generic[M]):
         if found:
             return found, None
         return None, refusal(model, lambda: self.objective(model, example, key))
+
+    def blame(self, index: int, row: int) -> str:
+        """Sentences to add to a fault in an example, on where that came from."""
+        drawing_keys, _ = keys_of(self.layout.local(self._key), index, self._batches.size)
+        return blame_on_exploring(self._batches.task, drawing_keys[row])
 
 
 def _outline(moments: optax.OptState) -> tuple[object, list[tuple[int, ...]]]:

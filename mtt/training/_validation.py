@@ -12,7 +12,7 @@ from mtt.evaluation._faults import FAULTS, Code, measure_fault, target_fault
 from mtt.evaluation._outcome import check_task, run
 from mtt.tasks import Dataset, Example, Task
 from mtt.tasks._example import by_atoms, with_shared_atoms
-from mtt.training._batches import example_of, keys_of
+from mtt.training._batches import blame_on_exploring, example_of, keys_of
 from mtt.training._objectives import Supervised, Value, value_of
 from mtt.training._step import State, Trainer
 
@@ -58,7 +58,9 @@ class Validator:
         parts = [self._compiled(parameters, self._layout.place(entry)) for entry in self._entries()]
         values, faults = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
         if faults.any():
-            raise ValueError(f"An example for validation {FAULTS[faults.max()]}.")
+            drawing_key, _ = self._keys(len(faults))[faults.argmax()]
+            origin = blame_on_exploring(self._task, drawing_key)
+            raise ValueError(f"An example for validation {FAULTS[faults.max()]}.{origin}")
         named = {"loss": values.loss} | values.numbers
         return {name: float(each.mean(dtype=float)) for name, each in named.items()}
 

@@ -42,6 +42,10 @@ def problem(name):
         model = mtt.sequence.Decoder(embedding, depth=1, heads=2, dropout=0.3, rngs=nnx.Rngs(0))
         texts = [rng.integers(5, size=n) for n in rng.integers(3, 9, 11)]
         return model, mtt.tasks.teacher_forcing(model, texts), {}
+    if name == "geometric":  # with SOAP, past a change of its bases
+        model = mtt.GeometricTransformer(2, 2, width=8, depth=1, heads=2, rngs=nnx.Rngs(0))
+        task = mtt.Task(TASK.sample, TASK.target, explore=0.5)
+        return model, task, {"optimizer": mtt.soap(1e-3, every=3, eps=1e-4)}
     if name == "line search":
         options = {"optimizer": optax.lbfgs(), "loss": lambda y, target: (y - target).var()}
         return transformer(), TASK, options
@@ -58,6 +62,7 @@ CASES = [
     ("rows", "batch"),
     ("rows", "both"),
     pytest.param("rows", "atoms", marks=pytest.mark.slow),
+    pytest.param("geometric", "both", marks=pytest.mark.slow),
     pytest.param("classes", "both", marks=pytest.mark.slow),
     *(
         pytest.param(name, mesh, marks=pytest.mark.slow)

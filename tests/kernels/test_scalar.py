@@ -12,8 +12,8 @@ from kernel_checks import check, draw, forward_and_backward
 from oracles import assert_close, attention, attention_gradients
 
 import mtt
-from mtt.kernels._attended import Attended, Inputs
 from mtt.kernels import Dense, Scalar, _series
+from mtt.kernels._attended import Attended, Inputs
 
 KERNEL = Scalar(panels=256)
 

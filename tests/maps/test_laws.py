@@ -35,13 +35,19 @@ def build(name):
                 DIM, DIM, heads=2, octaves=1, residual=True, standardize=True, **small
             ),
             "causal": lambda: mtt.Transformer(DIM, 2, heads=2, causal=True, **small),
+            "geometric": lambda: mtt.GeometricTransformer(
+                DIM, DIM, heads=2, residual=True, **small
+            ),
+            "causal geometric": lambda: mtt.GeometricTransformer(
+                DIM, 2, heads=2, space=2, causal=True, **small
+            ),
             "deep sets": lambda: mtt.DeepSets(DIM, 2, **small),
             "context-free": lambda: mtt.ContextFree(DIM, 2, **small),
         }[name]()
     )
 
 
-@pytest.fixture(params=["attention", "stack", "transformer", "causal"])
+@pytest.fixture(params=["attention", "stack", "transformer", "causal", "causal geometric"])
 def model(request, kernel):
     return build(request.param).with_kernel(kernel)
 
@@ -92,7 +98,8 @@ def test_law_1_the_output_depends_on_the_measure_alone(model, seed):
 
 
 @given(seed=seeds)
-def test_law_1_for_the_baselines(seed):
+def test_law_1_for_the_other_networks(seed):
+    assert check_only_the_measure_counts(build("geometric"), seed) > 1e-3
     assert check_only_the_measure_counts(build("deep sets"), seed) > 1e-3
     assert check_only_the_measure_counts(build("context-free"), seed) == 0
 
@@ -186,9 +193,10 @@ def test_law_5_uniform_weights_give_the_ordinary_transformer(kernel, causal, see
     assert_close(jax.jit(mtt.discrete.T)(model, X), jax.jit(ordinary_transformer)(model, X))
 
 
+@pytest.mark.parametrize("name", ["causal", "causal geometric"])
 @given(seed=seeds, now=st.integers(0, 3), future=st.sampled_from([7.0, np.nan, np.inf]))
-def test_law_6_the_future_does_not_reach_the_present(kernel, seed, now, future):
-    model = build("causal").with_kernel(kernel)
+def test_law_6_the_future_does_not_reach_the_present(kernel, name, seed, now, future):
+    model = build(name).with_kernel(kernel)
     rng, (points, weights, times), (x, query_times) = draw(seed)
     y, nu = apply(model, points, weights, times, x, query_times)
     later = times > now

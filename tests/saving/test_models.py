@@ -39,6 +39,15 @@ def everything():
     return mtt.Readout(randomised(body), randomised(shared))
 
 
+def geometric():
+    rngs = nnx.Rngs(0)
+    mixer = mtt.mixers.Geometric(2, 2, 3, 1, causal=True, rngs=rngs)
+    network = mtt.GeometricTransformer(
+        2, 2, width=4, depth=1, heads=2, space=1, octaves=1, causal=True, covariates=1, rngs=rngs
+    )
+    return mtt.ErrorBars(randomised(network.given([2]) @ mixer))
+
+
 def tiny(seed=0, **options):
     return mtt.Attention(2, rngs=nnx.Rngs(seed), **options)
 
@@ -58,6 +67,7 @@ def folder(tmp_path):
     [
         everything,
         lambda: mtt.Pushforward(tiny()),
+        geometric,
         lambda: mtt.Reweighting(mtt.MLP(2, 1, [3] * 11, rngs=nnx.Rngs(0))),
         lambda: mtt.Pointwise(jax.nn.tanh),
         lambda: mtt.Attention.from_weights(*jnp.ones((4, 1, 2, 2), jnp.bfloat16)),

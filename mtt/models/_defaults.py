@@ -1,0 +1,54 @@
+"""How a model says that it is best trained."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, final, get_args
+
+from flax import nnx
+
+from mtt._util.checks import check_positive, describe
+
+OptimizerName = Literal["adamw", "soap"]
+
+
+@final
+@dataclass(frozen=True)
+class FitDefaults:
+    """What `fit` chooses for a model that has one of these as its attribute `fit_defaults`.
+
+    A head or a chain follows the first of its parts that has one. The arguments of `fit` win.
+
+    Args:
+        optimizer: "adamw" or "soap".
+        learning_rate: The peak rate of that optimiser. The default is the optimiser's own.
+        root_loss: Whether to train on `Supervised(root=True)` if a function computes the targets.
+            Targets that are given may be noisy, and keep the squared error.
+
+    >>> class Scale(mtt.Model):
+    ...     fit_defaults = mtt.FitDefaults("soap", root_loss=True)
+    >>> Scale.fit_defaults == mtt.GeometricTransformer.fit_defaults
+    True
+    """
+
+    optimizer: OptimizerName = "adamw"
+    _: KW_ONLY
+    learning_rate: float | None = None
+    root_loss: bool = False
+
+    def __post_init__(self) -> None:
+        if self.optimizer not in get_args(OptimizerName):
+            raise ValueError(
+                f'There is no optimiser named {describe(self.optimizer)}. Choose "adamw" or '
+                '"soap", or pass fit an optimiser of optax, such as optax.adam(1e-3).'
+            )
+        if self.learning_rate is not None:
+            check_positive(learning_rate=self.learning_rate)
+
+
+def defaults_of(module: nnx.Module) -> FitDefaults:
+    """The module's own, or else those of its outermost part that states any."""
+    parts = sorted(nnx.iter_modules(module), key=lambda entry: len(entry[0]))
+    for _, part in parts:
+        stated = getattr(part, "fit_defaults", None)
+        if isinstance(stated, FitDefaults):
+            return stated
+    return FitDefaults()

@@ -1,0 +1,85 @@
+"""Examples from all of 𝒫(Ω) × Ω, where a sampler seldom goes and a model errs the most."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from mtt.measure import Measure
+from mtt.measure._dead import heaviest
+from mtt.measure._measure import unchecked
+from mtt.tasks._example import Example, asks_at_atoms, formed, with_shared_atoms
+
+Domain = tuple[ArrayLike, ArrayLike]
+
+_OVERHANG = 0.1  # points are drawn this far beyond the unit cube, and clipped onto its faces
+_UNEVENNESS = 3.0  # the largest deviation of the log-weights
+_CLUSTERED = 0.25  # the share of the measures whose atoms huddle together
+_BESIDE = 1 / 3  # the share of the queries that lie beside an atom
+_RADII = 0.01, 0.5  # the least and the greatest of a cluster, and of "beside"
+
+
+def corners(domain: Domain, mu: Measure) -> tuple[Float[Array, "*d"], Float[Array, "*d"]]:
+    """The domain's two corners, which must suit the measure."""
+    low, high = (jnp.asarray(corner, float) for corner in domain)
+    if not {low.size, high.size} <= {1, mu.dim}:
+        raise ValueError(f"The domain {domain} does not have the dimension of {mu}.")
+    return low, high
+
+
+def explored_if(
+    chosen: Bool[Array, ""], example: Example, domain: Domain, key: PRNGKeyArray
+) -> Example:
+    """If chosen, an example of the same shapes from anywhere. Times and the condition stay."""
+    mu, x = example.mu, example.x
+    low, high = corners(domain, mu)
+    if example.queries.dim != mu.dim:
+        raise ValueError(
+            f"explore draws atoms and queries in one domain, but the atoms have dimension "
+            f"{mu.dim} and the queries {example.queries.dim}."
+        )
+
+    def placed(in_cube: Float[Array, "n d"], otherwise: Float[Array, "n d"]) -> Float[Array, "n d"]:
+        points = jnp.clip(low + (high - low) * in_cube, low, high)
+        return jnp.where(chosen, points.astype(otherwise.dtype), otherwise)
+
+    atoms, weights, queries = _draw(key, mu.size, example.queries.size, mu.dim)
+    weights = jnp.where(chosen, weights.astype(mu.weights.dtype), mu.weights)
+    times = mu.times
+    if times is not None:  # a dead atom's time may be anything, and it may now come to life
+        live_time = heaviest(times[:, None], mu.weights)[0]
+        times = jnp.where(chosen & (mu.weights == 0), live_time, times)
+    mu = unchecked(placed(atoms, mu.points), weights, times)
+    if not asks_at_atoms(example):
+        points = placed(queries, example.queries.points)
+        x = x.with_points(points) if isinstance(x, Measure) else points
+    return with_shared_atoms(formed(example._form, mu, x, example.y, example.given))
+
+
+def _draw(
+    key: PRNGKeyArray, n: int, m: int, dim: int
+) -> tuple[Float[Array, "n d"], Float[Array, " n"], Float[Array, "m d"]]:
+    """Atoms around the unit cube, their weights, and queries."""
+    # Two draws serve for all, as each takes long to compile.
+    uniform = jax.random.uniform(key, (1 + n + m, dim + 4))
+    normal = jax.random.normal(jax.random.fold_in(key, 1), (n + m, dim))
+    anywhere = (1 + 2 * _OVERHANG) * uniform[:, :dim] - _OVERHANG
+    (centre,), atoms, queries = jnp.split(anywhere, [1, 1 + n])
+    (of_measure,), _, of_queries = jnp.split(uniform[:, dim:], [1, 1 + n])
+
+    count_draw, cluster_draw, radius_draw, unevenness = of_measure
+    count = _log_uniform(count_draw, 1, n + 1).astype(int).clip(1, n)
+    cluster = centre + _log_uniform(radius_draw, *_RADII) * (2 * atoms - 1)
+    atoms = jnp.where(cluster_draw < _CLUSTERED, cluster, atoms).clip(0, 1)
+    log_weights = _UNEVENNESS * unevenness * normal[:n, 0]
+    weights = jax.nn.softmax(log_weights, where=jnp.arange(n) < count)
+
+    beside_draw, atom_draw, radius_draw, _ = of_queries.T
+    neighbours: Int[Array, " m"] = (atom_draw * count).astype(int)
+    beside = atoms[neighbours] + _log_uniform(radius_draw, *_RADII)[:, None] * normal[n:] / 2
+    return atoms, weights, jnp.where(beside_draw[:, None] < _BESIDE, beside, queries)
+
+
+def _log_uniform(uniform: Array, low: float, high: float) -> Array:
+    return low * jnp.exp(uniform * math.log(high / low))

@@ -1,0 +1,197 @@
+"""SOAP (Vyas et al., arXiv 2409.11321): Adam, in the eigenbases of Shampoo's two covariances."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float, Int
+
+from mtt._util.checks import check_counts, check_positive
+from mtt.training._stacking import Matrices, stacked, unstacked
+
+Squares = Float[Array, "count size size"]
+
+# Added to the spectrum, as a share of its sum. Where no gradient has gone yet, the basis then stays
+# as it is, and does not follow rounding errors.
+_DAMPING = 1e-7
+
+
+def soap(
+    learning_rate: float | optax.Schedule,
+    *,
+    b1: float = 0.95,
+    b2: float = 0.99,
+    eps: float = 1e-8,
+    weight_decay: float = 0.0,
+    every: int = 10,
+    max_side: int = 512,
+) -> optax.GradientTransformation:
+    """The SOAP optimiser of Vyas et al., as an optax transformation.
+
+    For a matrix with the gradient G, let L and R hold the eigenvectors of the running means of
+    G Gᵀ and Gᵀ G. SOAP runs Adam on Lᵀ G R, whose entries are far less correlated than those of G,
+    and turns the step back. An array with more axes is a stack of matrices, such as one for each
+    head. Vectors and numbers get plain Adam.
+
+    `fit(optimizer="soap")` adds a schedule and clipping to this.
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the mean gradient.
+        b2: The decay of the second moments and of the covariances.
+        eps: Added to the root of the second moments.
+        weight_decay: The share of each parameter to take off, per unit of learning rate.
+        every: The steps between two updates of L and R, each one round of the power method. They
+            start as the identity.
+        max_side: A longer side is not turned. So a step costs at most 10 × `max_side`
+            multiplications for each parameter, besides those updates.
+
+    >>> optimizer = mtt.soap(0.1)
+    >>> matrix = jnp.ones((2, 2))
+    >>> updates, state = optimizer.update(matrix, optimizer.init(matrix))
+    >>> print(updates.round(4))
+    [[-0.1 -0.1]
+     [-0.1 -0.1]]
+    """
+    for name, decay in (("b1", b1), ("b2", b2)):
+        if not 0 <= decay < 1:
+            raise ValueError(f"{name} must be at least 0 and below 1, got {decay}.")
+    check_positive(eps=eps)
+    check_counts(every=every)
+    check_counts(least=0, max_side=max_side)
+    rule = _Rule(b1, b2, eps, every, max_side)
+    decay = [optax.add_decayed_weights(weight_decay)] if weight_decay else []
+    return optax.chain(
+        optax.GradientTransformation(rule.init, rule.update),
+        *decay,
+        optax.scale_by_learning_rate(learning_rate),
+    )
+
+
+class _Side(NamedTuple):
+    """The covariance of the gradients' rows or columns, and nearly its eigenvectors."""
+
+    covariance: Squares
+    basis: Squares
+
+
+class _Moments(NamedTuple):
+    """Of one stack of matrices. A side that is not turned is `None`."""
+
+    mean: Matrices
+    squares: Matrices  # of the turned gradients
+    left: _Side | None
+    right: _Side | None
+
+
+class _State(NamedTuple):
+    count: Int[Array, ""]
+    moments: list[_Moments]
+
+
+class _Rule(NamedTuple):
+    b1: float
+    b2: float
+    eps: float
+    every: int
+    max_side: int
+
+    def init(self, params: optax.Params) -> _State:
+        def side(stack: Matrices, size: int) -> _Side | None:
+            if not 1 < size <= self.max_side:
+                return None
+            identity = jnp.tile(jnp.eye(size, dtype=stack.dtype), (stack.shape[0], 1, 1))
+            return _Side(jnp.zeros_like(identity), identity)
+
+        def start(stack: Matrices) -> _Moments:
+            _, rows, columns = stack.shape
+            zeros = jnp.zeros(stack.shape, stack.dtype)
+            return _Moments(zeros, zeros, side(stack, rows), side(stack, columns))
+
+        stacks = jax.eval_shape(lambda: stacked(params, self.max_side))
+        return _State(jnp.zeros((), jnp.int32), list(map(start, stacks)))
+
+    def update(
+        self, updates: optax.Updates, state: _State, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, _State]:
+        count = jnp.asarray(optax.safe_increment(state.count))
+        pairs = zip(stacked(updates, self.max_side), state.moments, strict=True)
+        # An accelerator would round the products, and the bases would no longer be orthogonal.
+        with jax.default_matmul_precision("highest"):
+            moments = [self._observe(G, old) for G, old in pairs]
+            steps = [self._step(new, count) for new in moments]
+            moments = jax.lax.cond(
+                count % self.every == 0, lambda: list(map(_refreshed, moments)), lambda: moments
+            )
+        return unstacked(steps, updates, self.max_side), _State(count, moments)
+
+    def _observe(self, G: Matrices, old: _Moments) -> _Moments:
+        def with_rows_of(A: Matrices, side: _Side | None) -> _Side | None:
+            if side is None:
+                return None
+            return side._replace(covariance=_blend(side.covariance, A @ A.mT, self.b2))
+
+        return _Moments(
+            mean=_blend(old.mean, G, self.b1),
+            squares=_blend(old.squares, _turned(G, old) ** 2, self.b2),
+            left=with_rows_of(G, old.left),
+            right=with_rows_of(G.mT, old.right),
+        )
+
+    def _step(self, moments: _Moments, count: Int[Array, ""]) -> Matrices:
+        """Adam's step, in the bases."""
+        mean = _turned(moments.mean, moments) / (1 - self.b1**count)
+        squares = moments.squares / (1 - self.b2**count)
+        return _turned_back(mean / (jnp.sqrt(squares) + self.eps), moments)
+
+
+def _blend(old: Array, new: Array, decay: float) -> Array:
+    return decay * old + (1 - decay) * new
+
+
+def _turned(A: Matrices, moments: _Moments) -> Matrices:
+    """Lᵀ A R."""
+    if moments.left is not None:
+        A = moments.left.basis.mT @ A
+    if moments.right is not None:
+        A = A @ moments.right.basis
+    return A
+
+
+def _turned_back(A: Matrices, moments: _Moments) -> Matrices:
+    """L A Rᵀ."""
+    if moments.left is not None:
+        A = moments.left.basis @ A
+    if moments.right is not None:
+        A = A @ moments.right.basis.mT
+    return A
+
+
+def _refreshed(moments: _Moments) -> _Moments:
+    """With better bases. The second moments follow the new order of their vectors."""
+    mean, squares, left, right = moments
+    if left is not None:
+        left, order = _power_step(left)
+        squares = _columns(squares.mT, order).mT
+    if right is not None:
+        right, order = _power_step(right)
+        squares = _columns(squares, order)
+    return _Moments(mean, squares, left, right)
+
+
+@jax.jit  # so that sides of one size are traced once
+def _power_step(side: _Side) -> tuple[_Side, Int[Array, "count size"]]:
+    """One round of orthogonal iteration, on the vectors in order of falling eigenvalue."""
+    covariance, basis = side
+    trace = jnp.trace(covariance, axis1=1, axis2=2)[:, None, None]
+    images = covariance @ basis / jnp.where(trace == 0, 1, trace)
+    eigenvalues = jnp.abs((basis * images).sum(1))  # so that any padding stays last
+    order = jnp.argsort(-eigenvalues)
+    # One at a time: on a CPU, jaxlib 0.10 deadlocks when each thread is in a batched QR.
+    basis, _ = jax.lax.map(jnp.linalg.qr, _columns(images + _DAMPING * basis, order))
+    return _Side(covariance, basis), order
+
+
+def _columns(A: Matrices, order: Int[Array, "count columns"]) -> Matrices:
+    return jnp.take_along_axis(A, order[:, None], axis=2, mode="promise_in_bounds")
