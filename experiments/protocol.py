@@ -25,7 +25,7 @@ Table = dict[str, dict[str, list[float]]]
 
 # At one width and depth the two have as many parameters, but for a few biases.
 NETWORKS = {"Transformer": mtt.Transformer, "Deep Sets": mtt.DeepSets}
-_COLOURS = {"Transformer": "C0", "Deep Sets": "C1"}
+_COLOURS = {"Transformer": "C0", "Deep Sets": "C1", "Geometric": "C3"}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -146,9 +146,14 @@ def panels(count: int, width: float = 4.4, height: float = 3.5) -> tuple[Figure,
     return figure, list(figure.subplots(1, count, squeeze=False)[0])
 
 
+def colour(label: str) -> str:
+    """The same for a network in every picture."""
+    return _COLOURS.get(label.partition(",")[0], "C2")
+
+
 def curve(ax: Axes, x: Any, seeds: Iterable[Sequence[float]], label: str, **style: Any) -> None:
     """The mean over seeds at each x, in a band from the least to the greatest."""
     values = np.array(list(seeds))
-    style = {"color": _COLOURS.get(label.partition(",")[0], "C2"), "marker": "."} | style
+    style = {"color": colour(label), "marker": "."} | style
     (line,) = ax.plot(x, values.mean(1), label=label, **style)
     ax.fill_between(x, values.min(1), values.max(1), color=line.get_color(), alpha=0.2, lw=0)

@@ -20,7 +20,7 @@ from mtt import theory
 
 SAMPLER = mtt.tasks.GaussianMixtures(dim=1, atoms=(1, 32))
 TARGET = mtt.tasks.KernelIntegral(lambda x, y: jnp.exp(-4 * ((x - y) ** 2).sum()))
-TASK = mtt.Task(SAMPLER, TARGET)
+TASK = mtt.Task(SAMPLER, TARGET, explore=0.9)  # the theorem is about every measure
 # The search runs 32 starts of 32 draws and 101 gradients, and a gradient costs about 3 values.
 BUDGET = 32 * (32 + 3 * 101)
 
@@ -32,7 +32,7 @@ class Config:
     depths: tuple[int, ...] = (1, 2, 4, 8)
     tolerances: tuple[float, ...] = (0.5, 0.2, 0.03, 3e-3, 1e-4, 1e-5)
     sizes: tuple[int, ...] = (1, 10, 100, 1_000, 10_000, 100_000)
-    steps: int = 4000
+    steps: int = 8000
     seed: int = 0
     picture: Path = Path("runs/theorem/theorem.png")
 
@@ -84,9 +84,9 @@ def by_depth(config: Config) -> tuple[dict[str, dict[int, Errors]], dict[str, mt
     for depth in config.depths:
         start = time.perf_counter()
         model = theory.fixed_width(1, 1, depth=depth, rngs=nnx.Rngs(config.seed))
-        deepest["trained"] = model = mtt.fit(
-            model, TASK, config.steps, learning_rate=1e-2, seed=config.seed, progress=False
-        ).model
+        recipe = {"optimizer": "soap", "learning_rate": 6e-3, "progress": False}
+        model = mtt.fit(model, TASK, config.steps, seed=config.seed, **recipe).model
+        deepest["trained"] = model
         _, curves["trained"][depth] = measure(
             "Trained", model, time.perf_counter() - start, config.seed
         )

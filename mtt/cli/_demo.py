@@ -15,7 +15,7 @@ from mtt.distributed._layout import all_devices
 from mtt.evaluation import evaluate
 from mtt.maps import Chain
 from mtt.measure import Measure
-from mtt.models import Transformer
+from mtt.models import GeometricTransformer
 from mtt.saving import load, save
 from mtt.saving._folder import check_destination
 from mtt.tasks import Dataset, EntropicMap, digits
@@ -45,7 +45,7 @@ def demo(out: Path = Path("runs/demo"), steps: int = 5000, seed: int = 0) -> int
 
     print(f"Training on {len(data.train)} digits.", flush=True)
     start = time.perf_counter()
-    model = Transformer(2, 2, width=64, depth=3, octaves=3, residual=True, rngs=nnx.Rngs(seed))
+    model = GeometricTransformer(2, 2, width=32, depth=5, residual=True, rngs=nnx.Rngs(seed))
     mesh = all_devices(math.gcd(_BATCH, jax.device_count()))
     result = fit(model, data, steps, batch_size=_BATCH, seed=seed, mesh=mesh)
     save(result.model, out)

@@ -22,8 +22,8 @@ from mtt.measure._dead import heaviest
 Places = Float[Array, "m space"]
 PerHead = Float[Array, "m H _"]
 
-# The first and the last head's log γ in the plane: from all of [−1, 1]² to a tenth of its side.
-_LOG_GAMMAS = -1.0, 2.5
+# The first and the last head's log γ in the plane: they reach across [−1, 1]², and a tenth of it.
+_LOG_GAMMAS = -1.0, 3.5
 
 
 class Context(NamedTuple):
@@ -105,7 +105,7 @@ class Geometric(Mixer):
         self.kernel = kernel
 
         self.query = nnx.Linear(width, heads * key_dim, rngs=rngs)
-        self.key = nnx.Linear(width, heads * key_dim, use_bias=False, rngs=rngs)
+        self.key = nnx.Linear(width, heads * key_dim, rngs=rngs)
         self.value = nnx.Linear(width, heads * value_dim, rngs=rngs)
         gentle = nnx.initializers.variance_scaling(0.25, "fan_in", "normal")
         joined = heads * (value_dim + place_dim + 1)
@@ -114,7 +114,7 @@ class Geometric(Mixer):
         self.log_gamma = nnx.Param(jnp.linspace(*_LOG_GAMMAS, heads, dtype=jnp.float32) - crowding)
 
     def summarize(self, mu: Measure) -> Context:
-        """The keys (k, y, |y|²) and the values (v, y) of the atoms."""
+        """The keys (k, y, |y|², 1) and the values (v, y) of the atoms."""
         places, tokens = self._parts(mu.points)
         k, v = self._project([self.key, self.value], tokens)
         return self._context(mu, places, k, v)
@@ -138,7 +138,7 @@ class Geometric(Mixer):
     def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Context:
         centre = _centre(places, mu, self.causal)
         y = places - centre
-        keys = _joined(k, self._for_all_heads(_joined(y, _square(y))))
+        keys = _joined(k, self._for_all_heads(_joined(y, _square(y), _one(y))))
         values = _joined(v, self._for_all_heads(y))
         return Context(centre, keys, values, mu.weights, mu.times if self.causal else None)
 
@@ -146,9 +146,8 @@ class Geometric(Mixer):
         """share × (the average of v, the average of √γ (y − x), 1)."""
         x = places - context.centre
         gamma = jnp.exp(self.log_gamma[...])[:, None]
-        one = jnp.ones_like(x, shape=(len(x), 1))
-        # ⟨queries, keys⟩ = s + γ|x|², and the last term is the same for all atoms.
-        queries = _joined(q / math.sqrt(self.key_dim), gamma * _joined(2 * x, -one)[:, None])
+        nearness = _joined(2 * x, -_one(x), -_square(x))  # times (y, |y|², 1), this is −|x − y|²
+        queries = _joined(q / math.sqrt(self.key_dim), gamma * nearness[:, None])
         averages, log_mass = attend(
             queries * math.sqrt(queries.shape[-1]),  # which `attend` divides by
             context.keys,
@@ -159,10 +158,10 @@ class Geometric(Mixer):
             self.kernel,
             return_log_mass=True,
         )
-        share = jax.nn.sigmoid(log_mass[..., None] - gamma * _square(x)[:, None])
+        share = jax.nn.sigmoid(log_mass)[..., None]  # Z / (Z + 1)
         v, y = jnp.split(averages, [self.value_dim], axis=-1)
         offset = jnp.sqrt(gamma) * (y - x[:, None])
-        return share * _joined(v, offset, self._for_all_heads(one))
+        return share * _joined(v, offset, self._for_all_heads(_one(x)))
 
     def _moved(self, places: Places, tokens: Points, heads: PerHead) -> Points:
         step = affine(self.output, jax.lax.collapse(heads, 1))
@@ -202,3 +201,7 @@ def _joined(*parts: Array) -> Array:
 
 def _square(x: Places) -> Float[Array, "m 1"]:
     return (x * x).sum(-1, keepdims=True)
+
+
+def _one(x: Places) -> Float[Array, "m 1"]:
+    return jnp.ones((len(x), 1), x.dtype)

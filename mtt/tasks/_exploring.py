@@ -13,9 +13,9 @@ from mtt.tasks._example import Example, asks_at_atoms, formed, with_shared_atoms
 
 Domain = tuple[ArrayLike, ArrayLike]
 
-_OVERHANG = 0.1  # points are drawn this far beyond the unit cube, and clipped onto its faces
-_UNEVENNESS = 3.0  # the largest deviation of the log-weights
-_CLUSTERED = 0.25  # the share of the measures whose atoms huddle together
+_OVERHANG = 0.3  # points are drawn this far beyond the unit cube, and clipped onto its faces
+_UNEVENNESS = 20.0  # the largest deviation of the log-weights; 1e-9 of the mass can rule a softmax
+_CLUSTERED = 0.1  # the share of the measures whose atoms huddle together
 _BESIDE = 1 / 3  # the share of the queries that lie beside an atom
 _RADII = 0.01, 0.5  # the least and the greatest of a cluster, and of "beside"
 
@@ -72,7 +72,7 @@ def _draw(
     count = _log_uniform(count_draw, 1, n + 1).astype(int).clip(1, n)
     cluster = centre + _log_uniform(radius_draw, *_RADII) * (2 * atoms - 1)
     atoms = jnp.where(cluster_draw < _CLUSTERED, cluster, atoms).clip(0, 1)
-    log_weights = _UNEVENNESS * unevenness * normal[:n, 0]
+    log_weights = _UNEVENNESS * unevenness**2 * normal[:n, 0]
     weights = jax.nn.softmax(log_weights, where=jnp.arange(n) < count)
 
     beside_draw, atom_draw, radius_draw, _ = of_queries.T

@@ -69,8 +69,8 @@ def fit(
         batch_size: The measures in each update.
         learning_rate: The peak rate of a named optimiser, or its schedule. The default is 3e-3
             for AdamW and 1e-2 for SOAP.
-        optimizer: Any optax optimiser, or "adamw" or "soap". These two warm up, decay to zero, and
-            clip gradients to norm 1. The default is AdamW, unless the model has `FitDefaults`.
+        optimizer: Any optax optimiser, or "adamw" or "soap". These two warm up and decay to zero.
+            The default is AdamW, unless the model has `FitDefaults`.
         loss: `loss(prediction, target)`. It is short for `objective=mtt.Supervised(loss)`.
         objective: `objective(model, example, key)`, on one `Example`. It returns the loss, or
             `(loss, {name: number})`, and the history gets each number's mean over the batch.

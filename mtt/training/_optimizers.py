@@ -27,6 +27,10 @@ def _linear_decay(peak: float, steps: int) -> optax.Schedule:
     return optax.join_schedules([up, down], [warmup])
 
 
+def _clipped_adamw(learning_rate: optax.Schedule) -> Optimizer:
+    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(learning_rate))
+
+
 class _Named(NamedTuple):
     rule: Callable[[optax.Schedule], Optimizer]
     peak: float
@@ -34,8 +38,8 @@ class _Named(NamedTuple):
 
 
 _NAMED: dict[OptimizerName, _Named] = {
-    "adamw": _Named(optax.adamw, 3e-3, _cosine_decay),
-    "soap": _Named(soap, 1e-2, _linear_decay),
+    "adamw": _Named(_clipped_adamw, 3e-3, _cosine_decay),
+    "soap": _Named(soap, 1e-2, _linear_decay),  # clipping would cost it accuracy
 }
 
 
@@ -68,7 +72,7 @@ def _scheduled(named: _Named, learning_rate: Rate, first: int, steps: int) -> Op
         peak = named.peak if learning_rate is None else learning_rate
         check_positive(learning_rate=peak)
         learning_rate = _delayed(named.schedule(peak, steps), first)
-    return optax.chain(optax.clip_by_global_norm(1.0), named.rule(learning_rate))
+    return named.rule(learning_rate)
 
 
 def _delayed(schedule: optax.Schedule, first: int) -> optax.Schedule:

@@ -21,7 +21,7 @@ def soap(
     learning_rate: float | optax.Schedule,
     *,
     b1: float = 0.95,
-    b2: float = 0.99,
+    b2: float = 0.97,
     eps: float = 1e-8,
     weight_decay: float = 0.0,
     every: int = 10,
@@ -34,7 +34,7 @@ def soap(
     and turns the step back. An array with more axes is a stack of matrices, such as one for each
     head. Vectors and numbers get plain Adam.
 
-    `fit(optimizer="soap")` adds a schedule and clipping to this.
+    `fit(optimizer="soap")` adds a schedule to this.
 
     Args:
         learning_rate: A number or a schedule.
@@ -63,7 +63,7 @@ def soap(
     rule = _Rule(b1, b2, eps, every, max_side)
     decay = [optax.add_decayed_weights(weight_decay)] if weight_decay else []
     return optax.chain(
-        optax.GradientTransformation(rule.init, rule.update),
+        optax.GradientTransformation(jax.jit(rule.init), rule.update),
         *decay,
         optax.scale_by_learning_rate(learning_rate),
     )

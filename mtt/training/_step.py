@@ -69,7 +69,7 @@ class Trainer(Generic[M]):
             )
         start, self._structure = jax.tree.flatten((parameters, moments))
         # Weak types would recompile.
-        self.start: State = layout.place([jnp.array(x, jnp.result_type(x)) for x in start])
+        self.start: State = layout.place([jnp.asarray(x, jnp.result_type(x)) for x in start])
         self._compiled = layout.jit(self._step)
 
     def step(self, state: State, index: int) -> tuple[State, Reading]:

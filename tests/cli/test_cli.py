@@ -61,7 +61,7 @@ def test_the_demo(tmp_path, capsys):
         [float(exact), float(identity)], rel=0.02
     )
     assert (tmp_path / "digits.png").stat().st_size > 10_000
-    assert isinstance(mtt.load(tmp_path), mtt.Transformer)
+    assert isinstance(mtt.load(tmp_path), mtt.GeometricTransformer)
 
 
 def test_the_demo_refuses_a_foreign_folder_before_it_trains(tmp_path, capsys):

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.slow
 ROOT = pathlib.Path(__file__).parents[2]
 NETWORK = "--seeds 1 --steps 3 --width 8 --depth 1"
 TINY = {
-    "functionals": "--steps 3 --width 8 --measures 2 --targets MeanShift",
+    "functionals": f"{NETWORK} --measures 2 --targets MeanShift --methods Geometric",
     "context_length": "--seeds 1 --steps 3 --sizes 8 512 --laws 8",
     "weights": "--seeds 1 --steps 3 --atoms 128 --sizes 8 --measures 2",
     "maximum": "--seeds 2 --steps 3 --sets 200",
@@ -68,12 +68,10 @@ def test_every_experiment_has_a_make_target_and_is_run_here():
 
 def test_functionals(figures):
     table = figures("functionals")
-    assert list(table) == ["MeanShift, Transformer", "MeanShift, Deep Sets"]
-    for cells in table.values():
-        assert 0 < cells["Mean, atoms"] < cells["Worst, atoms"]
-        assert 0 < cells["Mean, Ω"] < cells["Worst, Ω"]
-        # Matching each atom with itself is one coupling.
-        assert 0 < cells["W₂"] < cells["Worst, atoms"]
+    assert list(table) == ["MeanShift, Geometric"]
+    cells = table["MeanShift, Geometric"]
+    assert 0 < cells["Mean, Ω"] < cells["Worst, Ω"] < cells["Searched"]
+    assert min(cells["Mean, atoms"], cells["W₂"]) > 0
 
 
 def test_context_length(figures):

@@ -157,5 +157,5 @@ def test_it_learns_a_density_with_no_further_argument():
     model = mtt.GeometricTransformer(1, 1, width=16, depth=1, rngs=nnx.Rngs(0))
     model = mtt.fit(model, task, 400, progress=False).model
     mu, x = jax.jit(jax.vmap(task.sample))(jax.random.split(jax.random.key(1), 32))
-    errors = jax.jit(jax.vmap(lambda mu, x: model(mu, x) - task.target(mu, x)))(mu, x)
-    assert np.abs(errors).mean() < 0.003
+    prediction, truth = (jax.jit(jax.vmap(f))(mu, x) for f in (model, task.target))
+    assert np.std(prediction - truth) < np.std(truth) / 30

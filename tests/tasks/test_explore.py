@@ -49,8 +49,8 @@ def test_its_share_reaches_all_over_the_domain_and_is_labelled():
 def test_the_other_examples_and_evaluation_stay_as_they_were():
     sampler = mtt.tasks.UniformBoxes(dim=1, atoms=4, queries=2)
     plain, exploring = (mtt.Task(sampler, centred, explore=share) for share in (0, 0.5))
-    same = (draws(plain, 200).mu.points == draws(exploring, 200).mu.points).all((1, 2))
-    assert 0.4 < same.mean() < 0.6
+    same = (draws(plain).mu.points == draws(exploring).mu.points).all((1, 2))
+    assert same.mean() == pytest.approx(0.5, abs=0.04)
     reports = [mtt.evaluate(mtt.Chain(), task, count=8, sizes=[]) for task in (plain, exploring)]
     assert reports[0].metrics == reports[1].metrics
 
