@@ -36,6 +36,7 @@ bench: $(VENV)/.bench
 	$(BIN)/mtt info
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/fitting.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/generation.py

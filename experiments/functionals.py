@@ -147,8 +147,8 @@ def draw(table: protocol.Table, targets: tuple[str, ...]) -> Figure:
         for kind in NEW | BASELINES:
             cells = [table.get(f"{name}, {kind}", {}).get(column, np.nan) for name in targets]
             fill = "none" if "," in kind else "full"
-            style = {"color": protocol.colour(kind), "fillstyle": fill, "label": kind}
-            ax.plot(list(map(np.mean, cells)), range(len(targets)), "o", **style)
+            means, rows = list(map(np.mean, cells)), range(len(targets))
+            ax.plot(means, rows, "o", color=protocol.colour(kind), fillstyle=fill, label=kind)
         ax.set(title=column, xlabel="error", xscale="log", ylim=(len(targets) - 0.5, -0.5))
         ax.set_yticks(range(len(targets)), targets)
         ax.grid(axis="y", alpha=0.3)

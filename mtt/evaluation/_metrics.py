@@ -64,6 +64,11 @@ def row_metrics(rows: Rows | Guesses) -> tuple[Metrics, Errors]:
 
 def _error_bar_metrics(misses: np.ndarray, deviation: np.ndarray, weights: np.ndarray) -> Metrics:
     """The likelihood is for each query, and the coverage for each of its coordinates."""
+    if (deviation <= 0).any():
+        raise ValueError(
+            f"A predicted deviation is {deviation.min():g}, and each must be positive. "
+            "Pass a network's output through jax.nn.softplus, as mtt.ErrorBars does."
+        )
     z = misses / deviation
     log_densities = -(z**2 + np.log(2 * np.pi * deviation**2)).sum(-1) / 2
     metrics = {"log_likelihood": weights @ log_densities}

@@ -98,6 +98,11 @@ def run(model: Predictor, example: Example, key: PRNGKeyArray | None = None) -> 
         return _for_the_whole(model, _call(model, example.mu, key=key), example)
     if isinstance(example.y, Measure):
         return Measures(_push(model, example.mu, key), example.y)
+    if isinstance(model, ErrorBars) and not has_rows(example):
+        raise ValueError(
+            "The task has one target for each measure, but ErrorBars predicts at each query. "
+            "Write an mtt.Model whose call on mu returns an mtt.Normal."
+        )
     if not has_rows(example):
         raise ValueError(
             f"The task has one target for each measure, but a {type(model).__name__} predicts at "
@@ -174,7 +179,9 @@ def _for_the_whole(head: Predictor, prediction: PyTree, example: Example) -> Row
             "Pushforward and Reweighting predict a measure, and Readout numbers or a class."
         )
     if isinstance(prediction, Normal):
-        return _rows(Normal(*jnp.atleast_2d(*prediction)), y[None], jnp.ones(1))
+        return _rows(
+            prediction._replace(mean=jnp.atleast_2d(prediction.mean)), y[None], jnp.ones(1)
+        )
     prediction = jnp.atleast_1d(prediction)
     count = example.queries.size
     per_query = has_rows(example) and count > 1 and y.shape[:1] == (count,)
@@ -191,7 +198,8 @@ def _rows(prediction: Array | Normal, y: Array, weights: Array) -> Rows:
     if isinstance(prediction, Normal):
         prediction, deviation = prediction
         _check_error_bars(prediction, deviation, y)
-        deviation = jnp.broadcast_to(deviation, prediction.shape)
+        deviation = jnp.broadcast_to(deviation, prediction.shape).reshape(len(prediction), -1)
+        prediction = prediction.reshape(deviation.shape)
     m = prediction.shape[0]
     width = prediction.shape[-1]
     whole = not jnp.issubdtype(y.dtype, jnp.floating)

@@ -10,6 +10,7 @@ from mtt.evaluation._metrics import Outcomes
 from mtt.evaluation._outcome import Guesses, Measures, Rows
 from mtt.measure import Measure
 from mtt.measure._ragged import Ragged
+from mtt.models import Normal
 from mtt.tasks import Dataset
 from mtt.tasks._columns import column_of, one_each, rows_of
 
@@ -32,6 +33,8 @@ def outcomes_of_predictions(
     if not isinstance(examples.y, np.ndarray):
         raise ValueError(f"{data} has no array or measure as its targets, to score predictions on.")
     omitted["wasserstein"] = "predictions of numbers or classes are scored as they are"
+    if isinstance(predictions, Sequence) and any(isinstance(p, Normal) for p in predictions):
+        return Outcomes(_with_error_bars(predictions, examples.y, data), [], None, atoms)
     return Outcomes(_rows(predictions, examples.y, data), [], None, atoms)
 
 
@@ -51,6 +54,14 @@ def _pairs(
         return jax.tree.map(lambda array: array[0], measures.batch(draw))
 
     return [Measures(one(predicted, i), one(targets, j)) for i, j in enumerate(data.test)]
+
+
+def _with_error_bars(normals: Sequence[Normal], targets: np.ndarray, data: Dataset) -> Rows:
+    means = _rows([mean for mean, _ in normals], targets, data)
+    bars = _rows([np.broadcast_to(bar, np.shape(mean)) for mean, bar in normals], targets, data)
+    if isinstance(means, Guesses):
+        raise ValueError("Error bars are for numbers, and the targets are classes.")
+    return means._replace(deviation=bars.prediction)
 
 
 def _rows(predictions: object, targets: np.ndarray, data: Dataset) -> Rows | Guesses:

@@ -172,6 +172,7 @@ class Geometric(Mixer):
         return _joined(places if self.skip else jnp.zeros_like(places), step)
 
     def _parts(self, points: Points) -> tuple[Places, Points]:
+        points = points.astype(jnp.result_type(points, self.log_gamma[...]))  # before squaring
         if self.space is None:
             return points, points
         places, tokens = jnp.split(points, [self.space], axis=-1)
@@ -187,12 +188,15 @@ class Geometric(Mixer):
 
 def _centre(places: Places, mu: Measure, causal: bool) -> Float[Array, "1 space"]:
     """A live place to measure from, as |x|² − 2⟨x, y⟩ + |y|² cancels badly far from the origin."""
-    weights = mu.weights
+    places, weights = jax.lax.stop_gradient((places, mu.weights))
     if causal and mu.times is not None:  # the earliest, so that the future changes no rounding
-        live = weights != 0
-        times = jnp.where(live, mu.times, heaviest(mu.times[:, None], weights)[0])
-        weights = (live & (times == times.min())).astype(weights.dtype)
-    return heaviest(jax.lax.stop_gradient(places), weights)
+        rank = mu.times[:, None]
+    else:  # the nearest to the mean, which is no outlier
+        rank = _square(places - (weights[:, None] * places).sum(0))
+    live = (weights != 0)[:, None]
+    rank = jnp.where(live, rank, heaviest(rank, weights))
+    is_first = live & (rank == rank.min())
+    return heaviest(places, is_first[:, 0].astype(weights.dtype))
 
 
 def _joined(*parts: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Literal, final, get_args
 from flax import nnx
 
 from mtt._util.checks import check_positive, describe
+from mtt._util.warn import warn
 
 OptimizerName = Literal["adamw", "soap"]
 
@@ -13,9 +14,9 @@ OptimizerName = Literal["adamw", "soap"]
 @final
 @dataclass(frozen=True)
 class FitDefaults:
-    """What `fit` chooses for a model that has one of these as its attribute `fit_defaults`.
+    """What `fit` chooses for a model whose class has one of these as `fit_defaults`.
 
-    A head or a chain follows the first of its parts that has one. The arguments of `fit` win.
+    A head or a chain follows the outermost of its parts that has one. The arguments of `fit` win.
 
     Args:
         optimizer: "adamw" or "soap".
@@ -51,4 +52,9 @@ def defaults_of(module: nnx.Module) -> FitDefaults:
         stated = getattr(part, "fit_defaults", None)
         if isinstance(stated, FitDefaults):
             return stated
+        if stated is not None:
+            warn(
+                f"{type(part).__name__}.fit_defaults is {describe(stated)}, which fit ignores. "
+                'Write it as in mtt.FitDefaults("soap").'
+            )
     return FitDefaults()

@@ -21,6 +21,8 @@ from mtt.models._defaults import FitDefaults
 from mtt.models._network import Covariates, Network, check_causal
 
 _KNEE = 2.0  # the root-mean-square size that no token exceeds after `soft_norm`
+# In units of a measure's spread. Hardly any mass lies beyond, where rounding would swamp distances.
+_FARTHEST = 256.0
 
 
 def soft_norm(h: Points) -> Points:
@@ -88,7 +90,8 @@ class GeometricTransformer(Network):
             parameters as that of `Transformer`.
         octaves: As for `Transformer`.
         residual: Whether to predict a displacement, and add x to it.
-        standardize: As for `Transformer`. Distances are then in units of the measure's spread.
+        standardize: As for `Transformer`. Distances are then in units of the measure's spread, up
+            to 256 from its mean.
         causal: Whether a query at time t sees only the atoms with time ≤ t.
         covariates: The length of a vector c that joins every token's input. With any, the map is
             `model.given(c)`.
@@ -153,7 +156,8 @@ class GeometricTransformer(Network):
             residual=residual,
             standardize=standardize,
             covariates=covariates,
-            final_norm=False,
+            # In the units of a narrow measure a query is huge, and only a residual scales it back.
+            final_norm=standardize and not residual,
             rngs=rngs,
         )
         self.heads = heads
@@ -166,7 +170,10 @@ class GeometricTransformer(Network):
         return units, known_sanitised(tokens)
 
     def _embed(self, c: Covariates, x: Points) -> Points:
-        return jnp.hstack([x[:, : self.space], super()._embed(c, x)])
+        places = x[:, : self.space]
+        if self.standardize:
+            places = places.clip(-_FARTHEST, _FARTHEST)
+        return jnp.hstack([places, super()._embed(c, x)])
 
     def _tokens_in(self, points: Points) -> Points:
         _, tokens = jnp.split(points, [self.space], axis=1)

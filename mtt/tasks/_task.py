@@ -41,6 +41,7 @@ class Task:
             is the sampler's attribute `domain`, if it has one.
         explore: The share of the examples that `fit` draws from all of 𝒫(Ω) × Ω instead: few
             atoms, Dirac masses, very uneven weights, atoms on the faces, and queries beside atoms.
+            If `sample` returns no queries of its own, they stay the atoms.
             0.5 lowers the worst error a great deal, if the target is continuous on all of that.
             `evaluate` draws from `sample` alone.
 

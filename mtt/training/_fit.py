@@ -100,7 +100,7 @@ def fit(
         sequel = _sequel_of(model)
         if validation is None and sequel.validates_on_task:
             recipe = recipe._replace(validation=task)
-        recipe = _taken_over(sequel.recipe, recipe)
+        recipe = _taken_over(sequel.recipe, recipe, defaults_of(model.model).optimizer)
         model, earlier_best = model.model, model.best
     first = 0 if sequel is None else len(sequel.records)
 
@@ -181,11 +181,13 @@ def _sequel_of(result: FitResult) -> Sequel:
     return result._sequel
 
 
-def _taken_over(earlier: Recipe, own: Recipe) -> Recipe:
+def _taken_over(earlier: Recipe, own: Recipe, default: OptimizerName) -> Recipe:
     """A call's own arguments, and for those that it leaves out, the earlier call's."""
     if own.objective is None:
         own = own._replace(objective=earlier.objective)
-    if own.optimizer is None and own.learning_rate is None:
+    name = default if earlier.optimizer is None else earlier.optimizer
+    names_it_again = isinstance(own.optimizer, str) and own.optimizer == name
+    if (own.optimizer is None or names_it_again) and own.learning_rate is None:
         own = own._replace(optimizer=earlier.optimizer, learning_rate=earlier.learning_rate)
     if own.optimizer is None and isinstance(earlier.optimizer, str):
         own = own._replace(optimizer=earlier.optimizer)

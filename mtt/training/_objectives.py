@@ -37,6 +37,7 @@ class Supervised:
 
     Args:
         loss: `loss(prediction, target)`, on one example's two measures, or on its rows (m, d′).
+            With error bars, the prediction is a `Normal` of such rows.
             A result with a value for each row is averaged by the queries' weights, which a loss
             also gets if it has a parameter `weights`. The default is the squared error for
             numbers, −log p for a `Normal`, the cross-entropy for classes, W₂² for measures on a
@@ -89,22 +90,31 @@ def _surprise(prediction: Normal, target: Float[Array, "m d_out"]) -> Float[Arra
     return -prediction.log_density(target)
 
 
+def _default_loss(rows: Rows) -> Loss:
+    if rows.classes:
+        return optax.softmax_cross_entropy_with_integer_labels
+    if rows.deviation is not None:
+        return _surprise
+    return optax.squared_error
+
+
 def _mean_over_queries(loss: Loss | None, rows: Rows) -> Scalar:
     """Σᵢ wᵢ ℓ(predictionᵢ, targetᵢ)."""
-    if loss is not None:
-        rows = _refilled(rows)
-    elif rows.classes:
-        loss = optax.softmax_cross_entropy_with_integer_labels
-    elif rows.deviation is not None:
-        loss = _surprise
+    if loss is None:
+        loss = _default_loss(rows)
     else:
-        loss = optax.squared_error
+        rows = _refilled(rows)
     prediction, target, weights, deviation = rows
     if deviation is not None:
         prediction = Normal(jnp.asarray(prediction), jnp.asarray(deviation))
     if accepts(loss, "weights"):
         loss = functools.partial(loss, weights=weights)  # pyright: ignore[reportCallIssue]
-    values = jnp.asarray(loss(prediction, target))
+    try:
+        values = jnp.asarray(loss(prediction, target))
+    except TypeError as error:
+        if deviation is not None:
+            error.add_note("With error bars, a loss gets a Normal. Use its .mean and .deviation.")
+        raise
     if values.shape[:1] != weights.shape:
         return values.mean()
     return jnp.asarray(weights) @ values.reshape(len(weights), -1).mean(1)

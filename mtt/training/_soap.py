@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from mtt._util.checks import check_counts, check_positive
+from mtt._util.checks import check_counts, check_positive, is_traced
 from mtt.training._stacking import Matrices, stacked, unstacked
 
 Squares = Float[Array, "count size size"]
@@ -34,7 +34,8 @@ def soap(
     and turns the step back. An array with more axes is a stack of matrices, such as one for each
     head. Vectors and numbers get plain Adam.
 
-    `fit(optimizer="soap")` adds a schedule to this.
+    `fit(optimizer="soap")` adds a schedule to this. For `optax.inject_hyperparams`, list `every`
+    and `max_side` as `static_args`.
 
     Args:
         learning_rate: A number or a schedule.
@@ -44,8 +45,8 @@ def soap(
         weight_decay: The share of each parameter to take off, per unit of learning rate.
         every: The steps between two updates of L and R, each one round of the power method. They
             start as the identity.
-        max_side: A longer side is not turned. So a step costs at most 10 × `max_side`
-            multiplications for each parameter, besides those updates.
+        max_side: A longer side is not turned. So the work for each parameter is of the order of
+            `max_side` at most, however large its matrix.
 
     >>> optimizer = mtt.soap(0.1)
     >>> matrix = jnp.ones((2, 2))
@@ -55,16 +56,18 @@ def soap(
      [-0.1 -0.1]]
     """
     for name, decay in (("b1", b1), ("b2", b2)):
-        if not 0 <= decay < 1:
+        if not is_traced(decay) and not 0 <= decay < 1:
             raise ValueError(f"{name} must be at least 0 and below 1, got {decay}.")
     check_positive(eps=eps)
+    if not callable(learning_rate):
+        check_positive(learning_rate=learning_rate)
     check_counts(every=every)
     check_counts(least=0, max_side=max_side)
     rule = _Rule(b1, b2, eps, every, max_side)
-    decay = [optax.add_decayed_weights(weight_decay)] if weight_decay else []
+    decays = is_traced(weight_decay) or weight_decay  # without any, no parameters need be passed
     return optax.chain(
         optax.GradientTransformation(jax.jit(rule.init), rule.update),
-        *decay,
+        optax.add_decayed_weights(weight_decay) if decays else optax.identity(),
         optax.scale_by_learning_rate(learning_rate),
     )
 
@@ -86,7 +89,7 @@ class _Moments(NamedTuple):
 
 
 class _State(NamedTuple):
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
     moments: list[_Moments]
 
 
@@ -113,9 +116,10 @@ class _Rule(NamedTuple):
         return _State(jnp.zeros((), jnp.int32), list(map(start, stacks)))
 
     def update(
-        self, updates: optax.Updates, state: _State, params: optax.Params | None = None
+        self, updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, _State]:
-        count = jnp.asarray(optax.safe_increment(state.count))
+        assert isinstance(state, _State)
+        count = jnp.asarray(optax.safe_increment(state.steps))
         pairs = zip(stacked(updates, self.max_side), state.moments, strict=True)
         # An accelerator would round the products, and the bases would no longer be orthogonal.
         with jax.default_matmul_precision("highest"):

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 Matrices = Float[Array, "count rows columns"]
 Shape = tuple[int, int]
 
-_SMALL = 64 * 64  # entries, up to which padding costs less than compiling
+_SMALL = 2 * 64 * 64  # entries, up to which padding a leaf costs less than compiling
 _NUMBER = 1, 1  # a vector is many matrices of one entry
 
 
@@ -32,8 +32,7 @@ def unstacked(stacks: list[Matrices], like: optax.Params, max_side: int) -> opta
     """The inverse of `stacked`."""
     leaves, structure = jax.tree.flatten(like)
     for stack, places in zip(stacks, _places_by_shape(leaves, max_side).values(), strict=True):
-        counts = [jnp.size(leaves[place]) // math.prod(_shape(leaves[place])) for place in places]
-        *cuts, _ = itertools.accumulate(counts)
+        *cuts, _ = itertools.accumulate(_count(leaves[place]) for place in places)
         for place, part in zip(places, jnp.split(stack, cuts), strict=True):
             leaves[place] = _unpadded(part, leaves[place])
     return jax.tree.unflatten(structure, leaves)
@@ -45,6 +44,11 @@ def _shape(leaf: Array) -> Shape:
         return _NUMBER
     sides = jnp.shape(leaf)[-2:]
     return max(sides), min(sides)
+
+
+def _count(leaf: Array) -> int:
+    """How many matrices it holds."""
+    return jnp.size(leaf) // math.prod(_shape(leaf))
 
 
 def _is_wide(leaf: Array) -> bool:
@@ -68,17 +72,17 @@ def _unpadded(part: Matrices, leaf: Array) -> Array:
 def _places_by_shape(leaves: list[Array], max_side: int) -> dict[Shape, list[int]]:
     """For the shape of each stack, the leaves that are in it."""
 
-    def holds(outer: Shape, inner: Shape) -> bool:
+    def holds(outer: Shape, leaf: Array) -> bool:
+        inner = _shape(leaf)
         if inner == _NUMBER:
             return False
         pairs = zip(inner, outer, strict=True)
         fits = all(a <= b and (a > max_side) == (b > max_side) for a, b in pairs)
-        return fits and math.prod(outer) <= max(_SMALL, 2 * math.prod(inner))
+        return fits and _count(leaf) * math.prod(outer) <= max(_SMALL, 2 * jnp.size(leaf))
 
     places: dict[Shape, list[int]] = {}
     shapes = list(map(_shape, leaves))
     for place in sorted(range(len(leaves)), key=shapes.__getitem__, reverse=True):
-        own = shapes[place]
-        shape = next((outer for outer in places if holds(outer, own)), own)
+        shape = next((outer for outer in places if holds(outer, leaves[place])), shapes[place])
         places.setdefault(shape, []).append(place)
     return places

@@ -37,6 +37,10 @@ def test_the_loss_and_the_metrics_are_those_of_scipy():
     assert_close(report["log_likelihood"], likelihood)
     assert_close(report["mean_deviation"], w[1:] @ laws.std().mean(1))
     assert_close(report["mean_error"], w[1:] @ np.linalg.norm(laws.mean() - y[1:], axis=1))
+    by_hand = mtt.Normal(points / 2, np.logaddexp(0, np.nan_to_num(points)))
+    by_hand = by_hand._replace(mean=np.nan_to_num(by_hand.mean))
+    elsewhere = mtt.evaluate([by_hand], mtt.Dataset([mu], [y], holdout="all"))
+    assert_close(elsewhere["log_likelihood"], likelihood)
     for percent in (68, 95):
         low, high = laws.interval(percent / 100)
         covered = (low <= y[1:]) & (y[1:] <= high)
@@ -67,12 +71,28 @@ def test_a_loss_gets_the_normal_and_the_search_its_mean():
     assert_close(mtt.theory.worst_case(head, lambda mu, x: x, 0, 3, steps=0).error, 3)
 
 
+def test_normals_made_by_hand():
+    mu, surprise = mtt.Measure(np.zeros((4, 2))), np.log(2 * np.pi) / 2
+    flat = mtt.Supervised()(
+        lambda mu, x: mtt.Normal(x[:, 0], jnp.ones(4)), mtt.Example(mu, y=jnp.zeros(4))
+    )
+    whole = mtt.Supervised()(lambda mu: mtt.Normal(mu.mean(), 1), mtt.Example(mu, y=jnp.zeros(2)))
+    assert_close([flat, whole], [surprise, 2 * surprise])
+    with pytest.raises(ValueError, match="deviation is -1, and each must be positive"):
+        mtt.evaluate([mtt.Normal(0.5, -1.0)], mtt.Dataset([mu], [0.5], holdout="all"))
+    with pytest.raises(TypeError, match="With error bars, a loss gets a Normal"):
+        mtt.Supervised(jnp.subtract)(
+            lambda mu: mtt.Normal(mu.mean(), 1), mtt.Example(mu, y=mu.mean())
+        )
+
+
 @pytest.mark.parametrize(
     ("out_dim", "y", "message"),
     [
         (3, jnp.zeros((2, 3)), "has out_dim=3. Build the body with twice"),
         (2, jnp.zeros((2, 2)), "needs two outputs for each"),
         (4, jnp.zeros(2, int), "Error bars are for numbers"),
+        (2, jnp.zeros(()), "whose call on mu returns an mtt.Normal"),
         (2, mtt.Measure([[0]]), "The target is a measure"),
     ],
 )

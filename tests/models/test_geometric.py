@@ -67,8 +67,8 @@ def apply(model, y, weights, times, x, query_times):
 
 
 def build(**options):
-    sizes = {"width": 8, "depth": 2, "heads": 3, "covariates": 2, "rngs": nnx.Rngs(0)}
-    return randomised(mtt.GeometricTransformer(3, 2, **sizes | options))
+    sizes = {"width": 8, "depth": 2, "heads": 3, "covariates": 2, "out_dim": 2}
+    return randomised(mtt.GeometricTransformer(3, rngs=nnx.Rngs(0), **sizes | options))
 
 
 @pytest.mark.parametrize(("space", "causal"), [(None, False), (1, True), (0, False)])
@@ -87,6 +87,32 @@ def test_heads_are_accurate_far_from_the_origin(kernel, causal):
     moved = apply(mixer, y, w, times, x, query_times)
     np.testing.assert_array_equal(moved[:, :2], x[:, :2])
     assert_close(moved[:, 2:], x[:, 2:] + attention(mixer, *parts, seen))
+
+
+def test_an_outlier_and_half_precision_cost_the_other_atoms_nothing():
+    mixer = mtt.mixers.Geometric(6, 3, space=2, skip=False, rngs=nnx.Rngs(0))
+    y, _, times, x, query_times = draw(6)
+    y[0, :2] = 1e4
+    y, x = (jnp.asarray(z, jnp.bfloat16) for z in (y, x))
+    parts = [np.asarray(z, float)[:, part] for z in (x, y) for part in (np.s_[:2], np.s_[2:])]
+    moved = apply(mixer, y, np.ones(9), times, x, query_times)
+    assert_close(moved[:, 2:], attention(mixer, *parts, np.ones((9, 9))))
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_standardising_stays_tame_beside_a_dirac_mass(residual):
+    model = build(out_dim=3, depth=1, covariates=0, standardize=True, residual=residual)
+    y, _, times, x, query_times = draw(3)
+
+    @jax.jit
+    @jax.value_and_grad
+    def size(model, weights):
+        return jnp.abs(apply(model, y, weights, times, x, query_times)).max()
+
+    for rest in (0, 1e-8, 1e-24, 2e-38):
+        value, gradient = size(model, np.r_[1, np.full(8, rest)].astype("f"))
+        assert value < 20
+        assert all(np.abs(leaf).max() < 1e3 for leaf in jax.tree.leaves(gradient))
 
 
 def test_one_head_holds_a_density_and_a_mean_shift():

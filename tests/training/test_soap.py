@@ -86,6 +86,17 @@ def test_a_long_side_costs_no_square_of_it():
     assert sum(leaf.size for leaf in jax.tree.leaves(state)) < 2.01 * 50_000 * 16
 
 
+def test_many_small_matrices_are_not_padded_to_a_large_one():
+    state = jax.eval_shape(mtt.soap(1).init, [jnp.zeros((64, 64)), jnp.zeros((1000, 2, 2))])
+    assert sum(leaf.size for leaf in jax.tree.leaves(state)) == 1 + 6 * (64 * 64 + 4000)
+
+
+def test_its_numbers_can_be_injected():
+    injected = optax.inject_hyperparams(mtt.soap, ("every", "max_side"))(learning_rate=0.1)
+    gradients = np.random.default_rng(0).normal(size=(3, 2, 2)).astype("f")
+    assert_close(steps_of(injected, gradients), steps_of(mtt.soap(0.1), gradients))
+
+
 def test_zero_gradients_odd_shapes_and_half_precision():
     gradients = [jnp.zeros((12, 3, 2)), jnp.ones((12, 0, 2)), jnp.ones(12)]
     gradients.append(jnp.ones((12, 2, 2), jnp.bfloat16))
@@ -176,6 +187,16 @@ def test_a_checkpoint_resumes_to_the_same_bits_and_a_result_goes_on(tmp_path):
     assert mtt.fit(Line(), TASK, 24, callback=lambda p: p.step == 15, **options).stopped
     chex.assert_trees_all_equal(mtt.fit(Line(), TASK, 24, **options).model, whole.model)
     assert len(losses(whole, steps=3, learning_rate=1e-3)) == 27  # AdamW would refuse the state
+
+
+def test_naming_the_optimiser_again_keeps_its_rate():
+    first = mtt.fit(Line(mtt.FitDefaults("soap")), TASK, 2, learning_rate=1e-4, progress=False)
+    np.testing.assert_array_equal(losses(first, steps=3, optimizer="soap"), losses(first, steps=3))
+
+
+def test_defaults_in_another_form_are_not_ignored_in_silence():
+    with pytest.warns(UserWarning, match="Line.fit_defaults is 'soap', which fit ignores"):
+        losses(Line("soap"), steps=1)
 
 
 @pytest.mark.parametrize("name", ["sopa", "Adam", ""])
