@@ -107,7 +107,7 @@ def test_standardising_stays_tame_beside_a_dirac_mass(residual):
     @jax.jit
     @jax.value_and_grad
     def size(model, weights):
-        return jnp.abs(apply(model, y, weights, times, x, query_times)).max()
+        return jnp.abs(apply(model, y, weights, times, x, query_times)).mean()
 
     for rest in (0, 1e-8, 1e-24, 2e-38):
         value, gradient = size(model, np.r_[1, np.full(8, rest)].astype("f"))
