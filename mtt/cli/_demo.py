@@ -45,7 +45,7 @@ def demo(out: Path = Path("runs/demo"), steps: int = 5000, seed: int = 0) -> int
 
     print(f"Training on {len(data.train)} digits.", flush=True)
     start = time.perf_counter()
-    model = GeometricTransformer(2, 2, width=32, depth=5, residual=True, rngs=nnx.Rngs(seed))
+    model = GeometricTransformer(2, 2, width=32, depth=4, residual=True, rngs=nnx.Rngs(seed))
     mesh = all_devices(math.gcd(_BATCH, jax.device_count()))
     result = fit(model, data, steps, batch_size=_BATCH, seed=seed, mesh=mesh)
     save(result.model, out)
