@@ -1,6 +1,5 @@
 """The linear-time kernel, in C++ (float32 on a CPU) and in JAX (float64)."""
 
-import functools
 
 import chex
 import jax
@@ -104,7 +103,7 @@ def test_times_go_to_an_exact_kernel():
 
 def test_the_series_in_jax_in_float32():
     _, q, k, v, w = inputs()
-    series = jax.jit(functools.partial(_series.series, most=256))
+    series = jax.jit(lambda *qkvw: _series.series(Inputs(*qkvw, None), 256, False).out)
     for sharpness in (1, 30):
         assert_close(series(sharpness * q, k, v, w), attention(sharpness * q, k, v, w))
 
