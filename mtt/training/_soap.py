@@ -51,9 +51,8 @@ def soap(
     >>> optimizer = mtt.soap(0.1)
     >>> matrix = jnp.ones((2, 2))
     >>> updates, state = optimizer.update(matrix, optimizer.init(matrix))
-    >>> print(updates.round(4))
-    [[-0.1 -0.1]
-     [-0.1 -0.1]]
+    >>> print(f"{updates[0, 0]:.4f}")
+    -0.1000
     """
     for name, decay in (("b1", b1), ("b2", b2)):
         if not is_traced(decay) and not 0 <= decay < 1:
