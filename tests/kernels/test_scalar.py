@@ -1,6 +1,5 @@
 """The linear-time kernel, in C++ (float32 on a CPU) and in JAX (float64)."""
 
-
 import chex
 import jax
 import jax.numpy as jnp
