@@ -98,13 +98,16 @@ def fit(
     earlier_best = None
     if isinstance(model, FitResult):
         sequel = _sequel_of(model)
+        model, earlier_best = model.model, model.best
+    _check_model(model)
+    defaults = defaults_of(model)
+    first = 0
+    if sequel is not None:
+        first = len(sequel.records)
         if validation is None and sequel.validates_on_task:
             recipe = recipe._replace(validation=task)
-        recipe = _taken_over(sequel.recipe, recipe, defaults_of(model.model).optimizer)
-        model, earlier_best = model.model, model.best
-    first = 0 if sequel is None else len(sequel.records)
+        recipe = _taken_over(sequel.recipe, recipe, defaults.optimizer)
 
-    _check_model(model)
     check_task(task)
     key = as_key(seed)
     check_counts(steps=steps, batch_size=batch_size)
@@ -118,7 +121,6 @@ def fit(
     if not pad_batch:
         layout.check_batch(batch_size)
 
-    defaults = defaults_of(model)
     if recipe.objective is None:
         objective = Supervised(root=defaults.root_loss and task._is_exact)
     else:
