@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from mtt.measure._dead import largest, sanitise_points
 from mtt.measure._measure import Measure, centred, sanitised
+from mtt.measure._rounding import positive
 
 
 class Frame(NamedTuple):
@@ -28,8 +29,3 @@ def frame(mu: Measure) -> Frame:
     squares = sanitise_points(y / unit, mu.weights) ** 2
     variance = mu.with_points(squares).mean().mean()  # over the atoms, then the coordinates
     return Frame(anchor, correction, unit * jnp.sqrt(positive(variance)))
-
-
-def positive(x: Array) -> Array:
-    """x, with 1 in place of 0, to divide by."""
-    return jnp.where(x == 0, 1, x)

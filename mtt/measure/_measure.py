@@ -30,6 +30,7 @@ from mtt._util.checks import (
     written_in_jax,
 )
 from mtt.measure import _dead, _validation
+from mtt.measure._rounding import accurate_sum, nearest_in_range
 
 _AxisIndex = Numbers | slice | EllipsisType | None
 PointFunction = Callable[[Float[Array, " d"]], Numbers]
@@ -234,6 +235,9 @@ def _summary(points: Float[np.ndarray, "n d"], weights: Float[np.ndarray, " n"])
     live = weights != 0
     if not live.all():
         parts.append(f"{live.sum()} live")
+    mass = weights.sum()
+    if not abs(mass - 1) < 1e-3:  # arithmetic on the pytree has changed the weights
+        parts.append(f"mass {mass:.4g}")
     with np.errstate(all="ignore"):
         mean = weights[live] @ points[live] / weights.sum()
     parts.append(f"mean {np.array2string(mean, precision=3, threshold=6, edgeitems=2)}")
@@ -321,19 +325,22 @@ def _weighted_mean(weights: Float[Array, " n"], values: Float[Array, "n *shape"]
 
 
 def centred(mu: Measure) -> tuple[Float[Array, "n d"], Float[Array, " d"], Float[Array, " d"]]:
-    """The points less their mean, and the mean as an atom's point plus a correction.
+    """The points less their mean, and the mean as a float plus a correction.
 
-    Subtracting an atom first is exact, so this stays accurate far from the origin.
+    The points near that float lose no digit to it, so this stays accurate far from the origin.
     """
     mu = sanitised(mu)
-    anchor = jax.lax.stop_gradient(_dead.heaviest(mu.points, mu.weights)[0])
+    # The clip makes a constant coordinate exactly 0.
+    anchor = nearest_in_range(_weighted_mean(mu.weights, mu.points), mu.points, mu.weights)
     correction = _weighted_mean(mu.weights, mu.points - anchor)
     return mu.points - anchor - correction, anchor, correction
 
 
 @jax.jit
 def _mean(mu: Measure) -> Float[Array, " d"]:
-    return _weighted_mean(mu.weights, sanitised(mu).points)
+    mu = sanitised(mu)
+    shares = mu.weights / accurate_sum(mu.weights)
+    return accurate_sum(shares[:, None] * mu.points)
 
 
 @jax.jit

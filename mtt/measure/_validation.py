@@ -118,13 +118,23 @@ def _check_live_are_finite(rows: Array, weights: Array, name: str) -> None:
 
 
 def _warn_if_blurred(given: np.ndarray, rounded: np.ndarray, live: np.ndarray) -> None:
-    """Far from the origin, rounding to float32 can erase a measure's shape."""
-    exact = given[live].astype(np.float64)
-    spread = np.ptp(exact, axis=0).max()
-    error = np.abs(rounded[live] - exact).max()
-    if 1e-12 * np.abs(exact).max() < spread < 20 * error:
+    """Far from the origin, rounding to float32 can erase the shape of a measure in a column."""
+    exact = np.where(live[..., None], given, np.nan).astype(np.float64)
+    errors = np.nanmax(np.abs(rounded - exact), -2)
+    sizes = np.nanmax(np.abs(exact), -2)
+    spreads = np.nanmax(exact, -2) - np.nanmin(exact, -2)
+    if errors.max() >= 1:  # as for timestamps, among which one code must not hide the loss
+        low, high = np.nanquantile(exact, [0.1, 0.9], -2, method="nearest")
+        is_far = np.minimum(np.abs(low), np.abs(high)) > sizes / 2
+        spreads = np.where(is_far & (high > low), high - low, spreads)
+    blurred = (1e-12 * sizes < spreads) & (spreads < 20 * errors)
+    if blurred.any():
+        index = first(blurred)
+        *measure, column = index
+        which = f" of measure {measure}" if measure else ""
         warn(
-            f"Rounding to {rounded.dtype} moves the points by up to {error:.2g}, and they span "
-            f"only {spread:.2g}. Subtract a common offset, or enable jax_enable_x64.",
+            f"Rounding to {rounded.dtype} moves the points by up to {errors[index]:.2g} in column "
+            f"{column}{which}, where they span only {spreads[index]:.2g}. Subtract a common "
+            "offset, or enable jax_enable_x64.",
             RuntimeWarning,
         )

@@ -159,7 +159,8 @@ class Quantile(Target):
         check_positive(**{"high − low": self.high - self.low})
 
     def values(self, mu: Measure, x: Points) -> Array:
-        _, points, weights = jax.vmap(sorted_atoms, (1, None), 1)(mu.points, mu.weights)
+        _, places, weights = jax.vmap(sorted_atoms, (1, None), 1)(mu.points[..., None], mu.weights)
+        points = places[..., 0]
         cdf = jax.vmap(cumulative, 1, 1)(weights)
         levels = jnp.clip((x - self.low) / (self.high - self.low), 0, 1)
         # Not a searchsorted mapped over columns: jax 0.10.2 scrambles that when x is a constant.

@@ -11,7 +11,6 @@ from mtt._util.checks import as_key, check_counts, check_finite, check_positive,
 from mtt.kernels._softmax import softmax
 from mtt.maps._base import as_context
 from mtt.measure import Measure
-from mtt.measure._dead import heaviest
 
 
 def laplace(mu: Measure, a: ArrayLike, c: ArrayLike) -> Float[Array, "*probes"]:
@@ -52,14 +51,11 @@ def transform(
     c: Float[Array, "*probes"],
 ) -> Float[Array, "*probes"]:
     """L, on bare arrays."""
-    # Rounding is multiplied by c, so z is measured from an atom, and then from the end c favours.
-    anchor = jax.lax.stop_gradient(heaviest(points, weights)[0])
+    # Rounding is multiplied by c, so z is measured from the atom that c favours.
+    favoured = jnp.argmax(jnp.where(weights == 0, -jnp.inf, c * (points * a).sum(-1)))
+    anchor = jax.lax.stop_gradient(points[favoured])
     z = ((points - anchor) * a).sum(-1)
-    favoured = jnp.argmax(jnp.where(weights == 0, -jnp.inf, c * z))
-    end = jax.lax.stop_gradient(z[favoured])
-    z = z - end
-    offset = (anchor * a).sum() + end
-    return offset + (softmax(c * z, weights) * z).sum()
+    return (anchor * a).sum() + (softmax(c * z, weights) * z).sum()
 
 
 def random_probes(

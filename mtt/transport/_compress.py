@@ -10,10 +10,11 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from mtt._util.checks import as_key, check_counts
 from mtt.measure import Measure
-from mtt.measure._dead import heaviest, largest
-from mtt.measure._frame import positive
+from mtt.measure._dead import largest, sanitise_points
 from mtt.measure._measure import check_measure, sanitised, unchecked
-from mtt.transport._costs import cost, costs_from, power, power_of_two
+from mtt.measure._rounding import canonical_order, positive, power_of_two
+from mtt.transport._costs import costs_from, power
+from mtt.transport._pair import HEADROOM
 
 Points = Float[Array, "n d"]
 Weights = Float[Array, " n"]
@@ -23,9 +24,6 @@ Cells = Int[Array, " n"]
 
 _STEPS = 100
 _STALLED = 1e-3  # Lloyd stops when a step gains less than this share of W₂²
-# As a share of the largest coordinate. An ordinary dead atom may lie 2²⁰ times as far out as that,
-# and its squared distance must stay finite.
-_LEAST_UNIT = 2.0**-32
 
 
 class Compression(NamedTuple):
@@ -70,10 +68,11 @@ def quantise(mu: Measure, key: PRNGKeyArray, size: int, steps: int) -> Compressi
     mu = sanitised(mu)
     x = mu.points.astype(dtype)
     a = mu.weights.astype(dtype)
+    order = canonical_order(x, a)  # or the draws would depend on the order given
+    x, a = x[order], a[order]
     # There is no shift, and the scale is a power of 2. So the centres round here just as they do
     # in the result, and one that sits on an atom stays exactly there.
-    spread = largest(x - heaviest(x, a), a)
-    unit = power_of_two(jnp.maximum(spread, _LEAST_UNIT * largest(x, a)).squeeze())
+    unit = power_of_two(jnp.maximum(largest(x, a).squeeze() / HEADROOM, jnp.finfo(dtype).tiny))
     x = sanitised(unchecked(x / unit, a, None)).points
     a = a / a.sum()
 
@@ -85,9 +84,15 @@ def quantise(mu: Measure, key: PRNGKeyArray, size: int, steps: int) -> Compressi
     # alike. A last step of Lloyd's would restore the mean too, but not keep the plan optimal.
     shift = jax.lax.stop_gradient(mass @ to_mean)
     centres += shift + (to_mean - jax.lax.stop_gradient(to_mean))
-    distance = power((a * cost(x, centres[cells])).sum(), 0.5)
     small = unchecked(unit * centres, mass / mass.sum(), None)
-    return Compression(small, unit * distance)
+    return Compression(small, _root_mean_square(x - centres[cells], a, unit))
+
+
+def _root_mean_square(moves: Points, a: Weights, unit: Float[Array, ""]) -> Float[Array, ""]:
+    """In the measure's units. The squares are taken in those of the longest move."""
+    longest = power_of_two(largest(moves, a).squeeze())
+    squares = sanitise_points(moves / longest, a) ** 2
+    return unit * longest * power(a @ squares.sum(-1), 0.5)
 
 
 def _kmeans_plus_plus(x: Points, a: Weights, size: int, key: PRNGKeyArray) -> Centres:

@@ -9,28 +9,17 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._util.checks import as_key, check_counts, check_positive, is_traced
 from mtt.measure import Measure
-from mtt.measure._frame import positive
 from mtt.measure._measure import check_measure
-from mtt.transport._costs import power, relative_power, rescaled
+from mtt.transport._costs import power, relative_power
+from mtt.transport._divergence import divergence
 from mtt.transport._exact import exact_wasserstein
-from mtt.transport._line import line_distance
-from mtt.transport._matrix import (
-    Columns,
-    Flag,
-    Matrix,
-    Rows,
-    Scalar,
-    block_size,
-    cost_matrix,
-    largest_cost,
-)
-from mtt.transport._plan import Solution, envelope, transport_cost
-from mtt.transport._sinkhorn import certified, entropic, symmetric
+from mtt.transport._line import line_distance, projected
+from mtt.transport._matrix import Flag, Scalar
+from mtt.transport._pair import Pair
 from mtt.transport._warning import warn_unless
+from mtt.transport._wasserstein import by_sinkhorn
 
 Flagged = tuple[Scalar, Flag]
-_ACCURACY = 0.019  # the relative error that `wasserstein` certifies
-_MISPLACED = 1e-3  # the share of the mass that the divergence's plans may misplace
 
 
 def _check(mu: Measure, nu: Measure, p: float) -> None:
@@ -105,7 +94,10 @@ def wasserstein(
         if return_converged:
             return value, jnp.array(True)
         return value
-    value, converged = _wasserstein(mu, nu, float(p), max_iterations)
+    if mu.dim == 1:
+        value, converged = _on_a_line(mu, nu, float(p)), jnp.array(True)
+    else:
+        value, converged = by_sinkhorn(mu, nu, float(p), max_iterations)
     if return_converged:
         return value, converged
     if mu.dim > 1:
@@ -118,31 +110,10 @@ def wasserstein(
     return value
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _wasserstein(mu: Measure, nu: Measure, p: float, max_iterations: int) -> Flagged:
-    """W_p = (min ⟨P, C⟩)^(1/p), for C = |x − y|^p."""
-    x, a, y, b, unit, gap = rescaled(mu, nu, centre_each=p == 2 and mu.dim > 1)
-    if mu.dim == 1:
-        return unit * line_distance(x[:, 0], a, y[:, 0], b, p), jnp.array(True)
-
-    block = block_size(mu.size, nu.size)
-    top = positive(largest_cost(cost_matrix(x, y, block), a, b))
-    costs = cost_matrix(x, y, block, scale=top, exponent=p / 2)
-    solution = certified(
-        costs,
-        a,
-        b,
-        offset=gap / top,
-        tolerance=1 - (1 + _ACCURACY) ** -p,
-        resolution=(10 * float(jnp.finfo(x.dtype).eps)) ** p,  # the cost of a rounding error
-        max_iterations=max_iterations,
-    )
-    spent = transport_cost(solution, costs, a, b)
-    total = envelope(spent, solution, spent, a, b)
-    converged = solution.converged | ~jnp.isfinite(total)
-    if p == 2:
-        return unit * power(gap + top * total, 0.5), converged
-    return unit * (jnp.sqrt(top) * power(total, 1 / p)), converged
+@functools.partial(jax.jit, static_argnums=2)
+def _on_a_line(mu: Measure, nu: Measure, p: float) -> Scalar:
+    x, a, y, b, unit, _ = Pair.of(mu, nu).with_headroom()
+    return unit * line_distance(x, a, y, b, p)
 
 
 @overload
@@ -191,51 +162,16 @@ def sinkhorn_divergence(
     _check(mu, nu, 2)
     check_positive(relative_epsilon=relative_epsilon)
     check_counts(max_iterations=max_iterations)
-    value, converged = _divergence(mu, nu, relative_epsilon, max_iterations)
+    value, converged = divergence(mu, nu, relative_epsilon, max_iterations)
     if return_converged:
         return value, converged
     warn_unless(
         converged,
-        f"sinkhorn_divergence did not converge in {max_iterations} iterations. "
-        "Raise max_iterations or relative_epsilon.",
+        f"sinkhorn_divergence did not converge in {max_iterations} iterations, or within the "
+        "precision of its floats. Raise max_iterations or relative_epsilon, or remove any far "
+        "atoms, such as codes for a missing value.",
     )
     return value
-
-
-@functools.partial(jax.jit, static_argnums=3)
-def _divergence(mu: Measure, nu: Measure, relative_epsilon: Scalar, max_iterations: int) -> Flagged:
-    x, a, y, b, unit, gap = rescaled(mu, nu, centre_each=True)
-    # Dividing the cost by the variance, in place of scaling ε, keeps the gradient exact.
-    variance = positive(a @ (x**2).sum(-1) + b @ (y**2).sum(-1))
-    epsilon = jax.lax.stop_gradient(jnp.asarray(relative_epsilon, x.dtype))
-
-    def between(x: Float[Array, "n d"], a: Rows, y: Float[Array, "m d"], b: Columns) -> Flagged:
-        costs = cost_matrix(x, y, block_size(len(x), len(y)), variance)
-        solution = entropic(costs, a, b, epsilon, _MISPLACED, max_iterations)
-        return _dual_value(solution, costs, a, b), solution.converged
-
-    def within(x: Float[Array, "n d"], a: Rows) -> Flagged:
-        costs = cost_matrix(x, x, block_size(len(x), len(x)), variance)
-        solution = symmetric(costs, a, epsilon, _MISPLACED)
-        return _dual_value(solution, costs, a, a), solution.converged
-
-    ot_xy, xy_converged = between(x, a, y, b)
-    ot_xx, xx_converged = within(x, a)
-    ot_yy, yy_converged = within(y, b)
-    divergence = ot_xy - (ot_xx + ot_yy) / 2
-
-    # Rounding can leave it just below 0. Lift the value there, and keep the gradient.
-    divergence += jax.lax.stop_gradient(jnp.maximum(-divergence, 0))
-    value = unit * (unit * (gap + variance * divergence))
-    converged = jnp.stack([xy_converged, xx_converged, yy_converged]).all()
-    return value, converged | ~jnp.isfinite(divergence)
-
-
-def _dual_value(solution: Solution, costs: Matrix, a: Rows, b: Columns) -> Scalar:
-    """OT_ε = ⟨f, a⟩ + ⟨g, b⟩."""
-    value = solution.f @ a + solution.g @ b
-    spent = transport_cost(solution, costs, a, b)
-    return envelope(value, solution, spent, a, b)
 
 
 def sliced_wasserstein(
@@ -269,8 +205,13 @@ def sliced_wasserstein(
 
 @functools.partial(jax.jit, static_argnums=3)
 def _sliced(mu: Measure, nu: Measure, lines: Float[Array, "directions d"], p: float) -> Scalar:
-    x, a, y, b, unit, _ = rescaled(mu, nu, centre_each=False)
+    x, a, y, b, unit, _ = Pair.of(mu, nu).with_headroom()
     lines = (lines / jnp.linalg.norm(lines, axis=-1, keepdims=True)).astype(x.dtype)
-    distances = jax.vmap(lambda line: line_distance(x @ line, a, y @ line, b, p))(lines)
+
+    def along(line: Float[Array, " d"]) -> Scalar:
+        places = projected(jnp.r_[x, y], line)  # together, so that equal points round alike
+        return line_distance(places[: len(x)], a, places[len(x) :], b, p)
+
+    distances = jax.vmap(along)(lines)
     costs, top = relative_power(distances, p, jnp.array(True))
     return unit * top * power(costs.mean(), 1 / p)

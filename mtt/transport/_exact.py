@@ -2,14 +2,20 @@
 
 from typing import TYPE_CHECKING, NamedTuple, cast
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
 from mtt._util.checks import is_traced
 from mtt.measure import Measure
+from mtt.transport._line import ROUNDING
 
 if TYPE_CHECKING:  # POT and SciPy are slow to import, so each function imports them when called
     from scipy.sparse import coo_matrix
+
+Moves = Float[np.ndarray, " moves"]
+
+_SOLVERS_ROUNDING = 1e-13
 
 
 class _Atoms(NamedTuple):
@@ -22,7 +28,7 @@ class _Plan(NamedTuple):
 
     i: Int[np.ndarray, " moves"]
     j: Int[np.ndarray, " moves"]
-    mass: Float[np.ndarray, " moves"]
+    mass: Moves
 
 
 def exact_wasserstein(mu: Measure, nu: Measure, p: float) -> np.float64:
@@ -34,26 +40,29 @@ def exact_wasserstein(mu: Measure, nu: Measure, p: float) -> np.float64:
         )
     x, a = _live_atoms(mu, "mu")
     y, b = _live_atoms(nu, "nu")
-    origin = x[0]
-    x = x - origin
-    y = y - origin
-    unit = max(np.abs(x).max(), np.abs(y).max()) or 1.0
-    source = _Atoms(x / unit, a)
-    target = _Atoms(y / unit, b)
-    if mu.dim == 1:
-        return np.float64(unit * _by_sorting(source, target, p))
-    return np.float64(unit * _by_simplex(source, target, p))
+    # Only the scale changes, and exactly: a shift by a far atom would round the rest together.
+    _, exponent = np.frexp(max(np.abs(x).max(), np.abs(y).max()))
+    source = _Atoms(np.ldexp(x, -exponent), a)
+    target = _Atoms(np.ldexp(y, -exponent), b)
+    last_digit = max(float(jnp.finfo(rho.weights.dtype).eps) for rho in (mu, nu))
+    rounding = max(ROUNDING * last_digit, _SOLVERS_ROUNDING)
+    solve = _by_sorting if mu.dim == 1 else _by_simplex
+    return np.ldexp(np.float64(solve(source, target, p, rounding)), exponent)
 
 
-def _by_sorting(source: _Atoms, target: _Atoms, p: float) -> float:
+def _by_sorting(source: _Atoms, target: _Atoms, p: float, rounding: float) -> float:
     import ot
 
     sparse = ot.emd_1d(source.points, target.points, source.weights, target.weights, dense=False)
     sparse = cast("coo_matrix", sparse)
-    return _mean_distance(_Plan(sparse.row, sparse.col, sparse.data), source, target, p)
+    order = np.lexsort((target.points[sparse.col, 0], source.points[sparse.row, 0]))
+    plan = _Plan(sparse.row[order], sparse.col[order], sparse.data[order])
+    below = plan.mass.cumsum()
+    above = plan.mass[::-1].cumsum()[::-1]
+    return _mean_distance(plan, source, target, p, rounding * np.minimum(below, above))
 
 
-def _by_simplex(source: _Atoms, target: _Atoms, p: float) -> float:
+def _by_simplex(source: _Atoms, target: _Atoms, p: float, rounding: float) -> float:
     import ot
     from scipy.spatial.distance import cdist
 
@@ -65,23 +74,44 @@ def _by_simplex(source: _Atoms, target: _Atoms, p: float) -> float:
         costs = np.minimum(distances / scale, 1e6 ** (1 / p)) ** p
         dense = np.asarray(ot.emd(source.weights, target.weights, costs, numItermax=2**31 - 1))
         i, j = np.nonzero(dense)
-        best = min(best, _mean_distance(_Plan(i, j, dense[i, j]), source, target, p))
+        plan = _Plan(i, j, dense[i, j])
+        noise = rounding * _lighter_sides(plan, source, target)
+        best = min(best, _mean_distance(plan, source, target, p, noise))
         if (best / scale) ** p > 1e-6:
             break
         scale = best
     return best
 
 
-def _mean_distance(plan: _Plan, source: _Atoms, target: _Atoms, p: float) -> float:
-    """(Σ Pᵢⱼ |xᵢ − yⱼ|^p)^(1/p)."""
+def _lighter_sides(plan: _Plan, source: _Atoms, target: _Atoms) -> Moves:
+    """The moves of a plan form a forest. Each cuts its tree in two: this is the lighter's mass."""
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import breadth_first_order, connected_components
+
+    weights = np.concatenate([source.weights, target.weights]) / 2
+    i = plan.i
+    j = plan.j + len(source.weights)
+    forest = coo_array((np.ones(len(i)), (i, j)), shape=(len(weights),) * 2).tocsr()
+    _, trees = connected_components(forest, directed=False)
+    below = weights.copy()  # each atom, with all that hang from it
+    for root in np.unique(trees, return_index=True)[1]:
+        atoms, parents = breadth_first_order(forest, root, directed=False)
+        for atom in atoms[:0:-1]:
+            below[parents[atom]] += below[atom]
+    cut_off = np.minimum(below[i], below[j])
+    return np.minimum(cut_off, np.bincount(trees, weights)[trees[i]] - cut_off)
+
+
+def _mean_distance(plan: _Plan, source: _Atoms, target: _Atoms, p: float, noise: Moves) -> float:
+    """(Σ Pᵢⱼ |xᵢ − yⱼ|^p)^(1/p), where a move of less mass than its `noise` may be rounding."""
     i, j, mass = plan
-    lighter = np.minimum(source.weights[i], target.weights[j])
-    real = mass > 1e-13 * lighter  # the rest is the solver's rounding
-    distances = np.linalg.norm(source.points[i[real]] - target.points[j[real]], axis=-1)
-    longest = distances.max()
+    distances = np.linalg.norm(source.points[i] - target.points[j], axis=-1)
+    # Rounding that crosses a gap which no real move crosses would outweigh all of those.
+    longest = distances[mass > noise].max()
     if longest == 0:
         return longest
-    return longest * (mass[real] @ (distances / longest) ** p) ** (1 / p)
+    counted = distances <= longest
+    return longest * (mass[counted] @ (distances[counted] / longest) ** p) ** (1 / p)
 
 
 def _live_atoms(mu: Measure, name: str) -> _Atoms:

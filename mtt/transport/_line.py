@@ -4,28 +4,34 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mtt.measure._rounding import coarse_part
 from mtt.transport._costs import power, relative_power
 
 Line = Float[Array, " n"]
+# Places on a line, each the sum of its parts. Two parts hold twice the digits of one float.
+Places = Float[Array, "n parts"]
+
+ROUNDING = 4  # in last digits: how far the weights' rounding can part two equal masses
 
 
-def sorted_atoms(x: Line, weights: Line) -> tuple[Line, Line, Line]:
-    """The points in order; the same, clipped to the live ones' range; and their weights."""
-    order = jnp.argsort(x)
+def sorted_atoms(x: Places, weights: Line) -> tuple[Places, Places, Line]:
+    """The places in order; the same, clipped to the live ones' range; and their weights."""
+    order = jnp.lexsort(jax.lax.stop_gradient(x).T[::-1])
     x, weights = x[order], weights[order]
     live = weights != 0
-    fixed = jax.lax.stop_gradient(x)
-    low = jnp.where(live, fixed, jnp.inf).min()
-    high = jnp.where(live, fixed, -jnp.inf).max()
-    clipped = jnp.where(x < low, low, jnp.where(x > high, high, x))
+    index = jnp.arange(len(x))
+    inner = jnp.clip(index, live.argmax(), len(x) - 1 - live[::-1].argmax())
+    clipped = jnp.where((inner == index)[:, None], x, jax.lax.stop_gradient(x)[inner])
     return x, clipped, weights
 
 
 def cumulative(weights: Line) -> Line:
     """The mass up to each atom, which ends at exactly 1."""
-    # cumsum rounds each entry in its own way, which would hand dead atoms slivers of mass.
     constant = jax.lax.stop_gradient(weights)
-    cdf = jax.lax.cummax(jnp.where(weights != 0, jnp.cumsum(constant), 0))
+    coarse = coarse_part(constant)
+    sums = jnp.cumsum(coarse) + jnp.cumsum(constant - coarse)
+    # cumsum rounds each entry in its own way, which would hand dead atoms slivers of mass.
+    cdf = jax.lax.cummax(jnp.where(weights != 0, sums, 0))
     cdf = jnp.where(cdf == cdf[-1], 1, cdf / cdf[-1])
     return cdf + jnp.cumsum(weights - constant)
 
@@ -37,7 +43,7 @@ def _snapped(levels: Line, onto: Float[Array, " m"]) -> Line:
     upper = onto[above]
     lower = onto[jnp.maximum(above - 1, 0)]
     nearest = jnp.where(upper - fixed <= fixed - lower, upper, lower)
-    close = jnp.abs(nearest - fixed) <= 4 * jnp.finfo(fixed.dtype).eps * fixed
+    close = jnp.abs(nearest - fixed) <= ROUNDING * jnp.finfo(fixed.dtype).eps * fixed
     return jnp.where(close, nearest, fixed) + (levels - fixed)
 
 
@@ -62,7 +68,7 @@ def _steps(a: Line, b: Float[Array, " m"]) -> tuple[Int[Array, " n+m-2"], Float[
 
 
 def line_distance(
-    x: Line, a: Line, y: Float[Array, " m"], b: Float[Array, " m"], p: float
+    x: Places, a: Line, y: Float[Array, "m parts"], b: Float[Array, " m"], p: float
 ) -> Float[Array, ""]:
     """W_p, from W_p^p = ∫ |F⁻¹(t) − G⁻¹(t)|^p dt, summed over the steps of F⁻¹ and G⁻¹."""
     x, x_clipped, a = sorted_atoms(x, a)
@@ -76,5 +82,35 @@ def line_distance(
     # On live atoms all three gaps are equal. A dead atom at an end is paired with a live one, and
     # never with another dead one, so that the gradient in its weight is the one-sided derivative.
     gaps = jnp.stack([x[i] - y_clipped[j], x_clipped[i] - y[j], x_clipped[i] - y_clipped[j]])
-    costs, top = relative_power(jnp.abs(gaps), p, lengths != 0)
+    costs, top = relative_power(jnp.abs(gaps.sum(-1)), p, lengths != 0)
     return top * power(lengths @ (costs[0] + costs[1] - costs[2]), 1 / p)
+
+
+@jax.custom_jvp
+def projected(x: Float[Array, "n d"], line: Float[Array, " d"]) -> Float[Array, "n 2"]:
+    """⟨x, line⟩ in two parts, so that one huge coordinate does not round the others away."""
+
+    def add(k: int, parts: tuple[Line, Line]) -> tuple[Line, Line]:
+        high, error = _sum_and_error(parts[0], x.T[k] * line[k])
+        return high, parts[1] + error
+
+    zeros = jnp.zeros_like(x[:, 0] * line[0])
+    parts = jax.lax.fori_loop(0, len(line), add, (zeros, zeros), unroll=8)
+    return jnp.stack(_sum_and_error(*parts), 1)
+
+
+@projected.defjvp
+def _projected_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    x, line = primals
+    dx, dline = tangents
+    change = dx @ line + x @ dline
+    return projected(x, line), jnp.stack([change, jnp.zeros_like(change)], 1)
+
+
+def _sum_and_error(u: Line, v: Line) -> tuple[Line, Line]:
+    """u + v as it rounds, and exactly what that leaves out (Knuth)."""
+    total = u + v
+    v_taken = total - u
+    return total, (u - (total - v_taken)) + (v - v_taken)

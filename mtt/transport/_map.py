@@ -8,11 +8,22 @@ from mtt.kernels._softmax import softmax
 from mtt.measure import Measure
 from mtt.measure._measure import sanitised
 from mtt.transport._costs import cost
-from mtt.transport._matrix import Columns, block_size, cost_matrix, in_blocks
+from mtt.transport._matrix import (
+    Columns,
+    Flag,
+    Matrix,
+    Rows,
+    block_size,
+    cost_matrix,
+    in_blocks,
+    softmin,
+)
+from mtt.transport._plan import Solution, column_sums, marginal_error, unsolved
 from mtt.transport._sinkhorn import entropic
 from mtt.transport._warning import warn_unless
 
 _MISPLACED = 1e-5
+_MISPLACED_BY_ROUNDING = 1e-2
 _MOST_ITERATIONS = 30_000
 
 
@@ -30,8 +41,9 @@ def entropic_map(
     b = (nu.weights / nu.weights.sum()).astype(dtype)
     solution = entropic(costs, a, b, jnp.asarray(epsilon, dtype), _MISPLACED, _MOST_ITERATIONS)
     warn_unless(
-        solution.converged | ~jnp.isfinite(solution.g).all(),
-        f"The entropic map did not converge in {_MOST_ITERATIONS} iterations. Raise epsilon.",
+        (solution.converged & _fits(solution, costs, a, b)) | ~jnp.isfinite(solution.g).all(),
+        f"The entropic map did not converge in {_MOST_ITERATIONS} iterations, or within the "
+        "precision of its floats. Raise epsilon, or remove any far atoms.",
     )
 
     def unmet(g: Columns) -> Columns:
@@ -54,3 +66,11 @@ def entropic_map(
     if block is None:
         return jax.vmap(image)(x)
     return in_blocks(image, block // nu.size, x)
+
+
+def _fits(solution: Solution, costs: Matrix, a: Rows, b: Columns) -> Flag:
+    """Whether g, as floats hold it, gives the true costs a plan with the marginal b."""
+    costs, a, b = jax.lax.stop_gradient((costs, a, b))
+    plan = unsolved(costs, a, b, solution.epsilon).absorb(jnp.zeros_like(a), solution.g)
+    plan = plan.absorb(softmin(plan.costs, b, plan.epsilon), jnp.zeros_like(b))
+    return marginal_error(column_sums(plan, a, b).mass, b) <= _MISPLACED_BY_ROUNDING

@@ -5,6 +5,7 @@ absorbed. The solver reads both through `rows`, and through `T.rows` for the col
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar, cast, final
 
@@ -77,7 +78,7 @@ class Stored(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Streamed:
-    """The costs (|x − y|² / scale)^exponent, computed again in each pass, a block at a time.
+    """The costs of `cost_matrix`, computed again in each pass, a block at a time.
 
     ε can fall below the rounding error of a potential, so each is held as a sum of two floats.
     """
@@ -87,6 +88,7 @@ class Streamed:
     f: Float[Array, "n 2"]
     g: Float[Array, "m 2"]
     scale: Scalar
+    cap: Scalar
     exponent: float | None = dataclasses.field(metadata={"static": True})
     block: int = dataclasses.field(metadata={"static": True})
 
@@ -100,7 +102,7 @@ class Streamed:
         g = self.g.T
 
         def row(x: Float[Array, " d"], f: Float[Array, " 2"], *entries: Array) -> _Result:
-            cost = _raised(costs_from(x, coordinates) / self.scale, self.exponent)
+            cost = _raised(costs_from(x, coordinates) / self.scale, self.exponent, self.cap)
             reduced = cost - (f[0] + g[0]) - (f[1] + g[1])
             return visit(cost, reduced, *entries)
 
@@ -127,17 +129,20 @@ def cost_matrix(
     block: int | None,
     scale: Scalar | float = 1.0,
     exponent: float | None = None,
+    cap: Scalar | float = math.inf,
 ) -> Matrix:
-    """(|x − y|² / scale)^exponent, stored if there is no `block` to stream it by.
+    """min(|x − y|² / scale, cap)^exponent, stored if there is no `block` to stream it by.
 
-    With an exponent, the scale must be the largest live cost.
+    A cap needs an exponent, and with an exponent no live cost may be above 1.
     """
     if block is None:
-        costs = _raised(cost(x[:, None], y) / scale, exponent)
+        costs = _raised(cost(x[:, None], y) / scale, exponent, cap)
         return Stored(costs, costs)
     f = jnp.zeros((len(x), 2), x.dtype)
     g = jnp.zeros((len(y), 2), x.dtype)
-    return Streamed(x, y, f, g, jnp.asarray(scale, x.dtype), exponent, block)
+    return Streamed(
+        x, y, f, g, jnp.asarray(scale, x.dtype), jnp.asarray(cap, x.dtype), exponent, block
+    )
 
 
 @jax.jit
@@ -157,10 +162,12 @@ def largest_cost(costs: Matrix, a: Rows, b: Columns) -> Scalar:
     return jnp.where(a != 0, peaks, 0).max()
 
 
-def _raised(ratio: Float[Array, "*shape"], exponent: float | None) -> Float[Array, "*shape"]:
+def _raised(
+    ratio: Float[Array, "*shape"], exponent: float | None, cap: Scalar | float
+) -> Float[Array, "*shape"]:
     if exponent is None:
         return ratio
-    return capped_power(ratio, exponent)
+    return capped_power(jnp.where(ratio > cap, cap, ratio), exponent)
 
 
 def _kahan_add(total: Float[Array, "n 2"], term: Rows) -> Float[Array, "n 2"]:

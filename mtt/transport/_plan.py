@@ -4,9 +4,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Float
 
-from mtt.measure._frame import positive
+from mtt.measure._rounding import positive
+from mtt.transport._costs import distances_from
 from mtt.transport._matrix import Columns, Flag, Matrix, Rows, Scalar
+from mtt.transport._pair import Pair
+
+SLIVER = 10  # in last digits: a share of the mass that may be the weights' rounding
 
 
 class Solution(NamedTuple):
@@ -114,6 +119,20 @@ def transport_cost(solution: Solution, costs: Matrix, a: Rows, b: Columns) -> Sc
         return (plan * cost).sum()
 
     return costs.reduced_like(solution.costs).rows(row, a).sum()
+
+
+def longest_move(solution: Solution, pair: Pair) -> Scalar:
+    """The longest distance over which the plan carries more than a sliver of an atom."""
+    x, a, y, b, _, _ = pair
+    coordinates = y.T
+    log_sliver = jnp.log(SLIVER * jnp.finfo(a.dtype).eps)
+
+    def row(cost: Columns, reduced: Columns, x: Float[Array, " d"], mass: Scalar) -> Scalar:
+        log_share = jnp.log(jnp.maximum(mass, b)) - reduced / solution.epsilon  # of the lighter
+        counts = (mass > 0) & (b > 0) & (log_share > log_sliver)
+        return jnp.where(counts, distances_from(x, coordinates), 0).max()
+
+    return solution.costs.rows(row, x, a).max()
 
 
 def envelope(value: Scalar, solution: Solution, spent: Scalar, a: Rows, b: Columns) -> Scalar:

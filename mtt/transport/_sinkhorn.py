@@ -11,18 +11,22 @@ import jax.numpy as jnp
 
 from mtt.transport._matrix import Columns, Flag, Matrix, Rows, Scalar, Streamed
 from mtt.transport._plan import (
+    SLIVER,
     Solution,
     column_sums,
     duality_gap,
     marginal_error,
     repair_cost,
-    transport_cost,
     unsolved,
 )
 from mtt.transport._rounds import Progress, averaged_steps, sinkhorn_round, sinkhorn_step
 from mtt.transport._start import FIRST_EPSILON, initial_solution
 
 _ANNEALING = 0.4
+_REPAIR = 0.1  # of a plan's cost: the most that the misplaced mass may be worth
+_SHARP = 1e-6  # of the cost: the ε at which a plan is sharp
+_SHARP_MISPLACED = 1e-3
+_SHARPENING = 6_000  # iterations
 
 
 class _Status(NamedTuple):
@@ -68,25 +72,43 @@ def _anneal(
 
 
 def entropic(
-    costs: Matrix, a: Rows, b: Columns, epsilon: Scalar, tolerance: float, max_iterations: int
+    costs: Matrix,
+    a: Rows,
+    b: Columns,
+    epsilon: Scalar,
+    tolerance: float,
+    max_iterations: int,
+    offset: Scalar | float = 0.0,
 ) -> Solution:
-    """Solve at a given ε, until the plan misplaces at most `tolerance` of the mass."""
-    costs, a, b, epsilon = jax.lax.stop_gradient((costs, a, b, epsilon))
+    """Solve at a given ε, until the plan misplaces at most `tolerance` of the mass.
+
+    Little mass may have far to go, so it must also be worth little beside offset + ⟨plan, cost⟩.
+    """
+    costs, a, b, epsilon, offset = jax.lax.stop_gradient((costs, a, b, epsilon, offset))
+    rounding = _rounding(costs, a, b)
 
     def stopping_rule(state: Solution) -> _Status:
         sums = column_sums(state, a, b)
-        feasible = marginal_error(sums.mass, b) <= tolerance
-        nearly_feasible = repair_cost(state, a, b, sums) <= 0.1 * state.epsilon
+        repair = repair_cost(state, a, b, sums)
+        cheap = repair - rounding <= _REPAIR * (offset + sums.cost.sum())
+        feasible = cheap & (marginal_error(sums.mass, b) <= tolerance)
         return _Status(
             converged=feasible & (state.epsilon <= epsilon),
-            lower_epsilon=feasible | nearly_feasible,
+            lower_epsilon=feasible | (repair <= 0.1 * state.epsilon),
         )
 
     def solve_coarse(costs: Matrix, a: Rows, b: Columns, least_epsilon: Scalar) -> Solution:
-        return entropic(costs, a, b, jnp.maximum(epsilon, least_epsilon), tolerance, max_iterations)
+        coarse_epsilon = jnp.maximum(epsilon, least_epsilon)
+        return entropic(costs, a, b, coarse_epsilon, tolerance, max_iterations, offset)
 
     start = initial_solution(costs, a, b, solve_coarse)
     return _anneal(start, a, b, epsilon, stopping_rule, max_iterations)
+
+
+def _rounding(costs: Matrix, a: Rows, b: Columns) -> Scalar:
+    """What the weights' last digits are worth."""
+    mean_cost = a @ costs.rows(lambda cost, _: cost @ b)
+    return SLIVER * jnp.finfo(a.dtype).eps * mean_cost
 
 
 def symmetric(costs: Matrix, a: Rows, epsilon: Scalar, tolerance: float) -> Solution:
@@ -105,27 +127,30 @@ def certified(
     b: Columns,
     offset: Scalar,
     tolerance: float,
-    resolution: float,
     max_iterations: int,
     least_epsilon: Scalar | float = 0.0,
 ) -> Solution:
     """Lower ε until offset + ⟨plan, cost⟩ is provably within a share `tolerance` of its minimum.
 
     The duality gap has a part from the blur of ε and a part from the unmet marginal. ε falls
-    whenever the first is the larger. The live costs are at most 1, and a value below `resolution`
-    counts as 0. A solve that is only a start for another can stop at `least_epsilon`.
+    whenever the first is the larger. The live costs are at most 1, and the solve also ends once the
+    total is provably too small for `is_resolved`. A start for another can stop at `least_epsilon`.
     """
     costs, a, b, offset = jax.lax.stop_gradient((costs, a, b, offset))
-    floats = jnp.finfo(a.dtype)
-    mean_cost = a @ costs.rows(lambda cost, _: cost @ b)
-    rounding = 10 * floats.eps * mean_cost  # what the weights' last digits are worth
+
+    def solve_coarse(costs: Matrix, a: Rows, b: Columns, least_epsilon: Scalar) -> Solution:
+        return certified(costs, a, b, offset, tolerance, max_iterations, least_epsilon)
+
+    start = initial_solution(costs, a, b, solve_coarse)
+    rounding = _rounding(costs, a, b)
 
     def stopping_rule(state: Solution) -> _Status:
         sums = column_sums(state, a, b)
         total = offset + sums.cost.sum()
         blur, unmet = duality_gap(state, a, b, sums)
         unmet = jnp.maximum(unmet - rounding, 0)
-        accurate = (blur + unmet <= tolerance * total) | (total < resolution)
+        accurate = blur + unmet <= tolerance * total
+        too_small = ~is_resolved(total + unmet, tolerance)
 
         if isinstance(costs, Streamed):
             # Rounds are dear. Hurry past an ε that is too large, and stay at one that will do.
@@ -133,16 +158,30 @@ def certified(
         else:
             lower_epsilon = unmet <= blur
         at_least_epsilon = lower_epsilon & (state.epsilon <= least_epsilon)
-        return _Status(accurate | at_least_epsilon, lower_epsilon)
+        return _Status(accurate | too_small | at_least_epsilon, lower_epsilon)
 
-    def solve_coarse(costs: Matrix, a: Rows, b: Columns, least_epsilon: Scalar) -> Solution:
-        return certified(costs, a, b, offset, tolerance, resolution, max_iterations, least_epsilon)
+    floor = jnp.maximum(least_epsilon, _least_epsilon(a))
+    return _anneal(start, a, b, floor, stopping_rule, max_iterations)
 
-    start = initial_solution(costs, a, b, solve_coarse)
-    floor = jnp.maximum(least_epsilon, floats.tiny**0.75)
-    solution = _anneal(start, a, b, floor, stopping_rule, max_iterations)
 
-    # The first potentials, of about the first ε in size, left their rounding errors in the cost.
-    total = offset + transport_cost(solution, costs, a, b)
-    resolved = (FIRST_EPSILON * floats.eps <= tolerance * total) | (total < resolution)
-    return solution._replace(converged=solution.converged & resolved)
+def sharpened(solution: Solution, a: Rows, b: Columns) -> Solution:
+    """Go on lowering ε, until the plan is close to an optimal one, and not only its cost."""
+    solution, a, b = jax.lax.stop_gradient((solution, a, b))
+    spent = column_sums(solution, a, b).cost.sum()
+    epsilon = jnp.clip(_SHARP * spent, _least_epsilon(a), solution.epsilon)
+
+    def stopping_rule(state: Solution) -> _Status:
+        feasible = marginal_error(column_sums(state, a, b).mass, b) <= _SHARP_MISPLACED
+        return _Status(converged=feasible & (state.epsilon <= epsilon), lower_epsilon=feasible)
+
+    start = solution._replace(converged=jnp.array(False))
+    return _anneal(start, a, b, epsilon, stopping_rule, _SHARPENING)
+
+
+def _least_epsilon(a: Rows) -> float:
+    return float(jnp.finfo(a.dtype).tiny) ** 0.75
+
+
+def is_resolved(total: Scalar, tolerance: float) -> Flag:
+    """The first potentials, of about the first ε in size, leave their rounding in the costs."""
+    return FIRST_EPSILON * jnp.finfo(total.dtype).eps <= tolerance * total

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mtt.measure import Measure
-from mtt.measure._frame import positive
 from mtt.measure._measure import unchecked
+from mtt.measure._rounding import positive
 from mtt.transport._compress import Compression, quantise
 from mtt.transport._costs import power
 from mtt.transport._matrix import (
@@ -47,12 +47,14 @@ def _coarse_to_fine(costs: Streamed, a: Rows, b: Columns, solve: Solver) -> Solu
     """Solve between compressed measures, and extend the potentials to all atoms by a softmin."""
     mu, mu_cost = _compressed(costs.x, a)
     nu, nu_cost = _compressed(costs.y, b)
-    grain = power((mu_cost**2 + nu_cost**2) / costs.scale, costs.exponent or 1)
-    coarse_costs = cost_matrix(mu.points, nu.points, None, costs.scale, costs.exponent)
+    lost = jnp.minimum((mu_cost**2 + nu_cost**2) / costs.scale, costs.cap)
+    grain = power(lost, costs.exponent or 1)
+    form = costs.scale, costs.exponent, costs.cap
+    coarse_costs = cost_matrix(mu.points, nu.points, None, *form)
     coarse = solve(coarse_costs, mu.weights, nu.weights, _GRAIN * grain)
 
     def extended(x: Float[Array, "n d"], other: Measure, potential: Columns) -> Rows:
-        to_other = cost_matrix(x, other.points, costs.block, costs.scale, costs.exponent)
+        to_other = cost_matrix(x, other.points, costs.block, *form)
         to_other = to_other.absorb(jnp.zeros_like(x[:, 0]), potential)
         return softmin(to_other, other.weights, coarse.epsilon)
 

@@ -263,8 +263,27 @@ def test_push_passes_times_to_a_function_that_takes_them():
 
 
 def test_input_that_would_change_in_silence():
-    with pytest.warns(RuntimeWarning, match="moves the points by up to 10, and they span only 10"):
+    with pytest.warns(
+        RuntimeWarning, match="moves the points by up to 10 in column 0, where they span only 10"
+    ):
         Measure([[1.7e9], [1.7e9 + 10]])
     with pytest.raises(ValueError, match="points has masked entries"):
         Measure(np.ma.array([[1], [999]], mask=[[0], [1]]))
     Measure([[0.1 + 0.2], [0.3]])  # equal but for noise, and so no cause for a warning
+
+
+def test_each_column_of_each_measure_is_checked_for_blur():
+    stamps, wide = 1.7e9 + np.arange(24), np.linspace(-2e5, 2e5, 24)
+    for points, where in [
+        (np.c_[wide, stamps], "in column 1, where they span only 23"),
+        (np.c_[np.r_[-1, stamps]], "in column 0, where"),
+        (np.stack([wide, stamps])[..., None], r"in column 0 of measure \[1\]"),
+    ]:
+        with pytest.warns(RuntimeWarning, match=where):
+            Measure(points)
+    Measure(np.c_[wide, np.full(24, 1.7e9 + 1), np.r_[1e9 + 1, np.arange(23)]])
+
+
+def test_the_repr_shows_a_mass_that_is_not_one():
+    mu = Measure([[0], [2]])
+    assert repr(jax.tree.map(lambda x: 2 * x, mu)) == "Measure(2 atoms in ℝ¹, mass 2, mean [2.])"

@@ -267,8 +267,22 @@ def test_gradients_of_the_divergence():
 
 
 def test_gradients_of_wasserstein_in_the_plane():
-    # The plan is entropic, so these are close to those of the linear program, not equal.
-    check_gradients(wasserstein, linear_program, with_dead_ends(2), 0.1)
+    check_gradients(wasserstein, linear_program, with_dead_ends(2), 0.01)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_the_gradient_in_the_points_is_the_optimal_plans(p):
+    both = jax.jit(jax.value_and_grad(lambda mu, nu: wasserstein(mu, nu, p)))
+    for seed in range(100):
+        x, a, y, b = clouds("one law", seed, n=8)
+        a, b = (w / w.sum() if seed % 2 else np.full(8, 1 / 8) for w in (a, b))
+        distances = cdist(x, y)
+        plan = ot.emd(a, b, distances**p)
+        pulls = (plan * distances ** (p - 2))[..., None] * (x[:, None] - y)
+        expected = pulls.sum(1) * linear_program(x, a, y, b, p) ** (1 - p)
+        value, gradient = both(*pair(x, a, y, b))
+        assert np.linalg.norm(gradient.points - expected) < 0.01 * np.linalg.norm(expected), seed
+        assert value == pytest.approx(linear_program(x, a, y, b, p), rel=0.02)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from unittest import mock
 
 import chex
@@ -15,7 +16,7 @@ from scipy.special import softmax
 
 import mtt
 from mtt import Measure
-from mtt.transport import _distances, _map, _matrix
+from mtt.transport import _divergence, _map, _matrix, _wasserstein
 
 pytestmark = pytest.mark.slow
 
@@ -50,14 +51,14 @@ def in_blocks_of(block, solver, *arguments):
     def block_size(n, m):
         return block if n == N else None  # ν against itself would only compile the same again
 
-    with mock.patch.object(_distances, "block_size", block_size):
+    with mock.patch.object(sys.modules[solver.__module__], "block_size", block_size):
         return jax.value_and_grad(solver.__wrapped__, (0, 1), has_aux=True)(*arguments)
 
 
 @jax.jit
 def distance(mu, nu, max_iterations):
     """Streamed W₂, as one program that all the tests share."""
-    return in_blocks_of(BLOCK, _distances._wasserstein, mu, nu, 2.0, max_iterations)
+    return in_blocks_of(BLOCK, _wasserstein.by_sinkhorn, mu, nu, 2.0, max_iterations)
 
 
 KINDS = "one law,two laws,heavy tails,clusters,nearly equal,reweighted,very uneven,tiny,far away"
@@ -105,11 +106,11 @@ def test_a_solve_that_stops_early_says_so():
 
 
 def test_the_divergence_and_its_gradients_are_those_of_stored_costs(monkeypatch):
-    monkeypatch.setattr(_distances, "_MISPLACED", 1e-5)  # so that where each stops does not show
+    monkeypatch.setattr(_divergence, "_MISPLACED", 1e-5)  # so that where each stops does not show
 
     def both(block):
         solve = jax.jit(
-            lambda *pair: in_blocks_of(block, _distances._divergence, *pair, 0.05, ENOUGH)
+            lambda *pair: in_blocks_of(block, _divergence.divergence, *pair, 0.05, ENOUGH)
         )
         return solve(*clouds("two laws"))
 

@@ -1,0 +1,81 @@
+"""Puts two measures in units where their costs are accurate.
+
+A cost comes from a difference of points, which floats give correctly at any offset. So a shift can
+only do harm: one that a far atom sets would round the other atoms together.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from mtt.measure import Measure
+from mtt.measure._dead import finite_gradient, largest, sanitise_points
+from mtt.measure._measure import centred, sanitised, unchecked
+from mtt.measure._rounding import accurate_sum, canonical_order, nearest_in_range, power_of_two
+
+# An ordinary dead atom may lie 2²⁰ times as far out, and its squared distance must stay finite.
+HEADROOM = 2.0**32
+_APART = 2.0**-10  # of the spread. Means this far apart make the rounding of a shift harmless.
+
+
+class Pair(NamedTuple):
+    """Two measures, in units of `unit`. `gap` is what centring each has taken from W₂²."""
+
+    x: Float[Array, "n d"]
+    a: Float[Array, " n"]
+    y: Float[Array, "m d"]
+    b: Float[Array, " m"]
+    unit: Float[Array, ""]
+    gap: Float[Array, ""]
+
+    @staticmethod
+    def of(mu: Measure, nu: Measure) -> "Pair":
+        """In one precision, and shifted towards the origin only so far as no coordinate grows."""
+        dtype = jnp.result_type(mu.points, nu.points, jnp.float32)
+        x, a = _atoms(mu, dtype)
+        y, b = _atoms(nu, dtype)
+        origin = nearest_in_range(0.0, jnp.r_[x, y], jnp.r_[a, b])
+        return Pair(x - origin, a, y - origin, b, jnp.ones((), dtype), jnp.zeros((), dtype))
+
+    @property
+    def radius(self) -> Float[Array, ""]:
+        """The largest live coordinate."""
+        return jnp.maximum(largest(self.x, self.a), largest(self.y, self.b)).squeeze()
+
+    def ordered(self) -> "Pair":
+        """With the atoms in an order of their own, so that a solver's path depends on no other."""
+        i = canonical_order(self.x, self.a)
+        j = canonical_order(self.y, self.b)
+        return self._replace(x=self.x[i], a=self.a[i], y=self.y[j], b=self.b[j])
+
+    def in_units_of(self, length: Float[Array, ""]) -> "Pair":
+        """Divided by the power of two above `length`. This comes before any centring."""
+        unit = power_of_two(length)
+        x = sanitise_points(self.x / unit, self.a)
+        y = sanitise_points(self.y / unit, self.b)
+        return self._replace(x=x, y=y, unit=self.unit * unit)
+
+    def with_headroom(self) -> "Pair":
+        """Near 2³² in size, where no sum overflows and small points beside huge ones survive."""
+        tiny = jnp.finfo(self.unit.dtype).tiny
+        return self.in_units_of(jnp.maximum(self.radius / HEADROOM, tiny))
+
+    def centred(self, only_if: Bool[Array, ""] | bool = True) -> "Pair":
+        """Each on its own mean, if those are apart, which spares Sinkhorn the shift. For p = 2.
+
+        The points must be near 1 in size, as the gap is a square.
+        """
+        x, mu_anchor, mu_correction = centred(unchecked(only_if * self.x, self.a, None))
+        y, nu_anchor, nu_correction = centred(unchecked(only_if * self.y, self.b, None))
+        shift = (mu_anchor - nu_anchor) + (mu_correction - nu_correction)
+        moved = self._replace(x=x, y=y, gap=(shift**2).sum())
+        apart = jnp.abs(shift).max() > _APART * moved.radius
+        return jax.tree.map(lambda new, old: jnp.where(apart, new, old), moved, self)
+
+
+def _atoms(mu: Measure, dtype: jnp.dtype) -> tuple[Float[Array, "n d"], Float[Array, " n"]]:
+    mu = sanitised(mu.with_points(mu.points.astype(dtype)))
+    weights = mu.weights.astype(dtype)
+    return mu.points, finite_gradient(weights / accurate_sum(weights), weights == 0)
