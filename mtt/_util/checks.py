@@ -7,7 +7,7 @@ import numbers
 import re
 from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,9 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
 from mtt._jax.tracers import is_tracer
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
 
 AnyArray = Array | np.ndarray
 Numbers = ArrayLike | npt.ArrayLike  # what a user may pass for an array, nested lists included
@@ -95,6 +98,8 @@ def real_array(value: object, name: str) -> AnyArray:
             array = value
         elif is_traced(value):
             array = jnp.asarray(value)
+        elif hasattr(value, "toarray"):  # SciPy's sparse matrices
+            array = cast("csr_array", value).toarray()
         else:
             array = np.asarray(value)
     except (ValueError, TypeError) as error:

@@ -17,6 +17,7 @@ from mtt._jax.layer import define_layer
 from mtt._jax.sharding import varying
 from mtt._jax.shortcut import Arrays, Attributes, Definition
 from mtt.kernels._library import library
+from mtt.measure._rounding import nan_if_infinite
 
 Before = Literal["nothing", "standardise", "gelu"]
 
@@ -68,7 +69,9 @@ def _standardise(x: Float[Array, "m a"], epsilon: float) -> Float[Array, "m a"]:
     # The squares of half-precision numbers overflow too soon.
     precise = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     variance = precise.var(-1, keepdims=True)  # in two passes, to survive a large offset
-    return jax.nn.standardize(precise, variance=variance, epsilon=epsilon).astype(x.dtype)
+    return jax.nn.standardize(precise, variance=nan_if_infinite(variance), epsilon=epsilon).astype(
+        x.dtype
+    )
 
 
 def _zero_bias(matrix: Float[Array, "a b"]) -> Float[Array, " b"]:

@@ -10,6 +10,7 @@ from flax import nnx
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
+from mtt._jax.summary import mend_tabulate
 from mtt._util.checks import describe, is_traced
 from mtt._util.warn import warn
 from mtt.kernels._kernel import Kernel, check_kernel
@@ -19,6 +20,8 @@ from mtt.measure import Measure
 from mtt.measure._measure import check_measure, sanitised
 
 Conditioned = tuple[Function, Measure]
+
+mend_tabulate()
 
 
 class Model(nnx.Module):

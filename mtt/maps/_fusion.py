@@ -27,6 +27,9 @@ def applied(before: Step, x: Float[Array, "m a"]) -> Float[Array, "m a"]:
     """before(x)."""
     if before is None:
         return x
+    if isinstance(before, nnx.LayerNorm):  # which returns its bias if the variance overflows
+        precise = jax.lax.stop_gradient(x).astype(jnp.promote_types(x.dtype, jnp.float32))
+        return jnp.where(jnp.isinf(precise.var(-1, keepdims=True)), jnp.nan, before(x))
     return before(x)
 
 

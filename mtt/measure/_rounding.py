@@ -1,4 +1,4 @@
-"""Sums and orders that neither a far atom nor the order of the atoms can spoil."""
+"""Arithmetic that far atoms, huge points and the order of the atoms cannot spoil in silence."""
 
 import jax
 import jax.numpy as jnp
@@ -57,3 +57,8 @@ def _hashed(rows: Float[Array, "n k"]) -> UInt32[Array, " n"]:
     odd = 2 * jnp.arange(bits.shape[1], dtype=jnp.uint32) + 1
     mixed = (bits ^ (bits >> 15)) * (odd * jnp.uint32(0x9E3779B1))
     return (mixed ^ (mixed >> 13)).sum(1, dtype=jnp.uint32)
+
+
+def nan_if_infinite(x: Array) -> Array:
+    """For a divisor that may have overflowed, and would then give zeros in silence."""
+    return jnp.where(jnp.isinf(x), jnp.nan, x)

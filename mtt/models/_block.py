@@ -9,6 +9,7 @@ from mtt.maps import MLP, Attention, InContextMap
 from mtt.maps._attention import fused_condition
 from mtt.maps._base import Conditioned, as_context, condition
 from mtt.maps._function import Function, Points, Times, query_function
+from mtt.maps._fusion import applied
 from mtt.measure import Measure
 from mtt.measure._measure import known_sanitised
 from mtt.mixers import Pool
@@ -52,7 +53,7 @@ def _condition_after(
     """Condition mixer ⋄ norm."""
     if isinstance(mixer, Attention) and not mixer.skip:
         return fused_condition(mixer, mu, norm)
-    mix, mixed = condition(mixer, mu.with_points(norm(mu.points)), key)
+    mix, mixed = condition(mixer, mu.with_points(applied(norm, mu.points)), key)
     if mixed.dim != mu.dim:
         raise ValueError(
             f"A block adds its mixer's output to tokens of width {mu.dim}, but this "
@@ -62,4 +63,4 @@ def _condition_after(
 
 
 def _mix_normalised(mix: Function, norm: nnx.LayerNorm, x: Points, times: Times) -> Points:
-    return mix(norm(x), times)
+    return mix(applied(norm, x), times)

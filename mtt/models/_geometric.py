@@ -16,6 +16,7 @@ from mtt.maps._fusion import affine, affines
 from mtt.measure import Measure
 from mtt.measure._frame import Frame
 from mtt.measure._measure import known_sanitised
+from mtt.measure._rounding import nan_if_infinite
 from mtt.mixers import Geometric
 from mtt.models._defaults import FitDefaults
 from mtt.models._network import Covariates, Network, check_causal
@@ -27,7 +28,8 @@ _FARTHEST = 256.0
 
 def soft_norm(h: Points) -> Points:
     """Bounded like a layer norm, but nearly the identity on small tokens, whose size it keeps."""
-    return h * jax.lax.rsqrt(1 + (h * h).mean(-1, keepdims=True) / _KNEE**2)
+    mean_square = nan_if_infinite((h * h).mean(-1, keepdims=True))
+    return h * jax.lax.rsqrt(1 + mean_square / _KNEE**2)
 
 
 @final

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from flax import nnx
 
 from mtt.maps._function import Points
-from mtt.maps._fusion import Step
+from mtt.maps._fusion import Step, applied
 
 Sublayer = Callable[[Step, Points], Points]  # (norm, x) ↦ f(norm(x)), so that f can fuse the norm
 
@@ -14,7 +14,7 @@ def residual(f: Sublayer, norm: nnx.LayerNorm, x: Points, norm_first: bool = Tru
     """The rule of every block: x + f(norm(x)), or else norm(x + f(x))."""
     if norm_first:
         return x + f(norm, x)
-    return norm(x + f(None, x))
+    return applied(norm, x + f(None, x))
 
 
 def layer_norm(width: int, rngs: nnx.Rngs, epsilon: float = 1e-6) -> nnx.LayerNorm:

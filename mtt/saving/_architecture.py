@@ -14,6 +14,7 @@ from mtt.maps import Model
 from mtt.saving._building import NeedsSkeleton, build_model, holds_users_code
 from mtt.saving._builtin import register_builtins
 from mtt.saving._describing import node_of, parts_of, settings_of
+from mtt.saving._kernels import warn_of_lost_kernels
 
 CUSTOMISED = "customised "
 
@@ -37,6 +38,7 @@ def named_arrays(model: nnx.Module) -> dict[str, AnyArray]:
 
 def describe_model(model: nnx.Module) -> dict[str, Json]:
     """The architecture. A part that data cannot build again is {"foreign": its name, ...}."""
+    warn_of_lost_kernels(model)
     architecture = node_of(model, {})
     try:
         if _builds(architecture, model):

@@ -43,16 +43,19 @@ class Writer(Protocol):
 
 
 class Prompt(NamedTuple):
-    """Ids, and their weights on the scale on which a new token has weight 1."""
+    """Ids, their weights on the scale on which a new token has weight 1, and their times."""
 
     ids: Ids
     weights: Float[np.ndarray, " n"]
+    times: Int[np.ndarray, " n"]
 
 
-def prompts_of(embedding: Embedding, given: Given, weights: Numbers | None) -> list[Prompt]:
+def prompts_of(
+    embedding: Embedding, given: Given, weights: Numbers | None, times: Numbers | None
+) -> list[Prompt]:
     """The checked prompts of a batch, or the only one."""
 
-    def prompt(given: Given, weights: Numbers | None) -> Prompt:
+    def prompt(given: Given, weights: Numbers | None, times: Numbers | None) -> Prompt:
         if isinstance(given, Measure):
             raise ValueError(
                 "A prompt is text or ids, not a Measure, whose weights do not tell how heavy a new "
@@ -62,14 +65,26 @@ def prompts_of(embedding: Embedding, given: Given, weights: Numbers | None) -> l
         if not len(ids):
             raise ValueError("The prompt is empty. Give it at least one token.")
         weights = np.ones(len(ids)) if weights is None else real_array(weights, "weights")
-        as_measure(embedding, ids, weights)
+        as_measure(embedding, ids, weights, times)
+        weights = np.asarray(weights, np.float64)
+        if times is not None:
+            return _timed(ids, weights, id_array(times, "times"))
         as_measure(embedding, ids[-1:])  # the first query, even if its weight is zero
-        return Prompt(ids, np.asarray(weights, np.float64))
+        return Prompt(ids, weights, np.arange(len(ids)))
 
-    refuse_tracers(given, weights)
+    refuse_tracers(given, weights, times)
     if not is_batch(embedding, given):
-        return [prompt(given, weights)]
-    return numbered(prompt, each(given, weights=weights))
+        return [prompt(given, weights, times)]
+    return numbered(prompt, each(given, weights=weights, times=times))
+
+
+def _timed(ids: Ids, weights: Float[np.ndarray, " n"], times: Numbers) -> Prompt:
+    """With times given, a token of weight zero holds no place, and so is left out."""
+    live = weights != 0
+    times = np.asarray(times)[live]
+    if (np.diff(times) <= 0).any():
+        raise ValueError(f"The times of a prompt's live tokens must increase, got {times}.")
+    return Prompt(ids[live], weights[live], times)
 
 
 def refuse_tracers(*arguments: PyTree) -> None:
@@ -96,6 +111,12 @@ def generate(
     embedding, _ = model._parts()
     longest = max(len(prompt.ids) for prompt in prompts)
     capacity = _capacity(longest, steps, capacity, embedding.length)
+    latest = max(int(prompt.times[-1]) for prompt in prompts)
+    if embedding.length is not None and latest + steps >= embedding.length:
+        raise ValueError(
+            f"After the time {latest}, {steps} steps run past the learned table of "
+            f"{embedding.length} positions. Take fewer steps."
+        )
     if stop is None:
         stop = model.stop
     stops = _stops(stop, embedding)
@@ -115,8 +136,8 @@ def in_kind(
 ) -> Generated:
     """The new ids in the form of what was given: text for text, and a list for a batch."""
     texts = [isinstance(given, str)] * len(new)
-    if batched and isinstance(given, list | tuple | np.ndarray):
-        texts = [isinstance(one, str) for one in given]
+    if batched and not isinstance(given, Measure | jax.Array):
+        texts = [isinstance(one, str) for one, *_ in each(given)]
     results: list[str | np.ndarray] = []
     for is_text, prompt, ids in zip(texts, prompts, new, strict=True):
         results.append(tokenizer._after(prompt.ids, ids) if tokenizer and is_text else ids)
@@ -162,6 +183,7 @@ class _Batch(NamedTuple):
 
     ids: Int[Array | np.ndarray, "batch capacity"]
     weights: Float[Array | np.ndarray, "batch capacity"]
+    times: Int[Array | np.ndarray, "batch capacity"]
     lengths: Int[Array | np.ndarray, " batch"]
     sources: Measure | None
 
@@ -169,17 +191,19 @@ class _Batch(NamedTuple):
 def _batched(prompts: list[Prompt], sources: Measure | None, capacity: int) -> _Batch:
     ids = np.zeros((len(prompts), capacity), np.int32)
     weights = np.zeros((len(prompts), capacity))
+    times = np.zeros_like(ids)
     lengths = np.array([len(prompt.ids) for prompt in prompts], np.int32)
     for row, prompt in enumerate(prompts):
         ids[row, : lengths[row]] = prompt.ids
         weights[row, : lengths[row]] = prompt.weights
+        times[row] = np.pad(prompt.times, (0, capacity - lengths[row]), "edge")
     unfit = (weights > 1e30) | ((weights > 0) & (weights < 1e-30))
     if unfit.any():
         raise ValueError(
             f"A prompt's weights must be 0 or from 1e-30 to 1e30, got {weights[unfit][0]:g}. "
             "Each new token has weight 1."
         )
-    return _Batch(ids, weights, lengths, sources)
+    return _Batch(ids, weights, times, lengths, sources)
 
 
 class _Written(NamedTuple):
@@ -231,8 +255,8 @@ def _loop(model: Writer, batch: _Batch, steps: Array, how: Sampling, stops: Arra
         slot = jnp.minimum(index * chunk, capacity - chunk)
         ids = jax.lax.dynamic_slice_in_dim(batch.ids, slot, chunk, axis=1)
         weights = jax.lax.dynamic_slice_in_dim(batch.weights, slot, chunk, axis=1)
-        times = jnp.broadcast_to(slot + jnp.arange(chunk, dtype=jnp.int32), ids.shape)
-        weights = jnp.where(times < ends[:, None], weights, 0)
+        times = jax.lax.dynamic_slice_in_dim(batch.times, slot, chunk, axis=1)
+        weights = jnp.where(slot + jnp.arange(chunk) < ends[:, None], weights, 0)
         contexts, _ = absorb(slot, contexts, memory, ids, weights, times)
         return contexts
 
@@ -243,7 +267,7 @@ def _loop(model: Writer, batch: _Batch, steps: Array, how: Sampling, stops: Arra
         step = state.step
         running = state.running()
         weights = jnp.where(step == 0, batch.weights[rows, ends], 1)
-        times = step + ends
+        times = step + batch.times[rows, ends]
         slot = ends.max() + step
         contexts, outputs = absorb(
             slot, state.contexts, memory, state.last[:, None], weights[:, None], times[:, None]

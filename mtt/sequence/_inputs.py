@@ -28,8 +28,10 @@ def is_batch(embedding: Embedding, given: object) -> bool:
         inner = inner[0]
     if isinstance(inner, str | Measure):
         return rank > 0
-    if isinstance(inner, np.ndarray) and inner.dtype.kind in "OUT":
-        return rank + inner.ndim > 0
+    if hasattr(inner, "__array__") and not isinstance(inner, jax.Array):
+        inner = np.asarray(inner)  # such as a column of a frame
+        if inner.dtype.kind in "OUT":
+            return rank + inner.ndim > 0
     rank_of_one = 1 if embedding.features is None else 2
     return rank + np.ndim(cast(Numbers, inner)) > rank_of_one
 

@@ -236,6 +236,7 @@ class Decoder(_OneStack):
         top_p: float | None = None,
         stop: Stop = None,
         weights: Numbers | None = None,
+        times: Numbers | None = None,
         capacity: int | None = None,
     ) -> Any:
         """What follows a prompt: the new ids for ids, and the new text for text.
@@ -250,10 +251,13 @@ class Decoder(_OneStack):
             stop: An id, several, or the text of one, that ends a sequence and is left out of it.
                 The default is the model's own, and `()` never stops.
             weights: One for each token of the prompt. Each new token has weight 1.
+            times: The tokens' positions, by default 0, 1, 2, … A token of weight 0 then still
+                holds its place, so for a padded prompt pass `weights=mask` and
+                `times=mask.cumsum(-1) - 1`. New tokens follow the last live one.
             capacity: The tokens that the cache holds, prompt included. One compiled program serves
                 each capacity and number of prompts. The default is a power of two from 128 up.
         """
-        prompts = prompts_of(self.embedding, prompt, weights)
+        prompts = prompts_of(self.embedding, prompt, weights, times)
         how = sampling(key, temperature, top_k, top_p)
         new = generate(self, prompts, None, steps, how, stop, capacity)
         return in_kind(prompt, is_batch(self.embedding, prompt), prompts, new, self.tokenizer)
@@ -354,19 +358,22 @@ class EncoderDecoder(Model):
         top_p: float | None = None,
         stop: Stop = None,
         weights: Numbers | None = None,
+        times: Numbers | None = None,
         capacity: int | None = None,
     ) -> Any:
         """The output for a source, in any form that `Encoder.encode` takes, without `start`.
 
-        `weights` are the source's. The other arguments are those of `Decoder.generate`.
+        `weights` and `times` are the source's. The other arguments are `Decoder.generate`'s.
         """
-        refuse_tracers(source, weights)
-        mu = as_measure(self.source, source, weights)
+        refuse_tracers(source, weights, times)
+        mu = as_measure(self.source, source, weights, times)
         rank = len(mu.batch_shape)
         if rank > 1:
             raise ValueError(f"generate takes at most one batch axis, got {mu}.")
         sources = jax.tree.map(lambda x: x.reshape(-1, *x.shape[rank:]), padded(mu))
-        prompts = [Prompt(np.array([self.start]), np.ones(1))] * len(sources.points)
+        prompts = [Prompt(np.array([self.start]), np.ones(1), np.zeros(1, int))] * len(
+            sources.points
+        )
         how = sampling(key, temperature, top_k, top_p)
         new = generate(self, prompts, sources, steps, how, stop, capacity)
         return in_kind(source, bool(rank), prompts, new, self._parts()[0].tokenizer)

@@ -15,7 +15,7 @@ from mtt.maps import MLP, Attention
 from mtt.maps._attention import Context, fused_answer
 from mtt.maps._base import Points, Times, fold
 from mtt.maps._dropout import check_rate, drop
-from mtt.maps._fusion import Step
+from mtt.maps._fusion import Step, applied
 from mtt.measure import Measure
 from mtt.measure._measure import unchecked
 from mtt.models._layers import Sublayer, layer_norm, residual
@@ -168,7 +168,7 @@ class Stack(nnx.Module):
                 "mtt.sequence.tokens(ids), and times= along with any queries."
             )
         if not self.norm_first:
-            x = self.norm(x)
+            x = applied(self.norm, x)
         x = drop(self.dropout, fold(key, 0), x, times)
         tokens = []
         for index, block in enumerate(self.blocks):
@@ -178,7 +178,7 @@ class Stack(nnx.Module):
         return tokens
 
     def _finish(self, x: Points) -> Points:
-        return self.norm(x) if self.norm_first else x
+        return applied(self.norm, x) if self.norm_first else x
 
     def blank(self, slots: int, dtype: jnp.dtype) -> list[Context]:
         """Contexts that hold only spare atoms."""

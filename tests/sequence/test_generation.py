@@ -152,3 +152,18 @@ def test_generation_refuses_tracers_and_a_broken_model():
         jax.jit(lambda ids: model.generate(ids, 3))(PROMPTS[0])
     with pytest.raises(ValueError, match="logits for sequence 0 are not finite"):
         jax.tree.map(lambda x: x * jnp.nan, model).generate(PROMPTS, 3)
+
+
+def test_padded_prompts_with_their_times_give_what_unpadded_ones_give():
+    model, width = build("decoder"), max(map(len, PROMPTS))
+    expected = lists(model.generate(PROMPTS, STEPS))
+    for left in (True, False):
+        gaps = [(width - len(ids), 0) if left else (0, width - len(ids)) for ids in PROMPTS]
+        ids = np.array([np.pad(ids, gap) for ids, gap in zip(PROMPTS, gaps, strict=True)])
+        mask = np.array([np.pad([1] * (width - sum(gap)), gap) for gap in gaps])
+        assert lists(model.generate(ids, STEPS, weights=mask)) != expected
+        assert (
+            lists(model.generate(ids, STEPS, weights=mask, times=mask.cumsum(-1) - 1)) == expected
+        )
+    with pytest.raises(ValueError, match="live tokens must increase"):
+        model.generate([1, 2], 1, times=[1, 1])

@@ -32,7 +32,8 @@ MTT_INLINE float standardise(const Layer& layer, float* row) {
   for (Index c = 0; c < count; ++c) x[c] -= mean;
   clear_padding();
   const float variance = row_mean(layer.in, [&](Index c) { return x[c] * x[c]; });
-  const float scale = 1 / __builtin_sqrtf(variance + layer.epsilon);
+  // A variance that has overflowed would turn every row into zeros. Infinity less itself is NaN.
+  const float scale = 1 / __builtin_sqrtf(variance + layer.epsilon) + (variance - variance);
   for (Index c = 0; c < count; ++c) x[c] *= scale;
   return scale;
 }
