@@ -11,7 +11,7 @@ _NESTING = "_unflatten_to_simple_structure"
 
 
 def mend_tabulate() -> None:
-    """Where flax cannot nest the leaves, list them by their paths. Other tables stay as they are."""
+    """Where flax cannot nest the leaves, list them by their paths. Other tables do not change."""
     nest = getattr(summary, _NESTING, None)
     if nest is None:
         return

@@ -1,6 +1,7 @@
 """The command `mtt`."""
 
 import io
+import itertools
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,8 +14,11 @@ from mtt.cli._example import example
 from mtt.cli._info import info
 from mtt.cli._tables import evaluate, fit, predict
 from mtt.distributed._hosts import abandon
+from mtt.runs._setup import several_labels
 
 __all__ = ["main"]
+
+_OUT_OF_MEMORY = "out of memory. Use a smaller table, or lower --width, --depth or --max-atoms."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -25,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     status = 1
     try:
+        _check_label(sys.argv[1:] if arguments is None else arguments)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             return tyro.extras.subcommand_cli_from_dict(
@@ -33,18 +38,31 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         message = str(error)
     except jax.errors.JaxRuntimeError as error:
-        if not jax.distributed.is_initialized():
-            raise
         cause = str(error).partition("\n")[0]
-        message = f"a process failed or was lost. The same command resumes. {cause}"
+        if "RESOURCE_EXHAUSTED" in cause or "out of memory" in cause.lower():
+            message = f"{_OUT_OF_MEMORY} {cause}"
+        elif jax.distributed.is_initialized():
+            message = f"a process failed or was lost. The same command resumes. {cause}"
+        else:
+            raise
     except MemoryError:
-        message = "out of memory. Use a smaller table or model."
+        message = _OUT_OF_MEMORY
     except KeyboardInterrupt as interruption:
         status = 130
         message = f"interrupted. {interruption}".strip()
     _tell(message)
     abandon()
     return status
+
+
+def _check_label(arguments: Sequence[str]) -> None:
+    """The parser would only say that it does not know the second of two labels."""
+    if "--label" not in arguments or arguments[0] != "fit" or arguments[1].startswith("-"):
+        return  # the word after a label may then be the table
+    rest = arguments[arguments.index("--label") + 1 :]
+    labels = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
+    if len(labels) > 1:
+        raise ValueError(several_labels(labels))
 
 
 def _tell(message: str) -> None:

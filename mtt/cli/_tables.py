@@ -37,7 +37,7 @@ def fit(
     """Train on a table that has a row for each atom. The same command resumes a broken run.
 
     Args:
-        table: A CSV, TSV, Parquet or .npz file.
+        table: A text file, compressed or not, or an .xlsx, Parquet or .npz file.
         group: The columns that say which measure a row belongs to.
         points: The columns of the coordinates.
         out: The run's folder.
@@ -54,7 +54,7 @@ def fit(
         width: The dimension of the tokens.
         depth: The number of blocks.
         heads: The attention heads in each block.
-        overwrite: Replace a finished or different run in --out.
+        overwrite: Replace a finished, different or damaged run in --out.
         distributed: Share the work between all the processes of a cluster that run this command.
     """
     arguments = dict(locals())
@@ -66,15 +66,19 @@ def fit(
     return 0
 
 
-def predict(run: Path, table: Path, /, out: Path) -> int:
+def predict(
+    run: Path, table: Path, /, out: Path, keep: tuple[str, ...] = (), keep_all: bool = False
+) -> int:
     """Write a run's predictions for a table.
 
     Args:
         run: The folder that mtt fit wrote.
         table: A table with the run's group, point and weight columns.
         out: A .csv, .tsv, .parquet or .npz file.
+        keep: Copy these unused columns too, and write a row for each of the table's, in its order.
+        keep_all: The same for all the unused columns.
     """
-    frame = predict_table(run, table, out=out, mesh=all_devices())
+    frame = predict_table(run, table, out=out, keep=keep_all or keep, mesh=all_devices())
     print(f"Wrote {len(frame):,} rows to {out}.")
     return 0
 

@@ -119,6 +119,9 @@ def _classes(
     text = cells.text(name).str.replace(r"^(-?\d+)\.0+$", "$1")
     text = text.str.replace("^(True|TRUE)$", "true").str.replace("^(False|FALSE)$", "false")
     found = text.unique().sort().to_list()
+    if known is not None:
+        text = text.replace(_respelled(found, known))
+        found = text.unique().sort().to_list()
     if known is None and not 1 < len(found) <= _MOST_CLASSES:
         raise ValueError(
             f"The column {name!r} must hold from 2 to {_MOST_CLASSES:,} classes, but it holds "
@@ -135,6 +138,18 @@ def _classes(
         notes.append(f"Classes that the run never met count as errors: {listed(new, 5)}.")
     numbered = {label: i for i, label in enumerate(classes)}
     return classes, text.replace_strict(numbered, default=-1).to_numpy().astype(np.int32)
+
+
+def _respelled(found: list[str], known: tuple[str, ...]) -> dict[str, str]:
+    """For each class, the run's own spelling of it, as of a date that came through Parquet."""
+    import polars as pl
+
+    from mtt.tables._keys import standard_spelling
+
+    theirs = dict(zip(standard_spelling(pl.Series(known)), known, strict=True))
+    theirs |= dict(zip(known, known, strict=True))
+    pairs = zip(found, standard_spelling(pl.Series(found)), strict=True)
+    return {name: theirs.get(name, theirs.get(standard, name)) for name, standard in pairs}
 
 
 def _per_group(cells: "Cells", name: str, inputs: Groups, y: np.ndarray) -> np.ndarray:

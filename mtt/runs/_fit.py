@@ -28,6 +28,9 @@ from mtt.tables._names import Names
 from mtt.training import FitResult, fit
 from mtt.training._history import History
 from mtt.training._loop import checkpoint_period
+from mtt.training._resume import ForeignCheckpoint
+
+_OVERWRITE = "replace that run with --overwrite (in Python, overwrite=True)."
 
 
 @without_set_mesh
@@ -78,7 +81,7 @@ def fit_table(
         width: The dimension of the tokens.
         depth: The number of blocks.
         heads: The heads in each block.
-        overwrite: Whether to replace a finished run, or a different one, in `out`.
+        overwrite: Whether to replace a finished, different or damaged run in `out`.
         progress: Whether to print the choices and show a progress bar.
         mesh: The devices, as for `mtt.fit`. Any number of them can split the batch.
 
@@ -136,7 +139,17 @@ def fit_table(
             run = earlier
         say("\n".join(run.notes))
         parts = {name: part(data, keys) for name, keys in run.split.items() if keys}
-        result = _train(run, parts, folder, mesh, progress)
+        try:
+            result = _train(run, parts, folder, mesh, progress)
+        except ForeignCheckpoint:
+            if not overwrite:
+                raise ValueError(
+                    f"{folder.checkpoint} does not continue this run. Nothing changed. Choose "
+                    f"another folder, or {_OVERWRITE}"
+                ) from None
+            say("Its checkpoint does not continue this run, so it starts again.")
+            processes.on_leader(lambda: folder.start(run))
+            result = _train(run, parts, folder, mesh, progress)
         scores = _finish(run, parts, result, folder, layout)
     say(f"Saved to {folder.path}. The report is {folder.report}.\n")
     return scores
@@ -144,6 +157,11 @@ def fit_table(
 
 def _earlier_run(folder: Folder, run: Run, overwrite: bool) -> Run | None:
     """The same run, if the folder holds it and it is to be kept. Any other must be overwritten."""
+    damage = processes.on_leader(folder.damage)
+    if damage and overwrite:
+        return None
+    if damage:
+        raise ValueError(f"{damage} Nothing changed. Choose another folder, or {_OVERWRITE}")
     earlier = processes.on_each(lambda: folder.read() if folder.started else None)
     finished = processes.on_leader(lambda: folder.finished)
     if earlier is None:
@@ -155,7 +173,7 @@ def _earlier_run(folder: Folder, run: Run, overwrite: bool) -> Run | None:
     raise ValueError(
         f"{folder.path} holds {'a finished' if finished else 'an unfinished'} run "
         f"with {_difference(earlier, run)}. Nothing changed. Choose another folder, or "
-        "replace that run with --overwrite (in Python, overwrite=True)."
+        + _OVERWRITE
     )
 
 

@@ -12,15 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from mtt._util.files import Json, others, read_json, replacing, write_text
+from mtt.distributed import _processes as processes
 from mtt.maps import Model
 from mtt.measure._validation import read_npz
 from mtt.runs._baselines import Fitted
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Question
 from mtt.runs._plan import Plan, Request, Scale
+from mtt.runs._ranges import Ranges
 from mtt.saving._architecture import describe_model, named_arrays
-from mtt.saving._folder import remove_model, write_model
-from mtt.saving._manifest import RUN
+from mtt.saving._folder import check_whole, holds_arrays, remove_model, write_model
+from mtt.saving._manifest import MODEL, RUN
 from mtt.tables._groups import Columns, Key
 from mtt.training._history import History
 
@@ -41,6 +43,7 @@ class Run(NamedTuple):
     split: dict[str, list[Key]]  # the groups to train on, to validate on and to test on
     notes: list[str]  # the choices, in words
     files: list[str]  # checksums of the tables' files, which `predict` must not replace
+    ranges: Ranges  # of the training points
 
 
 class Folder:
@@ -62,12 +65,41 @@ class Folder:
         return (self.path / _RESULTS).is_file()
 
     def check_is_ours(self) -> None:
-        """Refuse a folder that holds anything but a run."""
-        if others(self.path):
-            try:
-                self.read()
-            except ValueError as error:
+        """Refuse a folder that holds anything but a run, whole or damaged."""
+        if not others(self.path):
+            return
+        try:
+            RUN.read(self.path)
+        except ValueError as error:
+            if not self._has_lost_its_manifest():
                 raise ValueError(f"{error} Nothing changed. Choose another folder.") from None
+
+    def _has_lost_its_manifest(self) -> bool:
+        """A manifest that can be read and is refused is another program's, or a newer mtt's."""
+        ran_here = holds_arrays(self.checkpoint) and (self.path / _METRICS).is_file()
+        if not self.started:
+            return ran_here
+        try:
+            read_json(self.path / RUN.file)
+        except ValueError:
+            return ran_here or RUN.begins(self.path)
+        return False
+
+    def damage(self) -> str | None:
+        """What is wrong with a file that resuming or using the run needs, if anything is."""
+        if not others(self.path):
+            return None
+        try:
+            self.read()
+            if self.finished:
+                check_whole(self.path)
+                self.results()
+                self.baselines()
+            elif MODEL.is_in(self.checkpoint):
+                check_whole(self.checkpoint)
+        except (ValueError, FileNotFoundError) as error:
+            return str(error)
+        return None
 
     def start(self, run: Run) -> None:
         """Remove any earlier run, in an order that a crash cannot make look whole, and begin."""
@@ -104,6 +136,8 @@ class Folder:
 
     def write_model(self, model: Model) -> None:
         """What `mtt.load` returns of the run."""
+        # An unfinished run may have left one, in any state.
+        processes.on_leader(lambda: remove_model(self.path))
         write_model(self.path.absolute(), describe_model(model), named_arrays(model))
 
     def finish(self, fitted: Fitted, report: str, comparison: Comparison) -> None:
@@ -148,12 +182,14 @@ def _run(saved: Json) -> Run:
     asked = saved["question"]
     plan = saved["plan"]
     classes = asked["classes"] and tuple(asked["classes"])
+    scale = Scale(**plan["x"])
     return Run(
         Question(Columns.of(**asked["columns"]), asked["kind"], tuple(asked["targets"]), classes),
         Request(**saved["request"]),
         saved["data"],
-        Plan(**plan | {"x": Scale(**plan["x"]), "y": plan["y"] and Scale(**plan["y"])}),
+        Plan(**plan | {"x": scale, "y": plan["y"] and Scale(**plan["y"])}),
         {name: list(map(tuple, keys)) for name, keys in saved["split"].items()},
         saved["notes"],
         saved["files"],
+        Ranges(**saved["ranges"]) if "ranges" in saved else Ranges.around(scale),
     )

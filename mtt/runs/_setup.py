@@ -1,18 +1,21 @@
 """Settles a run before anything is written: its question, its split, and its choices in words."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
 from mtt.runs._data import Data, Question, Table
 from mtt.runs._folder import Run
 from mtt.runs._plan import Plan, Request, choose
+from mtt.runs._ranges import Ranges
 from mtt.saving._arrays import digest
 from mtt.tables._groups import Columns, Groups, Key
-from mtt.tables._names import NUMBER, Names, check_distinct, names_of
+from mtt.tables._names import NUMBER, Names, check_distinct, listed, names_of
 
 _MOST_TESTED = 2000  # groups
 MOST_VALIDATED = 256
+_FAR = 1000  # typical distances from the median
 
 
 def question_of(
@@ -20,6 +23,8 @@ def question_of(
 ) -> Question:
     """From a user's arguments."""
     targets, labels = names_of(target, "target"), names_of(label, "label")
+    if len(labels) > 1:
+        raise ValueError(several_labels(labels))
     if bool(targets) + len(labels) + (target_table is not None) != 1:
         raise ValueError(
             "Give exactly one of a target (a value for each row), a label (one for each group) "
@@ -34,6 +39,14 @@ def question_of(
     if labels:
         return Question(columns, "label", labels)
     return Question(columns, "measure", ())
+
+
+def several_labels(labels: Sequence[str]) -> str:
+    """What to tell a user who names more than one."""
+    return (
+        f"A label is one column, got {len(labels)}: {listed(labels, 5)}. Fit a run for each, or "
+        "join classes into one column. Several numbers can be targets, repeated on a group's rows."
+    )
 
 
 def _split(keys: list[Key], request: Request) -> dict[str, list[Key]]:
@@ -61,18 +74,22 @@ def part(data: Data, keys: list[Key]) -> Data:
 def planned(data: Data, request: Request, notes: list[str], files: list[str]) -> Run:
     """The run that a request makes of the data. `files` are the checksums of the tables' files."""
     split = _split(data.inputs.names, request)
-    plan = choose(part(data, split["train"]), request, notes)
+    train = part(data, split["train"])
+    plan = choose(train, request, notes)
     words = [
         *_data_in_words(data),
         *_other_reading(data, request),
+        *_far_values(train.inputs),
         *notes,
         *_plan_in_words(data, request, plan, split),
     ]
-    return Run(data.question, request, _checksum(data), plan, split, words, files)
+    return Run(
+        data.question, request, _checksum(data), plan, split, words, files, Ranges.of(train.inputs)
+    )
 
 
 def _checksum(data: Data) -> str:
-    arrays = [np.frombuffer(repr(data.inputs.names).encode(), np.uint8)]
+    arrays = [np.frombuffer(repr(data.inputs.spellings).encode(), np.uint8)]
     for column in (data.inputs, data.y):
         if isinstance(column, Groups):
             arrays += [column.starts, column.points, column.shares]
@@ -126,3 +143,18 @@ def _other_reading(data: Data, request: Request) -> list[str]:
         return ["If they are amounts, and no classes, choose the loss squared."] if numeric else []
     codes = (data.y == data.y.round()).all() and len(np.unique(data.y)) <= 50
     return ["If they are codes of classes, choose the loss cross-entropy."] if codes else []
+
+
+def _far_values(inputs: Groups) -> list[str]:
+    """A far value sets its column's scale, in which the network can hardly tell the rest apart."""
+    notes = []
+    for name, column in zip(inputs.columns.points, inputs.points[inputs.shares > 0].T, strict=True):
+        values = np.unique(column)
+        distances = np.abs(values - np.median(values))
+        if distances.max() > _FAR * np.median(distances):
+            notes.append(
+                f"The column {name!r} holds {values[distances.argmax()]:.10g}, so far from its "
+                "other values that they will look alike. If it is a code for a missing value, "
+                "remove those rows. Otherwise consider a logarithm."
+            )
+    return notes

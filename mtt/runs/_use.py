@@ -4,26 +4,23 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 from jax.sharding import Mesh
 
 from mtt._util.files import fingerprint
-from mtt._util.warn import warn
 from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, without_set_mesh
 from mtt.runs._baselines import baselines
 from mtt.runs._comparison import MODEL, Comparison, compare
-from mtt.runs._data import Question, Table, Targets, read_data
+from mtt.runs._data import Table, Targets, read_data
 from mtt.runs._folder import Folder, Run
 from mtt.runs._model import network_in
 from mtt.runs._predict import predictions
 from mtt.saving import load
 from mtt.tables._groups import Groups
+from mtt.tables._names import Names, names_of
 
 if TYPE_CHECKING:
     import polars as pl
-
-_FAR = 4  # in scaled units, which is seven deviations
 
 
 @without_set_mesh
@@ -32,6 +29,7 @@ def predict_table(
     table: Table,
     *,
     out: str | os.PathLike[str] | None = None,
+    keep: bool | Names = False,
     mesh: Mesh | None = None,
 ) -> "pl.DataFrame":
     """A run's predictions, as `mtt predict` writes them, under the table's own names and units.
@@ -40,6 +38,8 @@ def predict_table(
         run: The folder that `fit_table` wrote. It knows the columns.
         table: A file or a frame with the group, point and weight columns. It needs no target.
         out: A .csv, .tsv, .parquet or .npz file to write them to as well.
+        keep: Columns that the run does not use, such as an id, to copy into the result. `True`
+            copies all. The result then always has the table's rows, in their order.
         mesh: The devices, as for `mtt.fit`.
 
     Returns:
@@ -48,6 +48,7 @@ def predict_table(
 
     >>> mtt.predict_table("runs/cells", "cells.csv", out="predicted.csv")  # doctest: +SKIP
     """
+    from mtt.runs._output import kept_columns, prediction_frame
     from mtt.tables._grouping import grouped
     from mtt.tables._numbers import numbers
     from mtt.tables._output import check_path, write_frame
@@ -65,12 +66,15 @@ def predict_table(
             f"The predictions would replace {file}, which trained the run. Choose another name."
         )
     question, columns = saved.question, saved.question.columns
-    cells = read_cells(table, columns.names)
+    names = None if isinstance(keep, bool) else names_of(keep, "keep")
+    keeps = keep is True or bool(names)
+    cells = read_cells(table, columns.names, others=keeps)
+    kept = kept_columns(cells, names) if keeps else None
     values = numbers(cells, columns.points, columns.weights)
     inputs = grouped(cells, columns, values)
     del cells
     predicted = _predictions(folder, saved, inputs, layout)
-    frame = _frame(question, inputs, values, predicted)
+    frame = prediction_frame(question, inputs, values, predicted, kept)
     if file is not None:
         processes.on_leader(lambda: write_frame(frame, file))
     return frame
@@ -103,7 +107,7 @@ def evaluate_table(
     if question.kind != "measure" and target_table is not None:
         raise ValueError(f"{folder.path} predicts columns of the table, and takes no target table.")
     data = read_data(question, table, target_table, question.classes is not None, notes)
-    seen = sum(key in data.inputs for key in saved.split["train"] + saved.split["validation"])
+    seen = _count_trained_on(data.inputs, saved)
     if seen:
         notes.append(
             f"Training used the keys of {seen:,} of these groups. If they are the same groups, the "
@@ -114,17 +118,17 @@ def evaluate_table(
     return compare(data, plan, predicted, notes)
 
 
+def _count_trained_on(inputs: Groups, run: Run) -> int:
+    from mtt.tables._keys import likenesses
+
+    used = set(likenesses(run.split["train"] + run.split["validation"]))
+    held_out = set(run.split["test"])  # which may only look like one that was used
+    keys = zip(inputs.names, likenesses(inputs.names), strict=True)
+    return sum(likeness in used and key not in held_out for key, likeness in keys)
+
+
 def _predictions(folder: Folder, run: Run, inputs: Groups, layout: Layout) -> Targets:
-    scale = run.plan.x
-    live = inputs.points[inputs.shares > 0]
-    far = np.median(np.abs(scale(live)), axis=0) > _FAR
-    if far.any():
-        column = int(far.argmax())
-        warn(
-            f"The column {inputs.columns.points[column]!r} lies far outside what the run was "
-            f"trained on, which is about {scale.centre[column]:.4g} ± {scale.spread[column]:.4g}. "
-            "Is it in the same unit?"
-        )
+    run.ranges.warn_of_strays(inputs)
     return predictions(network_in(load(folder.path)), run.question, run.plan, inputs, layout)
 
 
@@ -143,22 +147,3 @@ def _is_same(file: Path, table: Table) -> bool:
         isinstance(table, str | os.PathLike)
         and file.resolve() == Path(table).expanduser().resolve()
     )
-
-
-def _frame(
-    question: Question, inputs: Groups, values: dict[str, np.ndarray], y: Targets
-) -> "pl.DataFrame":
-    from mtt.tables._output import frame_of, key_columns, long_frame
-
-    if question.kind == "measure":
-        return long_frame(y)
-    if question.kind == "label":
-        known = key_columns(inputs, np.arange(len(inputs)))
-    else:
-        as_given = np.argsort(inputs.order)
-        names = *question.columns.points, *question.columns.weights
-        known = key_columns(inputs, inputs.owners[as_given]) | {x: values[x] for x in names}
-        y = y[as_given]
-    found = y.T if question.classes is None else [np.array(question.classes, object)[y].tolist()]
-    names = (f"predicted {name}" if name in known else name for name in question.targets)
-    return frame_of(known | dict(zip(names, found, strict=True)))

@@ -26,13 +26,14 @@ Contents = dict[str, Json]  # "arrays": their shapes and dtypes; "files": their 
 
 def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
     """Write a checkpoint, see that it is on the disk and reads back, and list its contents."""
-    if arrays and processes.alone():
-        _write_alone(path, _numbered(arrays))
-    elif arrays:
-        _write_shares(path, _numbered(arrays))
+    numbered = _numbered(arrays)
+    if numbered and processes.alone():
+        _write_alone(path, numbered)
+    elif numbered:
+        _write_shares(path, numbered)
 
     def flushed() -> dict[str, str | None]:
-        if arrays:
+        if numbered:
             (path / "commit_success.txt").write_text("")  # it holds a path of this machine
         files = _files_in(path)
         for file in files.values():
@@ -76,24 +77,26 @@ def check_sharable(folder: Path) -> None:
         raise ValueError(f"Orbax cannot write shards to {folder}. Choose a path without [, * or ?.")
 
 
+def check_files(path: Path, contents: Contents) -> None:
+    """Refuse a checkpoint whose files are not those that were written."""
+    files = _files_in(path)
+    for name, checksum in contents["files"].items():
+        if name not in files or fingerprint(files[name]) != checksum:
+            state = "truncated or damaged" if name in files else "missing"
+            raise ValueError(f"{path / name} is {state}, so the model cannot be loaded.")
+
+
 def read_arrays(path: Path, contents: Contents) -> dict[str, np.ndarray]:
     """The arrays, exactly as they were written, or else a `ValueError`."""
-
-    def check() -> None:
-        files = _files_in(path)
-        for name, checksum in contents["files"].items():
-            if name not in files or fingerprint(files[name]) != checksum:
-                state = "truncated or damaged" if name in files else "missing"
-                raise ValueError(f"{path / name} is {state}, so the model cannot be loaded.")
-
-    processes.on_each(check)
+    processes.on_each(lambda: check_files(path, contents))
     listed = contents["arrays"]
-    if not listed:
-        return {}
-    blanks = {name: np.empty(x["shape"], jnp.dtype(x["dtype"])) for name, x in listed.items()}
+    arrays = {name: np.empty(x["shape"], jnp.dtype(x["dtype"])) for name, x in listed.items()}
+    blanks = _numbered(arrays)
+    if not blanks:
+        return arrays
     with _orbax() as orbax:
-        loaded = orbax.load(path, _numbered(blanks))
-    return {name: loaded[str(i)] for i, name in enumerate(sorted(listed))}
+        loaded = orbax.load(path, blanks)
+    return {name: loaded.get(str(i), arrays[name]) for i, name in enumerate(sorted(arrays))}
 
 
 def flush(file: Path) -> None:
@@ -118,8 +121,11 @@ def bare(leaf: AnyArray) -> np.ndarray:
 
 
 def _numbered(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Orbax makes file names of its keys, so it gets numbers, in the order of the sorted names."""
-    return {str(i): arrays[name] for i, name in enumerate(sorted(arrays))}
+    """Orbax makes file names of its keys, so it gets numbers, in the order of the sorted names.
+
+    It refuses an array without entries, whose shape in the manifest tells all.
+    """
+    return {str(i): arrays[name] for i, name in enumerate(sorted(arrays)) if arrays[name].size}
 
 
 def _files_in(path: Path) -> dict[str, Path]:

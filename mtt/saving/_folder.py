@@ -19,7 +19,7 @@ import numpy as np
 from mtt._util.checks import AnyArray
 from mtt._util.files import Json, others
 from mtt.distributed import _processes as processes
-from mtt.saving._arrays import read_arrays, write_arrays
+from mtt.saving._arrays import check_files, read_arrays, write_arrays
 from mtt.saving._manifest import MODEL, RUN, Manifest
 
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}")
@@ -73,6 +73,17 @@ def read_manifest(folder: Path) -> Manifest:
 def arrays_in(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
     """The arrays that a manifest names."""
     return read_arrays(folder / manifest["folder"], manifest)
+
+
+def check_whole(folder: Path) -> None:
+    """Refuse a model with a file that is missing or changed, without loading it."""
+    manifest = read_manifest(folder)
+    check_files(folder / manifest["folder"], manifest)
+
+
+def holds_arrays(folder: Path) -> bool:
+    """Whether mtt has written a model's arrays there."""
+    return folder.is_dir() and any(_ARRAYS.fullmatch(entry.name) for entry in folder.iterdir())
 
 
 def check_destination(folder: Path) -> None:

@@ -22,6 +22,11 @@ class Format(NamedTuple):
         """Whether the folder has such a manifest, whole or not."""
         return (folder / self.file).is_file()
 
+    def begins(self, folder: Path) -> bool:
+        """Whether the manifest begins as `write` begins it, as far as it goes."""
+        opening = f'{{\n"format": "{self.name}"'.encode()
+        return opening.startswith((folder / self.file).read_bytes()[: len(opening)])
+
     def headed(self, entries: Manifest) -> Manifest:
         """The entries, after the format and its version."""
         return {"format": self.name, "format_version": self.version} | entries

@@ -1,12 +1,13 @@
 """The wanted columns of a table, before they have a meaning."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 from jaxtyping import Int
 
-from mtt.tables._names import FORMULA
+from mtt.tables._names import FORMULA, locate, other_columns
 
 MOST_ROWS = 10**8
 MOST_BYTES = 8 * 10**9
@@ -21,6 +22,8 @@ class Cells:
     rows: Int[np.ndarray, " n"] | None = None  # as a spreadsheet numbers them; by default from 1
     delimiter: str | None = None  # of a text file
     marks: str = ""  # the decimal marks that its first rows show, in any column
+    is_workbook: bool = False
+    others: dict[str, pl.Series] = field(default_factory=dict)  # the unused columns, if asked for
 
     def row(self, index: int) -> int:
         """The number by which the user knows a row."""
@@ -42,15 +45,37 @@ class Cells:
         empty = (text.fill_null("") == "").arg_true()
         if len(empty):
             raise self.fault(empty[0], name, "the cell is empty. Fill it, or remove the row.")
-        if self.delimiter:  # only a text file has its formulas escaped
+        return self.unescaped(text)
+
+    def unescaped(self, text: pl.Series) -> pl.Series:
+        """Without the quote that keeps a spreadsheet from running a text file's cell."""
+        if self.delimiter and text.str.starts_with("'").any():
             return text.str.replace(f"^'({FORMULA})", "$1")
         return text
+
+
+def chosen(
+    header: Sequence[str],
+    wanted: Sequence[str],
+    table: str,
+    others: bool,
+    read: Callable[[list[int]], Iterable[pl.Series]],
+) -> Cells:
+    """The wanted columns, and if asked the others, from what reads columns by their positions."""
+    positions = locate(wanted, header, table)
+    spare = other_columns(header, positions) if others else {}
+    columns = list(read([*positions, *spare.values()]))
+    return Cells(
+        table,
+        dict(zip(wanted, columns[: len(wanted)], strict=True)),
+        others=dict(zip(spare, columns[len(wanted) :], strict=True)),
+    )
 
 
 def check_size(table: str, rows: int = 0, size: int = 0) -> None:
     """Refuse a table that would not fit in memory."""
     if rows > MOST_ROWS or size > MOST_BYTES:
         raise ValueError(
-            f"{table} is too large: mtt reads up to {MOST_ROWS:,} rows, and text files of up to "
-            f"{MOST_BYTES // 10**9} GB. Split it, or take a sample of each group."
+            f"{table} is too large: mtt reads up to {MOST_ROWS:,} rows, and files of up to "
+            f"{MOST_BYTES // 10**9} GB once unpacked. Split it, or take a sample of each group."
         )

@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 from jaxtyping import Int
 
-from mtt._util.warn import warn
 from mtt.tables._cells import Cells
 from mtt.tables._groups import Columns, Groups
+from mtt.tables._keys import keys_of
 from mtt.tables._numbers import Column, numbers
 
 
@@ -16,9 +16,12 @@ def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = N
     """The groups in the order of their first rows. `values` are the numbers, if already read."""
     values = values or numbers(cells, columns.points, columns.weights)
     count = len(cells.columns[columns.points[0]])
-    keys, owners = _number_groups(cells, columns.group, count)
-    order = np.argsort(owners, kind="stable")
-    starts = np.concatenate([[0], np.cumsum(np.bincount(owners))])
+    spelled, owners = _number_groups(cells, columns.group, count)
+    sizes = np.bincount(owners)
+    keys, spellings = keys_of(spelled, sizes, columns.group, cells.table)
+    # NumPy sorts the smallest integers in linear time.
+    order = np.argsort(owners.astype(np.min_scalar_type(len(keys))), kind="stable")
+    starts = np.concatenate([[0], sizes.cumsum()])
     points = np.stack([values[name][order] for name in columns.points], 1)
 
     weights = np.ones(count) if columns.weight is None else values[columns.weight]
@@ -33,37 +36,16 @@ def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = N
         raise cells.fault(int(order[starts[group]]), columns.weights[0], cause)
     weights = weights[order] / np.repeat(tops, np.diff(starts))  # so that no sum overflows
     shares = weights / np.repeat(np.add.reduceat(weights, starts[:-1]), np.diff(starts))
-    return Groups(starts, points, shares, columns, keys, order)
+    return Groups(starts, points, shares, columns, keys, order, spellings)
 
 
 def _number_groups(
     cells: Cells, names: Sequence[str], count: int
-) -> tuple[list[tuple[str, ...]], Int[np.ndarray, " n"]]:
-    """The distinct keys, and the number of each row's key among them."""
+) -> tuple[pl.DataFrame, Int[np.ndarray, " n"]]:
+    """The distinct keys as they are spelled, and the number of each row's key among them."""
     if not names:
-        return [()], np.zeros(count, int)
+        return pl.DataFrame(), np.zeros(count, int)
     frame = pl.DataFrame([cells.text(name).alias(str(i)) for i, name in enumerate(names)])
     distinct = frame.unique(maintain_order=True)
     numbered = frame.join(distinct.with_row_index(), frame.columns, maintain_order="left")
-    for name, column in zip(names, distinct, strict=True):
-        _warn_of_lookalikes(column, name, cells.table)
-    return distinct.rows(), numbered["index"].to_numpy()
-
-
-def _warn_of_lookalikes(column: pl.Series, name: str, table: str) -> None:
-    """Keys that only look the same split a group in two, and nobody would see why."""
-    keys = column.unique(maintain_order=True)
-    looks = (
-        keys.str.normalize("NFKC")
-        .str.replace_all("[‘’]", "'")
-        .str.replace_all(r"\p{C}", "")  # invisible characters
-        .str.replace_all(r"\s+", " ")
-    )
-    duplicated = looks.is_duplicated()
-    if duplicated.any():
-        look = looks.filter(duplicated)[0]
-        first, second = keys.filter(looks == look)[:2]
-        warn(
-            f"{table}, column {name!r}: {first!a} and {second!a} look alike, but are different "
-            "keys. If they mean one group, spell them the same."
-        )
+    return distinct, numbered["index"].to_numpy()

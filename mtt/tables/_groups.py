@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, final
 
 import numpy as np
@@ -10,7 +10,7 @@ from jaxtyping import Int
 
 from mtt.measure import Measure
 from mtt.measure._ragged import Indices, Ragged
-from mtt.tables._names import Names, check_distinct, names_of
+from mtt.tables._names import Names, check_distinct, free_name, names_of
 
 Key = tuple[str, ...]
 
@@ -46,9 +46,7 @@ class Columns(NamedTuple):
 
     def weighted(self) -> "Columns":
         """With a free name for the weight, if it has none."""
-        name = "weight"
-        while name in map(str.casefold, self.names):
-            name += "_"
+        name = free_name("weight", set(map(str.casefold, self.names)))
         return self._replace(weight=self.weight or name)
 
 
@@ -60,19 +58,25 @@ class Groups(Ragged, Mapping[Key, Measure]):
     columns: Columns
     names: list[Key]
     order: Int[np.ndarray, " n"]  # each row's index in the table
+    spellings: list[Key]  # the keys as the table has them
 
     @functools.cached_property
     def numbers(self) -> dict[Key, int]:
-        """Each key's place."""
-        return {key: i for i, key in enumerate(self.names)}
+        """Each key's place, in either spelling."""
+        return {key: i for keys in (self.spellings, self.names) for i, key in enumerate(keys)}
 
     def take(self, groups: Indices) -> "Groups":
         """Some of the groups."""
         rows = self.rows(groups)
         starts = np.concatenate([[0], self.sizes[groups].cumsum()])
-        names = [self.names[i] for i in groups]
-        return Groups(
-            starts, self.points[rows], self.shares[rows], self.columns, names, self.order[rows]
+        return replace(
+            self,
+            starts=starts,
+            points=self.points[rows],
+            shares=self.shares[rows],
+            names=[self.names[i] for i in groups],
+            order=self.order[rows],
+            spellings=[self.spellings[i] for i in groups],
         )
 
     def __getitem__(self, key: Key) -> Measure:

@@ -1,7 +1,8 @@
 """Column names, and text that a spreadsheet would run as a formula."""
 
+import collections
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from mtt._util.checks import describe
 
@@ -46,27 +47,42 @@ def folded(name: str) -> str:
 
 def locate(wanted: Sequence[str], header: Sequence[str], table: str) -> list[int]:
     """The position of each wanted column. An exact match goes before one that ignores case."""
-    positions = []
+    exact = collections.defaultdict(list)
+    loose = collections.defaultdict(list)
+    for position, cell in enumerate(header):
+        exact[_unescaped(cell)].append(position)
+        loose[folded(cell)].append(position)
+
+    positions: dict[int, str] = {}
     for name in wanted:
-        position = _position(name, header, table)
-        if position in positions:
-            raise ValueError(f"The column {header[position]!r} of {table} is named twice.")
-        positions.append(position)
-    return positions
+        found = exact[name.strip()] or loose[folded(name)]
+        if not found:
+            raise ValueError(f"{table} has no column {name!r}. Its columns are {listed(header)}.")
+        if len(found) > 1:
+            raise ValueError(
+                f"{table} has {len(found)} columns that could be {name!r}: numbers "
+                f"{' and '.join(str(i + 1) for i in found)}. Rename all but one."
+            )
+        if found[0] in positions:
+            raise ValueError(f"The column {header[found[0]]!r} of {table} is named twice.")
+        positions[found[0]] = name
+    return list(positions)
 
 
-def _position(name: str, header: Sequence[str], table: str) -> int:
-    found = [i for i, cell in enumerate(header) if _unescaped(cell) == name.strip()]
-    if not found:
-        found = [i for i, cell in enumerate(header) if folded(cell) == folded(name)]
-    if not found:
-        raise ValueError(f"{table} has no column {name!r}. Its columns are {listed(header)}.")
-    if len(found) > 1:
-        raise ValueError(
-            f"{table} has {len(found)} columns that could be {name!r}: numbers "
-            f"{' and '.join(str(i + 1) for i in found)}. Rename all but one."
-        )
-    return found[0]
+def other_columns(header: Sequence[str], used: Iterable[int]) -> dict[str, int]:
+    """The positions of the columns that are not used, under names that are filled and distinct."""
+    others: dict[str, int] = {}
+    for position in sorted(set(range(len(header))) - set(used)):
+        name = _unescaped(header[position]) or f"column {position + 1}"
+        others[free_name(name, others)] = position
+    return others
+
+
+def free_name(name: str, taken: Container[str]) -> str:
+    """The name, with as many underscores after it as make it new."""
+    while name in taken:
+        name += "_"
+    return name
 
 
 def listed(values: Sequence[object], most: int = 60) -> str:

@@ -13,20 +13,40 @@ Column = Float[np.ndarray, " n"]
 
 def numbers(cells: Cells, sizes: Sequence[str], weights: Sequence[str] = ()) -> dict[str, Column]:
     """Finite numbers in float64. All but weights must fit a float32. They share a decimal mark."""
-    names = [*sizes, *weights]
-    typed = [name for name in names if cells.columns[name].dtype.is_numeric()]
-    typed += [name for name in names if cells.columns[name].dtype == pl.Boolean]
-    texts = {name: cells.text(name) for name in names if name not in typed}
-    values = {name: cells.columns[name].cast(pl.Float64).to_numpy() for name in typed}
+    values: dict[str, Column] = {}
+    texts: dict[str, pl.Series] = {}
+    for name in [*sizes, *weights]:
+        column = cells.columns[name]
+        if column.dtype.is_numeric() or column.dtype == pl.Boolean:
+            values[name] = column.cast(pl.Float64).to_numpy()
+        elif cells.is_workbook:
+            # Its numbers come with points, which a fourth decimal keeps from parting thousands.
+            text = cells.text(name).str.replace(r"^-?\d+\.\d{3}$", "${0}0")
+            values |= _best_reading(cells, {name: text})
+        else:
+            texts[name] = cells.text(name)
     values |= _best_reading(cells, texts)
-    for name in names:
-        missing = ~np.isfinite(values[name])
-        if missing.any():
-            index = int(missing.argmax())
-            raise cells.fault(index, name, _cause(cells.columns[name][index]))
-        if name in sizes:
-            _check_fits_float32(cells, name, values[name])
+    for name in sizes:
+        _check_finite(cells, name, values[name])
+        _check_fits_float32(cells, name, values[name])
+    for name in weights:
+        _check_finite(cells, name, values[name])
     return values
+
+
+def _check_finite(cells: Cells, name: str, values: Column) -> None:
+    missing = ~np.isfinite(values)
+    if not missing.any():
+        return
+    index = int(missing.argmax())
+    column = cells.columns[name]
+    if missing.all() and not column.dtype.is_numeric() and not are_numbers(cells.text(name)).any():
+        raise ValueError(
+            f"{cells.table}, column {name!r} must hold numbers, but holds only text, such as "
+            f"{str(column[0])!r:.80} in row {cells.row(0)}. Leave the column out, name it as a "
+            "group column, or turn it into numbers, such as a column of 0 and 1 for each value."
+        )
+    raise cells.fault(index, name, _cause(column[index]))
 
 
 def are_numbers(text: pl.Series) -> Bool[np.ndarray, " n"]:
@@ -50,12 +70,13 @@ def _cause(cell: object) -> str:
 
 def _best_reading(cells: Cells, texts: dict[str, pl.Series]) -> dict[str, Column]:
     """1,234 could be either. Other cells settle that, or else the delimiter does."""
-    plain = {name: text.cast(pl.Float64, strict=False).to_numpy() for name, text in texts.items()}
     # Semicolons make way for decimal commas, and the other delimiters go with points.
     usual = "," if cells.delimiter == ";" else "."
     trusted = usual in cells.marks or not cells.marks
-    if usual == "." and trusted and not _count_unread(plain):
-        return plain
+    if trusted:
+        plain = {name: _plain_reading(text, usual) for name, text in texts.items()}
+        if not _count_unread(plain):
+            return plain
     point = {name: _reading(text, ".") for name, text in texts.items()}
     comma = {name: _reading(text, ",") for name, text in texts.items()}
     if _count_unread(point) or _count_unread(comma):
@@ -77,6 +98,13 @@ def _best_reading(cells: Cells, texts: dict[str, pl.Series]) -> dict[str, Column
 
 def _count_unread(reading: dict[str, Column]) -> int:
     return sum(int(np.isnan(values).sum()) for values in reading.values())
+
+
+def _plain_reading(text: pl.Series, mark: str) -> Column:
+    """A quick `_reading`, of cells that have nothing between their thousands."""
+    if mark == ",":
+        text = text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
+    return text.cast(pl.Float64, strict=False).to_numpy()
 
 
 def _reading(text: pl.Series, mark: str) -> Column:

@@ -29,7 +29,7 @@ def check_path(path: object) -> Path:
 
 def key_columns(groups: Groups, owners: np.ndarray) -> dict[str, pl.Series]:
     """The group columns of rows that belong to these groups."""
-    columns = zip(*groups.names, strict=True)  # the keys, by their parts
+    columns = zip(*groups.spellings, strict=True)  # the keys, by their parts
     return {
         name: pl.Series(values=column, dtype=pl.String).gather(owners)
         for name, column in zip(groups.columns.group, columns, strict=True)
@@ -64,9 +64,19 @@ def write_frame(frame: pl.DataFrame, path: Path) -> None:
 
 def _write_text(frame: pl.DataFrame, file: BinaryIO, delimiter: str) -> None:
     names = _escaped(pl.Series(frame.columns))
-    columns = [_escaped(column) if column.dtype == pl.String else column for column in frame]
-    escaped = frame_of(dict(zip(names, columns, strict=True)))
+    escaped = frame_of(dict(zip(names, map(_for_a_spreadsheet, frame), strict=True)))
     escaped.write_csv(file, separator=delimiter)
+
+
+def _for_a_spreadsheet(column: pl.Series) -> pl.Series:
+    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Duration, pl.Object):
+        raise ValueError(
+            f"The column {column.name!r} holds a {column.dtype}, which a text file cannot. "
+            "Write a .parquet file, or leave that column out."
+        )
+    if column.dtype in (pl.String, pl.Categorical, pl.Enum):
+        return _escaped(column.alias("").cast(pl.String))
+    return column
 
 
 def _write_npz(frame: pl.DataFrame, file: BinaryIO) -> None:

@@ -1,7 +1,8 @@
 """Finds the wanted columns in a file or a data frame."""
 
 import os
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,21 +11,29 @@ import polars as pl
 
 from mtt._util.checks import describe
 from mtt.measure._validation import read_npz
-from mtt.tables._cells import Cells, check_size
-from mtt.tables._names import locate
+from mtt.tables._cells import Cells, check_size, chosen
+from mtt.tables._files import decoded, is_zip, unpacked
 from mtt.tables._text import read_text
+from mtt.tables._workbook import read_workbook
 
 _NUMERIC = "biuf"  # NumPy's kinds of real numbers
+_PARQUET = b"PAR1"
+_OLD_WORKBOOK = b"\xd0\xcf\x11\xe0"  # .xls
 
 
-def read_cells(source: object, wanted: Sequence[str], frame: str = "The frame") -> Cells:
-    """The wanted columns of a table that has at least one row. `frame` is what to call a frame."""
+def read_cells(
+    source: object, wanted: Sequence[str], frame: str = "The frame", others: bool = False
+) -> Cells:
+    """The wanted columns of a table that has at least one row.
+
+    `frame` is what to call a frame, and `others` asks for the rest of the columns too.
+    """
     if isinstance(source, str | os.PathLike):
-        cells = _from_file(Path(source).expanduser(), wanted)
+        cells = _from_file(Path(source).expanduser(), wanted, others)
     elif isinstance(source, pl.DataFrame | pl.LazyFrame):
-        cells = _from_polars(source.lazy(), wanted, frame)
+        cells = _from_polars(source.lazy(), wanted, frame, others)
     elif hasattr(source, "iloc") and hasattr(source, "columns"):
-        cells = _from_pandas(source, wanted, frame)
+        cells = _from_pandas(source, wanted, frame, others)
     else:
         raise ValueError(
             f"A table is a file's path, or a pandas or polars frame, got {describe(source)}."
@@ -34,35 +43,54 @@ def read_cells(source: object, wanted: Sequence[str], frame: str = "The frame") 
     return cells
 
 
-def _from_file(path: Path, wanted: Sequence[str]) -> Cells:
+def _from_file(path: Path, wanted: Sequence[str], others: bool) -> Cells:
     table = str(path)
     if path.is_dir():
         raise FileNotFoundError(f"{table} is a folder.")
     if not path.exists():
         raise FileNotFoundError(f"{table} does not exist.")
     if path.suffix.lower() == ".npz":
-        return _from_arrays(read_npz(path), wanted, table)
+        return _from_npz(path, wanted, others)
+    if _is_parquet(path):
+        return _from_parquet(path.absolute(), wanted, table, others)
+    data = unpacked(path)
+    if data.startswith(_PARQUET):
+        return _from_parquet(data, wanted, table, others)
+    if is_zip(data) or data.startswith(_OLD_WORKBOOK):
+        return read_workbook(data, wanted, table, others)
+    text = decoded(data, table)
+    del data
+    return read_text(text, wanted, table, others)
+
+
+def _is_parquet(path: Path) -> bool:
+    if path.suffix.lower() == ".parquet":
+        return True
+    if not path.is_file():  # a pipe would lose what is read here
+        return False
     with path.open("rb") as file:
-        is_parquet = file.peek(4).startswith(b"PAR1") or path.suffix.lower() == ".parquet"
-        if not is_parquet:
-            check_size(table, size=path.stat().st_size)
-            return read_text(file.read(), wanted, table)
+        return file.read(4) == _PARQUET
+
+
+def _from_parquet(source: Path | bytes, wanted: Sequence[str], table: str, others: bool) -> Cells:
     try:
-        return _from_polars(pl.scan_parquet(path.absolute(), glob=False), wanted, table)
+        return _from_polars(pl.scan_parquet(source, glob=False), wanted, table, others)
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException) as error:
         raise ValueError(f"{table} is not a whole Parquet file: {error}") from None
 
 
-def _from_polars(frame: pl.LazyFrame, wanted: Sequence[str], table: str) -> Cells:
-    positions = locate(wanted, frame.collect_schema().names(), table)
+def _from_polars(frame: pl.LazyFrame, wanted: Sequence[str], table: str, others: bool) -> Cells:
+    header = frame.collect_schema().names()
     check_size(table, frame.select(pl.len()).collect().item())
-    # Renamed, because polars takes some names for patterns.
-    selected = frame.select(pl.nth(i).alias(str(i)) for i in positions)
-    columns = selected.collect().get_columns()
-    return Cells(table, dict(zip(wanted, columns, strict=True)))
+
+    def columns(positions: list[int]) -> Iterable[pl.Series]:
+        # By position and renamed, because polars takes some names for patterns.
+        return (column.alias("") for column in frame.select(pl.nth(positions)).collect())
+
+    return chosen(header, wanted, table, others, columns)
 
 
-def _from_pandas(frame: Any, wanted: Sequence[str], table: str) -> Cells:
+def _from_pandas(frame: Any, wanted: Sequence[str], table: str, others: bool) -> Cells:
     """Column by column, because polars would need pyarrow for the whole.
 
     The frame has no type here, as mtt does not depend on pandas.
@@ -71,28 +99,38 @@ def _from_pandas(frame: Any, wanted: Sequence[str], table: str) -> Cells:
     if levels:
         frame = frame.reset_index(levels)
     check_size(table, len(frame))
-    positions = locate(wanted, list(map(str, frame.columns)), table)
-    columns = []
-    for position in positions:
+
+    def series(position: int) -> pl.Series:
         column = frame.iloc[:, position]
         if isinstance(column.dtype, np.dtype) and column.dtype.kind in _NUMERIC:
-            columns.append(_series(column.to_numpy()))
-        else:
-            text = np.where(column.isna(), "", column.astype(str).to_numpy(object))
-            columns.append(pl.Series(values=text.tolist(), dtype=pl.String))
-    return Cells(table, dict(zip(wanted, columns, strict=True)))
+            return _series(column.to_numpy())
+        text = column.astype(str).to_numpy(object, copy=True)
+        text[column.isna().to_numpy()] = None
+        return pl.Series(values=text.tolist(), dtype=pl.String)
+
+    return chosen(list(map(str, frame.columns)), wanted, table, others, lambda at: map(series, at))
 
 
-def _from_arrays(arrays: dict[str, np.ndarray], wanted: Sequence[str], table: str) -> Cells:
+def _from_npz(path: Path, wanted: Sequence[str], others: bool) -> Cells:
+    table = str(path)
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            check_size(table, size=sum(member.file_size for member in archive.infolist()))
+    arrays = read_npz(path)
     if "points" in arrays and arrays["points"].ndim > 1:
         raise ValueError(f"{table} holds points, not columns. Read it with mtt.Measure.from_npz.")
     names = list(arrays)
-    columns = [arrays[names[i]] for i in locate(wanted, names, table)]
-    if any(column.ndim != 1 or column.shape != columns[0].shape for column in columns):
-        shapes = ", ".join(f"{name} {x.shape}" for name, x in zip(wanted, columns, strict=True))
-        raise ValueError(f"The columns of {table} must be vectors of one length, got {shapes}.")
-    check_size(table, len(columns[0]))
-    return Cells(table, dict(zip(wanted, map(_series, columns), strict=True)))
+
+    def columns(positions: list[int]) -> Iterable[pl.Series]:
+        found = {names[i]: arrays[names[i]] for i in positions}
+        first = next(iter(found.values()))
+        if any(column.ndim != 1 or column.shape != first.shape for column in found.values()):
+            shapes = ", ".join(f"{name} {column.shape}" for name, column in found.items())
+            raise ValueError(f"The columns of {table} must be vectors of one length, got {shapes}.")
+        check_size(table, len(first))
+        return map(_series, found.values())
+
+    return chosen(names, wanted, table, others, columns)
 
 
 def _series(array: np.ndarray) -> pl.Series:

@@ -25,7 +25,8 @@ def read_table(
     Any cell that cannot be read is an error that names its row and its column.
 
     Args:
-        path: A CSV, TSV or Parquet file, an `.npz` of columns, or a pandas or polars frame.
+        path: A text file, which may be compressed; a workbook; a Parquet file; an `.npz` of
+            columns; or a pandas or polars frame.
         group: The columns that say which measure a row belongs to. With none, the key is `()`.
         points: The columns of the coordinates.
         weight: The column of the weights. By default a group's rows weigh the same.
@@ -114,4 +115,5 @@ def _flattened(measures: Mapping[Label, Measure], columns: Columns) -> Groups:
         raise ValueError(f"The measure of {keys[owners[bad.argmax()]]} is not finite.")
     # A dead atom without a place could not be read again.
     starts = np.searchsorted(owners[finite], np.arange(len(parts) + 1))
-    return Groups(starts, points[finite], shares[finite], columns, keys, np.arange(finite.sum()))
+    order = np.arange(finite.sum())
+    return Groups(starts, points[finite], shares[finite], columns, keys, order, keys)

@@ -1,215 +1,224 @@
-"""Delimited text, as people and spreadsheets save it.
+"""Delimited text, as people, spreadsheets and R save it."""
 
-Python's own parser splits the rows, because it knows each one's number and its count of cells.
-"""
-
-import csv
-import io
 import itertools
-import json
 import re
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
-from typing import NamedTuple, Protocol
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+from jaxtyping import Bool, Int
 
 from mtt._util.warn import warn
-from mtt.tables._cells import Cells, check_size
-from mtt.tables._names import NUMBER, folded, locate
+from mtt.tables._cells import Cells, check_size, chosen
+from mtt.tables._dialect import Dialect, as_name, unquoted
+from mtt.tables._header import SEARCHED, Header, readings, trimmed
+from mtt.tables._names import locate
 
-_DELIMITERS = ",;\t|"
-_SEARCHED = 200  # rows in which to look for the header
-_CHUNK = 2**13  # rows; more would stay alive long enough to slow the garbage collector
-_BINARY = {
-    b"PK\x03\x04": "a workbook or an archive",
-    b"\xd0\xcf\x11\xe0": "a workbook",
-    b"\x1f\x8b": "compressed",
-}
-
-Row = list[str]
+_EMPTY = r'^[\s"]*$'
 
 
-class _Reader(Protocol):
-    """What `csv.reader` returns."""
+class _Body(NamedTuple):
+    """The rows below a header that are not empty."""
+
+    dialect: Dialect
+    header: Header
+    has_quoted_header: bool
+    start: int  # where they begin in the text
+    numbers: Int[np.ndarray, " n"]  # as a spreadsheet counts
+    widths: Int[np.ndarray, " n"]
+    overflows: Bool[np.ndarray, " n"]  # whether a cell past the header's last name is filled
+    columns: dict[int, pl.Series]  # some of them, by position, still quoted
+    swallowed: list[tuple[int, str]]  # the quoted cells that hold lines like rows
 
     @property
-    def line_num(self) -> int: ...
-    def __iter__(self) -> Iterator[Row]: ...
+    def misfits(self) -> Bool[np.ndarray, " n"]:
+        return self.overflows | (self.widths < len(self.header.names))
+
+    @property
+    def may_have_row_names(self) -> bool:
+        """R's `write.table` gives them no cell in the header."""
+        width = len(self.header.names)
+        one_wider = len(self.header.cells) == width and (self.widths == width + 1).all()
+        return bool(one_wider and self.overflows.any() and self.columns[0].is_unique().all())
 
 
-def read_text(data: bytes, wanted: Sequence[str], table: str) -> Cells:
-    """The wanted columns, as strings."""
-    for start, kind in _BINARY.items():
-        if data.startswith(start):
-            raise ValueError(f"{table} is {kind}. Unpack it, or save it as CSV or Parquet.")
-    encoding = json.detect_encoding(data)  # UTF-8, 16 or 32
-    try:
-        return _read(data, encoding, wanted, table)
-    except UnicodeDecodeError as error:
-        cause = error
-    # A file with any real UTF-8 in it is damaged, and would be misread as cp1252.
-    if encoding == "utf-8" and data.decode("utf-8", "ignore").isascii():
-        try:
-            return _read(data, "cp1252", wanted, table)
-        except UnicodeDecodeError as error:
-            cause = error
-    near = cause.object[max(cause.start - 20, 0) : cause.end + 20]
-    raise ValueError(
-        f"{table} is not all in one of the encodings UTF-8, UTF-16 and cp1252, near {near!r}. "
-        "Save it as UTF-8."
+def read_text(text: str, wanted: Sequence[str], table: str, others: bool) -> Cells:
+    """The wanted columns as strings, and if asked the others."""
+    body = _best_body(text, wanted, table, others)
+    names = body.header.names
+    if _has_row_names(body, table):
+        names = ["", *names]
+    elif body.misfits.any():
+        raise _misfit(text, body, table)
+    else:
+        _warn_of_spare_cells(body, table)
+    body.header.warn_of_data_above(table)
+    for number, cell in body.swallowed[:1]:
+        warn(
+            f"{table}, row {number}: a quoted cell holds lines that look like rows, and they are "
+            f"not read as rows. Is a quote astray? It begins with {as_name(cell)!r:.60}."
+        )
+
+    def read(positions: list[int]) -> Iterator[pl.Series]:
+        for place, position in enumerate(positions):
+            cells, astray = unquoted(body.columns[position])
+            if place < len(wanted) and astray.any():
+                index = astray.arg_true()[0]
+                raise ValueError(
+                    f"{table}, row {body.numbers[index]}: a quote is out of place or never "
+                    f"closed, in {cells[index]!r:.60}."
+                )
+            yield cells
+
+    return replace(
+        chosen(names, wanted, table, others, read),
+        rows=body.numbers,
+        delimiter=body.dialect.delimiter,
+        marks=_decimal_marks(text, body),
     )
 
 
-def _lines(data: bytes, encoding: str) -> Iterator[str]:
-    return io.TextIOWrapper(io.BytesIO(data), encoding, newline="")
-
-
-def _rows(lines: Iterator[str], delimiter: str, strict: bool) -> _Reader:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
-
-
-class _Score(NamedTuple):
-    """How much a row looks like the header. The earlier fields count first."""
-
-    names: int
-    has_several_cells: bool
-    earliness: int  # counts only with no name to go by
-    cells: int
-
-
-def _find_header(data: bytes, encoding: str, wanted: Sequence[str]) -> tuple[str, int]:
-    """The delimiter and the first row that give the most of the wanted names, and of cells."""
-    names = set(map(folded, wanted))
-    best_score = _Score(-1, False, 0, 0)
-    best = ",", 0
-    for delimiter in _DELIMITERS:
-        rows = itertools.islice(_rows(_lines(data, encoding), delimiter, strict=False), _SEARCHED)
-        try:
-            for index, row in enumerate(rows):
-                cells = [folded(cell) for cell in row if cell.strip()]
-                found = len(names.intersection(cells))
-                earliness = 0 if found else -index
-                score = _Score(found, len(cells) > 1, earliness, len(cells))
-                if score > best_score:
-                    best_score = score
-                    best = delimiter, index
-                if found == len(names):
-                    break
-        except csv.Error:  # with the wrong delimiter, a quote may never close
-            continue
-    return best
-
-
-def _read(data: bytes, encoding: str, wanted: Sequence[str], table: str) -> Cells:
-    delimiter, skipped = _find_header(data, encoding, wanted)
-    lines = _lines(data, encoding)
-    reader = _rows(lines, delimiter, strict=True)
-    done = 0  # the rows before the chunk
-    chunk: list[Row] = []  # it is extended in place, so an error leaves the rows before it
-    marks = ""
-    try:
-        # A title may use quotes as it likes.
-        chunk.extend(itertools.islice(_rows(lines, delimiter, strict=False), skipped + 1))
-        header = _trimmed(chunk[-1]) if chunk else []
-        if not header:
+def _best_body(text: str, wanted: Sequence[str], table: str, others: bool) -> _Body:
+    """Aligned names may hold single spaces, or else those part cells. The rows must tell."""
+    bodies = []
+    for dialect, header in readings(text, wanted):
+        if not header.names:
             raise ValueError(f"{table} is empty.")
-        positions = locate(wanted, header, table)
-        _warn_of_data(chunk[:-1], len(header), table)
-
-        parts = [[pl.Series(dtype=pl.String)] for _ in wanted]
-        numbers = [np.empty(0, np.int32)]
-        while chunk:
-            done += len(chunk)
-            lines_before = reader.line_num
-            chunk = []
-            chunk.extend(itertools.islice(reader, _CHUNK))
-            check_size(table, done + len(chunk) - skipped - 1)
-            rows, kept = _filled(chunk, done + 1, len(header), positions[0], table)
-            if reader.line_num - lines_before > len(chunk):  # a cell spans several lines
-                _warn_of_swallowed(chunk, done + 1, delimiter, len(header), table)
-            if lines_before == 0 and delimiter != ",":
-                marks = _decimal_marks(rows[:_SEARCHED])
-            numbers.append(kept)
-            for part, position in zip(parts, positions, strict=True):
-                column = list(map(itemgetter(position), rows))
-                part.append(pl.Series(values=column, dtype=pl.String))
-    except csv.Error as error:
-        raise ValueError(
-            f"{table}, row {done + len(chunk) + 1}: a quote is out of place or never closed, or "
-            f"the file is not text ({error})."
-        ) from None
-    columns = dict(zip(wanted, map(pl.concat, parts), strict=True))
-    return Cells(table, columns, np.concatenate(numbers), delimiter, marks)
+        positions = locate(wanted, header.names, table)
+        needed = range(len(header.names)) if others else positions
+        body = _read_body(text, dialect, header, needed, table)
+        if body.may_have_row_names or not body.misfits.any():
+            return body
+        bodies.append(body)
+    return min(bodies, key=lambda body: body.misfits.sum())
 
 
-def _trimmed(row: Row) -> Row:
-    """Without the empty cells at its end."""
-    end = max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)
-    return row[:end]
+def _read_body(
+    text: str, dialect: Dialect, header: Header, needed: Sequence[int], table: str
+) -> _Body:
+    as_written, start = next(itertools.islice(dialect.rows(text), len(header.above), None))
+    width = len(header.names)
+    parts: dict[int, list[pl.Series]] = {}
+    numbers, widths, overflows, swallowed = [], [], [], []
+    done = header.number
+    for rows, has_quoted_gaps in dialect.blocks(text, start):
+        check_size(table, done + len(rows) - header.number)
+        filled = ~_are_empty(rows, needed[0])
+        numbers.append((done + 1 + np.flatnonzero(filled)).astype(np.int32))
+        done += len(rows)
+        if not filled.all():
+            rows = rows.filter(filled)
+        widths.append(rows.list.len().to_numpy().astype(np.int32))
+        overflows.append(widths[-1] > width)
+        if overflows[-1].any():
+            overflows[-1] = ~_are_empty(rows.list.slice(width), 0)
+        if len(rows) and not parts:
+            shifted = [0, *(i + 1 for i in needed)] if widths[-1][0] == width + 1 else []
+            parts = {position: [] for position in [*needed, *shifted]}
+        for position, part in parts.items():
+            part.append(rows.list.get(position, null_on_oob=True))
+        if has_quoted_gaps:
+            swallowed += _swallowed(rows, numbers[-1], dialect, width)
+    if not parts:
+        raise ValueError(f"{table} has a header, but no rows.")
+    columns = {position: pl.concat(part) for position, part in parts.items()}
+    return _Body(
+        dialect,
+        header,
+        has_quoted_header=all(cell.startswith('"') for cell in as_written),
+        start=start,
+        numbers=np.concatenate(numbers),
+        widths=np.concatenate(widths),
+        overflows=np.concatenate(overflows),
+        columns=columns,
+        swallowed=swallowed,
+    )
 
 
-def _filled(
-    chunk: list[Row], first: int, width: int, probe: int, table: str
-) -> tuple[list[Row], np.ndarray]:
-    """The rows that are not empty, and their numbers. Each must fit the header."""
-    kept = np.ones(len(chunk), bool)
-    for i, row in enumerate(chunk):
-        if len(row) == width and row[probe].strip():
-            continue
-        used = len(_trimmed(row))
-        kept[i] = used > 0
-        if used and not used <= width <= len(row):
-            raise _misfit(row, first + i, width, table)
-    rows = chunk if kept.all() else list(itertools.compress(chunk, kept))
-    return rows, (first + np.flatnonzero(kept)).astype(np.int32)
+def _are_empty(rows: pl.Series, probe: int) -> Bool[np.ndarray, " n"]:
+    """One cell, at `probe`, settles it for most rows."""
+    cells = rows.list.get(probe, null_on_oob=True).fill_null("")
+    empty = cells.str.contains(_EMPTY).to_numpy().copy()
+    if empty.any():
+        empty[empty] = rows.filter(empty).list.join("").str.contains(_EMPTY).to_numpy()
+    return empty
 
 
-def _misfit(row: Row, number: int, width: int, table: str) -> ValueError:
-    """The error for a row with too many cells, or too few."""
-    used = len(_trimmed(row))
-    if used > width:
-        count = used
+def _swallowed(
+    rows: pl.Series, numbers: Int[np.ndarray, " n"], dialect: Dialect, width: int
+) -> list[tuple[int, str]]:
+    """Two stray quotes make valid CSV, in which the rows between them are part of one cell."""
+    spanning = rows.list.join("").str.contains("[\r\n]").to_numpy()
+    for number, row in zip(numbers[spanning], rows.filter(spanning).to_list(), strict=True):
+        for cell in row:
+            if re.search("[\r\n]", cell) and cell.count(dialect.delimiter) >= width - 1:
+                return [(int(number), cell)]
+    return []
+
+
+def _has_row_names(body: _Body, table: str) -> bool:
+    """Whether to take each row's first cell for its name. Unless that is plain, say so."""
+    if not body.may_have_row_names:
+        return False
+    first = body.columns[0]
+    if first.str.starts_with('"').all() and body.has_quoted_header:  # as R writes by default
+        return True
+    if body.dialect.delimiter == ",":  # where a decimal comma is the likelier cause
+        return False
+    counts = first.str.strip_chars().cast(pl.Int64, strict=False)
+    if counts.null_count() or not counts.is_sorted():
+        warn(
+            f"{table}: each row has one more cell than the header. The first, such as "
+            f"{first[0]!r:.60}, is read as a row name, as R writes them. But it could be that the "
+            "last column lacks its name, or that a cell holds the delimiter. To settle it, give "
+            "every column a name."
+        )
+    return True
+
+
+def _warn_of_spare_cells(body: _Body, table: str) -> None:
+    """An empty cell past the header's end could also show that the others have shifted."""
+    spare = body.widths > len(body.header.cells)
+    if spare.any():
+        index = int(spare.argmax())
+        warn(
+            f"{table}, row {body.numbers[index]} has {body.widths[index]} cells, but the header "
+            f"has {len(body.header.cells)}, and the last is empty. This is read as a trailing "
+            "delimiter. But it could be that the last column is empty and the cells have shifted: "
+            "by row names, as R writes them, or by a delimiter or decimal comma in a cell. To "
+            "settle it, give the header as many cells as the rows."
+        )
+
+
+def _misfit(text: str, body: _Body, table: str) -> ValueError:
+    """The error for the first row with too many cells, or too few."""
+    number = int(body.numbers[body.misfits.argmax()])
+    rows = body.dialect.rows(text, body.start)
+    row, _ = next(itertools.islice(rows, number - body.header.number - 1, None))
+    width = len(body.header.names)
+    count = len(row)
+    remedy = "Complete it, or remove it."
+    if count > width:
+        count = len(trimmed(row))
         remedy = "Quote any cell that holds the delimiter, or a decimal comma."
-    else:
-        count = len(row)
-        remedy = "Complete it, or remove it."
+    if body.may_have_row_names:
+        remedy += " Or, if each row begins with a row name, give that column a name."
+    if unquoted(pl.Series(row))[1].any():
+        remedy = "A quote is out of place or never closed."
     cells = "cell" if count == 1 else "cells"
     return ValueError(
         f"{table}, row {number} has {count} {cells}, but the header has {width}. "
-        f"It begins with {row[0]!r:.60}. {remedy}"
+        f"It begins with {as_name(row[0])!r:.60}. {remedy}"
     )
 
 
-def _warn_of_data(above: list[Row], width: int, table: str) -> None:
-    """Titles are passed over, but what could be data is not dropped in silence."""
-    for number, row in enumerate(above, 1):
-        numeric = any(re.fullmatch(NUMBER, cell.strip().replace(",", ".")) for cell in row)
-        if numeric and len(_trimmed(row)) == width:
-            warn(
-                f"{table}, row {number} looks like data, but lies above the header in row "
-                f"{len(above) + 1}. All rows above the header are left out."
-            )
-            return
-
-
-def _warn_of_swallowed(
-    chunk: list[Row], first: int, delimiter: str, width: int, table: str
-) -> None:
-    """Two stray quotes make valid CSV, in which the rows between them are part of one cell."""
-    for number, row in enumerate(chunk, first):
-        for cell in row:
-            if re.search("[\r\n]", cell) and cell.count(delimiter) >= width - 1:
-                warn(
-                    f"{table}, row {number}: a quoted cell holds lines that look like rows, and "
-                    f"they are not read as rows. Is a quote astray? It begins with {cell!r:.60}."
-                )
-                return
-
-
-def _decimal_marks(rows: list[Row]) -> str:
-    """The marks in cells where they cannot separate thousands."""
-    cells = (cell.strip() for row in rows for cell in row)
+def _decimal_marks(text: str, body: _Body) -> str:
+    """The marks in the first rows, in cells where they cannot separate thousands."""
+    if body.dialect.delimiter == ",":
+        return ""
+    rows = itertools.islice(body.dialect.rows(text, body.start), SEARCHED)
+    cells = (cell.strip().strip('"') for row, _ in rows for cell in row)
     found = (re.fullmatch(r"-?\d+([.,])(\d\d?|\d{4,})", cell) for cell in cells)
     return "".join({match[1] for match in found if match})

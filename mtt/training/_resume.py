@@ -30,6 +30,10 @@ _REPLAYED = 3  # steps; the first update is zero if the rate warms up from there
 _CLOSE = 1e-3  # other machines and meshes round otherwise
 
 
+class ForeignCheckpoint(ValueError):
+    """A whole checkpoint, which another call wrote."""
+
+
 class Checkpoints:
     """A folder that holds the latest checkpoint of one call, which `settings` identify."""
 
@@ -119,8 +123,8 @@ class Checkpoints:
             raise self._foreign("model or optimizer")
         return trainer.layout.place([_like(saved, leaf) for saved, leaf in pairs])
 
-    def _foreign(self, what: str) -> ValueError:
-        return ValueError(
+    def _foreign(self, what: str) -> ForeignCheckpoint:
+        return ForeignCheckpoint(
             f"{self._folder} holds a checkpoint of another call, with a different {what}. Nothing "
             "changed. To resume, repeat that call. To start again, or to go on from that call's "
             "result, choose another folder."

@@ -1,0 +1,63 @@
+"""Predictions as a frame, under the table's own names."""
+
+import numpy as np
+import polars as pl
+
+from mtt.runs._data import Question, Targets
+from mtt.tables._cells import Cells
+from mtt.tables._groups import Groups
+from mtt.tables._names import folded, free_name, locate
+from mtt.tables._output import frame_of, key_columns, long_frame
+
+Named = dict[str, pl.Series | np.ndarray]
+
+
+def kept_columns(cells: Cells, names: tuple[str, ...] | None) -> dict[str, pl.Series]:
+    """The unused columns with these names, or all of them. The used ones are kept in any case."""
+    kept = cells.others
+    if names is not None:
+        used = {folded(name) for name in cells.columns} - {folded(name) for name in kept}
+        header = [*kept, *cells.columns]
+        spare = [name for name in names if folded(name) not in used and name not in cells.columns]
+        kept = {header[i]: kept[header[i]] for i in locate(spare, header, cells.table)}
+    return {
+        name: cells.unescaped(column) if column.dtype == pl.String else column
+        for name, column in kept.items()
+    }
+
+
+def prediction_frame(
+    question: Question,
+    inputs: Groups,
+    values: dict[str, np.ndarray],
+    y: Targets,
+    kept: dict[str, pl.Series] | None,
+) -> pl.DataFrame:
+    """With columns to keep, it has the table's rows in their order, whatever is predicted."""
+    as_given = np.argsort(inputs.order)
+    if question.kind == "measure":
+        atoms = long_frame(y)
+        if kept is None:
+            return atoms
+        return frame_of(_beside(atoms[as_given].to_dict(), kept))
+    if question.kind == "label" and kept is None:
+        known: Named = {**key_columns(inputs, np.arange(len(inputs)))}
+    else:
+        owners = inputs.owners[as_given]
+        names = *question.columns.points, *question.columns.weights
+        known = key_columns(inputs, owners) | {name: values[name] for name in names}
+        known = _beside(known, kept or {})
+        y = y[owners if question.kind == "label" else as_given]
+
+    found = y.T if question.classes is None else [np.array(question.classes, object)[y].tolist()]
+    taken = {folded(name) for name in kept or {}}
+    names = [f"predicted {x}" if x in known or folded(x) in taken else x for x in question.targets]
+    return frame_of(_beside(known, dict(zip(names, map(pl.Series, found), strict=True))))
+
+
+def _beside(first: Named | dict[str, pl.Series], second: dict[str, pl.Series]) -> Named:
+    """Both, with no column lost to another of its name."""
+    both: Named = {**first}
+    for name, column in second.items():
+        both[free_name(name, both)] = column
+    return both

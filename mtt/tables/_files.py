@@ -1,0 +1,98 @@
+"""A table's file as bytes, and those as text."""
+
+import io
+import json
+import math
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import charset_normalizer
+from xopen import xopen
+
+from mtt.tables._cells import check_size
+from mtt.tables._names import listed
+
+_CHUNK = 2**22  # bytes
+_MOST_HELD = 2**27  # bytes to hold before the whole size is known
+
+
+def unpacked(path: Path) -> bytes:
+    """What a file holds, decompressed. One that is too large is refused before it is held."""
+    table = str(path)
+    check_size(table, size=path.stat().st_size)
+    with path.open("rb") as opened:
+        # Without a name, xopen goes by the contents. A pipe can be read only once.
+        file = io.FileIO(opened.fileno(), closefd=False)
+        source = io.BufferedReader(file) if file.seekable() else io.BytesIO(opened.read())
+        held: list[bytes] = []
+        size = lines = 0
+        for chunk in _chunks(source, table):
+            size += len(chunk)
+            lines += chunk.count(b"\n")
+            check_size(table, lines - 1, size)
+            if size <= _MOST_HELD:
+                held.append(chunk)
+        return b"".join(held if size <= _MOST_HELD else _chunks(source, table))
+
+
+def _chunks(source: IO[bytes], table: str) -> Iterator[bytes]:
+    try:
+        stream = _decompressed(source, table)
+        while chunk := stream.read(_CHUNK):
+            yield chunk
+    except (ValueError, MemoryError):
+        raise
+    except Exception as error:  # each codec has an error of its own
+        raise ValueError(
+            f"{table} is a workbook or a compressed file that is damaged: {error}"
+        ) from None
+
+
+def _decompressed(source: IO[bytes], table: str) -> IO[bytes]:
+    source.seek(0)
+    is_archive = is_zip(source.read(4))
+    source.seek(0)
+    if not is_archive:
+        return xopen(source, "rb", threads=0)
+    archive = zipfile.ZipFile(source)
+    check_size(table, size=sum(member.file_size for member in archive.infolist()))
+    names = [x for x in archive.namelist() if not x.endswith("/") and not _is_hidden(x)]
+    if len(names) == 1:
+        return archive.open(names[0])
+    if {"[Content_Types].xml", "mimetype"}.isdisjoint(
+        names
+    ):  # by which workbooks say what they are
+        raise ValueError(f"{table} holds {len(names)} files: {listed(names, 5)}. Unpack the table.")
+    source.seek(0)
+    return source
+
+
+def _is_hidden(name: str) -> bool:
+    return name.rpartition("/")[2].startswith(".")  # as those that macOS adds are
+
+
+def is_zip(data: bytes) -> bool:
+    """Whether these bytes begin an archive, such as an .xlsx workbook."""
+    return data.startswith(b"PK\x03\x04")
+
+
+def decoded(data: bytes, table: str) -> str:
+    """The text, in UTF-8, UTF-16, UTF-32 or cp1252."""
+    # A table is no prose, so guesses from its letters go wrong. With a sample this small and no
+    # threshold, the first encoding in which all the bytes are valid wins.
+    text = charset_normalizer.from_bytes(
+        data,
+        cp_isolation=[json.detect_encoding(data), "utf_8", "cp1252"],
+        steps=1,
+        chunk_size=4,
+        threshold=math.inf,
+        preemptive_behaviour=False,
+    ).best()
+    if text is None:
+        raise ValueError(
+            f"{table} is not text in one of the encodings UTF-8, UTF-16, UTF-32 and cp1252. "
+            "Save it as UTF-8."
+        )
+    return str(text).removeprefix("\ufeff")
