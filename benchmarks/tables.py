@@ -1,8 +1,9 @@
-"""Claim: the time and the memory that a table takes grow linearly with its rows.
+"""Claim: a table's time and memory grow linearly with its rows and its columns.
 
 Each table has two group columns, two coordinates and a weight, in groups of 1,000 shuffled rows.
 """
 
+import gzip
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import tyro
-from gauges import footprint
+from gauges import Footprint, footprint
 from racing import row
 
 import mtt
@@ -22,6 +23,8 @@ class Config:
     """Time `read_table` on CSV and Parquet files."""
 
     sizes: tuple[int, ...] = (10**6, 10**7)
+    columns: tuple[int, ...] = (1_000, 10_000)
+    repeats: int = 3
 
 
 def table(rows: int) -> pl.DataFrame:
@@ -34,25 +37,68 @@ def table(rows: int) -> pl.DataFrame:
 
 def reader(path: Path) -> Callable[[], int]:
     """The call to measure."""
+    _warm_up()
     return lambda: len(mtt.read_table(path, group=["site", "year"], points=["x", "y"], weight="w"))
 
 
-def main(config: Config) -> None:
-    """Print the table."""
-    writers = {
-        "CSV": lambda frame, path: frame.write_csv(path),
-        "CSV with decimal commas": lambda frame, path: frame.write_csv(
-            path, separator=";", decimal_comma=True
-        ),
-        "Parquet": lambda frame, path: frame.write_parquet(path),
-    }
-    row("File", "Rows", "File MB", "Seconds", "Peak MB", heading=True)
-    for name, write in writers.items():
+def wide_reader(path: Path, columns: int) -> Callable[[], int]:
+    """The call to measure, on all the columns."""
+    _warm_up()
+    return lambda: len(mtt.read_table(path, points=[f"x{i}" for i in range(columns)]))
+
+
+def _warm_up() -> None:
+    """The first call imports the reader, which would flatter the larger table."""
+    mtt.read_table(pl.DataFrame({"g": [1], "x": [1]}), group="g", points="x")
+
+
+def quickest(
+    repeats: int, prepare: Callable[..., Callable[[], int]], *arguments: object
+) -> Footprint:
+    """Each call has a process of its own."""
+    return min((footprint(prepare, *arguments) for _ in range(repeats)), key=lambda x: x.seconds)
+
+
+WRITERS: dict[str, Callable[[pl.DataFrame, Path], object]] = {
+    "Parquet": lambda frame, path: frame.write_parquet(path),
+    "CSV": lambda frame, path: frame.write_csv(path),
+    "CSV, text in quotes": lambda frame, path: frame.write_csv(path, quote_style="non_numeric"),
+    "CSV, decimal commas": lambda frame, path: frame.write_csv(
+        path, separator=";", decimal_comma=True
+    ),
+    "CSV, gzip": lambda frame, path: path.write_bytes(gzip.compress(frame.write_csv().encode(), 1)),
+}
+
+
+def by_rows(config: Config, path: Path) -> None:
+    """Print the time of each kind of file, beside Parquet's and beside that of its first size."""
+    row("File", "Rows", "Seconds", "/ Parquet", "/ fewest rows", "Peak MB", heading=True)
+    times: dict[tuple[str, int], float] = {}
+    for name, write in WRITERS.items():
         for rows in config.sizes:
-            with tempfile.TemporaryDirectory() as folder:
-                write(table(rows), path := Path(folder, "table"))
-                size, (_, seconds, peak) = path.stat().st_size / 1e6, footprint(reader, path)
-            row(name, f"{rows:,}", f"{size:.0f}", f"{seconds:.1f}", f"{peak:.0f}")
+            write(table(rows), path)
+            _, seconds, peak = quickest(config.repeats, reader, path)
+            times[name, rows] = seconds
+            ratios = seconds / times["Parquet", rows], seconds / times[name, config.sizes[0]]
+            row(name, f"{rows:,}", f"{seconds:.2f}", *(f"{x:.1f}" for x in ratios), f"{peak:.0f}")
+
+
+def by_columns(config: Config, path: Path) -> None:
+    """Print the times of tables with two rows."""
+    row("File", "Columns", "Seconds", heading=True)
+    for name in ("Parquet", "CSV"):
+        for columns in config.columns:
+            WRITERS[name](pl.DataFrame({f"x{i}": [0.5, 1] for i in range(columns)}), path)
+            seconds = quickest(config.repeats, wide_reader, path, columns).seconds
+            row(name, f"{columns:,}", f"{seconds:.2f}")
+
+
+def main(config: Config) -> None:
+    """Print the tables."""
+    with tempfile.TemporaryDirectory() as folder:
+        by_rows(config, Path(folder, "table"))
+        print()
+        by_columns(config, Path(folder, "table"))
 
 
 if __name__ == "__main__":

@@ -13,6 +13,18 @@ Json = Any  # what `json.loads` returns, whose shape only its reader knows
 
 LOCK = ".lock"
 DRAFT = ".mtt-draft-"  # how the name of a file that is still being written begins
+_FAILED = "Nothing was lost, but mtt could not write"
+
+
+@contextlib.contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Say what could not be written. The system names a draft, or no file at all."""
+    try:
+        yield
+    except OSError as error:
+        if not error.strerror or error.strerror.startswith(_FAILED):  # it is in mtt's words already
+            raise
+        raise type(error)(error.errno, f"{_FAILED} {path}: {error.strerror}.") from None
 
 
 @contextlib.contextmanager
@@ -21,7 +33,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     path = path.resolve()  # a link stays a link
     draft = path.with_name(DRAFT + secrets.token_hex(8))
     try:
-        with draft.open("xb") as file:
+        with writing_to(path), draft.open("xb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -35,16 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return tyro.extras.subcommand_cli_from_dict(
                 commands, prog="mtt", description="Measure-theoretic transformers.", args=arguments
             )
-    except (ValueError, OSError) as error:
-        message = str(error)
-    except jax.errors.JaxRuntimeError as error:
-        cause = str(error).partition("\n")[0]
-        if "RESOURCE_EXHAUSTED" in cause or "out of memory" in cause.lower():
-            message = f"{_OUT_OF_MEMORY} {cause}"
-        elif jax.distributed.is_initialized():
-            message = f"a process failed or was lost. The same command resumes. {cause}"
-        else:
-            raise
+    except (ValueError, OSError, jax.errors.JaxRuntimeError) as error:
+        message = _in_words(error)
     except MemoryError:
         message = _OUT_OF_MEMORY
     except KeyboardInterrupt as interruption:
@@ -53,6 +45,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _tell(message)
     abandon()
     return status
+
+
+def _in_words(error: Exception) -> str:
+    cause = str(error).partition("\n")[0]
+    if cause.startswith("RESOURCE_EXHAUSTED") or "Out of memory allocating" in cause:
+        return f"{_OUT_OF_MEMORY} {cause}"
+    if not isinstance(error, jax.errors.JaxRuntimeError):
+        return str(error)
+    if not jax.distributed.is_initialized():
+        raise error
+    return f"a process failed or was lost. The same command resumes. {cause}"
 
 
 def _check_label(arguments: Sequence[str]) -> None:

@@ -126,7 +126,8 @@ def _warn_if_blurred(given: np.ndarray, rounded: np.ndarray, live: np.ndarray) -
     if errors.max() >= 1:  # as for timestamps, among which one code must not hide the loss
         low, high = np.nanquantile(exact, [0.1, 0.9], -2, method="nearest")
         is_far = np.minimum(np.abs(low), np.abs(high)) > sizes / 2
-        spreads = np.where(is_far & (high > low), high - low, spreads)
+        hidden = is_far & (high > low) & (spreads >= 20 * errors)
+        spreads = np.where(hidden, high - low, spreads)
     blurred = (1e-12 * sizes < spreads) & (spreads < 20 * errors)
     if blurred.any():
         index = first(blurred)

@@ -1,6 +1,7 @@
 """Simple predictors, fitted to the training groups, for a model to beat."""
 
 import dataclasses
+from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
@@ -138,4 +139,6 @@ def _on_points(like: Groups, points: np.ndarray, weights: np.ndarray) -> Groups:
     shares = (weights / weights.sum(1, keepdims=True)).ravel()
     starts = size * np.arange(count + 1)
     order = np.arange(count * size)
-    return Groups(starts, np.tile(points, (count, 1)), shares, like.columns, like.names, order)
+    return replace(
+        like, starts=starts, points=np.tile(points, (count, 1)), shares=shares, order=order
+    )

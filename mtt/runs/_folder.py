@@ -43,7 +43,7 @@ class Run(NamedTuple):
     split: dict[str, list[Key]]  # the groups to train on, to validate on and to test on
     notes: list[str]  # the choices, in words
     files: list[str]  # checksums of the tables' files, which `predict` must not replace
-    ranges: Ranges  # of the training points
+    ranges: Ranges | None  # of the training points, which mtt 0.1.0 did not record
 
 
 class Folder:
@@ -182,14 +182,13 @@ def _run(saved: Json) -> Run:
     asked = saved["question"]
     plan = saved["plan"]
     classes = asked["classes"] and tuple(asked["classes"])
-    scale = Scale(**plan["x"])
     return Run(
         Question(Columns.of(**asked["columns"]), asked["kind"], tuple(asked["targets"]), classes),
         Request(**saved["request"]),
         saved["data"],
-        Plan(**plan | {"x": scale, "y": plan["y"] and Scale(**plan["y"])}),
+        Plan(**plan | {"x": Scale(**plan["x"]), "y": plan["y"] and Scale(**plan["y"])}),
         {name: list(map(tuple, keys)) for name, keys in saved["split"].items()},
         saved["notes"],
         saved["files"],
-        Ranges(**saved["ranges"]) if "ranges" in saved else Ranges.around(scale),
+        Ranges(**saved["ranges"]) if "ranges" in saved else None,
     )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Float
 
 from mtt._util.warn import warn
 from mtt.runs._plan import Scale
@@ -28,35 +28,37 @@ class Ranges(NamedTuple):
         live = groups.points[groups.shares > 0]
         return cls(live.min(0).tolist(), live.max(0).tolist())
 
-    @classmethod
-    def around(cls, scale: Scale) -> "Ranges":
-        """For a run that recorded only its scale, in which a constant column has spread 1."""
-        centre, spread = map(np.array, scale)
-        reach = np.where(spread == 1, 0, 3 * spread)
-        return cls((centre - reach).tolist(), (centre + reach).tolist())
 
-    def warn_of_strays(self, groups: Groups) -> None:
-        """One warning, which names each column and the groups that lie outside in it."""
-        strays = groups.mean(self._beyond(groups, _MARGIN)) >= 0.5
-        strays |= groups.mean(self._beyond(groups, _FARTHEST)) > 0
-        columns = np.flatnonzero(strays.any(0))
-        if len(columns):
-            faults = [self._describe(groups, j, strays[:, j]) for j in columns[:5]]
-            if len(columns) > 5:
-                faults.append(f"So do {len(columns) - 5} more columns.")
-            warn(f"{' '.join(faults)} Is it in the same unit? These predictions may be far off.")
+def warn_of_strays(groups: Groups, ranges: Ranges | None, scale: Scale) -> None:
+    """One warning, which names each column and the groups that lie outside the range in it."""
+    low, high = map(np.array, ranges or _likely_ranges(scale))
 
-    def _beyond(self, groups: Groups, widths: float) -> Bool[np.ndarray, "rows d"]:
-        low, high = map(np.array, self)
-        margin = widths * (high - low) + _ROUNDING * np.maximum(-low, high) * (low == high)
-        return (groups.points < low - margin) | (groups.points > high + margin)
+    def mass_beyond(widths: float) -> Float[np.ndarray, "groups d"]:
+        margin = np.where(low == high, _ROUNDING * np.abs(low), widths * (high - low))
+        return groups.mean((groups.points < low - margin) | (groups.points > high + margin))
 
-    def _describe(self, groups: Groups, column: int, strays: Bool[np.ndarray, " groups"]) -> str:
-        low, high = self.low[column], self.high[column]
-        trained = f"always {low:.10g}" if low == high else f"from {low:.10g} to {high:.10g}"
-        keys = [groups.spellings[i] for i in np.flatnonzero(strays)]
+    def fault(column: int) -> str:
+        trained = f"about {scale.centre[column]:.4g} ± {scale.spread[column]:.4g}"
+        if low[column] == high[column]:
+            trained = f"always {low[column]:.10g}"
+        keys = [groups.spellings[i] for i in np.flatnonzero(strays[:, column])]
         return (
             f"The column {groups.columns.points[column]!r} lies far outside what the run was "
             f"trained on, which is {trained}, in {len(keys):,} of the {len(groups):,} groups: "
             f"{listed(keys, 5)}."
         )
+
+    strays = (mass_beyond(_MARGIN) >= 0.5) | (mass_beyond(_FARTHEST) > 0)
+    columns = np.flatnonzero(strays.any(0)).tolist()
+    faults = list(map(fault, columns[:5]))
+    if len(columns) > 5:
+        faults.append(f"So do {len(columns) - 5} more columns.")
+    if faults:
+        warn(f"{' '.join(faults)} Is it in the same unit? These predictions may be far off.")
+
+
+def _likely_ranges(scale: Scale) -> Ranges:
+    """For a run that recorded only its scale, in which a constant column has the spread 1."""
+    centre, spread = map(np.array, scale)
+    reach = np.where(spread == 1, 0, 3 * spread)
+    return Ranges((centre - reach).tolist(), (centre + reach).tolist())

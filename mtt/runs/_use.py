@@ -15,6 +15,7 @@ from mtt.runs._data import Table, Targets, read_data
 from mtt.runs._folder import Folder, Run
 from mtt.runs._model import network_in
 from mtt.runs._predict import predictions
+from mtt.runs._ranges import warn_of_strays
 from mtt.saving import load
 from mtt.tables._groups import Groups
 from mtt.tables._names import Names, names_of
@@ -128,7 +129,7 @@ def _count_trained_on(inputs: Groups, run: Run) -> int:
 
 
 def _predictions(folder: Folder, run: Run, inputs: Groups, layout: Layout) -> Targets:
-    run.ranges.warn_of_strays(inputs)
+    warn_of_strays(inputs, run.ranges, run.plan.x)
     return predictions(network_in(load(folder.path)), run.question, run.plan, inputs, layout)
 
 

@@ -1,13 +1,15 @@
 """Named arrays in an Orbax checkpoint, with a checksum of each of its files."""
 
 import contextlib
+import errno
 import glob
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 
@@ -22,6 +24,9 @@ from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout, all_devices
 
 Contents = dict[str, Json]  # "arrays": their shapes and dtypes; "files": their checksums
+
+_BYTES_OF_METADATA = 2**11  # for each array, at most
+_LARGEST_FILE = 2**31  # bytes, at which Orbax starts another
 
 
 def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
@@ -57,17 +62,41 @@ def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
 
 def _write_alone(path: Path, arrays: dict[str, np.ndarray]) -> None:
     # Orbax takes its own path for a glob pattern, and loses the arrays if that holds a "[".
-    with tempfile.TemporaryDirectory() as scratch, _orbax() as orbax:
-        orbax.save(Path(scratch, "arrays"), arrays)
-        shutil.move(Path(scratch, "arrays"), path)
+    with tempfile.TemporaryDirectory() as scratch:
+        draft = Path(scratch, "arrays")
+        _check_room(draft.parent, arrays)
+        _save(draft, arrays)
+        for name, file in _files_in(draft).items():
+            (path / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(file, path / name)
+
+
+def _check_room(folder: Path, arrays: dict[str, np.ndarray]) -> None:
+    """If a write of Orbax's fails, each of its threads prints a traceback. So foresee that."""
+    size = sum(array.nbytes + _BYTES_OF_METADATA for array in arrays.values())
+    if shutil.disk_usage(folder).free < size:
+        raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} for a draft in {folder.parent}")
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.truncate(min(size, _LARGEST_FILE))  # which meets any cap on the size of a file
+
+
+def _save(path: Path, arrays: Mapping[str, AnyArray]) -> None:
+    try:
+        with _orbax() as orbax:
+            orbax.save(path, arrays)
+    except ValueError as error:  # which is how TensorStore passes on the system's errors
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        if code is None:
+            raise
+        raise OSError(int(code[1]), os.strerror(int(code[1]))) from None
 
 
 def _write_shares(path: Path, arrays: dict[str, np.ndarray]) -> None:
     """Each process holds all the arrays, and writes a slice of each that divides evenly."""
     # JAX would round a float64. It stays in NumPy, and the leader writes it whole.
     kept = {k: x for k, x in arrays.items() if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype}
-    with jax.set_mesh(None), _orbax() as orbax:
-        orbax.save(path, arrays | Layout(all_devices()).place(kept))
+    with jax.set_mesh(None):
+        _save(path, arrays | Layout(all_devices()).place(kept))
 
 
 def check_sharable(folder: Path) -> None:

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from mtt._util.checks import AnyArray
-from mtt._util.files import Json, others
+from mtt._util.files import Json, others, writing_to
 from mtt.distributed import _processes as processes
 from mtt.saving._arrays import check_files, read_arrays, write_arrays
 from mtt.saving._manifest import MODEL, RUN, Manifest
@@ -33,13 +33,15 @@ def write_model(
     name = processes.on_leader(lambda: f"arrays-{secrets.token_hex(8)}")
     is_new = not folder.exists()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            contents = write_arrays(folder / name, {k: np.asarray(x) for k, x in arrays.items()})
         manifest = {
             "mtt_version": importlib.metadata.version("mtt"),
             "architecture": architecture,
             "folder": name,
             **entries,
-            **write_arrays(folder / name, {key: np.asarray(x) for key, x in arrays.items()}),
+            **contents,
         }
         manifest["sha256"] = _checksum(MODEL.headed(manifest))
         processes.on_leader(lambda: MODEL.write(folder, manifest))

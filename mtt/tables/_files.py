@@ -80,16 +80,13 @@ def is_zip(data: bytes) -> bool:
 
 def decoded(data: bytes, table: str) -> str:
     """The text, in UTF-8, UTF-16, UTF-32 or cp1252."""
-    # A table is no prose, so guesses from its letters go wrong. With a sample this small and no
-    # threshold, the first encoding in which all the bytes are valid wins.
-    text = charset_normalizer.from_bytes(
-        data,
-        cp_isolation=[json.detect_encoding(data), "utf_8", "cp1252"],
-        steps=1,
-        chunk_size=4,
-        threshold=math.inf,
-        preemptive_behaviour=False,
-    ).best()
+    # A table is no prose, so a guess from its letters often goes wrong.
+    # Take every reading in which all the bytes are valid, and of those Unicode first.
+    unicode = json.detect_encoding(data).removesuffix("-sig")
+    readings = charset_normalizer.from_bytes(
+        data, cp_isolation=[unicode, "cp1252"], threshold=math.inf, preemptive_behaviour=False
+    )
+    text = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
     if text is None:
         raise ValueError(
             f"{table} is not text in one of the encodings UTF-8, UTF-16, UTF-32 and cp1252. "

@@ -41,10 +41,12 @@ def _check_finite(cells: Cells, name: str, values: Column) -> None:
     index = int(missing.argmax())
     column = cells.columns[name]
     if missing.all() and not column.dtype.is_numeric() and not are_numbers(cells.text(name)).any():
-        raise ValueError(
-            f"{cells.table}, column {name!r} must hold numbers, but holds only text, such as "
-            f"{str(column[0])!r:.80} in row {cells.row(0)}. Leave the column out, name it as a "
-            "group column, or turn it into numbers, such as a column of 0 and 1 for each value."
+        raise cells.fault(
+            0,
+            name,
+            f"{str(column[0])!r:.80} is not a finite number, and the whole column is text. Leave "
+            "it out, use it as a group or as classes to predict, or turn it into numbers, such as "
+            "a column of 0 and 1 for each value.",
         )
     raise cells.fault(index, name, _cause(column[index]))
 

@@ -1,5 +1,6 @@
 """Writes columns to a file, whole or not at all."""
 
+import io
 import os
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -53,13 +54,15 @@ def write_frame(frame: pl.DataFrame, path: Path) -> None:
     """The suffix decides the format."""
     suffix = path.suffix.lower()
     path.parent.mkdir(parents=True, exist_ok=True)
+    contents = io.BytesIO()  # polars would wrap the error of a full disk in one of its own
+    if suffix == ".parquet":
+        frame.write_parquet(contents)
+    elif suffix == ".npz":
+        _write_npz(frame, contents)
+    else:
+        _write_text(frame, contents, _DELIMITERS[suffix])
     with replacing(path) as file:
-        if suffix == ".parquet":
-            frame.write_parquet(file)
-        elif suffix == ".npz":
-            _write_npz(frame, file)
-        else:
-            _write_text(frame, file, _DELIMITERS[suffix])
+        file.write(contents.getbuffer())
 
 
 def _write_text(frame: pl.DataFrame, file: BinaryIO, delimiter: str) -> None:

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 from oracles import assert_close, derivative
 
 import mtt
@@ -287,3 +288,8 @@ def test_each_column_of_each_measure_is_checked_for_blur():
 def test_the_repr_shows_a_mass_that_is_not_one():
     mu = Measure([[0], [2]])
     assert repr(jax.tree.map(lambda x: 2 * x, mu)) == "Measure(2 atoms in ℝ¹, mass 2, mean [2.])"
+
+
+def test_a_sparse_matrix_is_taken_for_its_entries():
+    for kind in (scipy.sparse.csr_matrix, scipy.sparse.coo_array):
+        assert Measure(kind([[0, 2], [1, 0]])).points.tolist() == [[0, 2], [1, 0]]

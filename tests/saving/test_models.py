@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import json
 import re
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import randomised
+from helpers import randomised, without_room
 from oracles import assert_close
 
 import mtt
@@ -307,3 +308,40 @@ def test_bad_arguments(tmp_path):
         mtt.load(tmp_path / "nowhere")
     with pytest.raises(ValueError, match="a model and then a path"):
         mtt.save("runs/a", tiny())
+
+
+def test_arrays_without_entries_come_back(tmp_path):
+    class Hollow(mtt.Model):
+        def __init__(self, *shapes):
+            self.parts = nnx.List(
+                [nnx.Param(jnp.full(shape, len(shapes) + 0.5)) for shape in shapes]
+            )
+
+    for shapes in ([(2, 0)], [(2, 0), (3,), (0,)]):
+        model = Hollow(*shapes)
+        mtt.save(model, tmp_path)
+        blank = jax.tree.map(jnp.zeros_like, model)
+        chex.assert_trees_all_equal(mtt.load(tmp_path, skeleton=blank), model, strict=True)
+
+
+def test_a_kernel_that_computes_something_else_gets_a_warning(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Tempered(mtt.kernels.Kernel):
+        temperature: float
+
+        def average(self, q, k, v, w, times):
+            return mtt.kernels.Dense().average(q / self.temperature, k, v, w, times)
+
+    mtt.save(mtt.Attention(2, kernel=Tempered(1), rngs=nnx.Rngs(0)), tmp_path)
+    with pytest.warns(UserWarning, match=r"Tempered does not give softmax.*mtt\.Mixer"):
+        mtt.save(mtt.Attention(2, kernel=Tempered(1.2), rngs=nnx.Rngs(0)), tmp_path)
+
+
+@pytest.mark.parametrize("cause", ["File too large", "No space left on device"])
+def test_a_save_without_room_says_so_once(cause, folder, monkeypatch, capfd):
+    before, model = mtt.load(folder), mtt.MLP(200, 200, rngs=nnx.Rngs(0))
+    with without_room(cause, monkeypatch), pytest.raises(OSError, match=f"{folder}: {cause}"):
+        mtt.save(model, folder)
+    assert not capfd.readouterr().err
+    chex.assert_trees_all_equal(mtt.load(folder), before)
+    assert len(list(folder.iterdir())) == 2

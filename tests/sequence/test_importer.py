@@ -6,6 +6,8 @@ import sys
 
 import huggingface_hub
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from oracles import assert_close
 from safetensors.numpy import load_file, save_file
@@ -55,6 +57,13 @@ def test_older_names_of_tensors(name, copy):
         return renamed | {"h.0.attn.bias": np.ones(1), "embeddings.position_ids": np.arange(3)}
 
     assert_close(outputs(from_pretrained(str(copy(name, older)))), EXPECTED[name])
+
+
+def test_a_column_of_texts_is_a_batch():
+    lm, texts = from_pretrained(REFERENCES / "gpt2"), ["badge", "cab"]
+    for column in (pl.Series(texts), pd.Series(texts, index=[5, 3])):
+        assert_close(lm.logits(column), lm.logits(texts), 0)
+        assert lm.generate(column, 2) == lm.generate(texts, 2)
 
 
 def test_text_goes_in_and_comes_out_and_is_never_cut():

@@ -1,5 +1,11 @@
 """Helpers for tests that need a model."""
 
+import contextlib
+import errno
+import os
+import resource
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -19,3 +25,23 @@ def pretrained(name):
         return mtt.sequence.from_pretrained(name)
     except ConnectionError as error:
         pytest.skip(f"{name} cannot be had: {error}")
+
+
+@contextlib.contextmanager
+def without_room(cause, monkeypatch):
+    """A real cap of 1,000 bytes on a file, or a disk that fills as a file is moved or flushed."""
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with monkeypatch.context() as patch:
+        if cause == "File too large":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+        else:
+            patch.setattr(shutil, "move", full)
+            patch.setattr(os, "fsync", full)
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -1,14 +1,22 @@
 """Files as people save them read as the clean one does, and all others get a message."""
 
+import bz2
+import contextlib
+import gzip
+import lzma
+import tracemalloc
+from datetime import UTC, datetime, time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+from table_files import workbook, zipped
+from xopen import xopen
 
 import mtt
-from mtt.tables import _cells
+from mtt.tables import _cells, _dialect, _files
 
 CLEAN = "land,year,age,people\nCôte,007,2.5,1200\nNA,1950,-1,0.5\nCôte,007,10,3600\n"
 COLUMNS = {"group": ["land", "year"], "points": ["age"], "weight": "people"}
@@ -20,6 +28,19 @@ FRAME = {
     "people": [1200.0, 0.5, 3600.0],
 }
 EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+FROM_R = """"land" "year" "age" "people" "note"
+"1" "Côte" "007" 2.5 1200 "a 5\\" disk"
+"2" "NA" "1950" -1 0.5 ""
+"3" "Côte" "007" 10 3600 NA
+"""
+ALIGNED = """People by land, year and age people
+  land   year    age   people
+  Côte    007    2.5     1200
+
+  NA     1950     -1      0.5
+  Côte    007     10     3600
+"""
+ROWS = [["land", "year", "age", "people"], *zip(*FRAME.values(), strict=True)]
 
 
 def contents(table):
@@ -55,7 +76,21 @@ def read(tmp_path):
         'People, by age; "thousands"\n\nage\n' + CLEAN,
         CLEAN.replace("land,year,age,people", " Land,YEAR ,\u00a0Age,people  "),
         "".join(f'"a,\nb",{line},5" disk\n' for line in CLEAN.splitlines()),
+        FROM_R,
+        "\n".join(
+            f"{i or ''}\t{x}".lstrip() for i, x in enumerate(CLEAN.replace(",", "\t").splitlines())
+        ),
+        ALIGNED,
+        ALIGNED.replace(".", ",").encode("cp1252"),
+        *(mark + CLEAN.replace(",", " ") for mark in ("", "# ", "//")),
+        "".join(f'{line}\t"Big" cell\t"open\n' for line in CLEAN.replace(",", "\t").splitlines()),
+        *(codec.compress(EUROPEAN.encode("cp1252")) for codec in (gzip, bz2, lzma)),
+        zipped({"census/a.csv": CLEAN, "__MACOSX/census/._a.csv": "junk"}),
+        workbook(ROWS),
+        workbook([["Notes"]], [[], [None, "Census"], *([None, *row] for row in ROWS)]),
+        workbook([line.split(";") for line in EUROPEAN.split()]),
     ],
+    ids=lambda data: ascii(data[:30]) if isinstance(data, str) else "bytes",
 )
 def test_a_file_as_people_save_it(data, read):
     assert contents(read(data)) == EXPECTED
@@ -87,7 +122,8 @@ def test_an_exact_name_goes_before_one_in_another_case(read):
     ]
 
 
-def test_rows_keep_their_numbers_across_chunks(read):
+def test_rows_keep_their_numbers_across_chunks(read, monkeypatch):
+    monkeypatch.setattr(_dialect, "_BLOCK", 10_000)
     text = "Title\n" + CLEAN + "\nNA,1950,3,1\n" * 9000
     assert read(text)["NA", "1950"].size == 9001
     with pytest.raises(ValueError, match="row 18006, column 'age': 'old' is not a finite number"):
@@ -115,7 +151,18 @@ def test_rows_keep_their_numbers_across_chunks(read):
         (EUROPEAN.replace("-1", "-1.5"), "row 3, column 'age': '-1.5' has another decimal mark"),
         ("land;year;age;people\na;1;2;1.200\n", "'1.200' could be 1.2 or 1200"),
         ("land\tyear\tage\tpeople\na\t1\t2\t1,200\n", "'1,200' could be 1200 or 1.2"),
-        (CLEAN.encode() + "é,1,1,1".encode("cp1252"), "not all in one of the encodings"),
+        (CLEAN.encode() + b"\x81,1,1,1", "not text in one of the encodings"),
+        (CLEAN.replace("NA", '"N"A'), "row 3: a quote is out of place or never closed"),
+        (
+            "land,year,age,people\na,1,old,1\n",
+            "column 'age': .* the whole column is text. Leave it out",
+        ),
+        (gzip.compress(CLEAN.encode())[:-9], "compressed file that is damaged"),
+        (zipped({"a.csv": CLEAN, "b.csv": CLEAN}), "holds 2 files: 'a.csv', 'b.csv'"),
+        (zipped({"[Content_Types].xml": "", "word/document.xml": ""}), "not a workbook that can"),
+        ("land,year,age,people\na,1,2,5,1\nb,1,3,5,1\n", "decimal comma. Or, if each row begins"),
+        ("land year age people\na 1 2 3\nb 1 2\n", "row 3 has 3 cells, but the header has 4"),
+        ("land  year  x  people\na  1  2  3\n", "Its columns are 'land', 'year', 'x', 'people'"),
         ("land\tyear\tage\tpeople\tz\na\t1\t2\t1.200\t2,5\n", "'1.200' could be 1.2 or 1200"),
         ("land;year;age;people;z\na;1;2;1,200;2.5\n", "'1,200' could be 1200 or 1.2"),
         ("country,1950,1955\nNew Zealand,NA,NA\n", "Its columns are 'country', '1950', '1955'"),
@@ -124,6 +171,7 @@ def test_rows_keep_their_numbers_across_chunks(read):
         (b"PK\x03\x04...", "a workbook"),
         (b"PAR1...", "not a whole Parquet file"),
     ],
+    ids=lambda value: ascii(value[:30]) if isinstance(value, str) else "bytes",
 )
 def test_what_cannot_be_read_is_named(data, message, read):
     with pytest.raises(ValueError, match=message):
@@ -135,7 +183,7 @@ def test_three_decimals_are_read_as_the_delimiter_suggests(read):
         assert read(text)["a", "1"].points.tolist() == [[1.25]]
 
 
-@pytest.mark.parametrize("twin", ["Co\u0302te", "Cô\u200bte"])
+@pytest.mark.parametrize("twin", ["Co\u0302te", "Cô\u200bte", "CÔTE", "Côte."])
 def test_keys_that_only_look_alike_get_a_warning(twin, read):
     with pytest.warns(UserWarning, match="look alike") as caught:
         assert len(read(CLEAN.replace("Côte", twin, 1))) == 3
@@ -172,6 +220,104 @@ def test_a_table_past_the_limit_is_refused(limit, read, monkeypatch):
     monkeypatch.setattr(_cells, limit, 2)
     with pytest.raises(ValueError, match="is too large"):
         read(CLEAN)
+
+
+def test_the_limit_holds_once_unpacked_and_costs_little_memory(read, monkeypatch):
+    monkeypatch.setattr(_files, "_MOST_HELD", 2**20)
+    long_row = CLEAN + " " * 60_000_000
+    packed = gzip.compress(long_row.encode(), 1), zipped({"a.csv": long_row})
+    assert contents(read(gzip.compress((CLEAN + " " * 2**21).encode()))) == EXPECTED
+    monkeypatch.setattr(_cells, "MOST_BYTES", 50_000_000)
+    for data in packed:
+        tracemalloc.start()
+        with pytest.raises(ValueError, match="is too large"):
+            read(data)
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert peak < 20_000_000
+
+
+def test_the_contents_decide_the_compression_and_not_the_name(tmp_path):
+    with xopen(tmp_path / "a.csv.zst", "wb", threads=0) as file:
+        file.write(CLEAN.encode())
+    (tmp_path / "b.csv.gz").write_text(CLEAN, encoding="utf-8")  # as a browser leaves it
+    for name in ("a.csv.zst", "b.csv.gz"):
+        assert contents(mtt.read_table(tmp_path / name, **COLUMNS)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("text", "message", "expected"),
+    [
+        ('"g"\t"x"\t"y"\n"1"\t"7"\t1.5\t9\n', None, {"7": [1.5]}),
+        (
+            "g  x\nNew Zealand  1\nSouth Africa  2\n",
+            None,
+            {"New Zealand": [1], "South Africa": [2]},
+        ),
+        ("g\tx\nAAC\t7\t1.5\nAAG\t7\t2.5\n", "row name.*lacks its name", {"7": [1.5, 2.5]}),
+        (
+            "g\tx\tnote\n1\t7\t1.5\t\n2\t7\t2.5\t\n",
+            "trailing delimiter.*row names",
+            {"1": [7], "2": [7]},
+        ),
+        ("g,x,note\na,1,5,\na,2,5,\n", "trailing delimiter.*decimal comma", {"a": [1, 2]}),
+        ("g,x,note\na,1,\na,2,5,\n", "row 3 has 4 cells.*decimal comma", {"a": [1, 2]}),
+        ("g,x\na,1\na,2\nTotal,3\n", "'Total' is read as a group", {"a": [1, 2], "Total": [3]}),
+    ],
+)
+def test_a_file_with_two_readings_names_both(text, message, expected, read):
+    with pytest.warns(UserWarning, match=message) if message else contextlib.nullcontext():
+        table = read(text, group="g", points="x", weight=None)
+    assert {key: mu.points.ravel().tolist() for (key,), mu in table.items()} == expected
+
+
+def test_two_encodings_in_one_file_get_a_warning(read):
+    with pytest.warns(UserWarning, match="not all in one of the encodings"):
+        read(CLEAN.encode() + "é,1,1,1".encode("cp1252"))
+
+
+def test_a_workbook_keeps_its_digits_and_names_its_rows_and_sheets(read):
+    columns = {"group": "g", "points": ["x", "y"], "weight": None}
+    rows = [["g", "x", "y"], [7, 1.5e-12, "2,5"], [7, 1.234, "1,250"]]
+    expected = np.float32([[1.5e-12, 2.5], [1.234, 1.25]])
+    np.testing.assert_array_equal(read(workbook(rows), **columns)["7",].points, expected)
+    with pytest.raises(ValueError, match=r"row 6, column 'y': '1\.234' has another decimal mark"):
+        read(workbook([[], *rows, [], [7, 1, 1.234], [7, 1, "0,5"]]), **columns)
+    with pytest.warns(UserWarning, match="'Sheet1', 'Sheet2' all have these columns"):
+        read(workbook(rows, rows), **columns)
+
+
+@pytest.mark.parametrize(
+    ("values", "keys"),
+    [
+        ([datetime(2020, 1, 31), datetime(2020, 2, 1)], ["2020-01-31", "2020-02-01"]),
+        (
+            [datetime(2020, 1, 31), datetime(2020, 1, 31, 10, 30, 0, 250_000)],
+            ["2020-01-31", "2020-01-31 10:30:00.25"],
+        ),
+        ([datetime(2020, 1, 31, 10, tzinfo=UTC)], ["2020-01-31 10:00:00+00:00"]),
+        ([time(0), time(10, 30)], ["00:00:00", "10:30:00"]),
+        ([True, False], ["true", "false"]),
+        ([1e-5, 0.5], ["0.00001", "0.5"]),
+    ],
+)
+def test_one_value_gives_one_key(values, keys, tmp_path):
+    data = {"g": values, "x": [1.0] * len(values)}
+    pl.DataFrame(data).write_csv(tmp_path / "polars.csv")
+    pl.DataFrame(data).write_parquet(tmp_path / "a.parquet")
+    pd.DataFrame(data).to_csv(tmp_path / "pandas.csv")
+    if not getattr(values[0], "tzinfo", None):  # which a workbook cannot hold
+        (tmp_path / "a.xlsx").write_bytes(workbook([["g", "x"], *([g, 1] for g in values)]))
+    for source in (*tmp_path.iterdir(), pd.DataFrame(data), pl.DataFrame(data)):
+        table = mtt.read_table(source, group="g", points="x")
+        assert [key for (key,) in table] == keys, source
+
+
+def test_a_key_is_still_found_as_typed_and_spellings_never_merge_groups(read):
+    columns = {"group": "g", "points": "x", "weight": None}
+    assert read("g,x\nTrue,1\n", **columns)["True",].size == 1
+    with pytest.warns(UserWarning, match="look alike"):
+        assert len(read("g,x\n2020-01-31,1\n2020-01-31T00:00,2\n", **columns)) == 2
 
 
 def test_bad_arguments(read, tmp_path):
