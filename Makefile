@@ -39,6 +39,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/fitting.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/transport.py
+	$(BIN)/python benchmarks/gradients.py
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/devices.py

@@ -100,7 +100,7 @@ ALIGNED = Dialect("  "), Dialect(" ")
 
 def unquoted(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
     """The cells without their quotes, and whether each begins with a quote that is astray."""
-    opens = cells.str.strip_chars_start(" ").str.starts_with('"')
+    opens = cells.str.contains('^ *"')
     if not opens.any():
         return cells, opens
     cell = pl.first().str.strip_chars(" ")

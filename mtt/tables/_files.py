@@ -4,7 +4,6 @@ import io
 import json
 import math
 import zipfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -15,7 +14,7 @@ from mtt.tables._cells import check_size
 from mtt.tables._names import listed
 
 _CHUNK = 2**22  # bytes
-_MOST_HELD = 2**27  # bytes to hold before the whole size is known
+_MOST_HELD = 2**26  # bytes to hold before the whole size is known
 
 
 def unpacked(path: Path) -> bytes:
@@ -26,28 +25,29 @@ def unpacked(path: Path) -> bytes:
         # Without a name, xopen goes by the contents. A pipe can be read only once.
         file = io.FileIO(opened.fileno(), closefd=False)
         source = io.BufferedReader(file) if file.seekable() else io.BytesIO(opened.read())
-        held: list[bytes] = []
-        size = lines = 0
-        for chunk in _chunks(source, table):
-            size += len(chunk)
-            lines += chunk.count(b"\n")
-            check_size(table, lines - 1, size)
-            if size <= _MOST_HELD:
-                held.append(chunk)
-        return b"".join(held if size <= _MOST_HELD else _chunks(source, table))
+        try:
+            return _within_the_limit(source, table)
+        except (ValueError, MemoryError):
+            raise
+        except Exception as error:  # each codec has an error of its own
+            raise ValueError(
+                f"{table} is a workbook or a compressed file that is damaged: {error}"
+            ) from None
 
 
-def _chunks(source: IO[bytes], table: str) -> Iterator[bytes]:
-    try:
-        stream = _decompressed(source, table)
-        while chunk := stream.read(_CHUNK):
-            yield chunk
-    except (ValueError, MemoryError):
-        raise
-    except Exception as error:  # each codec has an error of its own
-        raise ValueError(
-            f"{table} is a workbook or a compressed file that is damaged: {error}"
-        ) from None
+def _within_the_limit(source: IO[bytes], table: str) -> bytes:
+    stream = _decompressed(source, table)
+    held: list[bytes] = []
+    size = lines = 0
+    while chunk := stream.read(_CHUNK):
+        size += len(chunk)
+        lines += chunk.count(b"\n")
+        check_size(table, lines - 1, size)
+        if size <= _MOST_HELD:
+            held.append(chunk)
+    if size <= _MOST_HELD:
+        return b"".join(held)
+    return _decompressed(source, table).read(size)
 
 
 def _decompressed(source: IO[bytes], table: str) -> IO[bytes]:

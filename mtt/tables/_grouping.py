@@ -4,48 +4,62 @@ from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
-from jaxtyping import Int
 
+from mtt.measure._ragged import Indices
 from mtt.tables._cells import Cells
 from mtt.tables._groups import Columns, Groups
 from mtt.tables._keys import keys_of
 from mtt.tables._numbers import Column, numbers
+
+_SLICE = 2**16  # rows
 
 
 def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = None) -> Groups:
     """The groups in the order of their first rows. `values` are the numbers, if already read."""
     values = values or numbers(cells, columns.points, columns.weights)
     count = len(cells.columns[columns.points[0]])
-    spelled, owners = _number_groups(cells, columns.group, count)
-    sizes = np.bincount(owners)
+    spelled, sizes, order = _rows_by_group(cells, columns.group, count)
     keys, spellings = keys_of(spelled, sizes, columns.group, cells.table)
-    # NumPy sorts the smallest integers in linear time.
-    order = np.argsort(owners.astype(np.min_scalar_type(len(keys))), kind="stable")
     starts = np.concatenate([[0], sizes.cumsum()])
-    points = np.stack([values[name][order] for name in columns.points], 1)
+    points = np.empty((count, len(columns.points)))
+    for axis, name in enumerate(columns.points):
+        _gather(values[name], order, points[:, axis])
 
-    weights = np.ones(count) if columns.weight is None else values[columns.weight]
-    if (weights < 0).any():
-        index = int((weights < 0).argmax())
-        cause = f"the weight {weights[index]:g} is negative. To leave a row out, give it weight 0."
-        raise cells.fault(index, columns.weights[0], cause)
-    tops = np.maximum.reduceat(weights[order], starts[:-1])
+    shares = np.ones(count)
+    if columns.weight is not None:
+        _check_signs(cells, columns.weight, values[columns.weight])
+        _gather(values[columns.weight], order, shares)
+    tops = np.maximum.reduceat(shares, starts[:-1])
     if not tops.all():
         group = int(tops.argmin())
         cause = f"all weights of the group {keys[group]} are zero. Make one positive, or remove it."
         raise cells.fault(int(order[starts[group]]), columns.weights[0], cause)
-    weights = weights[order] / np.repeat(tops, np.diff(starts))  # so that no sum overflows
-    shares = weights / np.repeat(np.add.reduceat(weights, starts[:-1]), np.diff(starts))
+    shares /= np.repeat(tops, sizes)  # so that no sum overflows
+    shares /= np.repeat(np.add.reduceat(shares, starts[:-1]), sizes)
     return Groups(starts, points, shares, columns, keys, order, spellings)
 
 
-def _number_groups(
+def _gather(values: Column, order: Indices, out: Column) -> None:
+    """In slices, as fresh memory for a whole column costs more than the copy does."""
+    for start in range(0, len(order), _SLICE):
+        out[start : start + _SLICE] = values[order[start : start + _SLICE]]
+
+
+def _check_signs(cells: Cells, name: str, weights: Column) -> None:
+    if weights.min() < 0:
+        index = int((weights < 0).argmax())
+        cause = f"the weight {weights[index]:g} is negative. To leave a row out, give it weight 0."
+        raise cells.fault(index, name, cause)
+
+
+def _rows_by_group(
     cells: Cells, names: Sequence[str], count: int
-) -> tuple[pl.DataFrame, Int[np.ndarray, " n"]]:
-    """The distinct keys as they are spelled, and the number of each row's key among them."""
+) -> tuple[pl.DataFrame, Indices, Indices]:
+    """The distinct keys as they are spelled, each one's number of rows, and all those rows."""
     if not names:
-        return pl.DataFrame(), np.zeros(count, int)
+        return pl.DataFrame(), np.array([count]), np.arange(count)
     frame = pl.DataFrame([cells.text(name).alias(str(i)) for i, name in enumerate(names)])
-    distinct = frame.unique(maintain_order=True)
-    numbered = frame.join(distinct.with_row_index(), frame.columns, maintain_order="left")
-    return distinct, numbered["index"].to_numpy()
+    groups = frame.with_row_index().group_by(frame.columns, maintain_order=True).agg("index")
+    sizes = groups["index"].list.len().to_numpy().astype(int)
+    order = groups["index"].reshape((-1,)).to_numpy().astype(int)
+    return groups.drop("index"), sizes, order

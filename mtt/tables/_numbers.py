@@ -14,7 +14,7 @@ Column = Float[np.ndarray, " n"]
 def numbers(cells: Cells, sizes: Sequence[str], weights: Sequence[str] = ()) -> dict[str, Column]:
     """Finite numbers in float64. All but weights must fit a float32. They share a decimal mark."""
     values: dict[str, Column] = {}
-    texts: dict[str, pl.Series] = {}
+    texts: list[str] = []
     for name in [*sizes, *weights]:
         column = cells.columns[name]
         if column.dtype.is_numeric() or column.dtype == pl.Boolean:
@@ -24,8 +24,10 @@ def numbers(cells: Cells, sizes: Sequence[str], weights: Sequence[str] = ()) -> 
             text = cells.text(name).str.replace(r"^-?\d+\.\d{3}$", "${0}0")
             values |= _best_reading(cells, {name: text})
         else:
-            texts[name] = cells.text(name)
-    values |= _best_reading(cells, texts)
+            texts.append(name)
+    values |= _as_they_stand(cells, texts) or _best_reading(
+        cells, {x: cells.text(x) for x in texts}
+    )
     for name in sizes:
         _check_finite(cells, name, values[name])
         _check_fits_float32(cells, name, values[name])
@@ -57,9 +59,10 @@ def are_numbers(text: pl.Series) -> Bool[np.ndarray, " n"]:
 
 
 def _check_fits_float32(cells: Cells, name: str, values: Column) -> None:
-    large = np.abs(values) > np.finfo(np.float32).max
-    if large.any():
-        raise cells.fault(int(large.argmax()), name, "the number is too large. Change its unit.")
+    most = float(np.finfo(np.float32).max)
+    if values.max() > most or values.min() < -most:
+        index = int((np.abs(values) > most).argmax())
+        raise cells.fault(index, name, "the number is too large. Change its unit.")
 
 
 def _cause(cell: object) -> str:
@@ -70,15 +73,33 @@ def _cause(cell: object) -> str:
     return f"{cell!r:.80} is not a finite number. Correct it, or remove the row."
 
 
-def _best_reading(cells: Cells, texts: dict[str, pl.Series]) -> dict[str, Column]:
-    """1,234 could be either. Other cells settle that, or else the delimiter does."""
+def _usual_mark(cells: Cells) -> tuple[str, bool]:
+    """The decimal mark that the delimiter suggests, and whether the other columns allow it."""
     # Semicolons make way for decimal commas, and the other delimiters go with points.
     usual = "," if cells.delimiter == ";" else "."
-    trusted = usual in cells.marks or not cells.marks
-    if trusted:
-        plain = {name: _plain_reading(text, usual) for name, text in texts.items()}
-        if not _count_unread(plain):
-            return plain
+    return usual, usual in cells.marks or not cells.marks
+
+
+def _as_they_stand(cells: Cells, names: Sequence[str]) -> dict[str, Column]:
+    """A quick reading of clean cells with the usual mark. It is empty if any cell needs more."""
+    mark, trusted = _usual_mark(cells)
+    values = {}
+    for name in names:
+        if not trusted or cells.columns[name].dtype != pl.String:
+            return {}
+        cell = pl.first()
+        if mark == ",":
+            cell = cell.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
+        column = cells.columns[name].to_frame().select(cell.cast(pl.Float64, strict=False))
+        if column.to_series().has_nulls():
+            return {}
+        values[name] = column.to_series().to_numpy()
+    return values
+
+
+def _best_reading(cells: Cells, texts: dict[str, pl.Series]) -> dict[str, Column]:
+    """1,234 could be either. Other cells settle that, or else the delimiter does."""
+    usual, trusted = _usual_mark(cells)
     point = {name: _reading(text, ".") for name, text in texts.items()}
     comma = {name: _reading(text, ",") for name, text in texts.items()}
     if _count_unread(point) or _count_unread(comma):
@@ -100,13 +121,6 @@ def _best_reading(cells: Cells, texts: dict[str, pl.Series]) -> dict[str, Column
 
 def _count_unread(reading: dict[str, Column]) -> int:
     return sum(int(np.isnan(values).sum()) for values in reading.values())
-
-
-def _plain_reading(text: pl.Series, mark: str) -> Column:
-    """A quick `_reading`, of cells that have nothing between their thousands."""
-    if mark == ",":
-        text = text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
-    return text.cast(pl.Float64, strict=False).to_numpy()
 
 
 def _reading(text: pl.Series, mark: str) -> Column:

@@ -61,8 +61,13 @@ def read_text(text: str, wanted: Sequence[str], table: str, others: bool) -> Cel
             f"not read as rows. Is a quote astray? It begins with {as_name(cell)!r:.60}."
         )
 
+    has_quotes = '"' in text
+
     def read(positions: list[int]) -> Iterator[pl.Series]:
         for place, position in enumerate(positions):
+            if not has_quotes:
+                yield body.columns[position]
+                continue
             cells, astray = unquoted(body.columns[position])
             if place < len(wanted) and astray.any():
                 index = astray.arg_true()[0]

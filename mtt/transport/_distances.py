@@ -72,9 +72,11 @@ def wasserstein(
 
     In one dimension it is exact, by sorting. Otherwise ott-jax's Sinkhorn lowers ε until bounds
     from both sides put the value within 2%, and a `ConvergenceWarning` tells if they never do.
-    It works under `jit` and `vmap`, and has first derivatives in points and weights. Sinkhorn's
-    second derivatives hold the plan fixed, and so are not the true ones. For large measures, its
-    memory is linear in their sizes.
+    It works under `jit` and `vmap`, and for large measures its memory is linear in their sizes.
+
+    It has first derivatives in points and weights. Up to 256 atoms each, Sinkhorn's are within
+    about 2% of the optimal plan's. For larger measures they are those of a blurred plan, and may be
+    20% off. Its second derivatives hold the plan fixed, and so are not the true ones.
 
     Args:
         mu: A measure.
