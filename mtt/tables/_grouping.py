@@ -11,7 +11,7 @@ from mtt.tables._groups import Columns, Groups
 from mtt.tables._keys import keys_of
 from mtt.tables._numbers import Column, numbers
 
-_SLICE = 2**16  # rows
+_SLICE = 2**19  # rows
 
 
 def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = None) -> Groups:
@@ -59,7 +59,16 @@ def _rows_by_group(
     if not names:
         return pl.DataFrame(), np.array([count]), np.arange(count)
     frame = pl.DataFrame([cells.text(name).alias(str(i)) for i, name in enumerate(names)])
-    groups = frame.with_row_index().group_by(frame.columns, maintain_order=True).agg("index")
-    sizes = groups["index"].list.len().to_numpy().astype(int)
-    order = groups["index"].reshape((-1,)).to_numpy().astype(int)
-    return groups.drop("index"), sizes, order
+    # In slices first, which stay in the cache. Then the slices' groups are put in order.
+    slices = frame.with_row_index().iter_slices(_SLICE)
+    pieces = pl.concat([_by_key(rows) for rows in slices])
+    groups = _by_key(pieces.drop("index").with_row_index())
+    rows = pieces["index"].gather(groups["index"].reshape((-1,)))
+    firsts = groups["index"].list.len().to_numpy().astype(int).cumsum()
+    sizes = np.add.reduceat(rows.list.len().to_numpy(), np.r_[0, firsts[:-1]], dtype=int)
+    return groups.drop("index"), sizes, rows.reshape((-1,)).to_numpy().astype(int)
+
+
+def _by_key(frame: pl.DataFrame) -> pl.DataFrame:
+    """Each distinct key, in the order of its first row, with the list of its rows' indices."""
+    return frame.group_by(pl.exclude("index"), maintain_order=True).agg("index")
