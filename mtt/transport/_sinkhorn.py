@@ -184,4 +184,4 @@ def _least_epsilon(a: Rows) -> float:
 
 def is_resolved(total: Scalar, tolerance: float) -> Flag:
     """The first potentials, of about the first ε in size, leave their rounding in the costs."""
-    return FIRST_EPSILON * jnp.finfo(total.dtype).eps <= tolerance * total
+    return tolerance * total >= FIRST_EPSILON * float(jnp.finfo(total.dtype).eps)

@@ -51,7 +51,7 @@ class _Pass(NamedTuple):
     solution: Solution
     next_reach: Scalar
     again: Flag
-    count: Count
+    number: Count
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -97,13 +97,13 @@ def _passes(pair: Pair, p: float, max_iterations: int) -> _Pass:
         right = settled | (longest == 0) | (resolved & (longest < reach))
         next_reach = 2 ** (1 / p) * longest
         narrows = next_reach < 0.99 * reach
-        again = solution.converged & ~right & narrows & (last.count < _MOST_PASSES)
+        again = solution.converged & ~right & narrows & (last.number < _MOST_PASSES)
         solution = solution._replace(converged=solution.converged & right)
-        return _Pass(reach, solution, next_reach, again, last.count + 1)
+        return _Pass(reach, solution, next_reach, again, last.number + 1)
 
     unbounded = jnp.full_like(pair.unit, jnp.inf)
     blank = unsolved(_problem(pair, unbounded, p).costs, a, b, unbounded)
-    start = _Pass(unbounded, blank, unbounded, again=jnp.array(True), count=jnp.array(1))
+    start = _Pass(unbounded, blank, unbounded, again=jnp.array(True), number=jnp.array(1))
     return jax.lax.while_loop(lambda last: last.again, solve, start)
 
 
