@@ -124,7 +124,9 @@ def _warn_if_blurred(given: np.ndarray, rounded: np.ndarray, live: np.ndarray) -
     sizes = np.nanmax(np.abs(exact), -2)
     spreads = np.nanmax(exact, -2) - np.nanmin(exact, -2)
     if errors.max() >= 1:  # as for timestamps, among which one code must not hide the loss
-        low, high = np.nanquantile(exact, [0.1, 0.9], -2, method="nearest")
+        last = live.sum(-1)[..., None, None] - 1
+        ranks = np.concatenate([last // 10, last - last // 10], -2)  # of the outer deciles
+        low, high = np.moveaxis(np.take_along_axis(np.sort(exact, -2), ranks, -2), -2, 0)
         is_far = np.minimum(np.abs(low), np.abs(high)) > sizes / 2
         hidden = is_far & (high > low) & (spreads >= 20 * errors)
         spreads = np.where(hidden, high - low, spreads)

@@ -1,5 +1,6 @@
 """The files of a run. Each is replaced in one step, and `results.json` comes last."""
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import json
@@ -75,15 +76,17 @@ class Folder:
                 raise ValueError(f"{error} Nothing changed. Choose another folder.") from None
 
     def _has_lost_its_manifest(self) -> bool:
-        """A manifest that can be read and is refused is another program's, or a newer mtt's."""
-        ran_here = holds_arrays(self.checkpoint) and (self.path / _METRICS).is_file()
+        """Whether the other files show that mtt ran here, and no newer mtt."""
+        has_arrays = holds_arrays(self.path) or holds_arrays(self.checkpoint)
+        trained = has_arrays and (self.path / _METRICS).is_file()
         if not self.started:
-            return ran_here
-        try:
-            read_json(self.path / RUN.file)
-        except ValueError:
-            return ran_here or RUN.begins(self.path)
-        return False
+            return trained and (self.path / _BASELINES).is_file()
+        contents = (self.path / RUN.file).read_bytes()
+        with contextlib.suppress(ValueError, TypeError, LookupError):
+            if json.loads(contents)["format_version"] > RUN.version:
+                return False
+        only_cut_short = RUN.opening.startswith(contents) and len(others(self.path)) == 1
+        return trained or only_cut_short or contents.startswith(RUN.opening)
 
     def damage(self) -> str | None:
         """What is wrong with a file that resuming or using the run needs, if anything is."""
@@ -106,7 +109,8 @@ class Folder:
         (self.path / _RESULTS).unlink(missing_ok=True)
         if self.checkpoint.exists():
             remove_model(self.checkpoint)
-            shutil.rmtree(self.checkpoint)
+            if not self.checkpoint.is_symlink():
+                shutil.rmtree(self.checkpoint)
         remove_model(self.path)
         for name in (_METRICS, _REPORT, _BASELINES):
             (self.path / name).unlink(missing_ok=True)

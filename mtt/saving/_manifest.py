@@ -22,10 +22,10 @@ class Format(NamedTuple):
         """Whether the folder has such a manifest, whole or not."""
         return (folder / self.file).is_file()
 
-    def begins(self, folder: Path) -> bool:
-        """Whether the manifest begins as `write` begins it, as far as it goes."""
-        opening = f'{{\n"format": "{self.name}"'.encode()
-        return opening.startswith((folder / self.file).read_bytes()[: len(opening)])
+    @property
+    def opening(self) -> bytes:
+        """How `write` begins the manifest."""
+        return f'{{\n"format": "{self.name}"'.encode()
 
     def headed(self, entries: Manifest) -> Manifest:
         """The entries, after the format and its version."""

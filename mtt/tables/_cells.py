@@ -38,6 +38,8 @@ class Cells:
         column = self.columns[name]
         if column.dtype.is_float():
             column = column.fill_nan(None)
+        if column.dtype == pl.Time:  # a cast would drop the fractions of a second
+            column = column.dt.to_string("%H:%M:%S%.f")
         try:
             text = column.cast(pl.String).str.strip_chars()
         except pl.exceptions.PolarsError:

@@ -17,7 +17,7 @@ _BLOCK = 2**21  # characters
 _NEWLINE = r"\r\n|\r|\n"
 _DOUBLED = r'"[^"]*(?:""[^"]*)*"'
 _ESCAPED = r'"(?:[^"\\\r\n]|\\.)*"'  # as R writes a quote in a cell
-_JOINT = "\uffff"  # Unicode keeps this for a program's own use
+_JOINTS = "\uffff\ufffe\ufdd0"  # Unicode keeps these for a program's own use
 
 
 @dataclass(frozen=True)
@@ -62,17 +62,18 @@ class Dialect:
     def blocks(self, text: str, start: int) -> Iterator[tuple[pl.Series, bool]]:
         """The same rows, many at a time, and whether they took more than a plain split."""
         newline = re.compile(rf"{_NEWLINE}|\Z")
+        joint = min(_JOINTS, key=text.__contains__)
         while start < len(text):
             end = next(newline.finditer(text, min(start + _BLOCK, len(text)))).end()
             block = text[start:end]
             if self._has_quoted_gaps(block):
                 lines = []
                 for row, after in self.rows(text, start):
-                    lines.append(_JOINT.join(row))
+                    lines.append(joint.join(row))
                     if after >= end:
                         end = after
                         break
-                yield pl.Series(values=lines, dtype=pl.String).str.split(_JOINT), True
+                yield pl.Series(values=lines, dtype=pl.String).str.split(joint), True
             else:
                 yield self._split(block), False
             start = end

@@ -72,11 +72,7 @@ def _write_text(frame: pl.DataFrame, file: BinaryIO, delimiter: str) -> None:
 
 
 def _for_a_spreadsheet(column: pl.Series) -> pl.Series:
-    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Duration, pl.Object):
-        raise ValueError(
-            f"The column {column.name!r} holds a {column.dtype}, which a text file cannot. "
-            "Write a .parquet file, or leave that column out."
-        )
+    _check_plain(column)
     if column.dtype in (pl.String, pl.Categorical, pl.Enum):
         return _escaped(column.alias("").cast(pl.String))
     return column
@@ -86,9 +82,10 @@ def _write_npz(frame: pl.DataFrame, file: BinaryIO) -> None:
     """`np.savez` would take a column called "file" for its own argument."""
     with zipfile.ZipFile(file, "w") as archive:
         for column in frame:
+            _check_plain(column)
             array = column.to_numpy()
             if array.dtype == object:  # which would be pickled
-                array = array.astype(str)
+                array = np.where(column.is_null(), "", array).astype(str)
             with archive.open(f"{column.name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array)
 
@@ -96,5 +93,15 @@ def _write_npz(frame: pl.DataFrame, file: BinaryIO) -> None:
 def _escaped(text: pl.Series) -> pl.Series:
     """With a quote before what a spreadsheet would run as a formula."""
     text = text.alias("")  # polars takes some names for patterns
-    risky = text.str.contains(f"^{FORMULA}") & ~text.str.contains(f"^{NUMBER}$")
+    risky = text.str.contains(f"^{FORMULA}") & ~text.str.replace(",", ".").str.contains(
+        f"^{NUMBER}$"
+    )
     return ("'" + text).zip_with(risky, text)
+
+
+def _check_plain(column: pl.Series) -> None:
+    if column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Duration, pl.Object):
+        raise ValueError(
+            f"The column {column.name!r} holds a {column.dtype}, which only Parquet can. Write a "
+            ".parquet file, or leave that column out."
+        )

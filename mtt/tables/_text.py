@@ -95,9 +95,26 @@ def _best_body(text: str, wanted: Sequence[str], table: str, others: bool) -> _B
         needed = range(len(header.names)) if others else positions
         body = _read_body(text, dialect, header, needed, table)
         if body.may_have_row_names or not body.misfits.any():
+            for wide in bodies:
+                _warn_of_split_words(text, wide, table)
             return body
         bodies.append(body)
     return min(bodies, key=lambda body: body.misfits.sum())
+
+
+def _warn_of_split_words(text: str, wide: _Body, table: str) -> None:
+    """A cell of two words, beside an empty cell, also makes up a row's count."""
+    rows = wide.dialect.rows(text, wide.start)
+    for number, (row, _) in enumerate(rows, wide.header.number + 1):
+        spaced = (cell for cell in row if " " in cell and not cell.startswith('"'))
+        phrase = next((cell for cell in spaced if re.search(r"[^\W\d_]{2}", cell)), None)
+        if phrase is not None:
+            warn(
+                f"{table}, row {number}: {phrase!r:.60} is read as several cells, which makes the "
+                "rows fit the header. But it could be one cell, beside another that is empty. To "
+                "settle it, put two spaces between the columns."
+            )
+            return
 
 
 def _read_body(
@@ -173,7 +190,7 @@ def _has_row_names(body: _Body, table: str) -> bool:
     if body.dialect.delimiter == ",":  # where a decimal comma is the likelier cause
         return False
     counts = first.str.strip_chars().cast(pl.Int64, strict=False)
-    if counts.null_count() or not counts.is_sorted():
+    if counts[0] not in (0, 1) or not (counts.diff()[1:] == 1).all(ignore_nulls=False):
         warn(
             f"{table}: each row has one more cell than the header. The first, such as "
             f"{first[0]!r:.60}, is read as a row name, as R writes them. But it could be that the "

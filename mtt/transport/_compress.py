@@ -14,7 +14,7 @@ from mtt.measure._dead import largest, sanitise_points
 from mtt.measure._measure import check_measure, sanitised, unchecked
 from mtt.measure._rounding import canonical_order, positive, power_of_two
 from mtt.transport._costs import costs_from, power
-from mtt.transport._pair import HEADROOM
+from mtt.transport._pair import roomy_unit
 
 Points = Float[Array, "n d"]
 Weights = Float[Array, " n"]
@@ -72,7 +72,7 @@ def quantise(mu: Measure, key: PRNGKeyArray, size: int, steps: int) -> Compressi
     x, a = x[order], a[order]
     # There is no shift, and the scale is a power of 2. So the centres round here just as they do
     # in the result, and one that sits on an atom stays exactly there.
-    unit = power_of_two(jnp.maximum(largest(x, a).squeeze() / HEADROOM, jnp.finfo(dtype).tiny))
+    unit = power_of_two(roomy_unit(largest(x, a).squeeze()))
     x = sanitised(unchecked(x / unit, a, None)).points
     a = a / a.sum()
 

@@ -1,6 +1,7 @@
 """The Sinkhorn divergence, OT_ε(μ, ν) − ½ OT_ε(μ, μ) − ½ OT_ε(ν, ν)."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ from mtt.transport._sinkhorn import entropic, symmetric
 _MISPLACED = 1e-3  # the share of the mass that the plans may misplace
 _LEAST_RESOLVED = 100  # last digits of the three terms, which leaves 2% for their rounding
 _SHORT = 0.02  # of √ε
+_SHARP = 1e-6  # of the mass
 
 
 @functools.partial(jax.jit, static_argnums=3)
@@ -37,24 +39,31 @@ def divergence(
     between = entropic(xy, a, b, epsilon, _MISPLACED, max_iterations, offset=gap / variance)
     within_mu = symmetric(xx, a, epsilon, _MISPLACED)
     within_nu = symmetric(yy, b, epsilon, _MISPLACED)
-    ot_xy = _dual_value(between, xy, a, b)
-    ot_xx = _dual_value(within_mu, xx, a, a)
-    ot_yy = _dual_value(within_nu, yy, b, b)
+    ot_xy, spent_xy = _value_and_cost(between, xy, a, b)
+    ot_xx, _ = _value_and_cost(within_mu, xx, a, a)
+    ot_yy, _ = _value_and_cost(within_nu, yy, b, b)
     difference = ot_xy - (ot_xx + ot_yy) / 2
 
-    # Rounding can leave it below 0, or above for equal measures. Mend the value, keep the gradient.
-    equal = _are_equal(given)
-    excess = jnp.where(equal, difference, jnp.minimum(difference, 0))
-    difference -= jax.lax.stop_gradient(excess)
-    value = unit * (unit * (gap + variance * difference))
-
-    # Any nearly equal measures give a value that is mostly rounding. That hides a real difference
-    # only if far atoms have made ε so large that the others look like one point.
+    # Nearly equal measures give a difference that is mostly rounding. That hides something only if
+    # far atoms have made ε so large that the others blur into one point.
     rounding = jnp.finfo(x.dtype).eps * (ot_xy + epsilon)
+    equal = _are_equal(given)
     resolved = equal | (gap / variance + difference >= _LEAST_RESOLVED * rounding)
     blur = unit * jnp.sqrt(epsilon * variance)
-    operands = jax.lax.stop_gradient((between, given, blur))
-    hidden = jax.lax.cond(resolved, lambda *_: jnp.array(False), _moves_are_short, *operands)
+
+    def moves() -> _Moves:
+        both = _moves(within_mu, given.x, a, blur), _moves(within_nu, given.y, b, blur)
+        return jax.tree.map(jnp.add, *both)
+
+    unexamined = _Moves(jnp.zeros_like(blur), jnp.ones_like(blur))
+    short, moved = jax.lax.cond(resolved, lambda: unexamined, moves)
+    hidden = short > moved / 4
+
+    # If no atom blurs into another, the entropies cancel, and the plan's cost is all that is left.
+    mended = jnp.where(moved < _SHARP, spent_xy, jnp.maximum(difference, 0))
+    mended = jnp.where(equal, 0, mended)
+    difference = jax.lax.stop_gradient(mended) + (difference - jax.lax.stop_gradient(difference))
+    value = unit * (unit * (gap + variance * difference))
     converged = between.converged & within_mu.converged & within_nu.converged & ~hidden
     return value, converged | ~jnp.isfinite(difference)
 
@@ -63,11 +72,13 @@ def _variance(x: Float[Array, "n d"], a: Rows) -> Scalar:
     return a @ ((x - a @ x) ** 2).sum(-1)
 
 
-def _dual_value(solution: Solution, costs: Matrix, a: Rows, b: Columns) -> Scalar:
-    """OT_ε = ⟨f, a⟩ + ⟨g, b⟩."""
+def _value_and_cost(
+    solution: Solution, costs: Matrix, a: Rows, b: Columns
+) -> tuple[Scalar, Scalar]:
+    """OT_ε = ⟨f, a⟩ + ⟨g, b⟩, and ⟨plan, cost⟩."""
     value = solution.f @ a + solution.g @ b
     spent = transport_cost(solution, costs, a, b)
-    return envelope(value, solution, spent, a, b)
+    return envelope(value, solution, spent, a, b), spent
 
 
 def _are_equal(ordered: Pair) -> Flag:
@@ -77,16 +88,21 @@ def _are_equal(ordered: Pair) -> Flag:
     return (same_points & (a[:size] == b[:size])).all()
 
 
-def _moves_are_short(solution: Solution, pair: Pair, blur: Scalar) -> Flag:
-    """Whether a quarter of the mass that moves at all goes far less than the blur √ε."""
-    coordinates = pair.y.T
+class _Moves(NamedTuple):
+    """The mass that goes far less than the blur √ε, among that which moves at all."""
 
-    def row(
-        cost: Columns, reduced: Columns, x: Float[Array, " d"], mass: Scalar
-    ) -> tuple[Scalar, Scalar]:
-        distances = distances_from(x, coordinates)
-        moved = jnp.where(distances > 0, solution.plan(reduced, mass, pair.b), 0)
-        return moved @ (distances < _SHORT * blur), moved.sum()
+    short: Scalar
+    moved: Scalar
 
-    short, moved = solution.costs.rows(row, pair.x, pair.a)
-    return short.sum() > moved.sum() / 4
+
+def _moves(within: Solution, x: Float[Array, "n d"], a: Rows, blur: Scalar) -> _Moves:
+    """Those of the plan from a measure to itself."""
+    x, a, blur = jax.lax.stop_gradient((x, a, blur))
+    coordinates = x.T
+
+    def row(cost: Rows, reduced: Rows, point: Float[Array, " d"], mass: Scalar) -> _Moves:
+        distances = distances_from(point, coordinates)
+        moved = jnp.where(distances > 0, within.plan(reduced, mass, a), 0)
+        return _Moves(moved @ (distances < _SHORT * blur), moved.sum())
+
+    return jax.tree.map(jnp.sum, within.costs.rows(row, x, a))

@@ -8,13 +8,13 @@ from jaxtyping import Float, Int
 
 from mtt._util.checks import is_traced
 from mtt.measure import Measure
-from mtt.transport._line import ROUNDING
 
 if TYPE_CHECKING:  # POT and SciPy are slow to import, so each function imports them when called
     from scipy.sparse import coo_matrix
 
 Moves = Float[np.ndarray, " moves"]
 
+_HEADROOM = 490  # binary digits above 1, which lets squares use the whole range of float64
 _SOLVERS_ROUNDING = 1e-13
 
 
@@ -42,10 +42,12 @@ def exact_wasserstein(mu: Measure, nu: Measure, p: float) -> np.float64:
     y, b = _live_atoms(nu, "nu")
     # Only the scale changes, and exactly: a shift by a far atom would round the rest together.
     _, exponent = np.frexp(max(np.abs(x).max(), np.abs(y).max()))
+    exponent -= _HEADROOM
     source = _Atoms(np.ldexp(x, -exponent), a)
     target = _Atoms(np.ldexp(y, -exponent), b)
+    # Rounding the weights changes the mass S on one side of a cut by at most this, times S(1 − S).
     last_digit = max(float(jnp.finfo(rho.weights.dtype).eps) for rho in (mu, nu))
-    rounding = max(ROUNDING * last_digit, _SOLVERS_ROUNDING)
+    rounding = max(2 * last_digit, _SOLVERS_ROUNDING)
     solve = _by_sorting if mu.dim == 1 else _by_simplex
     return np.ldexp(np.float64(solve(source, target, p, rounding)), exponent)
 
@@ -59,7 +61,7 @@ def _by_sorting(source: _Atoms, target: _Atoms, p: float, rounding: float) -> fl
     plan = _Plan(sparse.row[order], sparse.col[order], sparse.data[order])
     below = plan.mass.cumsum()
     above = plan.mass[::-1].cumsum()[::-1]
-    return _mean_distance(plan, source, target, p, rounding * np.minimum(below, above))
+    return _mean_distance(plan, source, target, p, rounding * below * above)
 
 
 def _by_simplex(source: _Atoms, target: _Atoms, p: float, rounding: float) -> float:
@@ -75,7 +77,8 @@ def _by_simplex(source: _Atoms, target: _Atoms, p: float, rounding: float) -> fl
         dense = np.asarray(ot.emd(source.weights, target.weights, costs, numItermax=2**31 - 1))
         i, j = np.nonzero(dense)
         plan = _Plan(i, j, dense[i, j])
-        noise = rounding * _lighter_sides(plan, source, target)
+        side = _lighter_sides(plan, source, target)
+        noise = rounding * side * (1 - side)
         best = min(best, _mean_distance(plan, source, target, p, noise))
         if (best / scale) ** p > 1e-6:
             break

@@ -11,7 +11,7 @@ Line = Float[Array, " n"]
 # Places on a line, each the sum of its parts. Two parts hold twice the digits of one float.
 Places = Float[Array, "n parts"]
 
-ROUNDING = 4  # in last digits: how far the weights' rounding can part two equal masses
+_ROUNDING = 4  # in last digits: how far the weights' rounding can part two equal masses
 
 
 def sorted_atoms(x: Places, weights: Line) -> tuple[Places, Places, Line]:
@@ -43,7 +43,7 @@ def _snapped(levels: Line, onto: Float[Array, " m"]) -> Line:
     upper = onto[above]
     lower = onto[jnp.maximum(above - 1, 0)]
     nearest = jnp.where(upper - fixed <= fixed - lower, upper, lower)
-    close = jnp.abs(nearest - fixed) <= ROUNDING * jnp.finfo(fixed.dtype).eps * fixed
+    close = jnp.abs(nearest - fixed) <= _ROUNDING * jnp.finfo(fixed.dtype).eps * fixed
     return jnp.where(close, nearest, fixed) + (levels - fixed)
 
 

@@ -43,7 +43,7 @@ def entropic_map(
     warn_unless(
         (solution.converged & _fits(solution, costs, a, b)) | ~jnp.isfinite(solution.g).all(),
         f"The entropic map did not converge in {_MOST_ITERATIONS} iterations, or within the "
-        "precision of its floats. Raise epsilon, or remove any far atoms.",
+        "precision of its floats. Raise epsilon, bring the measures closer, or drop far atoms.",
     )
 
     def unmet(g: Columns) -> Columns:

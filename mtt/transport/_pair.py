@@ -16,7 +16,7 @@ from mtt.measure._measure import centred, sanitised, unchecked
 from mtt.measure._rounding import accurate_sum, canonical_order, nearest_in_range, power_of_two
 
 # An ordinary dead atom may lie 2²⁰ times as far out, and its squared distance must stay finite.
-HEADROOM = 2.0**32
+_HEADROOM = 2.0**32
 _APART = 2.0**-10  # of the spread. Means this far apart make the rounding of a shift harmless.
 
 
@@ -58,9 +58,8 @@ class Pair(NamedTuple):
         return self._replace(x=x, y=y, unit=self.unit * unit)
 
     def with_headroom(self) -> "Pair":
-        """Near 2³² in size, where no sum overflows and small points beside huge ones survive."""
-        tiny = jnp.finfo(self.unit.dtype).tiny
-        return self.in_units_of(jnp.maximum(self.radius / HEADROOM, tiny))
+        """In units in which no sum overflows, and small points beside huge ones survive."""
+        return self.in_units_of(roomy_unit(self.radius))
 
     def centred(self, only_if: Bool[Array, ""] | bool = True) -> "Pair":
         """Each on its own mean, if those are apart, which spares Sinkhorn the shift. For p = 2.
@@ -79,3 +78,8 @@ def _atoms(mu: Measure, dtype: jnp.dtype) -> tuple[Float[Array, "n d"], Float[Ar
     mu = sanitised(mu.with_points(mu.points.astype(dtype)))
     weights = mu.weights.astype(dtype)
     return mu.points, finite_gradient(weights / accurate_sum(weights), weights == 0)
+
+
+def roomy_unit(radius: Float[Array, ""]) -> Float[Array, ""]:
+    """A length that brings the largest coordinate between 1 and 2³², as little as will do."""
+    return jnp.clip(1, radius / _HEADROOM, radius)

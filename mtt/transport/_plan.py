@@ -76,7 +76,9 @@ def repair_cost(state: Solution, a: Rows, b: Columns, sums: ColumnSums) -> Scala
 
     added = state.costs.rows(spread, a).sum()
     saved = excess @ sums.cost
-    return jnp.maximum(added - saved, 0)
+    # If every column is right to its last digits, the far ones may lack mass by mere chance.
+    balanced = (jnp.abs(sums.mass - b) <= 2 * SLIVER * jnp.finfo(b.dtype).eps * b).all()
+    return jnp.where(balanced, 0, jnp.maximum(added - saved, 0))
 
 
 class DualityGap(NamedTuple):

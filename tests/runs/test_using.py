@@ -154,3 +154,22 @@ def test_a_model_that_outgrows_the_memory_ends_in_one_line(run):
     assert done.returncode == 1
     (message,) = done.stderr.splitlines()
     assert message.startswith("mtt: out of memory")
+
+
+@pytest.mark.parametrize("manifest", [b"{}", b"\0" * 50, None])
+def test_a_run_is_known_without_its_manifest(manifest, run):
+    shutil.rmtree(run / "checkpoint")
+    (run / "run.json").unlink()
+    if manifest is not None:
+        (run / "run.json").write_bytes(manifest)
+    assert main([*FIT, "--overwrite"]) == 0
+
+
+def test_names_alone_do_not_make_a_folder_a_run(run):
+    shutil.rmtree(run)
+    names = "checkpoint/weights.pt", "model.json", "metrics.jsonl", "run.json"
+    (run / "checkpoint").mkdir(parents=True)
+    for name in names:
+        (run / name).touch()
+    assert main([*FIT, "--overwrite"]) == 1
+    assert all((run / name).exists() for name in names)

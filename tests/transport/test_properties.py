@@ -206,3 +206,33 @@ def test_the_moments_and_the_transform_beside_far_atoms():
         assert_close(mu.covariance() / deviations, np.cov(exact.T, ddof=0) / deviations, 1e-6)
     transform = mtt.theory.laplace(Measure([[1e8], [0], [1]]), [1.0], -2.0)
     assert transform == pytest.approx(1 / (1 + np.exp(2)))
+
+
+def test_any_number_of_atoms_may_hold_the_code():
+    x, y = np.random.default_rng(0).normal(size=(2, 64, 2))
+    for k in range(1, 64):
+        far = ot.emd2([], [], cdist(x[:k, 1:], y[:k, 1:]) ** 2)
+        near = ot.emd2([], [], cdist(x[k:], y[k:]) ** 2)
+        x[:k, 0] = y[:k, 0] = 999999
+        expected = np.sqrt((k * far + (64 - k) * near) / 64)
+        assert wasserstein(Measure(x), Measure(y)) == pytest.approx(expected, rel=0.02), k
+
+
+def test_a_close_fit_is_not_taken_for_far_atoms():
+    x, y = np.random.default_rng(0).normal(size=(2, 64, 2))
+    for noise in (1e-2, 1e-3, 1e-5):
+        assert sinkhorn_divergence(Measure(x), Measure(x + noise * y)) < 3 * noise**2 + 1e-7
+    mu, nu = Measure([[0], [1e7]]), Measure([[1], [1e7]])
+    assert sinkhorn_divergence(mu, nu) == pytest.approx(0.5, rel=1e-4)
+
+
+@pytest.mark.parametrize("distance", [wasserstein, sliced_wasserstein])
+def test_gradients_on_a_line_hold_at_any_scale(distance):
+    for scale in (1e-30, 1, 1e30):
+        gradient = jax.grad(distance)(Measure([[0], [2 * scale]]), Measure([[scale]]))
+        assert_close(gradient.points, [[-0.5], [0.5]])
+
+
+def test_the_exact_distance_beside_a_code_that_only_float64_holds(float64):
+    mu, nu = Measure([[1e200, 0], [0, 0]]), Measure([[1e200, 0], [3, 4]])
+    assert wasserstein(mu, nu, 1, exact=True) == pytest.approx(2.5)
