@@ -4,6 +4,8 @@ Each table has two group columns, two coordinates and a weight, in groups of 1,0
 """
 
 import gzip
+import itertools
+import statistics
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import tyro
-from gauges import Footprint, footprint
+from gauges import footprint
 from racing import row
 
 import mtt
@@ -52,13 +54,6 @@ def _warm_up() -> None:
     mtt.read_table(pl.DataFrame({"g": [1], "x": [1]}), group="g", points="x")
 
 
-def quickest(
-    repeats: int, prepare: Callable[..., Callable[[], int]], *arguments: object
-) -> Footprint:
-    """Each call has a process of its own."""
-    return min((footprint(prepare, *arguments) for _ in range(repeats)), key=lambda x: x.seconds)
-
-
 WRITERS: dict[str, Callable[[pl.DataFrame, Path], object]] = {
     "Parquet": lambda frame, path: frame.write_parquet(path),
     "CSV": lambda frame, path: frame.write_csv(path),
@@ -70,17 +65,22 @@ WRITERS: dict[str, Callable[[pl.DataFrame, Path], object]] = {
 }
 
 
-def by_rows(config: Config, path: Path) -> None:
+def by_rows(config: Config, folder: Path) -> None:
     """Print the time of each kind of file, beside Parquet's and beside that of its first size."""
+    paths = {}
+    for number, (name, rows) in enumerate(itertools.product(WRITERS, config.sizes)):
+        paths[name, rows] = folder / str(number)
+        WRITERS[name](table(rows), paths[name, rows])
+    # The files take turns, so that a drift in the machine's speed reaches them all.
+    rounds = [
+        {key: footprint(reader, path) for key, path in paths.items()} for _ in range(config.repeats)
+    ]
+    times = {key: statistics.median(calls[key].seconds for calls in rounds) for key in paths}
     row("File", "Rows", "Seconds", "/ Parquet", "/ fewest rows", "Peak MB", heading=True)
-    times: dict[tuple[str, int], float] = {}
-    for name, write in WRITERS.items():
-        for rows in config.sizes:
-            write(table(rows), path)
-            _, seconds, peak = quickest(config.repeats, reader, path)
-            times[name, rows] = seconds
-            ratios = seconds / times["Parquet", rows], seconds / times[name, config.sizes[0]]
-            row(name, f"{rows:,}", f"{seconds:.2f}", *(f"{x:.1f}" for x in ratios), f"{peak:.0f}")
+    for (name, rows), seconds in times.items():
+        ratios = seconds / times["Parquet", rows], seconds / times[name, config.sizes[0]]
+        peak = max(calls[name, rows].megabytes for calls in rounds)
+        row(name, f"{rows:,}", f"{seconds:.2f}", *(f"{x:.1f}" for x in ratios), f"{peak:.0f}")
 
 
 def by_columns(config: Config, path: Path) -> None:
@@ -89,15 +89,15 @@ def by_columns(config: Config, path: Path) -> None:
     for name in ("Parquet", "CSV"):
         for columns in config.columns:
             WRITERS[name](pl.DataFrame({f"x{i}": [0.5, 1] for i in range(columns)}), path)
-            seconds = quickest(config.repeats, wide_reader, path, columns).seconds
+            calls = (footprint(wide_reader, path, columns) for _ in range(config.repeats))
+            seconds = statistics.median(call.seconds for call in calls)
             row(name, f"{columns:,}", f"{seconds:.2f}")
 
 
 def main(config: Config) -> None:
     """Print the tables."""
     with tempfile.TemporaryDirectory() as folder:
-        by_rows(config, Path(folder, "table"))
-        print()
+        by_rows(config, Path(folder))
         by_columns(config, Path(folder, "table"))
 
 

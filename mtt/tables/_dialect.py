@@ -5,8 +5,10 @@ is a character like the rest, so a stray one spoils no cell but its own.
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import polars as pl
@@ -14,6 +16,7 @@ import polars as pl
 Row = list[str]
 
 _BLOCK = 2**21  # characters
+_THREADS = 4  # polars splits a block on one core
 _NEWLINE = r"\r\n|\r|\n"
 _DOUBLED = r'"[^"]*(?:""[^"]*)*"'
 _ESCAPED = r'"(?:[^"\\\r\n]|\\.)*"'  # as R writes a quote in a cell
@@ -62,21 +65,34 @@ class Dialect:
     def blocks(self, text: str, start: int) -> Iterator[tuple[pl.Series, bool]]:
         """The same rows, many at a time, and whether they took more than a plain split."""
         newline = re.compile(rf"{_NEWLINE}|\Z")
-        joint = min(_JOINTS, key=text.__contains__)
-        while start < len(text):
-            end = next(newline.finditer(text, min(start + _BLOCK, len(text)))).end()
-            block = text[start:end]
-            if self._has_quoted_gaps(block):
-                lines = []
-                for row, after in self.rows(text, start):
-                    lines.append(joint.join(row))
-                    if after >= end:
-                        end = after
-                        break
-                yield pl.Series(values=lines, dtype=pl.String).str.split(joint), True
-            else:
-                yield self._split(block), False
-            start = end
+        ends = [start]
+        while ends[-1] < len(text):
+            ends.append(next(newline.finditer(text, min(ends[-1] + _BLOCK, len(text)))).end())
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            for batch in range(0, len(ends) - 1, 4 * _THREADS):
+                spans = list(itertools.pairwise(ends[batch : batch + 4 * _THREADS + 1]))
+                splits = pool.map(lambda span: self._split(text[slice(*span)]), spans)
+                for (first, end), rows in zip(spans, splits, strict=True):
+                    if first == start and rows is not None:
+                        start = end
+                        yield rows, False
+                    elif start < end:  # or else a quoted cell has run through the whole block
+                        rows, start = self._cell_by_cell(text, start, end)
+                        yield rows, True
+
+    def _cell_by_cell(self, text: str, start: int, end: int) -> tuple[pl.Series, int]:
+        """The rows that begin before `end`, and where the next begins."""
+        first = start
+        found = []
+        rows = self.rows(text, start)
+        while start < end:
+            row, start = next(rows)
+            found.append(row)
+        joint = min(_JOINTS, key=text[first:start].__contains__)
+        return pl.Series(values=list(map(joint.join, found)), dtype=pl.String).str.split(
+            joint
+        ), start
 
     def _has_quoted_gaps(self, block: str) -> bool:
         """Whether a quoted cell might hold a delimiter or a line's end."""
@@ -86,7 +102,10 @@ class Dialect:
         opened = rf'(?:^|[{gap}]) *"(?:[^"{gap}]|"")*[{gap}]'
         return pl.Series([block]).str.contains(rf'{opened}|\\"').item()
 
-    def _split(self, block: str) -> pl.Series:
+    def _split(self, block: str) -> pl.Series | None:
+        """The rows of whole lines, unless quotes make that more than a split."""
+        if self._has_quoted_gaps(block):
+            return None
         if "\r" in block:
             block = block.replace("\r\n", "\n").replace("\r", "\n")
         lines = pl.Series([block.removesuffix("\n")]).str.split("\n")[0]
@@ -104,6 +123,8 @@ def unquoted(cells: pl.Series) -> tuple[pl.Series, pl.Series]:
     opens = cells.str.contains('^ *"')
     if not opens.any():
         return cells, opens
+    if cells.str.contains('^"[^"]*"$').all():  # as is usual, and much quicker
+        return cells.str.strip_chars('"'), ~opens
     cell = pl.first().str.strip_chars(" ")
     inner = cell.str.strip_prefix('"').str.strip_suffix('"')
     is_doubled = cell.str.contains(f"^{_DOUBLED}$")

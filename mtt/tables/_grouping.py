@@ -21,14 +21,13 @@ def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = N
     spelled, sizes, order = _rows_by_group(cells, columns.group, count)
     keys, spellings = keys_of(spelled, sizes, columns.group, cells.table)
     starts = np.concatenate([[0], sizes.cumsum()])
-    points = np.empty((count, len(columns.points)))
-    for axis, name in enumerate(columns.points):
-        _gather(values[name], order, points[:, axis])
+    points = np.stack([values[name] for name in columns.points], 1).take(order, 0)
 
-    shares = np.ones(count)
-    if columns.weight is not None:
+    if columns.weight is None:
+        shares = np.ones(count)
+    else:
         _check_signs(cells, columns.weight, values[columns.weight])
-        _gather(values[columns.weight], order, shares)
+        shares = values[columns.weight].take(order)
     tops = np.maximum.reduceat(shares, starts[:-1])
     if not tops.all():
         group = int(tops.argmin())
@@ -37,12 +36,6 @@ def grouped(cells: Cells, columns: Columns, values: dict[str, Column] | None = N
     shares /= np.repeat(tops, sizes)  # so that no sum overflows
     shares /= np.repeat(np.add.reduceat(shares, starts[:-1]), sizes)
     return Groups(starts, points, shares, columns, keys, order, spellings)
-
-
-def _gather(values: Column, order: Indices, out: Column) -> None:
-    """In slices, as fresh memory for a whole column costs more than the copy does."""
-    for start in range(0, len(order), _SLICE):
-        out[start : start + _SLICE] = values[order[start : start + _SLICE]]
 
 
 def _check_signs(cells: Cells, name: str, weights: Column) -> None:
