@@ -15,6 +15,7 @@ from mtt.tables._names import listed
 
 _CHUNK = 2**22  # bytes
 _MOST_HELD = 2**26  # bytes to hold before the whole size is known
+_WORKBOOK_PARTS = {"[Content_Types].xml", "mimetype"}  # in which .xlsx and .ods say what they are
 
 
 def unpacked(path: Path) -> bytes:
@@ -61,9 +62,7 @@ def _decompressed(source: IO[bytes], table: str) -> IO[bytes]:
     names = [x for x in archive.namelist() if not x.endswith("/") and not _is_hidden(x)]
     if len(names) == 1:
         return archive.open(names[0])
-    if {"[Content_Types].xml", "mimetype"}.isdisjoint(
-        names
-    ):  # by which workbooks say what they are
+    if _WORKBOOK_PARTS.isdisjoint(names):
         raise ValueError(f"{table} holds {len(names)} files: {listed(names, 5)}. Unpack the table.")
     source.seek(0)
     return source

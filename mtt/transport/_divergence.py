@@ -18,7 +18,7 @@ from mtt.transport._sinkhorn import entropic, symmetric
 _MISPLACED = 1e-3  # the share of the mass that the plans may misplace
 _LEAST_RESOLVED = 100  # last digits of the three terms, which leaves 2% for their rounding
 _SHORT = 0.02  # of √ε
-_SHARP = 1e-6  # of the mass
+_SHARP = 1e-6  # of the mass: a plan that moves less leaves each atom to itself
 
 
 @functools.partial(jax.jit, static_argnums=3)
