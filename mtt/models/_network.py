@@ -26,6 +26,13 @@ def fourier_features(x: Points, octaves: int) -> Float[Array, "m features"]:
 Covariates = Float[Array, " covariates"] | None
 
 
+def _standardised(units: Frame, x: Points) -> Points:
+    """In a measure's own units. Near a Dirac mass those are tiny, and squares would overflow."""
+    y = units(x)
+    farthest = float(jnp.finfo(y.dtype).max) ** 0.4
+    return y.clip(-farthest, farthest)
+
+
 def check_causal(causal: bool, standardize: bool) -> None:
     """Refuse a causal network that would read the future."""
     if causal and standardize:
@@ -113,7 +120,7 @@ class Network(InContextMap):
     def _answer(
         self, c: Covariates, units: Frame | None, blocks: Function, x: Points, times: Times
     ) -> Points:
-        seen = x if units is None else units(x)
+        seen = x if units is None else _standardised(units, x)
         return self._read(units, x, blocks(self._embed(c, seen), times))
 
     def _tokens(self, c: Covariates, mu: Measure) -> tuple[Frame | None, Measure]:
@@ -121,7 +128,7 @@ class Network(InContextMap):
         units = None
         if self.standardize:
             units = frame(mu)
-            mu = as_context(mu.with_points(units(mu.points)))
+            mu = as_context(mu.with_points(_standardised(units, mu.points)))
         return units, mu.with_points(self._embed(c, mu.points))
 
     def _embed(self, c: Covariates, x: Points) -> Points:

@@ -40,3 +40,8 @@ def test_the_fused_layer_and_the_plain_one():
     plain = _apply(jax.numpy.asarray(x), matrix, bias, form=_Form("standardise", 0, (2,)))
     for (y,) in (layer(x, matrix, bias, before="standardise"), plain):
         np.testing.assert_allclose(y, [[np.nan, np.nan], [1, -1]], rtol=1e-6)
+
+
+def test_standardising_a_measure_that_is_nearly_a_dirac_mass_overflows_nothing():
+    model = mtt.Transformer(2, 2, width=8, depth=1, standardize=True, rngs=nnx.Rngs(0))
+    assert np.isfinite(model.push(mtt.Measure(POINTS, [1, *[2e-38] * 4])).points).all()
