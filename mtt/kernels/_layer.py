@@ -69,9 +69,8 @@ def _standardise(x: Float[Array, "m a"], epsilon: float) -> Float[Array, "m a"]:
     # The squares of half-precision numbers overflow too soon.
     precise = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     variance = precise.var(-1, keepdims=True)  # in two passes, to survive a large offset
-    return jax.nn.standardize(precise, variance=nan_if_infinite(variance), epsilon=epsilon).astype(
-        x.dtype
-    )
+    variance = nan_if_infinite(variance)
+    return jax.nn.standardize(precise, variance=variance, epsilon=epsilon).astype(x.dtype)
 
 
 def _zero_bias(matrix: Float[Array, "a b"]) -> Float[Array, " b"]:

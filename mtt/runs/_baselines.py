@@ -1,7 +1,6 @@
 """Simple predictors, fitted to the training groups, for a model to beat."""
 
 import dataclasses
-from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
@@ -139,6 +138,6 @@ def _on_points(like: Groups, points: np.ndarray, weights: np.ndarray) -> Groups:
     shares = (weights / weights.sum(1, keepdims=True)).ravel()
     starts = size * np.arange(count + 1)
     order = np.arange(count * size)
-    return replace(
+    return dataclasses.replace(
         like, starts=starts, points=np.tile(points, (count, 1)), shares=shares, order=order
     )

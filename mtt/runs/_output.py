@@ -34,15 +34,15 @@ def prediction_frame(
     kept: dict[str, pl.Series] | None,
 ) -> pl.DataFrame:
     """With columns to keep, it has the table's rows in their order, whatever is predicted."""
-    as_given = np.argsort(inputs.order)
     if question.kind == "measure":
         atoms = long_frame(y)
         if kept is None:
             return atoms
-        return frame_of(_beside(atoms[as_given].to_dict(), kept))
+        return frame_of(_beside(atoms[np.argsort(inputs.order)].to_dict(), kept))
     if question.kind == "label" and kept is None:
         known: Named = {**key_columns(inputs, np.arange(len(inputs)))}
     else:
+        as_given = np.argsort(inputs.order)
         owners = inputs.owners[as_given]
         names = *question.columns.points, *question.columns.weights
         known = key_columns(inputs, owners) | {name: values[name] for name in names}

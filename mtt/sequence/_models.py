@@ -371,9 +371,8 @@ class EncoderDecoder(Model):
         if rank > 1:
             raise ValueError(f"generate takes at most one batch axis, got {mu}.")
         sources = jax.tree.map(lambda x: x.reshape(-1, *x.shape[rank:]), padded(mu))
-        prompts = [Prompt(np.array([self.start]), np.ones(1), np.zeros(1, int))] * len(
-            sources.points
-        )
+        start = Prompt(np.array([self.start]), np.ones(1), np.zeros(1, int))
+        prompts = [start] * len(sources.points)
         how = sampling(key, temperature, top_k, top_p)
         new = generate(self, prompts, sources, steps, how, stop, capacity)
         return in_kind(source, bool(rank), prompts, new, self._parts()[0].tokenizer)

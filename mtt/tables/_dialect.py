@@ -90,9 +90,8 @@ class Dialect:
             row, start = next(rows)
             found.append(row)
         joint = min(_JOINTS, key=text[first:start].__contains__)
-        return pl.Series(values=list(map(joint.join, found)), dtype=pl.String).str.split(
-            joint
-        ), start
+        lines = pl.Series(values=list(map(joint.join, found)), dtype=pl.String)
+        return lines.str.split(joint), start
 
     def _has_quoted_gaps(self, block: str) -> bool:
         """Whether a quoted cell might hold a delimiter or a line's end."""

@@ -58,7 +58,7 @@ def _decompressed(source: IO[bytes], table: str) -> IO[bytes]:
     if not is_archive:
         return xopen(source, "rb", threads=0)
     archive = zipfile.ZipFile(source)
-    check_size(table, size=sum(member.file_size for member in archive.infolist()))
+    check_archive_size(archive, table)
     names = [x for x in archive.namelist() if not x.endswith("/") and not _is_hidden(x)]
     if len(names) == 1:
         return archive.open(names[0])
@@ -66,6 +66,11 @@ def _decompressed(source: IO[bytes], table: str) -> IO[bytes]:
         raise ValueError(f"{table} holds {len(names)} files: {listed(names, 5)}. Unpack the table.")
     source.seek(0)
     return source
+
+
+def check_archive_size(archive: zipfile.ZipFile, table: str) -> None:
+    """Refuse an archive that would be too large once unpacked."""
+    check_size(table, size=sum(member.file_size for member in archive.infolist()))
 
 
 def _is_hidden(name: str) -> bool:

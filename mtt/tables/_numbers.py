@@ -83,17 +83,18 @@ def _usual_mark(cells: Cells) -> tuple[str, bool]:
 def _as_they_stand(cells: Cells, names: Sequence[str]) -> dict[str, Column]:
     """A quick reading of clean cells with the usual mark. It is empty if any cell needs more."""
     mark, trusted = _usual_mark(cells)
+    if not trusted or any(cells.columns[name].dtype != pl.String for name in names):
+        return {}
+    cell = pl.first()
+    if mark == ",":
+        cell = cell.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
+    number = cell.cast(pl.Float64, strict=False)
     values = {}
     for name in names:
-        if not trusted or cells.columns[name].dtype != pl.String:
+        column = cells.columns[name].to_frame().select(number).to_series()
+        if column.has_nulls():
             return {}
-        cell = pl.first()
-        if mark == ",":
-            cell = cell.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
-        column = cells.columns[name].to_frame().select(cell.cast(pl.Float64, strict=False))
-        if column.to_series().has_nulls():
-            return {}
-        values[name] = column.to_series().to_numpy()
+        values[name] = column.to_numpy()
     return values
 
 

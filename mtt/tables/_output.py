@@ -93,9 +93,8 @@ def _write_npz(frame: pl.DataFrame, file: BinaryIO) -> None:
 def _escaped(text: pl.Series) -> pl.Series:
     """With a quote before what a spreadsheet would run as a formula."""
     text = text.alias("")  # polars takes some names for patterns
-    risky = text.str.contains(f"^{FORMULA}") & ~text.str.replace(",", ".").str.contains(
-        f"^{NUMBER}$"
-    )
+    is_number = text.str.replace(",", ".").str.contains(f"^{NUMBER}$")
+    risky = text.str.contains(f"^{FORMULA}") & ~is_number
     return ("'" + text).zip_with(risky, text)
 
 

@@ -12,7 +12,7 @@ import polars as pl
 from mtt._util.checks import describe
 from mtt.measure._validation import read_npz
 from mtt.tables._cells import Cells, check_size, chosen
-from mtt.tables._files import decoded, is_zip, unpacked
+from mtt.tables._files import check_archive_size, decoded, is_zip, unpacked
 from mtt.tables._text import read_text
 from mtt.tables._workbook import read_workbook
 
@@ -115,7 +115,7 @@ def _from_npz(path: Path, wanted: Sequence[str], others: bool) -> Cells:
     table = str(path)
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
-            check_size(table, size=sum(member.file_size for member in archive.infolist()))
+            check_archive_size(archive, table)
     arrays = read_npz(path)
     if "points" in arrays and arrays["points"].ndim > 1:
         raise ValueError(f"{table} holds points, not columns. Read it with mtt.Measure.from_npz.")

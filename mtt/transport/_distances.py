@@ -76,7 +76,7 @@ def wasserstein(
 
     It has first derivatives in points and weights. Up to 256 atoms each, Sinkhorn's are within
     about 2% of the optimal plan's. For larger measures they are those of a blurred plan, and may be
-    25% off. Its second derivatives hold the plan fixed, and so are not the true ones.
+    30% off. Its second derivatives hold the plan fixed, and so are not the true ones.
 
     Args:
         mu: A measure.
