@@ -4,6 +4,7 @@
 
 #include "entry.h"
 #include "series.h"
+#include "slices.h"
 
 namespace mtt {
 namespace {
@@ -51,6 +52,30 @@ struct Layout {
     if (whole >= 4 * threads) return 1;
     return std::clamp<Index>(rows / kStripe, 1, threads / std::gcd(threads, whole));
   }
+
+  // Calls body(item) for each. The heads of an example share cache lines, so if there are enough
+  // examples, one thread takes them all.
+  template <class Body>
+  void share_out(ffi::ThreadPool& pool, Index items, const Body& body) const {
+    if (items == 0) return;
+    const Index run = items >= 4 * threads(pool) * heads ? heads : 1;
+    parallel_for(pool, threads(pool), (items + run - 1) / run, [&](Index index) {
+      for (Index item = index * run; item < std::min(items, (index + 1) * run); ++item) body(item);
+    });
+  }
+
+  // Calls body(its heads, a team) for each example, where head_at(number) describes a head.
+  template <class HeadAt, class Body>
+  void in_slices(ffi::ThreadPool& pool, const HeadAt& head_at, const Body& body) const {
+    if (heads == 0 || examples == 0) return;
+    const Index busy = threads(pool), slices = std::max(m, n) / kSlice;
+    const Index parts = std::clamp<Index>(4 * busy / examples, 1, slices);
+    parallel_for(pool, busy, examples, [&](Index example) {
+      std::vector<decltype(head_at(0))> own;
+      for (Index head = 0; head < heads; ++head) own.push_back(head_at(example * heads + head));
+      body(own, team(pool, busy, parts));
+    });
+  }
 };
 
 struct Arguments {
@@ -93,12 +118,18 @@ ffi::Error forward(ffi::ThreadPool pool, std::string_view instruction_set, bool 
     return ForwardOutputs{to(out), to(peak), to(mass)};
   };
 
+  for (Result* result : {&out, &peak, &mass}) prefer_huge_pages(*result);
   return with_tiles(instruction_set, [&](const Tiles& tiles) {
+    if (panels == 0 && lopsided(at.m, at.n)) {
+      return at.in_slices(
+          pool, [&](Index head) { return ForwardHead{arguments.head(at, head), outputs(head)}; },
+          [&](const auto& heads, const auto& team) { forward_in_slices(tiles, heads, team); });
+    }
     const auto heads = heads_left(pool, at, panels, [&](Index head, const auto& team) {
       return forward_series(tiles, arguments.head(at, head), panels, team, outputs(head));
     });
-    const Index threads = at.threads(pool), parts = at.parts(threads, heads.size(), at.m);
-    parallel_for(pool, threads, heads.size() * parts, [&](Index item) {
+    const Index parts = at.parts(at.threads(pool), heads.size(), at.m);
+    at.share_out(pool, heads.size() * parts, [&](Index item) {
       const Index head = heads[item / parts];
       forward_head(tiles, arguments.head(at, head), {item % parts, parts}, outputs(head));
     });
@@ -123,20 +154,29 @@ ffi::Error backward(ffi::ThreadPool pool, std::string_view instruction_set, bool
                      log_cotangent ? from(*log_cotangent) : Rows<const float>{}};
   };
 
+  for (Result* result : {&dq, &dk, &dv, &dw}) prefer_huge_pages(*result);
   return with_tiles(instruction_set, [&](const Tiles& tiles) {
+    if (panels == 0 && lopsided(at.m, at.n)) {
+      const auto head_at = [&](Index head) {
+        return BackwardHead{arguments.head(at, head), residuals(head), outputs(head)};
+      };
+      return at.in_slices(pool, head_at, [&](const auto& heads, const auto& team) {
+        backward_in_slices(tiles, heads, wants_dw, team);
+      });
+    }
     const auto heads = heads_left(pool, at, panels, [&](Index head, const auto& team) {
       return backward_series(tiles, arguments.head(at, head), panels, team, residuals(head),
                              wants_dw, outputs(head));
     });
     const Index count = heads.size(), size = at.m * at.key_dim;
-    const Index threads = at.threads(pool), parts = at.parts(threads, count, at.n);
+    const Index parts = at.parts(at.threads(pool), count, at.n);
 
     // Each part of a head has a term of dq. They are added in a fixed order, so results repeat.
     const Floats terms(count * (parts - 1) * size);
     const auto term = [&](Index index, Index part) {
       return Rows<float>{terms + (index * (parts - 1) + part - 1) * size, at.key_dim};
     };
-    parallel_for(pool, threads, count * parts, [&](Index item) {
+    at.share_out(pool, count * parts, [&](Index item) {
       const Index head = heads[item / parts], part = item % parts;
       BackwardOutputs to = outputs(head);
       if (part > 0) to.dq = term(item / parts, part);

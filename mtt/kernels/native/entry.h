@@ -1,6 +1,10 @@
 // What the entry points have in common.
 #pragma once
 
+#if defined(__linux__)
+#include <sys/mman.h>
+#endif
+
 #include <string>
 #include <string_view>
 
@@ -29,6 +33,19 @@ inline const Tiles* find_tiles(std::string_view name) {
 // How many threads to wake for so many multiply-adds.
 inline Index threads_for(ffi::ThreadPool& pool, double work) {
   return work < 1e6 ? 1 : std::max<Index>(1, pool.num_threads());
+}
+
+// XLA's large results are fresh memory, and touching that a small page at a time can take as long
+// as the arithmetic. NumPy gives the same hint for its arrays.
+inline void prefer_huge_pages([[maybe_unused]] Result& result) {
+#if defined(MADV_HUGEPAGE)
+  constexpr std::uintptr_t kHuge = 2 << 20;
+  if (result->size_bytes() < kHuge / 2) return;
+  const auto start = reinterpret_cast<std::uintptr_t>(result->untyped_data());
+  const auto first = start / kHuge * kHuge;
+  const auto end = (start + result->size_bytes() + kHuge - 1) / kHuge * kHuge;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
 }
 
 // Runs body(tiles), and turns what can go wrong into an error for XLA.

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <new>
 
 #include "tiles.h"
 
@@ -11,9 +10,12 @@ namespace mtt {
 
 class Floats {
  public:
-  explicit Floats(Index size)
-      : data_(static_cast<float*>(::operator new(size * sizeof(float), kAlignment))) {}
-  operator float*() const { return data_.get(); }
+  // Aligned by hand: for a small head, the allocator's own way costs as much as the arithmetic.
+  explicit Floats(Index size) : memory_(new float[size + kMaxLanes - 1]) {}
+  operator float*() const {
+    const auto place = reinterpret_cast<std::uintptr_t>(memory_.get()) / sizeof(float);
+    return memory_.get() + -place % kMaxLanes;
+  }
 
   static Floats zeros(Index size) {
     Floats floats(size);
@@ -22,11 +24,7 @@ class Floats {
   }
 
  private:
-  static constexpr std::align_val_t kAlignment{kMaxLanes * sizeof(float)};
-  struct Free {
-    void operator()(float* data) const { ::operator delete(data, kAlignment); }
-  };
-  std::unique_ptr<float, Free> data_;
+  std::unique_ptr<float[]> memory_;
 };
 
 }  // namespace mtt

@@ -22,6 +22,7 @@ struct Rows {
   T* data;
   Index stride;
   T* operator[](Index row) const { return data + row * stride; }
+  Rows from(Index row) const { return {data ? (*this)[row] : nullptr, stride}; }
 };
 
 struct Inputs {
@@ -42,11 +43,13 @@ struct Part {
 // The rows that `keep` accepts and that fall to this part, in order of time.
 template <class Keep>
 std::vector<Index> select(Index count, const std::int32_t* times, Part part, Keep keep) {
-  std::vector<Index> rows;
-  rows.reserve(count);
+  std::vector<Index> rows(count);
+  Index found = 0;
   for (Index i = 0; i < count; ++i) {
-    if (keep(i)) rows.push_back(i);
+    rows[found] = i;
+    found += keep(i);
   }
+  rows.resize(found);
   const auto earlier = [times](Index a, Index b) { return times[a] < times[b]; };
   if (times && !std::is_sorted(rows.begin(), rows.end(), earlier)) {
     std::stable_sort(rows.begin(), rows.end(), earlier);
@@ -71,50 +74,67 @@ inline bool bounded(const float* row, Index size, float bound) {
   return inside;
 }
 
+// Some rows of XLA's arrays, in the order in which they are packed.
+struct Selection {
+  const Tiles& tiles;
+  const std::vector<Index> rows;
+
+  void pack(Rows<const float> from, Index width, Target to, float factor = 1) const {
+    tiles.copy(rows.size(), width, {from.data, from.stride, rows.data()}, to, factor);
+  }
+  void unpack(Source from, Index width, Rows<float> to, float factor = 1) const {
+    tiles.copy(rows.size(), width, from, {to.data, to.stride, rows.data()}, factor);
+  }
+};
+
 struct Packed {
-  const std::vector<Index> queries, keys;
+  const Selection queries, keys;
   const Index m, n, K, D, stride;
   std::vector<Index> reach;
   Floats q, k, v, bias, share, scratch;
 
-  Packed(const Inputs& in, Index lanes, Part query_part, Part key_part, bool keep_dead)
-      : queries(select(in.m, in.query_times, query_part, [](Index) { return true; })),
-        keys(select(in.n, in.key_times, key_part,
-                    [&](Index j) { return keep_dead || !in.dead(j); })),
-        m(queries.size()), n(keys.size()), K(in.key_dim), D(in.value_dim),
-        stride((K + lanes - 1) / lanes * lanes), reach(m),
+  Packed(const Tiles& tiles, const Inputs& in, Part query_part, Part key_part, bool keep_dead)
+      : queries{tiles, select(in.m, in.query_times, query_part, [](Index) { return true; })},
+        keys{tiles, select(in.n, in.key_times, key_part,
+                           [&](Index j) { return keep_dead || !in.dead(j); })},
+        m(queries.rows.size()), n(keys.rows.size()), K(in.key_dim), D(in.value_dim),
+        stride((K + tiles.lanes - 1) / tiles.lanes * tiles.lanes), reach(m, n),
         q(m * K), k(n * stride), v(n * D), bias(n), share(n), scratch(2 * (K + D) * kMaxTile) {
-    Index seen = in.key_times ? 0 : n;
-    for (Index i = 0; i < m; ++i) {
-      copy_scaled(in.q[queries[i]], K, kLog2e * in.scale(), q + i * K);
-      while (seen < n && in.key_times[keys[seen]] <= in.query_times[queries[i]]) ++seen;
-      reach[i] = seen;
-    }
-    for (Index j = 0; j < n; ++j) pack_key(in, j);
+    if (K < stride) std::fill_n(+k, n * stride, 0.0f);
+    queries.pack(in.q, K, {q, K}, kLog2e * in.scale());
+    keys.pack(in.k, K, {k, stride});
+    keys.pack(in.v, D, {v, D});
+    for (Index j = 0; j < n; ++j) bias[j] = in.weights[keys.rows[j]];
+    tiles.logs(n, bias);
+    std::fill_n(+share, n, 1.0f);
+    if (keep_dead) disarm_dead(in);
+    if (in.key_times) hide_the_future(in);
   }
 
   Head head() const { return {m, n, K, D, stride, q, k, v, bias, reach.data(), scratch}; }
 
  private:
-  void pack_key(const Inputs& in, Index j) {
-    const Index row = keys[j];
-    float *key = k + j * stride, *value = v + j * D;
-    copy_scaled(in.k[row], K, 1, key);
-    copy_scaled(in.v[row], D, 1, value);
-    std::fill(key + K, key + stride, 0.0f);
-    if (in.dead(row)) {
+  void disarm_dead(const Inputs& in) {
+    for (Index j = 0; j < n; ++j) {
+      if (!in.dead(keys.rows[j])) continue;
+      float *key = k + j * stride, *value = v + j * D;
       bias[j] = share[j] = 0;
       if (!bounded(key, K, kWild) || !bounded(value, D, kWild)) {
         std::fill_n(key, K, 0.0f);
         std::fill_n(value, D, 0.0f);
       }
-      return;
     }
-    bias[j] = std::log2(in.weights[row]);
-    share[j] = 1;
+  }
+
+  void hide_the_future(const Inputs& in) {
+    for (Index i = 0, seen = 0; i < m; ++i) {
+      while (seen < n && in.key_times[keys.rows[seen]] <= in.query_times[queries.rows[i]]) ++seen;
+      reach[i] = seen;
+    }
     // A mask cannot hide a NaN value, as 0 * NaN is NaN. It can hide a NaN logit.
-    if (in.key_times && !bounded(value, D, FLT_MAX)) {
-      std::fill_n(value, D, 0.0f);
+    for (Index j = 0; j < n; ++j) {
+      if (bounded(v + j * D, D, FLT_MAX)) continue;
+      std::fill_n(v + j * D, D, 0.0f);
       bias[j] = NAN;
     }
   }
@@ -125,13 +145,13 @@ struct ForwardOutputs {
 };
 
 inline void forward_head(const Tiles& tiles, const Inputs& in, Part part, ForwardOutputs to) {
-  const Packed packed(in, tiles.lanes, part, Part{}, /*keep_dead=*/false);
+  const Packed packed(tiles, in, part, Part{}, /*keep_dead=*/false);
   const Index m = packed.m, D = packed.D;
   Floats out(m * D), peak(m), mass(m);
   tiles.forward(packed.head(), {out, peak, mass});
+  packed.queries.unpack({out, D}, D, to.out);
   for (Index i = 0; i < m; ++i) {
-    const Index row = packed.queries[i];
-    copy_scaled(out + i * D, D, 1, to.out[row]);
+    const Index row = packed.queries.rows[i];
     *to.peak[row] = peak[i];
     *to.mass[row] = mass[i];
   }
@@ -151,17 +171,17 @@ struct BackwardOutputs {
 // Writes this part's term of dq for every query, and dk, dv and dw for this part's keys.
 inline void backward_head(const Tiles& tiles, const Inputs& in, Residuals from, Part part,
                           bool wants_dw, BackwardOutputs to) {
-  const Packed packed(in, tiles.lanes, Part{}, part, /*keep_dead=*/wants_dw);
+  const Packed packed(tiles, in, Part{}, part, /*keep_dead=*/wants_dw);
   const Index m = packed.m, n = packed.n, K = packed.K, D = packed.D;
-  Floats g(m * D), delta(m), peak(m), dk(n * K), dv(n * D), dw(n);
+  Floats g(m * D), out(m * D), delta(m), peak(m), mass(m), dk(n * K), dv(n * D), dw(n);
   const Floats dq = Floats::zeros(m * packed.stride);
+  packed.queries.pack(from.cotangent, D, {g, D});
+  packed.queries.pack(from.out, D, {out, D});
   for (Index i = 0; i < m; ++i) {
-    const Index row = packed.queries[i];
-    const float mass = *from.mass[row];
-    copy_scaled(from.cotangent[row], D, mass == 0 ? 0 : 1 / mass, g + i * D);
-    delta[i] = tiles.dot(g + i * D, from.out[row], D);
-    if (mass != 0) delta[i] -= from.log_cotangent_at(row) / mass;
+    const Index row = packed.queries.rows[i];
+    delta[i] = from.log_cotangent_at(row);
     peak[i] = *from.peak[row];
+    mass[i] = *from.mass[row];
   }
   for (Index j = 0; j < n; ++j) {
     if (packed.bias[j] < kSmallestBias) {
@@ -170,15 +190,13 @@ inline void backward_head(const Tiles& tiles, const Inputs& in, Residuals from, 
     }
   }
 
-  tiles.backward(packed.head(), {g, delta, peak, packed.share, dq, dk, dv, dw});
+  tiles.backward(packed.head(), {g, delta, out, mass, peak, packed.share, dq, dk, dv, dw});
 
-  for (Index i = 0; i < m; ++i) {
-    copy_scaled(dq + i * packed.stride, K, in.scale(), to.dq[packed.queries[i]]);
-  }
+  packed.queries.unpack({dq, packed.stride}, K, to.dq, in.scale());
+  packed.keys.unpack({dk, K}, K, to.dk, 1 / kLog2e);
+  packed.keys.unpack({dv, D}, D, to.dv);
   for (Index j = 0; j < n; ++j) {
-    const Index row = packed.keys[j];
-    copy_scaled(dk + j * K, K, 1 / kLog2e, to.dk[row]);
-    copy_scaled(dv + j * D, D, 1, to.dv[row]);
+    const Index row = packed.keys.rows[j];
     *to.dw[row] = in.dead(row) ? dw[j] : dw[j] * (packed.share[j] / in.weights[row]);
   }
   if (wants_dw || part.index > 0) return;

@@ -26,6 +26,7 @@ ffi::Error forward(ffi::ThreadPool pool, std::string_view instruction_set, std::
     std::vector<Columns<float>> outputs;
     for (size_t i = 0; i < results.size(); ++i) {
       Result y = *results.get<Array>(i);
+      prefer_huge_pages(y);
       outputs.push_back({y->typed_data(), y->dimensions()[1]});
     }
     const LayerInputs in = inputs(before, epsilon, x, matrix);
@@ -42,6 +43,7 @@ ffi::Error backward(ffi::ThreadPool pool, std::string_view instruction_set, std:
       const Array g = *arguments.get<Array>(i);
       cotangents.push_back({g.typed_data(), g.dimensions()[1]});
     }
+    prefer_huge_pages(dx);
     const LayerInputs in = inputs(before, epsilon, x, matrix);
     backward_layer(tiles, in, cotangents, team_for(pool, in), dx->typed_data(),
                    dmatrix->typed_data(), dbias->typed_data());

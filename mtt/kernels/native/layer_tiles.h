@@ -10,32 +10,36 @@ namespace {
 MTT_INLINE Vec* vectors(float* data) { return reinterpret_cast<Vec*>(data); }
 MTT_INLINE Index whole_vectors(Index floats) { return (floats + kLanes - 1) / kLanes; }
 
-// The mean of term(0), term(1), ... over the lanes of a row whose padding is zero.
+// In every lane, the mean of term(0), term(1), ... over the lanes of a row whose padding is zero.
 template <class Term>
-MTT_INLINE float row_mean(Index size, Term term) {
+MTT_INLINE Vec row_mean(Index size, Term term) {
   Vec sum{};
   for (Index c = 0; c < whole_vectors(size); ++c) sum += term(c);
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += sum[lane];
-  return total / size;
+  return splat(total(sum)[0] / size);
 }
 
-// Gives a row mean 0 and variance 1, and returns the factor that it was scaled by.
-MTT_INLINE float standardise(const Layer& layer, float* row) {
-  Vec* x = vectors(row);
-  const Index count = whole_vectors(layer.in);
-  const auto clear_padding = [&] {
-    for (Index c = layer.in; c < count * kLanes; ++c) row[c] = 0;
-  };
-  clear_padding();  // the last row in this place may have left NaN there
-  const float mean = row_mean(layer.in, [&](Index c) { return x[c]; });
-  for (Index c = 0; c < count; ++c) x[c] -= mean;
-  clear_padding();
-  const float variance = row_mean(layer.in, [&](Index c) { return x[c] * x[c]; });
-  // A variance that has overflowed would turn every row into zeros. Infinity less itself is NaN.
-  const float scale = 1 / __builtin_sqrtf(variance + layer.epsilon) + (variance - variance);
-  for (Index c = 0; c < count; ++c) x[c] *= scale;
-  return scale;
+// Gives each row mean 0 and variance 1, and keeps the factor that it was scaled by. A pass goes
+// over all the rows, as each step on one row must wait for the last.
+void standardise(const Layer& layer, Index rows, float* block, float* scales) {
+  const Index last = whole_vectors(layer.in) - 1;
+  const auto row = [&](Index i) { return vectors(block + i * layer.in_stride); };
+  const Ints inside = lane_numbers() < int(layer.in - last * kLanes);
+  for (Index i = 0; i < rows; ++i) {
+    Vec* x = row(i);
+    x[last] = inside ? x[last] : Vec{};  // the last row in this place may have left NaN there
+    const Vec mean = row_mean(layer.in, [&](Index c) { return x[c]; });
+    for (Index c = 0; c < last; ++c) x[c] -= mean;
+    x[last] = inside ? x[last] - mean : Vec{};
+  }
+  for (Index i = 0; i < rows; ++i) {
+    const Vec* x = row(i);
+    const float variance = row_mean(layer.in, [&](Index c) { return x[c] * x[c]; })[0];
+    // A variance that has overflowed would turn every row into zeros. Infinity less itself is NaN.
+    scales[i] = 1 / __builtin_sqrtf(variance + layer.epsilon) + (variance - variance);
+  }
+  for (Index i = 0; i < rows; ++i) {
+    for (Index c = 0; c <= last; ++c) row(i)[c] *= scales[i];
+  }
 }
 
 // jax.nn.gelu, as x sigmoid(u). Beyond 10 on either side, the sigmoid is 0 or 1 in float32.
@@ -50,18 +54,15 @@ MTT_INLINE Vec gelu(Vec x, Vec& slope) {
 
 // Replaces each row by what the matrix takes. If asked, it keeps what the derivative needs.
 template <bool kKeep>
-void prepare(const Layer& layer, Index rows, float* x, float* slopes) {
+void prepare(const Layer& layer, Index rows, float* x, float* kept) {
+  if (layer.before == Before::kStandardise) standardise(layer, rows, x, kept);
+  if (layer.before != Before::kGelu) return;
   for (Index i = 0; i < rows; ++i) {
     const Index row = i * layer.in_stride;
-    if (layer.before == Before::kStandardise) {
-      const float scale = standardise(layer, x + row);
-      if (kKeep) slopes[i] = scale;
-    } else if (layer.before == Before::kGelu) {
-      for (Index c = 0; c < whole_vectors(layer.in); ++c) {
-        Vec slope;
-        vectors(x + row)[c] = gelu(vectors(x + row)[c], slope);
-        if (kKeep) vectors(slopes + row)[c] = slope;
-      }
+    for (Index c = 0; c < whole_vectors(layer.in); ++c) {
+      Vec slope;
+      vectors(x + row)[c] = gelu(vectors(x + row)[c], slope);
+      if (kKeep) vectors(kept + row)[c] = slope;
     }
   }
 }
@@ -76,12 +77,12 @@ void multiply(Index rows, Index steps, Index columns, Scalars a, const float* b,
     product<decltype(width)::value>(
         rows, steps, a, {reinterpret_cast<const Vec*>(b + first), step},
         [](Index, int) { return Vec{}; },
-        [=](Index i, int j, Vec total) { to[i * step + j] = from[i * start_step + j] + total; });
+        [=](Index i, int j, Vec sum) { to[i * step + j] = from[i * start_step + j] + sum; });
   });
 }
 
 void layer_forward(const Layer& layer, Index rows, float* x, float* y) {
-  prepare<false>(layer, rows, x, nullptr);
+  prepare<false>(layer, rows, x, /*kept=*/y);
   multiply(rows, layer.in, layer.out, {x, layer.in_stride, 1}, layer.matrix, layer.out_stride,
            layer.bias, 0, y);
 }
@@ -103,8 +104,8 @@ void layer_backward(const Layer& layer, Index rows, float* x, const LayerGradien
     const Index row = i * layer.in_stride;
     Vec *dx = vectors(grad.dx + row), *h = vectors(x + row);
     if (layer.before == Before::kStandardise) {
-      const float shift = row_mean(layer.in, [&](Index c) { return dx[c]; });
-      const float stretch = row_mean(layer.in, [&](Index c) { return dx[c] * h[c]; });
+      const Vec shift = row_mean(layer.in, [&](Index c) { return dx[c]; });
+      const Vec stretch = row_mean(layer.in, [&](Index c) { return dx[c] * h[c]; });
       const float scale = grad.scratch[i];
       for (Index c = 0; c < count; ++c) dx[c] = scale * (dx[c] - shift - stretch * h[c]);
     } else if (layer.before == Before::kGelu) {

@@ -30,19 +30,14 @@ struct LayerInputs {
 // Whole registers, and an odd number of cache lines, so that rows do not evict each other.
 inline Index padded(Index size) { return ((size + kMaxLanes - 1) / kMaxLanes | 1) * kMaxLanes; }
 
-inline void copy_rows(Index rows, Index width, const float* from, Index from_stride, float* to,
-                      Index to_stride) {
-  for (Index i = 0; i < rows; ++i) std::copy_n(from + i * from_stride, width, to + i * to_stride);
-}
-
 // Calls body(first row, rows, x) on this part's blocks, where x is a padded copy of their input.
 template <class Body>
-void for_each_block(const LayerInputs& in, Index part, Index parts, Body body) {
+void for_each_block(const Tiles& tiles, const LayerInputs& in, Index part, Index parts, Body body) {
   const Index stride = padded(in.in), end = in.rows * (part + 1) / parts;
   const Floats x = Floats::zeros(kLayerRows * stride);
   for (Index first = in.rows * part / parts; first < end; first += kLayerRows) {
     const Index rows = std::min(kLayerRows, end - first);
-    copy_rows(rows, in.in, in.x + first * in.in, in.in, x, stride);
+    tiles.copy(rows, in.in, {in.x + first * in.in, in.in}, {x, stride}, 1);
     body(first, rows, +x);
   }
 }
@@ -52,17 +47,17 @@ void forward_layer(const Tiles& tiles, const LayerInputs& in, const float* bias,
                    const Team<Run>& team, const std::vector<Columns<float>>& outputs) {
   const Index stride = padded(in.out);
   const Floats matrix = Floats::zeros(in.in * stride), start = Floats::zeros(stride);
-  copy_rows(in.in, in.out, in.matrix, in.out, matrix, stride);
+  tiles.copy(in.in, in.out, {in.matrix, in.out}, {matrix, stride}, 1);
   std::copy_n(bias, in.out, +start);
   const Layer layer{in.in, in.out, padded(in.in), stride, in.before, in.epsilon, matrix, start};
 
   team.run([&](Index part) {
     const Floats y(kLayerRows * stride);
-    for_each_block(in, part, team.parts, [&](Index first, Index rows, float* x) {
+    for_each_block(tiles, in, part, team.parts, [&](Index first, Index rows, float* x) {
       tiles.layer_forward(layer, rows, x, y);
       const float* from = y;
       for (const auto& [data, width] : outputs) {
-        copy_rows(rows, width, from, stride, data + first * width, width);
+        tiles.copy(rows, width, {from, stride}, {data + first * width, width}, 1);
         from += width;
       }
     });
@@ -75,9 +70,7 @@ void backward_layer(const Tiles& tiles, const LayerInputs& in,
                     float* dx, float* dmatrix, float* dbias) {
   const Index in_stride = padded(in.in), stride = padded(in.out), size = (in.in + 1) * stride;
   const Floats transpose = Floats::zeros(in.out * in_stride), zero = Floats::zeros(in_stride);
-  for (Index a = 0; a < in.in; ++a) {
-    for (Index b = 0; b < in.out; ++b) transpose[b * in_stride + a] = in.matrix[a * in.out + b];
-  }
+  tiles.copy_transposed(in.in, in.out, in.matrix, in.out, transpose, in_stride);
   const Layer layer{in.in, in.out, in_stride, stride, in.before, in.epsilon, transpose, zero};
 
   // Each part has a term of dmatrix, with dbias as one more row.
@@ -86,20 +79,20 @@ void backward_layer(const Tiles& tiles, const LayerInputs& in,
     const Floats g = Floats::zeros(kLayerRows * stride);
     const Floats pulled(kLayerRows * in_stride), scratch(kLayerRows * in_stride);
     float* term = terms + part * size;
-    for_each_block(in, part, team.parts, [&](Index first, Index rows, float* x) {
+    for_each_block(tiles, in, part, team.parts, [&](Index first, Index rows, float* x) {
       float* to = g;
       for (const auto& [data, width] : cotangents) {
-        copy_rows(rows, width, data + first * width, width, to, stride);
+        tiles.copy(rows, width, {data + first * width, width}, {to, stride}, 1);
         to += width;
       }
       tiles.layer_backward(layer, rows, x, {g, pulled, term, term + in.in * stride, scratch});
-      copy_rows(rows, in.in, pulled, in_stride, dx + first * in.in, in.in);
+      tiles.copy(rows, in.in, {pulled, in_stride}, {dx + first * in.in, in.in}, 1);
     });
   });
   for (Index part = 1; part < team.parts; ++part) {
     for (Index i = 0; i < size; ++i) terms[i] += terms[part * size + i];
   }
-  copy_rows(in.in, in.out, terms, stride, dmatrix, in.out);
+  tiles.copy(in.in, in.out, {terms, stride}, {dmatrix, in.out}, 1);
   std::copy_n(terms + in.in * stride, in.out, dbias);
 }
 

@@ -5,7 +5,7 @@
 #include "tiles.h"
 
 #define MTT_INLINE inline __attribute__((always_inline))
-#define MTT_UNROLL _Pragma("GCC unroll 8")
+#define MTT_UNROLL _Pragma("GCC unroll 16")
 
 namespace mtt {
 namespace {
@@ -20,6 +20,33 @@ typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
 MTT_INLINE Vec splat(float x) { return x - Vec{}; }
 MTT_INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
+
+MTT_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  MTT_UNROLL for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// The lanes of a and then of b, at constant places.
+MTT_INLINE Vec shuffle(Vec a, Vec b, Ints places) {
+#if defined(__clang__)
+  Vec x{};
+  MTT_UNROLL for (int lane = 0; lane < kLanes; ++lane) {
+    x[lane] = (places[lane] < kLanes ? a : b)[places[lane] % kLanes];
+  }
+  return x;
+#else
+  return __builtin_shuffle(a, b, places);
+#endif
+}
+
+// The sum of the lanes, in every lane.
+MTT_INLINE Vec total(Vec x) {
+  MTT_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
+    x += shuffle(x, x, lane_numbers() ^ half);
+  }
+  return x;
+}
 
 // Each of these passes on a NaN in x. GCC does not find the x86 instructions by itself.
 #if defined(__AVX512F__) && MTT_LANES == 16 && !defined(__clang__)
@@ -47,6 +74,20 @@ MTT_INLINE Vec exp2(Vec x) {
   series = series * t + 0.693146978f;
   series = series * t + 1.0f;
   return series * (Vec)((Bits)rounded << 23);
+}
+
+// log2(x) for a normal x > 0, and otherwise NaN. With x = m 2^e and m within a factor of sqrt(2)
+// of 1, it is e + 2 atanh(s) / log(2) for s = (m - 1) / (m + 1), by that series.
+MTT_INLINE Vec log2(Vec x) {
+  constexpr std::uint32_t kRootOfHalf = 0x3f3504f3;
+  const Ints e = (Ints)((Bits)x - kRootOfHalf) >> 23;
+  const Vec m = (Vec)((Bits)x - ((Bits)e << 23));
+  const Vec s = (m - 1) / (m + 1), square = s * s;
+  Vec series = square * (1.0f / 9) + 1.0f / 7;
+  series = series * square + 1.0f / 5;
+  series = series * square + 1.0f / 3;
+  const Vec log = __builtin_convertvector(e, Vec) + 2 * kLog2e * (s + s * square * series);
+  return (x > 0) & (x < kInfinity) ? log : splat(__builtin_nanf(""));
 }
 
 // A matrix of scalars: entry (row, step) is data[row * row_stride + step * step_stride].
@@ -109,27 +150,6 @@ template <int W = kVectors, class Body>
 MTT_INLINE void for_each_tile(Index count, Body body, Index first = 0) {
   for (; count - first > (W - 1) * kLanes; first += W * kLanes) body(Width<W>{}, first);
   if constexpr (W > 1) for_each_tile<W - 1>(count, body, first);
-}
-
-// Turns up to W * kLanes rows of `dim` floats into `dim` rows of W vectors, padded with `fill`.
-template <int W>
-MTT_INLINE void to_lanes(const float* rows, Index count, Index stride, Index dim, float fill,
-                         Vec* vectors) {
-  if (count < W * kLanes) {
-    for (Index i = 0; i < dim * W; ++i) vectors[i] = splat(fill);
-  }
-  float* lanes = reinterpret_cast<float*>(vectors);
-  for (Index i = 0; i < count; ++i) {
-    for (Index c = 0; c < dim; ++c) lanes[c * W * kLanes + i] = rows[i * stride + c];
-  }
-}
-
-template <int W>
-MTT_INLINE void from_lanes(const Vec* vectors, Index count, Index dim, float* rows) {
-  const float* lanes = reinterpret_cast<const float*>(vectors);
-  for (Index i = 0; i < count; ++i) {
-    for (Index c = 0; c < dim; ++c) rows[i * dim + c] = lanes[c * W * kLanes + i];
-  }
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 // order, so they agree to the bit however large it is.
 
 #include "layer_tiles.h"
-#include "simd.h"
+#include "rows.h"
 
 namespace mtt {
 namespace {
@@ -32,8 +32,10 @@ void forward_tile(const Head& head, const Averages& result, Index first) {
   Vec p[kBlock * W], peak[W], mass[W] = {}, lost_mass[W] = {};
   Ints reach[W] = {};
   for (int c = 0; c < W; ++c) peak[c] = splat(-__FLT_MAX__);
-  for (Index i = 0; i < count; ++i) reach[i / kLanes][i % kLanes] = head.reach[first + i];
   const Index seen_by_all = head.reach[first], seen_by_any = head.reach[first + count - 1];
+  if (seen_by_all < seen_by_any) {
+    for (Index i = 0; i < count; ++i) reach[i / kLanes][i % kLanes] = head.reach[first + i];
+  }
 
   for (Index j0 = 0; j0 < seen_by_any; j0 += kBlock) {
     const Index rows = smaller(kBlock, seen_by_any - j0);
@@ -103,7 +105,7 @@ void backward_tile(const Head& head, const Gradients& grad, Index first, Index f
   Ints position[W];
   to_lanes<W>(head.bias + first, count, 1, 1, -kInfinity, bias);
   to_lanes<W>(grad.share + first, count, 1, 1, 0, share);
-  for (int j = 0; j < W * kLanes; ++j) position[j / kLanes][j % kLanes] = first + j;
+  for (int c = 0; c < W; ++c) position[c] = lane_numbers() + std::int32_t(first + c * kLanes);
   const auto zero = [](Index, int) { return Vec{}; };
 
   for (Index i0 = first_query; i0 < head.queries; i0 += kBlock) {
@@ -146,7 +148,34 @@ void backward_tile(const Head& head, const Gradients& grad, Index first, Index f
   from_lanes<W>(dw, count, 1, grad.dw + first);
 }
 
-// Where one key takes all the attention, dp is then exactly zero, and not rounding noise.
+// Sets g and delta. The dot product is rounded as dp's is, so that where one key takes all the
+// attention, dp is exactly zero, and not rounding noise.
+void divide_by_mass(const Head& head, const Gradients& grad) {
+  const Index D = head.value_dim;
+  Vec *g = reinterpret_cast<Vec*>(head.scratch), *out = g + D;
+  for (Index first = 0; first < head.queries; first += kLanes) {
+    const Index count = smaller(kLanes, head.queries - first);
+    const Leading queries(count);
+    to_lanes<1>(grad.g + first * D, count, D, D, 0, g);
+    to_lanes<1>(grad.out + first * D, count, D, D, 0, out);
+    const Vec mass = queries.load(grad.mass + first);
+    const Vec inverse = mass == 0 ? Vec{} : 1 / mass;
+    for (Index d = 0; d < D; ++d) g[d] *= inverse;
+    Vec delta{};
+    for (Index d = 0; d < D; ++d) delta += g[d] * out[d];
+    delta -= mass == 0 ? Vec{} : queries.load(grad.delta + first) / mass;
+    queries.store(delta, grad.delta + first);
+    from_lanes<1>(g, count, D, grad.g + first * D);
+  }
+}
+
+void logs(Index count, float* x) {
+  for (Index first = 0; first < count; first += kLanes) {
+    const Leading lanes(smaller(kLanes, count - first));
+    lanes.store(log2(lanes.load(x + first)), x + first);
+  }
+}
+
 float dot(const float* a, const float* b, Index size) {
   float sum = 0;
   for (Index c = 0; c < size; ++c) sum = __builtin_fmaf(a[c], b[c], sum);
@@ -160,6 +189,7 @@ void forward(const Head& head, const Averages& result) {
 }
 
 void backward(const Head& head, const Gradients& grad) {
+  divide_by_mass(head, grad);
   Index first_query = 0;
   for_each_tile(head.keys, [&](auto width, Index first) {
     while (first_query < head.queries && head.reach[first_query] <= first) ++first_query;
@@ -169,6 +199,7 @@ void backward(const Head& head, const Gradients& grad) {
 
 }  // namespace
 
-const Tiles MTT_TILES{kLanes, dot, forward, backward, layer_forward, layer_backward};
+const Tiles MTT_TILES{kLanes,  dot,      copy,          copy_transposed, logs,
+                      forward, backward, layer_forward, layer_backward};
 
 }  // namespace mtt

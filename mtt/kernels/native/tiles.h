@@ -13,6 +13,19 @@ constexpr float kLog2e = 1.44269504f;
 constexpr Index kMaxLanes = 16;
 constexpr Index kMaxTile = 64;
 
+// Rows in memory. With an `order`, row i is the one at order[i].
+struct Source {
+  const float* data;
+  Index stride;
+  const Index* order = nullptr;
+};
+
+struct Target {
+  float* data;
+  Index stride;
+  const Index* order = nullptr;
+};
+
 // One head, packed into contiguous rows. The logit of query i and key j, in base 2, is
 // bias[j] + <q[i], k[j]>. Both sides are sorted by time.
 struct Head {
@@ -36,8 +49,10 @@ struct Averages {
 // is dp = <g[i], v[j]> - delta[i]. The share is kept out of the exponent for the sake of dw,
 // which is not zero where the share is.
 struct Gradients {
-  const float* g;      // (queries, value_dim): the output's cotangent over the mass
-  const float* delta;  // (queries): dot(g, out), less the log-mass's cotangent over the mass
+  float* g;            // (queries, value_dim): the output's cotangent, then that over the mass
+  float* delta;        // (queries): the log-mass's cotangent, then dot(g, out) - that / mass
+  const float* out;    // (queries, value_dim)
+  const float* mass;   // (queries)
   const float* peak;   // (queries)
   const float* share;  // (keys)
   float* dq;           // (queries, key_stride): gains the sum over j of p dp k
@@ -67,7 +82,11 @@ struct LayerGradients {
 
 struct Tiles {
   Index lanes;
-  float (*dot)(const float*, const float*, Index);  // rounded as the tiles round
+  float (*dot)(const float*, const float*, Index);
+  void (*copy)(Index rows, Index width, Source, Target, float factor);
+  void (*copy_transposed)(Index rows, Index columns, const float* from, Index from_stride,
+                          float* to, Index to_stride);
+  void (*logs)(Index count, float* x);  // replaces each x by log2(x)
   void (*forward)(const Head&, const Averages&);
   void (*backward)(const Head&, const Gradients&);
   void (*layer_forward)(const Layer&, Index rows, float* x, float* y);  // both overwrite x

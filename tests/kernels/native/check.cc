@@ -6,6 +6,7 @@
 
 #include "layers.h"
 #include "series.h"
+#include "slices.h"
 
 using mtt::Index;
 using Array = std::vector<float>;
@@ -60,6 +61,9 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
   if (panels) {
     if (!forward_series(mtt::MTT_TILES, in, panels, team, outputs)) return INFINITY;
     backward_series(mtt::MTT_TILES, in, panels, team, residuals, wants_dw, gradients);
+  } else if (mtt::lopsided(m, n)) {
+    forward_in_slices(mtt::MTT_TILES, {{in, outputs}}, team);
+    backward_in_slices(mtt::MTT_TILES, {{in, residuals, gradients}}, wants_dw, team);
   } else {
     team.run([&](Index part) { forward_head(mtt::MTT_TILES, in, {part, parts}, outputs); });
     team.run([&](Index part) {
@@ -150,6 +154,19 @@ double check_layer(Index m, Index A, Index B, mtt::Before before, Index parts) {
   return std::max({error(y, Y), error(dx, Dx), error(dmatrix, Dmatrix), error(dbias, Dbias)});
 }
 
+// Over the whole range of floats. Beyond 1, the error is relative.
+double check_logs() {
+  Array x;
+  for (double t = FLT_MIN; t < FLT_MAX; t *= 1.003) x.push_back(t);
+  Array logs = x;
+  mtt::MTT_TILES.logs(logs.size(), logs.data());
+  double worst = 0;
+  for (size_t i = 0; i < x.size(); ++i) {
+    worst = std::max(worst, error({logs[i]}, {std::log2(double(x[i]))}));
+  }
+  return worst < 2e-7 ? worst : INFINITY;
+}
+
 int main() {
   const Index sizes[] = {0, 1, 7, 16, 33, 65, 97, 400}, dims[] = {1, 3, 8, 17, 70};
   double worst = 0;
@@ -166,6 +183,15 @@ int main() {
       ++count;
     }
   }
+  for (Index few : {0, 1, 33}) {
+    for (bool causal : {false, true}) {
+      const Index K = dims[generator() % 4], D = dims[generator() % 4], parts = 1 + generator() % 3;
+      worst = std::max(worst, check(few, 2401, K, D, causal, parts, generator() % 2));
+      worst = std::max(worst, check(2401, few, K, D, causal, parts, generator() % 2));
+      count += 2;
+    }
+  }
+  worst = std::max(worst, check_logs());
   for (Index m : {1, 7, 49, 101}) {
     for (Index A : dims) {
       for (auto before : {mtt::Before::kNothing, mtt::Before::kStandardise, mtt::Before::kGelu}) {

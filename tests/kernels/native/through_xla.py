@@ -32,6 +32,8 @@ def main(path):
         (fused, (33, 97, 3, 17, 5), False),
         (fused, (777, 1001, 1, 3, 9), True),
         (fused, (401, 399, 9, 8, 1), False),
+        (fused, (5, 2401, 2, 3, 9), True),
+        (fused, (2401, 5, 2, 3, 9), False),
         (scalar(), (1, 1, 1, 1, 1), False),
         (scalar(), (101, 7001, 1, 1, 2), False),
         (scalar(9), (500, 800, 5, 1, 1), False),  # two heads fit in 9 panels, and four in 10
