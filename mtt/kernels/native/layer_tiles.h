@@ -67,38 +67,55 @@ void prepare(const Layer& layer, Index rows, float* x, float* kept) {
   }
 }
 
+MTT_INLINE void prefetch(Upcoming*& upcoming, Index lines) {
+  if (!upcoming->next) return;
+  for (; lines > 0 && upcoming->next < upcoming->end; --lines) {
+    __builtin_prefetch(upcoming->next, /*write=*/0, /*locality=*/2);
+    upcoming->next += smaller(kMaxLanes, upcoming->end - upcoming->next);
+  }
+  if (upcoming->next == upcoming->end) ++upcoming;
+}
+
 // c = start + a b, where b and c have the same stride. A stride of 0 repeats one row of `start`.
 void multiply(Index rows, Index steps, Index columns, Scalars a, const float* b, Index stride,
-              const float* start, Index start_stride, float* c) {
+              const float* start, Index start_stride, float* c, Upcoming*& upcoming) {
   for_each_tile(columns, [&](auto width, Index first) {
+    constexpr int W = decltype(width)::value;
     const Vec* from = reinterpret_cast<const Vec*>(start + first);
     Vec* to = vectors(c + first);
     const Index step = stride / kLanes, start_step = start_stride / kLanes;
-    product<decltype(width)::value>(
-        rows, steps, a, {reinterpret_cast<const Vec*>(b + first), step},
-        [](Index, int) { return Vec{}; },
-        [=](Index i, int j, Vec sum) { to[i * step + j] = from[i * start_step + j] + sum; });
+    for (Index i0 = 0; i0 < rows; i0 += kRows<W>) {
+      prefetch(upcoming, 1 + steps / 4);
+      product<W>(
+          smaller(kRows<W>, rows - i0), steps,
+          {a.data + i0 * a.row_stride, a.row_stride, a.step_stride},
+          {reinterpret_cast<const Vec*>(b + first), step}, [](Index, int) { return Vec{}; },
+          [=](Index i, int j, Vec sum) {
+            to[(i0 + i) * step + j] = from[(i0 + i) * start_step + j] + sum;
+          });
+    }
   });
 }
 
-void layer_forward(const Layer& layer, Index rows, float* x, float* y) {
+void layer_forward(const Layer& layer, Index rows, float* x, float* y, Upcoming* upcoming) {
   prepare<false>(layer, rows, x, /*kept=*/y);
   multiply(rows, layer.in, layer.out, {x, layer.in_stride, 1}, layer.matrix, layer.out_stride,
-           layer.bias, 0, y);
+           layer.bias, 0, y, upcoming);
 }
 
-void layer_backward(const Layer& layer, Index rows, float* x, const LayerGradients& grad) {
+void layer_backward(const Layer& layer, Index rows, float* x, const LayerGradients& grad,
+                    Upcoming* upcoming) {
   const Index count = whole_vectors(layer.in);
   prepare<true>(layer, rows, x, grad.scratch);
   multiply(layer.in, rows, layer.out, {x, 1, layer.in_stride}, grad.g, layer.out_stride,
-           grad.dmatrix, layer.out_stride, grad.dmatrix);
+           grad.dmatrix, layer.out_stride, grad.dmatrix, upcoming);
   for (Index c = 0; c < whole_vectors(layer.out); ++c) {
     Vec sum{};
     for (Index i = 0; i < rows; ++i) sum += vectors(grad.g + i * layer.out_stride)[c];
     vectors(grad.dbias)[c] += sum;
   }
   multiply(rows, layer.out, layer.in, {grad.g, layer.out_stride, 1}, layer.matrix, layer.in_stride,
-           layer.bias, 0, grad.dx);
+           layer.bias, 0, grad.dx, upcoming);
 
   for (Index i = 0; i < rows; ++i) {
     const Index row = i * layer.in_stride;

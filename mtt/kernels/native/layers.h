@@ -30,6 +30,11 @@ struct LayerInputs {
 // Whole registers, and an odd number of cache lines, so that rows do not evict each other.
 inline Index padded(Index size) { return ((size + kMaxLanes - 1) / kMaxLanes | 1) * kMaxLanes; }
 
+// The block of rows from `first` on, as far as the array goes.
+inline Upcoming block_of(const float* array, Index width, Index first, Index rows) {
+  return {array + std::min(first, rows) * width, array + std::min(first + kLayerRows, rows) * width};
+}
+
 // Calls body(first row, rows, x) on this part's blocks, where x is a padded copy of their input.
 template <class Body>
 void for_each_block(const Tiles& tiles, const LayerInputs& in, Index part, Index parts, Body body) {
@@ -53,8 +58,14 @@ void forward_layer(const Tiles& tiles, const LayerInputs& in, const float* bias,
 
   team.run([&](Index part) {
     const Floats y(kLayerRows * stride);
+    std::vector<Upcoming> upcoming;
     for_each_block(tiles, in, part, team.parts, [&](Index first, Index rows, float* x) {
-      tiles.layer_forward(layer, rows, x, y);
+      upcoming.clear();
+      for (const auto& [data, width] : outputs) {
+        upcoming.push_back(block_of(data, width, first, in.rows));
+      }
+      upcoming.insert(upcoming.end(), {block_of(in.x, in.in, first + rows, in.rows), {}});
+      tiles.layer_forward(layer, rows, x, y, upcoming.data());
       const float* from = y;
       for (const auto& [data, width] : outputs) {
         tiles.copy(rows, width, {from, stride}, {data + first * width, width}, 1);
@@ -79,13 +90,18 @@ void backward_layer(const Tiles& tiles, const LayerInputs& in,
     const Floats g = Floats::zeros(kLayerRows * stride);
     const Floats pulled(kLayerRows * in_stride), scratch(kLayerRows * in_stride);
     float* term = terms + part * size;
+    std::vector<Upcoming> upcoming;
     for_each_block(tiles, in, part, team.parts, [&](Index first, Index rows, float* x) {
+      upcoming = {block_of(dx, in.in, first, in.rows), block_of(in.x, in.in, first + rows, in.rows)};
       float* to = g;
       for (const auto& [data, width] : cotangents) {
         tiles.copy(rows, width, {data + first * width, width}, {to, stride}, 1);
         to += width;
+        upcoming.push_back(block_of(data, width, first + rows, in.rows));
       }
-      tiles.layer_backward(layer, rows, x, {g, pulled, term, term + in.in * stride, scratch});
+      upcoming.push_back({});
+      tiles.layer_backward(layer, rows, x, {g, pulled, term, term + in.in * stride, scratch},
+                           upcoming.data());
       tiles.copy(rows, in.in, {pulled, in_stride}, {dx + first * in.in, in.in}, 1);
     });
   });

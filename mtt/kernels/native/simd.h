@@ -123,16 +123,18 @@ MTT_INLINE void product_in_registers(Index first, Index steps, Scalars a, Vector
   }
 }
 
+// Enough independent sums to hide the latency of a fused multiply-add.
+template <int Columns>
+constexpr int kRows = Columns == 1 ? 8 : Columns == 2 ? 6 : 4;
+
 // Calls finish(row, column, start(row, column) + the sum over steps of a * b).
 template <int Columns, class Start, class Finish>
 MTT_INLINE void product(Index rows, Index steps, Scalars a, Vectors b, Start start, Finish finish) {
-  // Enough independent sums to hide the latency of a fused multiply-add.
-  constexpr int kRows = Columns == 1 ? 8 : Columns == 2 ? 6 : 4;
   Index row = 0;
-  for (; row + kRows <= rows; row += kRows) {
-    product_in_registers<kRows, Columns>(row, steps, a, b, start, finish);
+  for (; row + kRows<Columns> <= rows; row += kRows<Columns>) {
+    product_in_registers<kRows<Columns>, Columns>(row, steps, a, b, start, finish);
   }
-  if constexpr (kRows > 4) {
+  if constexpr (kRows<Columns> > 4) {
     for (; row + 4 <= rows; row += 4) {
       product_in_registers<4, Columns>(row, steps, a, b, start, finish);
     }

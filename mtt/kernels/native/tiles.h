@@ -63,6 +63,11 @@ struct Gradients {
 
 enum class Before { kNothing, kStandardise, kGelu };
 
+// Memory that is needed next. The products ask for it bit by bit, so that it arrives meanwhile.
+struct Upcoming {
+  const float *next, *end;
+};
+
 // y = before(x) matrix + bias. Every row is aligned, and padded with zeros to its stride.
 struct Layer {
   Index in, out, in_stride, out_stride;
@@ -89,8 +94,9 @@ struct Tiles {
   void (*logs)(Index count, float* x);  // replaces each x by log2(x)
   void (*forward)(const Head&, const Averages&);
   void (*backward)(const Head&, const Gradients&);
-  void (*layer_forward)(const Layer&, Index rows, float* x, float* y);  // both overwrite x
-  void (*layer_backward)(const Layer&, Index rows, float* x, const LayerGradients&);
+  // Both overwrite x. The list of what is upcoming ends with a null entry.
+  void (*layer_forward)(const Layer&, Index rows, float* x, float* y, Upcoming*);
+  void (*layer_backward)(const Layer&, Index rows, float* x, const LayerGradients&, Upcoming*);
 };
 
 extern const Tiles avx512, avx2, neon;
