@@ -4,6 +4,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+# The demo and the experiments keep their compiled programs here, for the next run.
+export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/programs
+export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS ?= 0
 NATIVE := $(wildcard mtt/kernels/native/*)
 
 EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time gaussian lipschitz sinkhorn causal

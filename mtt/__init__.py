@@ -11,7 +11,18 @@ from typing import TYPE_CHECKING
 from mtt import discrete, distributed, kernels, mixers, plot, sequence, tasks, testing, theory
 from mtt.evaluation import Report, evaluate
 from mtt.kernels import attend
-from mtt.maps import MLP, Attention, Chain, Dropout, Flow, InContextMap, Mixer, Model, Pointwise
+from mtt.maps import (
+    MLP,
+    Attention,
+    Chain,
+    Dropout,
+    Flow,
+    InContextMap,
+    Mixer,
+    Model,
+    Pointwise,
+    push_by_coreset,
+)
 from mtt.measure import Measure, mixture, stack
 from mtt.models import (
     ContextFree,
@@ -91,6 +102,7 @@ __all__ = [
     "optimal_transport",
     "plot",
     "predict_table",
+    "push_by_coreset",
     "read_table",
     "register",
     "save",

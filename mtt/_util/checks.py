@@ -123,8 +123,9 @@ def to_jax(array: AnyArray, dtype: DTypeLike | None = None) -> Array:
     """A JAX array. A constant stays concrete inside `jit`, so that it can still be checked."""
     if not isinstance(array, np.ndarray):
         return jnp.asarray(array, dtype)
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=") if dtype is None else dtype)
     with np.errstate(over="ignore"), jax.ensure_compile_time_eval():
-        return jnp.asarray(array, dtype)
+        return jax.device_put(np.array(array, dtype))  # `jnp.asarray` compiles for each shape
 
 
 def float_array(value: object, name: str) -> Array:

@@ -10,6 +10,7 @@ import jax
 import tyro
 
 from mtt._util.extras import MissingExtra
+from mtt.cli._cache import keep_programs
 from mtt.cli._demo import demo
 from mtt.cli._example import example
 from mtt.cli._info import info
@@ -28,6 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands |= {"example": example, "demo": demo, "info": info}
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a table's letters
         sys.stdout.reconfigure(errors="backslashreplace")
+    keep_programs()
     status = 1
     try:
         _check_label(sys.argv[1:] if arguments is None else arguments)

@@ -13,6 +13,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
+from mtt._jax.compiling import quick_options
+from mtt._jax.reuse import reusing_jit
 from mtt._jax.sharding import automatic
 from mtt._util.checks import AnyArray, check_mesh
 from mtt.distributed import _processes as processes
@@ -108,8 +110,9 @@ class Layout(NamedTuple):
     def jit(self, f: Callable[..., T]) -> Callable[..., T]:
         """Compile a function whose results every device gets whole."""
         if self.mesh is None:
-            return jax.jit(f)
-        compiled = jax.jit(f, out_shardings=NamedSharding(self.mesh, jax.P()))
+            return reusing_jit(f)
+        whole = NamedSharding(self.mesh, jax.P())
+        compiled = jax.jit(f, out_shardings=whole, compiler_options=quick_options())
         seen = set()
 
         def checked(*arguments: PyTree) -> T:

@@ -4,14 +4,19 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mtt._util.padding import next_power_of_two
 from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout
 from mtt.maps import InContextMap
+from mtt.maps._coreset import LARGER, Answer, best_coreset
 from mtt.measure import Measure
-from mtt.measure._ragged import Draw, Indices, Ragged
+from mtt.measure._measure import with_size
+from mtt.measure._ragged import Indices, Ragged
+from mtt.measure._strata import Strata
 from mtt.saving._arrays import digest
 
 _ROWS_PER_CALL = 8192
@@ -32,16 +37,26 @@ def at_atoms(
     layout: Layout,
     given: Float[np.ndarray, "measures k"] | None = None,
 ) -> Float[np.ndarray, "rows d_out"]:
-    """Λ(μ, y) for each atom y of each μ, under its own condition. μ has `max_context` at most."""
+    """Λ(μ, y) for each atom y of each μ, under its own condition.
+
+    A coreset stands in for a μ of more than `max_context` atoms.
+    """
     if layout.spans_hosts:
         atoms = measures.starts, measures.points, measures.shares, given
         processes.agree({"model": digest(model), "table": digest(atoms)})
     model = layout.fitted(model)
+
+    @functools.lru_cache(_ROWS_PER_CALL // max_context + 1)  # a measure's calls follow one another
+    def coreset(owner: int) -> Measure:
+        c = None if given is None else given[owner : owner + 1]
+        answer = functools.partial(_answer, layout, model, c)
+        return _coreset(answer, measures, owner, max_context)
+
     outputs = np.empty((0, 0))
     for owners, rows in _calls(measures):
         size = rows.shape[1]
         size = max_context if size == _ROWS_PER_CALL else min(size, max_context)
-        contexts = _contexts(measures, owners, size)
+        contexts = _contexts(measures, owners, size, coreset)
         conditions = None if given is None else given[owners]
         answers = _answers(layout)(model, contexts, measures.points[rows], conditions)
         if not outputs.size:
@@ -50,12 +65,32 @@ def at_atoms(
     return outputs
 
 
-def _contexts(measures: Ragged, owners: Indices, size: int) -> Measure:
+def _contexts(
+    measures: Ragged, owners: Indices, size: int, coreset: Callable[[int], Measure]
+) -> Measure:
+    """Each measure whole if it fits, and otherwise its coreset."""
+    batch = measures.batch(measures.sample(owners, size, np.random.default_rng(0)))
+    for place in np.flatnonzero(measures.live_sizes[owners] > size):
+        small = coreset(owners[place])
+        batch.points[place], batch.weights[place] = small.points, small.weights  # pyright: ignore[reportIndexIssue]
+    return batch
+
+
+def _coreset(answer: Answer, measures: Ragged, owner: int, size: int) -> Measure:
     """With the same draws for each measure, so that no prediction depends on the others."""
-    if measures.live_sizes[owners].max() <= size:
-        return measures.batch(measures.sample(owners, size, np.random.default_rng(0)))
-    draws = [measures.sample(one, size, np.random.default_rng(0)) for one in owners[:, None]]
-    return measures.batch(Draw(*map(np.concatenate, zip(*draws, strict=True))))
+    rng = np.random.default_rng(0)
+    points, weights = measures.points[measures.span(owner)], measures.shares[measures.span(owner)]
+    if measures.live_sizes[owner] <= LARGER * size:  # judging would cost more than it can gain
+        return with_size(Strata(points, weights).cells(size).members(rng), size)
+    context, _ = best_coreset(answer, points, weights, size, rng)
+    return context
+
+
+def _answer(
+    layout: Layout, model: InContextMap, c: np.ndarray | None, mu: Measure, x: np.ndarray
+) -> Array:
+    batch, queries = jax.tree.map(lambda array: array[None], (mu, x))
+    return _answers(layout)(model, batch, queries, c)[0]
 
 
 def _calls(measures: Ragged) -> Iterator[_Pieces]:
@@ -67,8 +102,7 @@ def _calls(measures: Ragged) -> Iterator[_Pieces]:
         ranks = np.arange(len(owners)) - np.searchsorted(owners, owners)
         firsts = measures.starts[owners] + m * ranks
         lasts = measures.starts[owners + 1] - 1
-        power_of_two = 1 << (len(owners) - 1).bit_length()
-        count = min(_ROWS_PER_CALL // m, power_of_two)
+        count = min(_ROWS_PER_CALL // m, next_power_of_two(len(owners)))
         for start in range(0, len(owners), count):
             pieces = np.minimum(start + np.arange(count), len(owners) - 1)
             rows = np.minimum(firsts[pieces, None] + np.arange(m), lasts[pieces, None])

@@ -11,6 +11,7 @@ from jaxtyping import Array
 
 from mtt._jax.sharding import on_automatic_axes, varying
 from mtt._util.checks import Numbers, check_weights, float_array, real_array
+from mtt._util.duration import warn_if_slow
 from mtt.kernels._default import Default
 from mtt.kernels._kernel import (
     Averages,
@@ -23,8 +24,12 @@ from mtt.kernels._kernel import (
     Weights,
     check_kernel,
 )
+from mtt.kernels._ring import Ring
+from mtt.kernels._scalar import Scalar
 from mtt.measure._dead import finite_gradient
 from mtt.measure._times import comparable, time_array, warn_if_the_past_underflows
+
+_SOFTMAX = 24  # the operations that it is worth, for each query and key
 
 
 @overload
@@ -102,10 +107,35 @@ def attend(
     batch = _batch_shape(q, k, v, w, times)
     if times is not None and not isinstance(weights, jax.Array):
         warn_if_the_past_underflows(weights, times[1], jnp.result_type(w, jnp.float32))
+    _warn_if_slow(q, k, v, batch, times is not None, kernel)
     inputs = q, k, v, w, times
     if kernel is not None:
         inputs = kernel._receive(inputs)
     return _attend(*inputs, batch, kernel or Default(), bool(return_log_mass))
+
+
+def _warn_if_slow(
+    q: Queries, k: Keys, v: Values, batch: tuple[int, ...], causal: bool, kernel: Kernel | None
+) -> None:
+    m, heads, key_dim = q.shape[-3:]
+    if key_dim == 1 and not causal and isinstance(kernel, Scalar | None):
+        return  # the series is linear
+    devices = kernel.mesh.size if isinstance(kernel, Ring) else 1
+    size = key_dim + v.shape[-1]
+    warn_if_attention_is_slow(m, k.shape[-3], math.prod(batch) * heads, size, devices)
+
+
+def warn_if_attention_is_slow(m: int, n: int, heads: int, size: int, devices: int = 1) -> None:
+    """For m queries and n atoms, where a head's key and value together have this size."""
+    if not all(isinstance(count, int) for count in (m, n, heads)):
+        return  # the shapes are symbolic
+    warn_if_slow(
+        f"Each layer of attention on about {m:,} queries and {n:,} atoms",
+        heads * m * n * (2 * size + _SOFTMAX),
+        "For linear time, call mtt.push_by_coreset(model, mu) with a trained model, or build one "
+        "with GeometricTransformer(inducing=32) or mtt.mixers.Inducing.",
+        devices,
+    )
 
 
 def _both_times(query_times: Numbers | None, key_times: Numbers | None) -> Times:

@@ -2,6 +2,7 @@
 
 from mtt.maps._attention import Attention
 from mtt.maps._base import Chain, InContextMap, Model
+from mtt.maps._coreset import push_by_coreset
 from mtt.maps._dropout import Dropout
 from mtt.maps._flow import Flow
 from mtt.maps._mixer import Mixer
@@ -17,4 +18,5 @@ __all__ = [
     "Mixer",
     "Model",
     "Pointwise",
+    "push_by_coreset",
 ]

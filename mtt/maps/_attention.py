@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt.kernels import attend
 from mtt.maps._base import Conditioned
+from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Points, Times, query_function
 from mtt.maps._fusion import Step
 from mtt.maps._mixer import check_query_times, checked_context
@@ -48,6 +49,7 @@ class Attention(MultiHead):
         """Γ_θ(μ, x)."""
         return fused_answer(self, None, summary, x, times)
 
+    @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """As for any mixer, but with one pass over the atoms for Q, K and V."""
         return fused_condition(self, mu, None)

@@ -15,6 +15,7 @@ from mtt._util.checks import describe, is_traced
 from mtt._util.warn import warn
 from mtt.kernels._kernel import Kernel, check_kernel
 from mtt.maps import _display
+from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Function, Points, QueryFunction, Times, query_function
 from mtt.measure import Measure
 from mtt.measure._measure import check_measure, sanitised
@@ -170,6 +171,7 @@ class Chain(InContextMap):
 
     _links = layers  # what is displayed in place of its attributes
 
+    @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Pass the context through each map once."""
         fs, measures = self._compose(mu, key)

@@ -9,6 +9,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from mtt._util.checks import describe
 from mtt.maps._base import Conditioned, InContextMap, Points, Times, as_context, query_function
+from mtt.maps._eager import compiled_if_eager
 from mtt.measure import Measure
 
 
@@ -30,6 +31,7 @@ class Dropout(InContextMap):
         check_rate(rate, "rate")
         self.rate = float(rate)
 
+    @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Fix the masks, which the key decides. With no key, return the identity and μ."""
         mu = as_context(mu)

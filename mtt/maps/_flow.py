@@ -1,5 +1,6 @@
 """Depth as time: the flow of a field that is an in-context map."""
 
+import functools
 import numbers
 from typing import NamedTuple, final
 
@@ -9,8 +10,10 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
+from mtt._jax.compiling import quick_jit
 from mtt._jax.sharding import varying
 from mtt._util.checks import check_counts, describe, float_array, is_traced, written_in_jax
+from mtt._util.padding import first_rows, padded_rows
 from mtt.maps import _runge_kutta
 from mtt.maps._base import (
     Conditioned,
@@ -22,10 +25,12 @@ from mtt.maps._base import (
     parts_of,
     unwanted,
 )
+from mtt.maps._eager import may_pad
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._runge_kutta import TABLEAUS, Method, Time
 from mtt.measure import Measure
 from mtt.measure._dead import heaviest
+from mtt.measure._measure import padded
 from mtt.measure._rounding import nan_if_infinite
 
 
@@ -56,6 +61,8 @@ class Flow(InContextMap):
     >>> print(f"{mtt.Flow(the_mean).push(mtt.Measure([[0], [2]])).mean().item():.4f}")  # ṁ = m
     2.7183
     """
+
+    _reads_values = True  # to tell when it leaves the finite numbers
 
     def __init__(
         self,
@@ -152,8 +159,12 @@ class Flow(InContextMap):
     ) -> "_Solution":
         if self.sphere:
             _check_directions(mu, x)
+        has_rows = x is None or len(x) > 0
+        integrate = _integrate
+        if has_rows and may_pad(self.field, mu, key, x, times):
+            integrate = _integrate_padded
         with written_in_jax("The field of a flow runs", "Branch with jnp.where."):
-            solution = _integrate(self, mu, key, x, times, keep)
+            solution = integrate(self, mu, key, x, times, keep)
         _check_finite(self, solution.finite)
         return solution
 
@@ -193,7 +204,22 @@ class _Solution(NamedTuple):
     finite: Bool[Array, " steps"]
 
 
-@jax.jit(static_argnames="keep")
+def _integrate_padded(
+    flow: Flow, mu: Measure, key: PRNGKeyArray | None, x: Points | None, times: Times, keep: bool
+) -> _Solution:
+    """`_integrate`, by a program that other sizes share."""
+    try:
+        end, path, finite = _integrate(
+            flow, padded(mu), key, padded_rows(x), padded_rows(times), keep
+        )
+    except ValueError:  # again, so that it names the user's measure
+        return _integrate(flow, mu, key, x, times, keep)
+    queries = None if x is None or end.queries is None else first_rows(end.queries, len(x))
+    path = jax.tree.map(lambda points: first_rows(points, mu.size, axis=1), path)
+    return _Solution(_Particles(first_rows(end.atoms, mu.size), queries), path, finite)
+
+
+@functools.partial(quick_jit, static_argnums=5)
 def _integrate(
     flow: Flow, mu: Measure, key: PRNGKeyArray | None, x: Points | None, times: Times, keep: bool
 ) -> _Solution:

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree, Real
 
 from mtt._util.checks import float_array, real_array
+from mtt._util.padding import is_eager, placed_like
 from mtt._util.warn import warn
 from mtt.measure._times import time_array
 
@@ -50,10 +51,10 @@ class QueryFunction:
                 f"The context has dimension {self._dim}, so x must have shape (m, {self._dim}) "
                 f"or ({self._dim},), got {x.shape}. Map over other axes with jax.vmap."
             )
-        y = self._rule(*self._state, jnp.atleast_2d(x), _time_of_each(x, times))
+        times = _time_of_each(x, times)
         if x.ndim == 1:
-            return y[0]
-        return y
+            return self._rule(*self._state, x[None], times)[0]
+        return self._rule(*self._state, x, times)
 
 
 def _time_of_each(x: Float[Array, "*m d"], times: ArrayLike | None) -> Times:
@@ -69,4 +70,7 @@ def _time_of_each(x: Float[Array, "*m d"], times: ArrayLike | None) -> Times:
             f"x of shape {x.shape} needs one time, or times of shape {x.shape[:-1]}, "
             f"got {times.shape}."
         )
-    return jnp.broadcast_to(times, x.shape[:-1] or (1,))
+    shape = x.shape[:-1] or (1,)
+    if times.shape != shape and is_eager(times):
+        return placed_like(times, np.full(shape, np.asarray(times)))
+    return jnp.broadcast_to(times, shape)

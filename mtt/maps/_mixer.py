@@ -9,6 +9,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from mtt._util.checks import accepts, describe, float_array
 from mtt.maps._base import Conditioned, InContextMap, as_context
+from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Points, Times, query_function
 from mtt.measure import Measure
 
@@ -45,6 +46,7 @@ class Mixer(InContextMap):
         """Γ(μ, x) for the rows of x, (m, d), each on its own. Their times are (m,), or `None`."""
         raise NotImplementedError(f"{type(self).__name__} must define answer(summary, x, times).")
 
+    @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Summarize μ once, and answer its atoms."""
         mu = checked_context(self, mu)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
+from mtt._util import initial
 from mtt._util.checks import check_counts, check_rngs, float_array
 from mtt.kernels import Kernel
 from mtt.kernels._kernel import check_kernel
@@ -61,7 +62,7 @@ class MultiHead(Mixer):
         self.kernel = kernel
 
         def matrices(rows: int, columns: int, fan_in: int) -> nnx.Param[Array]:
-            draw = nnx.initializers.normal(fan_in**-0.5)
+            draw = initial.normal(fan_in**-0.5)
             return nnx.Param(draw(rngs.params(), (heads, rows, columns), jnp.float32))
 
         self.Q = matrices(key_dim, token_dim, token_dim)

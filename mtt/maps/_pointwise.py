@@ -8,6 +8,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from mtt._util import initial
 from mtt._util.checks import check_counts, check_rngs, describe, float_array
 from mtt.maps._base import (
     Conditioned,
@@ -18,6 +19,7 @@ from mtt.maps._base import (
     as_context,
     query_function,
 )
+from mtt.maps._eager import compiled_if_eager
 from mtt.maps._fusion import Step, affine, applied
 from mtt.measure import Measure
 
@@ -98,8 +100,9 @@ class MLP(InContextMap):
         self.skip = skip
         self.activation = as_attribute(activation, "activation")
         sizes = itertools.pairwise((in_dim, *hidden, out_dim))
-        self.layers = nnx.List([nnx.Linear(a, b, rngs=rngs) for a, b in sizes])
+        self.layers = nnx.List([initial.linear(a, b, rngs) for a, b in sizes])
 
+    @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return F_ξ, and μ pushed by it."""
         mu = as_context(mu, self, self.in_dim)

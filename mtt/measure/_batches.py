@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mtt._util.checks import Numbers, check_counts, is_traced, numpy_for
+from mtt._util.checks import Numbers, check_counts, is_traced, numpy_for, to_jax
 from mtt.measure import _validation
-from mtt.measure._measure import Measure, check_measure, unchecked
+from mtt.measure._measure import Measure, check_measure, unchecked, with_size
 from mtt.measure._times import time_array
 
 
@@ -60,16 +60,8 @@ def stack(measures: Iterable[Measure], *, size: int | None = None) -> Measure:
         size = largest
     check_counts(least=largest, size=size)
     xp = numpy_for(measures)
-
-    def pad(mu: Measure) -> Measure:
-        mu = jax.tree.map(xp.asarray, mu)
-        own = xp.arange(size) < mu.size
-        index = xp.where(own, xp.arange(size), xp.argmax(mu.weights))
-        mu = jax.tree.map(lambda array: array[index], mu)
-        return unchecked(mu.points, xp.where(own, mu.weights, 0), mu.times)
-
-    padded = [pad(mu) for mu in measures]
-    return jax.tree.map(lambda *arrays: jnp.asarray(xp.stack(arrays)), *padded)
+    padded = [with_size(mu, size) for mu in measures]
+    return jax.tree.map(lambda *arrays: to_jax(xp.stack(arrays)), *padded)
 
 
 def mixture(measures: Iterable[Measure], weights: Numbers | None = None) -> Measure:

@@ -29,6 +29,7 @@ from mtt._util.checks import (
     real_array,
     written_in_jax,
 )
+from mtt._util.padding import first_rows, is_eager, padded_size, placed_like
 from mtt.measure import _dead, _validation
 from mtt.measure._rounding import accurate_sum, nearest_in_range
 
@@ -146,15 +147,15 @@ class Measure:
         >>> mtt.Measure([[1], [3]]).integrate(lambda y: y[0] ** 2).item()
         5.0
         """
-        return _each(lambda mu: _weighted_mean(mu.weights, _images(mu, f)), self)
+        return _each(lambda mu: _weighted_mean(mu.weights, _images(mu, f)), padded(self))
 
     def mean(self) -> Float[Array, "*batch d"]:
         """∫ y dμ(y)."""
-        return _each(_mean, self)
+        return _each(_mean, padded(self))
 
     def covariance(self) -> Float[Array, "*batch d d"]:
         """∫ (y − m)(y − m)ᵀ dμ(y), where m is the mean."""
-        return _each(_covariance, self)
+        return _each(_covariance, padded(self))
 
     def sample(self, key: PRNGKeyArray | int, n: int) -> Float[Array, "*batch n d"]:
         """Draw n independent points from μ, with a key or an integer."""
@@ -175,7 +176,8 @@ class Measure:
 
         For a function of all the rows at once, `mu.with_points(f(mu.points))` is quicker.
         """
-        return self.with_points(_each(lambda mu: _images(mu, f), self))
+        images = _each(lambda mu: _images(mu, f), padded(self))
+        return self.with_points(first_rows(images, self.size, len(self.batch_shape)))
 
     def with_points(self, points: Numbers) -> "Measure":
         """The same weights and times on new points, (*batch, n, d′)."""
@@ -280,9 +282,40 @@ def sanitised(mu: Measure) -> Measure:
     """The same measure, with no dead atom that could turn a value or a gradient into NaN."""
     if vars(mu).get("sanitised"):
         return mu
+    if is_eager(mu) and not mu.batch_shape:
+        return known_sanitised(_sanitised_at_once(mu))
     weights = _dead.finite_gradient(mu.weights, mu.weights == 0)
     points = _dead.sanitise_points(mu.points, weights)
     return known_sanitised(unchecked(points, weights, mu.times))
+
+
+def _sanitised_at_once(mu: Measure) -> Measure:
+    """With no gradient to guard, and no program for this size."""
+    points = mu.points
+    if not (np.abs(np.asarray(mu.weights)) >= np.finfo(np.float32).tiny).all():
+        wide = padded(mu)
+        points = first_rows(_dead.sanitise_points(wide.points, wide.weights), mu.size)
+    return unchecked(float_array(points, "points"), float_array(mu.weights, "weights"), mu.times)
+
+
+def with_size(mu: Measure, size: int) -> Measure:
+    """Padded with dead copies of the heaviest atom, on the host unless it is traced."""
+    xp = numpy_for(mu)
+    mu = jax.tree.map(xp.asarray, mu)
+    own = xp.arange(size) < mu.size
+    index = xp.where(own, xp.arange(size), xp.argmax(mu.weights))
+    mu = jax.tree.map(lambda array: array[index], mu)
+    return unchecked(mu.points, xp.where(own, mu.weights, xp.zeros_like(mu.weights)), mu.times)
+
+
+def padded(mu: Measure, least: int = 0) -> Measure:
+    """Outside `jit`, the same measure at one of few sizes, so that a new size compiles nothing."""
+    if not is_eager(mu) or mu.batch_shape:
+        return mu
+    size = padded_size(max(mu.size, least))
+    if size == mu.size:
+        return mu
+    return jax.tree.map(placed_like, mu, with_size(mu, size))
 
 
 def known_sanitised(mu: Measure) -> Measure:

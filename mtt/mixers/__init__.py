@@ -1,9 +1,10 @@
 """Other kinds of attention. Each is a `Mixer`, and fits into `Transformer(mixer=)`."""
 
 from mtt.mixers._geometric import Geometric
+from mtt.mixers._inducing import Inducing
 from mtt.mixers._l2 import L2
 from mtt.mixers._pool import Pool
 from mtt.mixers._sigmoid import Sigmoid
 from mtt.mixers._sinkhorn import Sinkhorn
 
-__all__ = ["L2", "Geometric", "Pool", "Sigmoid", "Sinkhorn"]
+__all__ = ["L2", "Geometric", "Inducing", "Pool", "Sigmoid", "Sinkhorn"]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from mtt._util import initial
 from mtt._util.checks import check_counts, check_rngs
 from mtt.maps import Mixer
 from mtt.maps._function import Points, Times
@@ -43,8 +44,8 @@ class Pool(Mixer):
         self.token_dim = token_dim
         self.hidden = hidden
         self.skip = skip
-        self.features = nnx.Linear(token_dim, hidden, rngs=rngs)
-        self.output = nnx.Linear(hidden, token_dim, rngs=rngs)
+        self.features = initial.linear(token_dim, hidden, rngs)
+        self.output = initial.linear(hidden, token_dim, rngs)
 
     def summarize(self, mu: Measure) -> Float[Array, " d"]:
         """A ∫ φ dμ."""

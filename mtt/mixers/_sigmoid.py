@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Real
 
 from mtt._jax.sharding import on_automatic_axes
 from mtt._util.blocks import BLOCK, in_blocks
+from mtt.kernels._attend import warn_if_attention_is_slow
 from mtt.maps._function import Points, Times
 from mtt.maps._multihead import Context, MultiHead
 from mtt.measure import Measure
@@ -38,6 +39,8 @@ class Sigmoid(MultiHead):
     def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
         """Γ(μ, x)."""
         (q,) = self._project("Q", x)
+        size = self.key_dim + self.value_dim
+        warn_if_attention_is_slow(len(x), len(summary.keys), self.heads, size)
         heads = on_automatic_axes(_integrals, q, summary, self._masking(times), kept=1)
         return self._output(x, heads)
 

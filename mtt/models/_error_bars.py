@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from mtt._util.padding import first_rows, is_eager, padded_rows
 from mtt.measure import Measure
 from mtt.models._heads import Head
 
@@ -67,5 +68,11 @@ def _normal(outputs: Float[Array, "*m both"]) -> Normal:
             f"ErrorBars needs a mean and a deviation for each coordinate of the target, but its "
             f"body has out_dim={outputs.shape[-1]}. Build the body with twice the target's length."
         )
+    if outputs.ndim == 2 and len(outputs) and is_eager(outputs):
+        return Normal(*(first_rows(x, len(outputs)) for x in _halves(padded_rows(outputs))))
+    return _halves(outputs)
+
+
+def _halves(outputs: Float[Array, "*m both"]) -> Normal:
     mean, spread = jnp.split(outputs, 2, axis=-1)
     return Normal(mean, jax.nn.softplus(spread) + _LEAST_DEVIATION)

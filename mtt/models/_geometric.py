@@ -1,5 +1,6 @@
 """The transformer whose heads see distance, offset and mass."""
 
+import functools
 from typing import ClassVar, final
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import PRNGKeyArray
 
+from mtt._util import initial
 from mtt._util.checks import check_counts
 from mtt.kernels import Kernel
 from mtt.maps import InContextMap
@@ -16,20 +18,13 @@ from mtt.maps._fusion import affine, affines
 from mtt.measure import Measure
 from mtt.measure._frame import Frame
 from mtt.measure._measure import known_sanitised
-from mtt.measure._rounding import nan_if_infinite
-from mtt.mixers import Geometric
+from mtt.mixers import Geometric, Inducing
+from mtt.mixers._placed import soft_norm
 from mtt.models._defaults import FitDefaults
 from mtt.models._network import Covariates, Network, check_causal
 
-_KNEE = 2.0  # the root-mean-square size that no token exceeds after `soft_norm`
 # In units of a measure's spread. Hardly any mass lies beyond, where rounding would swamp distances.
 _FARTHEST = 256.0
-
-
-def soft_norm(h: Points) -> Points:
-    """Bounded like a layer norm, but nearly the identity on small tokens, whose size it keeps."""
-    mean_square = nan_if_infinite((h * h).mean(-1, keepdims=True))
-    return h * jax.lax.rsqrt(1 + mean_square / _KNEE**2)
 
 
 @final
@@ -37,14 +32,13 @@ class GeometricBlock(InContextMap):
     """On points (x, h): h ← h + mixer(x, norm(h)), then h ← h + gated MLP(norm(h))."""
 
     def __init__(
-        self, mixer: Geometric, space: int, width: int, hidden: int, rngs: nnx.Rngs
+        self, mixer: Geometric | Inducing, space: int, width: int, hidden: int, rngs: nnx.Rngs
     ) -> None:
         self.space = space
         self.mixer = mixer
-        self.up = nnx.Linear(width, hidden, rngs=rngs)
-        self.gate = nnx.Linear(width, hidden, rngs=rngs)
-        gentle = nnx.initializers.variance_scaling(0.25, "fan_in", "normal")
-        self.down = nnx.Linear(hidden, width, kernel_init=gentle, rngs=rngs)
+        self.up = initial.linear(width, hidden, rngs)
+        self.gate = initial.linear(width, hidden, rngs)
+        self.down = initial.linear(hidden, width, rngs, matrix=initial.gentle)
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         mu = as_context(mu)
@@ -97,6 +91,8 @@ class GeometricTransformer(Network):
         causal: Whether a query at time t sees only the atoms with time ≤ t.
         covariates: The length of a vector c that joins every token's input. With any, the map is
             `model.given(c)`.
+        inducing: A number of learned atoms, such as 32, through which each block attends. Time is
+            then linear in the atoms. See `mtt.mixers.Inducing`.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
         rngs: The source of the initial parameters.
 
@@ -106,6 +102,7 @@ class GeometricTransformer(Network):
     """
 
     fit_defaults: ClassVar[FitDefaults] = FitDefaults("soap", root_loss=True)
+    inducing: int | None = None
 
     def __init__(
         self,
@@ -122,6 +119,7 @@ class GeometricTransformer(Network):
         standardize: bool = False,
         causal: bool = False,
         covariates: int = 0,
+        inducing: int | None = None,
         kernel: Kernel | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -135,8 +133,10 @@ class GeometricTransformer(Network):
                 f"and the points have only in_dim={in_dim}."
             )
 
+        kind = Geometric if inducing is None else functools.partial(Inducing, inducing=inducing)
+
         def block(hidden: int) -> GeometricBlock:
-            mixer = Geometric(
+            mixer = kind(
                 places + width,
                 heads,
                 space=places,
@@ -165,6 +165,8 @@ class GeometricTransformer(Network):
         self.heads = heads
         self.space = places
         self.causal = causal
+        if inducing is not None:  # without any, it equals a model that an older mtt pickled
+            self.inducing = inducing
 
     def _tokens(self, c: Covariates, mu: Measure) -> tuple[Frame | None, Measure]:
         units, tokens = super()._tokens(c, mu)

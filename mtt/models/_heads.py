@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from mtt._jax.compiling import quick_jit
+from mtt._util.padding import first_rows
 from mtt.kernels._softmax import softmax
 from mtt.maps import InContextMap, Model
 from mtt.maps._base import check_map, given_if_taken, unwanted
 from mtt.measure import Measure
-from mtt.measure._measure import sanitised, unchecked
+from mtt.measure._measure import padded, sanitised, unchecked
 
 
 class Head(Model):
@@ -73,7 +75,13 @@ class Reweighting(Head):
                 f"Reweighting needs one number for each atom, but its body returns {scores.dim}. "
                 "Build the body with out_dim=1."
             )
-        return unchecked(mu.points, softmax(scores.points[:, 0], scores.weights), mu.times)
+        weights = first_rows(_tilted(padded(scores)), mu.size)
+        return unchecked(mu.points, weights, mu.times)
+
+
+@quick_jit
+def _tilted(scores: Measure) -> Float[Array, " n"]:
+    return softmax(scores.points[:, 0], scores.weights)
 
 
 @final

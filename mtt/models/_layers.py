@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from flax import nnx
 
+from mtt._util import initial
 from mtt.maps._function import Points
 from mtt.maps._fusion import Step, applied
 
@@ -24,10 +25,10 @@ def layer_norm(width: int, rngs: nnx.Rngs, epsilon: float = 1e-6) -> nnx.LayerNo
 
 def input_layer(in_dim: int, width: int, rngs: nnx.Rngs) -> nnx.Linear:
     """It has a large bias, without which the first layer norm would erase the input's length."""
-    return nnx.Linear(in_dim, width, bias_init=nnx.initializers.normal(0.5), rngs=rngs)
+    return initial.linear(in_dim, width, rngs, bias=initial.normal(0.5))
 
 
 def output_layer(width: int, out_dim: int, rngs: nnx.Rngs, zero: bool = False) -> nnx.Linear:
     """It starts small, which makes the first steps gentle, or else at `zero`."""
-    start = nnx.initializers.normal(0 if zero else 0.1 * width**-0.5)
-    return nnx.Linear(width, out_dim, kernel_init=start, rngs=rngs)
+    start = initial.normal(0 if zero else 0.1 * width**-0.5)
+    return initial.linear(width, out_dim, rngs, matrix=start)

@@ -10,6 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from mtt._util.checks import check_counts, check_finite, check_rngs, describe, float_array
 from mtt.maps import Chain, InContextMap
 from mtt.maps._base import Conditioned, as_context, unwanted
+from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._fusion import affine
 from mtt.measure import Measure
@@ -90,6 +91,7 @@ class Network(InContextMap):
         # A residual model starts as the identity.
         self.output = output_layer(width, out_dim, rngs, zero=residual)
 
+    @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Λ(μ, ·) and ν = f♯μ."""
         return self._condition(None, mu, key)
@@ -167,6 +169,7 @@ class Given(InContextMap):
         # Marked, as flax would take a tracer for a setting.
         self.c = nnx.data(_checked_covariates(c, network.covariates))
 
+    @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         return self.network._condition(self.c, mu, key)
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
+from mtt._util.padding import next_power_of_two
 from mtt.evaluation._evaluate import evaluation_key
 from mtt.evaluation._outcome import Measures
 from mtt.evaluation._predictions import outcomes_of_predictions
@@ -72,7 +73,7 @@ def _spreads(groups: Groups) -> Float[np.ndarray, " groups"]:
 def _energy_distances(predicted: Groups, targets: Groups) -> Float[np.ndarray, " groups"]:
     """Every method meets the same rows of each target."""
     size = min(int(max(predicted.sizes.max(), targets.sizes.max())), MOST_ATOMS)
-    size = 1 << (size - 1).bit_length()  # so that few programs serve all
+    size = next_power_of_two(size)  # so that few programs serve all
 
     def one(group: int, centre: np.ndarray) -> float:
         mu = _subsample(predicted, group, size, centre, np.random.default_rng([0, group]))

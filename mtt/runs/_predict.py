@@ -14,7 +14,7 @@ from mtt.runs._question import Given, Question
 from mtt.runs._tasks import scaled
 from mtt.tables._groups import Groups
 
-_CONTEXT = 2048  # atoms; a group of up to this many is never subsampled for a prediction
+_CONTEXT = 2048  # atoms; a group of up to this many is whole in a prediction, and else a coreset
 _FLOW_CONTEXT = 512  # fewer, as a flow calls its network many times
 
 

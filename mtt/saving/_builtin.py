@@ -13,7 +13,7 @@ from mtt.maps import MLP, Attention, Chain, Dropout, Flow, Pointwise
 from mtt.maps._ensemble import Ensemble
 from mtt.maps._flow import AwaitingTime
 from mtt.maps._recoded import Recoded
-from mtt.mixers import L2, Geometric, Pool, Sigmoid, Sinkhorn
+from mtt.mixers import L2, Geometric, Inducing, Pool, Sigmoid, Sinkhorn
 from mtt.models import (
     ContextFree,
     DeepSets,
@@ -43,6 +43,7 @@ _CLASSES: dict[str, tuple[type, str]] = {
     "Sinkhorn": (Sinkhorn, f"{_HEADS} iterations"),
     "Pool": (Pool, "token_dim hidden skip"),
     "Geometric": (Geometric, "token_dim heads key_dim value_dim space causal skip"),
+    "Inducing": (Inducing, "token_dim heads key_dim value_dim inducing space skip"),
     "Chain": (Chain, "layers"),
     "Flow": (Flow, "field duration steps method sphere time_dependent"),
     "AwaitingTime": (AwaitingTime, "field c"),
@@ -53,7 +54,7 @@ _CLASSES: dict[str, tuple[type, str]] = {
     "Transformer": (Transformer, f"{_NETWORK} standardize heads causal covariates mixer"),
     "GeometricTransformer": (
         GeometricTransformer,
-        f"{_NETWORK} standardize heads space causal covariates",
+        f"{_NETWORK} standardize heads space causal covariates inducing",
     ),
     "DeepSets": (DeepSets, f"{_NETWORK} standardize covariates"),
     "ContextFree": (ContextFree, f"{_NETWORK} covariates"),

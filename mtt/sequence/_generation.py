@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from mtt._util.checks import Numbers, check_counts, is_traced, real_array
+from mtt._util.padding import next_power_of_two
 from mtt.maps._base import Points
 from mtt.maps._multihead import Context
 from mtt.measure import Measure
@@ -156,7 +157,7 @@ def _capacity(longest: int, steps: int, capacity: int | None, table: int | None)
             )
     if capacity is not None:
         return capacity
-    power_of_two = max(_LEAST_CAPACITY, 1 << int(longest + steps - 1).bit_length())
+    power_of_two = max(_LEAST_CAPACITY, next_power_of_two(longest + steps))
     if table is None:
         return power_of_two
     return min(power_of_two, table)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
 from mtt._util.checks import Numbers, describe, is_traced, real_array
+from mtt._util.padding import next_power_of_two
 from mtt.measure import Measure, stack
 from mtt.measure._measure import unchecked
 from mtt.sequence._atoms import id_array, tokens
@@ -154,7 +155,7 @@ def padded(mu: Measure) -> Measure:
 def _padded_size(size: int) -> int:
     if size <= 16:
         return 16
-    power = 1 << (size - 1).bit_length()
+    power = next_power_of_two(size)
     three_quarters = power * 3 // 4
     return three_quarters if size <= three_quarters else power
 

@@ -11,6 +11,7 @@ from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted
 
+from mtt._util.padding import next_power_of_two
 from mtt.distributed._layout import Layout
 from mtt.maps import InContextMap
 from mtt.measure import Measure
@@ -95,7 +96,7 @@ class _MeasureEstimator(BaseEstimator):
 
         def one(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
             count = len(weights)
-            missing = max(1 << (count - 1).bit_length(), _LEAST_PADDED) - count
+            missing = max(next_power_of_two(count), _LEAST_PADDED) - count
             points = np.pad(points, [(0, missing), (0, 0)], "edge")
             return np.asarray(_influence(body, points, np.pad(weights, (0, missing))), float)[
                 :count

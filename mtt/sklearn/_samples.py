@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from mtt._util.checks import describe, real_array
+from mtt._util.padding import next_power_of_two
 from mtt.measure import Measure
 from mtt.measure._batches import alike
 from mtt.tables._groups import Columns, Groups
@@ -26,7 +27,7 @@ def groups_of(samples: Samples, padded: bool = False) -> Groups:
     if padded:
         largest = max(len(shares) for _, shares in parts)
         points, shares = parts[0]
-        missing = (1 << (largest - 1).bit_length()) - len(shares)
+        missing = next_power_of_two(largest) - len(shares)
         parts[0] = np.pad(points, [(0, missing), (0, 0)], "edge"), np.pad(shares, (0, missing))
 
     starts = np.cumsum([0, *(len(shares) for _, shares in parts)])

@@ -5,7 +5,10 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 import optax
+from jaxtyping import Array, ArrayLike
 
 from mtt._util.checks import check_positive, describe
 from mtt.models import FitDefaults
@@ -16,16 +19,12 @@ Rate = float | optax.Schedule | None
 Optimizer = optax.GradientTransformation
 
 
-def _cosine_decay(peak: float, steps: int) -> optax.Schedule:
-    warmup = steps // 10
-    return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, steps)
+def _cosine(progress: Array) -> Array:
+    return (1 + jnp.cos(jnp.pi * progress)) / 2
 
 
-def _linear_decay(peak: float, steps: int) -> optax.Schedule:
-    warmup = steps // 20
-    up = optax.linear_schedule(peak / (warmup + 1), peak, warmup)
-    down = optax.linear_schedule(peak, 0, steps - warmup)
-    return optax.join_schedules([up, down], [warmup])
+def _linear(progress: Array) -> Array:
+    return 1 - progress
 
 
 def _clipped_adamw(learning_rate: optax.Schedule) -> Optimizer:
@@ -35,12 +34,13 @@ def _clipped_adamw(learning_rate: optax.Schedule) -> Optimizer:
 class _Named(NamedTuple):
     rule: Callable[[optax.Schedule], Optimizer]
     peak: float
-    schedule: Callable[[float, int], optax.Schedule]
+    warmup: int  # it takes one in so many steps
+    decay: Callable[[Array], Array]
 
 
 _NAMED: dict[OptimizerName, _Named] = {
-    "adamw": _Named(_clipped_adamw, 3e-3, _cosine_decay),
-    "soap": _Named(soap, 1e-2, _linear_decay),  # clipping would cost it accuracy
+    "adamw": _Named(_clipped_adamw, 3e-3, 10, _cosine),
+    "soap": _Named(soap, 1e-2, 20, _linear),  # clipping would cost it accuracy
 }
 
 
@@ -78,11 +78,18 @@ def _scheduled(named: _Named, learning_rate: Rate, first: int, steps: int) -> Op
 
 @functools.lru_cache(maxsize=32)  # the same object again, so that two fits can share a program
 def _with_own_schedule(named: _Named, peak: float, first: int, steps: int) -> Optimizer:
-    return named.rule(_delayed(named.schedule(peak, steps), first))
+    # Arrays, where numbers would be written into the program, and each rate would need its own.
+    peaks = np.array([peak])
+    counts = np.array([first, steps // named.warmup, steps])
 
+    def schedule(count: ArrayLike) -> Array:
+        start, warmup, length = jnp.asarray(counts)
+        step = jnp.maximum(count - start, 0)
+        progress = jnp.clip((step - warmup) / (length - warmup), 0, 1)
+        share = jnp.where(step < warmup, (step + 1) / (warmup + 1), named.decay(progress))
+        return (jnp.asarray(peaks)[0] * share).astype(jnp.float32)
 
-def _delayed(schedule: optax.Schedule, first: int) -> optax.Schedule:
-    return lambda count: schedule(count - first)
+    return named.rule(schedule)
 
 
 def some_rates(learning_rate: Rate, steps: int) -> list[str]:

@@ -55,7 +55,7 @@ class Program:
         return nnx.merge(self.graph, tree, self.constants)
 
     def compiled(self) -> "Step":
-        """The step. Equal programs share one, unless they hold a user's function or array."""
+        """The step. One that holds no function or array of a user is not even traced again."""
         is_plain = self.task is None and not jax.tree.leaves(self.constants)
         if is_plain and getattr(self.objective, "_shares_its_program", False):
             return _shared(self)

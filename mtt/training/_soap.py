@@ -65,7 +65,7 @@ def soap(
     rule = _Rule(b1, b2, eps, every, max_side)
     decays = is_traced(weight_decay) or weight_decay  # without any, no parameters need be passed
     return optax.chain(
-        optax.GradientTransformation(jax.jit(rule.init), rule.update),
+        optax.GradientTransformation(lambda params: _init(max_side, params), rule.update),
         optax.add_decayed_weights(weight_decay) if decays else optax.identity(),
         optax.scale_by_learning_rate(learning_rate),
     )
@@ -92,27 +92,29 @@ class _State(NamedTuple):
     moments: list[_Moments]
 
 
+@jax.jit(static_argnums=0)
+def _init(max_side: int, params: optax.Params) -> _State:
+    def side(stack: Matrices, size: int) -> _Side | None:
+        if not 1 < size <= max_side:
+            return None
+        identity = jnp.tile(jnp.eye(size, dtype=stack.dtype), (stack.shape[0], 1, 1))
+        return _Side(jnp.zeros_like(identity), identity)
+
+    def start(stack: Matrices) -> _Moments:
+        _, rows, columns = stack.shape
+        zeros = jnp.zeros(stack.shape, stack.dtype)
+        return _Moments(zeros, zeros, side(stack, rows), side(stack, columns))
+
+    stacks = jax.eval_shape(lambda: stacked(params, max_side))
+    return _State(jnp.zeros((), jnp.int32), list(map(start, stacks)))
+
+
 class _Rule(NamedTuple):
     b1: float
     b2: float
     eps: float
     every: int
     max_side: int
-
-    def init(self, params: optax.Params) -> _State:
-        def side(stack: Matrices, size: int) -> _Side | None:
-            if not 1 < size <= self.max_side:
-                return None
-            identity = jnp.tile(jnp.eye(size, dtype=stack.dtype), (stack.shape[0], 1, 1))
-            return _Side(jnp.zeros_like(identity), identity)
-
-        def start(stack: Matrices) -> _Moments:
-            _, rows, columns = stack.shape
-            zeros = jnp.zeros(stack.shape, stack.dtype)
-            return _Moments(zeros, zeros, side(stack, rows), side(stack, columns))
-
-        stacks = jax.eval_shape(lambda: stacked(params, self.max_side))
-        return _State(jnp.zeros((), jnp.int32), list(map(start, stacks)))
 
     def update(
         self, updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
+from mtt._jax.compiling import quick_jit
 from mtt._util.checks import as_key, check_counts
 from mtt.measure import Measure
 from mtt.measure._dead import largest, sanitise_points
-from mtt.measure._measure import check_measure, sanitised, unchecked
+from mtt.measure._measure import check_measure, padded, sanitised, unchecked
 from mtt.measure._rounding import canonical_order, positive, power_of_two
 from mtt.transport._costs import costs_from, power
 from mtt.transport._pair import roomy_unit
@@ -58,12 +59,14 @@ def compress(mu: Measure, size: int, *, key: PRNGKeyArray | int | None = None) -
             "To drop the times, pass mtt.Measure(mu.points, mu.weights)."
         )
     key = as_key(0 if key is None else key, "key")
-    return quantise(mu, key, int(size), _STEPS)
+    return quantise(padded(mu), key, int(size), _STEPS, _side(mu.size))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def quantise(mu: Measure, key: PRNGKeyArray, size: int, steps: int) -> Compression:
-    """`compress`, in at most `steps` of Lloyd's steps."""
+@functools.partial(quick_jit, static_argnums=(2, 3))
+def quantise(
+    mu: Measure, key: PRNGKeyArray, size: int, steps: int, side: int | None = None
+) -> Compression:
+    """`compress`, in at most `steps` of Lloyd's steps. `side` is that of μ before any padding."""
     dtype = jnp.result_type(mu.points, jnp.float32)
     mu = sanitised(mu)
     x = mu.points.astype(dtype)
@@ -77,7 +80,7 @@ def quantise(mu: Measure, key: PRNGKeyArray, size: int, steps: int) -> Compressi
     a = a / a.sum()
 
     fixed_x, fixed_a = jax.lax.stop_gradient((x, a))
-    seeds = _kmeans_plus_plus(fixed_x, fixed_a, size, key)
+    seeds = _kmeans_plus_plus(fixed_x, fixed_a, size, key, _side(mu.size) if side is None else side)
     centres, cells = _lloyd(fixed_x, fixed_a, seeds, steps)
     mass, to_mean = _cell_means(x, a, centres, cells)
     # Sending each atom to its nearest centre is an optimal plan, and stays one if all centres move
@@ -95,13 +98,24 @@ def _root_mean_square(moves: Points, a: Weights, unit: Float[Array, ""]) -> Floa
     return unit * longest * power(a @ squares.sum(-1), 0.5)
 
 
-def _kmeans_plus_plus(x: Points, a: Weights, size: int, key: PRNGKeyArray) -> Centres:
+def _side(count: int) -> int:
+    """Of the least square table that holds so many atoms."""
+    return math.isqrt(count - 1) + 1
+
+
+def _kmeans_plus_plus(x: Points, a: Weights, size: int, key: PRNGKeyArray, side: int) -> Centres:
     """Draw each atom by its weight times its squared distance from those drawn."""
+    # The atoms fill a corner of the table, `side` to a row, so that padding changes no draw.
+    room = _side(len(a))
+    row, column = jnp.divmod(jnp.arange(room**2), room)
+    index = row * side + column
+    x = x[jnp.minimum(index, len(a) - 1)]
+    a = jnp.where((column < side) & (index < len(a)), a[jnp.minimum(index, len(a) - 1)], 0)
     coordinates = x.T
 
     def draw(costs: Costs, key: PRNGKeyArray) -> tuple[Costs, Float[Array, " d"]]:
         odds = a * jnp.where(costs == jnp.inf, 1, costs)
-        index = jnp.where(odds.any(), _choose(odds, key), jnp.argmax(a))
+        index = jnp.where(odds.any(), _choose(odds.reshape(room, room), side, key), jnp.argmax(a))
         seed = x[index]
         return jnp.minimum(costs, costs_from(seed, coordinates)), seed
 
@@ -109,14 +123,13 @@ def _kmeans_plus_plus(x: Points, a: Weights, size: int, key: PRNGKeyArray) -> Ce
     return seeds
 
 
-def _choose(odds: Weights, key: PRNGKeyArray) -> Int[Array, ""]:
-    """Draw a row of a square table and then an entry, which takes 2√n random numbers, not n."""
-    side = math.isqrt(len(odds) - 1) + 1
-    table = _in_rows(odds, side)
-    noise = jax.random.gumbel(key, (2, side), odds.dtype)
-    row = jnp.argmax(jnp.log(table.sum(1)) + noise[0, : len(table)])
-    column = jnp.argmax(jnp.log(table[row]) + noise[1])
-    return row * side + column
+def _choose(odds: Float[Array, "room room"], side: int, key: PRNGKeyArray) -> Int[Array, ""]:
+    """Draw a row of the table and then an entry, which takes 2√n random numbers, not n."""
+    room = len(odds)
+    noise = jax.random.gumbel(key, (2 * room,), odds.dtype)
+    row = jnp.argmax(jnp.log(odds.sum(1)) + noise[:room])
+    column = jnp.argmax(jnp.log(odds[row]) + jax.lax.dynamic_slice_in_dim(noise, side, room))
+    return row * room + column
 
 
 class _Lloyd(NamedTuple):

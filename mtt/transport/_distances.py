@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from mtt._jax.compiling import quick_jit
 from mtt._util.checks import as_key, check_counts, check_positive, is_traced
 from mtt.measure import Measure
 from mtt.transport._costs import power, relative_power
@@ -14,11 +15,13 @@ from mtt.transport._divergence import divergence
 from mtt.transport._exact import exact_wasserstein
 from mtt.transport._line import line_distance, projected
 from mtt.transport._matrix import Flag, Scalar
-from mtt.transport._pair import Pair, check_pair
-from mtt.transport._warning import warn_unless
+from mtt.transport._pair import Pair, check_pair, padded_pair
+from mtt.transport._warning import warn_if_pairs_are_slow, warn_unless
 from mtt.transport._wasserstein import by_sinkhorn
 
 Flagged = tuple[Scalar, Flag]
+
+_PASSES = 30  # over all pairs of atoms, which an easy problem takes
 
 
 def _check(mu: Measure, nu: Measure, p: float) -> None:
@@ -92,6 +95,9 @@ def wasserstein(
         if return_converged:
             return value, jnp.array(True)
         return value
+    if mu.dim > 1:
+        warn_if_pairs_are_slow("wasserstein", mu, nu, _PASSES)
+    mu, nu = padded_pair(mu, nu)
     if mu.dim == 1:
         value, converged = _on_a_line(mu, nu, float(p)), jnp.array(True)
     else:
@@ -108,7 +114,7 @@ def wasserstein(
     return value
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(quick_jit, static_argnums=2)
 def _on_a_line(mu: Measure, nu: Measure, p: float) -> Scalar:
     x, a, y, b, unit, _ = Pair.of(mu, nu).with_headroom()
     return unit * line_distance(x, a, y, b, p)
@@ -160,7 +166,8 @@ def sinkhorn_divergence(
     _check(mu, nu, 2)
     check_positive(relative_epsilon=relative_epsilon)
     check_counts(max_iterations=max_iterations)
-    value, converged = divergence(mu, nu, relative_epsilon, max_iterations)
+    warn_if_pairs_are_slow("sinkhorn_divergence", mu, nu, _PASSES)
+    value, converged = divergence(*padded_pair(mu, nu), relative_epsilon, max_iterations)
     if return_converged:
         return value, converged
     warn_unless(
@@ -198,10 +205,10 @@ def sliced_wasserstein(
     check_counts(directions=directions)
     key = as_key(0 if key is None else key, "key")
     lines = jax.random.normal(key, (directions, mu.dim))
-    return _sliced(mu, nu, lines, float(p))
+    return _sliced(*padded_pair(mu, nu), lines, float(p))
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(quick_jit, static_argnums=3)
 def _sliced(mu: Measure, nu: Measure, lines: Float[Array, "directions d"], p: float) -> Scalar:
     x, a, y, b, unit, _ = Pair.of(mu, nu).with_headroom()
     lines = (lines / jnp.linalg.norm(lines, axis=-1, keepdims=True)).astype(x.dtype)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mtt._jax.compiling import quick_jit
 from mtt.measure import Measure
 from mtt.measure._rounding import positive
 from mtt.transport._costs import distances_from
@@ -21,7 +22,7 @@ _SHORT = 0.02  # of √ε
 _SHARP = 1e-6  # of the mass: a plan that moves less leaves each atom to itself
 
 
-@functools.partial(jax.jit, static_argnums=3)
+@functools.partial(quick_jit, static_argnums=3)
 def divergence(
     mu: Measure, nu: Measure, relative_epsilon: Scalar, max_iterations: int
 ) -> tuple[Scalar, Flag]:

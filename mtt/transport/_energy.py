@@ -1,15 +1,18 @@
 """The energy distance, whose estimate from samples has no bias in any dimension."""
 
-import jax
+import functools
+
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mtt._jax.compiling import quick_jit
 from mtt._util.blocks import BLOCK, in_blocks
 from mtt.measure import Measure
 from mtt.measure._rounding import positive
 from mtt.transport._costs import costs_from, power
 from mtt.transport._matrix import Columns, Rows, Scalar
-from mtt.transport._pair import Pair, check_pair
+from mtt.transport._pair import Pair, check_pair, padded_pair
+from mtt.transport._warning import warn_if_pairs_are_slow
 
 
 def energy_distance(mu: Measure, nu: Measure, *, unbiased: bool = False) -> Scalar:
@@ -30,10 +33,12 @@ def energy_distance(mu: Measure, nu: Measure, *, unbiased: bool = False) -> Scal
     (1.0, -1.0)
     """
     check_pair(mu, nu)
-    return _energy_distance(mu, nu, bool(unbiased))
+    larger = max(mu, nu, key=lambda rho: rho.size)  # which is paired with itself
+    warn_if_pairs_are_slow("energy_distance", larger, larger, passes=2)
+    return _energy_distance(*padded_pair(mu, nu), bool(unbiased))
 
 
-@jax.jit(static_argnames="unbiased")
+@functools.partial(quick_jit, static_argnums=2)
 def _energy_distance(mu: Measure, nu: Measure, unbiased: bool) -> Scalar:
     x, a, y, b, unit, _ = Pair.of(mu, nu).with_headroom()
     between = _mean_distance(x, a, y, b)

@@ -10,14 +10,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from mtt._util.padding import is_eager
 from mtt.measure import Measure
 from mtt.measure._dead import finite_gradient, largest, sanitise_points
-from mtt.measure._measure import centred, check_measure, sanitised, unchecked
+from mtt.measure._measure import centred, check_measure, padded, sanitised, unchecked
 from mtt.measure._rounding import accurate_sum, canonical_order, nearest_in_range, power_of_two
 
 # An ordinary dead atom may lie 2²⁰ times as far out, and its squared distance must stay finite.
 _HEADROOM = 2.0**32
 _APART = 2.0**-10  # of the spread. Means this far apart make the rounding of a shift harmless.
+_SMALL = 256  # atoms
 
 
 class Pair(NamedTuple):
@@ -80,6 +82,15 @@ def check_pair(mu: Measure, nu: Measure) -> None:
     check_measure(nu, "nu")
     if mu.dim != nu.dim:
         raise ValueError(f"mu and nu must lie in the same space, got {mu} and {nu}.")
+
+
+def padded_pair(mu: Measure, nu: Measure) -> tuple[Measure, Measure]:
+    """Outside `jit`, at few sizes. Small measures get the same one, which makes fewer pairs."""
+    if not is_eager(mu, nu):
+        return mu, nu
+    larger = max(mu.size, nu.size)
+    least = larger if larger <= _SMALL else 0
+    return padded(mu, least), padded(nu, least)
 
 
 def _atoms(mu: Measure, dtype: jnp.dtype) -> tuple[Float[Array, "n d"], Float[Array, " n"]]:

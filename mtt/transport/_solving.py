@@ -12,7 +12,7 @@ from mtt.transport._entropic_coupling import entropic_coupling
 from mtt.transport._exact_coupling import exact_coupling
 from mtt.transport._ground import Cost
 from mtt.transport._matrix import Flag
-from mtt.transport._warning import warn_unless
+from mtt.transport._warning import warn_if_pairs_are_slow, warn_unless
 
 _MISPLACED = 1e-3  # the share of the mass that rounding may take from the marginal ν
 
@@ -82,6 +82,7 @@ def optimal_transport(
     if epsilon is not None:
         check_positive(epsilon=epsilon)
 
+    warn_if_pairs_are_slow("optimal_transport", mu, nu, passes=30)
     if exact:
         coupling, converged = exact_coupling(mu, nu, cost), jnp.array(True)
     else:

@@ -1,4 +1,4 @@
-"""Says when a solve has not converged, also from inside `jit` and `vmap`."""
+"""Says when a solve will take very long, or has not converged, also from inside `jit`."""
 
 import functools
 
@@ -7,7 +7,11 @@ from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool
 
 from mtt._util.checks import is_traced
+from mtt._util.duration import warn_if_slow
 from mtt._util.warn import warn
+from mtt.measure import Measure
+
+_OPERATIONS = 40  # that a pair of atoms is worth in each pass, beside 3 for each coordinate
 
 
 class ConvergenceWarning(RuntimeWarning):
@@ -21,6 +25,15 @@ class ConvergenceWarning(RuntimeWarning):
     ...     print(f"{mtt.wasserstein(mtt.Measure([[0]]), mtt.Measure([[2]])):.1f}")
     2.0
     """
+
+
+def warn_if_pairs_are_slow(name: str, mu: Measure, nu: Measure, passes: int) -> None:
+    """For a call that goes so often over all pairs of atoms."""
+    warn_if_slow(
+        f"{name} on {mu.size:,} × {nu.size:,} atoms",
+        passes * mu.size * nu.size * (_OPERATIONS + 3 * mu.dim),
+        "For nearly linear time, use mtt.sliced_wasserstein, or mtt.compress the measures first.",
+    )
 
 
 def warn_unless(converged: Bool[Array, ""], message: str) -> None:

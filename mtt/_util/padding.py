@@ -1,0 +1,59 @@
+"""JAX compiles for each shape. So outside `jit`, the host pads rows to one of few sizes."""
+
+from typing import TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jaxtyping import Array, PyTree
+
+from mtt._jax.tracers import is_outermost
+from mtt._util.blocks import ceil_div
+
+Rows = TypeVar("Rows", Array, Array | None)
+
+_FEWEST = 64
+# Up to so many rows, each doubling has so many sizes. The finer they are, the less is wasted.
+_GRADES = (256, 1), (2048, 2), (8192, 4)
+_FINEST = 8
+
+
+def next_power_of_two(count: int) -> int:
+    """The least that is at least `count`."""
+    return 1 << (int(count) - 1).bit_length()
+
+
+def padded_size(count: int) -> int:
+    """64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 2560, … Above 8,192, at most ⅛ is added."""
+    sizes = next((sizes for most, sizes in _GRADES if count <= most), _FINEST)
+    step = max(next_power_of_two(count) // (2 * sizes), _FEWEST)
+    return step * ceil_div(count, step)
+
+
+def is_eager(*trees: PyTree) -> bool:
+    """Whether a call on these arrays runs at once, and on one device."""
+    if not is_outermost() or not jax.sharding.get_abstract_mesh().empty:
+        return False
+    shardings = [x.sharding for x in jax.tree.leaves(trees) if isinstance(x, jax.Array)]
+    return not any(isinstance(x, NamedSharding) or x.num_devices > 1 for x in shardings)
+
+
+def padded_rows(array: Rows) -> Rows:
+    """With the last row repeated."""
+    if array is None or len(array) == padded_size(len(array)):
+        return array
+    rows = np.minimum(np.arange(padded_size(len(array))), len(array) - 1)
+    return placed_like(array, np.asarray(array).take(rows, axis=0))
+
+
+def first_rows(array: Array, count: int, axis: int = 0) -> Array:
+    """Without the padding."""
+    if array.shape[axis] == count:
+        return array
+    return placed_like(array, np.asarray(array)[(slice(None),) * axis + (slice(count),)])
+
+
+def placed_like(array: Array, values: np.ndarray) -> Array:
+    """The values as a JAX array, on the array's device if that was chosen."""
+    is_placed = isinstance(array, jax.Array) and array.committed
+    return jax.device_put(values, array.sharding if is_placed else None)

@@ -1,0 +1,145 @@
+"""Attention through a few learned atoms, in linear time."""
+
+import math
+from typing import final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mtt._util import initial
+from mtt._util.checks import check_counts
+from mtt.kernels import Kernel
+from mtt.measure import Measure
+from mtt.mixers._placed import Context, Found, PerHead, Placed, Places, joined, soft_norm, square
+
+_PACE = 0.3  # of the places, beside other parameters. At full pace they scatter.
+_REACH = 1.85  # γ times the squared diagonal of an inducing atom's cell, for the sharpest head
+_SHARPEST = 4.2  # log γ
+_HIDDEN = 32  # features in the inducing atoms' MLP
+
+
+@final
+class Inducing(Placed):
+    """Learned atoms attend to μ, and queries attend to them, so that time is linear in the atoms.
+
+    In each head, inducing atom j has a place zⱼ and a query qⱼ. It attends as `Geometric` does,
+    with s = ⟨qⱼ, k⟩/√k − γ′|zⱼ − y|², and finds the mass Zⱼ = ∫ exp(s) dμ and averages of the values
+    and the places. A small MLP corrects all that. A query then attends to the inducing atoms, each
+    by its mass. So its kernel starts as Σⱼ exp(−γ|x − zⱼ|² − γ′|zⱼ − y|²), which is nearly Gaussian.
+
+    It is a function of the measure: weights count, and repeating every atom changes nothing.
+
+    Args:
+        token_dim: The dimension of the points.
+        heads: H.
+        key_dim: k. The default is half that of the values, rounded up.
+        value_dim: The size of a head's values. The default shares out the coordinates they read.
+        inducing: The number of inducing atoms.
+        space: How many leading coordinates are set apart as a point's place, as for `Geometric`.
+            The inducing atoms start spread over [−1, 1] in these. With none, there is no distance.
+        causal: It must be false.
+        skip: Whether to add the point itself.
+        kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
+        rngs: The source of the initial parameters.
+
+    >>> model = mtt.Transformer(2, 2, width=16, mixer=mtt.mixers.Inducing, rngs=nnx.Rngs(0))
+    >>> model.push(mtt.Measure(np.ones((50_000, 2)))).points.shape
+    (50000, 2)
+    """
+
+    def __init__(
+        self,
+        token_dim: int,
+        heads: int = 1,
+        key_dim: int | None = None,
+        value_dim: int | None = None,
+        *,
+        inducing: int = 32,
+        space: int = 0,
+        causal: bool = False,
+        skip: bool = True,
+        kernel: Kernel | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_counts(inducing=inducing)
+        check_counts(least=0, space=space)
+        if causal:
+            raise ValueError(
+                "Attention with inducing atoms cannot be causal: each of them sums up the whole "
+                "measure for all the queries, so the future would reach the past. Leave out "
+                "causal=True, or use full attention."
+            )
+        sizes = token_dim, heads, key_dim, value_dim
+        super().__init__(*sizes, space=space, causal=False, skip=skip, kernel=kernel, rngs=rngs)
+        self.inducing = inducing
+
+        log_gammas = jnp.linspace(*_log_gammas(inducing, space), heads, dtype=jnp.float32)
+        self.log_gamma = nnx.Param(log_gammas)
+        self.own_log_gamma = nnx.Param(log_gammas.copy())
+        self.places = nnx.data(None)
+        if space:
+            places = _spread(rngs.params(), heads * inducing, space)
+            self.places = nnx.Param(places.ravel() / _PACE)  # a vector, which SOAP does not turn
+        draw = initial.normal(0.1 if space else 1.0)  # without places, only these tell them apart
+        self.own_queries = nnx.Param(draw(rngs.params(), (inducing, heads * self.key_dim)))
+        self.own_keys = nnx.Param(draw(rngs.params(), (inducing, heads * self.key_dim)))
+
+        seen = self.value_dim + 2 * space + 1
+        corrected = self.value_dim + self.key_dim + 2 * space + 2
+        self.up = initial.linear(seen, _HIDDEN, rngs)
+        self.gate = initial.linear(seen, _HIDDEN, rngs)
+        self.down = initial.linear(seen + _HIDDEN, corrected, rngs, matrix=initial.normal(0.02))
+
+    def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Context:
+        """The inducing atoms, once they have attended to μ."""
+        atoms = self._atoms(mu, jnp.zeros_like(places, shape=(1, places.shape[1])), places, k, v)
+        z = self._places()
+        own_gamma = jnp.exp(self.own_log_gamma[...])[:, None]
+        found = self._attend(atoms, self._per_head(self.own_queries[...]), z, own_gamma, None)
+        dv, dk, dy, dz, gain, tightness = self._corrections(found, z, own_gamma)
+
+        gamma = jnp.exp(self.log_gamma[...])[:, None]
+        volume = jnp.log1p(gamma + own_gamma) * z.shape[-1] / 2  # so that the kernel is near 1
+        log_weight = found.log_mass + volume + gain
+        z = z + dz / jnp.sqrt(own_gamma)
+        r = jax.nn.softplus(tightness) / math.log(2)
+        # These give the logit ⟨q, k⟩/√k − γ r |x − z|² + the log-weight.
+        own_keys = self._per_head(self.own_keys[...]) + dk
+        keys = joined(own_keys, r * z, r * square(z) - log_weight / gamma, r)
+        values = joined(found.values + dv, found.places + dy / jnp.sqrt(own_gamma))
+        return Context(atoms.centre, keys, values, jnp.ones(self.inducing, keys.dtype), None)
+
+    def _corrections(self, found: Found, z: PerHead, own_gamma: Float[Array, "H 1"]) -> list[Array]:
+        """To each inducing atom's value, key, mean place, own place, log-weight and reach."""
+        offset = jnp.sqrt(own_gamma) * (found.places - z)
+        h = soft_norm(joined(found.values, offset, jax.nn.sigmoid(found.log_mass), z))
+        changes = self.down(joined(h, self.up(h) * jax.nn.silu(self.gate(h))))
+        space = z.shape[-1]
+        cuts = np.cumsum([self.value_dim, self.key_dim, space, space, 1])
+        return jnp.split(changes, cuts, axis=-1)
+
+    def _places(self) -> PerHead:
+        if self.places is None:
+            return jnp.zeros((self.inducing, self.heads, 0), self.log_gamma[...].dtype)
+        return _PACE * self.places[...].reshape(self.heads, self.inducing, -1).swapaxes(0, 1)
+
+
+def _log_gammas(count: int, space: int) -> tuple[float, float]:
+    """Those of the first and the last head. The last just reaches the neighbouring atoms."""
+    dim = max(space, 1)
+    squared_diagonal = dim * (2 / count ** (1 / dim)) ** 2
+    last = min(math.log(_REACH / squared_diagonal), _SHARPEST)
+    return min(last - 1, 1), last
+
+
+def _spread(key: PRNGKeyArray, count: int, space: int) -> Float[Array, "count space"]:
+    """Points in [−1, 1], of which every run is even too: multiples of the golden ratio's kin."""
+    ratio = 2.0
+    for _ in range(50):  # to the root of x^(space + 1) = x + 1
+        ratio = (1 + ratio) ** (1 / (space + 1))
+    multiples = np.outer(np.arange(count), ratio ** -np.arange(1.0, space + 1)) % 1
+    shift = jax.random.uniform(key, (space,), jnp.float32)
+    return 2 * ((shift + multiples.astype(np.float32)) % 1) - 1

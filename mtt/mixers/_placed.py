@@ -1,0 +1,206 @@
+"""What `Geometric` and `Inducing` share: heads that attend from a place, to atoms that have one."""
+
+import abc
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mtt._util import initial
+from mtt._util.checks import check_counts, check_rngs
+from mtt.kernels import Kernel, attend
+from mtt.kernels._kernel import check_kernel
+from mtt.maps import Mixer
+from mtt.maps._base import Conditioned
+from mtt.maps._eager import compiled_if_eager
+from mtt.maps._function import Points, Times, query_function
+from mtt.maps._fusion import affine, affines
+from mtt.maps._mixer import check_query_times, checked_context
+from mtt.measure import Measure
+from mtt.measure._rounding import nan_if_infinite
+
+Places = Float[Array, "m space"]
+PerHead = Float[Array, "m H _"]
+
+_KNEE = 2.0  # the root-mean-square size that no token exceeds after `soft_norm`
+
+
+class Context(NamedTuple):
+    """All that the heads need of a measure."""
+
+    centre: Float[Array, "1 space"]
+    keys: Float[Array, "n H _"]
+    values: Float[Array, "n H _"]
+    weights: Float[Array, " n"]
+    times: Times
+
+
+class Found(NamedTuple):
+    """The averages under exp(s) dμ, and log ∫ exp(s) dμ."""
+
+    values: PerHead
+    places: PerHead
+    log_mass: Float[Array, "m H 1"]
+
+
+class Placed(Mixer):
+    """A subclass sets `log_gamma`, and says in `_context` which atoms the queries attend to."""
+
+    log_gamma: nnx.Param[Array]
+
+    def __init__(
+        self,
+        token_dim: int,
+        heads: int,
+        key_dim: int | None,
+        value_dim: int | None,
+        *,
+        space: int | None,
+        causal: bool,
+        skip: bool,
+        kernel: Kernel | None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        check_rngs(rngs)
+        check_counts(token_dim=token_dim, heads=heads)
+        check_kernel(kernel)
+        place_dim = width = token_dim
+        if space is not None:
+            check_counts(least=0, space=space)
+            place_dim, width = space, token_dim - space
+        if width < 1:
+            raise ValueError(
+                f"space={space} leaves none of the {token_dim} coordinates for q, k and the "
+                "values. Lower it, or leave it out to use whole points."
+            )
+        size = math.ceil(width / heads)
+        if key_dim is None:
+            key_dim = math.ceil(size / 2)
+        if value_dim is None:
+            value_dim = size
+        check_counts(key_dim=key_dim, value_dim=value_dim)
+        self.token_dim = token_dim
+        self.heads = heads
+        self.key_dim = key_dim
+        self.value_dim = value_dim
+        self.space = space
+        self.causal = causal
+        self.skip = skip
+        self.kernel = kernel
+
+        self.query = initial.linear(width, heads * key_dim, rngs)
+        self.key = initial.linear(width, heads * key_dim, rngs)
+        self.value = initial.linear(width, heads * value_dim, rngs)
+        outputs = heads * (value_dim + place_dim + 1)
+        self.output = initial.linear(outputs, width, rngs, matrix=initial.gentle, bias=None)
+
+    @abc.abstractmethod
+    def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Context:
+        """The atoms that queries attend to, given the places, keys and values of those of μ."""
+
+    def summarize(self, mu: Measure) -> Context:
+        """The keys and the values of the atoms that queries attend to."""
+        places, tokens = self._parts(mu.points)
+        k, v = self._project([self.key, self.value], tokens)
+        return self._context(mu, places, k, v)
+
+    def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
+        """Γ(μ, x)."""
+        check_query_times(self, times)
+        places, tokens = self._parts(x)
+        (q,) = self._project([self.query], tokens)
+        return self._moved(places, tokens, self._heads(summary, q, places, times))
+
+    @compiled_if_eager
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        """As for any mixer, but with one pass over the atoms for q, k and v."""
+        mu = checked_context(self, mu)
+        places, tokens = self._parts(mu.points)
+        q, k, v = self._project([self.query, self.key, self.value], tokens)
+        context = self._context(mu, places, k, v)
+        moved = self._moved(places, tokens, self._heads(context, q, places, mu.times))
+        return query_function(Placed.answer, mu.dim, self, context), mu.with_points(moved)
+
+    def _atoms(
+        self, mu: Measure, centre: Places, places: Places, k: PerHead, v: PerHead
+    ) -> Context:
+        """The keys (k, y, |y|², 1) and the values (v, y), where y is measured from the centre."""
+        y = places - centre
+        keys = joined(k, self._for_all_heads(joined(y, square(y), _one(y))))
+        values = joined(v, self._for_all_heads(y))
+        return Context(centre, keys, values, mu.weights, mu.times if self.causal else None)
+
+    def _heads(self, context: Context, q: PerHead, places: Places, times: Times) -> PerHead:
+        """share × (the average of v, the average of √γ (y − x), 1)."""
+        x = (places - context.centre)[:, None]
+        gamma = jnp.exp(self.log_gamma[...])[:, None]
+        found = self._attend(context, q, x, gamma, times)
+        share = jax.nn.sigmoid(found.log_mass)  # Z / (Z + 1)
+        offset = jnp.sqrt(gamma) * (found.places - x)
+        return share * joined(found.values, offset, _one(offset))
+
+    def _attend(
+        self, context: Context, q: PerHead, x: PerHead, gamma: Float[Array, "H 1"], times: Times
+    ) -> Found:
+        """With the logits s = ⟨q, k⟩/√k − γ|x − y|²."""
+        nearness = joined(2 * x, -_one(x), -square(x))  # times (y, |y|², 1), this is −|x − y|²
+        queries = joined(q / math.sqrt(self.key_dim), gamma * nearness)
+        averages, log_mass = attend(
+            queries * math.sqrt(queries.shape[-1]),  # which `attend` divides by
+            context.keys,
+            context.values,
+            context.weights,
+            times if self.causal else None,
+            context.times,
+            self.kernel,
+            return_log_mass=True,
+        )
+        v, y = jnp.split(averages, [self.value_dim], axis=-1)
+        return Found(v, y, log_mass[..., None])
+
+    def _moved(self, places: Places, tokens: Points, heads: PerHead) -> Points:
+        step = affine(self.output, jax.lax.collapse(heads, 1))
+        if self.skip:
+            step = tokens + step
+        if self.space is None:
+            return step
+        return joined(places if self.skip else jnp.zeros_like(places), step)
+
+    def _parts(self, points: Points) -> tuple[Places, Points]:
+        points = points.astype(jnp.result_type(points, self.log_gamma[...]))  # before squaring
+        if self.space is None:
+            return points, points
+        places, tokens = jnp.split(points, [self.space], axis=-1)
+        return places, tokens
+
+    def _project(self, linears: list[nnx.Linear], tokens: Points) -> list[PerHead]:
+        return list(map(self._per_head, affines(linears, tokens)))
+
+    def _per_head(self, z: Points) -> PerHead:
+        return z.reshape(len(z), self.heads, z.shape[1] // self.heads)
+
+    def _for_all_heads(self, z: Points) -> PerHead:
+        return jnp.repeat(z[:, None], self.heads, axis=1)
+
+
+def soft_norm(h: Float[Array, "*m d"]) -> Float[Array, "*m d"]:
+    """Bounded like a layer norm, but nearly the identity on small tokens, whose size it keeps."""
+    mean_square = nan_if_infinite((h * h).mean(-1, keepdims=True))
+    return h * jax.lax.rsqrt(1 + mean_square / _KNEE**2)
+
+
+def joined(*parts: Array) -> Array:
+    """Side by side, along the last axis."""
+    return jnp.concatenate(parts, axis=-1)
+
+
+def square(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
+    """|x|²."""
+    return (x * x).sum(-1, keepdims=True)
+
+
+def _one(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
+    return jnp.ones((*x.shape[:-1], 1), x.dtype)
