@@ -40,6 +40,10 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/step.py
 	$(BIN)/python benchmarks/fitting.py
+	$(BIN)/python benchmarks/learning.py
+	$(BIN)/python benchmarks/waiting.py
+	$(BIN)/python benchmarks/million.py
+	$(BIN)/python benchmarks/approximations.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/gradients.py

@@ -10,7 +10,9 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 def fma_peak() -> float:
@@ -44,8 +46,13 @@ def footprint(prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> Foo
 
     XLA's own estimate leaves out what a custom call allocates, so this asks the operating system.
     """
+    return in_fresh_process(footprint_here, prepare, *arguments)
+
+
+def in_fresh_process(f: Callable[..., T], *arguments: Any) -> T:
+    """f(*arguments), where nothing has been compiled or allocated yet."""
     with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(footprint_here, prepare, *arguments).result()
+        return pool.submit(f, *arguments).result()
 
 
 def footprint_here(prepare: Callable[..., Callable[[], Any]], *arguments: Any) -> Footprint:

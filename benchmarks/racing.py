@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 jax.config.update("jax_default_matmul_precision", "highest")  # on a GPU, as torch does
+jax.config.update("jax_enable_compilation_cache", False)  # some of the times include compiling
 
 
 class Contender(NamedTuple):
@@ -47,6 +48,11 @@ def ratio(value: float, goal: float | None) -> str:
     if goal is None:
         return f"{value:.2f}"
     return f"{value:.2f} ({'' if value >= goal else 'MISSES '}{goal})"
+
+
+def at_most(value: float, goal: float) -> str:
+    """A ratio that should be small, beside its goal."""
+    return f"{value:.3g} ({'' if value <= goal else 'MISSES '}{goal:.2g})"
 
 
 def row(*cells: str, heading: bool = False) -> None:

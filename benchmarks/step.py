@@ -19,7 +19,7 @@ from racing import Contender, race, ratio, row
 import mtt
 
 SHAPES = ((16, 64), (16, 512), (2, 2048))  # (batch, atoms)
-GOALS = {"torch": 1.2, "flax": 1.4}
+GOALS = {"torch": 1.7, "flax": 1.4}
 RATE = 1e-3
 
 

@@ -33,7 +33,8 @@ def reusing_jit(f: Callable[..., T]) -> Callable[..., T]:
         if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
             return f(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
-        types = structure, tuple(map(jax.typeof, leaves))
+        settings = jax.enable_x64.value, jax.default_matmul_precision.value
+        types = structure, tuple(map(jax.typeof, leaves)), settings
         if types not in by_types:
             by_types[types] = _traced(f, arguments)
         return by_types[types](leaves)
@@ -121,8 +122,7 @@ class _Describer:
 
 
 def _digest(constant: Array | np.ndarray | complex) -> Hashable:
-    if isinstance(constant, jax.Array) and jax.dtypes.issubdtype(
-        constant.dtype, jax.dtypes.prng_key
-    ):
+    is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+    if is_key and isinstance(constant, jax.Array):
         constant = jax.random.key_data(constant)
     return hashlib.sha256(np.asarray(constant).tobytes()).digest()

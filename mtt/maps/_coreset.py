@@ -55,6 +55,12 @@ def push_by_coreset(
     >>> nu, error < 1e-3
     (Measure(100000 atoms in ℝ¹, mean [2.]), True)
     """
+    if isinstance(getattr(model, "body", None), InContextMap) and not isinstance(
+        model, InContextMap
+    ):
+        raise ValueError(
+            f"model must be an in-context map, got a {type(model).__name__}. Pass its .body."
+        )
     check_map(model, "model")
     check_measure(mu)
     check_counts(least=2, size=size)

@@ -36,7 +36,7 @@ def compiled_if_eager(condition: Method) -> Method:
     def wrapped(
         self: nnx.Module, mu: Measure, key: PRNGKeyArray | None = None
     ) -> tuple[Function, Measure]:
-        if may_pad(self, mu, key):
+        if _may_pad(self, mu, key):
             # A refusal is repeated below, so that it names the user's measure and not this one.
             with contextlib.suppress(ValueError):
                 f, nu = compiled(self, padded(mu), key)
@@ -47,10 +47,10 @@ def compiled_if_eager(condition: Method) -> Method:
     return cast(Method, wrapped)
 
 
-def may_pad(model: object, mu: object, *others: object) -> bool:
+def _may_pad(model: object, mu: object, *others: object) -> bool:
     """Whether this is a call outside `jit`, of a model that is known to ignore dead atoms."""
     is_one = isinstance(mu, Measure) and not mu.batch_shape
-    return is_one and is_eager(mu, others) and _is_own(model) and is_eager(model)
+    return is_one and is_eager(mu, others) and is_own(model) and is_eager(model)
 
 
 def _answer(f: Function, x: Points, times: Times) -> Points:
@@ -64,18 +64,18 @@ def _call(f: Function, x: Points, times: Times) -> Points:
     return f(x, times)
 
 
-def _is_own(value: object) -> bool:
+def is_own(value: object) -> bool:
     """Whether it holds only arrays, plain settings, and the code of mtt, flax and JAX."""
     kind = type(value)
     if isinstance(value, nnx.Module):
         is_known = kind in _LAYERS or kind.__module__.startswith(_MAPS)
         if not is_known or getattr(value, "_reads_values", False):
             return False
-        return all(_is_own(x) for name, x in vars(value).items() if not name.startswith("_pytree"))
+        return all(is_own(x) for name, x in vars(value).items() if not name.startswith("_pytree"))
     if isinstance(value, tuple):
-        return all(map(_is_own, value))
+        return all(map(is_own, value))
     if isinstance(value, functools.partial):
-        return _is_own((value.func, value.args, *value.keywords.values()))
+        return is_own((value.func, value.args, *value.keywords.values()))
     if isinstance(value, Kernel):
         return kind.__module__.startswith("mtt.") and kind is not Ring
     return kind is nnx.Param or isinstance(value, _DATA) or _is_library_code(value)

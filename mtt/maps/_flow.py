@@ -1,5 +1,6 @@
 """Depth as time: the flow of a field that is an in-context map."""
 
+import contextlib
 import functools
 import numbers
 from typing import NamedTuple, final
@@ -11,9 +12,10 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 
 from mtt._jax.compiling import quick_jit
+from mtt._jax.reuse import reusing_jit
 from mtt._jax.sharding import varying
 from mtt._util.checks import check_counts, describe, float_array, is_traced, written_in_jax
-from mtt._util.padding import first_rows, padded_rows
+from mtt._util.padding import first_rows, is_eager, padded_rows
 from mtt.maps import _runge_kutta
 from mtt.maps._base import (
     Conditioned,
@@ -25,7 +27,7 @@ from mtt.maps._base import (
     parts_of,
     unwanted,
 )
-from mtt.maps._eager import may_pad
+from mtt.maps._eager import is_own
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._runge_kutta import TABLEAUS, Method, Time
 from mtt.measure import Measure
@@ -159,12 +161,8 @@ class Flow(InContextMap):
     ) -> "_Solution":
         if self.sphere:
             _check_directions(mu, x)
-        has_rows = x is None or len(x) > 0
-        integrate = _integrate
-        if has_rows and may_pad(self.field, mu, key, x, times):
-            integrate = _integrate_padded
         with written_in_jax("The field of a flow runs", "Branch with jnp.where."):
-            solution = integrate(self, mu, key, x, times, keep)
+            solution = _by_a_shared_program(self, mu, key, x, times, keep)
         _check_finite(self, solution.finite)
         return solution
 
@@ -204,22 +202,29 @@ class _Solution(NamedTuple):
     finite: Bool[Array, " steps"]
 
 
-def _integrate_padded(
+def _by_a_shared_program(
     flow: Flow, mu: Measure, key: PRNGKeyArray | None, x: Points | None, times: Times, keep: bool
 ) -> _Solution:
-    """`_integrate`, by a program that other sizes share."""
-    try:
-        end, path, finite = _integrate(
-            flow, padded(mu), key, padded_rows(x), padded_rows(times), keep
-        )
-    except ValueError:  # again, so that it names the user's measure
-        return _integrate(flow, mu, key, x, times, keep)
-    queries = None if x is None or end.queries is None else first_rows(end.queries, len(x))
+    """`_integrate`, compiled as seldom as is safe."""
+    eager = is_eager(flow, mu, key, x, times)
+    if not is_own(flow.field):  # a user's code may have changed since the last call
+        integrate = functools.partial(_integrate, keep=keep)
+        return (reusing_jit if eager else jax.jit)(integrate)(flow, mu, key, x, times)
+    if eager and (x is None or len(x)):
+        with contextlib.suppress(ValueError):  # it is repeated below, on the user's own measure
+            rows = padded_rows(x), padded_rows(times)
+            return _unpadded(_compiled(flow, padded(mu), key, *rows, keep), mu, x)
+    return _compiled(flow, mu, key, x, times, keep)
+
+
+def _unpadded(solution: _Solution, mu: Measure, x: Points | None) -> _Solution:
+    (atoms, queries), path, finite = solution
+    if x is not None and queries is not None:
+        queries = first_rows(queries, len(x))
     path = jax.tree.map(lambda points: first_rows(points, mu.size, axis=1), path)
-    return _Solution(_Particles(first_rows(end.atoms, mu.size), queries), path, finite)
+    return _Solution(_Particles(first_rows(atoms, mu.size), queries), path, finite)
 
 
-@functools.partial(quick_jit, static_argnums=5)
 def _integrate(
     flow: Flow, mu: Measure, key: PRNGKeyArray | None, x: Points | None, times: Times, keep: bool
 ) -> _Solution:
@@ -254,6 +259,9 @@ def _integrate(
     end, (path, finite) = jax.lax.scan(step, start, jnp.arange(flow.steps))
     end, path = jax.tree.map(nan_if_infinite, (end, path))
     return _Solution(end, () if path is None else path, finite)
+
+
+_compiled = quick_jit(_integrate, static_argnums=5)
 
 
 def _on_sphere(z: _Particles, weights: Float[Array, " n"]) -> _Particles:

@@ -52,7 +52,7 @@ def checked(
     times = time_array(times, "times")
     if times.shape != atoms:
         raise ValueError(f"{owner} need times of shape {atoms}, got {times.shape}.")
-    _check_live_are_finite(times[..., None], shares, "times")
+    _check_live_are_finite(times, shares, "times")
     if weights is not None:
         warn_if_the_past_underflows(weights, times, shares.dtype)
     return points, shares, times
@@ -108,7 +108,8 @@ def _check_live_are_finite(rows: Array, weights: Array, name: str) -> None:
     if is_traced(rows, weights):
         return
     values = np.asarray(rows)
-    bad = (np.asarray(weights) != 0) & ~np.isfinite(values).all(-1)
+    finite = np.isfinite(values).reshape(*weights.shape, -1).all(-1)
+    bad = (np.asarray(weights) != 0) & ~finite
     if bad.any():
         index = first(bad)
         raise ValueError(

@@ -26,9 +26,9 @@ class Inducing(Placed):
     """Learned atoms attend to μ, and queries attend to them, so that time is linear in the atoms.
 
     In each head, inducing atom j has a place zⱼ and a query qⱼ. It attends as `Geometric` does,
-    with s = ⟨qⱼ, k⟩/√k − γ′|zⱼ − y|², and finds the mass Zⱼ = ∫ exp(s) dμ and averages of the values
+    with s = ⟨qⱼ, k⟩/√k − γ′|zⱼ − y|², and finds the mass ∫ exp(s) dμ and averages of the values
     and the places. A small MLP corrects all that. A query then attends to the inducing atoms, each
-    by its mass. So its kernel starts as Σⱼ exp(−γ|x − zⱼ|² − γ′|zⱼ − y|²), which is nearly Gaussian.
+    by its mass. So its kernel starts near Σⱼ exp(−γ|x − zⱼ|² − γ′|zⱼ − y|²), a rough Gaussian.
 
     It is a function of the measure: weights count, and repeating every atom changes nothing.
 

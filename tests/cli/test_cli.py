@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -70,3 +71,30 @@ def test_the_demo_refuses_a_foreign_folder_before_it_trains(tmp_path, capsys):
     printed = capsys.readouterr()
     assert "is not a saved mtt model" in printed.err
     assert not printed.out
+
+
+def test_importing_mtt_changes_no_setting_of_jax():
+    program = "import jax; before = dict(jax.config.values); import mtt\n"
+    program += "assert all(jax.config.values[name] == x for name, x in before.items())"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "kept_in"),
+    [
+        ("XDG_CACHE_HOME", "home", ["home/mtt"]),
+        ("JAX_COMPILATION_CACHE_DIR", "chosen", ["chosen"]),
+        ("JAX_ENABLE_COMPILATION_CACHE", "false", []),
+        ("XDG_CACHE_HOME", os.devnull, []),
+    ],
+)
+def test_the_command_keeps_its_programs_where_it_is_told(variable, value, kept_in, tmp_path):
+    clean = {name: x for name, x in os.environ.items() if "CACHE" not in name}
+    environment = clean | {"XDG_CACHE_HOME": "home", variable: value}
+    program = "import jax, mtt.cli; mtt.cli.main(['info']); jax.numpy.arange(3) * 2"
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    folders = {file.parent for file in tmp_path.rglob("*-cache")}
+    assert folders == {tmp_path / name for name in kept_in}

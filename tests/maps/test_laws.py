@@ -42,6 +42,10 @@ def build(name):
             "causal geometric": lambda: mtt.GeometricTransformer(
                 DIM, 2, heads=2, space=2, causal=True, **small
             ),
+            "inducing": lambda: (
+                mtt.GeometricTransformer(DIM, 2, heads=2, inducing=5, **small)
+                @ mtt.mixers.Inducing(DIM, 2, inducing=3, rngs=rngs)
+            ),
             "other kinds": lambda: mtt.Chain(
                 mtt.mixers.L2(DIM, 2, rngs=rngs),
                 mtt.mixers.Sigmoid(DIM, 2, rngs=rngs),
@@ -114,6 +118,7 @@ def test_law_1_the_output_depends_on_the_measure_alone(model, seed):
 @given(seed=seeds)
 def test_law_1_for_the_other_networks(seed):
     assert check_only_the_measure_counts(build("geometric"), seed) > 1e-3
+    assert check_only_the_measure_counts(build("inducing"), seed) > 1e-3
     assert check_only_the_measure_counts(build("other kinds"), seed) > 1e-3
     assert check_only_the_measure_counts(build("causal flow"), seed) > 1e-3
     assert check_only_the_measure_counts(build("deep sets"), seed) > 1e-3

@@ -160,7 +160,16 @@ def test_a_large_group_gets_a_prediction_at_every_row():
     added = at_atoms(network, groups, 2048, Layout())[:, 0] - x
     assert_close(added[:3], np.full(3, x[:3].mean()))
     assert_close(added[3:], np.full(9000, added[3]))
-    assert added[3] == pytest.approx(x[3:].mean(), abs=0.05)
+    assert added[3] == pytest.approx(x[3:].mean(), abs=1e-5)
+
+
+def test_a_group_that_is_a_little_too_large_is_drawn_by_regions():
+    """A plain subsample of 2,048 would miss the mean by about 0.01."""
+    x = np.random.default_rng(0).uniform(0, 2, 5000)
+    groups = mtt.read_table(pl.DataFrame({"g": [0] * 5000, "x": x}), group="g", points="x")
+    zero, one = np.zeros((1, 1, 1)), np.ones((1, 1, 1))
+    network = mtt.Attention.from_weights(zero, zero, one, one)
+    assert_close(at_atoms(network, groups, 2048, Layout())[:, 0], x + x.mean(), 1e-5)
 
 
 @pytest.mark.parametrize(
