@@ -1,8 +1,8 @@
 """Claim: mtt's best recipe reaches a given error far sooner than a standard transformer in torch.
 
 The errors to reach are those of torch under AdamW after a short and a long run. Every other method
-doubles its steps until it is as good, and the time is that of its last run. mtt's includes building,
-compiling and drawing the examples, in a fresh process. torch gets its examples ready made.
+doubles its steps until it is as good, and the time is that of its last run. mtt's includes
+building, compiling and drawing the examples, in a fresh process. torch gets them ready made.
 """
 
 import functools
