@@ -1,6 +1,7 @@
 """New sizes and second fits compile nothing, no cache goes stale, and a slow call says so."""
 
 import functools
+import itertools
 import os
 import warnings
 
@@ -15,9 +16,10 @@ from oracles import assert_close
 
 import mtt
 from mtt._jax.reuse import reusing_jit
-from mtt._util import initial
+from mtt._util import duration, initial
 from mtt._util.padding import padded_size
 from mtt.training._optimizers import optimizer_of
+from mtt.transport._pair import padded_pair
 
 
 def cloud(size, seed=0, timed=False):
@@ -119,19 +121,70 @@ def test_a_flow_follows_a_change_in_its_field():
         assert_close(jax.jit(lambda mu: flow.push(mu))(mu).points, [[np.exp(rate[0])]], 1e-4)
 
 
+def test_a_flow_of_a_users_field_compiles_once_under_grad_and_vmap():
+    rate = [1.0]
+    flow = mtt.Flow(mtt.Pointwise(lambda x: rate[0] * jax.nn.relu(x)), steps=1, method="euler")
+
+    def end(x):
+        return flow.push(mtt.Measure(x.reshape(1, 1))).points.sum()
+
+    def results():
+        return jax.grad(end)(jnp.ones(())), jax.vmap(end)(jnp.ones(2))[0]
+
+    for rate[0] in (1.0, 2.0):
+        assert results() == (1 + rate[0], 1 + rate[0])
+        with compilations() as names:
+            results()
+        assert names == []
+
+
+def test_fields_that_differ_only_in_their_derivatives_are_told_apart():
+    for slope in (2.0, 3.0):
+        field = jax.custom_jvp(lambda x: x)
+        field.defjvps(lambda tangent, *_, slope=slope: slope * tangent)
+        flow = mtt.Flow(mtt.Pointwise(field), steps=1, method="euler")
+        gradient = jax.grad(lambda x, flow=flow: flow.push(mtt.Measure(x)).points.sum())
+        assert gradient(jnp.ones((1, 1))) == 1 + slope
+
+
+def test_a_model_may_hold_what_jit_cannot_take():
+    mu = cloud(5)
+    for name, value in [("classes", np.array(["a", "b"])), ("itself", None)]:
+        model = mtt.MLP(2, 2, rngs=nnx.Rngs(0))
+        before = model.push(mu).points
+        setattr(model, name, model if value is None else value)
+        assert_close(model.push(mu).points, before)
+
+
+def test_a_few_centres_are_not_padded_to_many():
+    assert [mu.size for mu in padded_pair(cloud(3000), cloud(3))] == [3072, 4]
+
+
+def test_compress_draws_the_same_with_the_older_random_streams():
+    with jax.threefry_partitionable(False):
+        unpadded = jax.jit(lambda mu: mtt.compress(mu, 5))(cloud(23))
+        jax.tree.map(assert_close, mtt.compress(cloud(23), 5), unpadded)
+
+
 def test_a_result_stays_on_the_device_of_its_measure():
     device = jax.devices()[-1]
     mu = jax.device_put(cloud(5), device)
     assert network().push(mu).points.devices() == {device}
 
 
-def test_initial_parameters_are_those_of_flax():
-    for kind in ("threefry2x32", "rbg"):
-        key = jax.random.key(3, impl=kind)
-        ours = initial.linear(7, 5, nnx.Rngs(key), bias=initial.normal(0.5))
-        flaxs = nnx.Linear(7, 5, bias_init=nnx.initializers.normal(0.5), rngs=nnx.Rngs(key))
+@pytest.mark.parametrize("kind", ["threefry2x32", "rbg"])
+def test_initial_parameters_are_those_of_flax_to_the_bit(kind):
+    """Or else no released checkpoint would resume."""
+    key, bias = jax.random.key(3, impl=kind), nnx.initializers.normal(0.3)
+    matrices = {
+        None: nnx.initializers.lecun_normal(),
+        initial.gentle: nnx.initializers.variance_scaling(0.25, "fan_in", "normal"),
+    }
+    for (matrix, theirs), rows in itertools.product(matrices.items(), (2, 3, 7, 24)):
+        ours = initial.linear(rows, 5, nnx.Rngs(key), matrix=matrix, bias=initial.normal(0.3))
+        flaxs = nnx.Linear(rows, 5, kernel_init=theirs, bias_init=bias, rngs=nnx.Rngs(key))
         for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(flaxs), strict=True):
-            assert_close(a, b, 3e-7)
+            np.testing.assert_array_equal(a, b, strict=True)
 
 
 def test_the_named_schedules_are_those_of_optax():
@@ -259,6 +312,15 @@ def test_a_call_of_hours_says_so_before_it_starts(call, remedy, monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     with pytest.raises(RuntimeWarning, match=f"10,000,000.*quadratic time.* hours.*{remedy}"):
         jax.eval_shape(call, huge())
+
+
+def test_a_slow_call_says_so_each_time(monkeypatch):
+    monkeypatch.setattr(duration, "_PATIENCE", 1e-12)
+    attention = mtt.Attention(2, 1, key_dim=3, rngs=nnx.Rngs(0))
+    for model in (attention, network(out_dim=3), mtt.Flow(attention, steps=1)):
+        for size in (70, 70, 71):
+            with pytest.raises(RuntimeWarning, match=f"{size} queries and {size} atoms"):
+                model.push(cloud(size))
 
 
 def test_linear_calls_say_nothing():

@@ -17,23 +17,26 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from mtt._jax.compiling import quick_options
+from mtt._jax.tracers import is_outermost, is_staged
 
 T = TypeVar("T")
 
 _MOST_PROGRAMS = 32
-# They say how to differentiate or batch a call, and nothing transforms a finished program.
+# They say how to differentiate or batch a call, and are new objects in each trace.
 _RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "rule"})
 
 
 def reusing_jit(f: Callable[..., T]) -> Callable[..., T]:
-    """`jax.jit` for the outermost call, which reuses any earlier program that is the same."""
+    """`jax.jit`, which reuses any earlier program that is the same."""
     by_types: dict[Hashable, Callable[[list[Array]], T]] = {}
 
     def call(*arguments: PyTree) -> T:
         if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
             return f(*arguments)
+        if is_staged():  # the larger program is what compiles
+            return jax.jit(_afresh(f))(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
-        settings = jax.enable_x64.value, jax.default_matmul_precision.value
+        settings = jax.enable_x64.value, jax.default_matmul_precision.value, is_outermost()
         types = structure, tuple(map(jax.typeof, leaves)), settings
         if types not in by_types:
             by_types[types] = _traced(f, arguments)
@@ -42,16 +45,19 @@ def reusing_jit(f: Callable[..., T]) -> Callable[..., T]:
     return call
 
 
-def _traced(f: Callable[..., T], arguments: tuple[PyTree, ...]) -> Callable[[list[Array]], T]:
-    @functools.wraps(f)
-    def afresh(*arguments: PyTree) -> T:  # a new function, of which JAX remembers nothing
-        return f(*arguments)
+def _afresh(f: Callable[..., T]) -> Callable[..., T]:
+    """A new function, of which JAX remembers nothing."""
+    return functools.wraps(f)(lambda *arguments: f(*arguments))
 
-    closed, shapes = jax.make_jaxpr(afresh, return_shape=True)(*arguments)
+
+def _traced(f: Callable[..., T], arguments: tuple[PyTree, ...]) -> Callable[[list[Array]], T]:
+    closed, shapes = jax.make_jaxpr(_afresh(f), return_shape=True)(*arguments)
     results = jax.tree.structure(shapes)
     constants = list(map(_on_device, closed.consts))
     name = getattr(f, "__name__", "program")
-    run = _compiled(_Program(_Describer().jaxpr(closed.jaxpr), closed.jaxpr, name))
+    # Under `grad` or `vmap` the rules matter, so the arguments must hold the very same functions.
+    transformed = None if is_outermost() else jax.tree.structure(arguments)
+    run = _compiled(_Program(_Describer().jaxpr(closed.jaxpr), transformed, closed.jaxpr, name))
     return lambda leaves: jax.tree.unflatten(results, run(constants, leaves))
 
 
@@ -65,6 +71,7 @@ def _on_device(constant: Array | np.ndarray) -> Array:
 @dataclass(frozen=True)
 class _Program:
     description: Hashable
+    transformed: Hashable
     jaxpr: Jaxpr = field(compare=False)
     name: str = field(compare=False)
 
@@ -75,7 +82,7 @@ def _compiled(program: _Program) -> Callable[[list[Array], list[Array]], list[Ar
         return jaxpr_as_fun(ClosedJaxpr(program.jaxpr, constants))(*leaves)
 
     run.__name__ = program.name
-    return jax.jit(run, compiler_options=quick_options())
+    return jax.jit(run, compiler_options=quick_options() if program.transformed is None else None)
 
 
 class _Describer:

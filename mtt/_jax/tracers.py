@@ -1,5 +1,7 @@
 """Tells a value that is being traced from one that is known."""
 
+import jax
+import numpy as np
 from jax.core import Tracer
 from jax.extend.core import find_top_trace
 
@@ -12,3 +14,8 @@ def is_tracer(value: object) -> bool:
 def is_outermost() -> bool:
     """Whether no transformation is under way, so that operations run at once."""
     return type(find_top_trace(())).__name__ == "EvalTrace"
+
+
+def is_staged() -> bool:
+    """Whether operations go into a program: under `jit`, but not `grad` or `vmap` alone."""
+    return not is_outermost() and is_tracer(jax.lax.neg(np.float32(0)))

@@ -1,7 +1,8 @@
 """Flax's initial parameters, without a program to compile for each shape.
 
 A key's stream of numbers does not depend on the shape that is asked for. So a long draw, cut on
-the host, holds the same ones.
+the host, holds the same ones. They must agree to the bit, as a checkpoint knows its call by a
+digest of the initial parameters.
 """
 
 import functools
@@ -15,9 +16,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from mtt._jax.compiling import quick_jit
-from mtt._util.checks import is_key
-from mtt._util.padding import first_rows, is_eager, placed_like
+from mtt._util.padding import first_rows, is_eager, is_one_stream, placed_like
 
 Shape = tuple[int, ...]
 Initializer = Callable[..., Array]  # (key, shape, dtype)
@@ -47,30 +46,34 @@ def normal(deviation: float) -> Initializer:
 
 def gentle(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike) -> Array:
     """A matrix that halves the size of its input."""
-    return _scaled(math.sqrt(0.25 / shape[0]), False, key, shape, dtype)
+    return _scaled(_root(0.25 / shape[0], dtype), False, key, shape, dtype)
 
 
 def _lecun(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike) -> Array:
-    return _scaled(math.sqrt(1 / shape[0]) / _TRUNCATED_DEVIATION, True, key, shape, dtype)
+    return _scaled(_root(1 / shape[0], dtype) / _TRUNCATED_DEVIATION, True, key, shape, dtype)
+
+
+def _root(variance: float, dtype: DTypeLike) -> np.floating:
+    """Rounded at each step, as in flax."""
+    return np.sqrt(jnp.dtype(dtype).type(variance))
 
 
 def _scaled(
-    factor: float, truncated: bool, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = jnp.float32
+    factor: float | np.floating,
+    truncated: bool,
+    key: PRNGKeyArray,
+    shape: Shape,
+    dtype: DTypeLike = jnp.float32,
 ) -> Array:
     size = math.prod(shape)
-    if size > max(_LENGTHS) or not (is_eager(key) and _is_one_stream(key)):
+    if size > max(_LENGTHS) or not (is_eager(key) and is_one_stream(key)):
         return factor * _draw(key, shape, dtype, truncated)
     length = min(length for length in _LENGTHS if length >= size)
     numbers = first_rows(_draw(key, (length,), dtype, truncated), size)
     return placed_like(numbers, factor * np.asarray(numbers).reshape(shape))
 
 
-def _is_one_stream(key: PRNGKeyArray) -> bool:
-    is_threefry = is_key(key) and jax.random.key_impl(key) == "threefry2x32"
-    return is_threefry and jax.config.jax_threefry_partitionable  # pyright: ignore[reportAttributeAccessIssue]
-
-
-@functools.partial(quick_jit, static_argnums=(1, 2, 3))
+@jax.jit(static_argnums=(1, 2, 3))
 def _draw(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike, truncated: bool) -> Array:
     if truncated:
         return jax.random.truncated_normal(key, -2, 2, shape, dtype)

@@ -130,7 +130,7 @@ def warn_if_attention_is_slow(m: int, n: int, heads: int, size: int, devices: in
     if not all(isinstance(count, int) for count in (m, n, heads)):
         return  # the shapes are symbolic
     warn_if_slow(
-        f"Each layer of attention on about {m:,} queries and {n:,} atoms",
+        f"Each layer of attention on {m:,} queries and {n:,} atoms",
         heads * m * n * (2 * size + _SOFTMAX),
         "For linear time, call mtt.push_by_coreset(model, mu) with a trained model, or build one "
         "with GeometricTransformer(inducing=32) or mtt.mixers.Inducing.",

@@ -119,7 +119,14 @@ def best_coreset(
 
     candidates = [like_mu(candidate, size) for candidate in candidates]
     expected = np.asarray(answer(like_mu(judge, LARGER * size), probes), float)
-    misses = [np.asarray(answer(candidate, probes), float) - expected for candidate in candidates]
-    errors = np.linalg.norm(misses, axis=-1).mean(-1)
-    best = np.argmin(np.nan_to_num(errors, nan=np.inf))  # an image may be outside the map's domain
+
+    def error_of(candidate: Measure) -> float:
+        try:
+            misses = np.asarray(answer(candidate, probes), float) - expected
+        except ValueError:  # a mirror image may be outside the map's domain
+            return np.nan
+        return np.linalg.norm(misses, axis=-1).mean()
+
+    errors = [error_of(candidate) for candidate in candidates]
+    best = np.argmin(np.nan_to_num(errors, nan=np.inf))
     return candidates[best], float(errors[best])

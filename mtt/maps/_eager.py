@@ -6,7 +6,7 @@ A user's code is never compiled in this way, as it may read values, or change be
 import contextlib
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
 import jax
@@ -15,6 +15,7 @@ from flax import nnx
 from jaxtyping import PRNGKeyArray
 
 from mtt._jax.compiling import quick_jit
+from mtt._util.duration import refusing_slow_calls
 from mtt._util.padding import first_rows, is_eager, padded_rows
 from mtt.kernels import Kernel, Ring
 from mtt.maps._function import Function, Points, Times, query_function
@@ -36,15 +37,25 @@ def compiled_if_eager(condition: Method) -> Method:
     def wrapped(
         self: nnx.Module, mu: Measure, key: PRNGKeyArray | None = None
     ) -> tuple[Function, Measure]:
-        if _may_pad(self, mu, key):
-            # A refusal is repeated below, so that it names the user's measure and not this one.
-            with contextlib.suppress(ValueError):
+        with attempt():
+            if _may_pad(self, mu, key):
                 f, nu = compiled(self, padded(mu), key)
                 images = first_rows(nu.points, mu.size)
                 return query_function(_answer, mu.dim, f), mu.with_points(images)
         return condition(self, mu, key)
 
     return cast(Method, wrapped)
+
+
+@contextlib.contextmanager
+def attempt() -> Iterator[None]:
+    """For a padded call that the plain one follows, if it fails.
+
+    So an error or a warning names the user's own measure, and a model may hold what `jit` cannot
+    take, such as an array of names or a reference to itself.
+    """
+    with contextlib.suppress(ValueError, TypeError, RecursionError), refusing_slow_calls():
+        yield
 
 
 def _may_pad(model: object, mu: object, *others: object) -> bool:
@@ -54,9 +65,10 @@ def _may_pad(model: object, mu: object, *others: object) -> bool:
 
 
 def _answer(f: Function, x: Points, times: Times) -> Points:
-    if not (len(x) and is_eager(x, times)):
-        return f(x, times)
-    return first_rows(_call(f, padded_rows(x), padded_rows(times)), len(x))
+    with attempt():
+        if len(x) and is_eager(x, times):
+            return first_rows(_call(f, padded_rows(x), padded_rows(times)), len(x))
+    return f(x, times)
 
 
 @quick_jit

@@ -1,6 +1,5 @@
 """Depth as time: the flow of a field that is an in-context map."""
 
-import contextlib
 import functools
 import numbers
 from typing import NamedTuple, final
@@ -14,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, PyTree
 from mtt._jax.compiling import quick_jit
 from mtt._jax.reuse import reusing_jit
 from mtt._jax.sharding import varying
+from mtt._jax.tracers import is_outermost
 from mtt._util.checks import check_counts, describe, float_array, is_traced, written_in_jax
 from mtt._util.padding import first_rows, is_eager, padded_rows
 from mtt.maps import _runge_kutta
@@ -27,7 +27,7 @@ from mtt.maps._base import (
     parts_of,
     unwanted,
 )
-from mtt.maps._eager import is_own
+from mtt.maps._eager import attempt, is_own
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._runge_kutta import TABLEAUS, Method, Time
 from mtt.measure import Measure
@@ -206,15 +206,14 @@ def _by_a_shared_program(
     flow: Flow, mu: Measure, key: PRNGKeyArray | None, x: Points | None, times: Times, keep: bool
 ) -> _Solution:
     """`_integrate`, compiled as seldom as is safe."""
-    eager = is_eager(flow, mu, key, x, times)
-    if not is_own(flow.field):  # a user's code may have changed since the last call
-        integrate = functools.partial(_integrate, keep=keep)
-        return (reusing_jit if eager else jax.jit)(integrate)(flow, mu, key, x, times)
-    if eager and (x is None or len(x)):
-        with contextlib.suppress(ValueError):  # it is repeated below, on the user's own measure
+    with attempt():
+        if is_own(flow.field) and is_eager(flow, mu, key, x, times) and (x is None or len(x)):
             rows = padded_rows(x), padded_rows(times)
             return _unpadded(_compiled(flow, padded(mu), key, *rows, keep), mu, x)
-    return _compiled(flow, mu, key, x, times, keep)
+    if is_own(flow.field) and not is_outermost():
+        return _compiled(flow, mu, key, x, times, keep)
+    # Traced anew, as a user's code may have changed since the last call.
+    return reusing_jit(functools.partial(_integrate, keep=keep))(flow, mu, key, x, times)
 
 
 def _unpadded(solution: _Solution, mu: Measure, x: Points | None) -> _Solution:

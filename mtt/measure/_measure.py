@@ -308,11 +308,11 @@ def with_size(mu: Measure, size: int) -> Measure:
     return unchecked(mu.points, xp.where(own, mu.weights, xp.zeros_like(mu.weights)), mu.times)
 
 
-def padded(mu: Measure, least: int = 0) -> Measure:
+def padded(mu: Measure, size: int | None = None) -> Measure:
     """Outside `jit`, the same measure at one of few sizes, so that a new size compiles nothing."""
     if not is_eager(mu) or mu.batch_shape:
         return mu
-    size = padded_size(max(mu.size, least))
+    size = size or padded_size(mu.size)
     if size == mu.size:
         return mu
     return jax.tree.map(placed_like, mu, with_size(mu, size))

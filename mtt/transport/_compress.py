@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from mtt._jax.compiling import quick_jit
 from mtt._util.checks import as_key, check_counts
+from mtt._util.padding import is_one_stream
 from mtt.measure import Measure
 from mtt.measure._dead import largest, sanitise_points
 from mtt.measure._measure import check_measure, padded, sanitised, unchecked
@@ -59,7 +60,8 @@ def compress(mu: Measure, size: int, *, key: PRNGKeyArray | int | None = None) -
             "To drop the times, pass mtt.Measure(mu.points, mu.weights)."
         )
     key = as_key(0 if key is None else key, "key")
-    return quantise(padded(mu), key, int(size), _STEPS, _side(mu.size))
+    wide = padded(mu) if is_one_stream(key) else mu
+    return quantise(wide, key, int(size), _STEPS, _side(mu.size))
 
 
 @functools.partial(quick_jit, static_argnums=(2, 3))

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mtt._util.padding import is_eager
+from mtt._util.padding import is_eager, next_power_of_two, padded_size
 from mtt.measure import Measure
 from mtt.measure._dead import finite_gradient, largest, sanitise_points
 from mtt.measure._measure import centred, check_measure, padded, sanitised, unchecked
@@ -85,12 +85,17 @@ def check_pair(mu: Measure, nu: Measure) -> None:
 
 
 def padded_pair(mu: Measure, nu: Measure) -> tuple[Measure, Measure]:
-    """Outside `jit`, at few sizes. Small measures get the same one, which makes fewer pairs."""
+    """Outside `jit`, at few sizes. Small measures get the same one, which makes fewer programs."""
     if not is_eager(mu, nu):
         return mu, nu
     larger = max(mu.size, nu.size)
-    least = larger if larger <= _SMALL else 0
-    return padded(mu, least), padded(nu, least)
+
+    def size(rho: Measure) -> int:
+        if larger <= _SMALL:
+            return padded_size(larger)
+        return min(padded_size(rho.size), next_power_of_two(rho.size))  # a few centres stay few
+
+    return padded(mu, size(mu)), padded(nu, size(nu))
 
 
 def _atoms(mu: Measure, dtype: jnp.dtype) -> tuple[Float[Array, "n d"], Float[Array, " n"]]:

@@ -54,9 +54,12 @@ def test_few_atoms_or_few_distinct_points_give_the_exact_answer():
     assert error < 1e-6
 
 
-def test_mirror_images_outside_a_maps_domain_are_not_used():
+@pytest.mark.parametrize("checks", [False, True])
+def test_mirror_images_outside_a_maps_domain_are_not_used(checks):
     class MeanLog(mtt.Mixer):
         def summarize(self, mu):
+            if checks and (mu.points <= 0).any():
+                raise ValueError("Points must be positive.")
             return mu.integrate(jnp.log)
 
         def answer(self, summary, x, times=None):
