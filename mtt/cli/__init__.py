@@ -10,7 +10,7 @@ import jax
 import tyro
 
 from mtt._util.extras import MissingExtra
-from mtt.cli._cache import keep_programs
+from mtt.cli._cache import FAILED, keep_programs
 from mtt.cli._demo import demo
 from mtt.cli._example import example
 from mtt.cli._info import info
@@ -34,6 +34,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _check_label(sys.argv[1:] if arguments is None else arguments)
         with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", FAILED)
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             return tyro.extras.subcommand_cli_from_dict(
                 commands, prog="mtt", description="Measure-theoretic transformers.", args=arguments

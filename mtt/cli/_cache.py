@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 
+FAILED = "Error (reading|writing) persistent compilation cache"  # which costs only time
 _MOST_BYTES = 2**30  # beyond which the programs that were used longest ago are removed
 
 

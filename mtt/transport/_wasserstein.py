@@ -113,7 +113,7 @@ def _distance(p: float, pair: Pair, last: _Pass) -> Scalar:
     pair, costs, top = _problem(pair, last.reach, p)
     spent = transport_cost(last.solution, costs, pair.a, pair.b)
     total = envelope(spent, last.solution, spent, pair.a, pair.b)
-    total *= last.next_reach != 0  # if no atom moves, the rest is blur
+    total *= (last.next_reach != 0) | jnp.isnan(total)  # if no atom moves, the rest is blur
     if p == 2:
         return pair.unit * power(pair.gap + top * total, 0.5)
     return pair.unit * (jnp.sqrt(top) * power(total, 1 / p))

@@ -315,7 +315,9 @@ def test_a_solve_that_stops_early_says_so(distance):
 @pytest.mark.parametrize("dim", [1, 2])
 def test_a_live_nan_is_not_hidden(distance, dim):
     mu = Measure(clouds("one law", 0, dim=dim)[0])
-    assert np.isnan(distance(mu.with_points(mu.points.at[1].set(np.nan)), mu))
+    spoiled = mu.with_points(mu.points.at[1].set(np.nan))
+    assert np.isnan(distance(spoiled, mu))  # with dead atoms, as it is padded
+    assert np.isnan(distance(mu, spoiled))
 
 
 def test_float64(float64):
