@@ -1,22 +1,32 @@
 # Each target sets up what it needs in $(VENV). Choose another Python or folder like so:
 #   make test PYTHON=python3.13 VENV=.venv-3.13
+# For an NVIDIA GPU or a TPU, add DEVICE=cuda or DEVICE=tpu once. The environment keeps it.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS)) --editable
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 # The demo and the experiments keep their compiled programs here, for the next run.
 export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/programs
 export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS ?= 0
+# Otherwise the first of several processes would take most of a GPU's memory.
+test test-docs notebooks bench: export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 NATIVE := $(wildcard mtt/kernels/native/*)
 
 EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time gaussian lipschitz sinkhorn causal
 
-.PHONY: demo test test-docs lint reference bench experiments $(EXPERIMENTS) ages cells bags \
+.PHONY: demo check-device test test-docs lint reference bench experiments $(EXPERIMENTS) ages cells bags \
 	theorem sequences tables notebooks lab clean
 .NOTPARALLEL:  # each target uses every core, and some measure time
 
 demo: $(VENV)/.core
 	$(BIN)/mtt demo
+
+# A machine with JAX and no network cannot set up $(VENV), so there the clone runs as it is.
+check-device:
+	@if [ ! -e $(BIN)/python ] && [ -z "$(DEVICE)" ] && $(PYTHON) -c 'import mtt.cli' 2>/dev/null; \
+	then $(PYTHON) -m mtt check-device $(ARGS); \
+	else $(MAKE) $(VENV)/.core && $(BIN)/mtt check-device $(ARGS); fi
 
 test: $(VENV)/.test
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -86,7 +96,10 @@ $(BIN)/python:
 
 # A stamp for each set of extras. A change to the C++ builds the kernel again.
 $(VENV)/.core $(VENV)/.test $(VENV)/.lint $(VENV)/.bench $(VENV)/.notebooks: \
-$(VENV)/.%: pyproject.toml $(NATIVE) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet $(if $(CONSTRAINTS),--constraint $(CONSTRAINTS)) \
-		--editable '.$(if $(filter-out core,$*),[$*])'
+$(VENV)/.%: pyproject.toml $(NATIVE) $(if $(DEVICE),$(VENV)/.$(DEVICE)) | $(BIN)/python
+	$(INSTALL) '.$(if $(filter-out core,$*),[$*])'
+	touch $@
+
+$(VENV)/.cuda $(VENV)/.tpu: $(VENV)/.%: pyproject.toml | $(BIN)/python
+	$(INSTALL) '.[$*]'
 	touch $@

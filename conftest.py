@@ -18,6 +18,7 @@ import mtt
 collect_ignore = ["docs/reference"]  # its examples run where they stand, in the docstrings
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share one GPU
 jax.config.update("jax_num_cpu_devices", 4)  # simulated, for the tests of meshes
 jax.config.update("jax_default_matmul_precision", "highest")  # GPUs round products by default
 settings.register_profile(

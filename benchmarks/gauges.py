@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # fresh processes share the GPU
+
 
 def fma_peak() -> float:
     """The float32 operations per second of all the cores on pure multiply-adds, at their best."""

@@ -5,10 +5,11 @@ The public interface is the names listed here, and those in the `__all__` of `mt
 `mtt.tasks`, `mtt.testing` and `mtt.theory`.
 """
 
-import importlib.metadata
+import importlib
 from typing import TYPE_CHECKING
 
 from mtt import discrete, distributed, kernels, mixers, plot, sequence, tasks, testing, theory
+from mtt._util.version import __version__ as __version__
 from mtt.evaluation import Report, evaluate
 from mtt.kernels import attend
 from mtt.maps import (
@@ -51,8 +52,6 @@ from mtt.transport import (
     sliced_wasserstein,
     wasserstein,
 )
-
-__version__ = importlib.metadata.version("mtt")
 
 __all__ = [
     "MLP",

@@ -1,4 +1,4 @@
-"""The address at which the CPUs of several processes exchange arrays."""
+"""What processes need of JAX's distributed runtime, and JAX has no public name for."""
 
 import jax.extend.backend
 
@@ -21,3 +21,18 @@ def listen_only_on(host: str) -> None:
         return xla_bridge.make_cpu_client(gloo)
 
     jax.extend.backend.register_backend_factory("cpu", client, fail_quietly=False)
+
+
+def announce(key: str, value: str) -> None:
+    """Leave a note with the coordinator, without waiting for any other process."""
+    from jax._src.distributed import global_state
+
+    if global_state.client:
+        global_state.client.key_value_set(key, value)
+
+
+def announcements(prefix: str) -> list[tuple[str, str]]:
+    """The keys that start so, and their values."""
+    from jax._src.distributed import global_state
+
+    return global_state.client.key_value_dir_get(prefix) if global_state.client else []

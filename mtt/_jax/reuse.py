@@ -17,7 +17,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from mtt._jax.compiling import quick_options
-from mtt._jax.tracers import is_outermost, is_staged
+from mtt._jax.tracers import current_program, is_outermost
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ def reusing_jit(f: Callable[..., T]) -> Callable[..., T]:
     def call(*arguments: PyTree) -> T:
         if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
             return f(*arguments)
-        if is_staged():  # the larger program is what compiles
+        if current_program() is not None:  # the larger program is what compiles
             return jax.jit(_afresh(f))(*arguments)
         leaves, structure = jax.tree.flatten(arguments)
         settings = jax.enable_x64.value, jax.default_matmul_precision.value, is_outermost()

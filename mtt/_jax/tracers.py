@@ -16,6 +16,8 @@ def is_outermost() -> bool:
     return type(find_top_trace(())).__name__ == "EvalTrace"
 
 
-def is_staged() -> bool:
-    """Whether operations go into a program: under `jit`, but not `grad` or `vmap` alone."""
-    return not is_outermost() and is_tracer(jax.lax.neg(np.float32(0)))
+def current_program() -> object | None:
+    """What records the operations: that of the nearest `jit` or loop, but no `grad` or `vmap`."""
+    if is_outermost():
+        return None
+    return getattr(jax.lax.neg(np.float32(0)), "_trace", None)

@@ -11,11 +11,12 @@ import tyro
 
 from mtt._util.extras import MissingExtra
 from mtt.cli._cache import FAILED, keep_programs
+from mtt.cli._check import check_device
 from mtt.cli._demo import demo
 from mtt.cli._example import example
 from mtt.cli._info import info
 from mtt.cli._tables import evaluate, fit, predict
-from mtt.distributed._hosts import abandon
+from mtt.distributed._leaving import abandon
 from mtt.runs._question import several_labels
 
 __all__ = ["main"]
@@ -26,7 +27,7 @@ _OUT_OF_MEMORY = "out of memory. Use a smaller table, or lower --width, --depth 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. A user's mistake gets one clear message."""
     commands: dict[str, Callable[..., int]] = {"fit": fit, "predict": predict, "evaluate": evaluate}
-    commands |= {"example": example, "demo": demo, "info": info}
+    commands |= {"example": example, "demo": demo, "info": info, "check-device": check_device}
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a table's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     keep_programs()

@@ -60,10 +60,8 @@ def demo(out: Path = Path("runs/demo"), steps: int = 5000, seed: int = 0) -> int
         report = evaluate(candidate, data, mesh=mesh)
         failures = report.metrics.get("ott_unconverged")
         note = f"  ({failures:.0f} ott-jax solves did not converge)" if failures else ""
-        print(
-            f"{name:<14}{report['wasserstein_ott']:>9.4f}{report['wasserstein']:>9.4f}{note}",
-            flush=True,
-        )
+        exact = report.metrics.get("wasserstein", math.nan)  # it needs POT
+        print(f"{name:<14}{report['wasserstein_ott']:>9.4f}{exact:>9.4f}{note}", flush=True)
 
     shown = measures[data.test[:_PICTURED_DIGITS]]
     rows = {

@@ -1,13 +1,17 @@
 """`mtt info`."""
 
-import importlib.metadata
+import os
 import platform
+from pathlib import Path
 
 import jax
+import jax.extend.backend
 
+from mtt._util.version import version_of
 from mtt.kernels._library import library
 
 _PACKAGES = ("mtt", "jax", "jaxlib", "flax", "optax", "ott-jax", "pot", "orbax-checkpoint")
+_DEVICE_FILES = Path("/dev")
 
 
 def default_kernel() -> str:
@@ -20,13 +24,36 @@ def default_kernel() -> str:
     return f"fused, on {supported[0]}"
 
 
-def info() -> int:
-    """Print the versions, the devices, and the attention kernel in use."""
+def unseen_gpu() -> str | None:
+    """What to do, if NVIDIA's driver shows a GPU and JAX runs on the CPU."""
+    if jax.default_backend() != "cpu" or not any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        return None
+    for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"):
+        if os.environ.get(name) in ("cpu", "", "-1"):
+            return f"This machine has a GPU, which {name}={os.environ[name]} may hide from JAX."
+    return (
+        "This machine has a GPU that JAX does not see. Install mtt with the extra cuda, or pass "
+        "DEVICE=cuda to make. If you have, check that nvidia-smi shows a driver of 580 or later."
+    )
+
+
+def facts() -> dict[str, str]:
+    """What a bug report needs."""
     lines = {"python": f"{platform.python_version()} on {platform.system()} {platform.machine()}"}
-    lines |= {name: importlib.metadata.version(name) for name in _PACKAGES}
+    lines |= {name: version_of(name) for name in _PACKAGES}
     lines["devices"] = ", ".join(f"{x.platform}:{x.id} ({x.device_kind})" for x in jax.devices())
+    if jax.default_backend() != "cpu":
+        lines["runtime"] = " ".join(jax.extend.backend.get_backend().platform_version.split())
     lines["kernel"] = default_kernel()
     lines["instruction sets"] = ", ".join(library().instruction_sets) or "none"
-    for name, text in lines.items():
+    lines["precision"] = jax.default_matmul_precision.value or "the device's default"
+    if advice := unseen_gpu():
+        lines["warning"] = advice
+    return lines
+
+
+def info() -> int:
+    """Print the versions, the devices, and the attention kernel in use."""
+    for name, text in facts().items():
         print(f"{name:<18}{text}")
     return 0

@@ -3,20 +3,17 @@
 import ipaddress
 import os
 import socket
-import sys
-import threading
 import time
-from types import TracebackType
 
 import jax
 
 from mtt._jax.collectives import listen_only_on
 from mtt._util.checks import check_counts
+from mtt.distributed._leaving import exit_after, leave_together
 from mtt.distributed._processes import gather
 
 _HEARTBEAT_TIMEOUT = 30  # seconds without a heartbeat, after which a process counts as dead
 _ONCE = "Call mtt.distributed.initialize() once, and before anything else uses JAX."
-_GRACE = 5  # seconds in which processes that fail alike can each say why
 
 
 def initialize(
@@ -28,8 +25,8 @@ def initialize(
 ) -> None:
     """Start `jax.distributed`, with bounded waits and clear errors. Call it before all else.
 
-    Under Slurm or Open MPI, and on a TPU pod, it needs no argument. If a process later dies or
-    raises an exception, the others end within 45 seconds.
+    Under Slurm or Open MPI, and on a TPU pod, it needs no argument. If a process later dies,
+    raises an exception or exits before a call of mtt, the others end within 45 seconds.
 
     Args:
         coordinator: "host:port" of process 0. The default is `JAX_COORDINATOR_ADDRESS`. With a
@@ -76,14 +73,15 @@ def initialize(
         f"mtt: not all processes joined the coordinator{where} within {timeout} s. "
         "Start each with the same address and count, and its own process id."
     )
-    watchdog = _exit_after(deadline - time.monotonic(), late)
-    # That service would catch SIGTERM, and leave it to the program to stop.
+    watchdog = exit_after(deadline - time.monotonic(), late)
+    # That service would catch SIGTERM, also while nothing trains that could act on it.
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(
             coordinator,
             processes,
             process_id,
+            local_device_ids=_gpus_under_slurm(),
             initialization_timeout=timeout + 60,
             heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT,
             shutdown_timeout_seconds=timeout,
@@ -91,43 +89,24 @@ def initialize(
         )
     except ValueError as error:
         raise ValueError(
-            f"JAX found no cluster ({error}) Outside Slurm, Open MPI and TPU pods, set "
+            f"JAX found no cluster ({error}) Outside srun, mpirun and TPU pods, set "
             "JAX_COORDINATOR_ADDRESS to host:port, and MTT_PROCESSES and MTT_PROCESS_ID."
         ) from None
     finally:
         watchdog.cancel()
-    _abandon_on_exception()
+    leave_together()
     gather(None)  # CPUs connect at their first exchange, and wait only 30 s for it
 
 
-def abandon() -> None:
-    """After a failure, end soon. At exit JAX would wait for processes that wait for this one."""
-    if jax.distributed.is_initialized():
-        _exit_after(_GRACE, "")
-
-
-def _abandon_on_exception() -> None:
-    report = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        report(kind, error, trace)
-        abandon()
-
-    sys.excepthook = hook
-
-
-def _exit_after(seconds: float, message: str) -> threading.Timer:
-    def leave() -> None:
-        sys.stdout.flush()
-        if message:
-            print(message, file=sys.stderr)
-        sys.stderr.flush()
-        os._exit(1)
-
-    timer = threading.Timer(seconds, leave)
-    timer.daemon = True
-    timer.start()
-    return timer
+def _gpus_under_slurm() -> list[int] | None:
+    """This task's GPUs, where JAX's choice is wrong. It takes the one numbered `SLURM_LOCALID`."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    tasks = os.environ.get("SLURM_NTASKS")
+    if not (visible and tasks) or "JAX_LOCAL_DEVICE_IDS" in os.environ:
+        return None
+    count = len(visible.split(","))
+    has_the_node = tasks == os.environ.get("SLURM_STEP_NUM_NODES")
+    return list(range(count)) if count == 1 or has_the_node else None
 
 
 def _setting(given: int | None, name: str, least: int) -> int | None:

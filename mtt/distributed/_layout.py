@@ -77,8 +77,8 @@ class Layout(NamedTuple):
             raise ValueError(
                 f"A batch of {batch_size} cannot be split between the {parts} devices along "
                 f"{' and '.join(map(repr, self._batch))}. Pass batch_size="
-                f"{' or '.join(map(str, sizes))}, or pad_batch=True, or split the atoms with an "
-                "axis named 'atoms'."
+                f"{' or '.join(map(str, sizes))}, or leave out pad_batch, or split the atoms with "
+                "an axis named 'atoms'."
             )
 
     def fitted(self, model: T) -> T:

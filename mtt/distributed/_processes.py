@@ -4,6 +4,7 @@ All of them must make the same calls in the same order. A single process just do
 """
 
 import contextlib
+import dataclasses
 import json
 import secrets
 from collections.abc import Callable, Iterator
@@ -17,6 +18,17 @@ from jax.experimental.multihost_utils import process_allgather
 from mtt._util import files
 
 T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class _Exchanges:
+    """How many calls of `gather` this process has begun, and how many of them have ended."""
+
+    begun: int = 0
+    ended: int = 0
+
+
+exchanges = _Exchanges()
 
 
 def alone() -> bool:
@@ -34,10 +46,12 @@ def gather(value: T, purpose: str = "value") -> list[T]:
     if alone():
         return [value]
     text = json.dumps([purpose, value]).encode()
+    exchanges.begun += 1
     with jax.set_mesh(None):
         longest = int(np.max(process_allgather(np.int32(len(text)))))
         padded = text.ljust(max(1024, 1 << longest.bit_length()))  # few sizes, so few programs
         rows = process_allgather(np.frombuffer(padded, np.uint8))
+    exchanges.ended = exchanges.begun
     purposes, values = zip(*(json.loads(row.tobytes()) for row in rows), strict=True)
     if len(set(purposes)) > 1:
         raise ValueError("The processes are out of step. All must make the same calls of mtt.")

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from mtt._jax.precision import unrounded
 from mtt._util.padding import next_power_of_two
 from mtt.distributed import _processes as processes
 from mtt.distributed._layout import Layout
@@ -30,6 +31,7 @@ class _Pieces(NamedTuple):
     rows: Int[np.ndarray, "count m"]
 
 
+@unrounded
 def at_atoms(
     model: InContextMap,
     measures: Ragged,

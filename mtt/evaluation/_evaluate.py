@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import as_key, check_counts, describe
 from mtt._util.warn import warn
 from mtt.distributed._layout import Layout, without_set_mesh
@@ -33,6 +34,7 @@ _UNUSED_STEP = 2**32 - 1  # fit never gets this far, so it never draws these exa
 
 
 @without_set_mesh
+@unrounded
 def evaluate(
     model: Predictor | Iterable[PyTree] | ArrayLike | Ragged,
     task: Task | Dataset,

@@ -10,6 +10,7 @@ from jaxtyping import Float, Int
 from mtt.evaluation._outcome import Guesses, Measures, Rows
 from mtt.measure import Measure
 from mtt.transport import wasserstein
+from mtt.transport._exact import has_pot
 
 Metrics = dict[str, float]
 Errors = Float[np.ndarray, " count"]
@@ -106,7 +107,9 @@ def transport_metrics(pairs: list[Measures], p: float, with_ott: bool) -> Transp
     if pairs[0].target.dim == 1:
         size = 0  # a line only needs a sort
     if size > _MOST_FOR_EXACT:
-        return _on_large(pairs, p)
+        return _by_ott_alone(pairs, p, f"the exact value is slow above {_MOST_FOR_EXACT} atoms")
+    if not has_pot():
+        return _by_ott_alone(pairs, p, "the exact value needs POT, which is not installed")
 
     exact = np.array([wasserstein(mu, nu, p, exact=True) for mu, nu in pairs])
     metrics = {"wasserstein": exact.mean(), "worst_wasserstein": exact.max()}
@@ -123,11 +126,11 @@ def _is_finite(mu: Measure) -> bool:
     return bool(np.isfinite(mu.points[live]).all() and np.isfinite(mu.weights).all())
 
 
-def _on_large(pairs: list[Measures], p: float) -> Transport:
+def _by_ott_alone(pairs: list[Measures], p: float, cause: str) -> Transport:
     """Sinkhorn alone, on as many pairs as the budget allows. A mean over fewer has its own name."""
     entries = np.cumsum([mu.size * nu.size for mu, nu in pairs])
     count = max(int(np.searchsorted(entries, _BUDGET, "right")), 1)
-    omitted = {"wasserstein": f"the exact value is slow above {_MOST_FOR_EXACT} atoms"}
+    omitted = {"wasserstein": cause}
     name = "wasserstein_ott"
     if count < len(pairs):
         name = "partial_wasserstein_ott"

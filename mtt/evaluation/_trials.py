@@ -29,6 +29,7 @@ from mtt.tasks import Example, Moving, Task
 from mtt.tasks._example import asks_at_atoms, by_atoms, with_harmless_padding
 from mtt.tasks._exploring import corners
 from mtt.tasks._labelling import label
+from mtt.transport._warning import Unconverged, report, watched
 
 R = TypeVar("R", Rows, Guesses)
 Draw = Callable[[PyTree], tuple[Example, PRNGKeyArray]]  # an example, and a key for the domain
@@ -45,6 +46,9 @@ class Trial(NamedTuple):
     fault: Code
     weights: Float[Array, " n"]  # of the context
     mark: Float[Array, ""]  # a sum of its points, which tells one context from another
+
+
+Each = Callable[[PyTree, PyTree], tuple[Trial, Unconverged]]  # takes the model and the inputs
 
 
 class Trials:
@@ -74,24 +78,24 @@ class Trials:
         inputs = batch, jnp.broadcast_to(key, len(numbers))
         return self._checked(self._on_examples, _stored, inputs, numbers)
 
-    def _compile(self, draw: Draw) -> Callable[[PyTree, PyTree], Trial]:
+    def _compile(self, draw: Draw) -> Each:
         """Each device tries one example at a time, so that memory does not grow with them."""
         layout = self._layout
 
+        @watched
         def one(model: Predictor, entry: PyTree) -> Trial:
             example, key = draw(entry)
             return self._try(model, by_atoms(example, layout.split), key)
 
         return layout.jit(lambda model, inputs: layout.map(one, model, inputs, in_turn=True))
 
-    def _checked(
-        self, each: Callable[[PyTree, PyTree], Trial], draw: Draw, inputs: PyTree, numbers: Indices
-    ) -> Trial:
+    def _checked(self, each: Each, draw: Draw, inputs: PyTree, numbers: Indices) -> Trial:
         layout = self._layout
         model = as_pytree(layout.fitted(self._model))
         if layout.spans_hosts:
             processes.agree({"model": digest(model), "seed, count or data set": digest(inputs)})
-        trials = jax.tree.map(np.asarray, each(*layout.place((model, inputs))))
+        trials, unconverged = jax.tree.map(np.asarray, each(*layout.place((model, inputs))))
+        report(unconverged)
         if trials.fault.any():
             row = np.flatnonzero(trials.fault)[0]
             raise ValueError(f"Example {numbers[row]} {FAULTS[trials.fault[row]]}.")

@@ -58,8 +58,31 @@ class Passes(Protocol):
 
 def differentiable(passes: Passes, inputs: Inputs, wants_log: bool) -> Attended:
     """The value, with all its derivatives."""
+    passes = _AtPrecision(passes, jax.default_matmul_precision.value)
     value, _ = _forward(passes, wants_log, inputs)
     return value
+
+
+class _AtPrecision(NamedTuple):
+    """Derivatives are traced after the call, and must keep the precision of its products."""
+
+    passes: Passes
+    precision: str | None
+
+    def forward(self, inputs: Inputs) -> Softmax:
+        with jax.default_matmul_precision(self.precision):
+            return self.passes.forward(inputs)
+
+    def log_sum(self, known: Softmax) -> PerHead:
+        return self.passes.log_sum(known)
+
+    def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
+        with jax.default_matmul_precision(self.precision):
+            return self.passes.backward(inputs, known, g, wants_dw)
+
+    def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
+        with jax.default_matmul_precision(self.precision):
+            return self.passes.plain(inputs, wants_log)
 
 
 def _plain(

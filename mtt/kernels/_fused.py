@@ -59,11 +59,13 @@ class Fused(OnePass):
 
 def fastest(inputs: Inputs, wants_log: bool, panels: int = 0) -> Attended:
     """Attend in C++ wherever it can run, and otherwise in JAX. With `panels`, by the series."""
-    in_jax = functools.partial(_in_jax, wants_log=wants_log, panels=panels)
     if not runs_natively(inputs.q):
-        return in_jax(inputs)
+        return _in_jax(inputs, wants_log, panels)
     # The platform is known only when the program is lowered, which may be for export.
     native = functools.partial(_fused, Native.fastest(panels), wants_log=wants_log)
+    if not panels:
+        return portable(inputs, wants_log, on_cpu=native)
+    in_jax = functools.partial(series, most=panels, wants_log=wants_log)
     return jax.lax.platform_dependent(inputs, cpu=native, default=in_jax)
 
 

@@ -30,6 +30,7 @@ class _Form(NamedTuple):
     before: Before
     epsilon: float
     widths: tuple[int, ...]
+    precision: str | None  # JAX's setting at the call, as the product is traced later
 
 
 def fuses(entries: int) -> bool:
@@ -51,7 +52,8 @@ def layer(
         bias = _zero_bias(matrix)
     dtype = jnp.result_type(x, matrix, bias)
     arrays = varying([array.astype(dtype) for array in (x, matrix, bias)])
-    form = _Form(before, float(epsilon), tuple(widths or matrix.shape[1:]))
+    precision = jax.default_matmul_precision.value
+    form = _Form(before, float(epsilon), tuple(widths or matrix.shape[1:]), precision)
     return list(_layer(*arrays, form=form))
 
 
@@ -61,7 +63,8 @@ def _apply(x: Array, matrix: Array, bias: Array, *, form: _Form) -> Arrays:
     elif form.before == "standardise":
         x = _standardise(x, form.epsilon)
     *cuts, _ = itertools.accumulate(form.widths)
-    return jnp.split(x @ matrix + bias, cuts, axis=-1)
+    with jax.default_matmul_precision(form.precision):
+        return jnp.split(x @ matrix + bias, cuts, axis=-1)
 
 
 def _standardise(x: Float[Array, "m a"], epsilon: float) -> Float[Array, "m a"]:

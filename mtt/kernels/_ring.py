@@ -18,7 +18,7 @@ from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._fused import Native, runs_natively
 from mtt.kernels._kernel import Averages
 from mtt.kernels._softmax import attended, quotient
-from mtt.kernels._tiled import InTiles, KeyBlock
+from mtt.kernels._tiled import ON_ACCELERATORS, ON_CPU, InTiles, KeyBlock
 
 Tree = TypeVar("Tree")
 Local = InTiles | Native  # the passes that a device runs on one block
@@ -137,7 +137,10 @@ class _RingPasses(NamedTuple):
         return _with_local_kernel(summed, inputs, known, g)
 
     def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
-        local = InTiles()
+        in_two_rounds = functools.partial(self._in_two_rounds, wants_log=wants_log)
+        return _by_platform(in_two_rounds, InTiles(ON_CPU), inputs)
+
+    def _in_two_rounds(self, local: InTiles, inputs: Inputs, wants_log: bool) -> Attended:
         empty = _empty_softmax(inputs)
 
         # The peak comes first. A merge would lose the derivative in the weights of an empty block.
@@ -179,11 +182,17 @@ class _RingPasses(NamedTuple):
 
 def _with_local_kernel(work: Callable[..., Tree], *arrays: Inputs | Softmax | Attended) -> Tree:
     """work(local, *arrays), on the kernel of the platform that the program is lowered for."""
-    in_jax = functools.partial(work, InTiles())
-    if not runs_natively(arrays[0][0]):
-        return in_jax(*arrays)
-    native = functools.partial(work, Native.fastest())
-    return jax.lax.platform_dependent(*arrays, cpu=native, default=in_jax)
+    local = Native.fastest() if runs_natively(arrays[0][0]) else InTiles(ON_CPU)
+    return _by_platform(work, local, *arrays)
+
+
+def _by_platform(
+    work: Callable[..., Tree], on_cpu: Local, *arrays: Inputs | Softmax | Attended
+) -> Tree:
+    elsewhere = functools.partial(work, InTiles(ON_ACCELERATORS))
+    return jax.lax.platform_dependent(
+        *arrays, cpu=functools.partial(work, on_cpu), default=elsewhere
+    )
 
 
 def _empty_softmax(inputs: Inputs) -> Softmax:

@@ -10,12 +10,15 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, PyTree
 
-from mtt.kernels._folding import Routine
+from mtt.kernels._folding import COLUMNS, Routine
 from mtt.kernels._kernel import REMEDY, Averages, Keys, Queries, Values
 from mtt.kernels._tiled import Tiled
 
 Tree = TypeVar("Tree")
 Pullback = Callable[[Averages], tuple[Array, ...]]
+
+# JAX's own mask for cuDNN, which errs when it subtracts two logits that are far more negative.
+_MASKED = -(2.0**41)
 
 
 def on_any_platform(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
@@ -41,6 +44,8 @@ def has_cuda() -> bool:
 def cudnn(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
     """cuDNN's flash attention. It wants keys and values of one size, a multiple of 8."""
     size = max(k.shape[-1], v.shape[-1])
+    k, log_weights = jnp.split(k, [k.shape[-1] - COLUMNS], axis=-1)
+    k = jnp.concatenate([k, jnp.maximum(log_weights, _MASKED)], axis=-1)
     wide = [_widen(array, _round_up(size, 8)) for array in (q, k, v)]
     out = jax.nn.dot_product_attention(*wide, scale=1, is_causal=causal, implementation="cudnn")
     return out[..., : v.shape[-1]]
@@ -48,25 +53,9 @@ def cudnn(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
 
 def splash(q: Queries, k: Keys, v: Values, causal: bool, interpret: bool = False) -> Averages:
     """Splash attention. It wants the heads first, and is written for vectors of 128 lanes."""
-    from jax.experimental.pallas.ops.tpu import splash_attention as library
+    from mtt.kernels._splash import splash_kernel  # Pallas is slow to import
 
-    _, m, heads, _ = q.shape
-    n = k.shape[1]
-    rows = math.gcd(m, 512)
-    columns = math.gcd(n, 512)
-    mask = library.CausalMask((m, n)) if causal else library.FullMask((m, n))
-    attend = library.make_splash_mha_single_device(
-        library.MultiHeadMask([mask] * heads),
-        block_sizes=library.BlockSizes(
-            block_q=rows,
-            block_kv=columns,
-            block_q_dkv=rows,
-            block_kv_dkv=columns,
-            block_q_dq=rows,
-            block_kv_dq=columns,
-        ),
-        interpret=interpret,
-    )
+    attend = splash_kernel(q.shape[1], k.shape[1], causal, interpret)
 
     def laid_out(array: Array) -> Array:
         return _widen(array, _round_up(array.shape[-1], 128)).swapaxes(1, 2)

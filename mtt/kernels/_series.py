@@ -19,9 +19,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mtt._jax.batching import anywhere
+from mtt._jax.precision import unrounded
 from mtt.kernels._attended import Attended, Inputs
 from mtt.kernels._softmax import attended
-from mtt.kernels._tiled import Tiled, portable
+from mtt.kernels._tiled import ON_ACCELERATORS, Tiled, portable
 
 _TERMS = {"float32": 12, "float64": 20}  # the series' relative error is below e² / terms!
 _REACH = 8  # how far from 0 a query may lie, in panels for each one that may be occupied
@@ -30,6 +31,7 @@ Line = Float[Array, " atoms"]
 Rows = Float[Array, "atoms d_head"]
 
 
+@unrounded
 def series(inputs: Inputs, most: int, wants_log: bool) -> Attended:
     """Attend with at most `most` panels in each head. A dead key that is NaN is left out."""
     q, k, v, w = inputs.qkvw
@@ -125,11 +127,15 @@ def _moments(k: Line, v: Rows, w: Line, span: _Span, panels: _Panels, wants_log:
     ends = jnp.stack([span.high, span.low])
     keys = k[:, None] - ends
     centres = jnp.stack([jnp.maximum(panels.centres, 0), jnp.minimum(panels.centres, 0)], -1)
-    # A spare panel is earlier than every key, so the kernel skips it.
+    # A spare panel is earlier than every key, so a CPU skips it.
     times = panels.occupied.astype(jnp.int32), jnp.ones(len(k), jnp.int32)
     queries = math.sqrt(2) * centres[:, None]  # the kernel divides by √k, with k = 2
     inputs = Inputs(queries, keys[:, None], features.reshape(len(k), 1, -1), w, times)
-    averages, log_sum = Tiled(128, 1024)._attend(inputs, wants_log)
+    averages, log_sum = jax.lax.platform_dependent(
+        inputs,
+        cpu=functools.partial(Tiled(128, 1024)._attend, wants_log=wants_log),
+        default=functools.partial(ON_ACCELERATORS._attend, wants_log=wants_log),
+    )
     factorials = np.array([math.factorial(r) for r in range(powers.shape[1])], k.dtype)
     if log_sum is not None:
         log_sum = log_sum.ravel() + (centres * ends).sum(-1)

@@ -1,4 +1,7 @@
-"""Sums and maxima over tiles of keys, which skip the tiles that cannot matter."""
+"""Sums and maxima over tiles of keys, which on a CPU skip the tiles that cannot matter.
+
+On a GPU each branch would make the device wait for the host, so there all tiles are visited.
+"""
 
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -46,6 +49,7 @@ def _fold(
     tiles: Tile,
     wanted: Wanted,
 ) -> Term:
+    term = jax.jit(term)  # so that it is traced once
     first_tile = jax.tree.map(lambda array: array[0], tiles)
     shapes = jax.eval_shape(term, first_tile)
 
@@ -55,7 +59,10 @@ def _fold(
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def term_or_nothing(tile: Tile, wanted: Array) -> Term:
-        return jax.lax.cond(anywhere(wanted), term, nothing, tile)
+        def if_wanted(tile: Tile) -> Term:
+            return jax.lax.cond(anywhere(wanted), term, nothing, tile)
+
+        return jax.lax.platform_dependent(tile, cpu=if_wanted, default=term)
 
     def step(running: _Running[Term], inputs: tuple[Tile, Array]) -> tuple[_Running[Term], None]:
         return combine(running, term_or_nothing(*inputs)), None

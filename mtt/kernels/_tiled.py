@@ -1,5 +1,6 @@
 """Attention in linear memory, in plain JAX."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar, final
@@ -34,8 +35,8 @@ Tree = TypeVar("Tree")
 class Tiled(OnePass):
     """Attention one tile of logits at a time, for any platform and dtype.
 
-    Memory is linear in the atoms, because the backward pass computes each tile again. It skips a
-    tile of dead or future keys, if all the examples of a batch allow it.
+    Memory is linear in the atoms, because the backward pass computes each tile again. On a CPU it
+    skips a tile of dead or future keys, if all the examples of a batch allow it.
 
     Args:
         queries: The most queries in a tile.
@@ -89,12 +90,21 @@ class Tiled(OnePass):
         return jax.tree.map(joined, jax.lax.map(on_tile, query_tiles))
 
 
-def portable(inputs: Inputs, wants_log: bool) -> Attended:
-    """Attend in plain JAX: on tiles, unless one would do."""
-    tiled = _for_platform()
-    if inputs.q.shape[-3] * inputs.k.shape[-3] <= tiled.queries * tiled.keys:
-        return Dense()._attend(inputs, wants_log)
-    return tiled._attend(inputs, wants_log)
+# An accelerator starts several routines for each tile, so its tiles must be large enough to hide
+# that. These hold 16 MB of logits for each head and example.
+ON_CPU, ON_ACCELERATORS = Tiled(256, 256), Tiled(1024, 4096)
+
+
+def portable(
+    inputs: Inputs, wants_log: bool, on_cpu: Callable[[Inputs], Attended] | None = None
+) -> Attended:
+    """Attend in plain JAX, or by `on_cpu`, as suits the platform that this is lowered for."""
+
+    def on(tiled: Tiled) -> Callable[[Inputs], Attended]:
+        is_small = inputs.q.shape[-3] * inputs.k.shape[-3] <= ON_CPU.queries * ON_CPU.keys
+        return functools.partial((Dense() if is_small else tiled)._attend, wants_log=wants_log)
+
+    return jax.lax.platform_dependent(inputs, cpu=on_cpu or on(ON_CPU), default=on(ON_ACCELERATORS))
 
 
 class KeyBlock(NamedTuple):
@@ -112,14 +122,17 @@ class KeyBlock(NamedTuple):
         return Inputs(q, self.k, self.v, self.w, (query_times, self.times))
 
 
+@dataclass(frozen=True)
 class InTiles:
     """The passes on one block of the keys, in plain JAX. Arrays have the axes of the output."""
+
+    tiled: Tiled
 
     exp = staticmethod(jnp.exp)
 
     def peak(self, inputs: Inputs) -> PerHead:
         """Each query's largest logit."""
-        return _for_platform()._by_tile(lambda tile: swap_heads(tile.peak()), inputs)
+        return self.tiled._by_tile(lambda tile: swap_heads(tile.peak()), inputs)
 
     def integrals(self, inputs: Inputs, shift: PerHead) -> tuple[Averages, PerHead]:
         """The numerator and the denominator, both over exp(shift)."""
@@ -127,7 +140,7 @@ class InTiles:
         def sums(tile: _Tile, shift: PerHead) -> tuple[Averages, PerHead]:
             return swap_heads(tile.integrals(swap_heads(shift)))
 
-        return _for_platform()._by_tile(sums, inputs, shift)
+        return self.tiled._by_tile(sums, inputs, shift)
 
     def forward(self, inputs: Inputs) -> Softmax:
         shift = self.peak(inputs)
@@ -175,13 +188,6 @@ class _Tile(NamedTuple):
     def _logits(self, block: KeyBlock) -> Logits:
         inputs = block.seen_by(self.q, self.times)
         return logits(inputs.q, inputs.k, inputs.times)
-
-
-def _for_platform() -> Tiled:
-    if jax.default_backend() == "cpu":
-        return Tiled(256, 256)
-    # On an accelerator, each tile costs several launches and a wait for whether to skip it.
-    return Tiled(1024, 1024)
 
 
 def _cut(arrays: Tree, axis: int, most: int) -> Tree:

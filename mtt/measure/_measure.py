@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Real
 
+from mtt._jax.precision import unrounded
 from mtt._jax.sharding import on_automatic_axes
 from mtt._util import markup
 from mtt._util.checks import (
@@ -349,6 +350,7 @@ def _images(mu: Measure, f: Callable[..., Numbers]) -> Array:
         return _dead.map_atoms(image, mu.points, mu.weights, mu.times)
 
 
+@unrounded
 def _weighted_mean(weights: Float[Array, " n"], values: Float[Array, "n *shape"]) -> Array:
     dead = weights == 0
     hidden = dead.reshape(-1, *[1] * (values.ndim - 1)) & ~jnp.isfinite(values)
@@ -377,6 +379,7 @@ def _mean(mu: Measure) -> Float[Array, " d"]:
 
 
 @jax.jit
+@unrounded
 def _covariance(mu: Measure) -> Float[Array, "d d"]:
     mu = sanitised(mu)
     y, _, _ = centred(mu)

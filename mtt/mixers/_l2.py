@@ -6,6 +6,7 @@ from typing import final
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mtt._jax.precision import unrounded
 from mtt.kernels import attend
 from mtt.maps._function import Points, Times
 from mtt.maps._multihead import Context, MultiHead
@@ -29,6 +30,7 @@ class L2(MultiHead):
      [5.]]
     """
 
+    @unrounded
     def summarize(self, mu: Measure) -> Summary:
         """A centre c, the keys (k, |k|²) with k = Kʰ(y − c), and the values Vʰy."""
         centre = precise(live_centre(mu, self.causal), self.K[...])
@@ -37,6 +39,7 @@ class L2(MultiHead):
         keys = jnp.concatenate([k, jnp.square(k).sum(-1, keepdims=True)], axis=-1)
         return centre, Context(keys, values, mu.weights, self._masking(mu.times))
 
+    @unrounded
     def answer(self, summary: Summary, x: Points, times: Times = None) -> Points:
         """Γ(μ, x). The score 2⟨q, k⟩ − |k|² is −|q − k|², up to a constant for each query."""
         centre, (keys, values, weights, key_times) = summary

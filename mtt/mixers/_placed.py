@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from mtt._jax.precision import unrounded
 from mtt._util import initial
 from mtt._util.checks import check_counts, check_rngs
 from mtt.kernels import Kernel, attend
@@ -142,6 +143,7 @@ class Placed(Mixer):
         offset = jnp.sqrt(gamma) * (found.places - x)
         return share * joined(found.values, offset, _one(offset))
 
+    @unrounded
     def _attend(
         self, context: Context, q: PerHead, x: PerHead, gamma: Float[Array, "H 1"], times: Times
     ) -> Found:

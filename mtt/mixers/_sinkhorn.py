@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import check_counts
 from mtt.kernels import Kernel, attend
 from mtt.maps._function import Points, Times
@@ -96,6 +97,7 @@ class Sinkhorn(MultiHead):
 
 
 @jax.jit(static_argnames=("iterations", "kernel"))
+@unrounded
 def _potential(
     q: PerHead, k: PerHead, weights: Float[Array, " n"], iterations: int, kernel: Kernel | None
 ) -> Potential:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
 import json
 import os
 import platform
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from mtt._util.files import others, read_json, replacing, write_text
+from mtt._util.version import version_of
 from mtt.distributed import _processes as processes
 from mtt.maps import Model
 from mtt.measure._validation import read_npz
@@ -108,7 +108,7 @@ class Folder:
         for name in (_METRICS, _REPORT, _BASELINES):
             (self.path / name).unlink(missing_ok=True)
         versions = {"python": platform.python_version()}
-        versions |= {name: importlib.metadata.version(name) for name in _PACKAGES}
+        versions |= {name: version_of(name) for name in _PACKAGES}
         RUN.write(self.path, {"versions": versions} | run.as_json())
 
     def read(self) -> Run:

@@ -67,7 +67,6 @@ def train(
                 progress=progress,
                 checkpoints=None if checkpoints is None else checkpoints[index],
                 mesh=mesh,
-                pad_batch=True,
             )
         _check_usable(result)
         if record:

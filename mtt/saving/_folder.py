@@ -6,7 +6,6 @@ holds a whole model at every moment, and other files in it are left alone.
 
 import contextlib
 import hashlib
-import importlib.metadata
 import json
 import re
 import secrets
@@ -18,6 +17,7 @@ import numpy as np
 
 from mtt._util.checks import AnyArray
 from mtt._util.files import Json, others, writing_to
+from mtt._util.version import __version__
 from mtt.distributed import _processes as processes
 from mtt.saving._arrays import check_files, read_arrays, write_arrays
 from mtt.saving._manifest import MODEL, RUN, Manifest
@@ -37,7 +37,7 @@ def write_model(
             folder.mkdir(parents=True, exist_ok=True)
             contents = write_arrays(folder / name, {k: np.asarray(x) for k, x in arrays.items()})
         manifest = {
-            "mtt_version": importlib.metadata.version("mtt"),
+            "mtt_version": __version__,
             "architecture": architecture,
             "folder": name,
             **entries,

@@ -14,6 +14,7 @@ from mtt.measure._ragged import Ragged
 from mtt.tasks._example import Example, as_queries, is_measure
 from mtt.tasks._labelling import as_arrays, label
 from mtt.tasks._storage import Column, Examples, in_jax_precision
+from mtt.transport._warning import report, watched
 
 _AS_COLUMNS = "For a value at each atom, pass columns, as in y[:, None]."
 _AS_MEASURES = "Give them one shape, or for a value at each atom, pass mu.with_points(values)."
@@ -128,13 +129,14 @@ def _with_y(examples: Examples, y: Column, has_rows: bool) -> Examples:
 def labelled(examples: Examples, target: Callable[..., PyTree]) -> Examples:
     """With a function's targets, which come from the whole measures."""
     whole = replace(examples, max_atoms=None)
-    label_each = jax.jit(lambda batch: jax.lax.map(lambda one: label(target, one), batch))
+    label_each = jax.jit(lambda batch: jax.lax.map(watched(lambda one: label(target, one)), batch))
     sizes = examples.queries.sizes
     targets: list[PyTree] = [None] * len(sizes)
     has_rows = False
     for places, batch in whole.chunks(np.arange(len(sizes)), np.random.default_rng(0)):
         with written_in_jax("A data set's target runs", "Or compute the targets, and pass a list."):
-            batch = jax.device_get(label_each(batch))
+            batch, unconverged = jax.device_get(label_each(batch))
+        report(unconverged)
         has_rows = _has_a_row_for_each_query(batch)
         for row, place in enumerate(places):
             y = jax.tree.map(lambda array, row=row: array[row], batch.y)

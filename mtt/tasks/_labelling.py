@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import AnyArray, accepts, describe, real_array, takes_queries, wants_times
 from mtt._util.warn import warn
 from mtt.maps._base import is_causal, unwanted
@@ -22,6 +23,7 @@ from mtt.tasks._example import Example, formed, with_harmless_padding
 Function = Callable[..., PyTree]  # a target or a model: f(mu, x) or f(mu)
 
 
+@unrounded
 def label(target: Function, example: Example) -> Example:
     """The example with its target."""
     example = with_harmless_padding(example)

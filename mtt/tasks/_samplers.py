@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import check_counts, describe
 from mtt.measure import Measure
 
@@ -45,6 +46,7 @@ class _Sampler(abc.ABC):
     def _points(self, key: PRNGKeyArray, count: int) -> Float[Array, "count d"]:
         """Independent points from one random law."""
 
+    @unrounded
     def __call__(
         self, key: PRNGKeyArray, n: int | None = None
     ) -> tuple[Measure, Float[Array, "m d"]]:

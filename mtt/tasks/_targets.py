@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import check_positive, describe
 from mtt._util.renamed import share_method
 from mtt.kernels._softmax import softmax
@@ -42,6 +43,7 @@ class Target(abc.ABC):
     def values(self, mu: Measure, x: Points) -> Float[Array, "m d_out"]:
         """Λ*(μ, x) for the rows of x, (m, d). No dead atom of μ is NaN or huge."""
 
+    @unrounded
     def __call__(self, mu: Measure, x: ArrayLike) -> Float[Array, "*m d_out"]:
         """Λ*(μ, x), for queries x of shape (m, d) or (d,)."""
         mu = as_context(mu)
@@ -215,6 +217,7 @@ def _inverse_root(matrix: Float[Array, "d d"], ridge: Array) -> Float[Array, "d 
 
 
 @_inverse_root.defjvp
+@unrounded
 def _inverse_root_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import accepts, describe, is_traced, real_array, takes_queries, written_in_jax
 from mtt.measure import Measure
 from mtt.measure._measure import check_measure
@@ -99,6 +100,7 @@ class Task:
         """Whether training explores with this key."""
         return jax.random.bernoulli(jax.random.fold_in(key, _EXPLORING), float(self.explore))
 
+    @unrounded
     def _draw(self, key: PRNGKeyArray, n: int | None = None, *, training: bool = False) -> Example:
         sample = self.sample if n is None else functools.partial(self.sample, n=n)
         with written_in_jax("A task's sample and target run", _OTHERWISE):

@@ -12,6 +12,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import (
     AnyArray,
     check_counts,
@@ -95,11 +96,13 @@ class Expression(InContextMap):
         f = query_function(Expression._answer, mu.dim, self, keys, mu.weights)
         return f, mu.with_points(f(mu.points))
 
+    @unrounded
     def _features(self, x: Points) -> Float[Array, "m heads 1"]:
         """ℓ(x) = ⟨a, x⟩ + b, with a head for each factor."""
         a = self.a[...].reshape(-1, self.in_dim)
         return (x @ a.T + self.b[...].ravel())[..., None]
 
+    @unrounded
     def _answer(
         self, keys: Float[Array, "n heads 1"], weights: Float[Array, " n"], x: Points, times: Times
     ) -> Points:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import (
     check_finite,
     describe,
@@ -59,6 +60,7 @@ class Corners(NamedTuple):
         return jnp.where(points < low, low, jnp.where(points > high, high, points))
 
 
+@unrounded
 def largest_error(
     model: Map,
     target: Map,

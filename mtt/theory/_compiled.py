@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from mtt._jax.precision import unrounded
 from mtt.maps import MLP, Attention, Chain, InContextMap
 from mtt.maps._base import Conditioned, Function, Points, Times, query_function
 from mtt.maps._display import count
@@ -63,6 +64,7 @@ class Compiled(Chain):
 
     __str__ = __repr__
 
+    @unrounded
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Scan over the blocks, so that XLA compiles one of them and not hundreds."""
         layers = self.layers
@@ -70,13 +72,19 @@ class Compiled(Chain):
         blocks = list(zip(layers[start:-1:2], layers[start + 1 :: 2], strict=False))
         all_but_last = start + 2 * len(blocks) == len(layers) - 1
         if not (all_but_last and _alike(blocks)):
-            return super().condition(mu, key)
+            f, nu = super().condition(mu, key)
+            return query_function(_unrounded_call, mu.dim, f), nu
 
         first, nu = Chain(*layers[:start]).condition(mu)
         leaves = [jax.tree.leaves(block) for block in blocks]
         middle, points = _through_blocks(leaves, blocks[0], nu)
         last, nu = layers[-1].condition(nu.with_points(points))
         return query_function(_answer, mu.dim, first, middle, last), nu
+
+
+@unrounded
+def _unrounded_call(f: Function, x: Points, times: Times) -> Points:
+    return f(x, times)
 
 
 def _alike(blocks: list[_Block]) -> bool:
@@ -113,6 +121,7 @@ def _through_blocks(
 
 
 @jax.jit
+@unrounded
 def _answer(first: Function, middle: Function, last: Function, x: Points, times: Times) -> Points:
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def step(x: Points, f: Function) -> tuple[Points, None]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import check_positive
 from mtt.maps import MLP, InContextMap
 from mtt.measure import Measure
@@ -28,6 +29,7 @@ _MOST_PARAMETERS = 50_000_000
 _MARGIN = 2.0**-20  # of the box's side; on its very faces a ReLU would have no derivative
 
 
+@unrounded
 def compile_integral(
     kernel: IntegralKernel,
     low: ArrayLike,
@@ -106,8 +108,6 @@ def _blame_rounding() -> str:
     advice = "Raise the tolerance"
     if dtype != jnp.float64:
         advice += ", or set jax_enable_x64"
-    if jax.default_backend() != "cpu":
-        advice += ", and set jax_default_matmul_precision to 'highest'"
     return f"most of it from rounding in {dtype}. {advice}."
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import (
     as_key,
     describe,
@@ -62,6 +63,7 @@ def lipschitz(model: Predictor, mu: Measure, *, seed: int | PRNGKeyArray = 0) ->
 
 
 @jax.jit(static_argnames=("outputs", "iterations"))
+@unrounded
 def spectral_norm(
     outputs: Outputs,
     model: Predictor,

@@ -53,12 +53,12 @@ def fit(
     progress: bool = True,
     checkpoints: str | os.PathLike[str] | None = None,
     mesh: Mesh | None = None,
-    pad_batch: bool = False,
+    pad_batch: bool = True,
 ) -> FitResult[M]:
     """Train a copy of a model's `nnx.Param`s. The same call gives the same model again.
 
     Ctrl-C, or a loss that is not finite, ends training with a warning. The result then holds the
-    last model whose loss was finite.
+    last model whose loss was finite. With `checkpoints`, SIGTERM saves one before it takes effect.
 
     Args:
         model: An in-context map or a head. It is left as it is. Or the result of an earlier call,

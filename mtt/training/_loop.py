@@ -2,25 +2,35 @@
 
 import contextlib
 import math
+import signal
+import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from tqdm import tqdm
 
 from mtt.distributed import _processes as processes
+from mtt.distributed._leaving import abandon
 from mtt.evaluation._faults import FAULTS
 from mtt.training._history import UPDATE_NORM, Best, Position, Row, record_of
-from mtt.training._program import Reading
+from mtt.training._program import Reading, State
 from mtt.training._result import INTERRUPTED, Progress
 from mtt.training._resume import Checkpoints
+from mtt.training._signals import deferred, end_as
 from mtt.training._step import Trainer
 from mtt.training._validation import Validator
+from mtt.transport._warning import report
 
+T = TypeVar("T")
 Callback = Callable[[Progress], object]
 
 BY_CALLBACK = "the callback asked for it."
+_BY_SIGNAL = "a process got a signal."
+
+# The device runs ahead of the host for about so many seconds, and at most so many steps.
+_AHEAD, _MOST_AHEAD = 0.25, 100
 
 
 class Ending(NamedTuple):
@@ -28,6 +38,15 @@ class Ending(NamedTuple):
 
     position: Position
     stopped: str | None
+
+
+class _Stretch(NamedTuple):
+    """Steps that have been sent to the device, and whose readings have not been looked at."""
+
+    first: int
+    origin: State  # that the first of them starts from
+    latest: State  # that the last of them starts from
+    readings: tuple[Reading, ...]
 
 
 def checkpoint_period(steps: int) -> int:
@@ -59,6 +78,11 @@ class Loop:
         self._good = start  # the latest position whose own loss is known to be finite
         self._saved = start.step
         self._in_step = trainer.layout.spans_hosts or (store is not None and not processes.alone())
+        self._unread: _Stretch | None = None
+        self._stride = 1  # the steps between two readings
+        self._caught: list[int] = []
+        self._signal: int | None = None  # that all processes know of
+        self._told: set[str] = set()
 
     def run(self, show: bool) -> Ending:
         """Train, from the checkpoint if there is one."""
@@ -67,44 +91,131 @@ class Loop:
             if store:
                 self._good = store.restore(self._trainer, self._good, self._validate)
                 self._saved = self._good.step
-            with tqdm(
-                total=self._last - self._first,
-                initial=self._good.step - self._first,
-                unit="step",
-                disable=not (show and processes.leads()),
-            ) as bar:
-                try:
-                    stopped = self._take_steps(bar)
-                except KeyboardInterrupt:
-                    if self._in_step:  # each has stopped at a step of its own, so none can save
-                        raise KeyboardInterrupt(
-                            "The same call resumes from the last checkpoint."
-                        ) from None
-                    stopped = INTERRUPTED
-            if stopped in (INTERRUPTED, BY_CALLBACK):
-                self._save()
+            with deferred(self._signals_to_defer()) as self._caught:
+                stopped = self._until_stopped(show)
+                if stopped in (INTERRUPTED, BY_CALLBACK, _BY_SIGNAL):
+                    self._save()
+                if self._signal is not None:
+                    self._caught.clear()
+        if self._signal is not None:
+            self._answers(None)  # none ends before all have saved
+            end_as(self._signal, self._how_to_go_on())
         return Ending(self._good, stopped)
+
+    def _signals_to_defer(self) -> list[signal.Signals]:
+        """Processes must stop at one step. A single one can take Ctrl-C at any time."""
+        if self._in_step:
+            return [signal.SIGINT, signal.SIGTERM]
+        return [signal.SIGTERM] if self._store else []
+
+    def _how_to_go_on(self) -> str:
+        if self._store is None:
+            return f"Training stopped after {self._good.step} steps, with no checkpoints=."
+        return f"The checkpoint has {self._good.step} steps, and the same call resumes from it."
+
+    def _until_stopped(self, show: bool) -> str | None:
+        with tqdm(
+            total=self._last - self._first,
+            initial=self._good.step - self._first,
+            unit="step",
+            disable=not (show and processes.leads()),
+        ) as bar:
+            try:
+                return self._take_steps(bar)
+            except KeyboardInterrupt:
+                if self._in_step:  # each has stopped at a step of its own, so none can save
+                    raise KeyboardInterrupt(
+                        "The same call resumes from the last checkpoint."
+                    ) from None
+                self._read()
+                return INTERRUPTED
+            except SystemExit:
+                if self._in_step:
+                    abandon()
+                raise
 
     def _take_steps(self, bar: tqdm) -> str | None:
         state = self._good.state
-        records = self._good.records
+        since = time.monotonic()
         # A step gives the loss of the state that it starts from. Hence the extra round.
         for index in range(self._good.step, self._last + 1):
-            following, reading = self._trainer.step(state, index)
-            reading = jax.tree.map(float, reading)
-            if math.isfinite(reading.loss):
-                self._good = self._good._replace(step=index, state=state)
-                if self._between_steps():
+            state = self._send(state, index)
+            assert self._unread is not None
+            count = len(self._unread.readings)
+            if count >= self._stride or self._is_due(index):
+                trouble = self._read()
+                pace = (time.monotonic() - since) / count
+                if self._good.step == index and self._between_steps():
                     return BY_CALLBACK
-            stopped = self._reason_to_stop(index, reading)
-            if stopped or index == self._last:
-                return stopped
-            records.append(record_of(reading))
-            state = following
-            recent = [record["loss"] for record in records[-20:]]
-            bar.set_postfix_str(f"loss {sum(recent) / len(recent):.3g}", refresh=False)
+                if trouble or index == self._last:
+                    return trouble and self._reason_to_stop(*trouble)
+                self._agree_on(pace)
+                if self._signal is not None:
+                    return _BY_SIGNAL
+                recent = [record["loss"] for record in self._good.records[-20:]]
+                bar.set_postfix_str(f"loss {sum(recent) / len(recent):.3g}", refresh=False)
+                since = time.monotonic()
             bar.update()
         return None
+
+    def _send(self, state: State, index: int) -> State:
+        """Start a step, and return the next state without waiting for it."""
+        following, reading = self._trainer.step(state, index)
+        unread = self._unread or _Stretch(index, state, state, ())
+        self._unread = unread._replace(latest=state, readings=(*unread.readings, reading))
+        return following
+
+    def _is_due(self, step: int) -> bool:
+        """Whether something is to happen between this step and the next."""
+        reports = self._validate is not None or self._callback is not None
+        saves = self._store is not None and step % self._period == 0
+        return step == self._last or saves or (reports and step % self._every == 0)
+
+    def _read(self) -> tuple[int, Reading] | None:
+        """Wait for the steps that were sent, and move on. Return the first that went wrong."""
+        if self._unread is None:
+            return None
+        first, origin, latest, readings = self._unread
+        records = self._good.records
+        trouble = None
+        step = self._good.step
+        for index, reading in enumerate(jax.device_get(readings), first):
+            if math.isfinite(reading.loss):
+                step = index
+            if not self._is_sound(index, reading):
+                trouble = index, reading
+                break
+            records[index:] = [record_of(reading)]
+            self._tell_of_solves(index, reading)
+        if step == first + len(readings) - 1:
+            self._good = self._good._replace(step=step, state=latest)
+        elif step >= first:
+            self._good = self._good._replace(step=step, state=self._again(origin, first, step))
+        self._unread = None
+        return trouble
+
+    def _is_sound(self, index: int, reading: Reading) -> bool:
+        can_go_on = index == self._last or math.isfinite(reading.gradient_norm)
+        return can_go_on and math.isfinite(reading.loss) and not FAULTS[int(reading.fault)]
+
+    def _again(self, state: State, first: int, step: int) -> State:
+        """The state at a step within a stretch. Keeping them all would take much memory."""
+        for index in range(first, step):
+            state, _ = self._trainer.step(state, index)
+        return state
+
+    def _tell_of_solves(self, index: int, reading: Reading) -> None:
+        for unconverged in reading.unconverged:
+            new = {text: x for text, x in unconverged.items() if x and text not in self._told}
+            self._told.update(new)
+            report(new, f"First at step {index}: ")
+
+    def _agree_on(self, pace: float) -> None:
+        """How many steps to send next, at so many seconds each, and whether a signal has come."""
+        stride = int(_AHEAD / max(pace, _AHEAD / _MOST_AHEAD))
+        strides, signals = zip(*self._answers((stride, self._caught[:1])), strict=True)
+        self._stride = max(min(strides), 1)
+        self._signal = next((number for caught in signals for number in caught), None)
 
     def _between_steps(self) -> bool:
         """Validate, save and call back, as far as each is due. True asks to stop early."""
@@ -137,12 +248,14 @@ class Loop:
             self._saved = self._good.step
 
     def _call_back(self) -> bool:
-        """Whether any process's callback asks to stop. If one fails, the steps so far are saved."""
+        """Whether any process's callback asks to stop. If one fails or exits, all save."""
         if self._callback is None:
             return False
         try:
             answer = self._callback(Progress(self._trainer, self._good, self._metrics()))
-        except Exception:
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt) and not self._in_step:
+                raise
             self._answers("failed")
             self._save()
             raise
@@ -152,8 +265,8 @@ class Loop:
             raise RuntimeError(f"The callback failed in process {answers.index('failed')}.")
         return "stop" in answers
 
-    def _answers(self, own: str) -> list[str]:
-        return processes.gather(own, "callback") if self._in_step else [own]
+    def _answers(self, own: T) -> list[T]:
+        return processes.gather(own, "training") if self._in_step else [own]
 
     def _metrics(self) -> Row:
         now = self._good
@@ -163,7 +276,7 @@ class Loop:
             metrics |= {f"validation_{name}": x for name, x in score.items() if name != "step"}
         return metrics
 
-    def _reason_to_stop(self, index: int, reading: Reading) -> str | None:
+    def _reason_to_stop(self, index: int, reading: Reading) -> str:
         fault = FAULTS[int(reading.fault)]
         if not fault and not math.isfinite(reading.loss):
             fault, refusal = self._trainer.diagnose(index, int(reading.first_bad))
@@ -181,12 +294,10 @@ class Loop:
                 f"the loss is {reading.loss} at step {index}. "
                 "Lower the learning rate, or scale the data."
             )
-        if index < self._last and not math.isfinite(reading.gradient_norm):
-            return (
-                f"the gradient's norm is {reading.gradient_norm} at step {index}. "
-                "Check the loss for roots or logs of 0."
-            )
-        return None
+        return (
+            f"the gradient's norm is {reading.gradient_norm} at step {index}. "
+            "Check the loss for roots or logs of 0."
+        )
 
 
 def _is_true(answer: object) -> bool:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import accepts, describe, written_in_jax
 from mtt.evaluation._faults import target_fault
 from mtt.evaluation._outcome import Measures, Predictor, Rows, run
@@ -69,6 +70,7 @@ class Supervised:
         """The loss on one example. A key turns dropout on."""
         return self._loss_of(run(model, example, key))
 
+    @unrounded
     def _loss_of(self, outcome: Rows | Measures) -> Scalar:
         with written_in_jax("A loss runs", "optax has the usual ones."):
             if isinstance(outcome, Measures):

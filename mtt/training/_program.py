@@ -18,6 +18,7 @@ from mtt.tasks._example import by_atoms, with_shared_atoms
 from mtt.training._batches import example_of, keys_of
 from mtt.training._objectives import Objective, Scalar, Value, value_of
 from mtt.training._optimizers import Optimizer
+from mtt.transport._warning import Unconverged, watched
 
 # The parameters and then the optimiser's moments. They cross `jit` as a flat list, because walking
 # a module takes longer than a small step.
@@ -33,6 +34,7 @@ class Reading(NamedTuple):
     numbers: dict[str, Scalar]
     fault: Code
     first_bad: Int[Array, ""]  # the first example whose loss is not finite
+    unconverged: tuple[Unconverged, Unconverged]  # in drawing the examples, and in the objective
 
 
 @dataclass(frozen=True)
@@ -68,21 +70,25 @@ class Program:
         parameters, moments = jax.tree.unflatten(self.structure, state)
         drawing_keys, keys = keys_of(key, index, self.batch_size)
 
+        @watched
         def draw(_: None, source: tuple[Example | None, PRNGKeyArray]) -> Example:
             return by_atoms(example_of(self.task, *source), layout.split)
 
+        @watched
         def one(parameters: State, pair: tuple[Example, PRNGKeyArray]) -> tuple[Value, Code]:
             example, key = pair
             model = self.model(parameters)
             value = value_of(self.objective, model, with_shared_atoms(example), key)
             return value, measure_fault(example)
 
-        def mean_loss(parameters: PyTree) -> tuple[Scalar, tuple[Value, Code]]:
-            values, faults = layout.map(one, jax.tree.leaves(parameters), (batch, keys))
-            return values.loss.mean(), (values, faults)
+        def mean_loss(parameters: PyTree) -> tuple[Scalar, tuple[Value, Code, Unconverged]]:
+            leaves = jax.tree.leaves(parameters)
+            (values, faults), unconverged = layout.map(one, leaves, (batch, keys))
+            return values.loss.mean(), (values, faults, unconverged)
 
-        batch = layout.map(draw, None, (stored, drawing_keys))
-        (loss, (values, faults)), grad = jax.value_and_grad(mean_loss, has_aux=True)(parameters)
+        batch, in_draws = layout.map(draw, None, (stored, drawing_keys))
+        (loss, found), grad = jax.value_and_grad(mean_loss, has_aux=True)(parameters)
+        values, faults, in_losses = found
         updates, moments = optax.with_extra_args_support(self.optimizer).update(
             grad, moments, parameters, value=loss, grad=grad, value_fn=lambda p: mean_loss(p)[0]
         )
@@ -94,6 +100,7 @@ class Program:
             numbers={name: each.mean() for name, each in values.numbers.items()},
             fault=faults.max(),
             first_bad=jnp.isfinite(values.loss).argmin(),
+            unconverged=jax.tree.map(jnp.any, (in_draws, in_losses)),
         )
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
+from mtt._jax.precision import unrounded
 from mtt._util.checks import check_counts, check_positive, is_traced
 from mtt.training._stacking import Matrices, stacked, unstacked
 
@@ -116,19 +117,18 @@ class _Rule(NamedTuple):
     every: int
     max_side: int
 
+    @unrounded  # or the bases would not stay orthogonal
     def update(
         self, updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None
     ) -> tuple[optax.Updates, _State]:
         assert isinstance(state, _State)
         count = jnp.asarray(optax.safe_increment(state.steps))
         pairs = zip(stacked(updates, self.max_side), state.moments, strict=True)
-        # An accelerator would round the products, and the bases would no longer be orthogonal.
-        with jax.default_matmul_precision("highest"):
-            moments = [self._observe(G, old) for G, old in pairs]
-            steps = [self._step(new, count) for new in moments]
-            moments = jax.lax.cond(
-                count % self.every == 0, lambda: list(map(_refreshed, moments)), lambda: moments
-            )
+        moments = [self._observe(G, old) for G, old in pairs]
+        steps = [self._step(new, count) for new in moments]
+        moments = jax.lax.cond(
+            count % self.every == 0, lambda: list(map(_refreshed, moments)), lambda: moments
+        )
         return unstacked(steps, updates, self.max_side), _State(count, moments)
 
     def _observe(self, G: Matrices, old: _Moments) -> _Moments:

@@ -16,6 +16,7 @@ from mtt.training._batches import blame_on_exploring, example_of, keys_of
 from mtt.training._objectives import Supervised, Value, value_of
 from mtt.training._program import State
 from mtt.training._step import Trainer
+from mtt.transport._warning import report, watched
 
 _UNUSED_STEP = 2**32 - 2  # neither training nor `evaluate` draws these examples
 _DRAWN = 64  # examples of a task
@@ -39,6 +40,7 @@ class Validator:
         self._key = key
         self._layout = layout = trainer.layout
 
+        @watched
         def one(
             parameters: State, entry: tuple[Example | None, PRNGKeyArray]
         ) -> tuple[Value, Code]:
@@ -57,7 +59,10 @@ class Validator:
     def __call__(self, parameters: State) -> dict[str, float]:
         """The "loss", and the objective's numbers."""
         parts = [self._compiled(parameters, self._layout.place(entry)) for entry in self._entries()]
-        values, faults = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+        outcomes, unconverged = zip(*parts, strict=True)
+        for some in unconverged:
+            report(some, "In validation: ")
+        values, faults = jax.tree.map(lambda *arrays: np.concatenate(arrays), *outcomes)
         if faults.any():
             drawing_key, _ = self._keys(len(faults))[faults.argmax()]
             origin = blame_on_exploring(self._task, drawing_key)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from mtt._jax.compiling import quick_jit
+from mtt._jax.precision import unrounded
 from mtt._util.checks import as_key, check_counts
 from mtt._util.padding import is_one_stream
 from mtt.measure import Measure
@@ -65,6 +66,7 @@ def compress(mu: Measure, size: int, *, key: PRNGKeyArray | int | None = None) -
 
 
 @functools.partial(quick_jit, static_argnums=(2, 3))
+@unrounded
 def quantise(
     mu: Measure, key: PRNGKeyArray, size: int, steps: int, side: int | None = None
 ) -> Compression:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._jax.compiling import quick_jit
+from mtt._jax.precision import unrounded
 from mtt._util.checks import as_key, check_counts, check_positive, is_traced
 from mtt.measure import Measure
 from mtt.transport._costs import power, relative_power
@@ -115,6 +116,7 @@ def wasserstein(
 
 
 @functools.partial(quick_jit, static_argnums=2)
+@unrounded
 def _on_a_line(mu: Measure, nu: Measure, p: float) -> Scalar:
     x, a, y, b, unit, _ = Pair.of(mu, nu).with_headroom()
     return unit * line_distance(x, a, y, b, p)
@@ -209,6 +211,7 @@ def sliced_wasserstein(
 
 
 @functools.partial(quick_jit, static_argnums=3)
+@unrounded
 def _sliced(mu: Measure, nu: Measure, lines: Float[Array, "directions d"], p: float) -> Scalar:
     x, a, y, b, unit, _ = Pair.of(mu, nu).with_headroom()
     lines = (lines / jnp.linalg.norm(lines, axis=-1, keepdims=True)).astype(x.dtype)

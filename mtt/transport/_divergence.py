@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mtt._jax.compiling import quick_jit
+from mtt._jax.precision import unrounded
 from mtt.measure import Measure
 from mtt.measure._rounding import positive
 from mtt.transport._costs import distances_from
@@ -23,6 +24,7 @@ _SHARP = 1e-6  # of the mass: a plan that moves less leaves each atom to itself
 
 
 @functools.partial(quick_jit, static_argnums=3)
+@unrounded
 def divergence(
     mu: Measure, nu: Measure, relative_epsilon: Scalar, max_iterations: int
 ) -> tuple[Scalar, Flag]:

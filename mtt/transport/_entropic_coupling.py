@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from mtt._jax.precision import unrounded
 from mtt._util.blocks import BLOCK, in_blocks
 from mtt.kernels._softmax import peak, softmax, tilt
 from mtt.measure import Measure
@@ -38,10 +39,12 @@ class Entropic(Coupling):
     _blur: Scalar
 
     @property
+    @unrounded
     def plan(self) -> Float[Array, "n m"]:
         return self._mu.weights[:, None] * self._for_each(self._shares, self._mu.points)
 
     @property
+    @unrounded
     def potentials(self) -> Potentials:
         b = self._nu.weights
 
@@ -56,6 +59,7 @@ class Entropic(Coupling):
         return balanced(self._scaled(f) + row, self._scaled(self._g) + column, self._mu.weights, b)
 
     @property
+    @unrounded
     def cost(self) -> Scalar:
         def spent(x: Point) -> Scalar:
             return self._shares(x) @ self._ground.costs(x, self._nu.points)
@@ -66,6 +70,7 @@ class Entropic(Coupling):
     def epsilon(self) -> Scalar:
         return self._scaled(self._blur)
 
+    @unrounded
     def map(self, x: ArrayLike) -> Float[Array, "*k d"]:
         def image(x: Point) -> Point:
             return self._ground.image(x, self._shares(x), self._nu.points)
@@ -97,6 +102,7 @@ class Accuracy(NamedTuple):
     misplaced: Scalar
 
 
+@unrounded
 def entropic_coupling(
     mu: Measure, nu: Measure, cost: Cost | None, epsilon: ArrayLike | None, max_iterations: int
 ) -> tuple[Entropic, Accuracy]:
@@ -113,18 +119,26 @@ def entropic_coupling(
     return Entropic(ground, mu, nu, g, blur), accuracy
 
 
-@jax.jit
 def entropic_map(
     mu: Measure, nu: Measure, epsilon: float, x: Float[Array, "m d"]
 ) -> Float[Array, "m d"]:
     """Σⱼ yⱼ softmaxⱼ((gⱼ − |x − yⱼ|²)/ε + log bⱼ), for ν = Σⱼ bⱼ δ(yⱼ) and its potential g."""
-    coupling, (converged, misplaced) = entropic_coupling(mu, nu, None, epsilon, MOST_ITERATIONS)
+    images, converged = _images(mu, nu, epsilon, x)
     warn_unless(
-        (converged & (misplaced <= _MISPLACED_BY_A_MAP)) | ~jnp.isfinite(coupling._g).all(),
+        converged,
         f"The entropic map did not converge in {MOST_ITERATIONS} iterations, or within the "
         "precision of its floats. Raise epsilon, bring the measures closer, or drop far atoms.",
     )
-    return coupling.map(x)
+    return images
+
+
+@jax.jit
+def _images(
+    mu: Measure, nu: Measure, epsilon: float, x: Float[Array, "m d"]
+) -> tuple[Float[Array, "m d"], Flag]:
+    coupling, (converged, misplaced) = entropic_coupling(mu, nu, None, epsilon, MOST_ITERATIONS)
+    is_accurate = converged & (misplaced <= _MISPLACED_BY_A_MAP)
+    return coupling.map(x), is_accurate | ~jnp.isfinite(coupling._g).all()
 
 
 @jax.jit(static_argnames="max_iterations")

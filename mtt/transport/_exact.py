@@ -1,5 +1,6 @@
 """The linear program, solved by POT on the host in float64."""
 
+import importlib.util
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from mtt._util.checks import is_traced
+from mtt._util.extras import MissingExtra
 from mtt.measure import Measure
 
 if TYPE_CHECKING:  # POT and SciPy are slow to import, so each function imports them when called
@@ -43,7 +45,7 @@ class Optimum(NamedTuple):
 
 def exact_wasserstein(mu: Measure, nu: Measure, p: float) -> np.float64:
     """W_p, by sorting on a line and otherwise by the network simplex."""
-    check_concrete(mu, nu)
+    check_solvable(mu, nu)
     x, a = live_atoms(mu, "mu")
     y, b = live_atoms(nu, "nu")
     # Only the scale changes, and exactly: a shift by a far atom would round the rest together.
@@ -55,13 +57,20 @@ def exact_wasserstein(mu: Measure, nu: Measure, p: float) -> np.float64:
     return np.ldexp(np.float64(solve(source, target, p, weights_rounding(mu, nu))), exponent)
 
 
-def check_concrete(mu: Measure, nu: Measure) -> None:
+def check_solvable(mu: Measure, nu: Measure) -> None:
     """Refuse measures that the host cannot read."""
     if is_traced(mu, nu):
         raise ValueError(
             "exact=True runs on the host, so it cannot be used under jit, vmap or grad. "
             "Leave it out there, or call it in a Python loop."
         )
+    if not has_pot():
+        raise MissingExtra("exact=True needs POT. Leave it out, or run: pip install pot")
+
+
+def has_pot() -> bool:
+    """mtt depends on POT, but a machine with no network may lack it."""
+    return importlib.util.find_spec("ot") is not None
 
 
 def weights_rounding(mu: Measure, nu: Measure) -> float:

@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from mtt._jax.precision import unrounded
 from mtt._util.blocks import BLOCK, in_blocks
 from mtt._util.checks import float_array
 from mtt.measure import Measure
 from mtt.transport._costs import distances_from
 from mtt.transport._coupling import Coupling, Potentials, balanced, on_points
-from mtt.transport._exact import check_concrete, live_atoms, simplex, weights_rounding
+from mtt.transport._exact import check_solvable, live_atoms, simplex, weights_rounding
 from mtt.transport._ground import Cost, Ground, Point, Squared, prepared
 
 Table = Float[np.ndarray, "n m"]
@@ -59,7 +60,7 @@ class Exact(Coupling):
 
 def exact_coupling(mu: Measure, nu: Measure, cost: Cost | None) -> Exact:
     """Solve by the network simplex."""
-    check_concrete(mu, nu)
+    check_solvable(mu, nu)
     sources = Measure(*live_atoms(mu, "mu"))
     live_atoms(nu, "nu")
     rounding = weights_rounding(mu, nu)
@@ -112,6 +113,7 @@ def _restore_lost_atoms(plan: Table, slack: Table, a: Weights, b: Weights) -> No
 
 
 @jax.jit
+@unrounded
 def _of_nearest(sources: Measure, images: Float[Array, "n d"], x: Float[Array, "k d"]) -> Array:
     """The image of the nearest atom. Ties, such as the parts of a split atom, count by mass."""
     coordinates = sources.points.T.astype(jnp.result_type(sources.points, x))

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from mtt._jax.precision import unrounded
 from mtt.measure._rounding import coarse_part
 from mtt.transport._costs import power, relative_power
 
@@ -100,6 +101,7 @@ def projected(x: Float[Array, "n d"], line: Float[Array, " d"]) -> Float[Array, 
 
 
 @projected.defjvp
+@unrounded
 def _projected_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:

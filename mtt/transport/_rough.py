@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from mtt._jax.precision import unrounded
 from mtt.measure import Measure
 from mtt.measure._frame import frame
 from mtt.measure._rounding import positive
@@ -20,6 +21,7 @@ _ITERATIONS = 25  # at each
 _STEEPEST = 35.0  # in units of ε. With no entry of the kernel below e⁻³⁵, no scaling overflows.
 
 
+@unrounded
 def rough_plan(mu: Measure, nu: Measure) -> Plan:
     """For the cost |x − y|², between measures whose dead atoms are harmless. It has no gradient."""
     mu, nu = jax.lax.stop_gradient((mu, nu))

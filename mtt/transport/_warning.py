@@ -1,15 +1,26 @@
-"""Says when a solve will take very long, or has not converged, also from inside `jit`."""
+"""Says when a solve will take very long, or has not converged.
+
+No program calls back to the host, which would stop its export and keep it out of JAX's cache.
+"""
 
 import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
-import jax
-from jax.custom_batching import custom_vmap
+import numpy as np
 from jaxtyping import Array, Bool
 
+from mtt._jax.batching import anywhere
+from mtt._jax.tracers import current_program
 from mtt._util.checks import is_traced
 from mtt._util.duration import warn_if_slow
 from mtt._util.warn import warn
 from mtt.measure import Measure
+
+Arguments = ParamSpec("Arguments")
+T = TypeVar("T")
+Unconverged = dict[str, Bool[Array, "..."]]  # for each message, whether it applies
 
 _OPERATIONS = 40  # that a pair of atoms is worth in each pass, beside 3 for each coordinate
 
@@ -17,7 +28,8 @@ _OPERATIONS = 40  # that a pair of atoms is worth in each pass, beside 3 for eac
 class ConvergenceWarning(RuntimeWarning):
     """A transport solver ran out of iterations or of precision, so its value may be far off.
 
-    To act on it without a warning, under `jit` too, pass `return_converged=True`.
+    A call gives it outside `jit`, and `fit` and `evaluate` give it for the solves of a task or a
+    loss. Under your own `jit` or `scan` nothing warns, so there pass `return_converged=True`.
 
     >>> import warnings
     >>> with warnings.catch_warnings():
@@ -36,26 +48,41 @@ def warn_if_pairs_are_slow(name: str, mu: Measure, nu: Measure, passes: int) -> 
     )
 
 
+class _Watch(NamedTuple):
+    program: object
+    unconverged: Unconverged
+
+
+_watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
+
+
 def warn_unless(converged: Bool[Array, ""], message: str) -> None:
-    """Warn now if `converged` is known to be false, and otherwise when it is computed."""
-    if not is_traced(converged):
-        _warn(message, converged)
-        return
-
-    @custom_vmap
-    def check(converged: Bool[Array, ""]) -> tuple[()]:
-        jax.debug.callback(functools.partial(_warn, message), converged)
-        return ()
-
-    @check.def_vmap
-    def check_batch(
-        size: int, batched: list[bool], converged: Bool[Array, " batch"]
-    ) -> tuple[tuple[()], tuple[()]]:
-        return check(converged.all()), ()  # JAX would emit one callback for each example
-
-    check(converged)
+    """Warn now if `converged` is known to be false, or else tell a function that is `watched`."""
+    failed = anywhere(~converged)
+    watch = _watch.get()
+    if not is_traced(failed):
+        report({message: failed})
+    elif watch is not None and watch.program is current_program():  # or it could not be returned
+        watch.unconverged[message] = failed | watch.unconverged.get(message, False)
 
 
-def _warn(message: str, converged: Bool[Array, ""]) -> None:
-    if not converged:
-        warn(message, ConvergenceWarning)
+def watched(f: Callable[Arguments, T]) -> Callable[Arguments, tuple[T, Unconverged]]:
+    """For a compiled program: f's result, and what its solves have to `report`."""
+
+    @functools.wraps(f)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> tuple[T, Unconverged]:
+        watch = _Watch(current_program(), {})
+        token = _watch.set(watch)
+        try:
+            return f(*arguments, **keywords), watch.unconverged
+        finally:
+            _watch.reset(token)
+
+    return call
+
+
+def report(unconverged: Unconverged, where: str = "") -> None:
+    """On the host, give each warning that applies anywhere."""
+    for message, failed in unconverged.items():
+        if np.any(failed):
+            warn(where + message, ConvergenceWarning)

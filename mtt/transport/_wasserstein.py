@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from mtt._jax.compiling import quick_jit
+from mtt._jax.precision import unrounded
 from mtt.measure import Measure
 from mtt.measure._rounding import positive
 from mtt.transport._costs import power
@@ -56,6 +57,7 @@ class _Pass(NamedTuple):
 
 
 @functools.partial(quick_jit, static_argnums=(2, 3))
+@unrounded
 def by_sinkhorn(mu: Measure, nu: Measure, p: float, max_iterations: int) -> tuple[Scalar, Flag]:
     """W_p = (min ⟨P, C⟩)^(1/p) for C = |x − y|^p, and whether it is certified."""
     pair = Pair.of(mu, nu).ordered()
@@ -125,6 +127,7 @@ def _value(p: float, pair: Pair, last: _Pass) -> Scalar:
 
 
 @_value.defjvp
+@unrounded
 def _value_jvp(
     p: float, primals: tuple[Pair, _Pass], tangents: tuple[Pair, _Pass]
 ) -> tuple[Scalar, Scalar]:

@@ -37,6 +37,7 @@ def start(tmp_path):
         environment |= {"JAX_COORDINATOR_ADDRESS": address, "MTT_PROCESSES": "2"}
         environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
         environment |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", **variables}
+        environment["XDG_CACHE_HOME"] = str(tmp_path / "cache")
         for i in ids:
             with (log := tmp_path / f"{len(started)}.log").open("w") as file:
                 process = subprocess.Popen(

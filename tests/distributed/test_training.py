@@ -7,7 +7,7 @@ import optax
 import pytest
 from flax import nnx
 from jax.sharding import AxisType
-from meshes import holds_all, mesh_of, shapes_on_a_device
+from meshes import mesh_of, shapes_on_a_device
 from oracles import assert_close
 from run_tables import SMALL, histograms
 
@@ -127,12 +127,13 @@ def test_each_device_has_its_own_examples_and_exchanges_only_sums():
 @pytest.mark.slow
 @pytest.mark.parametrize("mesh", ["atoms", "both"])
 @pytest.mark.parametrize("stored", [False, True])
-def test_no_device_holds_a_whole_measure_in_a_step(mesh, stored):
-    task = centring(4004)
+@pytest.mark.parametrize("n", [4004, 4003])
+def test_no_device_holds_a_whole_measure_in_a_step(mesh, stored, n):
+    task = centring(n)
     if stored:
         task = mtt.Dataset([task.sample(jax.random.key(i)) for i in range(3)], task.target)
-    whole = {shape for shape in holds_all(compiled_step(task, MESHES[mesh]), 4004) if 4004 in shape}
-    assert not whole
+    shapes = shapes_on_a_device(compiled_step(task, MESHES[mesh]))
+    assert not {shape for shape in shapes if {4003, 4004} & set(shape)}
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import mtt
 
 pytestmark = pytest.mark.slow
 
-ATOMS = 2048
+ATOMS = 16_384  # several of an accelerator's tiles
 MODELS = {
     "plain": {},
     "causal": {"causal": True},

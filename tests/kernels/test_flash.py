@@ -3,8 +3,11 @@
 The tests through `attend` run on cuDNN or splash wherever JAX's default device is a GPU or a TPU.
 """
 
+import cProfile
 import functools
+import pstats
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -169,10 +172,51 @@ def test_few_queries_with_times_go_to_the_tiled_kernel():
 @pytest.mark.parametrize("kind", ["none", "tied"])
 def test_splash_in_interpret_mode(kind):
     splash = functools.partial(in_bfloat16, functools.partial(_routines.splash, interpret=True))
-    *_, w = inputs = draw(n=300)
+    *_, w = inputs = draw(m=230, n=300)  # with times, five blocks
     w[:128] = 0  # a whole block of dead keys comes first
-    inputs = *inputs, *draw_times(kind, n=300)
+    inputs = *inputs, *draw_times(kind, m=230, n=300)
     check(with_gradients(through(splash))(*inputs), expected(*inputs), ROUNDED)
+
+
+@pytest.mark.parametrize("n", [128, 640, 128 * 131])
+def test_the_causal_blocks_are_those_that_splash_would_find(n):
+    from jax.experimental.pallas.ops.tpu import splash_attention as library
+
+    from mtt.kernels._splash import triangle
+
+    mask = library.MultiHeadMask([library.CausalMask((n, n))])
+    theirs = library.make_splash_mha_single_device(mask, block_sizes=library.BlockSizes(*[128] * 8))
+    chex.assert_trees_all_equal(triangle(n, 128), (theirs.fwd_mask_info, theirs.dkv_mask_info))
+    chex.assert_trees_all_equal_dtypes(triangle(n, 128)[0], theirs.fwd_mask_info)
+
+
+def test_tracing_takes_as_many_steps_of_python_at_any_size():
+    def calls(n):
+        q, w = jax.ShapeDtypeStruct((n, 2, 3), "f"), jax.ShapeDtypeStruct((n,), "f")
+        with cProfile.Profile() as profile:
+            jax.make_jaxpr(jax.grad(lambda q, w: flash(q, q, q, w, w, w).sum()))(q, w)
+        return pstats.Stats(profile).total_calls
+
+    calls(2560)
+    assert calls(32768) < 1.2 * calls(4096)
+
+
+def test_cudnn_gets_no_logit_below_jaxs_own_mask(monkeypatch):
+    def lowest_key(q, k, v, **_):
+        return jnp.full_like(v, k.min())
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", lowest_key)
+    out = through(_routines.cudnn)(*draw(N)[1:])
+    assert out.min() == jax_cudnn.get_large_negative_number(jnp.bfloat16)
+
+
+def test_it_gives_the_log_mass():
+    inputs = *draw()[1:], *draw_times("ordered")
+    _, log_mass = mtt.attend(*inputs, kernel=Flash(), return_log_mass=True)
+    q, k, _, w, query_times, key_times = (array.astype(float) for array in inputs)
+    w = w * (key_times <= query_times[:, None])
+    mass = np.einsum("mn,mnh->mh", w, np.exp(np.einsum("mhk,nhk->mnh", q, k) / 3**0.5))
+    assert_close(log_mass, np.log(mass / w.sum(1, keepdims=True)))
 
 
 def test_the_arguments_for_cudnn_mean_the_same_to_xla(monkeypatch):

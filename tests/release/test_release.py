@@ -21,6 +21,7 @@ RESULTS = json.loads((RECORDS / "results.json").read_text())
 CHOSEN_FROM_THE_TABLE = {
     ("mtt.fit_table", name) for name in ("steps", "holdout", "max_atoms", "width", "depth")
 }
+NOW_ACCEPTS_MORE = {("mtt.fit", "pad_batch")}  # what the default once refused
 
 
 def test_every_name_and_every_call_still_works():
@@ -30,7 +31,7 @@ def test_every_name_and_every_call_still_works():
         new = {name: (kind, default) for name, kind, default in now[path]}
         for place, (name, kind, default) in enumerate(old):
             new_kind, new_default = new.pop(name)
-            if (path, name) not in CHOSEN_FROM_THE_TABLE:
+            if (path, name) not in CHOSEN_FROM_THE_TABLE | NOW_ACCEPTS_MORE:
                 assert default in (None, new_default), (path, name)
             if kind == "KEYWORD_ONLY":
                 assert new_kind in (kind, "POSITIONAL_OR_KEYWORD"), (path, name)

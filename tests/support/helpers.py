@@ -74,3 +74,8 @@ def compilations():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listener)
+
+
+def lowered(f, *arguments, platform="cuda"):
+    """The program for a device that this machine need not have."""
+    return jax.jit(f).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()

@@ -303,10 +303,10 @@ def test_a_solve_that_stops_early_says_so(distance):
     mu, nu = pair(*clouds("clusters", 7))
     hasty = functools.partial(distance, max_iterations=1)
     batch = mtt.stack([mu, nu]), mtt.stack([nu, mu])
-    for call in (lambda: hasty(mu, nu), lambda: jax.jit(jax.vmap(jax.grad(hasty)))(*batch)):
-        with pytest.warns(mtt.ConvergenceWarning, match="did not converge in 1 iterations"):  # noqa: PT031
-            jax.block_until_ready(call())
-            jax.effects_barrier()
+    calls = hasty, jax.grad(hasty), lambda *_: jax.vmap(hasty)(*batch)
+    for call in calls:
+        with pytest.warns(mtt.ConvergenceWarning, match="did not converge in 1 iterations"):
+            call(mu, nu)
     assert not hasty(mu, nu, return_converged=True)[1]
     assert distance(mu, nu, return_converged=True)[1]
 

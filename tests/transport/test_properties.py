@@ -190,9 +190,8 @@ def test_equal_measures_are_no_distance_apart(p):
 def test_the_entropic_map_says_when_a_far_atom_spoils_it():
     x, y = np.random.default_rng(0).normal(size=(2, 8, 2))
     x[:2], y[:1] = 999999, 999999
-    with pytest.warns(mtt.ConvergenceWarning, match="far atoms"):  # noqa: PT031
-        mtt.tasks.EntropicMap(Measure(y))(Measure(x), x).block_until_ready()
-        jax.effects_barrier()
+    with pytest.warns(mtt.ConvergenceWarning, match="far atoms"):
+        mtt.tasks.EntropicMap(Measure(y))(Measure(x), x)
 
 
 def test_the_moments_and_the_transform_beside_far_atoms():

@@ -1,0 +1,15 @@
+"""mtt's version, which the build reads here, and those of other packages."""
+
+import importlib.metadata
+
+__version__ = "0.1.0"
+
+
+def version_of(package: str) -> str:
+    """Also where mtt runs from a folder, or a package is missing."""
+    if package == "mtt":
+        return __version__
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,47 @@
+"""A check, and its row in the table."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+FAILED = "FAILED"
+_LONGEST = 200  # characters of an error's message
+
+
+class Row(NamedTuple):
+    """Its text is a line of Markdown."""
+
+    name: str
+    found: str
+    limit: str = ""
+    verdict: str = ""
+
+    def __str__(self) -> str:
+        cells = (" ".join(cell.split()).replace("|", r"\|") for cell in self)
+        return f"| {' | '.join(cells)} |"
+
+
+class Found(NamedTuple):
+    """A number that should be small, and anything else that was measured."""
+
+    value: float
+    details: str = ""
+
+
+class Check(NamedTuple):
+    """What to measure, and the most that it may be."""
+
+    name: str
+    measure: Callable[[], Found]
+    limit: float
+    is_goal: bool = False  # it may be missed, and nothing is broken
+
+    def row(self) -> Row:
+        """Run it. An exception is a result too, so that the other checks still run."""
+        limit = f"{self.limit:.2g}"
+        try:
+            value, details = self.measure()
+        except Exception as error:
+            return Row(self.name, f"{type(error).__name__}: {error}"[:_LONGEST], limit, FAILED)
+        good, bad = ("met", "missed") if self.is_goal else ("ok", FAILED)
+        found = f"{value:.3g} ({details})" if details else f"{value:.3g}"
+        return Row(self.name, found, limit, good if value <= self.limit else bad)

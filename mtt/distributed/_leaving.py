@@ -1,0 +1,68 @@
+"""Ends a process that would otherwise wait for one that has failed or left."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from types import TracebackType
+
+import jax
+
+from mtt._jax.collectives import announce, announcements
+from mtt.distributed._processes import exchanges
+
+_GRACE = 5  # seconds in which processes that fail alike can each say why
+_PATIENCE = 2  # seconds between two looks for a process that has left
+_LEFT = "mtt/left/"
+
+
+def abandon() -> None:
+    """After a failure, end soon. At exit JAX would wait for processes that wait for this one."""
+    if jax.distributed.is_initialized():
+        exit_after(_GRACE, "")
+
+
+def leave_together() -> None:
+    """From now on, an uncaught exception or an early exit in one process ends the others."""
+    report = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        report(kind, error, trace)
+        abandon()
+
+    sys.excepthook = hook
+    atexit.register(_say_goodbye, jax.process_index())  # it runs before JAX's own
+    threading.Thread(target=_watch, daemon=True).start()
+
+
+def _say_goodbye(index: int) -> None:
+    if jax.distributed.is_initialized():
+        announce(f"{_LEFT}{index}", str(exchanges.begun))
+
+
+def _watch() -> None:
+    """An exchange never ends if another process has left without beginning it."""
+    while jax.distributed.is_initialized():
+        begun = exchanges.begun
+        time.sleep(_PATIENCE)
+        if exchanges.ended < begun:
+            for key, count in announcements(_LEFT):
+                if int(count) < begun:
+                    _leave(f"mtt: process {key.rpartition('/')[2]} has exited, so this one ends.")
+
+
+def exit_after(seconds: float, message: str) -> threading.Timer:
+    """End the process then, whatever it waits for, unless the timer is cancelled."""
+    timer = threading.Timer(seconds, _leave, [message])
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+def _leave(message: str) -> None:
+    sys.stdout.flush()
+    if message:
+        print(message, file=sys.stderr)
+    sys.stderr.flush()
+    os._exit(1)
