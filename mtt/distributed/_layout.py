@@ -1,5 +1,6 @@
 """How a batch of examples, and the atoms of each, lie on a mesh."""
 
+import dataclasses
 import functools
 import hashlib
 import math
@@ -64,6 +65,11 @@ class Layout(NamedTuple):
         return self.mesh is not None and self.mesh.is_multi_process
 
     @property
+    def may_run_ahead(self) -> bool:
+        """Whether many programs may be under way at once. Several CPUs would then deadlock."""
+        return self.mesh is None or self.mesh.devices.flat[0].platform != "cpu"
+
+    @property
     def _batch(self) -> dict[str, int]:
         sizes = {} if self.mesh is None else self.mesh.shape
         return {name: size for name, size in sizes.items() if name != self.atoms}
@@ -87,19 +93,25 @@ class Layout(NamedTuple):
             return model
         return Model.with_kernel(model, Ring(self.mesh, self.atoms))  # pyright: ignore[reportArgumentType]
 
-    def place(self, tree: PyTree, atoms_at: int | None = None) -> PyTree:
-        """Arrays on every device: whole, or split along an axis of atoms if it divides evenly."""
-        mesh = self.mesh
-        if mesh is None:
+    def place(self, tree: PyTree) -> PyTree:
+        """Whole arrays on every device."""
+        if self.mesh is None:
             return tree
+        whole = NamedSharding(self.mesh, jax.P())
+        return jax.tree.map(lambda array: placed(array, whole), tree)
 
-        def place(array: AnyArray) -> jax.Array:
-            spec = jax.P()
-            if atoms_at and self.atoms and array.shape[atoms_at] % mesh.shape[self.atoms] == 0:
-                spec = jax.P(*[None] * atoms_at, self.atoms)
-            return placed(array, NamedSharding(mesh, spec))
+    def place_by_atoms(self, batch: PyTree) -> PyTree:
+        """Arrays of shape (batch, atoms, …), split by atoms. `unpadded` restores their size."""
+        assert self.mesh is not None
+        sharding = NamedSharding(self.mesh, jax.P(None, self.atoms))
+        parts = self.mesh.shape[self.atoms]
 
-        return jax.tree.map(place, tree)
+        def place(array: AnyArray) -> _Padded:
+            size = array.shape[1]
+            padding = [(0, 0), (0, -size % parts)] + [(0, 0)] * (array.ndim - 2)
+            return _Padded(placed(np.pad(array, padding), sharding), size)
+
+        return jax.tree.map(place, batch)
 
     def split(self, tree: PyTree) -> PyTree:
         """Inside `map`, split arrays that have a row for each atom."""
@@ -166,6 +178,27 @@ class Layout(NamedTuple):
         else:
             ys = together(xs)
         return jax.tree.map(lambda y: y[:count], ys)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Padded:
+    """A program's argument must split evenly, though an array within it need not."""
+
+    array: jax.Array
+    size: int = dataclasses.field(metadata={"static": True})
+
+
+def unpadded(tree: PyTree) -> PyTree:
+    """Under `jit`, what `Layout.place_by_atoms` was given."""
+
+    def is_padded(part: object) -> bool:
+        return isinstance(part, _Padded)
+
+    def cut(part: _Padded | jax.Array) -> jax.Array:
+        return part.array[:, : part.size] if isinstance(part, _Padded) else part
+
+    return jax.tree.map(cut, tree, is_leaf=is_padded)
 
 
 def without_set_mesh(f: Callable[Arguments, T]) -> Callable[Arguments, T]:

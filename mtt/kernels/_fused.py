@@ -16,7 +16,7 @@ from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._kernel import REMEDY, Queries
 from mtt.kernels._library import library
 from mtt.kernels._series import series
-from mtt.kernels._tiled import portable
+from mtt.kernels._tiled import by_platform, portable
 
 
 @final
@@ -61,12 +61,10 @@ def fastest(inputs: Inputs, wants_log: bool, panels: int = 0) -> Attended:
     """Attend in C++ wherever it can run, and otherwise in JAX. With `panels`, by the series."""
     if not runs_natively(inputs.q):
         return _in_jax(inputs, wants_log, panels)
-    # The platform is known only when the program is lowered, which may be for export.
-    native = functools.partial(_fused, Native.fastest(panels), wants_log=wants_log)
-    if not panels:
-        return portable(inputs, wants_log, on_cpu=native)
-    in_jax = functools.partial(series, most=panels, wants_log=wants_log)
-    return jax.lax.platform_dependent(inputs, cpu=native, default=in_jax)
+    native = functools.partial(_fused, Native.fastest(panels))
+    if panels:
+        return by_platform(inputs, wants_log, native, functools.partial(_in_jax, panels=panels))
+    return portable(inputs, wants_log, on_cpu=native)
 
 
 def runs_natively(q: Queries) -> bool:

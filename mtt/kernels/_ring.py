@@ -18,7 +18,7 @@ from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._fused import Native, runs_natively
 from mtt.kernels._kernel import Averages
 from mtt.kernels._softmax import attended, quotient
-from mtt.kernels._tiled import ON_ACCELERATORS, ON_CPU, InTiles, KeyBlock
+from mtt.kernels._tiled import ON_ACCELERATORS, ON_CPU, InTiles, KeyBlock, by_platform
 
 Tree = TypeVar("Tree")
 Local = InTiles | Native  # the passes that a device runs on one block
@@ -137,8 +137,9 @@ class _RingPasses(NamedTuple):
         return _with_local_kernel(summed, inputs, known, g)
 
     def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
-        in_two_rounds = functools.partial(self._in_two_rounds, wants_log=wants_log)
-        return _by_platform(in_two_rounds, InTiles(ON_CPU), inputs)
+        on_cpu = functools.partial(self._in_two_rounds, ON_CPU)
+        elsewhere = functools.partial(self._in_two_rounds, ON_ACCELERATORS)
+        return by_platform(inputs, wants_log, on_cpu, elsewhere)
 
     def _in_two_rounds(self, local: InTiles, inputs: Inputs, wants_log: bool) -> Attended:
         empty = _empty_softmax(inputs)
@@ -182,16 +183,11 @@ class _RingPasses(NamedTuple):
 
 def _with_local_kernel(work: Callable[..., Tree], *arrays: Inputs | Softmax | Attended) -> Tree:
     """work(local, *arrays), on the kernel of the platform that the program is lowered for."""
-    local = Native.fastest() if runs_natively(arrays[0][0]) else InTiles(ON_CPU)
-    return _by_platform(work, local, *arrays)
-
-
-def _by_platform(
-    work: Callable[..., Tree], on_cpu: Local, *arrays: Inputs | Softmax | Attended
-) -> Tree:
-    elsewhere = functools.partial(work, InTiles(ON_ACCELERATORS))
+    on_cpu = Native.fastest() if runs_natively(arrays[0][0]) else ON_CPU
     return jax.lax.platform_dependent(
-        *arrays, cpu=functools.partial(work, on_cpu), default=elsewhere
+        *arrays,
+        cpu=functools.partial(work, on_cpu),
+        default=functools.partial(work, ON_ACCELERATORS),
     )
 
 

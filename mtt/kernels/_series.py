@@ -22,7 +22,7 @@ from mtt._jax.batching import anywhere
 from mtt._jax.precision import unrounded
 from mtt.kernels._attended import Attended, Inputs
 from mtt.kernels._softmax import attended
-from mtt.kernels._tiled import ON_ACCELERATORS, Tiled, portable
+from mtt.kernels._tiled import ON_ACCELERATORS, InTiles, by_platform, portable
 
 _TERMS = {"float32": 12, "float64": 20}  # the series' relative error is below e² / terms!
 _REACH = 8  # how far from 0 a query may lie, in panels for each one that may be occupied
@@ -131,11 +131,8 @@ def _moments(k: Line, v: Rows, w: Line, span: _Span, panels: _Panels, wants_log:
     times = panels.occupied.astype(jnp.int32), jnp.ones(len(k), jnp.int32)
     queries = math.sqrt(2) * centres[:, None]  # the kernel divides by √k, with k = 2
     inputs = Inputs(queries, keys[:, None], features.reshape(len(k), 1, -1), w, times)
-    averages, log_sum = jax.lax.platform_dependent(
-        inputs,
-        cpu=functools.partial(Tiled(128, 1024)._attend, wants_log=wants_log),
-        default=functools.partial(ON_ACCELERATORS._attend, wants_log=wants_log),
-    )
+    on_cpu = InTiles(128, 1024, skips=True)
+    averages, log_sum = by_platform(inputs, wants_log, on_cpu.attend, ON_ACCELERATORS.attend)
     factorials = np.array([math.factorial(r) for r in range(powers.shape[1])], k.dtype)
     if log_sum is not None:
         log_sum = log_sum.ravel() + (centres * ends).sum(-1)

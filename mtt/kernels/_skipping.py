@@ -1,7 +1,4 @@
-"""Sums and maxima over tiles of keys, which on a CPU skip the tiles that cannot matter.
-
-On a GPU each branch would make the device wait for the host, so there all tiles are visited.
-"""
+"""Sums and maxima over tiles of keys, which can skip the tiles that cannot matter."""
 
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -17,7 +14,7 @@ from mtt.kernels._kernel import Weights
 
 Tile = TypeVar("Tile")
 Term = TypeVar("Term")
-Wanted = Bool[Array, "tiles *batch n"]
+Wanted = Bool[Array, "tiles *batch n"] | None  # with none, no tile is skipped and nothing branches
 
 
 def needed(w: Weights) -> Bool[Array, "*batch n"]:
@@ -49,7 +46,6 @@ def _fold(
     tiles: Tile,
     wanted: Wanted,
 ) -> Term:
-    term = jax.jit(term)  # so that it is traced once
     first_tile = jax.tree.map(lambda array: array[0], tiles)
     shapes = jax.eval_shape(term, first_tile)
 
@@ -58,16 +54,16 @@ def _fold(
         return varying(filled, like=tiles)
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def term_or_nothing(tile: Tile, wanted: Array) -> Term:
-        def if_wanted(tile: Tile) -> Term:
-            return jax.lax.cond(anywhere(wanted), term, nothing, tile)
+    def term_or_nothing(tile: Tile, wanted: Array | None) -> Term:
+        if wanted is None:
+            return term(tile)
+        return jax.lax.cond(anywhere(wanted), term, nothing, tile)
 
-        return jax.lax.platform_dependent(tile, cpu=if_wanted, default=term)
+    def step(running: _Running[Term], pair: tuple[Tile, Wanted]) -> tuple[_Running[Term], None]:
+        return combine(running, term_or_nothing(*pair)), None
 
-    def step(running: _Running[Term], inputs: tuple[Tile, Array]) -> tuple[_Running[Term], None]:
-        return combine(running, term_or_nothing(*inputs)), None
-
-    visited = wanted.reshape(len(wanted), -1).any(1)  # a gradient stores this for each tile
+    # A gradient stores this for each tile.
+    visited = None if wanted is None else wanted.reshape(len(wanted), -1).any(1)
     end, _ = jax.lax.scan(step, _Running(nothing(), nothing()), (tiles, visited))
     return end.value
 

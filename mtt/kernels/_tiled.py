@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar, final
+from typing import NamedTuple, Protocol, TypeVar, final
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,12 @@ from mtt.kernels._softmax import (
 )
 
 Tree = TypeVar("Tree")
+
+
+class Pass(Protocol):
+    """Attention in any one way."""
+
+    def __call__(self, inputs: Inputs, wants_log: bool) -> Attended: ...
 
 
 @final
@@ -55,6 +61,22 @@ class Tiled(OnePass):
         check_counts(queries=self.queries, keys=self.keys)
 
     def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
+        on_cpu = InTiles(self.queries, self.keys, skips=True)
+        return by_platform(inputs, wants_log, on_cpu.attend, on_cpu._replace(skips=False).attend)
+
+
+class InTiles(NamedTuple):
+    """The passes of attention in plain JAX. Arrays have the axes of the output."""
+
+    queries: int
+    keys: int
+    skips: bool  # on a GPU, each such branch would make the device wait for the host
+
+    exp = staticmethod(jnp.exp)
+
+    def attend(self, inputs: Inputs, wants_log: bool) -> Attended:
+        """In a form that JAX can differentiate."""
+
         def attend(tile: _Tile) -> Attended:
             # The peak comes first, in a pass of its own. The second pass is then a plain sum,
             # whose derivative needs no running totals to be stored.
@@ -64,75 +86,9 @@ class Tiled(OnePass):
 
         return self._by_tile(attend, inputs)
 
-    def _by_tile(self, f: Callable[..., Tree], inputs: Inputs, *per_query: Array) -> Tree:
-        """f(tile, *its rows of per_query) for each tile of queries, put together again."""
-        q, k, v, w, times = inputs
-        k, v = clean(k, v, w, times)
-        query_times, key_times = times or (None, None)
-        batch = w.shape[:-1]
-        axis = len(batch)
-        # The padding has weight zero, and so is dead.
-        keys, wanted = _cut((KeyBlock(k, v, w, key_times), needed(w)), axis, self.keys)
-
-        def on_tile(rows: tuple[Queries, Array | None, tuple[Array, ...]]) -> Tree:
-            q, query_times, per_query = rows
-            visited = wanted
-            if query_times is not None and keys.times is not None:
-                latest = jnp.nanmax(query_times, -1, keepdims=True)
-                visited = wanted & (keys.times <= latest)
-            return f(_Tile(q, query_times, keys, visited), *per_query)
-
-        def joined(out: Array) -> Array:
-            out = jnp.moveaxis(out, 0, axis).reshape(*batch, -1, *out.shape[-2:])
-            return out[..., : q.shape[axis], :, :]
-
-        query_tiles = _cut((q, query_times, per_query), axis, self.queries)
-        return jax.tree.map(joined, jax.lax.map(on_tile, query_tiles))
-
-
-# An accelerator starts several routines for each tile, so its tiles must be large enough to hide
-# that. These hold 16 MB of logits for each head and example.
-ON_CPU, ON_ACCELERATORS = Tiled(256, 256), Tiled(1024, 4096)
-
-
-def portable(
-    inputs: Inputs, wants_log: bool, on_cpu: Callable[[Inputs], Attended] | None = None
-) -> Attended:
-    """Attend in plain JAX, or by `on_cpu`, as suits the platform that this is lowered for."""
-
-    def on(tiled: Tiled) -> Callable[[Inputs], Attended]:
-        is_small = inputs.q.shape[-3] * inputs.k.shape[-3] <= ON_CPU.queries * ON_CPU.keys
-        return functools.partial((Dense() if is_small else tiled)._attend, wants_log=wants_log)
-
-    return jax.lax.platform_dependent(inputs, cpu=on_cpu or on(ON_CPU), default=on(ON_ACCELERATORS))
-
-
-class KeyBlock(NamedTuple):
-    """Some atoms of the context, as attention sees them."""
-
-    k: Keys
-    v: Values
-    w: Weights
-    times: Real[Array, "*batch n"] | None
-
-    def seen_by(self, q: Queries, query_times: Real[Array, "*batch m"] | None) -> Inputs:
-        """The inputs of attention from some queries to this block."""
-        if query_times is None or self.times is None:
-            return Inputs(q, self.k, self.v, self.w, None)
-        return Inputs(q, self.k, self.v, self.w, (query_times, self.times))
-
-
-@dataclass(frozen=True)
-class InTiles:
-    """The passes on one block of the keys, in plain JAX. Arrays have the axes of the output."""
-
-    tiled: Tiled
-
-    exp = staticmethod(jnp.exp)
-
     def peak(self, inputs: Inputs) -> PerHead:
         """Each query's largest logit."""
-        return self.tiled._by_tile(lambda tile: swap_heads(tile.peak()), inputs)
+        return self._by_tile(lambda tile: swap_heads(tile.peak()), inputs)
 
     def integrals(self, inputs: Inputs, shift: PerHead) -> tuple[Averages, PerHead]:
         """The numerator and the denominator, both over exp(shift)."""
@@ -140,7 +96,7 @@ class InTiles:
         def sums(tile: _Tile, shift: PerHead) -> tuple[Averages, PerHead]:
             return swap_heads(tile.integrals(swap_heads(shift)))
 
-        return self.tiled._by_tile(sums, inputs, shift)
+        return self._by_tile(sums, inputs, shift)
 
     def forward(self, inputs: Inputs) -> Softmax:
         shift = self.peak(inputs)
@@ -163,6 +119,70 @@ class InTiles:
         if g.log_sum is not None:
             g_mass += quotient(g.log_sum, known.mass)
         return Gradients(*pullback((g_numerator, g_mass)))
+
+    def _by_tile(self, f: Callable[..., Tree], inputs: Inputs, *per_query: Array) -> Tree:
+        """f(tile, *its rows of per_query) for each tile of queries, put together again."""
+        q, k, v, w, times = inputs
+        k, v = clean(k, v, w, times)
+        query_times, key_times = times or (None, None)
+        batch = w.shape[:-1]
+        axis = len(batch)
+        # The padding has weight zero, and so is dead.
+        keys, wanted = _cut((KeyBlock(k, v, w, key_times), needed(w)), axis, self.keys)
+
+        def on_tile(rows: tuple[Queries, Array | None, tuple[Array, ...]]) -> Tree:
+            q, query_times, per_query = rows
+            visited = wanted
+            if query_times is not None and keys.times is not None:
+                latest = jnp.nanmax(query_times, -1, keepdims=True)
+                visited = wanted & (keys.times <= latest)
+            return f(_Tile(q, query_times, keys, visited if self.skips else None), *per_query)
+
+        def joined(out: Array) -> Array:
+            out = jnp.moveaxis(out, 0, axis).reshape(*batch, -1, *out.shape[-2:])
+            return out[..., : q.shape[axis], :, :]
+
+        query_tiles = _cut((q, query_times, per_query), axis, self.queries)
+        return jax.tree.map(joined, jax.lax.map(on_tile, query_tiles))
+
+
+# An accelerator starts several routines for each tile, so its tiles must be large enough to hide
+# that. These hold 16 MB of logits for each head and example.
+ON_ACCELERATORS = InTiles(1024, 4096, skips=False)
+ON_CPU = InTiles(256, 256, skips=True)
+
+
+def by_platform(inputs: Inputs, wants_log: bool, on_cpu: Pass, elsewhere: Pass) -> Attended:
+    """The platform is known only when the program is lowered, which may be for export."""
+    return jax.lax.platform_dependent(
+        inputs,
+        cpu=functools.partial(on_cpu, wants_log=wants_log),
+        default=functools.partial(elsewhere, wants_log=wants_log),
+    )
+
+
+def portable(inputs: Inputs, wants_log: bool, on_cpu: Pass | None = None) -> Attended:
+    """Attend in plain JAX, on tiles unless the logits are few. A CPU may have a way of its own."""
+    if inputs.q.shape[-3] * inputs.k.shape[-3] > ON_CPU.queries * ON_CPU.keys:
+        return by_platform(inputs, wants_log, on_cpu or ON_CPU.attend, ON_ACCELERATORS.attend)
+    if on_cpu is None:
+        return Dense()._attend(inputs, wants_log)
+    return by_platform(inputs, wants_log, on_cpu, Dense()._attend)
+
+
+class KeyBlock(NamedTuple):
+    """Some atoms of the context, as attention sees them."""
+
+    k: Keys
+    v: Values
+    w: Weights
+    times: Real[Array, "*batch n"] | None
+
+    def seen_by(self, q: Queries, query_times: Real[Array, "*batch m"] | None) -> Inputs:
+        """The inputs of attention from some queries to this block."""
+        if query_times is None or self.times is None:
+            return Inputs(q, self.k, self.v, self.w, None)
+        return Inputs(q, self.k, self.v, self.w, (query_times, self.times))
 
 
 class _Tile(NamedTuple):

@@ -65,8 +65,7 @@ class Batches:
         batch = self.task._examples.batch(indices, np.random.default_rng([*self._seed, step]))
         if self._layout.atoms is None:
             return batch
-        split = functools.partial(self._layout.place, atoms_at=1)
-        return by_atoms(batch, split, self._layout.place)
+        return by_atoms(batch, self._layout.place_by_atoms, self._layout.place)
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree, PyTreeDef
 
-from mtt.distributed._layout import Layout
+from mtt.distributed._layout import Layout, unpadded
 from mtt.evaluation._faults import Code, measure_fault
 from mtt.tasks import Example, Task
 from mtt.tasks._example import by_atoms, with_shared_atoms
@@ -86,7 +86,7 @@ class Program:
             (values, faults), unconverged = layout.map(one, leaves, (batch, keys))
             return values.loss.mean(), (values, faults, unconverged)
 
-        batch, in_draws = layout.map(draw, None, (stored, drawing_keys))
+        batch, in_draws = layout.map(draw, None, (unpadded(stored), drawing_keys))
         (loss, found), grad = jax.value_and_grad(mean_loss, has_aux=True)(parameters)
         values, faults, in_losses = found
         updates, moments = optax.with_extra_args_support(self.optimizer).update(

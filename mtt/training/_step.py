@@ -9,7 +9,7 @@ import optax
 from flax import nnx
 from jaxtyping import PRNGKeyArray
 
-from mtt.distributed._layout import Layout
+from mtt.distributed._layout import Layout, unpadded
 from mtt.evaluation._faults import FAULTS, Code, array_fault, refusal, target_fault
 from mtt.evaluation._outcome import run
 from mtt.tasks import Example, Task
@@ -68,7 +68,8 @@ class Trainer(Generic[M]):
 
     def step(self, state: State, index: int) -> tuple[State, Reading]:
         """The next state, and what is known of this one."""
-        return self._compiled(state, self._batches.stored(index), self._key, index)
+        results = self._compiled(state, self._batches.stored(index), self._key, index)
+        return results if self.layout.may_run_ahead else jax.block_until_ready(results)
 
     def parameters(self, state: State) -> State:
         """The state without the optimiser's part."""
@@ -90,7 +91,7 @@ class Trainer(Generic[M]):
 
         def draw(stored: Example | None, key: PRNGKeyArray) -> tuple[Example, PRNGKeyArray]:
             drawing_key, key = keys_of(key, index, self._batches.size)[:, row]
-            stored = jax.tree.map(lambda array: array[row], stored)
+            stored = jax.tree.map(lambda array: array[row], unpadded(stored))
             return example_of(self._batches.task, stored, drawing_key), key
 
         def fault(example: Example) -> Code:

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mtt._jax.compiling import quick_jit
-from mtt._jax.precision import unrounded
 from mtt._util.blocks import BLOCK, in_blocks
 from mtt.measure import Measure
 from mtt.measure._rounding import positive
@@ -40,7 +39,6 @@ def energy_distance(mu: Measure, nu: Measure, *, unbiased: bool = False) -> Scal
 
 
 @functools.partial(quick_jit, static_argnums=2)
-@unrounded
 def _energy_distance(mu: Measure, nu: Measure, unbiased: bool) -> Scalar:
     x, a, y, b, unit, _ = Pair.of(mu, nu).with_headroom()
     between = _mean_distance(x, a, y, b)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import textwrap
 
 import chex
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -25,39 +27,58 @@ from mtt.training import _loop, _step
 MU, NU = map(mtt.Measure, np.random.default_rng(0).normal(size=(2, 9, 2)))
 
 
-def attention_program(kernel, platform, size=4, causal=False, dtype="f"):
+def attention(kernel, size=4, causal=False, dtype="f"):
     def loss(q, w):
         times = (jnp.arange(len(w)),) * 2 if causal else ()
         return mtt.attend(q, q, q, w, *times, kernel=kernel).sum()
 
     q, w = jax.ShapeDtypeStruct((9000, 2, size), dtype), jax.ShapeDtypeStruct((9000,), dtype)
-    return lowered(jax.grad(loss, (0, 1)), q, w, platform=platform)
+    return jax.grad(loss, (0, 1)), q, w
 
 
 def branches(program):
-    """A choice of platform leaves a case with one arm, which XLA takes out."""
-    return program.count("stablehlo.if") + program.count("}, {\n")
+    """JAX lowers a choice of platform to a case with one arm, after one whose arms are both 0."""
+    second_arms = re.findall(r"}, {\n(.*\n.*)", program)
+    zero = (
+        r"\s*\S+ = stablehlo.constant dense<0> : tensor<i32>\s+stablehlo.return \S+ : tensor<i32>"
+    )
+    return program.count("stablehlo.if") + sum(not re.fullmatch(zero, x) for x in second_arms)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def in_loops(jaxpr, inside=False):
+    """The names of all operations within loops, leaving out what only a CPU runs."""
+    for equation in jaxpr.eqns:
+        if inside:
+            yield equation.primitive.name
+        parts = list(jax.extend.core.jaxprs_in_params(equation.params))
+        if "branches_platforms" in equation.params:
+            parts = parts[-1:]
+        for part in parts:
+            yield from in_loops(part, inside or equation.primitive.name in ("scan", "while"))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("kind", ["default", "tiled", "ring"])
-def test_attention_has_no_branch_on_an_accelerator(kind, causal, platform):
+def test_attention_has_no_branch_on_an_accelerator(kind, causal):
     kernels = {"tiled": mtt.kernels.Tiled(), "ring": mtt.kernels.Ring(mesh_of(atoms=2))}
-    assert branches(attention_program(kernels.get(kind), platform, causal=causal)) == 0
+    gradient, *arguments = attention(kernels.get(kind), causal=causal)
+    for platform in ("cuda", "tpu"):
+        assert branches(lowered(gradient, *arguments, platform=platform)) == 0
+    looped = set(in_loops(jax.make_jaxpr(gradient)(*arguments).jaxpr))
+    assert looped & {"cond", "dot_general"} == {"dot_general"}
 
 
 def test_a_branch_would_be_noticed():
-    assert branches(attention_program(mtt.kernels.Tiled(), "cpu")) > 0
+    assert branches(lowered(*attention(mtt.kernels.Tiled()), platform="cpu")) > 0
 
 
 def test_scalar_heads_branch_once_in_each_pass():
-    assert branches(attention_program(None, "cuda", size=1)) == 2
+    assert branches(lowered(*attention(None, size=1))) == 2
 
 
 def test_the_tiles_are_those_of_the_platform_that_is_lowered_for(float64):
-    assert "2x1000x3000xf64" in attention_program(None, "cuda", dtype="d")
-    assert "2x1000x3000xf64" not in attention_program(None, "cpu", dtype="d")
+    assert "2x1000x3000xf64" in lowered(*attention(None, dtype="d"))
+    assert "2x1000x3000xf64" not in lowered(*attention(None, dtype="d"), platform="cpu")
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -65,9 +86,11 @@ def test_the_path_without_branches_is_right(causal, monkeypatch):
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *xs, default, **_: default(*xs))
     g, q, k, v, w = draw(7, 13)
     w[3:9] = 0
-    k[4], v[5] = np.nan, np.inf
     times = (np.arange(7) - 1, np.arange(13)) if causal else ()
     check(_tiled.Tiled(3, 2), g, q, k, v, w, *times)  # sizes that no other test has compiled
+    right = mtt.attend(q, k, v, w, *times, kernel=_tiled.Tiled(3, 2))
+    k[4], v[5] = np.nan, np.inf
+    np.testing.assert_array_equal(mtt.attend(q, k, v, w, *times, kernel=_tiled.Tiled(3, 2)), right)
 
 
 @pytest.mark.parametrize("distance", [mtt.sinkhorn_divergence, mtt.wasserstein])

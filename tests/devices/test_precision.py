@@ -1,4 +1,4 @@
-"""Where accuracy is promised, no product is rounded. The network's products are the user's choice."""
+"""Where accuracy is promised, no product is rounded. For a network, the user chooses."""
 
 import functools
 import re
@@ -85,7 +85,9 @@ PROMISES = {type(target).__name__: functools.partial(target, x=Y) for target in 
     "on a line": lambda mu: mtt.wasserstein(line(mu), line(NU)),
     "divergence": lambda mu: mtt.sinkhorn_divergence(mu, NU),
     "sliced": lambda mu: mtt.sliced_wasserstein(mu, NU),
-    "energy": lambda mu: mtt.energy_distance(mu, NU),
+    # These two have no product today, so each gets one that shows that the search works.
+    "energy": lambda mu: mtt.energy_distance(mu, NU) + mu.integrate(jnp.sum),
+    "Laplace": lambda mu: theory.laplace(mu, Y, W) + mu.integrate(jnp.sum),
     "compress": lambda mu: mtt.compress(mu, 3),
     "plan": plan,
     "plan of a user's cost": functools.partial(plan, cost=lambda x, y: -x @ y),
@@ -96,7 +98,6 @@ PROMISES = {type(target).__name__: functools.partial(target, x=Y) for target in 
     "scalar head": scalar_head,
     "theorem": lambda mu: compiled().with_kernel(DENSE)(line(mu), Y[:, :1]),
     "expression": lambda mu: theory.elementary([1.0, 0.5], c=1, v=1).with_kernel(DENSE)(mu, Y),
-    "Laplace": lambda mu: theory.laplace(mu, Y, W) + mu.integrate(jnp.sum),
     "Lipschitz": lambda mu: theory.lipschitz(lambda mu, x: jnp.tanh(x @ X.T), mu),
     "SOAP": soap_steps,
 }

@@ -206,6 +206,66 @@ def test_a_process_that_waits_for_a_lost_one_ends(start, tmp_path, victim, fate)
     assert processes[1 - victim].wait(STATED) != 0
 
 
+TRAINING = """
+import os, sys
+own = jax.process_index()
+task = mtt.Task(lambda key: mtt.Measure(jax.random.normal(key, (9, 2))), lambda mu, x: 2 * x)
+model = mtt.MLP(2, 2, (), rngs=nnx.Rngs(0))
+mesh = jax.sharding.Mesh(jax.devices(), ("batch",))
+def callback(progress):
+    if own == 1 and progress.step == 7:
+        EVENT
+mtt.fit(model, task, 10**6, every=7, callback=callback, mesh=mesh, checkpoints="checkpoint")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("event", "status"),
+    [("os.kill(os.getpid(), 15)", -15), ("os.kill(os.getpid(), 2)", -2), ("sys.exit(1)", 1)],
+)
+def test_a_signal_or_an_exit_in_one_process_ends_all_with_a_checkpoint(
+    start, tmp_path, event, status
+):
+    processes = start(*script(TRAINING.replace("EVENT", event)))
+    wait_for(tmp_path / "checkpoint" / "model.json", processes)
+    codes = [process.wait(STATED) for process in processes]
+    assert codes == [status, status], [process.log.read_text() for process in processes]
+    assert json.loads((tmp_path / "checkpoint" / "model.json").read_text())["training"]["step"] == 7
+
+
+@pytest.mark.slow
+def test_an_exit_before_training_ends_the_others_under_slurm(start, tmp_path):
+    program = """
+    import os
+    os.environ["SLURM_PROCID"] = os.environ["SLURM_LOCALID"] = os.environ.pop("MTT_PROCESS_ID")
+    del os.environ["MTT_PROCESSES"]
+    """
+    _, rest = script("open('ready', 'w').close()\njax.process_index() == 0 and exit()\n")
+    slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "2"}
+    _, other = processes = start("-c", textwrap.dedent(program) + rest + TRAINING, **slurm)
+    wait_for(tmp_path / "ready", processes)
+    assert other.wait(STATED) == 1
+    assert "process 0 has exited" in other.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("tasks", "visible", "chosen"), [("2", "0,1,2", [0, 1, 2]), ("8", "3", [0]), ("4", "0,1", None)]
+)
+def test_each_task_of_slurm_gets_its_gpus(tasks, visible, chosen, monkeypatch):
+    def refuse(*_, local_device_ids, **__):
+        raise LookupError(local_device_ids)
+
+    monkeypatch.setattr(jax.distributed, "initialize", refuse)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)
+    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
+    monkeypatch.setenv("SLURM_NTASKS", tasks)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with pytest.raises(LookupError) as raised:
+        mtt.distributed.initialize()
+    assert raised.value.args == (chosen,)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("alone", "message"),

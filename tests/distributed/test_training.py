@@ -174,9 +174,18 @@ def test_a_table_trains_alike_on_any_number_of_devices(tmp_path, mesh):
     np.testing.assert_allclose(outcome(tmp_path / "a", mesh), outcome(tmp_path / "b", None), 1e-4)
 
 
+def test_a_batch_that_the_mesh_does_not_divide_is_padded():
+    result, right = (
+        mtt.fit(transformer(), TASK, 150, batch_size=6, mesh=mesh, progress=False)
+        for mesh in (MESHES["batch"], None)
+    )
+    np.testing.assert_allclose(result.history["loss"][:9], right.history["loss"][:9], rtol=1e-4)
+    assert result.stopped is None
+
+
 def test_bad_meshes_and_batches_are_refused():
     with pytest.raises(ValueError, match=r"of 6 cannot .* 4 devices along 'data'.*=4 or 8"):
-        mtt.fit(transformer(), TASK, batch_size=6, mesh=MESHES["batch"])
+        mtt.fit(transformer(), TASK, batch_size=6, mesh=MESHES["batch"], pad_batch=False)
     with pytest.raises(ValueError, match=r"mesh must be one such as .* got 4"):
         mtt.evaluate(transformer(), TASK, mesh=4)
     with pytest.raises(
