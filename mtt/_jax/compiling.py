@@ -1,6 +1,7 @@
 """`jit` for programs that a user waits for."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
@@ -10,6 +11,8 @@ from mtt._jax.tracers import is_outermost
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
+
+_SECONDS_TO_BE_KEPT = "jax_persistent_cache_min_compile_time_secs"
 
 
 def quick_options() -> dict[str, bool | int]:
@@ -39,5 +42,24 @@ def quick_jit(
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
         compiled = outermost() if is_outermost() else inner
         return compiled(*arguments, **keywords)
+
+    return call
+
+
+def for_several_cpus(compiled: Callable[Arguments, T]) -> Callable[Arguments, T]:
+    """Avoids two deadlocks of jaxlib 0.10, in programs that exchange arrays between CPUs.
+
+    One comes when many calls are under way. The other is in a program that was read from the cache
+    on disk, whose exchanges each device may then start in an order of its own.
+    """
+
+    @functools.wraps(compiled)
+    def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
+        seconds = getattr(jax.config, _SECONDS_TO_BE_KEPT)
+        jax.config.update(_SECONDS_TO_BE_KEPT, math.inf)
+        try:
+            return jax.block_until_ready(compiled(*arguments, **keywords))
+        finally:
+            jax.config.update(_SECONDS_TO_BE_KEPT, seconds)
 
     return call

@@ -14,7 +14,7 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
-from mtt._jax.compiling import quick_options
+from mtt._jax.compiling import for_several_cpus, quick_options
 from mtt._jax.reuse import reusing_jit
 from mtt._jax.sharding import automatic
 from mtt._util.checks import AnyArray, check_mesh
@@ -63,11 +63,6 @@ class Layout(NamedTuple):
     def spans_hosts(self) -> bool:
         """Whether other processes hold some of the devices."""
         return self.mesh is not None and self.mesh.is_multi_process
-
-    @property
-    def may_run_ahead(self) -> bool:
-        """Whether many programs may be under way at once. Several CPUs would then deadlock."""
-        return self.mesh is None or self.mesh.devices.flat[0].platform != "cpu"
 
     @property
     def _batch(self) -> dict[str, int]:
@@ -136,7 +131,8 @@ class Layout(NamedTuple):
                 seen.add(shapes)
             return compiled(*arguments)
 
-        return checked if self.spans_hosts else compiled
+        call = checked if self.spans_hosts else compiled
+        return for_several_cpus(call) if self.mesh.devices.flat[0].platform == "cpu" else call
 
     def local(self, tree: PyTree) -> PyTree:
         """Whole arrays, as ordinary ones on this process's default device."""

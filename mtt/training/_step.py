@@ -68,8 +68,7 @@ class Trainer(Generic[M]):
 
     def step(self, state: State, index: int) -> tuple[State, Reading]:
         """The next state, and what is known of this one."""
-        results = self._compiled(state, self._batches.stored(index), self._key, index)
-        return results if self.layout.may_run_ahead else jax.block_until_ready(results)
+        return self._compiled(state, self._batches.stored(index), self._key, index)
 
     def parameters(self, state: State) -> State:
         """The state without the optimiser's part."""

@@ -40,7 +40,7 @@ def branches(program):
     """JAX lowers a choice of platform to a case with one arm, after one whose arms are both 0."""
     second_arms = re.findall(r"}, {\n(.*\n.*)", program)
     zero = (
-        r"\s*\S+ = stablehlo.constant dense<0> : tensor<i32>\s+stablehlo.return \S+ : tensor<i32>"
+        r"\s*\S+ = stablehlo.constant dense<0> : \S+\s+stablehlo.return \S+ : tensor<i32>"
     )
     return program.count("stablehlo.if") + sum(not re.fullmatch(zero, x) for x in second_arms)
 

@@ -1,5 +1,6 @@
 import functools
 import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -105,7 +106,8 @@ def compiled_step(task, mesh):
     layout = Layout.of(mesh, model)
     batches = _batches.Batches(task, 12, key, layout)
     trainer = _step.Trainer(model, batches, mtt.Supervised(), optax.adam(1e-3), key, layout)
-    return trainer._compiled.lower(trainer.start, batches.stored(0), key, 0).compile()
+    step = trainer._compiled.__wrapped__
+    return step.lower(trainer.start, batches.stored(0), key, 0).compile()
 
 
 def centring(n):
@@ -181,6 +183,21 @@ def test_a_batch_that_the_mesh_does_not_divide_is_padded():
     )
     np.testing.assert_allclose(result.history["loss"][:9], right.history["loss"][:9], rtol=1e-4)
     assert result.stopped is None
+
+
+def test_a_program_for_several_cpus_stays_out_of_the_cache_on_disk():
+    """Read back, it can deadlock."""
+
+    def kept(mesh, name):
+        def program(x):
+            return x + 1
+
+        program.__name__ = name
+        Layout.of(mesh).jit(program)(np.ones(4))
+        return any(Path(jax.config.jax_compilation_cache_dir).glob(f"jit_{name}-*"))
+
+    assert not kept(MESHES["both"], "on_a_mesh")
+    assert kept(None, "on_one_device")
 
 
 def test_bad_meshes_and_batches_are_refused():
