@@ -143,11 +143,10 @@ def draw(config: Config, torch_seconds: float) -> None:
         seconds = []
         for atoms in sizes:
             mu = cloud(atoms)
-            for _ in range(2):  # the first call compiles
-                start = time.perf_counter()
-                jax.block_until_ready(push(mu))
-                elapsed = time.perf_counter() - start
-            seconds.append(elapsed)
+            jax.block_until_ready(push(mu))  # which compiles
+            start = time.perf_counter()
+            jax.block_until_ready(push(mu))
+            seconds.append(time.perf_counter() - start)
         row(name, "; ".join(f"{n:,}: {t:.2g}" for n, t in zip(sizes, seconds, strict=True)))
         axes.loglog(sizes, seconds, "o-", label=name)
     axes.loglog(LARGE, torch_seconds, "s", label="32 inducing atoms, in torch")

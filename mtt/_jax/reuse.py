@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 from jaxtyping import Array, PyTree
@@ -129,7 +130,7 @@ class _Describer:
 
 
 def _digest(constant: Array | np.ndarray | complex) -> Hashable:
-    is_key = jax.dtypes.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
+    is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
     if is_key and isinstance(constant, jax.Array):
         constant = jax.random.key_data(constant)
     return hashlib.sha256(np.asarray(constant).tobytes()).digest()

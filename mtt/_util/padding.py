@@ -1,6 +1,6 @@
 """JAX compiles for each shape. So outside `jit`, the host pads rows to one of few sizes."""
 
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
@@ -50,7 +50,7 @@ def padded_rows(array: Rows) -> Rows:
     if array is None or len(array) == padded_size(len(array)):
         return array
     rows = np.minimum(np.arange(padded_size(len(array))), len(array) - 1)
-    return placed_like(array, np.asarray(array).take(rows, axis=0))
+    return cast(Rows, placed_like(array, np.asarray(array).take(rows, axis=0)))
 
 
 def first_rows(array: Array, count: int, axis: int = 0) -> Array:

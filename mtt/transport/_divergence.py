@@ -26,7 +26,7 @@ _SHARP = 1e-6  # of the mass: a plan that moves less leaves each atom to itself
 @functools.partial(quick_jit, static_argnums=3)
 @unrounded
 def divergence(
-    mu: Measure, nu: Measure, relative_epsilon: Scalar, max_iterations: int
+    mu: Measure, nu: Measure, relative_epsilon: Scalar | float, max_iterations: int
 ) -> tuple[Scalar, Flag]:
     """Its value, and whether that can be trusted."""
     given = Pair.of(mu, nu).ordered()

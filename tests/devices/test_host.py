@@ -39,9 +39,7 @@ def attention(kernel, size=4, causal=False, dtype="f"):
 def branches(program):
     """JAX lowers a choice of platform to a case with one arm, after one whose arms are both 0."""
     second_arms = re.findall(r"}, {\n(.*\n.*)", program)
-    zero = (
-        r"\s*\S+ = stablehlo.constant dense<0> : \S+\s+stablehlo.return \S+ : tensor<i32>"
-    )
+    zero = r"\s*\S+ = stablehlo.constant dense<0> : \S+\s+stablehlo.return \S+ : tensor<i32>"
     return program.count("stablehlo.if") + sum(not re.fullmatch(zero, x) for x in second_arms)
 
 

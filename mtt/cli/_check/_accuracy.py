@@ -158,7 +158,7 @@ def _targets(n: int) -> Iterator[Check]:
 
 def _theorem() -> Found:
     """The absolute error of a transformer that is built to compute ∫ exp(xy) dμ(y)."""
-    model = compile_integral(lambda x, y: jnp.exp(x @ y), [-1], [1], tolerance=1e-4)
+    model = compile_integral(lambda x, y: jnp.exp(x @ y), -np.ones(1), np.ones(1), tolerance=1e-4)
     x, y = _drawn(0, 32, 1), _drawn(1, 64, 1)
     return Found(np.abs(np.asarray(model(Measure(y), x))[:, 0] - np.exp(x @ y.T).mean(1)).max())
 

@@ -51,6 +51,7 @@ def speed_checks(tiny: bool) -> Iterator[Check]:
     batch = 1 if jax.default_backend() == "cpu" else 4
     cases = {"attention": (_attention, _Size(batch, 64 if tiny else 4096, 64))}
     cases["an Adam step"] = _step, _Size(2 * batch, 64 if tiny else 2048, 16)
+    rivals: list[tuple[str, Kernel | None, Kernel, float]]
     rivals = [("default / jax.nn", None, _Unweighted("xla"), 1.0)]
     if _routines.has_cuda():
         rivals.append(("flash / cuDNN", Flash(), _Unweighted("cudnn"), 1.2))
