@@ -26,7 +26,7 @@ def initialize(
     """Start `jax.distributed`, with bounded waits and clear errors. Call it before all else.
 
     Under Slurm or Open MPI, and on a TPU pod, it needs no argument. If a process later dies,
-    raises an exception or exits before a call of mtt, the others end within 45 seconds.
+    raises an exception or exits before a `fit`, the others end within 45 seconds.
 
     Args:
         coordinator: "host:port" of process 0. The default is `JAX_COORDINATOR_ADDRESS`. With a
@@ -106,7 +106,8 @@ def _gpus_under_slurm() -> list[int] | None:
         return None
     count = len(visible.split(","))
     has_the_node = tasks == os.environ.get("SLURM_STEP_NUM_NODES")
-    return list(range(count)) if count == 1 or has_the_node else None
+    has_its_own = count == 1 or has_the_node or "SLURM_GPUS_PER_TASK" in os.environ
+    return list(range(count)) if has_its_own else None
 
 
 def _setting(given: int | None, name: str, least: int) -> int | None:

@@ -147,8 +147,8 @@ class InTiles(NamedTuple):
 
 
 # An accelerator starts several routines for each tile, so its tiles must be large enough to hide
-# that. These hold 16 MB of logits for each head and example.
-ON_ACCELERATORS = InTiles(1024, 4096, skips=False)
+# that. Yet a gradient holds about 16 MB for each head and example, whose number `vmap` hides.
+ON_ACCELERATORS = InTiles(1024, 1024, skips=False)
 ON_CPU = InTiles(256, 256, skips=True)
 
 

@@ -64,6 +64,8 @@ class Compiled(Chain):
 
     __str__ = __repr__
 
+    trajectory = unrounded(Chain.trajectory)
+
     @unrounded
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Scan over the blocks, so that XLA compiles one of them and not hundreds."""

@@ -96,9 +96,9 @@ class Loop:
                 if stopped in (INTERRUPTED, BY_CALLBACK, _BY_SIGNAL):
                     self._save()
                 if self._signal is not None:
+                    self._answers(None)  # none ends before all have saved
                     self._caught.clear()
         if self._signal is not None:
-            self._answers(None)  # none ends before all have saved
             end_as(self._signal, self._how_to_go_on())
         return Ending(self._good, stopped)
 

@@ -1,6 +1,7 @@
 """Puts off Ctrl-C and SIGTERM until training has saved a checkpoint."""
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -15,12 +16,18 @@ _DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.S
 
 @contextlib.contextmanager
 def deferred(numbers: Iterable[signal.Signals]) -> Iterator[list[int]]:
-    """Collect these signals in a list. A second one acts at once, and one left there at the end."""
+    """Collect these signals in a list. Any that is left there acts at the end."""
     caught: list[int] = []
+    process = os.getpid()
 
     def note(number: int, _: FrameType | None) -> None:
         caught.append(number)
-        signal.signal(number, _DEFAULTS[signal.Signals(number)])
+        is_fork = os.getpid() != process
+        # A second Ctrl-C acts at once. A second SIGTERM may only be a launcher passing it on.
+        if is_fork or number == signal.SIGINT:
+            signal.signal(number, _DEFAULTS[signal.Signals(number)])
+        if is_fork:
+            signal.raise_signal(number)
 
     ours = list(filter(_is_free, numbers))
     for number in ours:
@@ -31,8 +38,8 @@ def deferred(numbers: Iterable[signal.Signals]) -> Iterator[list[int]]:
         for number in ours:
             if signal.getsignal(number) is note:
                 signal.signal(number, _DEFAULTS[number])
-    for number in caught:
-        signal.raise_signal(number)
+        if caught:
+            signal.raise_signal(caught[-1])
 
 
 def _is_free(number: signal.Signals) -> bool:

@@ -23,6 +23,7 @@ from meshes import mesh_of
 import mtt
 from mtt.kernels import _tiled
 from mtt.training import _loop, _step
+from mtt.training._signals import deferred
 
 MU, NU = map(mtt.Measure, np.random.default_rng(0).normal(size=(2, 9, 2)))
 
@@ -75,8 +76,8 @@ def test_scalar_heads_branch_once_in_each_pass():
 
 
 def test_the_tiles_are_those_of_the_platform_that_is_lowered_for(float64):
-    assert "2x1000x3000xf64" in lowered(*attention(None, dtype="d"))
-    assert "2x1000x3000xf64" not in lowered(*attention(None, dtype="d"), platform="cpu")
+    assert "2x1000x1000xf64" in lowered(*attention(None, dtype="d"))
+    assert "2x1000x1000xf64" not in lowered(*attention(None, dtype="d"), platform="cpu")
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -190,12 +191,19 @@ def test_a_fault_within_a_stretch_keeps_the_last_good_model(far_ahead):
 @pytest.mark.slow
 def test_sigterm_saves_a_checkpoint_and_then_ends_the_process(tmp_path):
     program = """
-    import os, signal, jax, mtt
+    import multiprocessing, signal, time, jax, mtt
     from flax import nnx
     task = mtt.Task(lambda key: mtt.Measure(jax.random.normal(key, (9, 2))), lambda mu, x: 2 * x)
     def callback(progress):
         if progress.step == 7:
-            os.kill(os.getpid(), signal.SIGTERM)
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+            child.start()
+            time.sleep(0.5)
+            child.terminate()
+            child.join()
+            assert child.exitcode == -signal.SIGTERM
+            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)  # as a launcher may pass it on
     model = mtt.MLP(2, 2, (), rngs=nnx.Rngs(0))
     mtt.fit(model, task, 20, every=7, callback=callback, checkpoints="checkpoint")
     """
@@ -208,6 +216,20 @@ def test_sigterm_saves_a_checkpoint_and_then_ends_the_process(tmp_path):
     mtt.fit(line(), DOUBLE, 20, checkpoints=tmp_path / "checkpoint", **options)
     assert seen == [7, 14, 20]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_signal_is_not_lost_to_an_exception():
+    def fail():
+        with deferred([signal.SIGINT]):
+            signal.raise_signal(signal.SIGINT)
+            raise LookupError
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fail()
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def test_a_users_own_handler_keeps_sigterm(tmp_path):

@@ -97,6 +97,7 @@ PROMISES = {type(target).__name__: functools.partial(target, x=Y) for target in 
     "L2 head": l2_head,
     "scalar head": scalar_head,
     "theorem": lambda mu: compiled().with_kernel(DENSE)(line(mu), Y[:, :1]),
+    "its trajectory": lambda mu: compiled().with_kernel(DENSE).trajectory(line(mu))[-1],
     "expression": lambda mu: theory.elementary([1.0, 0.5], c=1, v=1).with_kernel(DENSE)(mu, Y),
     "Lipschitz": lambda mu: theory.lipschitz(lambda mu, x: jnp.tanh(x @ X.T), mu),
     "SOAP": soap_steps,

@@ -207,7 +207,8 @@ def test_a_process_that_waits_for_a_lost_one_ends(start, tmp_path, victim, fate)
 
 
 TRAINING = """
-import os, sys
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 own = jax.process_index()
 task = mtt.Task(lambda key: mtt.Measure(jax.random.normal(key, (9, 2))), lambda mu, x: 2 * x)
 model = mtt.MLP(2, 2, (), rngs=nnx.Rngs(0))
@@ -250,17 +251,24 @@ def test_an_exit_before_training_ends_the_others_under_slurm(start, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("tasks", "visible", "chosen"), [("2", "0,1,2", [0, 1, 2]), ("8", "3", [0]), ("4", "0,1", None)]
+    ("variables", "chosen"),
+    [
+        ({"SLURM_NTASKS": "2"}, [0, 1]),
+        ({"CUDA_VISIBLE_DEVICES": "3"}, [0]),
+        ({"SLURM_GPUS_PER_TASK": "2"}, [0, 1]),
+        ({"SLURM_NTASKS": "2", "JAX_LOCAL_DEVICE_IDS": "1"}, None),
+        ({}, None),
+    ],
 )
-def test_each_task_of_slurm_gets_its_gpus(tasks, visible, chosen, monkeypatch):
+def test_each_task_of_slurm_gets_its_gpus(variables, chosen, monkeypatch):
     def refuse(*_, local_device_ids, **__):
         raise LookupError(local_device_ids)
 
     monkeypatch.setattr(jax.distributed, "initialize", refuse)
     monkeypatch.setattr(jax.config, "update", lambda *_: None)
-    monkeypatch.setenv("SLURM_STEP_NUM_NODES", "2")
-    monkeypatch.setenv("SLURM_NTASKS", tasks)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    job = {"SLURM_STEP_NUM_NODES": "2", "SLURM_NTASKS": "4", "CUDA_VISIBLE_DEVICES": "0,1"}
+    for name, value in (job | variables).items():
+        monkeypatch.setenv(name, value)
     with pytest.raises(LookupError) as raised:
         mtt.distributed.initialize()
     assert raised.value.args == (chosen,)
