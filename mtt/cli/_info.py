@@ -5,7 +5,6 @@ import platform
 from pathlib import Path
 
 import jax
-import jax.extend.backend
 
 from mtt._util.version import version_of
 from mtt.kernels._library import library
@@ -43,7 +42,7 @@ def facts() -> dict[str, str]:
     lines |= {name: version_of(name) for name in _PACKAGES}
     lines["devices"] = ", ".join(f"{x.platform}:{x.id} ({x.device_kind})" for x in jax.devices())
     if jax.default_backend() != "cpu":
-        lines["runtime"] = " ".join(jax.extend.backend.get_backend().platform_version.split())
+        lines["runtime"] = " ".join(jax.devices()[0].client.platform_version.split())
     lines["kernel"] = default_kernel()
     lines["instruction sets"] = ", ".join(library().instruction_sets) or "none"
     lines["precision"] = jax.default_matmul_precision.value or "the device's default"

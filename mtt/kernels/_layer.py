@@ -30,7 +30,7 @@ class _Form(NamedTuple):
     before: Before
     epsilon: float
     widths: tuple[int, ...]
-    precision: str | None  # JAX's setting at the call, as the product is traced later
+    precision: str | None = None  # JAX's setting at the call, as the product is traced later
 
 
 def fuses(entries: int) -> bool:
