@@ -18,7 +18,7 @@ _SECONDS_TO_BE_KEPT = "jax_persistent_cache_min_compile_time_secs"
 def quick_options() -> dict[str, bool | int]:
     """What halves the time that XLA takes to compile mtt's programs for a CPU.
 
-    Their heavy work is in C++ and in matrix products, so they run as fast, with the same values.
+    A model's heavy work is in C++ and in matrix products, so it runs as fast.
     """
     if jax.default_backend() != "cpu" or jax.config.read("jax_disable_most_optimizations"):
         return {}
@@ -29,9 +29,9 @@ def quick_options() -> dict[str, bool | int]:
 
 
 def quick_jit(
-    f: Callable[Arguments, T], static_argnums: int | tuple[int, ...] = ()
+    f: Callable[Arguments, T], static_argnums: int | tuple[int, ...] = (), most: float = math.inf
 ) -> Callable[Arguments, T]:
-    """`jax.jit`, with `quick_options` unless the call is part of a larger program."""
+    """`jax.jit`, with `quick_options` for an outermost call whose arrays have at `most` entries."""
     inner = jax.jit(f, static_argnums=static_argnums)
 
     @functools.cache  # not yet, as asking for the back end would start it
@@ -40,10 +40,15 @@ def quick_jit(
 
     @functools.wraps(f)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
-        compiled = outermost() if is_outermost() else inner
+        is_small = all(getattr(x, "size", 1) <= most for x in jax.tree.leaves(arguments))
+        compiled = outermost() if is_outermost() and is_small else inner
         return compiled(*arguments, **keywords)
 
     return call
+
+
+# For a program whose own loops do the work, and which at a large size repays a full optimisation.
+quick_if_small = functools.partial(quick_jit, most=4096)
 
 
 def for_several_cpus(compiled: Callable[Arguments, T]) -> Callable[Arguments, T]:

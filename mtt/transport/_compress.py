@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from mtt._jax.compiling import quick_jit
+from mtt._jax.compiling import quick_if_small
 from mtt._jax.precision import unrounded
 from mtt._util.checks import as_key, check_counts
 from mtt._util.padding import is_one_stream
@@ -65,7 +65,7 @@ def compress(mu: Measure, size: int, *, key: PRNGKeyArray | int | None = None) -
     return quantise(wide, key, int(size), _STEPS, _side(mu.size))
 
 
-@functools.partial(quick_jit, static_argnums=(2, 3))
+@functools.partial(quick_if_small, static_argnums=(2, 3))
 @unrounded
 def quantise(
     mu: Measure, key: PRNGKeyArray, size: int, steps: int, side: int | None = None

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax.compiling import quick_jit
+from mtt._jax.compiling import quick_if_small
 from mtt._jax.precision import unrounded
 from mtt._util.checks import as_key, check_counts, check_positive, is_traced
 from mtt.measure import Measure
@@ -115,7 +115,7 @@ def wasserstein(
     return value
 
 
-@functools.partial(quick_jit, static_argnums=2)
+@functools.partial(quick_if_small, static_argnums=2)
 @unrounded
 def _on_a_line(mu: Measure, nu: Measure, p: float) -> Scalar:
     x, a, y, b, unit, _ = Pair.of(mu, nu).with_headroom()
@@ -210,7 +210,7 @@ def sliced_wasserstein(
     return _sliced(*padded_pair(mu, nu), lines, float(p))
 
 
-@functools.partial(quick_jit, static_argnums=3)
+@functools.partial(quick_if_small, static_argnums=3)
 @unrounded
 def _sliced(mu: Measure, nu: Measure, lines: Float[Array, "directions d"], p: float) -> Scalar:
     x, a, y, b, unit, _ = Pair.of(mu, nu).with_headroom()

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt._jax.compiling import quick_jit
+from mtt._jax.compiling import quick_if_small
 from mtt._jax.precision import unrounded
 from mtt.measure import Measure
 from mtt.measure._rounding import positive
@@ -23,7 +23,7 @@ _SHORT = 0.02  # of √ε
 _SHARP = 1e-6  # of the mass: a plan that moves less leaves each atom to itself
 
 
-@functools.partial(quick_jit, static_argnums=3)
+@functools.partial(quick_if_small, static_argnums=3)
 @unrounded
 def divergence(
     mu: Measure, nu: Measure, relative_epsilon: Scalar | float, max_iterations: int

@@ -5,7 +5,7 @@ import functools
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt._jax.compiling import quick_jit
+from mtt._jax.compiling import quick_if_small
 from mtt._util.blocks import BLOCK, in_blocks
 from mtt.measure import Measure
 from mtt.measure._rounding import positive
@@ -38,7 +38,7 @@ def energy_distance(mu: Measure, nu: Measure, *, unbiased: bool = False) -> Scal
     return _energy_distance(*padded_pair(mu, nu), bool(unbiased))
 
 
-@functools.partial(quick_jit, static_argnums=2)
+@functools.partial(quick_if_small, static_argnums=2)
 def _energy_distance(mu: Measure, nu: Measure, unbiased: bool) -> Scalar:
     x, a, y, b, unit, _ = Pair.of(mu, nu).with_headroom()
     between = _mean_distance(x, a, y, b)

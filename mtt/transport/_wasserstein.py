@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mtt._jax.compiling import quick_jit
+from mtt._jax.compiling import quick_if_small
 from mtt._jax.precision import unrounded
 from mtt.measure import Measure
 from mtt.measure._rounding import positive
@@ -56,7 +56,7 @@ class _Pass(NamedTuple):
     number: Count
 
 
-@functools.partial(quick_jit, static_argnums=(2, 3))
+@functools.partial(quick_if_small, static_argnums=(2, 3))
 @unrounded
 def by_sinkhorn(mu: Measure, nu: Measure, p: float, max_iterations: int) -> tuple[Scalar, Flag]:
     """W_p = (min ⟨P, C⟩)^(1/p) for C = |x − y|^p, and whether it is certified."""
