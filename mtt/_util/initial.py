@@ -9,14 +9,13 @@ import functools
 import math
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from mtt._util.padding import first_rows, is_eager, is_one_stream, placed_like
+from mtt._util.padding import is_eager, is_one_stream, placed_like
 
 Shape = tuple[int, ...]
 Initializer = Callable[..., Array]  # (key, shape, dtype)
@@ -39,18 +38,22 @@ def linear(
     return nnx.Linear(in_dim, out_dim, kernel_init=matrix or _lecun, bias_init=bias, rngs=rngs)
 
 
-def normal(deviation: float) -> Initializer:
+def normal(deviation: float | np.floating) -> Initializer:
     """Independent normal entries."""
-    return functools.partial(_scaled, deviation, False)
+    return functools.partial(_cut, nnx.initializers.normal(float(deviation)))
 
 
 def gentle(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike) -> Array:
     """A matrix that halves the size of its input."""
-    return _scaled(_root(0.25 / shape[0], dtype), False, key, shape, dtype)
+    return normal(_root(0.25 / shape[0], dtype))(key, shape, dtype)
 
 
 def _lecun(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike) -> Array:
-    return _scaled(_root(1 / shape[0], dtype) / _TRUNCATED_DEVIATION, True, key, shape, dtype)
+    deviation = _root(1 / shape[0], dtype) / _TRUNCATED_DEVIATION
+    draw = nnx.initializers.truncated_normal(
+        float(deviation), lower=-2, upper=2
+    )  # as flax has them
+    return _cut(draw, key, shape, dtype)
 
 
 def _root(variance: float, dtype: DTypeLike) -> np.floating:
@@ -58,23 +61,12 @@ def _root(variance: float, dtype: DTypeLike) -> np.floating:
     return np.sqrt(jnp.dtype(dtype).type(variance))
 
 
-def _scaled(
-    factor: float | np.floating,
-    truncated: bool,
-    key: PRNGKeyArray,
-    shape: Shape,
-    dtype: DTypeLike = jnp.float32,
+def _cut(
+    draw: Initializer, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = jnp.float32
 ) -> Array:
     size = math.prod(shape)
     if size > max(_LENGTHS) or not (is_eager(key) and is_one_stream(key)):
-        return factor * _draw(key, shape, dtype, truncated)
+        return draw(key, shape, dtype)
     length = min(length for length in _LENGTHS if length >= size)
-    numbers = first_rows(_draw(key, (length,), dtype, truncated), size)
-    return placed_like(numbers, factor * np.asarray(numbers).reshape(shape))
-
-
-@jax.jit(static_argnums=(1, 2, 3))
-def _draw(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike, truncated: bool) -> Array:
-    if truncated:
-        return jax.random.truncated_normal(key, -2, 2, shape, dtype)
-    return jax.random.normal(key, shape, dtype)
+    numbers = draw(key, (length,), dtype)
+    return placed_like(numbers, np.asarray(numbers)[:size].reshape(shape).copy())

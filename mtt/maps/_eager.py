@@ -80,7 +80,7 @@ def is_own(value: object) -> bool:
     """Whether it holds only arrays, plain settings, and the code of mtt, flax and JAX."""
     kind = type(value)
     if isinstance(value, nnx.Module):
-        is_known = kind in _LAYERS or kind.__module__.startswith(_MAPS)
+        is_known = kind in _LAYERS or (kind.__module__.startswith(_MAPS) and _is_library_code(kind))
         if not is_known or getattr(value, "_reads_values", False):
             return False
         return all(is_own(x) for name, x in vars(value).items() if not name.startswith("_pytree"))
