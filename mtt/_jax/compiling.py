@@ -29,7 +29,7 @@ def quick_options() -> dict[str, bool | int]:
 
 
 def quick_jit(
-    f: Callable[Arguments, T], static_argnums: int | tuple[int, ...] = (), most: float = math.inf
+    f: Callable[Arguments, T], static_argnums: int | tuple[int, ...] = (), most: int | None = None
 ) -> Callable[Arguments, T]:
     """`jax.jit`, with `quick_options` for an outermost call whose arrays have at `most` entries."""
     inner = jax.jit(f, static_argnums=static_argnums)
@@ -38,10 +38,13 @@ def quick_jit(
     def outermost() -> Callable[Arguments, T]:
         return jax.jit(f, static_argnums=static_argnums, compiler_options=quick_options())
 
+    def is_small(tree: object) -> bool:
+        # With no bound, a model need not be walked in every call.
+        return most is None or all(getattr(x, "size", 1) <= most for x in jax.tree.leaves(tree))
+
     @functools.wraps(f)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
-        is_small = all(getattr(x, "size", 1) <= most for x in jax.tree.leaves(arguments))
-        compiled = outermost() if is_outermost() and is_small else inner
+        compiled = outermost() if is_outermost() and is_small(arguments) else inner
         return compiled(*arguments, **keywords)
 
     return call

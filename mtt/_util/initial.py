@@ -50,9 +50,8 @@ def gentle(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike) -> Array:
 
 def _lecun(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike) -> Array:
     deviation = _root(1 / shape[0], dtype) / _TRUNCATED_DEVIATION
-    draw = nnx.initializers.truncated_normal(
-        float(deviation), lower=-2, upper=2
-    )  # as flax has them
+    # Whole numbers, as in flax: the default bounds are floats, and can round otherwise.
+    draw = nnx.initializers.truncated_normal(float(deviation), lower=-2, upper=2)
     return _cut(draw, key, shape, dtype)
 
 
