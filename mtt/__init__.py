@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from mtt import discrete, distributed, kernels, mixers, plot, sequence, tasks, testing, theory
-from mtt._util.version import __version__ as __version__
+from mtt._util import __version__ as __version__
 from mtt.evaluation import Report, evaluate
 from mtt.kernels import attend
 from mtt.maps import (
@@ -37,9 +37,7 @@ from mtt.models import (
     Reweighting,
     Transformer,
 )
-from mtt.runs import Comparison, evaluate_table, fit_table, predict_table
 from mtt.saving import load, register, save
-from mtt.tables import read_table, write_table
 from mtt.tasks import Dataset, Example, Task
 from mtt.training import FitResult, FlowMatching, Progress, Supervised, fit, soap
 from mtt.transport import (
@@ -117,12 +115,29 @@ __all__ = [
     "write_table",
 ]
 
-# It is slow to load. And in `__all__`, it would replace a user's `sklearn` on `from mtt import *`.
+# These need polars or scikit-learn, which are slow to import, so they load on first use.
+# `sklearn` is not in `__all__`, where it would replace a user's own on `from mtt import *`.
+_PACKAGE_OF = {
+    "Comparison": "runs",
+    "evaluate_table": "runs",
+    "fit_table": "runs",
+    "predict_table": "runs",
+    "read_table": "tables",
+    "write_table": "tables",
+}
+
 if TYPE_CHECKING:
     from mtt import sklearn as sklearn
+    from mtt.runs import Comparison, evaluate_table, fit_table, predict_table
+    from mtt.tables import read_table, write_table
 else:
 
     def __getattr__(name: str) -> object:
-        if name != "sklearn":
-            raise AttributeError(f"module 'mtt' has no attribute {name!r}")
-        return importlib.import_module("mtt.sklearn")
+        if name == "sklearn":
+            return importlib.import_module("mtt.sklearn")
+        if name in _PACKAGE_OF:
+            return getattr(importlib.import_module(f"mtt.{_PACKAGE_OF[name]}"), name)
+        raise AttributeError(f"module 'mtt' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -7,9 +7,8 @@ the usual triangular mask.
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._util.checks import describe, real_array
-from mtt.maps import Attention, InContextMap
-from mtt.maps._base import check_map
+from mtt._util import describe, real_array
+from mtt.maps import Attention, InContextMap, check_map
 from mtt.measure import Measure
 
 __all__ = ["G", "MAtt", "T"]

@@ -9,9 +9,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._util.checks import check_counts, check_positive, describe, written_in_jax
-from mtt.maps import InContextMap
-from mtt.maps._base import condition, is_causal
+from mtt._util import check_counts, check_positive, describe, written_in_jax
+from mtt.maps import InContextMap, condition, is_causal
 from mtt.measure import Measure
 
 __all__ = ["LawError", "check_map"]

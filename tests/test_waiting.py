@@ -15,9 +15,10 @@ from helpers import compilations, randomised
 from oracles import assert_close
 
 import mtt
-from mtt._jax.reuse import reusing_jit
-from mtt._util import duration, initial
-from mtt._util.padding import padded_size
+from mtt._jax._reuse import reusing_jit
+from mtt._util import _duration as duration
+from mtt._util import initial
+from mtt._util._padding import padded_size
 from mtt.training._optimizers import optimizer_of
 from mtt.transport._pair import padded_pair
 

@@ -9,15 +9,15 @@ from collections.abc import Callable, Sequence
 import jax
 import tyro
 
-from mtt._util.extras import MissingExtra
+from mtt._util import MissingExtra
 from mtt.cli._cache import FAILED, keep_programs
 from mtt.cli._check import check_device
 from mtt.cli._demo import demo
 from mtt.cli._example import example
 from mtt.cli._info import info
 from mtt.cli._tables import evaluate, fit, predict
-from mtt.distributed._leaving import abandon
-from mtt.runs._question import several_labels
+from mtt.distributed import abandon
+from mtt.runs import several_labels
 
 __all__ = ["main"]
 

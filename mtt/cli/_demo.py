@@ -9,15 +9,14 @@ import numpy as np
 from flax import nnx
 
 from mtt import plot
-from mtt._util.checks import check_counts
+from mtt._util import check_counts
 from mtt.cli._info import default_kernel
-from mtt.distributed._layout import all_devices
+from mtt.distributed import all_devices
 from mtt.evaluation import evaluate
 from mtt.maps import Chain
 from mtt.measure import Measure
 from mtt.models import GeometricTransformer
-from mtt.saving import load, save
-from mtt.saving._folder import check_destination
+from mtt.saving import check_destination, load, save
 from mtt.tasks import Dataset, EntropicMap, digits
 from mtt.training import fit
 

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mtt._util.checks import check_counts
+from mtt._util import check_counts
+from mtt.tables import check_path, frame_of, write_frame
 
 _SAMPLES = 300
 _KINDS = {"resting": (0, 0), "growing": (2, 0), "active": (1, 1.5)}  # their centres
@@ -20,8 +21,6 @@ def example(out: Path = Path("cells.csv"), seed: int = 0) -> int:
         out: A new .csv, .tsv, .parquet, .npz or .h5ad file.
         seed: Decides the cells.
     """
-    from mtt.tables._output import check_path, frame_of, write_frame
-
     file = check_path(out)
     if file.exists():
         raise FileExistsError(f"{file} exists. Remove it, or choose another name with --out.")

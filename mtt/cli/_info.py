@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jax
 
-from mtt._util.version import version_of
-from mtt.kernels._library import library
+from mtt._util import version_of
+from mtt.kernels import library
 
 _PACKAGES = ("mtt", "jax", "jaxlib", "flax", "optax", "ott-jax", "pot", "orbax-checkpoint")
 _DEVICE_FILES = Path("/dev")

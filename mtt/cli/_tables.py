@@ -4,9 +4,7 @@ import inspect
 from pathlib import Path
 from typing import Literal
 
-from mtt.distributed import _processes as processes
-from mtt.distributed import initialize
-from mtt.distributed._layout import all_devices
+from mtt.distributed import all_devices, initialize, processes
 from mtt.runs import evaluate_table, fit_table, predict_table
 
 Loss = Literal["squared", "absolute", "cross-entropy", "w1", "w2", "sinkhorn", "energy"]

@@ -9,8 +9,8 @@ import time
 
 import jax
 
-from mtt._jax.collectives import detected_coordinator, listen_only_on
-from mtt._util.checks import check_counts
+from mtt._jax import detected_coordinator, listen_only_on
+from mtt._util import check_counts
 from mtt.distributed._leaving import exit_after, leave_together
 from mtt.distributed._processes import gather
 

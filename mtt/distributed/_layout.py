@@ -14,10 +14,8 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
-from mtt._jax.compiling import for_several_cpus, quick_options
-from mtt._jax.reuse import reusing_jit
-from mtt._jax.sharding import automatic
-from mtt._util.checks import AnyArray, check_mesh
+from mtt._jax import automatic, for_several_cpus, quick_options, reusing_jit
+from mtt._util import AnyArray, check_mesh
 from mtt.distributed import _processes as processes
 from mtt.distributed._shard import placed, via_host
 from mtt.kernels import Ring

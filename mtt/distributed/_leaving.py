@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import jax
 
-from mtt._jax.collectives import announce, announcements
+from mtt._jax import announce, announcements
 from mtt.distributed._processes import exchanges
 
 _GRACE = 5  # seconds in which processes that fail alike can each say why

@@ -15,7 +15,8 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from mtt._util import files
+from mtt._util import DRAFT, Json
+from mtt._util import locked as locked_here
 
 T = TypeVar("T")
 
@@ -65,7 +66,7 @@ def on_each(work: Callable[[], T]) -> T:
     except (ValueError, OSError) as error:
         gather([isinstance(error, OSError), str(error)], "failure")
         raise
-    failures: list[files.Json] = gather(None, "failure")
+    failures: list[Json] = gather(None, "failure")
     for index, failure in enumerate(failures):
         if failure:
             is_os_error, message = failure
@@ -76,11 +77,11 @@ def on_each(work: Callable[[], T]) -> T:
 
 def on_leader(work: Callable[[], T]) -> T:
     """Work in the leader alone. All get its result, which must be plain JSON."""
-    results: list[files.Json] = gather(on_each(work if leads() else lambda: None))
+    results: list[Json] = gather(on_each(work if leads() else lambda: None))
     return results[0]
 
 
-def agree(settings: dict[str, files.Json]) -> None:
+def agree(settings: dict[str, Json]) -> None:
     """Refuse to go on if the processes were given different jobs."""
     own, *others = gather(settings, ", ".join(settings))
     for index, other in enumerate(others, 1):
@@ -97,7 +98,7 @@ def check_shared(folder: Path) -> None:
     if alone():
         return
     on_leader(lambda: folder.mkdir(parents=True, exist_ok=True))
-    mark = folder / (files.DRAFT + on_leader(lambda: secrets.token_hex(8)))
+    mark = folder / (DRAFT + on_leader(lambda: secrets.token_hex(8)))
     on_leader(mark.touch)
     sees = gather(mark.exists())
     on_leader(mark.unlink)
@@ -112,6 +113,6 @@ def check_shared(folder: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """Keep all other jobs out of a shared folder."""
     with contextlib.ExitStack() as held:
-        on_leader(lambda: held.enter_context(files.locked(folder)))
+        on_leader(lambda: held.enter_context(locked_here(folder)))
         check_shared(folder)
         yield

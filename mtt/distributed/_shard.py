@@ -8,10 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from mtt._jax.sharding import automatic
-from mtt._util.checks import Numbers, check_mesh, describe, is_key, is_traced
-from mtt.measure import Measure
-from mtt.measure._measure import unchecked
+from mtt._jax import automatic
+from mtt._util import Numbers, check_mesh, describe, is_key, is_traced
+from mtt.measure import Measure, unchecked
 
 
 def shard(mu: Measure, mesh: Mesh, axis: str = "atoms") -> Measure:

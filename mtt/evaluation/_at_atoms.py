@@ -8,17 +8,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mtt._jax.precision import unrounded
-from mtt._util.padding import next_power_of_two
-from mtt.distributed import _processes as processes
-from mtt.distributed._layout import Layout
-from mtt.maps import InContextMap
-from mtt.maps._coreset import LARGER, Answer, best_coreset
-from mtt.measure import Measure
-from mtt.measure._measure import with_size
-from mtt.measure._ragged import Indices, Ragged
-from mtt.measure._strata import Strata
-from mtt.saving._arrays import digest
+from mtt._jax import unrounded
+from mtt._util import next_power_of_two
+from mtt.distributed import Layout, processes
+from mtt.maps import LARGER, Answer, InContextMap, best_coreset
+from mtt.measure import Indices, Measure, Ragged, Strata, with_size
+from mtt.saving import digest
 
 _ROWS_PER_CALL = 8192
 _SIZES = np.array([32, 128, 512, 2048, _ROWS_PER_CALL])  # few, so that few programs serve all

@@ -9,10 +9,9 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import as_key, check_counts, describe
-from mtt._util.warn import warn
-from mtt.distributed._layout import Layout, without_set_mesh
+from mtt._jax import unrounded
+from mtt._util import as_key, check_counts, describe, warn
+from mtt.distributed import Layout, without_set_mesh
 from mtt.evaluation._metrics import (
     Figures,
     Metrics,
@@ -25,11 +24,10 @@ from mtt.evaluation._outcome import Predictor, Rows, check_model, check_task
 from mtt.evaluation._predictions import are_predictions, outcomes_of_predictions
 from mtt.evaluation._report import Report
 from mtt.evaluation._trials import Trial, Trials, outcomes_of
-from mtt.measure._ragged import Ragged
-from mtt.tasks import Dataset, Moving, Task
-from mtt.tasks._storage import generator_for
+from mtt.measure import Ragged
+from mtt.tasks import Dataset, Moving, Task, generator_for
 from mtt.theory import worst_case, worst_causal_case
-from mtt.transport._distances import check_order
+from mtt.transport import check_order
 
 _UNUSED_STEP = 2**32 - 1  # fit never gets this far, so it never draws these examples
 

@@ -7,14 +7,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Int, PyTree
 
-from mtt._util.checks import AnyArray
+from mtt._util import AnyArray
 from mtt.evaluation._outcome import Measures, Rows
 from mtt.maps import Flow
-from mtt.measure import Measure
-from mtt.measure._measure import sanitised
+from mtt.measure import Measure, sanitised
 from mtt.sequence import Embedding
-from mtt.tasks import Example
-from mtt.tasks._example import is_measure
+from mtt.tasks import Example, is_measure
 
 Code = Int[Array, ""]
 

@@ -10,8 +10,7 @@ from jaxtyping import Float, Int
 
 from mtt.evaluation._outcome import Guesses, Measures, Rows
 from mtt.measure import Measure
-from mtt.transport import wasserstein
-from mtt.transport._exact import has_pot
+from mtt.transport import has_pot, wasserstein
 
 Metrics = dict[str, float]
 Errors = Float[np.ndarray, " count"]

@@ -8,14 +8,12 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
 
-from mtt._util.checks import AnyArray, accepts, describe, takes_queries
+from mtt._util import AnyArray, accepts, describe, takes_queries
 from mtt.maps import InContextMap
 from mtt.measure import Measure
 from mtt.models import ErrorBars, Normal
 from mtt.sequence import EncoderDecoder
-from mtt.tasks import Dataset, Example, Task
-from mtt.tasks._example import asks_at_atoms, has_rows
-from mtt.tasks._labelling import under_condition
+from mtt.tasks import Dataset, Example, Task, asks_at_atoms, has_rows, under_condition
 
 Predictor = Callable[..., PyTree]  # a map, a head, or a plain function of (mu, x) or of mu
 

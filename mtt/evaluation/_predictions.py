@@ -5,14 +5,12 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from mtt._util.checks import describe, real_array
+from mtt._util import describe, real_array
 from mtt.evaluation._metrics import Outcomes
 from mtt.evaluation._outcome import Guesses, Measures, Rows
-from mtt.measure import Measure
-from mtt.measure._ragged import Ragged
+from mtt.measure import Measure, Ragged
 from mtt.models import Normal
-from mtt.tasks import Dataset
-from mtt.tasks._columns import column_of, one_each, rows_of
+from mtt.tasks import Dataset, column_of, one_each, rows_of
 
 
 def are_predictions(value: object) -> bool:

@@ -14,7 +14,7 @@ from mtt import plot
 from mtt._util import markup
 from mtt.evaluation._metrics import Figures
 from mtt.evaluation._outcome import Guesses, Measures, Rows
-from mtt.plot._figure import finish, grid_of
+from mtt.plot import finish, grid_of
 from mtt.theory import WorstCase, WorstCausalCase
 
 if TYPE_CHECKING:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from mtt.distributed import _processes as processes
-from mtt.distributed._layout import Layout
+from mtt.distributed import Layout, processes
 from mtt.evaluation._faults import FAULTS, Code, array_fault, measure_fault, refusal, target_fault
 from mtt.evaluation._metrics import Outcomes, unstacked
 from mtt.evaluation._outcome import (
@@ -21,15 +20,20 @@ from mtt.evaluation._outcome import (
     for_example,
     run,
 )
-from mtt.maps._base import as_pytree
-from mtt.measure import Measure
-from mtt.measure._ragged import Indices
-from mtt.saving._arrays import digest
-from mtt.tasks import Example, Moving, Task
-from mtt.tasks._example import asks_at_atoms, by_atoms, with_harmless_padding
-from mtt.tasks._exploring import corners
-from mtt.tasks._labelling import label
-from mtt.transport._warning import Unconverged, report, watched
+from mtt.maps import as_pytree
+from mtt.measure import Indices, Measure
+from mtt.saving import digest
+from mtt.tasks import (
+    Example,
+    Moving,
+    Task,
+    asks_at_atoms,
+    by_atoms,
+    corners,
+    label,
+    with_harmless_padding,
+)
+from mtt.transport import Unconverged, report, watched
 
 R = TypeVar("R", Rows, Guesses)
 Draw = Callable[[PyTree], tuple[Example, PRNGKeyArray]]  # an example, and a key for the domain

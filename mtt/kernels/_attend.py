@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mtt._jax.sharding import on_automatic_axes, varying
-from mtt._util.checks import Numbers, check_weights, float_array, real_array
-from mtt._util.duration import warn_if_slow
+from mtt._jax import on_automatic_axes, varying
+from mtt._util import Numbers, check_weights, float_array, real_array, warn_if_slow
 from mtt.kernels._default import Default
 from mtt.kernels._kernel import (
     Averages,
@@ -26,8 +25,7 @@ from mtt.kernels._kernel import (
 )
 from mtt.kernels._ring import Ring
 from mtt.kernels._scalar import Scalar
-from mtt.measure._dead import finite_gradient
-from mtt.measure._times import comparable, time_array, warn_if_the_past_underflows
+from mtt.measure import comparable, finite_gradient, time_array, warn_if_the_past_underflows
 
 _SOFTMAX = 24  # the operations that it is worth, for each query and key
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mtt._jax.linear import apply_linear
+from mtt._jax import apply_linear
 from mtt.kernels._attended import Attended, Inputs, PerHead
 from mtt.kernels._kernel import Averages, Keys, Queries, Times, Values, Weights
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from mtt._jax.sharding import varying
+from mtt._jax import varying
 from mtt.kernels._attended import Attended, Inputs, OnePass, PerHead, log_of
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._kernel import REMEDY, Queries

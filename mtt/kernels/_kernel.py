@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from jaxtyping import Array, Float, Real
 
-from mtt._util.renamed import share_method
+from mtt._util import share_method
 
 Tree = TypeVar("Tree")
 

@@ -13,11 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from mtt._jax.layer import define_layer
-from mtt._jax.sharding import varying
-from mtt._jax.shortcut import Arrays, Attributes, Definition
+from mtt._jax import Arrays, Attributes, Definition, define_layer, varying
 from mtt.kernels._library import library
-from mtt.measure._rounding import nan_if_infinite
+from mtt.measure import nan_if_infinite
 
 Before = Literal["nothing", "standardise", "gelu"]
 

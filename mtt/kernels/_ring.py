@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array
 
-from mtt._jax.sharding import automatic, varying
-from mtt._util.checks import check_mesh, is_traced
+from mtt._jax import automatic, varying
+from mtt._util import check_mesh, is_traced
 from mtt.kernels._attended import Attended, Inputs, OnePass, PerHead
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._fused import Native, runs_natively

@@ -5,7 +5,7 @@ from typing import final
 
 import jax.numpy as jnp
 
-from mtt._util.checks import check_counts
+from mtt._util import check_counts
 from mtt.kernels._attended import Attended, Inputs, OnePass
 from mtt.kernels._fused import fastest
 from mtt.kernels._skipping import needed

@@ -18,8 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mtt._jax.batching import anywhere
-from mtt._jax.precision import unrounded
+from mtt._jax import anywhere, unrounded
 from mtt.kernels._attended import Attended, Inputs
 from mtt.kernels._softmax import attended
 from mtt.kernels._tiled import ON_ACCELERATORS, InTiles, by_platform, portable

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from mtt._jax.batching import anywhere
-from mtt._jax.differentiated import is_differentiated
-from mtt._jax.sharding import varying
+from mtt._jax import anywhere, is_differentiated, varying
 from mtt.kernels._kernel import Weights
 
 Tile = TypeVar("Tile")

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from mtt.kernels._attended import Attended, log_of
 from mtt.kernels._kernel import Keys, Queries, Times, Values, Weights
-from mtt.measure._dead import saturation
+from mtt.measure import saturation
 
 Tree = TypeVar("Tree")
 Logits = Float[Array, "*batch H m n"]

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Real
 
-from mtt._util.checks import check_counts
+from mtt._util import check_counts
 from mtt.kernels._attended import Attended, Inputs, OnePass, PerHead, log_of
 from mtt.kernels._dense import Dense
 from mtt.kernels._derivatives import Gradients, Softmax

@@ -1,22 +1,79 @@
 """In-context maps, and the ways to combine them."""
 
-from mtt.maps._attention import Attention
-from mtt.maps._base import Chain, InContextMap, Model
-from mtt.maps._coreset import push_by_coreset
-from mtt.maps._dropout import Dropout
-from mtt.maps._flow import Flow
-from mtt.maps._mixer import Mixer
-from mtt.maps._pointwise import MLP, Pointwise
+from mtt.maps._attention import Attention, fused_answer, fused_condition
+from mtt.maps._base import (
+    Chain,
+    Conditioned,
+    InContextMap,
+    Model,
+    as_context,
+    as_pytree,
+    check_map,
+    condition,
+    fold,
+    given_if_taken,
+    is_causal,
+    parts_of,
+    unwanted,
+)
+from mtt.maps._coreset import LARGER, Answer, best_coreset, push_by_coreset
+from mtt.maps._display import count
+from mtt.maps._dropout import Dropout, check_rate, drop
+from mtt.maps._eager import compiled_if_eager
+from mtt.maps._ensemble import Ensemble
+from mtt.maps._flow import AwaitingTime, Flow
+from mtt.maps._function import Function, Points, Times, query_function
+from mtt.maps._fusion import Step, affine, affines, applied, times_rows
+from mtt.maps._mixer import Mixer, check_query_times, checked_context
+from mtt.maps._multihead import Context, MultiHead
+from mtt.maps._pointwise import MLP, Pointwise, as_attribute
+from mtt.maps._recoded import Recoded
 
 __all__ = [
+    "LARGER",
     "MLP",
+    "Answer",
     "Attention",
+    "AwaitingTime",
     "Chain",
+    "Conditioned",
+    "Context",
     "Dropout",
+    "Ensemble",
     "Flow",
+    "Function",
     "InContextMap",
     "Mixer",
     "Model",
+    "MultiHead",
+    "Points",
     "Pointwise",
+    "Recoded",
+    "Step",
+    "Times",
+    "affine",
+    "affines",
+    "applied",
+    "as_attribute",
+    "as_context",
+    "as_pytree",
+    "best_coreset",
+    "check_map",
+    "check_query_times",
+    "check_rate",
+    "checked_context",
+    "compiled_if_eager",
+    "condition",
+    "count",
+    "drop",
+    "fold",
+    "fused_answer",
+    "fused_condition",
+    "given_if_taken",
+    "is_causal",
+    "parts_of",
     "push_by_coreset",
+    "query_function",
+    "times_rows",
+    "unwanted",
 ]

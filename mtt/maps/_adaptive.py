@@ -15,9 +15,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from mtt._jax.differentiated import is_differentiated
-from mtt._jax.loops import bounded_loop
-from mtt._jax.sharding import largest_along, varying
+from mtt._jax import bounded_loop, is_differentiated, largest_along, varying
 from mtt.maps import _runge_kutta
 from mtt.maps._function import Points
 from mtt.maps._runge_kutta import Tableau, Time

@@ -10,16 +10,13 @@ from flax import nnx
 from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from mtt._jax.summary import mend_tabulate
-from mtt._util.checks import describe, is_traced
-from mtt._util.format_1 import settings_in_format_1
-from mtt._util.warn import warn
-from mtt.kernels._kernel import Kernel, check_kernel
+from mtt._jax import mend_tabulate
+from mtt._util import describe, is_traced, settings_in_format_1, warn
+from mtt.kernels import Kernel, check_kernel
 from mtt.maps import _display
 from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Function, Points, QueryFunction, Times, query_function
-from mtt.measure import Measure
-from mtt.measure._measure import check_measure, sanitised
+from mtt.measure import Measure, check_measure, sanitised
 
 Conditioned = tuple[Function, Measure]
 

@@ -7,12 +7,19 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._util.checks import as_key, check_counts, is_traced, to_jax
+from mtt._util import as_key, check_counts, is_traced, to_jax
 from mtt.maps._base import InContextMap, check_map, condition
-from mtt.measure import Measure
-from mtt.measure._measure import check_measure, sanitised, unchecked, with_size
-from mtt.measure._ragged import Ragged
-from mtt.measure._strata import Points, Strata, Weights
+from mtt.measure import (
+    Measure,
+    Points,
+    Ragged,
+    Strata,
+    Weights,
+    check_measure,
+    sanitised,
+    unchecked,
+    with_size,
+)
 
 Answer = Callable[[Measure, Points], Float[Array | np.ndarray, "m d_out"]]  # (μ, x) ↦ Λ(μ, x)
 

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from mtt._util.checks import describe
-from mtt.maps._base import Conditioned, InContextMap, Points, Times, as_context, query_function
+from mtt._util import describe
+from mtt.maps._base import Conditioned, InContextMap, as_context
 from mtt.maps._eager import compiled_if_eager
+from mtt.maps._function import Points, Times, query_function
 from mtt.measure import Measure
 
 

@@ -14,13 +14,11 @@ import numpy as np
 from flax import nnx
 from jaxtyping import PRNGKeyArray
 
-from mtt._jax.compiling import quick_jit
-from mtt._util.duration import refusing_slow_calls
-from mtt._util.padding import first_rows, is_eager, padded_rows
+from mtt._jax import quick_jit
+from mtt._util import first_rows, is_eager, padded_rows, refusing_slow_calls
 from mtt.kernels import Kernel, Ring
 from mtt.maps._function import Function, Points, Times, query_function
-from mtt.measure import Measure
-from mtt.measure._measure import padded
+from mtt.measure import Measure, padded
 
 Method = TypeVar("Method", bound=Callable[..., tuple[Function, Measure]])
 

@@ -11,12 +11,17 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from mtt._jax.compiling import quick_jit
-from mtt._jax.reuse import reusing_jit
-from mtt._jax.sharding import on_automatic_axes, split_like, varying
-from mtt._jax.tracers import is_outermost
-from mtt._util.checks import check_counts, describe, float_array, is_traced, written_in_jax
-from mtt._util.padding import first_rows, is_eager, padded_rows
+from mtt._jax import is_outermost, on_automatic_axes, quick_jit, reusing_jit, split_like, varying
+from mtt._util import (
+    check_counts,
+    describe,
+    first_rows,
+    float_array,
+    is_eager,
+    is_traced,
+    padded_rows,
+    written_in_jax,
+)
 from mtt.kernels import Ring
 from mtt.maps._adaptive import MOST_STEPS, STOPS
 from mtt.maps._base import (
@@ -40,9 +45,7 @@ from mtt.maps._integration import (
     in_equal_steps,
 )
 from mtt.maps._runge_kutta import TABLEAUS, Method, Time
-from mtt.measure import Measure
-from mtt.measure._dead import heaviest
-from mtt.measure._measure import padded
+from mtt.measure import Measure, heaviest, padded
 
 
 @final

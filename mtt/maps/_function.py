@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PyTree, Real
 
-from mtt._util.checks import float_array, real_array
-from mtt._util.padding import is_eager, placed_like
-from mtt._util.warn import warn
-from mtt.measure._times import time_array
+from mtt._util import float_array, is_eager, placed_like, real_array, warn
+from mtt.measure import time_array
 
 Points = Float[Array, "m d"]
 Times = Real[Array, " m"] | None

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from mtt.kernels._layer import fuses, layer
+from mtt.kernels import fuses, layer
 
 Step = Callable[[Array], Array] | None  # what comes before a linear map
 

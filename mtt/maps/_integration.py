@@ -7,17 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mtt._jax.loops import with_derivative_of
-from mtt._jax.precision import unrounded
-from mtt._jax.sharding import largest_along, varying
+from mtt._jax import largest_along, unrounded, varying, with_derivative_of
 from mtt.maps import _adaptive, _runge_kutta
 from mtt.maps._adaptive import STOPS, Path, Roles, Velocity
 from mtt.maps._function import Points, Times
 from mtt.maps._runge_kutta import Tableau, Time
-from mtt.measure import Measure
-from mtt.measure._dead import heaviest
-from mtt.measure._rounding import nan_if_infinite
-from mtt.measure._times import comparable
+from mtt.measure import Measure, comparable, heaviest, nan_if_infinite
 
 # Multiples of the tolerance. The steps aim at 1, and an error beyond these is not let through.
 _SLACK = 16

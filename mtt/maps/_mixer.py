@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from mtt._util.checks import accepts, describe, float_array
+from mtt._util import accepts, describe, float_array
 from mtt.maps._base import Conditioned, InContextMap, as_context
 from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Points, Times, query_function

@@ -8,10 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._util import initial
-from mtt._util.checks import check_counts, check_rngs, float_array
-from mtt.kernels import Kernel
-from mtt.kernels._kernel import check_kernel
+from mtt._util import check_counts, check_rngs, float_array, initial
+from mtt.kernels import Kernel, check_kernel
 from mtt.maps._function import Points, Times
 from mtt.maps._fusion import HeadMatrices, Step, for_each_head, sum_over_heads
 from mtt.maps._mixer import Mixer

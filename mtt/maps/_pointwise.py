@@ -8,19 +8,11 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax.precision import unrounded
-from mtt._util import initial
-from mtt._util.checks import check_counts, check_rngs, describe, float_array
-from mtt.maps._base import (
-    Conditioned,
-    InContextMap,
-    Model,
-    Points,
-    Times,
-    as_context,
-    query_function,
-)
+from mtt._jax import unrounded
+from mtt._util import check_counts, check_rngs, describe, float_array, initial
+from mtt.maps._base import Conditioned, InContextMap, Model, as_context
 from mtt.maps._eager import compiled_if_eager
+from mtt.maps._function import Points, Times, query_function
 from mtt.maps._fusion import Step, affine, applied
 from mtt.measure import Measure
 

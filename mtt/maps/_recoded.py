@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import float_array
+from mtt._jax import unrounded
+from mtt._util import float_array
 from mtt.maps._base import Conditioned, InContextMap
 from mtt.measure import Measure
 

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from mtt.maps._runge_kutta import Time
-from mtt.measure._rounding import positive
+from mtt.measure import positive
 
 Slack = Float[Array, "n 1"] | float  # a factor on what is allowed
 

@@ -1,6 +1,74 @@
 """Probability measures with finitely many atoms."""
 
-from mtt.measure._batches import mixture, stack
-from mtt.measure._measure import Measure
+from mtt.measure._batches import alike, mixture, stack
+from mtt.measure._dead import (
+    ORDINARY,
+    finite_gradient,
+    heaviest,
+    largest,
+    sanitise_points,
+    saturation,
+)
+from mtt.measure._frame import Frame, frame
+from mtt.measure._measure import (
+    Measure,
+    centred,
+    check_measure,
+    known_sanitised,
+    padded,
+    sanitised,
+    unchecked,
+    with_size,
+)
+from mtt.measure._ragged import Draw, Indices, Ragged
+from mtt.measure._rounding import (
+    accurate_sum,
+    canonical_order,
+    coarse_part,
+    nan_if_infinite,
+    nearest_in_range,
+    positive,
+    power_of_two,
+)
+from mtt.measure._strata import Points, Strata, Weights
+from mtt.measure._times import comparable, time_array, warn_if_the_past_underflows
+from mtt.measure._validation import read_npz
 
-__all__ = ["Measure", "mixture", "stack"]
+__all__ = [
+    "ORDINARY",
+    "Draw",
+    "Frame",
+    "Indices",
+    "Measure",
+    "Points",
+    "Ragged",
+    "Strata",
+    "Weights",
+    "accurate_sum",
+    "alike",
+    "canonical_order",
+    "centred",
+    "check_measure",
+    "coarse_part",
+    "comparable",
+    "finite_gradient",
+    "frame",
+    "heaviest",
+    "known_sanitised",
+    "largest",
+    "mixture",
+    "nan_if_infinite",
+    "nearest_in_range",
+    "padded",
+    "positive",
+    "power_of_two",
+    "read_npz",
+    "sanitise_points",
+    "sanitised",
+    "saturation",
+    "stack",
+    "time_array",
+    "unchecked",
+    "warn_if_the_past_underflows",
+    "with_size",
+]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mtt._util.checks import Numbers, check_counts, is_traced, numpy_for, to_jax
+from mtt._util import Numbers, check_counts, is_traced, numpy_for, to_jax
 from mtt.measure import _validation
 from mtt.measure._measure import Measure, check_measure, unchecked, with_size
 from mtt.measure._times import check_rounding

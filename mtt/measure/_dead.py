@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Real, Shaped
 
-from mtt._jax.guard import guard_gradient
-from mtt._jax.sharding import on_automatic_axes
+from mtt._jax import guard_gradient, on_automatic_axes
 
 # A dead point is ordinary within this factor of the live points, or of 1 if that is larger.
 ORDINARY = 2.0**20

@@ -13,10 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Real
 
-from mtt._jax.precision import unrounded
-from mtt._jax.sharding import on_automatic_axes
-from mtt._util import markup
-from mtt._util.checks import (
+from mtt._jax import on_automatic_axes, unrounded
+from mtt._util import (
     AnyArray,
     Numbers,
     accepts,
@@ -24,13 +22,17 @@ from mtt._util.checks import (
     check_counts,
     check_weights,
     describe,
+    first_rows,
     float_array,
+    is_eager,
     is_traced,
+    markup,
     numpy_for,
+    padded_size,
+    placed_like,
     real_array,
     written_in_jax,
 )
-from mtt._util.padding import first_rows, is_eager, padded_size, placed_like
 from mtt.measure import _dead, _validation
 from mtt.measure._rounding import accurate_sum, nearest_in_range
 

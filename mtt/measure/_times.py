@@ -6,8 +6,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from mtt._util.checks import Numbers, is_traced, real_array, to_jax
-from mtt._util.warn import warn
+from mtt._util import Numbers, is_traced, real_array, to_jax, warn
 
 
 def time_array(value: object, name: str) -> Array:

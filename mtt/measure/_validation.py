@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from mtt._util.checks import (
+from mtt._util import (
     Numbers,
     check_weights,
     first,
@@ -18,8 +18,8 @@ from mtt._util.checks import (
     is_traced,
     real_array,
     to_jax,
+    warn,
 )
-from mtt._util.warn import warn
 from mtt.measure._dead import finite_gradient
 from mtt.measure._times import time_array, warn_if_the_past_underflows
 

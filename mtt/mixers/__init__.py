@@ -3,6 +3,7 @@
 from mtt.mixers._geometric import Geometric
 from mtt.mixers._inducing import Inducing
 from mtt.mixers._l2 import L2
+from mtt.mixers._placed import soft_norm as soft_norm
 from mtt.mixers._pool import Pool
 from mtt.mixers._sigmoid import Sigmoid
 from mtt.mixers._sinkhorn import Sinkhorn

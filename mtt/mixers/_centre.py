@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt.measure import Measure
-from mtt.measure._dead import heaviest
+from mtt.measure import Measure, heaviest
 
 
 def live_centre(mu: Measure, causal: bool) -> Float[Array, "1 d"]:

@@ -9,8 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._util import initial
-from mtt._util.checks import check_counts
+from mtt._util import check_counts, initial
 from mtt.kernels import Kernel
 from mtt.measure import Measure
 from mtt.mixers._placed import Context, Found, PerHead, Placed, Places, joined, soft_norm, square

@@ -6,10 +6,9 @@ from typing import final
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt._jax.precision import unrounded
+from mtt._jax import unrounded
 from mtt.kernels import attend
-from mtt.maps._function import Points, Times
-from mtt.maps._multihead import Context, MultiHead
+from mtt.maps import Context, MultiHead, Points, Times
 from mtt.measure import Measure
 from mtt.mixers._centre import live_centre, precise
 

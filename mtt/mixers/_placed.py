@@ -9,19 +9,22 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax.precision import unrounded
-from mtt._util import initial
-from mtt._util.checks import check_counts, check_rngs
-from mtt.kernels import Flash, Kernel, attend
-from mtt.kernels._kernel import check_kernel
-from mtt.maps import Mixer
-from mtt.maps._base import Conditioned
-from mtt.maps._eager import compiled_if_eager
-from mtt.maps._function import Points, Times, query_function
-from mtt.maps._fusion import affine, affines
-from mtt.maps._mixer import check_query_times, checked_context
-from mtt.measure import Measure
-from mtt.measure._rounding import nan_if_infinite
+from mtt._jax import unrounded
+from mtt._util import check_counts, check_rngs, initial
+from mtt.kernels import Flash, Kernel, attend, check_kernel
+from mtt.maps import (
+    Conditioned,
+    Mixer,
+    Points,
+    Times,
+    affine,
+    affines,
+    check_query_times,
+    checked_context,
+    compiled_if_eager,
+    query_function,
+)
+from mtt.measure import Measure, nan_if_infinite
 
 Places = Float[Array, "m space"]
 PerHead = Float[Array, "m H _"]

@@ -7,11 +7,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from mtt._util import initial
-from mtt._util.checks import check_counts, check_rngs
-from mtt.maps import Mixer
-from mtt.maps._function import Points, Times
-from mtt.maps._fusion import affine
+from mtt._util import check_counts, check_rngs, initial
+from mtt.maps import Mixer, Points, Times, affine
 from mtt.measure import Measure
 
 

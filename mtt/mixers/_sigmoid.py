@@ -7,14 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Real
 
-from mtt._jax.sharding import on_automatic_axes
-from mtt._util.blocks import BLOCK, in_blocks
-from mtt.kernels._attend import warn_if_attention_is_slow
-from mtt.maps._function import Points, Times
-from mtt.maps._multihead import Context, MultiHead
-from mtt.measure import Measure
-from mtt.measure._rounding import positive
-from mtt.measure._times import comparable
+from mtt._jax import on_automatic_axes
+from mtt._util import BLOCK, in_blocks
+from mtt.kernels import warn_if_attention_is_slow
+from mtt.maps import Context, MultiHead, Points, Times
+from mtt.measure import Measure, comparable, positive
 
 
 @final

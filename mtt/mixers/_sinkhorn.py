@@ -8,11 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import check_counts
+from mtt._jax import unrounded
+from mtt._util import check_counts
 from mtt.kernels import Kernel, attend
-from mtt.maps._function import Points, Times
-from mtt.maps._multihead import Context, MultiHead
+from mtt.maps import Context, MultiHead, Points, Times
 from mtt.measure import Measure
 from mtt.mixers._centre import live_centre, precise
 

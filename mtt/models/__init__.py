@@ -1,20 +1,34 @@
 """The transformers, their baselines, and heads for each kind of target."""
 
-from mtt.models._defaults import FitDefaults
+from mtt.models._block import Block
+from mtt.models._defaults import FitDefaults, OptimizerName, defaults_of, fine_tuning_rate_of
 from mtt.models._error_bars import ErrorBars, Normal
 from mtt.models._geometric import GeometricTransformer
-from mtt.models._heads import Pushforward, Readout, Reweighting
+from mtt.models._heads import Head, Pushforward, Readout, Reweighting
+from mtt.models._layers import Sublayer, input_layer, layer_norm, output_layer, residual
+from mtt.models._network import Given
 from mtt.models._networks import ContextFree, DeepSets, Transformer
 
 __all__ = [
+    "Block",
     "ContextFree",
     "DeepSets",
     "ErrorBars",
     "FitDefaults",
     "GeometricTransformer",
+    "Given",
+    "Head",
     "Normal",
+    "OptimizerName",
     "Pushforward",
     "Readout",
     "Reweighting",
+    "Sublayer",
     "Transformer",
+    "defaults_of",
+    "fine_tuning_rate_of",
+    "input_layer",
+    "layer_norm",
+    "output_layer",
+    "residual",
 ]

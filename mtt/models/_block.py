@@ -6,13 +6,22 @@ from typing import final
 from flax import nnx
 from jaxtyping import PRNGKeyArray, PyTree
 
-from mtt.maps import MLP, Attention, InContextMap
-from mtt.maps._attention import fused_condition
-from mtt.maps._base import Conditioned, as_context, condition, given_if_taken
-from mtt.maps._function import Function, Points, Times, query_function
-from mtt.maps._fusion import applied
-from mtt.measure import Measure
-from mtt.measure._measure import known_sanitised
+from mtt.maps import (
+    MLP,
+    Attention,
+    Conditioned,
+    Function,
+    InContextMap,
+    Points,
+    Times,
+    applied,
+    as_context,
+    condition,
+    fused_condition,
+    given_if_taken,
+    query_function,
+)
+from mtt.measure import Measure, known_sanitised
 from mtt.mixers import Pool
 from mtt.models._layers import layer_norm, residual
 

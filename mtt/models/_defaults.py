@@ -5,8 +5,7 @@ from typing import Literal, final, get_args
 
 from flax import nnx
 
-from mtt._util.checks import check_positive, describe
-from mtt._util.warn import warn
+from mtt._util import check_positive, describe, warn
 
 OptimizerName = Literal["adamw", "soap"]
 

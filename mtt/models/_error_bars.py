@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._util.padding import first_rows, is_eager, padded_rows
+from mtt._util import first_rows, is_eager, padded_rows
 from mtt.measure import Measure
 from mtt.models._heads import Head
 

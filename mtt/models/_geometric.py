@@ -8,18 +8,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import PRNGKeyArray
 
-from mtt._util import initial
-from mtt._util.checks import check_counts
+from mtt._util import check_counts, initial
 from mtt.kernels import Kernel
-from mtt.maps import InContextMap
-from mtt.maps._base import Conditioned, as_context
-from mtt.maps._function import Function, Points, Times, query_function
-from mtt.maps._fusion import affine, affines
-from mtt.measure import Measure
-from mtt.measure._frame import Frame, frame
-from mtt.measure._measure import known_sanitised
-from mtt.mixers import Geometric, Inducing
-from mtt.mixers._placed import soft_norm
+from mtt.maps import (
+    Conditioned,
+    Function,
+    InContextMap,
+    Points,
+    Times,
+    affine,
+    affines,
+    as_context,
+    query_function,
+)
+from mtt.measure import Frame, Measure, frame, known_sanitised
+from mtt.mixers import Geometric, Inducing, soft_norm
 from mtt.models._block import MixingBlock
 from mtt.models._defaults import FitDefaults
 from mtt.models._network import Covariates, Network, check_causal

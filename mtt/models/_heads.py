@@ -6,13 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from mtt._jax.compiling import quick_jit
-from mtt._util.padding import first_rows
-from mtt.kernels._softmax import softmax
-from mtt.maps import InContextMap, Model
-from mtt.maps._base import check_map, given_if_taken, unwanted
-from mtt.measure import Measure
-from mtt.measure._measure import padded, sanitised, unchecked
+from mtt._jax import quick_jit
+from mtt._util import first_rows
+from mtt.kernels import softmax
+from mtt.maps import InContextMap, Model, check_map, given_if_taken, unwanted
+from mtt.measure import Measure, padded, sanitised, unchecked
 
 
 class Head(Model):

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from flax import nnx
 
 from mtt._util import initial
-from mtt.maps._function import Points
-from mtt.maps._fusion import Step, applied
+from mtt.maps import Points, Step, applied
 
 Sublayer = Callable[[Step, Points], Points]  # (norm, x) ↦ f(norm(x)), so that f can fuse the norm
 

@@ -6,11 +6,9 @@ from collections.abc import Callable
 
 from flax import nnx
 
-from mtt._util.checks import describe
-from mtt._util.registry import parameters_of
+from mtt._util import describe, parameters_of
 from mtt.kernels import Kernel
-from mtt.maps import InContextMap
-from mtt.maps._base import check_map
+from mtt.maps import InContextMap, check_map
 
 MixerKind = Callable[..., InContextMap]
 

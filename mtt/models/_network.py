@@ -8,14 +8,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from mtt._util.checks import check_counts, check_finite, check_rngs, describe, float_array
-from mtt.maps import Chain, InContextMap
-from mtt.maps._base import Conditioned, as_context, unwanted
-from mtt.maps._eager import compiled_if_eager
-from mtt.maps._function import Function, Points, Times, query_function
-from mtt.maps._fusion import affine
-from mtt.measure import Measure
-from mtt.measure._frame import Frame, frame
+from mtt._util import check_counts, check_finite, check_rngs, describe, float_array
+from mtt.maps import (
+    Chain,
+    Conditioned,
+    Function,
+    InContextMap,
+    Points,
+    Times,
+    affine,
+    as_context,
+    compiled_if_eager,
+    query_function,
+    unwanted,
+)
+from mtt.measure import Frame, Measure, frame
 from mtt.models._layers import input_layer, layer_norm, output_layer
 
 

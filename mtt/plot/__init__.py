@@ -1,5 +1,7 @@
 """Pictures of measures, flows, attention and training. One that makes a figure can write it."""
 
+from mtt.plot._figure import finish as finish
+from mtt.plot._figure import grid_of as grid_of
 from mtt.plot._measures import gallery, measure
 from mtt.plot._motion import animate, trajectory
 from mtt.plot._tokens import attention, influence, overlay

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 from jaxtyping import Float
 
-from mtt._util.checks import describe
-from mtt.measure import Measure
-from mtt.measure._measure import check_measure
+from mtt._util import describe
+from mtt.measure import Measure, check_measure
 from mtt.plot._figure import Destination, finish, grid_of
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so each function imports it when called

@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from mtt._util.checks import check_positive, describe, real_array
-from mtt.measure import Measure
-from mtt.measure._measure import check_measure
+from mtt._util import check_positive, describe, real_array
+from mtt.measure import Measure, check_measure
 from mtt.plot._figure import Destination, finish, grid_of, writable
 from mtt.plot._measures import as_list, disc_areas
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mtt._util.checks import describe
+from mtt._util import describe
 from mtt.plot._figure import Destination, finish, grid_of
 
 if TYPE_CHECKING:  # matplotlib is slow to import, so each function imports it when called

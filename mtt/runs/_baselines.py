@@ -18,7 +18,7 @@ from mtt.runs._kernel_machine import Fitted, embeddings_to_try, fit_machine, mac
 from mtt.runs._plan import Plan
 from mtt.runs._question import Question, one_hot
 from mtt.runs._shifts import fit_shifts, shifted
-from mtt.tables._groups import Groups
+from mtt.tables import Groups
 
 _MOST_EXAMPLES = 50_000  # for ridge regression
 _MOST_ENTRIES = 2 * 10**7  # in its features and targets

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from mtt.distributed import _processes as processes
-from mtt.distributed._layout import Layout
+from mtt.distributed import Layout, processes
 from mtt.maps import InContextMap
-from mtt.measure._ragged import Indices
+from mtt.measure import Indices
 from mtt.runs._baselines import baselines, fit_baselines
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Data, Targets
@@ -25,8 +24,8 @@ from mtt.runs._scoring import compare
 from mtt.runs._split import MOST_VALIDATED
 from mtt.runs._training import Trained, train
 from mtt.runs._verdict import MODEL
-from mtt.tables._groups import Groups
-from mtt.training._history import History, validation_losses
+from mtt.tables import Groups
+from mtt.training import History, validation_losses
 
 
 class Setting(NamedTuple):

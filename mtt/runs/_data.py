@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from mtt.measure._ragged import Indices
+from mtt.measure import Indices
 from mtt.runs._question import Question
-from mtt.tables._groups import Groups, Key
+from mtt.tables import Groups, Key
 
 # Numbers (count, k) or classes (count,), for each row or each group. Or a measure for each group.
 # A predicted label has a score for each class.

@@ -9,7 +9,7 @@ from mtt.runs._data import Targets
 from mtt.runs._kernel_machine import Features, Fitted, embedded
 from mtt.runs._plan import Plan
 from mtt.runs._question import Given
-from mtt.tables._groups import Groups
+from mtt.tables import Groups
 
 _MOST_CELLS = 512  # in a grid that the groups share
 _CONDITION_WEIGHT = 0.25  # beside a histogram or an embedding, whose norm is at most 1

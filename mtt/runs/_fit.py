@@ -4,22 +4,20 @@ import os
 
 from jax.sharding import Mesh
 
-from mtt._util.files import fingerprint
-from mtt.distributed import _processes as processes
-from mtt.distributed._layout import Layout, without_set_mesh
+from mtt._util import fingerprint
+from mtt.distributed import Layout, processes, without_set_mesh
 from mtt.runs._carrying_out import Setting, carry_out
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Data
 from mtt.runs._folder import Folder
 from mtt.runs._question import Table, question_of
+from mtt.runs._reading import read_data
 from mtt.runs._request import Request
 from mtt.runs._run import Run
 from mtt.runs._setup import planned
-from mtt.saving._arrays import check_sharable
-from mtt.saving._folder import held
-from mtt.tables._groups import Columns
-from mtt.tables._names import Names
-from mtt.training._resume import ForeignCheckpoint
+from mtt.saving import check_sharable, held
+from mtt.tables import Columns, Names, files_of
+from mtt.training import ForeignCheckpoint
 
 _OVERWRITE = "replace that run with --overwrite (in Python, overwrite=True)."
 
@@ -107,9 +105,6 @@ def fit_table(
     >>> list(scores.figures)
     ['transformer', 'ridge regression', 'kernel machine', 'mean target']
     """
-    from mtt.runs._reading import read_data
-    from mtt.tables._sources import files_of
-
     columns = Columns.of(group, points, weight)
     question = question_of(
         columns, target, label, target_table, given, related, arcsinh, compensate

@@ -11,18 +11,24 @@ from pathlib import Path
 
 import numpy as np
 
-from mtt._util.files import others, read_json, replacing, write_text
-from mtt._util.version import version_of
-from mtt.distributed import _processes as processes
+from mtt._util import others, read_json, replacing, version_of, write_text
+from mtt.distributed import processes
 from mtt.maps import Model
-from mtt.measure._validation import read_npz
+from mtt.measure import read_npz
 from mtt.runs._comparison import Comparison
 from mtt.runs._kernel_machine import Fitted
 from mtt.runs._run import Run
-from mtt.saving._architecture import describe_model, named_arrays
-from mtt.saving._folder import check_whole, holds_arrays, remove_model, write_model
-from mtt.saving._manifest import MODEL, RUN
-from mtt.training._history import History, validation_losses
+from mtt.saving import (
+    MODEL,
+    RUN,
+    check_whole,
+    describe_model,
+    holds_arrays,
+    named_arrays,
+    remove_model,
+    write_model,
+)
+from mtt.training import History, validation_losses
 
 _PACKAGES = "mtt", "jax", "jaxlib", "flax", "optax", "ott-jax", "numpy", "polars"
 _CHECKPOINT = re.compile(r"checkpoint(-fold-\d+)?(-member-\d+)?")

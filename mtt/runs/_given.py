@@ -6,13 +6,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import polars as pl
 
-from mtt._util.checks import describe
+from mtt._util import describe
 from mtt.runs._question import Condition, Given, one_hot
 from mtt.runs._values import class_names, classes_in, numbered, per_group
-from mtt.tables._cells import Cells
-from mtt.tables._groups import Groups
-from mtt.tables._names import listed, locate
-from mtt.tables._numbers import are_numbers, numbers
+from mtt.tables import Cells, Groups, are_numbers, listed, locate, numbers
 
 _ONE_VALUE = "A condition is one value for each group. If it parts the group, add it to the group."
 

@@ -11,8 +11,8 @@ from mtt._util import markup
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Data, Targets
 from mtt.runs._run import Run
-from mtt.tables._groups import Groups
-from mtt.training._history import History, validation_losses
+from mtt.tables import Groups
+from mtt.training import History, validation_losses
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

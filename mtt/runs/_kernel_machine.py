@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from mtt.measure._ragged import Ragged
+from mtt.measure import Ragged
 
 Fitted = dict[str, np.ndarray]
 Features = Float[np.ndarray, "groups features"]

@@ -7,9 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mtt.maps import Chain, Flow, InContextMap, Model, Pointwise
-from mtt.maps._ensemble import Ensemble
-from mtt.maps._recoded import Recoded
+from mtt.maps import Chain, Ensemble, Flow, InContextMap, Model, Pointwise, Recoded
 from mtt.models import GeometricTransformer, Pushforward, Readout, Reweighting, Transformer
 from mtt.runs._plan import Plan
 from mtt.runs._question import Question

@@ -12,10 +12,8 @@ from jaxtyping import PRNGKeyArray
 from mtt.maps import Model
 from mtt.measure import Measure
 from mtt.runs._plan import FLOW_MATCHING, SAMPLE_ENERGY
-from mtt.tasks import Example
-from mtt.tasks._example import formed
-from mtt.training import FlowMatching, Supervised
-from mtt.training._measure_losses import Scalar, sample_loss, squared_wasserstein
+from mtt.tasks import Example, formed
+from mtt.training import FlowMatching, Scalar, Supervised, sample_loss, squared_wasserstein
 from mtt.transport import energy_distance, sinkhorn_divergence, wasserstein
 
 _OBJECTIVES = {

@@ -5,10 +5,7 @@ import polars as pl
 
 from mtt.runs._data import Targets
 from mtt.runs._question import Question
-from mtt.tables._cells import Cells
-from mtt.tables._groups import Groups
-from mtt.tables._names import folded, free_name, locate
-from mtt.tables._output import frame_of, key_columns, long_frame
+from mtt.tables import Cells, Groups, folded, frame_of, free_name, key_columns, locate, long_frame
 
 Named = dict[str, pl.Series | np.ndarray]
 

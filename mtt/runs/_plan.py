@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtt.models._defaults import OptimizerName
+from mtt.models import OptimizerName
 from mtt.runs._data import Data
 from mtt.runs._request import Request
 from mtt.runs._scale import Scale
 from mtt.runs._split import FEW
-from mtt.tables._groups import Groups
+from mtt.tables import Groups
 
 FLOW_MATCHING = "flow matching"
 SAMPLE_ENERGY = "energy between samples"  # the default of `fit` for such targets

@@ -6,15 +6,12 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
-from mtt._util.padding import next_power_of_two
-from mtt.evaluation._evaluate import evaluation_key
-from mtt.evaluation._outcome import Measures
-from mtt.evaluation._predictions import outcomes_of_predictions
+from mtt._util import next_power_of_two
+from mtt.evaluation import Measures, evaluation_key, outcomes_of_predictions
 from mtt.measure import Measure
 from mtt.runs._verdict import Errors
-from mtt.tables._groups import Groups
-from mtt.tasks import Dataset
-from mtt.tasks._storage import generator_for
+from mtt.tables import Groups
+from mtt.tasks import Dataset, generator_for
 from mtt.transport import energy_distance, wasserstein
 
 MOST_ATOMS = 1024  # in a distance whose cost is quadratic, or worse

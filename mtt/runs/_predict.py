@@ -5,14 +5,14 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
-from mtt.distributed._layout import Layout
-from mtt.evaluation._at_atoms import at_atoms
+from mtt.distributed import Layout
+from mtt.evaluation import at_atoms
 from mtt.maps import InContextMap
 from mtt.runs._data import Targets
 from mtt.runs._plan import Plan
 from mtt.runs._question import Given, Question
 from mtt.runs._tasks import scaled
-from mtt.tables._groups import Groups
+from mtt.tables import Groups
 
 _CONTEXT = 2048  # atoms; a group of up to this many is whole in a prediction, and else a coreset
 _FLOW_CONTEXT = 512  # fewer, as a flow calls its network many times

@@ -6,10 +6,16 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mtt.tables._arcsinh import checked_cofactor
-from mtt.tables._compensation import Compensation, checked_compensation
-from mtt.tables._groups import Columns
-from mtt.tables._names import Names, check_distinct, listed, names_of
+from mtt.tables import (
+    Columns,
+    Compensation,
+    Names,
+    check_distinct,
+    checked_cofactor,
+    checked_compensation,
+    listed,
+    names_of,
+)
 
 Kind = Literal["rows", "label", "measure"]
 Table = object  # the path of a file, or a frame of any library

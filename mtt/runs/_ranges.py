@@ -5,10 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from mtt._util.warn import warn
+from mtt._util import warn
 from mtt.runs._scale import Scale
-from mtt.tables._groups import Groups
-from mtt.tables._names import listed
+from mtt.tables import Groups, listed
 
 # In widths of the range: how far beyond it half of a group may lie, and how far any one row.
 _MARGIN = 0.25

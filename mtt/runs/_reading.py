@@ -6,19 +6,12 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Int
 
-from mtt.measure._ragged import Indices
+from mtt.measure import Indices
 from mtt.runs._data import Data
 from mtt.runs._given import covariates, settled
 from mtt.runs._question import Condition, Given, Question, Table
 from mtt.runs._values import are_codes, are_words, numbered, per_group, target_classes
-from mtt.tables._arcsinh import compressed
-from mtt.tables._cells import Cells
-from mtt.tables._grouping import grouped
-from mtt.tables._groups import Groups
-from mtt.tables._keys import likenesses
-from mtt.tables._names import listed
-from mtt.tables._numbers import numbers
-from mtt.tables._sources import read_cells
+from mtt.tables import Cells, Groups, compressed, grouped, likenesses, listed, numbers, read_cells
 
 _ONE_LABEL = "A label is one value for each group, and a target one for each row."
 _ONE_FAMILY = "A column of related groups has one value for each group."

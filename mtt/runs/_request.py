@@ -4,7 +4,7 @@ import math
 import numbers
 from typing import NamedTuple
 
-from mtt._util.checks import check_counts, describe
+from mtt._util import check_counts, describe
 from mtt.runs._question import Question
 
 HEADS = "reweighting", "pushforward", "flow"

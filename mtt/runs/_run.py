@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-from mtt._util.files import Json
+from mtt._util import Json
 from mtt.runs._plan import Plan
 from mtt.runs._question import Condition, Question
 from mtt.runs._ranges import Ranges
 from mtt.runs._request import Request
 from mtt.runs._scale import Scale
 from mtt.runs._split import Folds, Split
-from mtt.saving._manifest import RUN
-from mtt.tables._groups import Columns
+from mtt.saving import RUN
+from mtt.tables import Columns
 
 
 class Run(NamedTuple):

@@ -7,14 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from mtt._util.warn import warn
+from mtt._util import warn
 from mtt.runs._given import as_column, covariates, unseen
 from mtt.runs._question import Condition, Given
 from mtt.runs._ranges import ROUNDING
 from mtt.runs._run import Run
-from mtt.tables._cells import Cells
-from mtt.tables._groups import Groups
-from mtt.tables._names import free_name, listed
+from mtt.tables import Cells, Groups, free_name, listed
 
 
 class Scenario(NamedTuple):

@@ -13,7 +13,7 @@ from mtt.runs._populations import MOST_ATOMS, distances, halves, spread_ratio
 from mtt.runs._predict import decided
 from mtt.runs._tasks import one_each
 from mtt.runs._verdict import MODEL, Errors, judged
-from mtt.tables._groups import Groups
+from mtt.tables import Groups
 from mtt.tasks import Dataset
 
 

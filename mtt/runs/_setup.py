@@ -11,9 +11,8 @@ from mtt.runs._ranges import Ranges
 from mtt.runs._request import Request
 from mtt.runs._run import Run
 from mtt.runs._split import Folds, Split, split_of
-from mtt.saving._arrays import digest
-from mtt.tables._groups import Groups
-from mtt.tables._names import NUMBER, listed
+from mtt.saving import digest
+from mtt.tables import NUMBER, Groups, listed
 
 _FAR = 1000  # typical distances from the median
 

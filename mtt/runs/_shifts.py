@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float
 
 from mtt.runs._kernel_machine import Fitted
 from mtt.runs._question import Given
-from mtt.tables._groups import Groups
+from mtt.tables import Groups
 
 Points = Float[np.ndarray, "n d"]
 Matrix = Float[np.ndarray, "d d"]

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from mtt.measure._ragged import Indices
+from mtt.measure import Indices
 from mtt.runs._data import Data
 from mtt.runs._request import Request
-from mtt.tables._groups import Key
+from mtt.tables import Key
 
 MOST_VALIDATED = 256
 FEW = 200  # families; a tenth of these would be too few to judge by

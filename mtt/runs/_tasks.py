@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from mtt.measure._ragged import Ragged
+from mtt.measure import Ragged
 from mtt.runs._data import Data, Targets
 from mtt.runs._plan import Plan
-from mtt.tables._groups import Groups
+from mtt.tables import Groups
 from mtt.tasks import Dataset
 
 

@@ -13,9 +13,7 @@ from mtt.runs._model import body, network, network_of, with_head
 from mtt.runs._objective import RunObjective
 from mtt.runs._plan import Plan
 from mtt.runs._tasks import for_the_network
-from mtt.training import FitResult, fit
-from mtt.training._history import History, validation_losses
-from mtt.training._loop import checkpoint_period
+from mtt.training import FitResult, History, checkpoint_period, fit, validation_losses
 
 
 class Trained(NamedTuple):

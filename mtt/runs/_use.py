@@ -8,22 +8,36 @@ from typing import TYPE_CHECKING
 
 from jax.sharding import Mesh
 
-from mtt._util.files import fingerprint
-from mtt.distributed import _processes as processes
-from mtt.distributed._layout import Layout, without_set_mesh
+from mtt._util import fingerprint
+from mtt.distributed import Layout, processes, without_set_mesh
 from mtt.runs._carrying_out import all_predictions
 from mtt.runs._comparison import Comparison
 from mtt.runs._folder import Folder
+from mtt.runs._given import chosen_values
 from mtt.runs._model import body_of
+from mtt.runs._output import kept_columns, prediction_frame
 from mtt.runs._predict import decided, predictions
 from mtt.runs._question import Table
 from mtt.runs._ranges import warn_of_strays
+from mtt.runs._reading import read_data
 from mtt.runs._run import Run
+from mtt.runs._scenarios import check_trained, scenarios
 from mtt.runs._scoring import compare
 from mtt.saving import load
-from mtt.tables._arcsinh import compressed, expanded
-from mtt.tables._groups import Groups
-from mtt.tables._names import Names, names_of
+from mtt.tables import (
+    Groups,
+    Names,
+    check_path,
+    compressed,
+    expanded,
+    files_of,
+    grouped,
+    likenesses,
+    names_of,
+    numbers,
+    read_cells,
+    write_frame,
+)
 
 if TYPE_CHECKING:
     import polars as pl
@@ -61,14 +75,6 @@ def predict_table(
     >>> mtt.predict_table("runs/cells", "cells.csv", out="predicted.csv")  # doctest: +SKIP
     """
     import polars as pl
-
-    from mtt.runs._given import chosen_values
-    from mtt.runs._output import kept_columns, prediction_frame
-    from mtt.runs._scenarios import scenarios
-    from mtt.tables._grouping import grouped
-    from mtt.tables._numbers import numbers
-    from mtt.tables._output import check_path, write_frame
-    from mtt.tables._sources import read_cells
 
     layout = Layout.of(mesh)
     folder, saved = _finished(run)
@@ -131,9 +137,6 @@ def evaluate_table(
     >>> import mtt
     >>> mtt.evaluate_table("runs/cells", "other_cells.csv").beaten_by  # doctest: +SKIP
     """
-    from mtt.runs._reading import read_data
-    from mtt.runs._scenarios import check_trained
-
     layout = Layout.of(mesh)
     folder, saved = _finished(run)
     question, plan = saved.question, saved.plan
@@ -158,8 +161,6 @@ def evaluate_table(
 
 
 def _count_trained_on(inputs: Groups, run: Run) -> int:
-    from mtt.tables._keys import likenesses
-
     used = set(likenesses(run.split["train"] + run.split["validation"]))
     held_out = set(run.split["test"])  # which may only look like one that was used
     names = list(dict.fromkeys(inputs.names))
@@ -178,6 +179,4 @@ def _finished(path: str | os.PathLike[str]) -> tuple[Folder, Run]:
 
 
 def _is_same(file: Path, table: Table) -> bool:
-    from mtt.tables._sources import files_of
-
     return any(file.resolve() == source.resolve() for source in files_of(table))

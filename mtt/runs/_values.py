@@ -4,11 +4,7 @@ import numpy as np
 import polars as pl
 from jaxtyping import Int, Shaped
 
-from mtt.tables._cells import Cells
-from mtt.tables._groups import Groups
-from mtt.tables._keys import standard_spelling
-from mtt.tables._names import listed
-from mtt.tables._numbers import are_numbers
+from mtt.tables import Cells, Groups, are_numbers, listed, standard_spelling
 
 _MOST_WHOLE_CLASSES = 20
 _MOST_CLASSES = 10_000

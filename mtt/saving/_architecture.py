@@ -6,11 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mtt._util.checks import AnyArray, is_key
-from mtt._util.contents import contents
-from mtt._util.files import Json
-from mtt._util.format_1 import SETTINGS
-from mtt._util.registry import entry_named, parameters_of
+from mtt._util import SETTINGS, AnyArray, Json, contents, entry_named, is_key, parameters_of
 from mtt.maps import Model
 from mtt.saving._building import NeedsSkeleton, build_model, holds_users_code
 from mtt.saving._builtin import register_builtins

@@ -18,10 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from mtt._util.checks import AnyArray, is_key
-from mtt._util.files import Json, fingerprint
-from mtt.distributed import _processes as processes
-from mtt.distributed._layout import Layout, all_devices
+from mtt._util import AnyArray, Json, fingerprint, is_key
+from mtt.distributed import Layout, all_devices, processes
 
 Contents = dict[str, Json]  # "arrays": their shapes and dtypes; "files": their checksums
 

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt._util.files import Json
-from mtt._util.registry import Entry, entry_named, parameters_of
+from mtt._util import Entry, Json, entry_named, parameters_of
 
 
 class NeedsSkeleton(Exception):

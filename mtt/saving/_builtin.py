@@ -8,28 +8,32 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from mtt._util.registry import Entry, add
-from mtt.maps import MLP, Attention, Chain, Dropout, Flow, Pointwise
-from mtt.maps._ensemble import Ensemble
-from mtt.maps._flow import AwaitingTime
-from mtt.maps._recoded import Recoded
+from mtt._util import Entry, add
+from mtt.maps import (
+    MLP,
+    Attention,
+    AwaitingTime,
+    Chain,
+    Dropout,
+    Ensemble,
+    Flow,
+    Pointwise,
+    Recoded,
+)
 from mtt.mixers import L2, Geometric, Inducing, Pool, Sigmoid, Sinkhorn
 from mtt.models import (
     ContextFree,
     DeepSets,
     ErrorBars,
     GeometricTransformer,
+    Given,
     Pushforward,
     Readout,
     Reweighting,
     Transformer,
 )
-from mtt.models._network import Given
-from mtt.sequence import Decoder, Embedding, Encoder, EncoderDecoder, Tokenizer
-from mtt.sequence._stack import exact_gelu
-from mtt.theory._algebra import Expression
-from mtt.theory._circuit import squared_relu
-from mtt.theory._compiled import Compiled
+from mtt.sequence import Decoder, Embedding, Encoder, EncoderDecoder, Tokenizer, exact_gelu
+from mtt.theory import Compiled, Expression, squared_relu
 
 _HEADS = "token_dim heads key_dim value_dim causal skip bias"
 _NETWORK = "in_dim out_dim width depth hidden octaves residual"

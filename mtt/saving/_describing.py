@@ -7,9 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from mtt._util.checks import is_key
-from mtt._util.files import Json
-from mtt._util.registry import CALL, Entry, Part, arguments_of, entry_of, parameters_of
+from mtt._util import CALL, Entry, Json, Part, arguments_of, entry_of, is_key, parameters_of
 from mtt.kernels import Kernel
 
 Seen = dict[int, int]  # for each module that has been described, by its id, its number

@@ -15,10 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mtt._util.checks import AnyArray
-from mtt._util.files import Json, others, writing_to
-from mtt._util.version import __version__
-from mtt.distributed import _processes as processes
+from mtt._util import AnyArray, Json, __version__, others, writing_to
+from mtt.distributed import processes
 from mtt.saving._arrays import check_files, read_arrays, write_arrays
 from mtt.saving._manifest import MODEL, RUN, Manifest
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from mtt._util.warn import warn
+from mtt._util import warn
 from mtt.kernels import Dense, Kernel, attend
 
 _ATOMS = 300  # more than the usual window or top-k

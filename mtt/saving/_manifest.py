@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from mtt._util.files import Json, read_json, write_text
+from mtt._util import Json, read_json, write_text
 
 Manifest = dict[str, Json]
 

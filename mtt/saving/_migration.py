@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from flax import nnx
 
-from mtt._util.format_1 import settings_in_format_1
+from mtt._util import settings_in_format_1
 from mtt.maps import Chain, InContextMap
 from mtt.saving._architecture import mismatch
 from mtt.saving._manifest import Manifest

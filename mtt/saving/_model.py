@@ -9,10 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt._util.checks import AnyArray, describe
-from mtt._util.files import Json
-from mtt._util.warn import warn
-from mtt.distributed import _processes as processes
+from mtt._util import AnyArray, Json, describe, warn
+from mtt.distributed import processes
 from mtt.saving._architecture import CUSTOMISED, describe_model, mismatch, named_arrays
 from mtt.saving._arrays import check_sharable, digest
 from mtt.saving._building import NeedsSkeleton, Unregistered, build_model

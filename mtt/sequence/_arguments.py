@@ -7,10 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, PyTree
 
-from mtt._util.checks import Numbers, describe
+from mtt._util import Numbers, describe
 from mtt.maps import InContextMap, Model
-from mtt.measure import Measure
-from mtt.measure._measure import check_measure
+from mtt.measure import Measure, check_measure
 from mtt.sequence._embedding import Embedding
 from mtt.sequence._inputs import Given, as_measure, ids_of, unpadded_weights
 from mtt.sequence._models import EncoderDecoder

@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int
 
-from mtt._util.checks import (
+from mtt._util import (
     AnyArray,
     Numbers,
     check_counts,

@@ -10,13 +10,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._util.checks import describe
-from mtt.kernels._softmax import clean, logits, peak, quotient, tilt
-from mtt.maps import Attention, Model
-from mtt.maps._base import Times
-from mtt.maps._multihead import Context
-from mtt.measure import Measure
-from mtt.measure._measure import unchecked
+from mtt._util import describe
+from mtt.kernels import clean, logits, peak, quotient, tilt
+from mtt.maps import Attention, Context, Model, Times
+from mtt.measure import Measure, unchecked
 from mtt.sequence._arguments import measures_for, output_of
 from mtt.sequence._inputs import Given, padded
 from mtt.sequence._models import EncoderDecoder

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array
 
-from mtt._util.checks import check_counts, check_positive
-from mtt.maps._dropout import check_rate
+from mtt._util import check_counts, check_positive
+from mtt.maps import check_rate
 from mtt.sequence._stack import exact_gelu
 
 _ACTIVATIONS = {

@@ -7,8 +7,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Real
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import (
+from mtt._jax import unrounded
+from mtt._util import (
     AnyArray,
     check_counts,
     check_rngs,
@@ -16,11 +16,9 @@ from mtt._util.checks import (
     first,
     is_traced,
 )
-from mtt.maps import InContextMap
-from mtt.maps._base import Conditioned, Points, Times, as_context, query_function
-from mtt.maps._fusion import affine
+from mtt.maps import Conditioned, InContextMap, Points, Times, affine, as_context, query_function
 from mtt.measure import Measure
-from mtt.models._layers import input_layer
+from mtt.models import input_layer
 from mtt.sequence._atoms import check_ids, in_table
 from mtt.sequence._positions import as_floats, waves
 from mtt.sequence._tokenizer import Tokenizer

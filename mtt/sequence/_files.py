@@ -7,9 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mtt._util.checks import describe
-from mtt._util.extras import require
-from mtt._util.files import read_json
+from mtt._util import describe, read_json, require
 
 _NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 

@@ -13,12 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from mtt._util.checks import Numbers, check_counts, is_traced, real_array
-from mtt._util.padding import next_power_of_two
-from mtt.maps._base import Points
-from mtt.maps._multihead import Context
-from mtt.measure import Measure
-from mtt.measure._measure import unchecked
+from mtt._util import Numbers, check_counts, is_traced, next_power_of_two, real_array
+from mtt.maps import Context, Points
+from mtt.measure import Measure, unchecked
 from mtt.sequence._atoms import check_ids, id_array
 from mtt.sequence._embedding import Embedding
 from mtt.sequence._inputs import Given, as_measure, each, ids_of, is_batch, numbered

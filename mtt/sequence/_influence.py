@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PyTree
 
-from mtt._util.checks import Numbers, describe, is_traced
+from mtt._util import Numbers, describe, is_traced
 from mtt.maps import Attention, Model
 from mtt.measure import Measure
 from mtt.sequence._arguments import measures_for, output_of, total_weight

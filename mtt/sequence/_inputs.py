@@ -8,10 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int, PyTree
 
-from mtt._util.checks import Numbers, describe, is_traced, numpy_for, real_array
-from mtt._util.padding import next_power_of_two
-from mtt.measure import Measure, stack
-from mtt.measure._measure import unchecked
+from mtt._util import Numbers, describe, is_traced, next_power_of_two, numpy_for, real_array
+from mtt.measure import Measure, stack, unchecked
 from mtt.sequence._atoms import default_times, id_array, tokens
 from mtt.sequence._embedding import Embedding
 

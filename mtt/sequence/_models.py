@@ -8,15 +8,24 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._util.checks import Numbers, check_counts, describe
+from mtt._util import Numbers, check_counts, describe
 from mtt.kernels import Kernel
-from mtt.maps import InContextMap, Model
-from mtt.maps._base import Conditioned, Points, Times, as_context, fold, query_function
-from mtt.maps._fusion import affine, times_rows
-from mtt.maps._multihead import Context
-from mtt.maps._pointwise import as_attribute
+from mtt.maps import (
+    Conditioned,
+    Context,
+    InContextMap,
+    Model,
+    Points,
+    Times,
+    affine,
+    as_attribute,
+    as_context,
+    fold,
+    query_function,
+    times_rows,
+)
 from mtt.measure import Measure
-from mtt.models._layers import output_layer
+from mtt.models import output_layer
 from mtt.sequence._embedding import Embedding
 from mtt.sequence._generation import Prompt, Stop, generate, in_kind, prompts_of, refuse_tracers
 from mtt.sequence._inputs import Given, as_measure, call, is_batch, padded

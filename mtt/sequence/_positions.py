@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Real
 
-from mtt._util.checks import (
+from mtt._util import (
     AnyArray,
     Numbers,
     check_counts,

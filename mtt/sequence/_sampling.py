@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from mtt._util.checks import as_key, check_counts, check_positive, describe
+from mtt._util import as_key, check_counts, check_positive, describe
 
 _ALL = 2**30  # a top_k that no vocabulary reaches
 

@@ -9,17 +9,23 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from mtt._util.checks import check_counts, check_positive, check_rngs
+from mtt._util import check_counts, check_positive, check_rngs
 from mtt.kernels import Kernel
-from mtt.maps import MLP, Attention
-from mtt.maps._attention import fused_answer
-from mtt.maps._base import Points, Times, fold
-from mtt.maps._dropout import check_rate, drop
-from mtt.maps._fusion import Step, applied
-from mtt.maps._multihead import Context
-from mtt.measure import Measure
-from mtt.measure._measure import unchecked
-from mtt.models._layers import Sublayer, layer_norm, residual
+from mtt.maps import (
+    MLP,
+    Attention,
+    Context,
+    Points,
+    Step,
+    Times,
+    applied,
+    check_rate,
+    drop,
+    fold,
+    fused_answer,
+)
+from mtt.measure import Measure, unchecked
+from mtt.models import Sublayer, layer_norm, residual
 
 Key = PRNGKeyArray | None
 Memory = list[Context] | None  # the encoder's output, as each block's cross-attention sees it

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from mtt._util.checks import check_finite
+from mtt._util import check_finite
 
 _PREFIX = re.compile(r"^(transformer|bert|distilbert|roberta)\.(?!layer\.)")
 _BODY = re.compile(r"(wte|wpe|h|ln_f|embeddings|encoder|transformer)\.")

@@ -8,8 +8,7 @@ from typing import Any, final
 import numpy as np
 from jaxtyping import Int
 
-from mtt._util.checks import Numbers, describe
-from mtt._util.extras import require
+from mtt._util import Numbers, describe, require
 from mtt.sequence._atoms import check_ids, id_array
 
 

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from mtt.measure import Measure
-from mtt.measure._ragged import Indices, Ragged
+from mtt.measure import Indices, Measure, Ragged
 from mtt.transport import compress, wasserstein
 
 _EXACT_ATOMS = 1024  # the most in a solve that stands for the truth

@@ -9,8 +9,8 @@ from jaxtyping import Float
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_random_state
 
-from mtt._util.checks import check_counts, describe
-from mtt.measure._ragged import Indices
+from mtt._util import check_counts, describe
+from mtt.measure import Indices
 from mtt.sklearn import _isometry as isometry
 from mtt.sklearn._clouds import Clouds
 from mtt.sklearn._encoder import Encoder, principal_axes

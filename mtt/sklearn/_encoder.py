@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from mtt.maps import MLP, Model, Pointwise
 from mtt.measure import Measure, stack
 from mtt.models import GeometricTransformer, Readout
-from mtt.runs._plan import space_for
+from mtt.runs import space_for
 
 _FEATURES = 128  # that are integrated over a shape
 _MOST_AXES = 32  # of a covariance

@@ -10,18 +10,21 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 
-from mtt._util.padding import next_power_of_two
-from mtt.distributed._layout import Layout
+from mtt._util import next_power_of_two
+from mtt.distributed import Layout
 from mtt.maps import InContextMap
 from mtt.measure import Measure
-from mtt.runs._data import Data
-from mtt.runs._model import body_of, in_users_units
-from mtt.runs._plan import choose
-from mtt.runs._predict import outputs_at_atoms
-from mtt.runs._question import Question
-from mtt.runs._request import Request
-from mtt.runs._tasks import scaled
-from mtt.runs._training import train
+from mtt.runs import (
+    Data,
+    Question,
+    Request,
+    body_of,
+    choose,
+    in_users_units,
+    outputs_at_atoms,
+    scaled,
+    train,
+)
 from mtt.sklearn._samples import Samples, groups_for, groups_of
 
 _LEAST_PADDED = 32  # atoms

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mtt.measure import Measure
-from mtt.measure._ragged import Indices
+from mtt.measure import Indices, Measure
 from mtt.sklearn._clouds import Clouds, Shape, cost_between
 from mtt.sklearn._encoder import Encoder, Roots
 from mtt.tasks import Dataset, Example

@@ -7,11 +7,9 @@ from jaxtyping import ArrayLike, Float
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from mtt._util.checks import describe, real_array
-from mtt._util.padding import next_power_of_two
-from mtt.measure import Measure
-from mtt.measure._batches import alike
-from mtt.tables._groups import Columns, Groups
+from mtt._util import describe, next_power_of_two, real_array
+from mtt.measure import Measure, alike
+from mtt.tables import Columns, Groups
 
 Samples = Iterable[Measure | ArrayLike] | Measure
 Atoms = tuple[Float[np.ndarray, "n d"], Float[np.ndarray, " n"]]

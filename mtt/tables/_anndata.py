@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from mtt._util.extras import require
+from mtt._util import require
 from mtt.tables._arrays import from_numpy, from_pandas
 from mtt.tables._cells import Cells, check_size, chosen
 from mtt.tables._names import Others, folded

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from mtt._util.checks import check_positive
+from mtt._util import check_positive
 from mtt.tables._groups import Groups
 
 

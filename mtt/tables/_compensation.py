@@ -4,8 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from mtt._util.checks import describe
-from mtt._util.warn import warn
+from mtt._util import describe, warn
 
 # A run that was trained on compensated values also takes tables that were compensated elsewhere.
 Compensation = bool | Literal["where possible"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import polars as pl
 
-from mtt.measure._ragged import Indices
+from mtt.measure import Indices
 from mtt.tables._cells import Cells
 from mtt.tables._groups import Columns, Groups
 from mtt.tables._keys import keys_of

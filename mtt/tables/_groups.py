@@ -8,8 +8,7 @@ from typing import NamedTuple, final
 import numpy as np
 from jaxtyping import Int
 
-from mtt.measure import Measure
-from mtt.measure._ragged import Indices, Ragged
+from mtt.measure import Indices, Measure, Ragged
 from mtt.tables._names import Names, check_distinct, free_name, names_of
 
 Key = tuple[str, ...]

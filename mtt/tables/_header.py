@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from mtt._util.warn import warn
+from mtt._util import warn
 from mtt.tables._dialect import ALIGNED, DELIMITED, Dialect, Row, as_name
 from mtt.tables._names import NUMBER, folded
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import polars as pl
 
-from mtt._util.warn import warn
+from mtt._util import warn
 from mtt.tables._groups import Key
 from mtt.tables._names import NUMBER
 from mtt.tables._totals import warn_of_total_keys

@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Container, Iterable, Sequence
 
-from mtt._util.checks import describe
+from mtt._util import describe
 
 # A spreadsheet passes over blanks before a formula, and may take the full-width signs too.
 # Quotes that are already there count as well, or the escape could not be undone.

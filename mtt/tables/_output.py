@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 import polars as pl
 
-from mtt._util.files import replacing
+from mtt._util import replacing
 from mtt.tables._anndata import library, write_h5ad
 from mtt.tables._groups import Groups
 from mtt.tables._names import FORMULA, NUMBER, listed

@@ -8,8 +8,8 @@ from typing import Any
 
 import polars as pl
 
-from mtt._util.checks import describe
-from mtt.measure._validation import read_npz
+from mtt._util import describe
+from mtt.measure import read_npz
 from mtt.tables._anndata import from_anndata, is_anndata, read_h5ad
 from mtt.tables._arrays import from_numpy, from_pandas
 from mtt.tables._cells import Cells, check_size, chosen

@@ -7,13 +7,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from mtt._util.checks import describe
-from mtt.measure import Measure
-from mtt.measure._batches import alike
+from mtt._util import describe
+from mtt.measure import Measure, alike
 from mtt.tables._arcsinh import checked_cofactor, compressed
 from mtt.tables._compensation import checked_compensation
+from mtt.tables._grouping import grouped
 from mtt.tables._groups import Columns, Groups, Key
 from mtt.tables._names import Names
+from mtt.tables._output import check_path, long_frame, write_frame
+from mtt.tables._sources import read_cells
 
 Label = TypeVar("Label", bound=Hashable)  # a user's key
 
@@ -50,9 +52,6 @@ def read_table(
     >>> dict(table)
     {('NA',): Measure(2 atoms in ℝ¹, mean [20.]), ('007',): Measure(1 atom in ℝ¹, mean [30.])}
     """
-    from mtt.tables._grouping import grouped
-    from mtt.tables._sources import read_cells
-
     columns = Columns.of(group, points, weight)
     cofactor = checked_cofactor(arcsinh)
     cells = read_cells(path, columns.names, compensate=checked_compensation(compensate))
@@ -88,8 +87,6 @@ def write_table(
     '=A1,10.0,0.75
     '=A1,50.0,0.25
     """
-    from mtt.tables._output import check_path, long_frame, write_frame
-
     file = check_path(path)
     if not isinstance(measures, Mapping):
         raise ValueError(f"write_table takes a mapping and then a path, got {describe(measures)}.")

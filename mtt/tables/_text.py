@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from jaxtyping import Bool, Int
 
-from mtt._util.warn import warn
+from mtt._util import warn
 from mtt.tables._cells import Cells, check_size, chosen
 from mtt.tables._dialect import Dialect, as_name, unquoted
 from mtt.tables._header import SEARCHED, Header, readings, trimmed

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 from jaxtyping import Int
 
-from mtt._util.warn import warn
+from mtt._util import warn
 
 TOTAL = r'(?i)^[\s"]*(grand |sub-?)?(totals?|sum):?[\s"]*$'
 _STEMS = "otal", "OTAL", "sum", "Sum", "SUM"

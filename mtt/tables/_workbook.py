@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from jaxtyping import Int
 
-from mtt._util.warn import warn
+from mtt._util import warn
 from mtt.tables._cells import Cells, chosen
 from mtt.tables._dialect import Row
 from mtt.tables._header import SEARCHED, Header, best_header

@@ -7,17 +7,15 @@ from typing import ClassVar, final
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree, Real
 
-from mtt._util.blocks import BLOCK, in_blocks
-from mtt._util.checks import (
+from mtt._util import (
+    BLOCK,
     describe,
     float_array,
+    in_blocks,
     takes_queries,
 )
-from mtt.maps._base import as_context
-from mtt.maps._function import Points, Times, query_function
-from mtt.measure import Measure
-from mtt.measure._measure import unchecked
-from mtt.measure._times import comparable
+from mtt.maps import Points, Times, as_context, query_function
+from mtt.measure import Measure, comparable, unchecked
 from mtt.tasks._labelling import takes_condition, under_condition
 
 _MOST_AT_ONCE = 32  # queries, each with all the memory of one call of the target

@@ -8,10 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
-from mtt._util.checks import describe, first, real_array
-from mtt.measure import Measure
-from mtt.measure._batches import alike
-from mtt.measure._ragged import Ragged
+from mtt._util import describe, first, real_array
+from mtt.measure import Measure, Ragged, alike
 from mtt.tasks._example import as_queries, is_measure
 from mtt.tasks._labelling import as_arrays
 from mtt.tasks._storage import Column, Examples, in_jax_precision

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, PyTree
 
-from mtt._util.checks import check_counts, describe, real_array
-from mtt.measure import Measure
-from mtt.measure._ragged import Indices, Ragged
+from mtt._util import check_counts, describe, real_array
+from mtt.measure import Indices, Measure, Ragged
 from mtt.tasks._columns import (
     check_pairing,
     check_values,

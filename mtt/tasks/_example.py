@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from mtt._util.checks import describe, float_array
-from mtt.measure import Measure
-from mtt.measure._measure import check_measure, sanitised, unchecked
+from mtt._util import describe, float_array
+from mtt.measure import Measure, check_measure, sanitised, unchecked
 
 _FIELDS = "mu", "x", "y", "given"
 

@@ -6,9 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from mtt.measure import Measure
-from mtt.measure._dead import heaviest
-from mtt.measure._measure import unchecked
+from mtt.measure import Measure, heaviest, unchecked
 from mtt.tasks._example import Example, asks_at_atoms, formed, with_shared_atoms
 
 Domain = tuple[ArrayLike, ArrayLike]

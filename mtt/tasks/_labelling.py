@@ -12,12 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import AnyArray, accepts, describe, real_array, takes_queries, wants_times
-from mtt._util.warn import warn
-from mtt.maps._base import is_causal, unwanted
-from mtt.measure import Measure
-from mtt.measure._measure import check_measure
+from mtt._jax import unrounded
+from mtt._util import AnyArray, accepts, describe, real_array, takes_queries, wants_times, warn
+from mtt.maps import is_causal, unwanted
+from mtt.measure import Measure, check_measure
 from mtt.tasks._example import Example, formed, with_harmless_padding
 
 Function = Callable[..., PyTree]  # a target or a model: f(mu, x) or f(mu)

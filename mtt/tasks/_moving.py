@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from mtt._util.checks import (
+from mtt._util import (
     accepts,
     check_counts,
     check_motion,
     describe,
 )
-from mtt.measure import Measure
-from mtt.measure._measure import sanitised, unchecked
+from mtt.measure import Measure, sanitised, unchecked
 from mtt.tasks._example import Example, as_queries
 from mtt.tasks._exploring import corners
 

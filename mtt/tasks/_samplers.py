@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import check_counts, describe
+from mtt._jax import unrounded
+from mtt._util import check_counts, describe
 from mtt.measure import Measure
 
 

@@ -5,10 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import ArrayLike
 
-from mtt._util.checks import describe
-from mtt.sequence import Decoder, EncoderDecoder
-from mtt.sequence._atoms import check_ids
-from mtt.sequence._inputs import Given, as_measure, each, ids_of, is_batch, numbered, right_padded
+from mtt._util import describe
+from mtt.sequence import (
+    Decoder,
+    EncoderDecoder,
+    Given,
+    as_measure,
+    check_ids,
+    each,
+    ids_of,
+    is_batch,
+    numbered,
+    right_padded,
+)
 from mtt.tasks._dataset import Dataset
 
 

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray, PyTree
 
-from mtt.measure import Measure
-from mtt.measure._ragged import Draw, Indices, Ragged
+from mtt.measure import Draw, Indices, Measure, Ragged
 from mtt.tasks._example import Example, Form, formed
 
 # A pytree whose leaves hold a part of every example: stacked arrays, or ragged measures.

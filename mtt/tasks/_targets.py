@@ -9,18 +9,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import check_positive, describe
-from mtt._util.renamed import share_method
-from mtt.kernels._softmax import softmax
-from mtt.maps._base import as_context
-from mtt.maps._function import Points, query_function
-from mtt.measure import Measure
-from mtt.measure._frame import frame
-from mtt.measure._measure import check_measure
-from mtt.transport._costs import cost
-from mtt.transport._entropic_coupling import entropic_map
-from mtt.transport._line import cumulative, sorted_atoms
+from mtt._jax import unrounded
+from mtt._util import check_positive, describe, share_method
+from mtt.kernels import softmax
+from mtt.maps import Points, as_context, query_function
+from mtt.measure import Measure, check_measure, frame
+from mtt.transport import cost, cumulative, entropic_map, sorted_atoms
 
 Kernel = Callable[[Float[Array, " d"], Float[Array, " d"]], ArrayLike]
 

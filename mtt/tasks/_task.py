@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import accepts, describe, is_traced, real_array, takes_queries, written_in_jax
-from mtt.measure import Measure
-from mtt.measure._measure import check_measure
+from mtt._jax import unrounded
+from mtt._util import accepts, describe, is_traced, real_array, takes_queries, written_in_jax
+from mtt.measure import Measure, check_measure
 from mtt.tasks._example import Example, Form, as_queries, formed, with_harmless_padding
 from mtt.tasks._exploring import explored_if
 from mtt.tasks._labelling import as_arrays, global_randomness, label

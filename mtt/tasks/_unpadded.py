@@ -13,13 +13,12 @@ import jax
 import numpy as np
 from jaxtyping import Int, PyTree
 
-from mtt._util.checks import written_in_jax
-from mtt.measure import Measure
-from mtt.measure._ragged import Draw, Indices, Ragged
+from mtt._util import written_in_jax
+from mtt.measure import Draw, Indices, Measure, Ragged
 from mtt.tasks._example import Example
 from mtt.tasks._labelling import label
 from mtt.tasks._storage import Examples, in_chunks
-from mtt.transport._warning import report, watched
+from mtt.transport import report, watched
 
 Chunks = Iterable[tuple[Indices, Example]]
 

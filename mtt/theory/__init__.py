@@ -3,6 +3,8 @@
 from mtt.theory._algebra import Expression, concatenate, elementary
 from mtt.theory._bounds import Verdict, check_bounds, fixed_width
 from mtt.theory._causal_search import WorstCausalCase, worst_causal_case
+from mtt.theory._circuit import squared_relu as squared_relu
+from mtt.theory._compiled import Compiled as Compiled
 from mtt.theory._gaussian import BlowUpError, Gaussian, gaussian_flow
 from mtt.theory._integral import compile_integral
 from mtt.theory._inversion import Probe, Recovered, recover, separate

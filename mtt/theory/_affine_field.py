@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from mtt._util.checks import check_finite, describe
+from mtt._util import check_finite, describe
 from mtt.maps import Attention
 from mtt.mixers import L2, Sinkhorn
 

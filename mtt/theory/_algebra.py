@@ -12,8 +12,8 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import (
+from mtt._jax import unrounded
+from mtt._util import (
     AnyArray,
     check_counts,
     check_finite,
@@ -22,9 +22,8 @@ from mtt._util.checks import (
     float_array,
     numpy_for,
 )
-from mtt.kernels import Kernel, attend
-from mtt.kernels._kernel import check_kernel
-from mtt.maps._base import Conditioned, InContextMap, Points, Times, as_context, query_function
+from mtt.kernels import Kernel, attend, check_kernel
+from mtt.maps import Conditioned, InContextMap, Points, Times, as_context, query_function
 from mtt.measure import Measure
 
 _MOST_FACTORS = 2**16

@@ -9,14 +9,10 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from mtt._util.checks import check_counts, describe
-from mtt.maps import MLP, Attention, Chain, Flow, InContextMap, Mixer, Pointwise
-from mtt.maps._base import check_map
+from mtt._util import check_counts, describe
+from mtt.maps import MLP, Attention, Chain, Flow, InContextMap, Mixer, Pointwise, check_map
 from mtt.measure import Measure
-from mtt.models import ContextFree, DeepSets, Transformer
-from mtt.models._block import Block
-from mtt.models._heads import Head
-from mtt.models._network import Given
+from mtt.models import Block, ContextFree, DeepSets, Given, Head, Transformer
 
 
 def fixed_width(

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from mtt._util.checks import check_finite, is_traced, real_array
+from mtt._util import check_finite, is_traced, real_array
 
 
 class Box(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._util.checks import as_key, check_counts, check_motion
+from mtt._util import as_key, check_counts, check_motion
 from mtt.measure import Measure
 from mtt.theory._ascent import Input, Scalar
 from mtt.theory._comparison import Corners, Map, Question, largest_error, length

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import (
+from mtt._jax import unrounded
+from mtt._util import (
     check_finite,
     describe,
     float_array,
@@ -16,8 +16,7 @@ from mtt._util.checks import (
     wants_times,
     written_in_jax,
 )
-from mtt.maps._base import as_pytree
-from mtt.maps._function import Points, Times
+from mtt.maps import Points, Times, as_pytree
 from mtt.measure import Measure
 from mtt.models import Normal
 from mtt.theory._ascent import Input, Landscape, Scalar, Scored, climb, highest, into_cube

@@ -8,10 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax.precision import unrounded
-from mtt.maps import MLP, Attention, Chain, InContextMap
-from mtt.maps._base import Conditioned, Function, Points, Times, query_function
-from mtt.maps._display import count
+from mtt._jax import unrounded
+from mtt.maps import (
+    MLP,
+    Attention,
+    Chain,
+    Conditioned,
+    Function,
+    InContextMap,
+    Points,
+    Times,
+    count,
+    query_function,
+)
 from mtt.measure import Measure
 
 _Block = tuple[InContextMap, InContextMap]  # an attention layer, and the MLP after it

@@ -9,7 +9,7 @@ from typing import NamedTuple, final
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from mtt._util.checks import check_finite, describe, is_traced, real_array
+from mtt._util import check_finite, describe, is_traced, real_array
 from mtt.maps import Attention
 from mtt.mixers import L2, Sinkhorn
 from mtt.theory._affine_field import Matrix, Vector, affine_field

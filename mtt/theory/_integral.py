@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import check_positive
+from mtt._jax import unrounded
+from mtt._util import check_positive
 from mtt.maps import MLP, InContextMap
 from mtt.measure import Measure
 from mtt.theory._box import Box

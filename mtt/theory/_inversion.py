@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._util.checks import (
+from mtt._util import (
     as_key,
     check_counts,
     check_finite,
@@ -20,7 +20,7 @@ from mtt._util.checks import (
     is_traced,
     real_array,
 )
-from mtt.maps._base import as_context
+from mtt.maps import as_context
 from mtt.measure import Measure
 from mtt.theory._laplace import transform
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt.measure._rounding import positive
+from mtt.measure import positive
 
 Vector = Float[Array, " size"]
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._util.checks import as_key, check_counts, check_finite, check_positive, float_array
-from mtt.kernels._softmax import softmax
-from mtt.maps._base import as_context
+from mtt._util import as_key, check_counts, check_finite, check_positive, float_array
+from mtt.kernels import softmax
+from mtt.maps import as_context
 from mtt.measure import Measure
 
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import (
+from mtt._jax import unrounded
+from mtt._util import (
     as_key,
     describe,
     is_traced,
@@ -16,10 +16,8 @@ from mtt._util.checks import (
     wants_times,
     written_in_jax,
 )
-from mtt.maps import InContextMap
-from mtt.maps._base import as_context, as_pytree, parts_of
-from mtt.measure import Measure
-from mtt.measure._rounding import positive
+from mtt.maps import InContextMap, as_context, as_pytree, parts_of
+from mtt.measure import Measure, positive
 from mtt.models import Normal, Reweighting
 from mtt.theory._ascent import Scalar
 from mtt.theory._comparison import answers, length

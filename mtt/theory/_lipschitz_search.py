@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
-from mtt._util.checks import (
+from mtt._util import (
     as_key,
     check_counts,
     check_positive,
@@ -15,8 +15,7 @@ from mtt._util.checks import (
     wants_times,
     written_in_jax,
 )
-from mtt.maps import Model
-from mtt.maps._base import as_pytree, is_causal, parts_of
+from mtt.maps import Model, as_pytree, is_causal, parts_of
 from mtt.measure import Measure
 from mtt.theory._ascent import Input, Landscape, Scalar, Scored, climb, highest
 from mtt.theory._bounds import input_dim

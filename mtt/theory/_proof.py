@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from mtt._util.checks import check_finite, check_positive, describe, is_traced
+from mtt._util import check_finite, check_positive, describe, is_traced
 from mtt.maps import MLP, Chain, InContextMap
 from mtt.theory._algebra import Expression
 from mtt.theory._circuit import Circuit, Forms

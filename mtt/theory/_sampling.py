@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._util.checks import describe, first, float_array, written_in_jax
+from mtt._util import describe, first, float_array, written_in_jax
 from mtt.theory._box import Box
 
 IntegralKernel = Callable[[Array, Array], ArrayLike | Sequence[ArrayLike]]

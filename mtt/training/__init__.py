@@ -2,8 +2,26 @@
 
 from mtt.training._fit import fit
 from mtt.training._flow_matching import FlowMatching
+from mtt.training._history import History, validation_losses
+from mtt.training._loop import checkpoint_period
+from mtt.training._measure_losses import Scalar, sample_loss, squared_wasserstein
 from mtt.training._objectives import Supervised
 from mtt.training._result import FitResult, Progress
+from mtt.training._resume import ForeignCheckpoint
 from mtt.training._soap import soap
 
-__all__ = ["FitResult", "FlowMatching", "Progress", "Supervised", "fit", "soap"]
+__all__ = [
+    "FitResult",
+    "FlowMatching",
+    "ForeignCheckpoint",
+    "History",
+    "Progress",
+    "Scalar",
+    "Supervised",
+    "checkpoint_period",
+    "fit",
+    "sample_loss",
+    "soap",
+    "squared_wasserstein",
+    "validation_losses",
+]

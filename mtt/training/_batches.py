@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
-from mtt.distributed._layout import Layout
-from mtt.tasks import Dataset, Example, Task
-from mtt.tasks._example import by_atoms, with_harmless_padding
+from mtt.distributed import Layout
+from mtt.tasks import Dataset, Example, Task, by_atoms, with_harmless_padding
 
 _STEPS_AHEAD = 256  # whose picks are drawn together, so that a step need not wait for its own
 

@@ -12,13 +12,11 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from mtt._util.checks import as_key, check_counts, describe
-from mtt._util.warn import warn
-from mtt.distributed import _processes as processes
-from mtt.distributed._layout import Layout, without_set_mesh
-from mtt.evaluation._outcome import check_model, check_task
-from mtt.models._defaults import OptimizerName, defaults_of, fine_tuning_rate_of
-from mtt.saving._arrays import digest
+from mtt._util import as_key, check_counts, describe, warn
+from mtt.distributed import Layout, processes, without_set_mesh
+from mtt.evaluation import check_model, check_task
+from mtt.models import OptimizerName, defaults_of, fine_tuning_rate_of
+from mtt.saving import digest
 from mtt.tasks import Dataset, Task
 from mtt.training._batches import Batches
 from mtt.training._history import UPDATE_NORM, Best, Position, Row

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._util.checks import describe
-from mtt.evaluation._outcome import for_example
+from mtt._util import describe
+from mtt.evaluation import for_example
 from mtt.maps import Flow, Model
-from mtt.measure import Measure
-from mtt.measure._measure import sanitised
+from mtt.measure import Measure, sanitised
 from mtt.models import Pushforward
 from mtt.tasks import Example
 from mtt.training._objectives import Scalar
-from mtt.transport._rough import rough_plan
+from mtt.transport import rough_plan
 
 
 @final

@@ -11,9 +11,8 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from mtt.distributed import _processes as processes
-from mtt.distributed._leaving import abandon
-from mtt.evaluation._faults import FAULTS
+from mtt.distributed import abandon, processes
+from mtt.evaluation import FAULTS
 from mtt.training._history import UPDATE_NORM, Best, Position, Row, record_of
 from mtt.training._program import Reading, State
 from mtt.training._result import INTERRUPTED, Progress
@@ -21,7 +20,7 @@ from mtt.training._resume import Checkpoints
 from mtt.training._signals import deferred, end_as
 from mtt.training._step import Trainer
 from mtt.training._validation import Validator
-from mtt.transport._warning import report
+from mtt.transport import report
 
 T = TypeVar("T")
 Callback = Callable[[Progress], object]

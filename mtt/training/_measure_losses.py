@@ -4,8 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mtt.measure import Measure
-from mtt.transport import energy_distance, sinkhorn_divergence, wasserstein
-from mtt.transport._energy import self_pairing_bias
+from mtt.transport import energy_distance, self_pairing_bias, sinkhorn_divergence, wasserstein
 
 Scalar = Float[Array, ""]
 

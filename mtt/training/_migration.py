@@ -11,14 +11,10 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from mtt._util.files import Json
-from mtt.measure import Measure
-from mtt.measure._measure import sanitised
-from mtt.saving._arrays import digest
-from mtt.saving._manifest import RUN
-from mtt.tasks import Dataset, Task
-from mtt.tasks._example import asks_at_atoms, has_rows
-from mtt.tasks._labelling import label
+from mtt._util import Json
+from mtt.measure import Measure, sanitised
+from mtt.saving import RUN, digest
+from mtt.tasks import Dataset, Task, asks_at_atoms, has_rows, label
 from mtt.training._objectives import Objective, Supervised
 
 REVISION = 3

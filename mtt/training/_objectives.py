@@ -8,10 +8,9 @@ from typing import Any, NamedTuple, final
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import describe, written_in_jax
-from mtt.evaluation._faults import target_fault
-from mtt.evaluation._outcome import Measures, Predictor, Rows, run
+from mtt._jax import unrounded
+from mtt._util import describe, written_in_jax
+from mtt.evaluation import Measures, Predictor, Rows, run, target_fault
 from mtt.tasks import Example
 from mtt.training._measure_losses import Scalar, sample_loss, transport_loss
 from mtt.training._row_losses import Loss, mean_over_queries

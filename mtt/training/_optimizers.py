@@ -11,9 +11,8 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike
 
-from mtt._util.checks import check_positive, describe
-from mtt.models import FitDefaults
-from mtt.models._defaults import OptimizerName
+from mtt._util import check_positive, describe
+from mtt.models import FitDefaults, OptimizerName
 from mtt.training._soap import soap
 
 Rate = float | optax.Schedule | None

@@ -11,14 +11,13 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Int, PRNGKeyArray, PyTree, PyTreeDef
 
-from mtt.distributed._layout import Layout, unpadded
-from mtt.evaluation._faults import Code, measure_fault
-from mtt.tasks import Example, Task
-from mtt.tasks._example import by_atoms, with_shared_atoms
+from mtt.distributed import Layout, unpadded
+from mtt.evaluation import Code, measure_fault
+from mtt.tasks import Example, Task, by_atoms, with_shared_atoms
 from mtt.training._batches import example_of, keys_of
 from mtt.training._objectives import Objective, Scalar, Value, value_of
 from mtt.training._optimizers import Optimizer
-from mtt.transport._warning import Unconverged, watched
+from mtt.transport import Unconverged, watched
 
 # The parameters and then the optimiser's moments. They cross `jit` as a flat list, because walking
 # a module takes longer than a small step.

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from mtt._util import markup
-from mtt.models._defaults import OptimizerName
+from mtt.models import OptimizerName
 from mtt.tasks import Dataset, Task
 from mtt.training._history import History, Position, Row
 from mtt.training._objectives import Objective

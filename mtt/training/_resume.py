@@ -11,15 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt._util.checks import is_key
-from mtt._util.files import Json
-from mtt.distributed import _processes as processes
-from mtt.saving._architecture import describe_model, named_arrays
-from mtt.saving._arrays import bare, check_sharable
-from mtt.saving._folder import arrays_in, check_destination, held, read_manifest, write_model
-from mtt.saving._manifest import MODEL, Manifest
-from mtt.saving._migration import migrated as migrated_model
-from mtt.saving._model import TRAINING
+from mtt._util import Json, is_key
+from mtt.distributed import processes
+from mtt.saving import (
+    MODEL,
+    TRAINING,
+    Manifest,
+    arrays_in,
+    bare,
+    check_destination,
+    check_sharable,
+    describe_model,
+    held,
+    named_arrays,
+    read_manifest,
+    write_model,
+)
+from mtt.saving import migrated as migrated_model
 from mtt.training._history import RECORDED, SCORED, Best, Position, Row, columns_of, record_of
 from mtt.training._migration import REVISION, Call, migrated
 from mtt.training._program import State

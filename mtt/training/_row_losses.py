@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from mtt._util.checks import accepts, is_traced
-from mtt.evaluation._outcome import Rows
+from mtt._util import accepts, is_traced
+from mtt.evaluation import Rows
 from mtt.models import Normal
 from mtt.training._measure_losses import Scalar
 

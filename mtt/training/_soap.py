@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, Int
 
-from mtt._jax.precision import unrounded
-from mtt._util.checks import check_counts, check_positive, is_traced
+from mtt._jax import unrounded
+from mtt._util import check_counts, check_positive, is_traced
 from mtt.training._stacking import Matrices, stacked, unstacked
 
 Squares = Float[Array, "count size size"]

@@ -11,11 +11,9 @@ import optax
 from flax import nnx
 from jaxtyping import PRNGKeyArray
 
-from mtt.distributed._layout import Layout, unpadded
-from mtt.evaluation._faults import FAULTS, Code, array_fault, refusal, target_fault
-from mtt.evaluation._outcome import run
-from mtt.tasks import Example, Task
-from mtt.tasks._example import has_rows
+from mtt.distributed import Layout, unpadded
+from mtt.evaluation import FAULTS, Code, array_fault, refusal, run, target_fault
+from mtt.tasks import Example, Task, has_rows
 from mtt.training._batches import Batches, blame_on_exploring, example_of, keys_of
 from mtt.training._objectives import Objective, Supervised
 from mtt.training._optimizers import Optimizer

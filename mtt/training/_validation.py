@@ -8,15 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mtt.evaluation._faults import FAULTS, Code, measure_fault, target_fault
-from mtt.evaluation._outcome import check_task, run
-from mtt.tasks import Dataset, Example, Task
-from mtt.tasks._example import by_atoms, with_shared_atoms
+from mtt.evaluation import FAULTS, Code, check_task, measure_fault, run, target_fault
+from mtt.tasks import Dataset, Example, Task, by_atoms, with_shared_atoms
 from mtt.training._batches import blame_on_exploring, example_of, keys_of
 from mtt.training._objectives import Supervised, Value, value_of
 from mtt.training._program import State
 from mtt.training._step import Trainer
-from mtt.transport._warning import report, watched
+from mtt.transport import report, watched
 
 _UNUSED_STEP = 2**32 - 2  # neither training nor `evaluate` draws these examples
 _DRAWN = 64  # examples of a task

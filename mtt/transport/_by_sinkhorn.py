@@ -5,8 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from mtt._jax.compiling import quick_if_small
-from mtt._jax.precision import unrounded
+from mtt._jax import quick_if_small, unrounded
 from mtt.measure import Measure
 from mtt.transport._costs import power
 from mtt.transport._matrix import Flag, Scalar

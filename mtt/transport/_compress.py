@@ -8,14 +8,20 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from mtt._jax.compiling import quick_if_small
-from mtt._jax.precision import unrounded
-from mtt._util.checks import as_key, check_counts
-from mtt._util.padding import is_one_stream
-from mtt.measure import Measure
-from mtt.measure._dead import largest, sanitise_points
-from mtt.measure._measure import check_measure, padded, sanitised, unchecked
-from mtt.measure._rounding import canonical_order, positive, power_of_two
+from mtt._jax import quick_if_small, unrounded
+from mtt._util import as_key, check_counts, is_one_stream
+from mtt.measure import (
+    Measure,
+    canonical_order,
+    check_measure,
+    largest,
+    padded,
+    positive,
+    power_of_two,
+    sanitise_points,
+    sanitised,
+    unchecked,
+)
 from mtt.transport._costs import costs_from, power
 from mtt.transport._pair import roomy_unit
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mtt.measure._rounding import positive
+from mtt.measure import positive
 
 
 def power(x: Float[Array, "*shape"], exponent: float) -> Float[Array, "*shape"]:

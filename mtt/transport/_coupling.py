@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._util.checks import AnyArray, float_array
+from mtt._util import AnyArray, float_array
 
 
 class Potentials(NamedTuple):

@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax.compiling import quick_if_small
-from mtt._jax.precision import unrounded
-from mtt._util.checks import as_key, check_counts, check_positive, is_traced
-from mtt._util.padding import is_eager, placed_like
+from mtt._jax import quick_if_small, unrounded
+from mtt._util import as_key, check_counts, check_positive, is_eager, is_traced, placed_like
 from mtt.measure import Measure
 from mtt.transport._by_sinkhorn import sinkhorn_distance
 from mtt.transport._costs import power, relative_power

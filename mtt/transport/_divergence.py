@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt._jax.compiling import quick_if_small
-from mtt._jax.precision import unrounded
-from mtt.measure import Measure
-from mtt.measure._rounding import positive
+from mtt._jax import quick_if_small, unrounded
+from mtt.measure import Measure, positive
 from mtt.transport._costs import distances_from
 from mtt.transport._matrix import Columns, Flag, Matrix, Rows, Scalar, block_size, cost_matrix
 from mtt.transport._pair import Pair

@@ -19,13 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mtt._jax.compiling import quick_if_small
-from mtt._jax.loops import with_derivative_of
-from mtt._jax.precision import unrounded
-from mtt._util.blocks import BLOCK, in_blocks
-from mtt.measure import Measure
-from mtt.measure._dead import heaviest
-from mtt.measure._rounding import positive, power_of_two
+from mtt._jax import quick_if_small, unrounded, with_derivative_of
+from mtt._util import BLOCK, in_blocks
+from mtt.measure import Measure, heaviest, positive, power_of_two
 from mtt.transport._costs import costs_from, power
 from mtt.transport._line import net_masses, projected
 from mtt.transport._matrix import Columns, Rows, Scalar

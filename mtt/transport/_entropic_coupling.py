@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._jax.precision import unrounded
-from mtt._util.blocks import BLOCK, in_blocks
-from mtt.kernels._softmax import peak, softmax, tilt
+from mtt._jax import unrounded
+from mtt._util import BLOCK, in_blocks
+from mtt.kernels import peak, softmax, tilt
 from mtt.measure import Measure
 from mtt.transport._coupling import Coupling, Potentials, balanced, on_points
 from mtt.transport._ground import Cost, Ground, Point, prepared

@@ -9,11 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mtt._jax.tracers import is_outermost
-from mtt._util.checks import AnyArray
-from mtt._util.extras import MissingExtra
-from mtt.measure import Measure
-from mtt.measure._dead import ORDINARY, saturation
+from mtt._jax import is_outermost
+from mtt._util import AnyArray, MissingExtra
+from mtt.measure import ORDINARY, Measure, saturation
 from mtt.transport._optimum import (
     Optimum,
     mean_length,

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._jax.precision import unrounded
-from mtt._util.blocks import BLOCK, in_blocks
-from mtt._util.checks import float_array
+from mtt._jax import unrounded
+from mtt._util import BLOCK, float_array, in_blocks
 from mtt.measure import Measure
 from mtt.transport._costs import distances_from
 from mtt.transport._coupling import Coupling, Potentials, balanced, on_points

@@ -14,11 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._util.checks import describe, first, float_array, is_traced, written_in_jax
-from mtt.measure import Measure
-from mtt.measure._dead import heaviest, largest
-from mtt.measure._measure import sanitised, unchecked
-from mtt.measure._rounding import nearest_in_range, power_of_two
+from mtt._util import describe, first, float_array, is_traced, written_in_jax
+from mtt.measure import (
+    Measure,
+    heaviest,
+    largest,
+    nearest_in_range,
+    power_of_two,
+    sanitised,
+    unchecked,
+)
 from mtt.transport._costs import cost
 from mtt.transport._matrix import Columns, Matrix, Rows, Scalar, Stored, block_size, cost_matrix
 from mtt.transport._pair import check_pair

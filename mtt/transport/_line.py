@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mtt._jax.precision import unrounded
-from mtt.measure._rounding import coarse_part
+from mtt._jax import unrounded
+from mtt.measure import coarse_part
 from mtt.transport._costs import power, relative_power
 
 Line = Float[Array, " n"]

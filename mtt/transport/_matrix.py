@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from mtt._util.blocks import BLOCK, in_blocks
+from mtt._util import BLOCK, in_blocks
 from mtt.transport._costs import capped_power, cost, costs_from
 
 Rows = Float[Array, " n"]

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt.measure._rounding import positive
+from mtt.measure import positive
 from mtt.transport._matrix import Columns, Rows, Scalar
 from mtt.transport._sketch import Sketch
 

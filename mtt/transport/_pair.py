@@ -10,11 +10,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mtt._util.padding import is_eager, next_power_of_two, padded_size
-from mtt.measure import Measure
-from mtt.measure._dead import finite_gradient, largest, sanitise_points
-from mtt.measure._measure import centred, check_measure, padded, sanitised, unchecked
-from mtt.measure._rounding import accurate_sum, canonical_order, nearest_in_range, power_of_two
+from mtt._util import is_eager, next_power_of_two, padded_size
+from mtt.measure import (
+    Measure,
+    accurate_sum,
+    canonical_order,
+    centred,
+    check_measure,
+    finite_gradient,
+    largest,
+    nearest_in_range,
+    padded,
+    power_of_two,
+    sanitise_points,
+    sanitised,
+    unchecked,
+)
 
 # An ordinary dead atom may lie 2²⁰ times as far out, and its squared distance must stay finite.
 _HEADROOM = 2.0**32

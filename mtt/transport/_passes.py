@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from mtt.measure._rounding import positive
+from mtt.measure import positive
 from mtt.transport._costs import distances_from
 from mtt.transport._matrix import (
     Columns,

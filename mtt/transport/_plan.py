@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt.measure._rounding import positive
+from mtt.measure import positive
 from mtt.transport._matrix import Columns, Flag, Matrix, Rows, Scalar
 
 SLIVER = 10  # in last digits: a share of the mass that may be the weights' rounding

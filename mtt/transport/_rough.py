@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt._jax.precision import unrounded
-from mtt.measure import Measure
-from mtt.measure._frame import frame
-from mtt.measure._rounding import positive
+from mtt._jax import unrounded
+from mtt.measure import Measure, frame, positive
 from mtt.transport._matrix import Columns, Rows, Scalar
 
 Plan = Float[Array, "n m"]

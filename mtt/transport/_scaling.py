@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt.measure._rounding import positive
+from mtt.measure import positive
 from mtt.transport._matrix import Columns, Count, Flag, Rows, Scalar, Stored, Streamed, softmin
 from mtt.transport._plan import marginal_error
 from mtt.transport._sketch import Sketch, sketch

@@ -10,9 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from mtt.measure import Measure
-from mtt.measure._dead import largest
-from mtt.measure._rounding import nearest_in_range
+from mtt.measure import Measure, largest, nearest_in_range
 from mtt.transport._ground import Custom, Ground, Point, Squared
 from mtt.transport._matrix import Columns, Flag, Rows, Scalar, Stored
 from mtt.transport._pair import Pair, are_apart

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from mtt._util.blocks import ceil_div
+from mtt._util import ceil_div
 from mtt.transport._matrix import Columns, Rows, Scalar, Streamed
 
 _STRATA = 16

@@ -5,9 +5,8 @@ from typing import Literal, overload
 
 import jax.numpy as jnp
 
-from mtt._util.checks import check_counts, check_positive, is_traced
-from mtt.measure import Measure
-from mtt.measure._measure import check_measure
+from mtt._util import check_counts, check_positive, is_traced
+from mtt.measure import Measure, check_measure
 from mtt.transport._coupling import Coupling
 from mtt.transport._entropic_coupling import entropic_coupling
 from mtt.transport._exact import check_pot, is_affordable, is_plain_call

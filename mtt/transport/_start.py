@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt._util.blocks import ceil_div
-from mtt.measure import Measure
-from mtt.measure._measure import unchecked
-from mtt.measure._rounding import positive
+from mtt._util import ceil_div
+from mtt.measure import Measure, positive, unchecked
 from mtt.transport._compress import Compression, quantise
 from mtt.transport._costs import power
 from mtt.transport._matrix import (

@@ -12,11 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from mtt._jax.batching import anywhere
-from mtt._jax.tracers import current_program
-from mtt._util.checks import is_traced
-from mtt._util.duration import warn_if_slow
-from mtt._util.warn import warn
+from mtt._jax import anywhere, current_program
+from mtt._util import is_traced, warn, warn_if_slow
 from mtt.measure import Measure
 
 Arguments = ParamSpec("Arguments")

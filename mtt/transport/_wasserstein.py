@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._jax.host import call_either
-from mtt.measure import Measure
-from mtt.measure._measure import unchecked
+from mtt._jax import call_either
+from mtt.measure import Measure, unchecked
 from mtt.transport._by_sinkhorn import (
     MOST_SHARPENED,
     sinkhorn_distance,

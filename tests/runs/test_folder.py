@@ -17,7 +17,7 @@ import pytest
 from run_tables import FLAGS, SAVED_RUN, clouds, histograms
 
 import mtt
-from mtt._util.files import locked
+from mtt._util._files import locked
 from mtt.cli import main
 from mtt.training._validation import Validator
 

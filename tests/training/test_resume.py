@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import mtt
-from mtt._util.files import locked
+from mtt._util._files import locked
 from mtt.training import _step
 
 SAVED = Path(__file__).parent / "saved" / "format-1-checkpoint"

@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from mtt._util.files import write_text
+from mtt._util import write_text
 from mtt.cli._check._accuracy import accuracy_checks
 from mtt.cli._check._rows import FAILED, Row
 from mtt.cli._check._speed import speed_checks

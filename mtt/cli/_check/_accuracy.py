@@ -15,7 +15,7 @@ from mtt.cli._check import _references as reference
 from mtt.cli._check._references import Cloud
 from mtt.cli._check._rows import Check, Found
 from mtt.evaluation import evaluate
-from mtt.kernels._library import library
+from mtt.kernels import library
 from mtt.measure import Measure
 from mtt.models import GeometricTransformer
 from mtt.theory import compile_integral

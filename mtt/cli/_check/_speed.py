@@ -14,8 +14,18 @@ from flax import nnx
 from jaxtyping import Array
 
 from mtt.cli._check._rows import Check, Found
-from mtt.kernels import Flash, Kernel, _routines, attend
-from mtt.kernels._kernel import Averages, Keys, Queries, Times, Values, Weights
+from mtt.kernels import (
+    Averages,
+    Flash,
+    Kernel,
+    Keys,
+    Queries,
+    Times,
+    Values,
+    Weights,
+    attend,
+    has_cuda,
+)
 from mtt.measure import Measure
 from mtt.models import Transformer
 
@@ -53,7 +63,7 @@ def speed_checks(tiny: bool) -> Iterator[Check]:
     cases["an Adam step"] = _step, _Size(2 * batch, 64 if tiny else 2048, 16)
     rivals: list[tuple[str, Kernel | None, Kernel, float]]
     rivals = [("default / jax.nn", None, _Unweighted("xla"), 1.0)]
-    if _routines.has_cuda():
+    if has_cuda():
         rivals.append(("flash / cuDNN", Flash(), _Unweighted("cudnn"), 1.2))
     elif jax.default_backend() == "tpu":
         rivals.append(("flash / jax.nn", Flash(), _Unweighted("xla"), 1.0))

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 from pathlib import Path
 
-from mtt._util.warn import warn
+from mtt._util import warn
 from mtt.tables._fcs._channels import Channel
 from mtt.tables._names import folded
 

@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 from jaxtyping import Float
 
-from mtt._util.warn import warn
+from mtt._util import warn
 from mtt.tables._cells import Cells, check_size, chosen
 from mtt.tables._compensation import Compensation, lacks_matrix
 from mtt.tables._fcs._channels import Channel, scale_values

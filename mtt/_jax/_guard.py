@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool, Float
 
-from mtt._jax.batching import Axes, batch_in_front
+from mtt._jax._batching import Axes, batch_in_front
 
 Repair = Callable[[Array], Array]
 

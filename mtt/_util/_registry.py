@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from mtt._util.checks import describe
-from mtt._util.contents import contents
+from mtt._util._checks import describe
+from mtt._util._contents import contents
 
 Code = Callable[..., object]
 T = TypeVar("T", bound=Code)

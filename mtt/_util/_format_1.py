@@ -6,7 +6,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from mtt._util.registry import entry_of
+from mtt._util._registry import entry_of
 
 # For each class, by its saved name: the arguments with a new default, and how to find their value.
 SETTINGS: dict[str, dict[str, Callable[[Any], object]]] = {

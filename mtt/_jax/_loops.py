@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from mtt._jax.batching import anywhere
+from mtt._jax._batching import anywhere
 
 Tree = TypeVar("Tree")
 

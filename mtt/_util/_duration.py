@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 import jax
 
-from mtt._util.warn import warn
+from mtt._util._warn import warn
 
 _PATIENCE = 900.0  # seconds for one call, of which a model makes several
 _CORE, _ACCELERATOR = 3e10, 2e13  # operations a second, roughly as the kernels reach them

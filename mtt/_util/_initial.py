@@ -15,7 +15,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from mtt._util.padding import is_eager, is_one_stream, placed_like
+from mtt._util._padding import is_eager, is_one_stream, placed_like
 
 Shape = tuple[int, ...]
 Initializer = Callable[..., Array]  # (key, shape, dtype)

@@ -8,7 +8,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool
 
-from mtt._jax.batching import Axes
+from mtt._jax._batching import Axes
 
 
 def is_differentiated(x: Array) -> Bool[Array, ""]:

@@ -15,8 +15,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, ArrayLike
 
-from mtt._jax.batching import Axes, batch_in_front
-from mtt._jax.sharding import is_partitioned, varying
+from mtt._jax._batching import Axes, batch_in_front
+from mtt._jax._sharding import is_partitioned, varying
 
 Arrays = Sequence[Array]
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from mtt._util.checks import is_key, is_traced
+from mtt._util._checks import is_key, is_traced
 
 _DEPTH = 5
 

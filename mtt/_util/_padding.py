@@ -7,9 +7,9 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from mtt._jax.tracers import is_outermost
-from mtt._util.blocks import ceil_div
-from mtt._util.checks import is_key
+from mtt._jax import is_outermost
+from mtt._util._blocks import ceil_div
+from mtt._util._checks import is_key
 
 Rows = TypeVar("Rows", Array, Array | None)
 

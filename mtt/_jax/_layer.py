@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax.interpreters import ad, batching
 from jaxtyping import Array
 
-from mtt._jax.batching import Axes
-from mtt._jax.linear import Tangent, instantiated, where_unknown
-from mtt._jax.shortcut import Arrays, Definition, Plain, batch_plainly, with_shortcut
+from mtt._jax._batching import Axes
+from mtt._jax._linear import Tangent, instantiated, where_unknown
+from mtt._jax._shortcut import Arrays, Definition, Plain, batch_plainly, with_shortcut
 
 
 def define_layer(value: Definition, jvp: Definition, vjp: Definition) -> Plain:

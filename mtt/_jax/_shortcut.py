@@ -15,9 +15,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from mtt._jax.batching import Axes
-from mtt._jax.linear import Tangent, instantiated
-from mtt._jax.sharding import is_partitioned
+from mtt._jax._batching import Axes
+from mtt._jax._linear import Tangent, instantiated
+from mtt._jax._sharding import is_partitioned
 
 Arrays = Sequence[Array]
 Plain = Callable[..., Arrays]  # f(*arrays, form=), where the form is static

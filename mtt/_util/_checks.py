@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, PRNGKeyArray, PyTree
 
-from mtt._jax.tracers import is_tracer
+from mtt._jax import is_tracer
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 import jax
 
-from mtt._jax.tracers import is_outermost
+from mtt._jax._tracers import is_outermost
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")

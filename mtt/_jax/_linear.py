@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 from jaxtyping import Array
 
-from mtt._jax.batching import Axes, batch_in_front
+from mtt._jax._batching import Axes, batch_in_front
 
 Point = TypeVar("Point", contravariant=True)
 Result = TypeVar("Result")

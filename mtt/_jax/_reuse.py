@@ -17,8 +17,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
-from mtt._jax.compiling import quick_options
-from mtt._jax.tracers import current_program, is_outermost
+from mtt._jax._compiling import quick_options
+from mtt._jax._tracers import current_program, is_outermost
 
 T = TypeVar("T")
 
