@@ -2,6 +2,7 @@
 
 from mtt._util import _initial as initial
 from mtt._util import _markup as markup
+from mtt._util import _processes as processes
 from mtt._util._blocks import BLOCK, ceil_div, in_blocks
 from mtt._util._checks import (
     AnyArray,
@@ -56,6 +57,7 @@ from mtt._util._registry import (
     Entry,
     Part,
     add,
+    add_saved,
     arguments_of,
     entry_named,
     entry_of,
@@ -80,6 +82,7 @@ __all__ = [
     "__version__",
     "accepts",
     "add",
+    "add_saved",
     "arguments_of",
     "as_key",
     "ceil_div",
@@ -113,6 +116,7 @@ __all__ = [
     "padded_size",
     "parameters_of",
     "placed_like",
+    "processes",
     "read_json",
     "real_array",
     "refusing_slow_calls",

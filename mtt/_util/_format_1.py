@@ -18,7 +18,7 @@ SETTINGS: dict[str, dict[str, Callable[[Any], object]]] = {
         "standardize_features": lambda model: model.standardize and model.space < model.in_dim,
     },
     "Transformer": {
-        "condition_mixers": lambda model: not model.blocks._takes_condition(),
+        "condition_mixers": lambda model: not model.blocks.takes_condition(),
     },
     "Encoder": {"fine_tuning_rate": lambda model: None},
     "Decoder": {"fine_tuning_rate": lambda model: None},

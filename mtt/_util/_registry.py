@@ -100,6 +100,11 @@ def add(entry: Entry) -> None:
     _BY_IDENTITY[id(entry.code)] = entry
 
 
+def add_saved(name: str, code: Code, attributes: str = "") -> None:
+    """Enter one of mtt's own, with the constructor's arguments that it keeps as attributes."""
+    add(Entry(name, code, tuple(attributes.split())))
+
+
 def entry_named(name: str) -> Entry | None:
     """The entry of this name, if there is one."""
     return _BY_NAME.get(name)

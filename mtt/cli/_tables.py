@@ -4,7 +4,8 @@ import inspect
 from pathlib import Path
 from typing import Literal
 
-from mtt.distributed import all_devices, initialize, processes
+from mtt._util import processes
+from mtt.distributed import all_devices, initialize
 from mtt.runs import evaluate_table, fit_table, predict_table
 
 Loss = Literal["squared", "absolute", "cross-entropy", "w1", "w2", "sinkhorn", "energy"]

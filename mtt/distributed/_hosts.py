@@ -12,7 +12,6 @@ import jax
 from mtt._jax import detected_coordinator, listen_only_on
 from mtt._util import check_counts
 from mtt.distributed._leaving import exit_after, leave_together
-from mtt.distributed._processes import gather
 
 _HEARTBEAT_TIMEOUT = 30  # seconds without a heartbeat, after which a process counts as dead
 _ONCE = "Call mtt.distributed.initialize() once, and before anything else uses JAX."
@@ -109,7 +108,7 @@ def initialize(
     finally:
         watchdog.cancel()
     leave_together()
-    gather(None)  # CPUs connect at their first exchange, and wait only 30 s for it
+    processes.gather(None)  # CPUs connect at their first exchange, and wait only 30 s for it
 
 
 def _gpus_under_slurm() -> list[int] | None:

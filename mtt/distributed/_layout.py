@@ -15,8 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
 from mtt._jax import automatic, for_several_cpus, quick_options, reusing_jit
-from mtt._util import AnyArray, check_mesh
-from mtt.distributed import _processes as processes
+from mtt._util import AnyArray, check_mesh, processes
 from mtt.distributed._shard import placed, via_host
 from mtt.kernels import Ring
 from mtt.maps import Model

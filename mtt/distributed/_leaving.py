@@ -11,7 +11,7 @@ from typing import NoReturn
 import jax
 
 from mtt._jax import announce, announcements
-from mtt.distributed._processes import exchanges
+from mtt._util import processes
 
 _GRACE = 5  # seconds in which processes that fail alike can each say why
 _PATIENCE = 2  # seconds between two looks for a process that has left
@@ -55,15 +55,15 @@ def leave_together() -> None:
 
 def _say_goodbye(index: int) -> None:
     if jax.distributed.is_initialized():
-        announce(f"{_LEFT}{index}", str(exchanges.begun))
+        announce(f"{_LEFT}{index}", str(processes.exchanges.begun))
 
 
 def _watch() -> None:
     """An exchange never ends if another process has left without beginning it."""
     while jax.distributed.is_initialized():
-        begun = exchanges.begun
+        begun = processes.exchanges.begun
         time.sleep(_PATIENCE)
-        if exchanges.ended < begun:
+        if processes.exchanges.ended < begun:
             for key, count in announcements(_LEFT):
                 if int(count) < begun:
                     _leave(f"mtt: process {key.rpartition('/')[2]} has exited, so this one ends.")

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from mtt._jax import unrounded
-from mtt._util import next_power_of_two
-from mtt.distributed import Layout, processes
+from mtt._util import next_power_of_two, processes
+from mtt.distributed import Layout
 from mtt.maps import LARGER, Answer, InContextMap, best_coreset
 from mtt.measure import Indices, Measure, Ragged, Strata, with_size
 from mtt.saving import digest

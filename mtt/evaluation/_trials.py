@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from mtt.distributed import Layout, processes
+from mtt._util import processes
+from mtt.distributed import Layout
 from mtt.evaluation._faults import FAULTS, Code, array_fault, measure_fault, refusal, target_fault
 from mtt.evaluation._metrics import Outcomes, unstacked
 from mtt.evaluation._outcome import (

@@ -1,11 +1,11 @@
 """In-context maps, and the ways to combine them."""
 
+from mtt.maps import _saved as _saved
 from mtt.maps._attention import Attention, fused_answer, fused_condition
 from mtt.maps._base import (
     Chain,
     Conditioned,
     InContextMap,
-    Model,
     as_context,
     as_pytree,
     check_map,
@@ -14,7 +14,6 @@ from mtt.maps._base import (
     given_if_taken,
     is_causal,
     parts_of,
-    unwanted,
 )
 from mtt.maps._coreset import LARGER, Answer, best_coreset, push_by_coreset
 from mtt.maps._display import count
@@ -25,6 +24,7 @@ from mtt.maps._flow import AwaitingTime, Flow
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._fusion import Step, affine, affines, applied, times_rows
 from mtt.maps._mixer import Mixer, check_query_times, checked_context
+from mtt.maps._model import Model, unwanted
 from mtt.maps._multihead import Context, MultiHead
 from mtt.maps._pointwise import MLP, Pointwise, as_attribute
 from mtt.maps._recoded import Recoded

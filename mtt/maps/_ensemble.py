@@ -29,8 +29,8 @@ class Ensemble(InContextMap):
     def given(self, c: PyTree) -> "Ensemble":
         return Ensemble([gamma.given(c) for gamma in self.members])
 
-    def _takes_condition(self) -> bool:
-        return self.members[0]._takes_condition()
+    def takes_condition(self) -> bool:
+        return self.members[0].takes_condition()
 
 
 def _mean_answer(fs: list[Function], x: Points, times: Times) -> Points:

@@ -33,7 +33,6 @@ from mtt.maps._base import (
     given_if_taken,
     is_causal,
     parts_of,
-    unwanted,
 )
 from mtt.maps._eager import attempt, is_own
 from mtt.maps._function import Function, Points, Times, query_function
@@ -44,6 +43,7 @@ from mtt.maps._integration import (
     in_adaptive_steps,
     in_equal_steps,
 )
+from mtt.maps._model import unwanted
 from mtt.maps._runge_kutta import TABLEAUS, Method, Time
 from mtt.measure import Measure, heaviest, padded
 
@@ -99,7 +99,7 @@ class Flow(InContextMap):
             steps = STOPS if steps is None else steps
             method = "rk4" if method is None else method
             _check_equal_steps(steps, method)
-        if time_dependent and not field._takes_condition():
+        if time_dependent and not field.takes_condition():
             raise ValueError(
                 f"time_dependent=True gives the field the time as its condition, and this "
                 f"{type(field).__name__} takes none. Build it with covariates=1, or define given."
@@ -143,7 +143,7 @@ class Flow(InContextMap):
 
     def given(self, c: PyTree) -> "Flow":
         """The flow of the field under the condition c."""
-        if not self._takes_condition():
+        if not self.takes_condition():
             raise unwanted(self, c)
         if self.time_dependent:
             field = AwaitingTime(self.field, c)
@@ -152,9 +152,9 @@ class Flow(InContextMap):
         options = {"sphere": self.sphere, "time_dependent": self.time_dependent}
         return Flow(field, self.duration, self.steps, method=self.method, **options)
 
-    def _takes_condition(self) -> bool:
+    def takes_condition(self) -> bool:
         if not self.time_dependent:
-            return self.field._takes_condition()
+            return self.field.takes_condition()
         wants_time_alone = isinstance(self.field, AwaitingTime) or _covariates(self.field) == 1
         return not wants_time_alone
 

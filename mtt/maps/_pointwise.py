@@ -10,10 +10,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._jax import unrounded
 from mtt._util import check_counts, check_rngs, describe, float_array, initial
-from mtt.maps._base import Conditioned, InContextMap, Model, as_context
+from mtt.maps._base import Conditioned, InContextMap, as_context
 from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Points, Times, query_function
 from mtt.maps._fusion import Step, affine, applied
+from mtt.maps._model import Model
 from mtt.measure import Measure
 
 F = TypeVar("F", bound=Callable[..., object])

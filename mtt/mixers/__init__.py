@@ -1,5 +1,6 @@
 """Other kinds of attention. Each is a `Mixer`, and fits into `Transformer(mixer=)`."""
 
+from mtt.mixers import _saved as _saved
 from mtt.mixers._geometric import Geometric
 from mtt.mixers._inducing import Inducing
 from mtt.mixers._l2 import L2

@@ -1,5 +1,6 @@
 """The transformers, their baselines, and heads for each kind of target."""
 
+from mtt.models import _saved as _saved
 from mtt.models._block import Block
 from mtt.models._defaults import FitDefaults, OptimizerName, defaults_of, fine_tuning_rate_of
 from mtt.models._error_bars import ErrorBars, Normal

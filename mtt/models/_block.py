@@ -41,12 +41,12 @@ class MixingBlock(InContextMap):
         return self._condition(self.mixer, mu, key)
 
     def given(self, c: PyTree) -> InContextMap:
-        if self.mixer is None or not self._takes_condition():
+        if self.mixer is None or not self.takes_condition():
             return super().given(c)
         return _GivenBlock(self, given_if_taken(self.mixer, c))
 
-    def _takes_condition(self) -> bool:
-        return self.mixer is not None and self.mixer._takes_condition()
+    def takes_condition(self) -> bool:
+        return self.mixer is not None and self.mixer.takes_condition()
 
 
 @final

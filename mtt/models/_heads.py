@@ -22,7 +22,7 @@ class Head(Model):
 
     def given(self, c: PyTree) -> Self:
         """The same head, on the body under the condition c."""
-        if not self._takes_condition():
+        if not self.takes_condition():
             raise unwanted(self.body, c)
         return self._given(c)
 
@@ -33,8 +33,8 @@ class Head(Model):
     def _given(self, c: PyTree) -> Self:
         return type(self)(given_if_taken(self.body, c))
 
-    def _takes_condition(self) -> bool:
-        return self.body._takes_condition()
+    def takes_condition(self) -> bool:
+        return self.body.takes_condition()
 
 
 @final
@@ -119,6 +119,6 @@ class Readout(Head):
         then = None if self.then is None else given_if_taken(self.then, c)
         return Readout(given_if_taken(self.body, c), then)
 
-    def _takes_condition(self) -> bool:
+    def takes_condition(self) -> bool:
         parts = (self.body, self.then)
-        return any(part is not None and part._takes_condition() for part in parts)
+        return any(part is not None and part.takes_condition() for part in parts)

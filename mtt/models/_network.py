@@ -115,11 +115,11 @@ class Network(InContextMap):
         """
         return Given(self, c)
 
-    def _takes_condition(self) -> bool:
+    def takes_condition(self) -> bool:
         return self.covariates > 0 or self._mixers_take_condition()
 
     def _mixers_take_condition(self) -> bool:
-        return self.blocks._takes_condition()
+        return self.blocks.takes_condition()
 
     def _under(self, c: PyTree) -> tuple[Covariates, InContextMap]:
         """What the embedding reads of a condition, and the blocks under it."""
@@ -189,7 +189,7 @@ class Given(InContextMap):
     """Λ(μ, x; c): a network, with its condition fixed at c. Training leaves c as it is."""
 
     def __init__(self, network: Network, c: PyTree) -> None:
-        if not network._takes_condition():
+        if not network.takes_condition():
             raise unwanted(network, c)
         if network.covariates:
             c = _checked_covariates(c, network.covariates)
@@ -211,7 +211,7 @@ class Given(InContextMap):
             f"{describe(c)} too. Use the model from before its given(c)."
         )
 
-    def _takes_condition(self) -> bool:
+    def takes_condition(self) -> bool:
         return False
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from mtt.distributed import Layout, processes
+from mtt._util import processes
+from mtt.distributed import Layout
 from mtt.maps import InContextMap
 from mtt.measure import Indices
 from mtt.runs._baselines import baselines, fit_baselines

@@ -4,8 +4,8 @@ import os
 
 from jax.sharding import Mesh
 
-from mtt._util import fingerprint
-from mtt.distributed import Layout, processes, without_set_mesh
+from mtt._util import fingerprint, processes
+from mtt.distributed import Layout, without_set_mesh
 from mtt.runs._carrying_out import Setting, carry_out
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Data

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mtt._util import others, read_json, replacing, version_of, write_text
-from mtt.distributed import processes
+from mtt._util import others, processes, read_json, replacing, version_of, write_text
 from mtt.maps import Model
 from mtt.measure import read_npz
 from mtt.runs._comparison import Comparison

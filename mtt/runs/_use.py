@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from jax.sharding import Mesh
 
-from mtt._util import fingerprint
-from mtt.distributed import Layout, processes, without_set_mesh
+from mtt._util import fingerprint, processes
+from mtt.distributed import Layout, without_set_mesh
 from mtt.runs._carrying_out import all_predictions
 from mtt.runs._comparison import Comparison
 from mtt.runs._folder import Folder

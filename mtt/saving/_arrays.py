@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
-from mtt._util import AnyArray, Json, fingerprint, is_key
-from mtt.distributed import Layout, all_devices, processes
+from mtt._util import AnyArray, Json, fingerprint, is_key, processes
+from mtt.distributed import Layout, all_devices
 
 Contents = dict[str, Json]  # "arrays": their shapes and dtypes; "files": their checksums
 

@@ -15,8 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mtt._util import AnyArray, Json, __version__, others, writing_to
-from mtt.distributed import processes
+from mtt._util import AnyArray, Json, __version__, others, processes, writing_to
 from mtt.saving._arrays import check_files, read_arrays, write_arrays
 from mtt.saving._manifest import MODEL, RUN, Manifest
 

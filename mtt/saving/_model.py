@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt._util import AnyArray, Json, describe, warn
-from mtt.distributed import processes
+from mtt._util import AnyArray, Json, describe, processes, warn
 from mtt.saving._architecture import CUSTOMISED, describe_model, mismatch, named_arrays
 from mtt.saving._arrays import check_sharable, digest
 from mtt.saving._building import NeedsSkeleton, Unregistered, build_model

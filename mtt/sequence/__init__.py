@@ -1,5 +1,6 @@
 """The classical transformer, as the special case of atoms with times and uniform weights."""
 
+from mtt.sequence import _saved as _saved
 from mtt.sequence._atoms import check_ids as check_ids
 from mtt.sequence._atoms import patches, tokens
 from mtt.sequence._attention import attention

@@ -1,5 +1,6 @@
 """The theorems of Furuya, de Hoop and Peyré (ICLR 2025), Gaussian flows and Lipschitz constants."""
 
+from mtt.theory import _saved as _saved
 from mtt.theory._algebra import Expression, concatenate, elementary
 from mtt.theory._bounds import Verdict, check_bounds, fixed_width
 from mtt.theory._causal_search import WorstCausalCase, worst_causal_case

@@ -12,8 +12,8 @@ from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from mtt._util import as_key, check_counts, describe, warn
-from mtt.distributed import Layout, processes, without_set_mesh
+from mtt._util import as_key, check_counts, describe, processes, warn
+from mtt.distributed import Layout, without_set_mesh
 from mtt.evaluation import check_model, check_task
 from mtt.models import OptimizerName, defaults_of, fine_tuning_rate_of
 from mtt.saving import digest

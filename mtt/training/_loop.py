@@ -11,7 +11,8 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from mtt.distributed import abandon, processes
+from mtt._util import processes
+from mtt.distributed import abandon
 from mtt.evaluation import FAULTS
 from mtt.training._history import UPDATE_NORM, Best, Position, Row, record_of
 from mtt.training._program import Reading, State

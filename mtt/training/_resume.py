@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt._util import Json, is_key
-from mtt.distributed import processes
+from mtt._util import Json, is_key, processes
 from mtt.saving import (
     MODEL,
     TRAINING,

@@ -15,8 +15,8 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from mtt._util import DRAFT, Json
-from mtt._util import locked as locked_here
+from mtt._util._files import DRAFT, Json
+from mtt._util._files import locked as locked_here
 
 T = TypeVar("T")
 

@@ -1,0 +1,20 @@
+"""The names of this package's classes in a saved model. They are part of the format."""
+
+from mtt._util import add_saved
+from mtt.maps._attention import Attention
+from mtt.maps._base import Chain
+from mtt.maps._dropout import Dropout
+from mtt.maps._ensemble import Ensemble
+from mtt.maps._flow import AwaitingTime, Flow
+from mtt.maps._pointwise import MLP, Pointwise
+from mtt.maps._recoded import Recoded
+
+add_saved("Attention", Attention, "token_dim heads key_dim value_dim causal skip bias")
+add_saved("Chain", Chain, "layers")
+add_saved("Flow", Flow, "field duration steps method sphere time_dependent")
+add_saved("AwaitingTime", AwaitingTime, "field c")
+add_saved("Ensemble", Ensemble, "members")
+add_saved("Recoded", Recoded, "body code")
+add_saved("Pointwise", Pointwise, "fn")
+add_saved("MLP", MLP, "in_dim out_dim hidden activation skip")
+add_saved("Dropout", Dropout, "rate")

@@ -1,0 +1,16 @@
+"""The names of this package's classes in a saved model. They are part of the format."""
+
+from mtt._util import add_saved
+from mtt.mixers._geometric import Geometric
+from mtt.mixers._inducing import Inducing
+from mtt.mixers._l2 import L2
+from mtt.mixers._pool import Pool
+from mtt.mixers._sigmoid import Sigmoid
+from mtt.mixers._sinkhorn import Sinkhorn
+
+add_saved("L2", L2, "token_dim heads key_dim value_dim causal skip bias")
+add_saved("Sigmoid", Sigmoid, "token_dim heads key_dim value_dim causal skip bias")
+add_saved("Sinkhorn", Sinkhorn, "token_dim heads key_dim value_dim causal skip bias iterations")
+add_saved("Pool", Pool, "token_dim hidden skip")
+add_saved("Geometric", Geometric, "token_dim heads key_dim value_dim space causal skip")
+add_saved("Inducing", Inducing, "token_dim heads key_dim value_dim inducing space skip")

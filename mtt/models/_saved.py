@@ -1,0 +1,34 @@
+"""The names of this package's classes in a saved model. They are part of the format."""
+
+from mtt._util import add_saved
+from mtt.models._error_bars import ErrorBars
+from mtt.models._geometric import GeometricTransformer
+from mtt.models._heads import Pushforward, Readout, Reweighting
+from mtt.models._network import Given
+from mtt.models._networks import ContextFree, DeepSets, Transformer
+
+add_saved(
+    "Transformer",
+    Transformer,
+    "in_dim out_dim width depth hidden octaves residual standardize heads causal "
+    "covariates mixer condition_mixers",
+)
+add_saved(
+    "GeometricTransformer",
+    GeometricTransformer,
+    "in_dim out_dim width depth hidden octaves residual standardize heads space "
+    "causal covariates inducing standardize_features",
+)
+add_saved(
+    "DeepSets",
+    DeepSets,
+    "in_dim out_dim width depth hidden octaves residual standardize covariates",
+)
+add_saved(
+    "ContextFree", ContextFree, "in_dim out_dim width depth hidden octaves residual covariates"
+)
+add_saved("Given", Given, "network c")
+add_saved("Pushforward", Pushforward, "body")
+add_saved("Reweighting", Reweighting, "body")
+add_saved("Readout", Readout, "body then")
+add_saved("ErrorBars", ErrorBars, "body")
