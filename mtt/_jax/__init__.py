@@ -9,10 +9,11 @@ from mtt._jax._host import call_either
 from mtt._jax._layer import define_layer
 from mtt._jax._linear import apply_linear
 from mtt._jax._loops import bounded_loop, with_derivative_of
-from mtt._jax._precision import unrounded
+from mtt._jax._precision import highest_precision, unrounded
 from mtt._jax._reuse import reusing_jit
 from mtt._jax._sharding import automatic, largest_along, on_automatic_axes, split_like, varying
 from mtt._jax._shortcut import Arrays, Attributes, Definition
+from mtt._jax._static import Packed, pack, unpack
 from mtt._jax._summary import mend_tabulate
 from mtt._jax._tracers import current_program, is_outermost, is_tracer
 
@@ -20,6 +21,7 @@ __all__ = [
     "Arrays",
     "Attributes",
     "Definition",
+    "Packed",
     "announce",
     "announcements",
     "anywhere",
@@ -32,6 +34,7 @@ __all__ = [
     "detected_coordinator",
     "for_several_cpus",
     "guard_gradient",
+    "highest_precision",
     "is_differentiated",
     "is_outermost",
     "is_tracer",
@@ -39,11 +42,13 @@ __all__ = [
     "listen_only_on",
     "mend_tabulate",
     "on_automatic_axes",
+    "pack",
     "quick_if_small",
     "quick_jit",
     "quick_options",
     "reusing_jit",
     "split_like",
+    "unpack",
     "unrounded",
     "varying",
     "with_derivative_of",

@@ -10,10 +10,10 @@ Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
 
 
-def unrounded(f: Callable[Arguments, T]) -> Callable[Arguments, T]:
-    """With full precision in the products of f, and in their derivatives.
+def highest_precision(f: Callable[Arguments, T]) -> Callable[Arguments, T]:
+    """Decorate f so that its matrix products, and their derivatives, keep all bits of float32.
 
-    A custom derivative is traced later, so its rule needs this too.
+    A custom derivative is traced later than f, so its rule needs this decorator too.
     """
 
     @functools.wraps(f)
@@ -22,3 +22,6 @@ def unrounded(f: Callable[Arguments, T]) -> Callable[Arguments, T]:
             return f(*arguments, **keywords)
 
     return call
+
+
+unrounded = highest_precision

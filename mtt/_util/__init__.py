@@ -50,6 +50,7 @@ from mtt._util._padding import (
     next_power_of_two,
     padded_rows,
     padded_size,
+    padded_sizes,
     placed_like,
 )
 from mtt._util._registry import (
@@ -114,6 +115,7 @@ __all__ = [
     "others",
     "padded_rows",
     "padded_size",
+    "padded_sizes",
     "parameters_of",
     "placed_like",
     "processes",

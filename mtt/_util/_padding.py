@@ -1,5 +1,6 @@
 """JAX compiles for each shape. So outside `jit`, the host pads rows to one of few sizes."""
 
+from collections.abc import Sequence
 from typing import TypeVar, cast
 
 import jax
@@ -17,6 +18,7 @@ _FEWEST = 64
 # Up to so many rows, each doubling has so many sizes. The finer they are, the less is wasted.
 _GRADES = (256, 1), (2048, 2), (8192, 4)
 _FINEST = 8
+_SMALL = 256
 
 
 def next_power_of_two(count: int) -> int:
@@ -29,6 +31,14 @@ def padded_size(count: int) -> int:
     sizes = next((sizes for most, sizes in _GRADES if count <= most), _FINEST)
     step = max(next_power_of_two(count) // (2 * sizes), _FEWEST)
     return step * ceil_div(count, step)
+
+
+def padded_sizes(counts: Sequence[int]) -> list[int]:
+    """Round up the sizes of the measures in one call, whose cost is often their product."""
+    largest = max(counts, default=0)
+    if largest <= _SMALL:  # one size for all makes fewer programs
+        return [padded_size(largest) for _ in counts]
+    return [min(padded_size(count), next_power_of_two(count)) for count in counts]
 
 
 def is_eager(*trees: PyTree) -> bool:

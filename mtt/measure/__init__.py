@@ -10,6 +10,7 @@ from mtt.measure._dead import (
     saturation,
 )
 from mtt.measure._frame import Frame, frame
+from mtt.measure._jit import Jitted, jit
 from mtt.measure._measure import (
     Measure,
     centred,
@@ -20,6 +21,7 @@ from mtt.measure._measure import (
     unchecked,
     with_size,
 )
+from mtt.measure._queries import Function, QueryFunction, Times, as_query_function, query_function
 from mtt.measure._ragged import Draw, Indices, Ragged
 from mtt.measure._rounding import (
     accurate_sum,
@@ -38,14 +40,19 @@ __all__ = [
     "ORDINARY",
     "Draw",
     "Frame",
+    "Function",
     "Indices",
+    "Jitted",
     "Measure",
     "Points",
+    "QueryFunction",
     "Ragged",
     "Strata",
+    "Times",
     "Weights",
     "accurate_sum",
     "alike",
+    "as_query_function",
     "canonical_order",
     "centred",
     "check_measure",
@@ -54,6 +61,7 @@ __all__ = [
     "finite_gradient",
     "frame",
     "heaviest",
+    "jit",
     "known_sanitised",
     "largest",
     "mixture",
@@ -62,6 +70,7 @@ __all__ = [
     "padded",
     "positive",
     "power_of_two",
+    "query_function",
     "read_npz",
     "sanitise_points",
     "sanitised",
