@@ -44,10 +44,22 @@ def test_the_site_lists_every_page_once():
     assert sorted(listed) == sorted(page.relative_to(ROOT / "docs").as_posix() for page in pages)
 
 
-def test_every_public_module_has_its_reference():
-    modules = [name for name in mtt.__all__ if inspect.ismodule(getattr(mtt, name))]
-    for name in ("mtt", "mtt.sklearn", *(f"mtt.{name}" for name in modules)):
-        assert f"::: {name}\n" in (ROOT / "docs" / "reference" / f"{name}.md").read_text("utf-8")
+def public_names(module):
+    """List a module's functions and classes. One that `mtt` also exports is documented there."""
+    return [
+        f"{module.__name__}.{name}"
+        for name in module.__all__
+        if not inspect.ismodule(getattr(module, name))
+        and (module is mtt or getattr(module, name) is not getattr(mtt, name, None))
+    ]
+
+
+def test_the_reference_lists_every_public_name_once():
+    exported = [getattr(mtt, name) for name in mtt.__all__]
+    for module in (mtt, mtt.sklearn, *filter(inspect.ismodule, exported)):
+        page = ROOT / "docs" / "reference" / f"{module.__name__}.md"
+        listed = re.findall(r"^::: (\S+)$", page.read_text("utf-8"), re.M)
+        assert sorted(listed) == sorted(public_names(module))
 
 
 def test_the_readme_lists_every_notebook():
