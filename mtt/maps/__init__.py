@@ -1,7 +1,7 @@
 """In-context maps, and the ways to combine them."""
 
 from mtt.maps import _saved as _saved
-from mtt.maps._attention import Attention, fused_answer, fused_condition
+from mtt.maps._attention import Attention
 from mtt.maps._base import (
     Chain,
     Conditioned,
@@ -9,6 +9,7 @@ from mtt.maps._base import (
     as_context,
     as_pytree,
     check_map,
+    compose,
     condition,
     fold,
     given_if_taken,
@@ -24,7 +25,7 @@ from mtt.maps._ensemble import Ensemble
 from mtt.maps._flow import AwaitingTime, Flow
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._fusion import Step, affine, affines, applied, times_rows
-from mtt.maps._mixer import Mixer, check_query_times, checked_context
+from mtt.maps._mixer import Mixer, check_context, check_query_times
 from mtt.maps._model import Model, unwanted
 from mtt.maps._multihead import Context, MultiHead
 from mtt.maps._pointwise import MLP, Pointwise, as_attribute
@@ -59,17 +60,16 @@ __all__ = [
     "as_context",
     "as_pytree",
     "best_coreset",
+    "check_context",
     "check_map",
     "check_query_times",
     "check_rate",
-    "checked_context",
     "compiled_if_eager",
+    "compose",
     "condition",
     "count",
     "drop",
     "fold",
-    "fused_answer",
-    "fused_condition",
     "given_if_taken",
     "is_causal",
     "is_jitted",

@@ -6,11 +6,11 @@ from typing import final
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt.kernels import attend
-from mtt.maps._base import Conditioned
+from mtt.maps._base import Conditioned, as_context
 from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Points, Times, query_function
 from mtt.maps._fusion import Step
-from mtt.maps._mixer import check_query_times, checked_context
+from mtt.maps._mixer import check_context, check_query_times
 from mtt.maps._multihead import Context, MultiHead
 from mtt.measure import Measure
 
@@ -44,47 +44,41 @@ class Attention(MultiHead):
     _watcher: Callable[[Array, Context, Times], None] | None = None  # sees what is attended to
 
     def summarize(self, mu: Measure) -> Context:
-        """The keys Kʰy and the values Vʰy of the atoms, with their weights and times."""
-        keys, values = self._project("KV", mu.points)
+        """Return the keys Kʰy and the values Vʰy of the atoms, with their weights and times."""
+        keys, values = self.project("KV", mu.points)
         return Context(keys, values, mu.weights, mu.times)
 
     def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
-        """Γ_θ(μ, x)."""
-        return fused_answer(self, None, summary, x, times)
+        """Return Γ_θ(μ, x), given the summary of μ."""
+        return self.answer_after(None, summary, x, times)
+
+    def answer_after(self, norm: Step, summary: Context, x: Points, times: Times) -> Points:
+        """Return Γ_θ(μ, norm(x)), with the norm fused into Q."""
+        check_query_times(self, times)
+        (queries,) = self.project("Q", x, norm)
+        return self._with_skip(x, self.attend(queries, summary, times), norm)
 
     @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """As for any mixer, but with one pass over the atoms for Q, K and V."""
-        return fused_condition(self, mu, None)
+        """Return f = Γ_θ(μ, ·) and ν = f♯μ."""
+        return self.condition_after(None, as_context(mu))
 
-    def _gamma(self, x: Points, q: Float[Array, "m H k"], context: Context, times: Times) -> Points:
-        """Γ_θ(μ, x) = x + Σₕ Wʰ ∫ Vʰy dμₓʰ(y), given qʰ = Qʰx."""
-        return self._output(x, self._integrals(q, context, times))
+    def condition_after(
+        self, norm: Step, mu: Measure, key: PRNGKeyArray | None = None
+    ) -> Conditioned:
+        """Condition Γ_θ ⋄ norm, with one pass over the atoms for the norm, Q, K and V."""
+        check_context(self, mu)
+        queries, keys, values = self.project("QKV", mu.points, norm)
+        context = Context(keys, values, mu.weights, mu.times)
+        points = self._with_skip(mu.points, self.attend(queries, context, mu.times), norm)
+        f = query_function(Attention.answer_after, mu.dim, self, norm, context)
+        return f, mu.with_points(points)
 
-    def _integrals(
-        self, q: Float[Array, "m H k"], context: Context, times: Times
-    ) -> Float[Array, "m H d_head"]:
-        """∫ Vʰy dμₓʰ(y), where dμₓʰ(y) ∝ exp(⟨qʰ, Kʰy⟩/√k) dμ(y)."""
-        if not self.causal:
-            context = context._replace(times=None)
-            times = None
+    def attend(self, queries: Float[Array, "m H k"], context: Context, times: Times) -> Points:
+        """Return Σₕ Wʰ ∫ Vʰy dμₓʰ(y) for the queries Qʰx. This is Γ_θ without its skip."""
+        context = context._replace(times=self._masking(context.times))
+        times = self._masking(times)
         if self._watcher:
-            self._watcher(q, context, times)
+            self._watcher(queries, context, times)
         keys, values, weights, key_times = context
-        return attend(q, keys, values, weights, times, key_times, self.kernel)
-
-
-def fused_condition(gamma: Attention, mu: Measure, norm: Step) -> Conditioned:
-    """Condition Γ_θ, with a norm on the way into Q, K and V whose output is never stored."""
-    mu = checked_context(gamma, mu)
-    queries, keys, values = gamma._project("QKV", mu.points, norm)
-    context = Context(keys, values, mu.weights, mu.times)
-    f = query_function(fused_answer, mu.dim, gamma, norm, context)
-    return f, mu.with_points(gamma._gamma(mu.points, queries, context, mu.times))
-
-
-def fused_answer(gamma: Attention, norm: Step, context: Context, x: Points, times: Times) -> Points:
-    """Γ_θ(μ, x), with a norm on the way into Q."""
-    check_query_times(gamma, times)
-    (queries,) = gamma._project("Q", x, norm)
-    return gamma._gamma(x, queries, context, times)
+        return self.join(attend(queries, keys, values, weights, times, key_times, self.kernel))

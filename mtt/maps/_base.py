@@ -1,7 +1,8 @@
 """The one method of an in-context map, and all that derives from it."""
 
 import abc
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from mtt._util import describe, is_traced, warn
 from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Function, Points, QueryFunction, Times, query_function
+from mtt.maps._fusion import Step, applied
 from mtt.maps._model import Model, unwanted
 from mtt.measure import Measure, check_measure, sanitised
 
@@ -42,6 +44,24 @@ class InContextMap(Model):
         without reading μ again.
         """
         raise NotImplementedError(f"{type(self).__name__} must define condition(mu, key=None).")
+
+    def condition_after(
+        self, norm: Step, mu: Measure, key: PRNGKeyArray | None = None
+    ) -> Conditioned:
+        """Condition Γ ⋄ norm: the map that first applies `norm` to each atom and each query.
+
+        A `Block` calls its parts through this method, and the default suits every map. A map that
+        begins with a linear layer may override it to fuse the two, as `Attention` and `MLP` do, so
+        that the normalised tokens are never stored.
+
+        Args:
+            norm: A flax module that acts on each row, or `None` for the identity.
+            mu: A measure that has no dead atom that is NaN or huge. The result has none either.
+            key: As for `condition`.
+        """
+        normed = mu.with_points(applied(norm, mu.points))
+        f, nu = _checked_result(self, normed, self.condition(normed, key=key))
+        return query_function(_answer_after, mu.dim, norm, f), sanitised(nu)
 
     def __call__(
         self,
@@ -128,27 +148,19 @@ class Chain(InContextMap):
     @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Pass the context through each map once."""
-        fs, measures = self._compose(mu, key)
-        return query_function(_in_turn, mu.dim, fs), measures[-1]
+        f, measures = self._compose(mu, key)
+        return f, measures[-1]
 
     def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
         """The measure after each layer."""
         _, measures = self._compose(mu, key)
         return measures[1:]
 
-    def _compose(
-        self, mu: Measure, key: PRNGKeyArray | None
-    ) -> tuple[list[Function], list[Measure]]:
-        """fₗ = Γₗ(μₗ₋₁, ·) and μₗ = fₗ♯μₗ₋₁, from μ₀ = μ."""
-        fs = []
-        measures = [as_context(mu)]
-        for index, gamma in enumerate(self.layers):
-            f, nu = condition(gamma, measures[-1], fold(key, index))
-            fs.append(f)
-            measures.append(nu)
-        return fs, measures
+    def _compose(self, mu: Measure, key: PRNGKeyArray | None) -> tuple[Function, list[Measure]]:
+        steps = [functools.partial(condition, gamma) for gamma in self.layers]
+        return compose(steps, as_context(mu), key)
 
-    def given(self, c: PyTree) -> InContextMap:
+    def given(self, c: PyTree) -> "Chain":
         """The same chain, with c given to each layer that takes a condition."""
         if not self.takes_condition():
             raise unwanted(self, c)
@@ -163,6 +175,29 @@ class Chain(InContextMap):
 def _only_composes(kind: type[Chain]) -> bool:
     """Whether its layers can stand for such a chain. A subclass may do more than they do."""
     return kind.condition is Chain.condition and kind.given is Chain.given
+
+
+def compose(
+    steps: Sequence[Callable[[Measure, PRNGKeyArray | None], Conditioned]],
+    mu: Measure,
+    key: PRNGKeyArray | None,
+) -> tuple[Function, list[Measure]]:
+    """Condition each step on the measure that the last one made: fₗ, μₗ = stepₗ(μₗ₋₁).
+
+    Returns:
+        The composition of all the fₗ, and the measures μ₀ = μ, μ₁, μ₂, …
+    """
+    functions = []
+    measures = [mu]
+    for index, step in enumerate(steps):
+        f, nu = step(measures[-1], fold(key, index))
+        functions.append(f)
+        measures.append(nu)
+    return query_function(_in_turn, mu.dim, functions), measures
+
+
+def _answer_after(norm: Step, f: Function, x: Points, times: Times) -> Points:
+    return f(applied(norm, x), times)
 
 
 def _in_turn(fs: list[Function], x: Points, times: Times) -> Points:
@@ -218,17 +253,26 @@ def check_map(gamma: object, name: str) -> None:
 def as_context(mu: Measure, owner: object = None, dim: int | None = None) -> Measure:
     """Check a context, of dimension `dim` if that is given, and make its dead atoms harmless."""
     check_measure(mu)
+    check_dimension(mu, owner, dim)
+    return sanitised(mu)
+
+
+def check_dimension(mu: Measure, owner: object, dim: int | None) -> None:
+    """Refuse a measure whose points do not have the dimension that `owner` takes, if it has one."""
     if dim not in (None, mu.dim):
         raise ValueError(
             f"This {type(owner).__name__} takes points of dimension {dim}, got {mu}. "
             f"Build it for dimension {mu.dim}, or map the points first."
         )
-    return sanitised(mu)
 
 
 def condition(gamma: InContextMap, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
     """`gamma.condition`, with the checks on both sides that a user's own map may leave out."""
-    result = gamma.condition(as_context(mu), key=key)
+    return _checked_result(gamma, mu, gamma.condition(as_context(mu), key=key))
+
+
+def _checked_result(gamma: InContextMap, mu: Measure, result: Conditioned) -> Conditioned:
+    """Check what `gamma.condition(mu)` returned, and make its f a pytree that checks queries."""
     is_pair = isinstance(result, tuple) and len(result) == 2
     if not (is_pair and callable(result[0]) and isinstance(result[1], Measure)):
         raise ValueError(

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
 from mtt._util import accepts, describe, float_array
-from mtt.maps._base import Conditioned, InContextMap, as_context
+from mtt.maps._base import Conditioned, InContextMap, as_context, check_dimension
 from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Points, Times, query_function
 from mtt.measure import Measure
@@ -51,22 +51,22 @@ class Mixer(InContextMap):
     @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Summarize μ once, and answer its atoms."""
-        mu = checked_context(self, mu)
+        mu = as_context(mu)
+        check_context(self, mu)
         summary = self.summarize(mu)
         _check_summary(self, summary)
         f = query_function(_checked_answer, mu.dim, self, summary)
         return f, mu.with_points(_checked_answer(self, summary, mu.points, mu.times))
 
 
-def checked_context(mixer: Mixer, mu: Measure) -> Measure:
-    """A context that suits the mixer, with its dead atoms made harmless."""
-    mu = as_context(mu, mixer, mixer.token_dim)
+def check_context(mixer: Mixer, mu: Measure) -> None:
+    """Refuse a measure of the wrong dimension, or one without the times that the mixer needs."""
+    check_dimension(mu, mixer, mixer.token_dim)
     if mixer.causal and mu.times is None:
         raise ValueError(
             "Causal attention needs times, and the measure has none. "
             "Pass mtt.Measure(..., times=...)."
         )
-    return mu
 
 
 def check_query_times(mixer: Mixer, times: Times) -> None:

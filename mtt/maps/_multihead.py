@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 from mtt._util import check_counts, check_rngs, float_array, initial
 from mtt.kernels import Kernel, check_kernel
 from mtt.maps._function import Points, Times
-from mtt.maps._fusion import HeadMatrices, Step, for_each_head, sum_over_heads
+from mtt.maps._fusion import HeadMatrices, Step, applied, for_each_head, sum_over_heads
 from mtt.maps._mixer import Mixer
 
 
@@ -26,8 +26,6 @@ class Context(NamedTuple):
 
 class MultiHead(Mixer):
     """x + Σₕ Wʰ headₕ, where a subclass says what a head makes of Qʰx, Kʰy and Vʰy."""
-
-    bias = False  # not set on a plain layer, which so equals one that an older mtt pickled
 
     def __init__(
         self,
@@ -57,6 +55,7 @@ class MultiHead(Mixer):
         self.value_dim = value_dim
         self.causal = causal
         self.skip = skip
+        self.bias = bias
         self.kernel = kernel
 
         def matrices(rows: int, columns: int, fan_in: int) -> nnx.Param[Array]:
@@ -68,7 +67,6 @@ class MultiHead(Mixer):
         self.V = matrices(value_dim, token_dim, token_dim)
         self.W = matrices(token_dim, value_dim, heads * value_dim)
         if bias:
-            self.bias = True
             self.Q_bias = nnx.Param(jnp.zeros((heads, key_dim), jnp.float32))
             self.V_bias = nnx.Param(jnp.zeros((heads, value_dim), jnp.float32))
             self.W_bias = nnx.Param(jnp.zeros(token_dim, jnp.float32))
@@ -115,16 +113,19 @@ class MultiHead(Mixer):
             setattr(gamma, name, nnx.Param(matrices))
         return gamma
 
-    def _output(self, x: Points, heads: Float[Array, "m H d_head"]) -> Points:
-        """x + Σₕ Wʰ headₕ."""
-        y = sum_over_heads(self._stack("W"), heads)
-        return x + y if self.skip else y
+    def join(self, heads: Float[Array, "m H d_head"]) -> Points:
+        """Return Σₕ Wʰ headₕ."""
+        return sum_over_heads(self._stack("W"), heads)
+
+    def _with_skip(self, x: Points, update: Points, norm: Step = None) -> Points:
+        """Add the layer's input to its update, if the layer has a skip connection."""
+        return applied(norm, x) + update if self.skip else update
 
     def _masking(self, times: Times) -> Times:
         """The times, if they decide what a query sees."""
         return times if self.causal else None
 
-    def _project(self, names: str, x: Points, norm: Step = None) -> list[Float[Array, "m H _"]]:
+    def project(self, names: str, x: Points, norm: Step = None) -> list[Float[Array, "m H _"]]:
         """Mʰ norm(x), for each M that is named among Q, K and V."""
         return for_each_head([self._stack(name) for name in names], x, norm)
 

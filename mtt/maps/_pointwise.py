@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._jax import unrounded
 from mtt._util import check_counts, check_rngs, describe, float_array, initial
-from mtt.maps._base import Conditioned, InContextMap, as_context
+from mtt.maps._base import Conditioned, InContextMap, as_context, check_dimension
 from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Points, Times, query_function
 from mtt.maps._fusion import Step, affine, applied
@@ -75,8 +75,6 @@ class MLP(InContextMap):
     (2, 3)
     """
 
-    skip = False  # for an MLP that was pickled without it
-
     def __init__(
         self,
         in_dim: int,
@@ -107,14 +105,17 @@ class MLP(InContextMap):
     @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return F_ξ, and μ pushed by it."""
-        mu = as_context(mu, self, self.in_dim)
-        return query_function(MLP._answer, mu.dim, self), mu.with_points(self._answer(mu.points))
+        return self.condition_after(None, as_context(mu))
 
-    def _answer(self, x: Points, times: Times = None) -> Points:
-        return self._after(None, x)
+    def condition_after(
+        self, norm: Step, mu: Measure, key: PRNGKeyArray | None = None
+    ) -> Conditioned:
+        """Condition F_ξ ⋄ norm, with the norm fused into the first linear layer."""
+        check_dimension(mu, self, self.in_dim)
+        f = query_function(MLP._answer, mu.dim, self, norm)
+        return f, mu.with_points(self._answer(norm, mu.points))
 
-    def _after(self, norm: Step, x: Points) -> Points:
-        """F_ξ(norm(x))."""
+    def _answer(self, norm: Step, x: Points, times: Times = None) -> Points:
         first, *others = self.layers
         y = affine(first, x, norm)
         for layer in others:

@@ -9,14 +9,14 @@ from flax import nnx
 from mtt.kernels import Kernel
 from mtt.measure import Measure
 from mtt.mixers._centre import live_centre
-from mtt.mixers._placed import Context, PerHead, Placed, Places
+from mtt.mixers._spatial import Context, PerHead, Places, SpatialMixer
 
 # The first and the last head's log γ in the plane: they reach across [−1, 1]², and a tenth of it.
 _LOG_GAMMAS = -1.0, 3.5
 
 
 @final
-class Geometric(Placed):
+class Geometric(SpatialMixer):
     """Attention that also weighs atoms by their distance, and tells how much mass it found.
 
     With x and y the places of a query and an atom, head h has

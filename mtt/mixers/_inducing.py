@@ -12,7 +12,16 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mtt._util import check_counts, initial
 from mtt.kernels import Kernel
 from mtt.measure import Measure
-from mtt.mixers._placed import Context, Found, PerHead, Placed, Places, joined, soft_norm, square
+from mtt.mixers._spatial import (
+    Context,
+    Found,
+    PerHead,
+    Places,
+    SpatialMixer,
+    joined,
+    soft_norm,
+    square,
+)
 
 _PACE = 0.3  # of the places, beside other parameters. At full pace they scatter.
 _REACH = 1.85  # γ times the squared diagonal of an inducing atom's cell, for the sharpest head
@@ -21,7 +30,7 @@ _HIDDEN = 32  # features in the inducing atoms' MLP
 
 
 @final
-class Inducing(Placed):
+class Inducing(SpatialMixer):
     """Learned atoms attend to μ, and queries attend to them, so that time is linear in the atoms.
 
     In each head, inducing atom j has a place zⱼ and a query qⱼ. It attends as `Geometric` does,

@@ -35,8 +35,8 @@ class L2(MultiHead):
     def summarize(self, mu: Measure) -> Summary:
         """A centre c, the keys (k, |k|²) with k = Kʰ(y − c), and the values Vʰy."""
         centre = precise(live_centre(mu, self.causal), self.K[...])
-        (k,) = self._project("K", mu.points - centre)
-        (values,) = self._project("V", mu.points)
+        (k,) = self.project("K", mu.points - centre)
+        (values,) = self.project("V", mu.points)
         keys = jnp.concatenate([k, jnp.square(k).sum(-1, keepdims=True)], axis=-1)
         return centre, Context(keys, values, mu.weights, self._masking(mu.times))
 
@@ -44,9 +44,9 @@ class L2(MultiHead):
     def answer(self, summary: Summary, x: Points, times: Times = None) -> Points:
         """Γ(μ, x). The score 2⟨q, k⟩ − |k|² is −|q − k|², up to a constant for each query."""
         centre, (keys, values, weights, key_times) = summary
-        (q,) = self._project("Q", x - centre)
+        (q,) = self.project("Q", x - centre)
         q += (self.Q[...] - self.K[...]) @ centre[0]  # so that q − k = Qx − Ky
         queries = jnp.concatenate([2 * q, -jnp.ones_like(q[..., :1])], axis=-1)
         queries *= math.sqrt((self.key_dim + 1) / self.key_dim)  # `attend` divides by √(k + 1)
         heads = attend(queries, keys, values, weights, self._masking(times), key_times, self.kernel)
-        return self._output(x, heads.astype(values.dtype))
+        return self._with_skip(x, self.join(heads.astype(values.dtype)))

@@ -5,10 +5,20 @@ from typing import final
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._util import check_counts, check_rngs, initial
-from mtt.maps import Mixer, Points, Times, affine
+from mtt.maps import (
+    Conditioned,
+    Mixer,
+    Points,
+    Step,
+    Times,
+    affine,
+    applied,
+    check_context,
+    query_function,
+)
 from mtt.measure import Measure
 
 
@@ -31,8 +41,6 @@ class Pool(Mixer):
     True
     """
 
-    skip = False  # for one that was pickled without it
-
     def __init__(
         self, token_dim: int, *, hidden: int | None = None, skip: bool = True, rngs: nnx.Rngs
     ) -> None:
@@ -47,9 +55,9 @@ class Pool(Mixer):
         self.features = initial.linear(token_dim, hidden, rngs)
         self.output = initial.linear(hidden, token_dim, rngs)
 
-    def summarize(self, mu: Measure) -> Float[Array, " d"]:
-        """A ∫ φ dμ."""
-        phi = jax.nn.gelu(affine(self.features, mu.points))
+    def summarize(self, mu: Measure, norm: Step = None) -> Float[Array, " d"]:
+        """Return A ∫ φ dμ, with any norm fused into φ."""
+        phi = jax.nn.gelu(affine(self.features, mu.points, norm))
         return self.output(mu.with_points(phi).mean())
 
     def answer(self, summary: Float[Array, " d"], x: Points, times: Times = None) -> Points:
@@ -57,3 +65,14 @@ class Pool(Mixer):
         if self.skip:
             return x + summary
         return jnp.broadcast_to(summary, x.shape)
+
+    def condition_after(
+        self, norm: Step, mu: Measure, key: PRNGKeyArray | None = None
+    ) -> Conditioned:
+        """Condition Γ ⋄ norm, with the norm fused into φ."""
+        check_context(self, mu)
+        f = query_function(Pool._answer_after, mu.dim, self, norm, self.summarize(mu, norm))
+        return f, mu.with_points(f(mu.points))
+
+    def _answer_after(self, norm: Step, summary: Array, x: Points, times: Times) -> Points:
+        return self.answer(summary, applied(norm, x))

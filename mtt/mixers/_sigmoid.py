@@ -32,16 +32,16 @@ class Sigmoid(MultiHead):
 
     def summarize(self, mu: Measure) -> Context:
         """The keys Kʰy and the values Vʰy of the atoms, with their weights and times."""
-        keys, values = self._project("KV", mu.points)
+        keys, values = self.project("KV", mu.points)
         return Context(keys, values, mu.weights, self._masking(mu.times))
 
     def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
         """Γ(μ, x)."""
-        (q,) = self._project("Q", x)
+        (q,) = self.project("Q", x)
         size = self.key_dim + self.value_dim
         warn_if_attention_is_slow(len(x), len(summary.keys), self.heads, size)
         heads = on_automatic_axes(_integrals, q, summary, self._masking(times), kept=1)
-        return self._output(x, heads)
+        return self._with_skip(x, self.join(heads))
 
 
 @jax.jit

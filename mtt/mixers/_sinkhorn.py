@@ -82,19 +82,19 @@ class Sinkhorn(MultiHead):
 
     def summarize(self, mu: Measure) -> Context:
         """The keys (Kʰy, g(y)) and the values Vʰy."""
-        q, values = self._project("QV", mu.points)
+        q, values = self.project("QV", mu.points)
         # f would cancel a shift of the keys, but only to its own last digit.
         centre = precise(live_centre(mu, causal=False), q)
-        (k,) = self._project("K", mu.points - centre)
+        (k,) = self.project("K", mu.points - centre)
         g = _potential(q.astype(k.dtype), k, mu.weights, self.iterations, self.kernel)
         return Context(_keys(k, g), values, mu.weights, None)
 
     def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
         """Γ(μ, x)."""
-        (q,) = self._project("Q", x)
+        (q,) = self.project("Q", x)
         keys, values, weights, _ = summary
         heads = attend(_queries(precise(q, keys)), keys, values, weights, kernel=self.kernel)
-        return self._output(x, heads.astype(values.dtype))
+        return self._with_skip(x, self.join(heads.astype(values.dtype)))
 
 
 @jax.jit(static_argnames=("iterations", "kernel"))

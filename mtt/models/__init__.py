@@ -6,9 +6,10 @@ from mtt.models._defaults import FitDefaults, OptimizerName, defaults_of, fine_t
 from mtt.models._error_bars import ErrorBars, Normal
 from mtt.models._geometric import GeometricTransformer
 from mtt.models._heads import Head, Pushforward, Readout, Reweighting
-from mtt.models._layers import Sublayer, input_layer, layer_norm, output_layer, residual
+from mtt.models._layers import input_layer, layer_norm, output_layer
 from mtt.models._network import Given
 from mtt.models._networks import ContextFree, DeepSets, Transformer
+from mtt.models._residual import Residual
 
 __all__ = [
     "Block",
@@ -23,13 +24,12 @@ __all__ = [
     "OptimizerName",
     "Pushforward",
     "Readout",
+    "Residual",
     "Reweighting",
-    "Sublayer",
     "Transformer",
     "defaults_of",
     "fine_tuning_rate_of",
     "input_layer",
     "layer_norm",
     "output_layer",
-    "residual",
 ]

@@ -1,113 +1,138 @@
-"""The pre-norm block that the transformer and its baselines are made of."""
+"""The transformer block, from which the plain, the geometric and the sequence models are built."""
 
-import abc
+import functools
 from typing import final
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import PRNGKeyArray, PyTree
 
+from mtt._util import describe
 from mtt.maps import (
-    MLP,
-    Attention,
     Conditioned,
-    Function,
     InContextMap,
-    Points,
-    Times,
-    applied,
     as_context,
-    condition,
-    fused_condition,
+    check_map,
+    compose,
     given_if_taken,
-    query_function,
+    unwanted,
 )
-from mtt.measure import Measure, known_sanitised
-from mtt.mixers import Pool
-from mtt.models._layers import layer_norm, residual
+from mtt.measure import Measure
+from mtt.models._residual import Residual
 
 
-class MixingBlock(InContextMap):
-    """A block that reads the context through its mixer alone, and passes any condition to it."""
+@final
+class Block(InContextMap):
+    """A transformer block: a mixer and then an MLP, each with a norm and a skip connection.
 
-    mixer: InContextMap | None
+        x ← x + mixer(norm(x))
+        x ← x + mlp(norm(x))
 
-    @abc.abstractmethod
-    def _condition(
-        self, mixer: InContextMap | None, mu: Measure, key: PRNGKeyArray | None
-    ) -> Conditioned:
-        """`condition`, with this mixer in the place of the block's own."""
+    All of mtt's networks are chains of this block, and differ only in the parts that they give it.
+    Build one yourself to combine parts in a way that no network offers. Blocks compose, train and
+    save like any other in-context map.
+
+    Args:
+        mixer: The map that reads the context, such as `mtt.Attention`. The block adds x, so build
+            the mixer with `skip=False`. With `None`, the block is its MLP alone.
+        mlp: The map that follows, such as `mtt.MLP`. Like the mixer, it must keep the dimension.
+        norm: A flax module that acts on each row, such as `nnx.LayerNorm`. Each sublayer gets its
+            own copy, as `mixer_norm`, `cross_norm` and `mlp_norm`.
+        cross: A second mixer, which acts between the first and the MLP. In a decoder, this is the
+            cross-attention.
+        residual: The rule that adds each sublayer to the tokens. `mtt.Residual` can put the norm
+            last, and apply dropout.
+
+    References:
+        Vaswani et al., Attention Is All You Need, 2017.
+        Xiong et al., On Layer Normalization in the Transformer Architecture, 2020.
+
+    >>> import numpy as np
+    >>> from flax import nnx
+    >>> import mtt
+    >>> rngs = nnx.Rngs(0)
+    >>> block = mtt.Block(
+    ...     mixer=mtt.Attention(8, heads=2, skip=False, rngs=rngs),
+    ...     mlp=mtt.MLP(8, 8, hidden=16, rngs=rngs),
+    ...     norm=nnx.RMSNorm(8, rngs=rngs),
+    ... )
+    >>> block.push(mtt.Measure(np.eye(8))).points.shape
+    (8, 8)
+    """
+
+    def __init__(
+        self,
+        mixer: InContextMap | None,
+        mlp: InContextMap,
+        norm: nnx.Module | None,
+        *,
+        cross: InContextMap | None = None,
+        residual: Residual | None = None,
+    ) -> None:
+        check_map(mlp, "mlp")
+        for name, layer in (("mixer", mixer), ("cross", cross)):
+            if layer is not None:
+                check_map(layer, name)
+        if not isinstance(norm, nnx.Module | None) or isinstance(norm, InContextMap):
+            raise ValueError(
+                f"norm must be a flax module that acts on rows, such as nnx.LayerNorm, or None, "
+                f"got {describe(norm)}."
+            )
+        if not isinstance(residual, Residual | None):
+            raise ValueError(f"residual must be an mtt.Residual, got {describe(residual)}.")
+        self.mixer = nnx.data(mixer)
+        self.mixer_norm = nnx.data(None if mixer is None else jax.tree.map(jnp.copy, norm))
+        self.cross = nnx.data(cross)
+        self.cross_norm = nnx.data(None if cross is None else jax.tree.map(jnp.copy, norm))
+        self.mlp = mlp
+        self.mlp_norm = nnx.data(norm)
+        self.residual = Residual() if residual is None else residual
+
+    @property
+    def norm(self) -> nnx.Module | None:
+        """The norm that the block was built with, which is that of its MLP."""
+        return self.mlp_norm
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        return self._condition(self.mixer, mu, key)
+        """Return f = Γ(μ, ·) and ν = f♯μ. A key turns dropout on."""
+        return self.condition_unchecked(as_context(mu), key)
 
-    def given(self, c: PyTree) -> InContextMap:
-        if self.mixer is None or not self.takes_condition():
-            return super().given(c)
-        return _GivenBlock(self, given_if_taken(self.mixer, c))
+    def condition_unchecked(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        """Like `condition`, for a measure that has no dead atom that is NaN or huge.
+
+        Behind a norm, no sublayer moves an atom far. So a network cleans its input once, and
+        calls this method to save a pass over the tokens in each block.
+        """
+        sublayers = [
+            (self.mixer, self.mixer_norm),
+            (self.cross, self.cross_norm),
+            (self.mlp, self.mlp_norm),
+        ]
+        steps = [
+            functools.partial(self.residual.around, layer, norm)
+            for layer, norm in sublayers
+            if layer is not None
+        ]
+        f, measures = compose(steps, mu, key)
+        return f, measures[-1]
+
+    def with_mixers(self, mixer: InContextMap | None, cross: InContextMap | None) -> "Block":
+        """Return a block with these mixers, which shares this one's norms and MLP."""
+        block = Block(mixer, self.mlp, None, cross=cross, residual=self.residual)
+        block.mixer_norm = self.mixer_norm
+        block.cross_norm = self.cross_norm
+        block.mlp_norm = self.mlp_norm
+        return block
+
+    def given(self, c: PyTree) -> "Block":
+        """Return the block in which each mixer that takes a condition has been given c."""
+        if not self.takes_condition():
+            raise unwanted(self, c)
+        mixer = None if self.mixer is None else given_if_taken(self.mixer, c)
+        cross = None if self.cross is None else given_if_taken(self.cross, c)
+        return self.with_mixers(mixer, cross)
 
     def takes_condition(self) -> bool:
-        return self.mixer is not None and self.mixer.takes_condition()
-
-
-@final
-class _GivenBlock(InContextMap):
-    """A block, and its mixer under a condition."""
-
-    def __init__(self, block: MixingBlock, mixer: InContextMap) -> None:
-        self.block = block
-        self.mixer = mixer
-
-    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        return self.block._condition(self.mixer, mu, key)
-
-
-@final
-class Block(MixingBlock):
-    """x ← x + mixer(norm(x)), then x ← x + mlp(norm(x)). Only the mixer reads the context."""
-
-    def __init__(self, mixer: InContextMap | None, width: int, hidden: int, rngs: nnx.Rngs) -> None:
-        self.mixer_norm = None if mixer is None else layer_norm(width, rngs)
-        self.mixer = mixer
-        self.mlp_norm = layer_norm(width, rngs)
-        self.mlp = MLP(width, width, hidden, rngs=rngs)
-
-    def _condition(
-        self, mixer: InContextMap | None, mu: Measure, key: PRNGKeyArray | None
-    ) -> Conditioned:
-        mu = as_context(mu)
-        mix = None
-        y = mu.points
-        if mixer is not None and self.mixer_norm is not None:
-            mix, mixed = _condition_after(self.mixer_norm, mixer, mu, key)
-            y = y + mixed.points
-        nu = mu.with_points(self._feed_forward(y))
-        if isinstance(mixer, Attention | Pool | None):
-            nu = known_sanitised(nu)  # behind a layer norm, these move no atom far
-        return query_function(Block._answer, mu.dim, self, mix), nu
-
-    def _answer(self, mix: Function | None, x: Points, times: Times) -> Points:
-        if mix is not None:
-            x = x + mix(x, times)
-        return self._feed_forward(x)
-
-    def _feed_forward(self, x: Points) -> Points:
-        return residual(self.mlp._after, self.mlp_norm, x)
-
-
-def _condition_after(
-    norm: nnx.LayerNorm, mixer: InContextMap, mu: Measure, key: PRNGKeyArray | None
-) -> Conditioned:
-    """Condition mixer ⋄ norm."""
-    if isinstance(mixer, Attention) and not mixer.skip:
-        return fused_condition(mixer, mu, norm)
-    mix, mixed = condition(mixer, mu.with_points(applied(norm, mu.points)), key)
-    if mixed.dim != mu.dim:
-        raise ValueError(
-            f"A block adds its mixer's output to tokens of width {mu.dim}, but this "
-            f"{type(mixer).__name__} returns dimension {mixed.dim}. Make it keep the dimension."
-        )
-    return query_function(_mix_normalised, mu.dim, mix, norm), mixed
-
-
-def _mix_normalised(mix: Function, norm: nnx.LayerNorm, x: Points, times: Times) -> Points:
-    return mix(applied(norm, x), times)
+        """Return whether one of the block's mixers takes a condition."""
+        return any(part is not None and part.takes_condition() for part in (self.mixer, self.cross))

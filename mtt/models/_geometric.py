@@ -3,75 +3,21 @@
 import functools
 from typing import ClassVar, final
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import PRNGKeyArray
 
-from mtt._util import check_counts, initial
+from mtt._util import check_counts
 from mtt.kernels import Kernel
-from mtt.maps import (
-    Conditioned,
-    Function,
-    InContextMap,
-    Points,
-    Times,
-    affine,
-    affines,
-    as_context,
-    query_function,
-)
-from mtt.measure import Frame, Measure, frame, known_sanitised
-from mtt.mixers import Geometric, Inducing, soft_norm
-from mtt.models._block import MixingBlock
+from mtt.maps import Points
+from mtt.measure import Frame, Measure, frame
+from mtt.mixers import Geometric, Inducing
+from mtt.models._block import Block
 from mtt.models._defaults import FitDefaults
+from mtt.models._geometric_parts import GatedMLP, SoftNorm, SpatialResidual
 from mtt.models._network import Covariates, Network, check_causal
 
 # In units of a measure's spread. Hardly any mass lies beyond, where rounding would swamp distances.
 _FARTHEST = 256.0
-
-
-@final
-class GeometricBlock(MixingBlock):
-    """On points (x, h): h ← h + mixer(x, norm(h)), then h ← h + gated MLP(norm(h))."""
-
-    def __init__(
-        self, mixer: Geometric | Inducing, space: int, width: int, hidden: int, rngs: nnx.Rngs
-    ) -> None:
-        self.space = space
-        self.mixer = mixer
-        self.up = initial.linear(width, hidden, rngs)
-        self.gate = initial.linear(width, hidden, rngs)
-        self.down = initial.linear(hidden, width, rngs, matrix=initial.gentle)
-
-    def _condition(
-        self, mixer: InContextMap | None, mu: Measure, key: PRNGKeyArray | None
-    ) -> Conditioned:
-        assert mixer is not None
-        mu = as_context(mu)
-        x, h = self._parts(mu.points)
-        # The places stay, and behind the norm nothing moves a token far.
-        normed = known_sanitised(mu.with_points(jnp.hstack([x, soft_norm(h)])))
-        mix, mixed = mixer.condition(normed, key)
-        nu = known_sanitised(mu.with_points(self._update(x, h, mixed.points)))
-        return query_function(GeometricBlock._answer, mu.dim, self, mix), nu
-
-    def _answer(self, mix: Function, points: Points, times: Times) -> Points:
-        x, h = self._parts(points)
-        return self._update(x, h, mix(jnp.hstack([x, soft_norm(h)]), times))
-
-    def _parts(self, points: Points) -> list[Points]:
-        return jnp.split(points, [self.space], axis=1)
-
-    def _update(self, x: Points, h: Points, mixed: Points) -> Points:
-        _, step = self._parts(mixed)
-        h = h + step
-        h = h + self._gated_mlp(soft_norm(h))
-        return jnp.hstack([x, h])
-
-    def _gated_mlp(self, h: Points) -> Points:
-        up, gate = affines([self.up, self.gate], h)
-        return affine(self.down, up * jax.nn.silu(gate))
 
 
 @final
@@ -114,7 +60,6 @@ class GeometricTransformer(Network):
     """
 
     fit_defaults: ClassVar[FitDefaults] = FitDefaults("soap", root_loss=True)
-    inducing: int | None = None
 
     def __init__(
         self,
@@ -150,7 +95,7 @@ class GeometricTransformer(Network):
 
         kind = Geometric if inducing is None else functools.partial(Inducing, inducing=inducing)
 
-        def block(hidden: int) -> GeometricBlock:
+        def block(hidden: int) -> Block:
             mixer = kind(
                 places + width,
                 heads,
@@ -160,7 +105,8 @@ class GeometricTransformer(Network):
                 kernel=kernel,
                 rngs=rngs,
             )
-            return GeometricBlock(mixer, places, width, hidden, rngs)
+            mlp = GatedMLP(places, width, hidden, rngs=rngs)
+            return Block(mixer, mlp, SoftNorm(), residual=SpatialResidual(places))
 
         super().__init__(
             block,
@@ -181,21 +127,15 @@ class GeometricTransformer(Network):
         self.space = places
         self.standardize_features = standardize_features
         self.causal = causal
-        if inducing is not None:  # without any, it equals a model that an older mtt pickled
-            self.inducing = inducing
+        self.inducing = inducing
 
-    def _units(self, mu: Measure) -> Frame | None:
+    def _frame(self, mu: Measure) -> Frame | None:
         if self.standardize_features or self.space == self.in_dim:
-            return super()._units(mu)
+            return super()._frame(mu)
         if not (self.standardize and self.space):
             return None
         places = mu.with_points(mu.points[:, : self.space])
         return frame(places).extended(self.in_dim)
-
-    def _tokens(self, c: Covariates, mu: Measure) -> tuple[Frame | None, Measure]:
-        units, tokens = super()._tokens(c, mu)
-        # Checking them again would make XLA compute the gradient in the places, which has no use.
-        return units, known_sanitised(tokens)
 
     def _embed(self, c: Covariates, x: Points) -> Points:
         places = x[:, : self.space]

@@ -1,7 +1,7 @@
 """The frame that all networks share, around their blocks: an embedding, and an output."""
 
 from collections.abc import Callable, Mapping
-from typing import final
+from typing import cast, final
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +19,12 @@ from mtt.maps import (
     affine,
     as_context,
     compiled_if_eager,
+    compose,
     query_function,
     unwanted,
 )
 from mtt.measure import Frame, Measure, frame
+from mtt.models._block import Block
 from mtt.models._layers import input_layer, layer_norm, output_layer
 
 
@@ -35,9 +37,9 @@ def fourier_features(x: Points, octaves: int) -> Float[Array, "m features"]:
 Covariates = Float[Array, " covariates"] | None
 
 
-def _standardised(units: Frame, x: Points) -> Points:
+def _standardised(own_frame: Frame, x: Points) -> Points:
     """In a measure's own units. Near a Dirac mass those are tiny, and squares would overflow."""
-    y = units(x)
+    y = own_frame(x)
     farthest = float(jnp.finfo(y.dtype).max) ** 0.4
     return y.clip(-farthest, farthest)
 
@@ -53,11 +55,9 @@ def check_causal(causal: bool, standardize: bool) -> None:
 class Network(InContextMap):
     """An embedding, blocks, and a linear output. `block(hidden)` builds each block."""
 
-    covariates = 0  # for one that was pickled without them
-
     def __init__(
         self,
-        block: Callable[[int], InContextMap],
+        block: Callable[[int], Block],
         *,
         in_dim: int,
         out_dim: int,
@@ -90,8 +90,7 @@ class Network(InContextMap):
         self.octaves = octaves
         self.residual = residual
         self.standardize = standardize
-        if covariates:  # without any, it equals a network that an older mtt pickled
-            self.covariates = covariates
+        self.covariates = covariates
 
         self.embedding = input_layer(in_dim * (1 + 2 * octaves) + covariates, width, rngs)
         self.blocks = Chain(*(block(hidden) for _ in range(depth)))
@@ -121,43 +120,43 @@ class Network(InContextMap):
     def _mixers_take_condition(self) -> bool:
         return self.blocks.takes_condition()
 
-    def _under(self, c: PyTree) -> tuple[Covariates, InContextMap]:
-        """What the embedding reads of a condition, and the blocks under it."""
+    def _condition(self, c: PyTree, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
+        """Condition the network on μ, under the condition c if that is not `None`."""
+        mu = as_context(mu, self, self.in_dim)
+        own_frame = self._frame(mu)
+        through_blocks, tokens = self._run_blocks(c, own_frame, mu, key)
+        covariates = c if self.covariates else None
+        f = query_function(Network._answer, mu.dim, self, covariates, own_frame, through_blocks)
+        return f, mu.with_points(self._read(own_frame, mu.points, tokens[-1].points))
+
+    def _trajectory(self, c: PyTree, mu: Measure, key: PRNGKeyArray | None) -> list[Measure]:
+        mu = as_context(mu, self, self.in_dim)
+        _, tokens = self._run_blocks(c, self._frame(mu), mu, key)
+        return [nu.with_points(self._tokens_in(nu.points)) for nu in tokens[1:]]
+
+    def _run_blocks(
+        self, c: PyTree, own_frame: Frame | None, mu: Measure, key: PRNGKeyArray | None
+    ) -> tuple[Function, list[Measure]]:
+        """Embed the atoms, and return the blocks' function and the tokens before and after each."""
+        if own_frame is not None:
+            mu = as_context(mu.with_points(_standardised(own_frame, mu.points)))
+        tokens = mu.with_points(self._embed(c if self.covariates else None, mu.points))
         blocks = self.blocks
         if c is not None and self._mixers_take_condition():
             blocks = blocks.given(c)
-        return c if self.covariates else None, blocks
-
-    def _condition(self, c: PyTree, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
-        mu = as_context(mu, self, self.in_dim)
-        covariates, blocks = self._under(c)
-        units, tokens = self._tokens(covariates, mu)
-        through_blocks, tokens = blocks.condition(tokens, key)
-        f = query_function(Network._answer, mu.dim, self, covariates, units, through_blocks)
-        return f, mu.with_points(self._read(units, mu.points, tokens.points))
-
-    def _trajectory(self, c: PyTree, mu: Measure, key: PRNGKeyArray | None) -> list[Measure]:
-        covariates, blocks = self._under(c)
-        _, tokens = self._tokens(covariates, as_context(mu, self, self.in_dim))
-        steps = blocks.trajectory(tokens, key=key)
-        return [nu.with_points(self._tokens_in(nu.points)) for nu in steps]
+        steps = [cast(Block, block).condition_unchecked for block in blocks.layers]
+        return compose(steps, tokens, key)
 
     def _answer(
-        self, c: Covariates, units: Frame | None, blocks: Function, x: Points, times: Times
+        self, c: Covariates, own_frame: Frame | None, blocks: Function, x: Points, times: Times
     ) -> Points:
-        seen = x if units is None else _standardised(units, x)
-        return self._read(units, x, blocks(self._embed(c, seen), times))
+        """Answer queries: embed them, pass them through the conditioned blocks, and read them."""
+        seen = x if own_frame is None else _standardised(own_frame, x)
+        return self._read(own_frame, x, blocks(self._embed(c, seen), times))
 
-    def _units(self, mu: Measure) -> Frame | None:
-        """The measure's own units, if it is standardised."""
+    def _frame(self, mu: Measure) -> Frame | None:
+        """Return the measure's own mean and spread, if the network standardises by them."""
         return frame(mu) if self.standardize else None
-
-    def _tokens(self, c: Covariates, mu: Measure) -> tuple[Frame | None, Measure]:
-        """Any units of the measure's own, and its embedded atoms."""
-        units = self._units(mu)
-        if units is not None:
-            mu = as_context(mu.with_points(_standardised(units, mu.points)))
-        return units, mu.with_points(self._embed(c, mu.points))
 
     def _embed(self, c: Covariates, x: Points) -> Points:
         features = fourier_features(x, self.octaves)
@@ -175,12 +174,12 @@ class Network(InContextMap):
         """What a block returns, without anything that is only carried along."""
         return points
 
-    def _read(self, units: Frame | None, x: Points, tokens: Points) -> Points:
+    def _read(self, own_frame: Frame | None, x: Points, tokens: Points) -> Points:
         y = affine(self.output, self._tokens_in(tokens), self.norm)
         if not self.residual:
             return y
-        if units is not None:
-            y = units.scale * y
+        if own_frame is not None:
+            y = own_frame.scale * y
         return x + y
 
 

@@ -5,11 +5,17 @@ from typing import final
 from flax import nnx
 
 from mtt.kernels import Kernel
-from mtt.maps import Attention
+from mtt.maps import MLP, Attention, InContextMap
 from mtt.mixers import Pool
 from mtt.models._block import Block
+from mtt.models._layers import layer_norm
 from mtt.models._mixing import MixerKind, build_mixer
 from mtt.models._network import Network, check_causal
+
+
+def _block(mixer: InContextMap | None, width: int, hidden: int, rngs: nnx.Rngs) -> Block:
+    """Return the usual pre-norm block around this mixer, with layer norms and a GELU MLP."""
+    return Block(mixer, MLP(width, width, hidden, rngs=rngs), layer_norm(width, rngs))
 
 
 @final
@@ -47,8 +53,6 @@ class Transformer(Network):
     (5, 3)
     """
 
-    mixer: MixerKind | None = None
-
     def __init__(
         self,
         in_dim: int,
@@ -72,7 +76,8 @@ class Transformer(Network):
 
         def build(hidden: int) -> Block:
             kind = Attention if mixer is None else mixer
-            return Block(build_mixer(kind, width, heads, causal, kernel, rngs), width, hidden, rngs)
+            attention = build_mixer(kind, width, heads, causal, kernel, rngs)
+            return _block(attention, width, hidden, rngs)
 
         super().__init__(
             build,
@@ -90,8 +95,7 @@ class Transformer(Network):
         self.heads = heads
         self.causal = causal
         self.condition_mixers = condition_mixers
-        if mixer is not None:
-            self.mixer = nnx.static(mixer)
+        self.mixer = nnx.static(mixer)
 
     def _mixers_take_condition(self) -> bool:
         return self.condition_mixers and super()._mixers_take_condition()
@@ -126,7 +130,7 @@ class DeepSets(Network):
         rngs: nnx.Rngs,
     ) -> None:
         def build(hidden: int) -> Block:
-            return Block(Pool(width, hidden=hidden, skip=False, rngs=rngs), width, hidden, rngs)
+            return _block(Pool(width, hidden=hidden, skip=False, rngs=rngs), width, hidden, rngs)
 
         super().__init__(
             build,
@@ -171,7 +175,7 @@ class ContextFree(Network):
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(
-            lambda hidden: Block(None, width, hidden, rngs),
+            lambda hidden: _block(None, width, hidden, rngs),
             in_dim=in_dim,
             out_dim=out_dim,
             width=width,

@@ -1,11 +1,13 @@
 """The names of this package's classes in a saved model. They are part of the format."""
 
 from mtt._util import add_saved
+from mtt.models._block import Block
 from mtt.models._error_bars import ErrorBars
 from mtt.models._geometric import GeometricTransformer
 from mtt.models._heads import Pushforward, Readout, Reweighting
 from mtt.models._network import Given
 from mtt.models._networks import ContextFree, DeepSets, Transformer
+from mtt.models._residual import Residual
 
 add_saved(
     "Transformer",
@@ -27,6 +29,8 @@ add_saved(
 add_saved(
     "ContextFree", ContextFree, "in_dim out_dim width depth hidden octaves residual covariates"
 )
+add_saved("Block", Block, "mixer mlp norm cross residual")
+add_saved("Residual", Residual, "norm_first dropout")
 add_saved("Given", Given, "network c")
 add_saved("Pushforward", Pushforward, "body")
 add_saved("Reweighting", Reweighting, "body")

@@ -20,7 +20,7 @@ from mtt.sequence._atoms import check_ids, id_array
 from mtt.sequence._embedding import Embedding
 from mtt.sequence._inputs import Given, as_measure, each, ids_of, is_batch, numbered
 from mtt.sequence._sampling import Sampling, choose
-from mtt.sequence._stack import Cache, Memory, Stack
+from mtt.sequence._stack import Memory, Stack
 from mtt.sequence._tokenizer import Tokenizer
 
 Ids = Int[np.ndarray, " n"]
@@ -243,7 +243,7 @@ def _loop(model: Writer, batch: _Batch, steps: Array, how: Sampling, stops: Arra
     ) -> tuple[list[Context], Points]:
         """Write some tokens into one row's cache, and return their outputs too."""
         points = embedding._answer(ids[:, None], times, weights)
-        return stack.absorb(unchecked(points, weights, times), memory, None, Cache(contexts, slot))
+        return stack.decode(unchecked(points, weights, times), memory, contexts, slot)
 
     # A prompt's last token is left for the first step. All rows share the slots, but not the times.
     ends = batch.lengths - 1
@@ -279,7 +279,7 @@ def _loop(model: Writer, batch: _Batch, steps: Array, how: Sampling, stops: Arra
         return _State(step + 1, contexts, chosen, _Written(ids, counts, finite))
 
     dtype = jnp.result_type(*jax.tree.leaves(model))
-    contexts = jax.vmap(lambda _: stack.blank(capacity, dtype))(rows)
+    contexts = jax.vmap(lambda _: stack.empty_cache(capacity, dtype))(rows)
     if batch.sources is None:  # or else the prompt is the start token alone
         chunks = -(-ends.max() // chunk)
         contexts = jax.lax.fori_loop(jnp.int32(0), chunks, read_chunk, contexts)

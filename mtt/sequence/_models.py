@@ -12,7 +12,7 @@ from mtt._util import Numbers, check_counts, describe
 from mtt.kernels import Kernel
 from mtt.maps import (
     Conditioned,
-    Context,
+    Function,
     InContextMap,
     Model,
     Points,
@@ -82,7 +82,7 @@ class _OneStack(InContextMap):
     embedding: Embedding
     stack: Stack
     output: nnx.Linear | None
-    fine_tuning_rate: float | None = None  # also for one that was pickled without it
+    fine_tuning_rate: float | None
 
     @property
     def tokenizer(self) -> Tokenizer | None:
@@ -92,18 +92,16 @@ class _OneStack(InContextMap):
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Λ(μ, ·) and ν = f♯μ. A key turns dropout on."""
         mu = as_context(mu)
-        contexts, tokens = self.stack.absorb(_embedded(self.embedding, mu), key=key)
-        f = query_function(_OneStack._answer, mu.dim, self, contexts, key)
-        return f, mu.with_points(self._read(tokens))
+        stack, tokens = self.stack.condition(_embedded(self.embedding, mu), key)
+        f = query_function(_OneStack._answer, mu.dim, self, stack)
+        return f, mu.with_points(self._read(tokens.points))
 
     def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
         """The measure of the tokens after each block."""
-        mu = as_context(mu)
-        _, tokens = self.stack.through_blocks(_embedded(self.embedding, mu), key=key)
-        return [mu.with_points(points) for points in tokens]
+        return self.stack.trajectory(_embedded(self.embedding, as_context(mu)), key)
 
-    def _answer(self, contexts: list[Context], key: Key, x: Points, times: Times) -> Points:
-        return self._read(self.stack.answer(contexts, key, self.embedding._answer(x, times), times))
+    def _answer(self, stack: Function, x: Points, times: Times) -> Points:
+        return self._read(stack(self.embedding._answer(x, times), times))
 
     def _read(self, tokens: Points) -> Points:
         return tokens if self.output is None else affine(self.output, tokens)
@@ -165,7 +163,7 @@ class Encoder(_OneStack):
         self.out_dim = out_dim
         self.causal = causal
         self.fine_tuning_rate = fine_tuning_rate
-        self.stack = Stack(embedding.width, causal, False, settings, rngs)
+        self.stack = Stack(embedding.width, settings, causal=causal, rngs=rngs)
         self.output = None if out_dim is None else output_layer(embedding.width, out_dim, rngs)
 
     def encode(
@@ -238,7 +236,7 @@ class Decoder(_OneStack):
         self.tied = tied
         self.fine_tuning_rate = fine_tuning_rate
         self.stop = stop
-        self.stack = Stack(width, True, False, settings, rngs)
+        self.stack = Stack(width, settings, causal=True, rngs=rngs)
         self.output = None if tied else output_layer(width, embedding.vocabulary or 0, rngs)
         if tied:  # the table's rows have length √width, which would make the first logits huge
             last: Any = self.stack.norm if norm_first else self.stack.blocks[-1].mlp_norm
@@ -352,8 +350,8 @@ class EncoderDecoder(Model):
         self.target = None if written is source else written
         self.start = start
         self.stop = stop
-        self.encoder = Stack(width, False, False, settings, rngs)
-        self.decoder = Stack(width, True, True, settings, rngs)
+        self.encoder = Stack(width, settings, causal=False, rngs=rngs)
+        self.decoder = Stack(width, settings, causal=True, cross=True, rngs=rngs)
         self.output = output_layer(width, written.vocabulary or 0, rngs)
 
     def __call__(
@@ -362,7 +360,8 @@ class EncoderDecoder(Model):
         """The logits of the token after each atom of the target. A key turns dropout on."""
         memory = self._memory(source, fold(key, 0))
         written = _embedded(self._parts()[0], target)
-        return self._read(self.decoder.absorb(written, memory, fold(key, 1))[1])
+        _, tokens = self.decoder.condition(written, fold(key, 1), memory)
+        return self._read(tokens.points)
 
     def logits(self, source: Given, target: Given) -> Float[Array, "*batch m vocabulary"]:
         """Row i holds the logits of the token after token i of the target.
@@ -408,8 +407,8 @@ class EncoderDecoder(Model):
         return self.source if self.target is None else self.target, self.decoder
 
     def _memory(self, source: Measure, key: Key = None) -> Memory:
-        mu = _embedded(self.source, source)
-        return self.decoder.remember(mu.with_points(self.encoder.absorb(mu, key=key)[1]))
+        _, encoded = self.encoder.condition(_embedded(self.source, source), key)
+        return self.decoder.memory_of(encoded)
 
     def _read(self, tokens: Points) -> Points:
         return affine(self.output, tokens)

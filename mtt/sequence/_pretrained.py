@@ -167,12 +167,12 @@ def _fill_decoder(model: Decoder, tensors: Tensors, config: Config) -> None:
         # Attention divides by √k. Any other factor moves into the queries.
         factor = 1.0
         if not config.scaled:
-            factor = block.attention.key_dim**0.5
+            factor = block.mixer.key_dim**0.5
         if config.scaled_by_layer:
             factor /= i + 1
         q = Affine(factor * q.matrix, factor * q.bias)
-        _fill_attention(block.attention, q, k, v, out)
-        _fill_norm(block.attention_norm, tensors, f"h.{i}.ln_1")
+        _fill_attention(block.mixer, q, k, v, out)
+        _fill_norm(block.mixer_norm, tensors, f"h.{i}.ln_1")
         _fill_norm(block.mlp_norm, tensors, f"h.{i}.ln_2")
         for linear, name in zip(block.mlp.layers, ("c_fc", "c_proj"), strict=True):
             _fill_linear(linear, tensors, f"h.{i}.mlp.{name}", transposed=True)
@@ -209,8 +209,8 @@ def _fill_encoder(model: Encoder, tensors: Tensors, config: Config) -> None:
     for i, block in enumerate(model.stack.blocks):
         stem = f"{names.blocks}.{i}"
         q, k, v, out = (tensors.affine(f"{stem}.{name}", d, d) for name in names.projections)
-        _fill_attention(block.attention, q, k, v, out)
-        _fill_norm(block.attention_norm, tensors, f"{stem}.{names.attention_norm}")
+        _fill_attention(block.mixer, q, k, v, out)
+        _fill_norm(block.mixer_norm, tensors, f"{stem}.{names.attention_norm}")
         _fill_norm(block.mlp_norm, tensors, f"{stem}.{names.mlp_norm}")
         for linear, name in zip(block.mlp.layers, names.mlp, strict=True):
             _fill_linear(linear, tensors, f"{stem}.{name}")

@@ -1,7 +1,7 @@
-"""The blocks of Vaswani et al., which the encoder and the decoders share."""
+"""The stack of blocks that the encoder and the decoders share, and its key-value cache."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, final
 
 import jax
@@ -14,30 +14,35 @@ from mtt.kernels import Kernel
 from mtt.maps import (
     MLP,
     Attention,
+    Conditioned,
     Context,
+    Function,
+    InContextMap,
     Points,
     Step,
     Times,
     applied,
+    as_context,
     check_rate,
+    compose,
     drop,
     fold,
-    fused_answer,
+    query_function,
 )
 from mtt.measure import Measure, unchecked
-from mtt.models import Sublayer, layer_norm, residual
+from mtt.models import Block, Residual, layer_norm
 
 Key = PRNGKeyArray | None
 Memory = list[Context] | None  # the encoder's output, as each block's cross-attention sees it
 
 
 def exact_gelu(x: Array) -> Array:
-    """x Φ(x). `jax.nn.gelu` approximates it with a tanh."""
+    """Return x Φ(x), which `jax.nn.gelu` by default approximates with a tanh."""
     return jax.nn.gelu(x, approximate=False)
 
 
 class Settings(NamedTuple):
-    """What the blocks of a model have in common."""
+    """The settings that all blocks of a model have in common."""
 
     depth: int
     heads: int
@@ -49,153 +54,148 @@ class Settings(NamedTuple):
     kernel: Kernel | None
 
     def checked(self, width: int) -> "Settings":
-        """With the defaults filled in."""
+        """Check the settings, and return them with the defaults filled in."""
         hidden = 4 * width if self.hidden is None else self.hidden
         check_counts(depth=self.depth, heads=self.heads, hidden=hidden)
         check_rate(self.dropout, "dropout")
         check_positive(epsilon=self.epsilon)
         return self._replace(hidden=hidden, dropout=float(self.dropout))
 
-    def norm(self, width: int, rngs: nnx.Rngs) -> nnx.LayerNorm:
-        """A layer norm with this epsilon."""
-        return layer_norm(width, rngs, self.epsilon)
-
-
-class Cache(NamedTuple):
-    """Each block's context so far, with spare atoms of weight zero, and where new atoms go."""
-
-    contexts: list[Context]
-    slot: Int[Array, ""]
-
-    def joined(self, block: int, atoms: Context) -> Context:
-        """A block's context, with new atoms in place of spare ones."""
-        write = functools.partial(
-            jax.lax.dynamic_update_slice_in_dim, start_index=self.slot, axis=0
-        )
-        return jax.tree.map(write, self.contexts[block], atoms)
-
-
-@final
-class Block(nnx.Module):
-    """Self-attention, cross-attention if it has any, and an MLP, each with a skip connection."""
-
-    def __init__(self, width: int, causal: bool, cross: bool, to: Settings, rngs: nnx.Rngs) -> None:
-        def attention(causal: bool) -> Attention:
-            return Attention(
-                width, to.heads, causal=causal, skip=False, bias=True, kernel=to.kernel, rngs=rngs
-            )
-
-        self.dropout = to.dropout
-        self.norm_first = to.norm_first
-        self.attention = attention(causal)
-        self.attention_norm = to.norm(width, rngs)
-        if cross:
-            self.cross = attention(False)
-            self.cross_norm = to.norm(width, rngs)
-        self.mlp = MLP(width, width, to.hidden or (), activation=to.activation, rngs=rngs)
-        self.mlp_norm = to.norm(width, rngs)
-
-    def rule(
-        self, attend: Sublayer, memory: Context | None, x: Points, times: Times, key: Key
-    ) -> Points:
-        """The block's output, given its self-attention and the context of any cross-attention."""
-
-        def add(index: int, f: Sublayer, norm: nnx.LayerNorm, x: Points) -> Points:
-            def dropped(before: Step, x: Points) -> Points:
-                return drop(self.dropout, fold(key, index), f(before, x), times)
-
-            return residual(dropped, norm, x, self.norm_first)
-
-        x = add(0, attend, self.attention_norm, x)
-        if memory is not None:
-            x = add(1, _reading(self.cross, memory, times), self.cross_norm, x)
-        return add(2, self.mlp._after, self.mlp_norm, x)
-
-
-def _reading(gamma: Attention, context: Context, times: Times) -> Sublayer:
-    """Attention to a context that the queries do not join."""
-    return lambda norm, x: fused_answer(gamma, norm, context, x, times)
-
 
 @final
 class Stack(nnx.Module):
-    """Blocks, and one more norm: after them if theirs come first, and otherwise before them."""
+    """A list of blocks, and one more norm: after pre-norm blocks, and before post-norm blocks."""
 
-    def __init__(self, width: int, causal: bool, cross: bool, to: Settings, rngs: nnx.Rngs) -> None:
-        self.causal = causal
-        self.dropout = to.dropout
-        self.norm_first = to.norm_first
+    def __init__(
+        self, width: int, settings: Settings, *, causal: bool, cross: bool = False, rngs: nnx.Rngs
+    ) -> None:
         check_rngs(rngs)
-        self.blocks = nnx.List([Block(width, causal, cross, to, rngs) for _ in range(to.depth)])
-        self.norm = to.norm(width, rngs)
+        attention = functools.partial(
+            Attention, width, settings.heads, skip=False, bias=True, kernel=settings.kernel
+        )
+        blocks = [
+            Block(
+                attention(causal=causal, rngs=rngs),
+                MLP(width, width, settings.hidden or (), activation=settings.activation, rngs=rngs),
+                layer_norm(width, rngs, settings.epsilon),
+                cross=attention(rngs=rngs) if cross else None,
+                residual=Residual(norm_first=settings.norm_first, dropout=settings.dropout),
+            )
+            for _ in range(settings.depth)
+        ]
+        self.causal = causal
+        self.dropout = settings.dropout
+        self.norm_first = settings.norm_first
+        self.blocks = nnx.List(blocks)
+        self.norm = layer_norm(width, rngs, settings.epsilon)
 
-    def absorb(
-        self, mu: Measure, memory: Memory = None, key: Key = None, cache: Cache | None = None
+    def condition(self, mu: Measure, key: Key = None, memory: Memory = None) -> Conditioned:
+        """Return the function that answers embedded queries, and the outputs of the atoms."""
+        through_blocks, measures = self._run(self._reading(memory), mu, key)
+        f = query_function(Stack._answer, mu.dim, self, key, through_blocks)
+        return f, mu.with_points(self._leave(measures[-1].points))
+
+    def trajectory(self, mu: Measure, key: Key = None) -> list[Measure]:
+        """Return the measure of the tokens after each block."""
+        _, measures = self._run(self._reading(None), mu, key)
+        return measures[1:]
+
+    def decode(
+        self, mu: Measure, memory: Memory, cache: list[Context], slot: Int[Array, ""]
     ) -> tuple[list[Context], Points]:
-        """Each block's context, and the atoms' outputs. They join the cache, if there is one."""
-        contexts, tokens = self.through_blocks(mu, memory, key, cache)
-        return contexts, self._finish(tokens[-1])
+        """Write new atoms into the cache at `slot`, and return the new cache and their outputs."""
+        blocks = self._reading(memory)
+        mixers = [
+            _CachedAttention(block.mixer, context, slot)
+            for block, context in zip(blocks, cache, strict=True)
+        ]
+        blocks = [
+            block.with_mixers(mixer, block.cross)
+            for block, mixer in zip(blocks, mixers, strict=True)
+        ]
+        _, measures = self._run(blocks, mu, None)
+        return [mixer.cache for mixer in mixers], self._leave(measures[-1].points)
 
-    def through_blocks(
-        self, mu: Measure, memory: Memory = None, key: Key = None, cache: Cache | None = None
-    ) -> tuple[list[Context], list[Points]]:
-        """Each block's context, and the tokens after each block."""
-        contexts = []
+    def empty_cache(self, capacity: int, dtype: jnp.dtype) -> list[Context]:
+        """Return a key-value cache: for each block, a context of atoms that all have weight 0."""
+        return [
+            Context(
+                jnp.zeros((capacity, block.mixer.heads, block.mixer.key_dim), dtype),
+                jnp.zeros((capacity, block.mixer.heads, block.mixer.value_dim), dtype),
+                jnp.zeros(capacity, float),
+                jnp.zeros(capacity, jnp.int32),
+            )
+            for block in self.blocks
+        ]
 
-        def self_attention(index: int, norm: Step, x: Points) -> Points:
-            gamma = self.blocks[index].attention
-            queries, keys, values = gamma._project("QKV", x, norm)
-            context = Context(keys, values, mu.weights, mu.times)
-            if cache is not None:
-                context = cache.joined(index, context)
-            contexts.append(context)
-            return gamma._gamma(x, queries, context, mu.times)
-
-        sublayers = [functools.partial(self_attention, i) for i in range(len(self.blocks))]
-        return contexts, self._run(sublayers, mu.points, mu.times, memory, key)
-
-    def answer(self, contexts: list[Context], key: Key, x: Points, times: Times) -> Points:
-        """The outputs of queries, which join no context."""
-        pairs = zip(self.blocks, contexts, strict=True)
-        sublayers = [_reading(block.attention, context, times) for block, context in pairs]
-        return self._finish(self._run(sublayers, x, times, None, key)[-1])
-
-    def remember(self, source: Measure) -> list[Context]:
-        """The keys and values of an encoder's output, for each block's cross-attention."""
+    def memory_of(self, source: Measure) -> list[Context]:
+        """Return the keys and values of an encoder's output, for each block's cross-attention."""
         timeless = unchecked(source.points, source.weights, None)
         return [block.cross.summarize(timeless) for block in self.blocks]
 
-    def _run(
-        self, attentions: Sequence[Sublayer], x: Points, times: Times, memory: Memory, key: Key
-    ) -> list[Points]:
-        """The tokens after each block."""
-        if self.causal and times is None:
+    def _reading(self, memory: Memory) -> list[Block]:
+        """Return the blocks, with their cross-attention pointed at the memory if there is one."""
+        if memory is None:
+            return list(self.blocks)
+        return [
+            block.with_mixers(block.mixer, _CrossAttention(block.cross, context))
+            for block, context in zip(self.blocks, memory, strict=True)
+        ]
+
+    def _run(self, blocks: list[Block], mu: Measure, key: Key) -> tuple[Function, list[Measure]]:
+        if self.causal and mu.times is None:
             raise ValueError(
                 "A causal model needs times. Pass mtt.Measure(..., times=...) or "
                 "mtt.sequence.tokens(ids), and times= along with any queries."
             )
+        tokens = mu.with_points(self._enter(key, mu.points, mu.times))
+        return compose([block.condition_unchecked for block in blocks], tokens, fold(key, 1))
+
+    def _answer(self, key: Key, through_blocks: Function, x: Points, times: Times) -> Points:
+        return self._leave(through_blocks(self._enter(key, x, times), times))
+
+    def _enter(self, key: Key, x: Points, times: Times) -> Points:
         if not self.norm_first:
             x = applied(self.norm, x)
-        x = drop(self.dropout, fold(key, 0), x, times)
-        tokens = []
-        for index, block in enumerate(self.blocks):
-            source = None if memory is None else memory[index]
-            x = block.rule(attentions[index], source, x, times, fold(key, index + 1))
-            tokens.append(x)
-        return tokens
+        return drop(self.dropout, fold(key, 0), x, times)
 
-    def _finish(self, x: Points) -> Points:
+    def _leave(self, x: Points) -> Points:
         return applied(self.norm, x) if self.norm_first else x
 
-    def blank(self, slots: int, dtype: jnp.dtype) -> list[Context]:
-        """Contexts that hold only spare atoms."""
-        layers = (block.attention for block in self.blocks)
-        return [
-            Context(
-                jnp.zeros((slots, gamma.heads, gamma.key_dim), dtype),
-                jnp.zeros((slots, gamma.heads, gamma.value_dim), dtype),
-                jnp.zeros(slots, float),
-                jnp.zeros(slots, jnp.int32),
-            )
-            for gamma in layers
-        ]
+
+@final
+class _CrossAttention(InContextMap):
+    """Attention to the keys and values of another measure, which the atoms of μ do not join."""
+
+    def __init__(self, attention: Attention, memory: Context) -> None:
+        self.attention = attention
+        self.memory = nnx.data(memory)
+
+    def condition(self, mu: Measure, key: Key = None) -> Conditioned:
+        return self.condition_after(None, as_context(mu))
+
+    def condition_after(self, norm: Step, mu: Measure, key: Key = None) -> Conditioned:
+        f = query_function(Attention.answer_after, mu.dim, self.attention, norm, self.memory)
+        return f, mu.with_points(f(mu.points, mu.times))
+
+
+@final
+class _CachedAttention(InContextMap):
+    """Attention whose atoms first take their slots in `cache`, and then attend to all of it."""
+
+    def __init__(self, attention: Attention, cache: Context, slot: Int[Array, ""]) -> None:
+        self.attention = attention
+        self.cache = nnx.data(cache)
+        self.slot = nnx.data(slot)
+
+    def condition(self, mu: Measure, key: Key = None) -> Conditioned:
+        return self.condition_after(None, as_context(mu))
+
+    def condition_after(self, norm: Step, mu: Measure, key: Key = None) -> Conditioned:
+        queries, keys, values = self.attention.project("QKV", mu.points, norm)
+        write = functools.partial(
+            jax.lax.dynamic_update_slice_in_dim, start_index=self.slot, axis=0
+        )
+        self.cache = jax.tree.map(write, self.cache, Context(keys, values, mu.weights, mu.times))
+        f = query_function(Attention.answer_after, mu.dim, self.attention, norm, self.cache)
+        return f, mu.with_points(self.attention.attend(queries, self.cache, mu.times))

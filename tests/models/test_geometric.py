@@ -48,8 +48,8 @@ def network(model, y, w, times, x, query_times, c):
     h = linear(model.embedding, np.hstack([points, np.tile(c, (len(points), 1))]))
     for block in model.blocks.layers:
         h = h + attention(block.mixer, places, norm(h), places[:n], norm(h)[:n], w)
-        gate = linear(block.gate, norm(h))
-        h = h + linear(block.down, linear(block.up, norm(h)) * gate / (1 + np.exp(-gate)))
+        gate = linear(block.mlp.gate, norm(h))
+        h = h + linear(block.mlp.down, linear(block.mlp.up, norm(h)) * gate / (1 + np.exp(-gate)))
     return linear(model.output, h)[n:]
 
 

@@ -86,8 +86,8 @@ def flax_stack(table, stack, ids, causal, memory=None, seen=None):
         up, down = block.mlp.layers
         x = sublayer(
             x,
-            block.attention_norm,
-            lambda x, b=block: flax_attention(b.attention, x, x, causal, seen),
+            block.mixer_norm,
+            lambda x, b=block: flax_attention(b.mixer, x, x, causal, seen),
         )
         if memory is not None:
             x = sublayer(

@@ -16,11 +16,14 @@ from mtt.maps import (
     Conditioned,
     Mixer,
     Points,
+    Step,
     Times,
     affine,
     affines,
+    applied,
+    as_context,
+    check_context,
     check_query_times,
-    checked_context,
     compiled_if_eager,
     query_function,
 )
@@ -50,7 +53,7 @@ class Found(NamedTuple):
     log_mass: Float[Array, "m H 1"]
 
 
-class Placed(Mixer):
+class SpatialMixer(Mixer):
     """A subclass sets `log_gamma`, and says in `_context` which atoms the queries attend to."""
 
     log_gamma: nnx.Param[Array]
@@ -120,13 +123,23 @@ class Placed(Mixer):
 
     @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """As for any mixer, but with one pass over the atoms for q, k and v."""
-        mu = checked_context(self, mu)
-        places, tokens = self._parts(mu.points)
+        """Return f = Γ(μ, ·) and ν = f♯μ."""
+        return self.condition_after(None, as_context(mu))
+
+    def condition_after(
+        self, norm: Step, mu: Measure, key: PRNGKeyArray | None = None
+    ) -> Conditioned:
+        """Condition Γ ⋄ norm, with one pass over the atoms for q, k and v."""
+        check_context(self, mu)
+        places, tokens = self._parts(applied(norm, mu.points))
         q, k, v = self._project([self.query, self.key, self.value], tokens)
         context = self._context(mu, places, k, v)
         moved = self._moved(places, tokens, self._heads(context, q, places, mu.times))
-        return query_function(Placed.answer, mu.dim, self, context), mu.with_points(moved)
+        f = query_function(SpatialMixer._answer_after, mu.dim, self, norm, context)
+        return f, mu.with_points(moved)
+
+    def _answer_after(self, norm: Step, context: Context, x: Points, times: Times) -> Points:
+        return self.answer(context, applied(norm, x), times)
 
     def _atoms(
         self, mu: Measure, centre: Places, places: Places, k: PerHead, v: PerHead
