@@ -7,12 +7,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt.kernels import attend
 from mtt.maps._base import Conditioned, as_context
-from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Points, Times, query_function
 from mtt.maps._fusion import Step
 from mtt.maps._mixer import check_context, check_query_times
 from mtt.maps._multihead import Context, MultiHead
-from mtt.measure import Measure
+from mtt.measure import Measure, jit
 
 
 @final
@@ -58,7 +57,7 @@ class Attention(MultiHead):
         (queries,) = self.project("Q", x, norm)
         return self._with_skip(x, self.attend(queries, summary, times), norm)
 
-    @compiled_if_eager
+    @jit
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Γ_θ(μ, ·) and ν = f♯μ."""
         return self.condition_after(None, as_context(mu))

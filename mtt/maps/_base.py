@@ -11,11 +11,11 @@ from jax.tree_util import Partial
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from mtt._util import describe, is_traced, warn
-from mtt.maps._eager import compiled_if_eager
-from mtt.maps._function import Function, Points, QueryFunction, Times, query_function
+from mtt.maps._containers import jit_with_parts
+from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._fusion import Step, applied
 from mtt.maps._model import Model, unwanted
-from mtt.measure import Measure, check_measure, sanitised
+from mtt.measure import Measure, as_query_function, check_measure, sanitised
 
 Conditioned = tuple[Function, Measure]
 
@@ -145,7 +145,7 @@ class Chain(InContextMap):
 
     _links = layers  # what is displayed in place of its attributes
 
-    @compiled_if_eager
+    @jit_with_parts
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Pass the context through each map once."""
         f, measures = self._compose(mu, key)
@@ -285,11 +285,7 @@ def _checked_result(gamma: InContextMap, mu: Measure, result: Conditioned) -> Co
             f"{type(gamma).__name__}.condition returns a measure with weights of its own, and a "
             "pushforward keeps those of μ. Make it with mu.with_points(...)."
         )
-    if isinstance(f, QueryFunction):
-        return f, nu
-    if jax.tree_util.all_leaves([f]):
-        f = Partial(f)
-    return query_function(_call, mu.dim, f), nu
+    return as_query_function(f, mu.dim), nu
 
 
 def _drops_weights(mu: Measure, nu: Measure) -> bool:
@@ -301,9 +297,3 @@ def _drops_weights(mu: Measure, nu: Measure) -> bool:
     before = np.asarray(mu.weights, float)
     after = np.asarray(nu.weights, float)
     return not np.allclose(before / before.sum(), after / after.sum(), rtol=1e-4, atol=1e-30)
-
-
-def _call(f: Function, x: Points, times: Times) -> Points:
-    if times is None:
-        return f(x)
-    return f(x, times)

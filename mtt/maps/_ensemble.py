@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import PRNGKeyArray, PyTree
 
 from mtt.maps._base import Conditioned, InContextMap, as_context, condition, fold
-from mtt.maps._eager import compiled_if_eager
+from mtt.maps._containers import jit_with_parts
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.measure import Measure
 
@@ -19,7 +19,7 @@ class Ensemble(InContextMap):
     def __init__(self, members: Sequence[InContextMap]) -> None:
         self.members = nnx.List(members)
 
-    @compiled_if_eager
+    @jit_with_parts
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         mu = as_context(mu)
         pairs = [condition(gamma, mu, fold(key, j)) for j, gamma in enumerate(self.members)]

@@ -9,7 +9,6 @@ from jaxtyping import PRNGKeyArray, PyTree
 
 from mtt._util import accepts, describe, float_array
 from mtt.maps._base import Conditioned, InContextMap, as_context, check_dimension
-from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Points, Times, query_function
 from mtt.measure import Measure
 
@@ -48,7 +47,6 @@ class Mixer(InContextMap):
         """Γ(μ, x) for the rows of x, (m, d), each on its own. Their times are (m,), or `None`."""
         raise NotImplementedError(f"{type(self).__name__} must define answer(summary, x, times).")
 
-    @compiled_if_eager
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Summarize μ once, and answer its atoms."""
         mu = as_context(mu)

@@ -11,11 +11,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mtt._jax import unrounded
 from mtt._util import check_counts, check_rngs, describe, float_array, initial
 from mtt.maps._base import Conditioned, InContextMap, as_context, check_dimension
-from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Points, Times, query_function
 from mtt.maps._fusion import Step, affine, applied
 from mtt.maps._model import Model
-from mtt.measure import Measure
+from mtt.measure import Measure, jit
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -102,7 +101,7 @@ class MLP(InContextMap):
         sizes = itertools.pairwise((in_dim, *hidden, out_dim))
         self.layers = nnx.List([initial.linear(a, b, rngs) for a, b in sizes])
 
-    @compiled_if_eager
+    @jit
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return F_ξ, and μ pushed by it."""
         return self.condition_after(None, as_context(mu))

@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from mtt._jax import unrounded
 from mtt.kernels import attend
-from mtt.maps import Context, MultiHead, Points, Times
-from mtt.measure import Measure
+from mtt.maps import Context, Mixer, MultiHead, Points, Times
+from mtt.measure import Measure, jit
 from mtt.mixers._centre import live_centre, precise
 
 Summary = tuple[Float[Array, "1 d"], Context]
@@ -30,6 +30,8 @@ class L2(MultiHead):
     [[0.]
      [5.]]
     """
+
+    condition = jit(Mixer.condition)
 
     @unrounded
     def summarize(self, mu: Measure) -> Summary:

@@ -19,7 +19,7 @@ from mtt.maps import (
     check_context,
     query_function,
 )
-from mtt.measure import Measure
+from mtt.measure import Measure, jit
 
 
 @final
@@ -40,6 +40,8 @@ class Pool(Mixer):
     >>> first == second
     True
     """
+
+    condition = jit(Mixer.condition)
 
     def __init__(
         self, token_dim: int, *, hidden: int | None = None, skip: bool = True, rngs: nnx.Rngs

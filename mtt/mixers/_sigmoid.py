@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Real
 from mtt._jax import on_automatic_axes
 from mtt._util import BLOCK, in_blocks
 from mtt.kernels import warn_if_attention_is_slow
-from mtt.maps import Context, MultiHead, Points, Times
-from mtt.measure import Measure, comparable, positive
+from mtt.maps import Context, Mixer, MultiHead, Points, Times
+from mtt.measure import Measure, comparable, jit, positive
 
 
 @final
@@ -29,6 +29,8 @@ class Sigmoid(MultiHead):
     >>> half_the_mean(mtt.Measure([[2], [6]]), [0]).tolist()
     [2.0]
     """
+
+    condition = jit(Mixer.condition)
 
     def summarize(self, mu: Measure) -> Context:
         """The keys Kʰy and the values Vʰy of the atoms, with their weights and times."""

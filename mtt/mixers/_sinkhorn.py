@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Float
 from mtt._jax import unrounded
 from mtt._util import check_counts
 from mtt.kernels import Kernel, attend
-from mtt.maps import Context, MultiHead, Points, Times
-from mtt.measure import Measure
+from mtt.maps import Context, Mixer, MultiHead, Points, Times
+from mtt.measure import Measure, jit
 from mtt.mixers._centre import live_centre, precise
 
 PerHead = Float[Array, "n H _"]
@@ -38,6 +38,8 @@ class Sinkhorn(MultiHead):
     >>> print(f"{gamma.push(mtt.Measure([[0], [1], [2]])).mean().item():.3f}")  # the mean is kept
     1.000
     """
+
+    condition = jit(Mixer.condition)
 
     def __init__(
         self,

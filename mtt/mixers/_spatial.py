@@ -24,10 +24,9 @@ from mtt.maps import (
     as_context,
     check_context,
     check_query_times,
-    compiled_if_eager,
     query_function,
 )
-from mtt.measure import Measure, nan_if_infinite
+from mtt.measure import Measure, jit, nan_if_infinite
 
 Places = Float[Array, "m space"]
 PerHead = Float[Array, "m H _"]
@@ -121,7 +120,7 @@ class SpatialMixer(Mixer):
         (q,) = self._project([self.query], tokens)
         return self._moved(places, tokens, self._heads(summary, q, places, times))
 
-    @compiled_if_eager
+    @jit
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Γ(μ, ·) and ν = f♯μ."""
         return self.condition_after(None, as_context(mu))

@@ -16,6 +16,7 @@ from mtt.maps import (
     check_map,
     compose,
     given_if_taken,
+    jit_with_parts,
     unwanted,
 )
 from mtt.measure import Measure
@@ -94,6 +95,7 @@ class Block(InContextMap):
         """The norm that the block was built with, which is that of its MLP."""
         return self.mlp_norm
 
+    @jit_with_parts
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Γ(μ, ·) and ν = f♯μ. A key turns dropout on."""
         return self.condition_unchecked(as_context(mu), key)

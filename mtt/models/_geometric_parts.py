@@ -21,7 +21,7 @@ from mtt.maps import (
     as_context,
     query_function,
 )
-from mtt.measure import Measure
+from mtt.measure import Measure, jit
 from mtt.mixers import soft_norm
 from mtt.models._residual import Key, Norm, Residual
 
@@ -80,6 +80,7 @@ class GatedMLP(InContextMap):
         self.gate = initial.linear(width, hidden, rngs)
         self.down = initial.linear(hidden, width, rngs, matrix=initial.gentle)
 
+    @jit
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         return self.condition_after(None, as_context(mu, self, self.space + self.width))
 

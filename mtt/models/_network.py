@@ -18,8 +18,8 @@ from mtt.maps import (
     Times,
     affine,
     as_context,
-    compiled_if_eager,
     compose,
+    jit_with_parts,
     query_function,
     unwanted,
 )
@@ -98,7 +98,7 @@ class Network(InContextMap):
         # A residual model starts as the identity.
         self.output = output_layer(width, out_dim, rngs, zero=residual)
 
-    @compiled_if_eager
+    @jit_with_parts
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Λ(μ, ·) and ν = f♯μ."""
         return self._condition(None, mu, key)
@@ -197,7 +197,7 @@ class Given(InContextMap):
         self.network = network
         self.c = nnx.data(c)  # marked, as flax would take a tracer for a setting
 
-    @compiled_if_eager
+    @jit_with_parts
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         return self.network._condition(self.c, mu, key)
 
