@@ -6,13 +6,12 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import jax
+from jax._src.config import persistent_cache_min_compile_time_secs
 
 from mtt._jax._tracers import is_outermost
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
-
-_SECONDS_TO_BE_KEPT = "jax_persistent_cache_min_compile_time_secs"
 
 
 def quick_options() -> dict[str, bool | int]:
@@ -63,11 +62,7 @@ def for_several_cpus(compiled: Callable[Arguments, T]) -> Callable[Arguments, T]
 
     @functools.wraps(compiled)
     def call(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
-        seconds = getattr(jax.config, _SECONDS_TO_BE_KEPT)
-        jax.config.update(_SECONDS_TO_BE_KEPT, math.inf)
-        try:
+        with persistent_cache_min_compile_time_secs(math.inf):  # in this thread alone
             return jax.block_until_ready(compiled(*arguments, **keywords))
-        finally:
-            jax.config.update(_SECONDS_TO_BE_KEPT, seconds)
 
     return call

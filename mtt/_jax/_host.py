@@ -5,6 +5,8 @@ lowered, as only then is its use known. The implementation that is not chosen is
 """
 
 import functools
+import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -19,6 +21,9 @@ from mtt._jax._batching import Axes, batch_in_front
 from mtt._jax._sharding import is_partitioned, varying
 
 Arrays = Sequence[Array]
+
+_NAME = "mtt_implementations"
+_numbers = itertools.count()
 
 
 class Implementations(Protocol):
@@ -115,7 +120,22 @@ def _lower(
         has_side_effect=False,
         returns_token=False,
     )
+    name = mlir.ir.StringAttr.get(str(_number_of(implementations)))
+    call: Any = results[0].owner
+    call.attributes["mhlo.frontend_attributes"] = mlir.ir.DictAttr.get({_NAME: name})
     return results
+
+
+@functools.cache
+def _number_of(implementations: Implementations) -> int:
+    """Number the implementations, so that the text of a program shows which one it calls."""
+    return next(_numbers)
+
+
+def has_unnamed_callback(text: str) -> bool:
+    """Tell whether a lowered program calls a Python function that its text does not identify."""
+    calls = re.findall(r"custom_call @\w*callback.*", text)
+    return any(_NAME not in call for call in calls)
 
 
 def _may_call_host(context: mlir.LoweringRuleContext) -> bool:

@@ -2,7 +2,7 @@
 
 `jax.jit` knows a function by its identity. So it compiles a new closure again, and serves an old
 program for a function whose globals have changed. Here the function is traced anew, and known by
-the operations that it performs. The arrays that it closes over become arguments.
+the text of its lowered program. The arrays that it closes over become arguments.
 """
 
 import functools
@@ -12,23 +12,21 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxtyping import Array, PyTree
 
 from mtt._jax._compiling import quick_options
+from mtt._jax._host import has_unnamed_callback
 from mtt._jax._tracers import current_program, is_outermost
 
 T = TypeVar("T")
 
 _MOST_PROGRAMS = 32
-# They say how to differentiate or batch a call, and are new objects in each trace.
-_RULES = frozenset({"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "rule"})
 
 
 def reusing_jit(f: Callable[..., T]) -> Callable[..., T]:
-    """`jax.jit`, which reuses any earlier program that is the same."""
+    """Like `jax.jit`, but trace f anew, and reuse any earlier program that computes the same."""
     by_types: dict[Hashable, Callable[[list[Array]], T]] = {}
 
     def call(*arguments: PyTree) -> T:
@@ -40,30 +38,43 @@ def reusing_jit(f: Callable[..., T]) -> Callable[..., T]:
         settings = jax.enable_x64.value, jax.default_matmul_precision.value, is_outermost()
         types = structure, tuple(map(jax.typeof, leaves)), settings
         if types not in by_types:
-            by_types[types] = _traced(f, arguments)
+            by_types[types] = _prepared(f, arguments)
         return by_types[types](leaves)
 
     return call
 
 
 def _afresh(f: Callable[..., T]) -> Callable[..., T]:
-    """A new function, of which JAX remembers nothing."""
+    """Wrap f in a new function, of which JAX remembers nothing."""
     return functools.wraps(f)(lambda *arguments: f(*arguments))
 
 
-def _traced(f: Callable[..., T], arguments: tuple[PyTree, ...]) -> Callable[[list[Array]], T]:
+def _prepared(f: Callable[..., T], arguments: tuple[PyTree, ...]) -> Callable[[list[Array]], T]:
+    """Trace f, and return it as a function of the leaves of its arguments."""
     closed, shapes = jax.make_jaxpr(_afresh(f), return_shape=True)(*arguments)
-    results = jax.tree.structure(shapes)
+    jaxpr, results = closed.jaxpr, jax.tree.structure(shapes)
     constants = list(map(_on_device, closed.consts))
-    name = getattr(f, "__name__", "program")
-    # Under `grad` or `vmap` the rules matter, so the arguments must hold the very same functions.
-    transformed = None if is_outermost() else jax.tree.structure(arguments)
-    run = _compiled(_Program(_Describer().jaxpr(closed.jaxpr), transformed, closed.jaxpr, name))
+    leaves, structure = jax.tree.flatten(arguments)
+
+    def program(constants: list[Array], leaves: list[Array]) -> list[Array]:
+        return jaxpr_as_fun(ClosedJaxpr(jaxpr, constants))(*leaves)
+
+    program.__name__ = getattr(f, "__name__", "program")
+    options = quick_options() if is_outermost() else None
+    # With unused arguments left out, programs that read different ones could have the same text.
+    run = jax.jit(program, keep_unused=True, compiler_options=options)
+    text = run.lower(constants, leaves).as_text()
+    if not has_unnamed_callback(text):
+        # The text shows no rule of differentiation. So under `grad` or `vmap`, the arguments must
+        # also hold the very same functions.
+        functions = None if is_outermost() else structure
+        types = tuple(map(jax.typeof, [*constants, *leaves])), tuple(closed.out_avals)
+        run = _first_like(_Program(hashlib.sha256(text.encode()).digest(), types, functions, run))
     return lambda leaves: jax.tree.unflatten(results, run(constants, leaves))
 
 
 def _on_device(constant: Array | np.ndarray) -> Array:
-    """A copy of a NumPy array, which its owner may change."""
+    """Copy a NumPy array, as its owner may change it."""
     if isinstance(constant, np.ndarray):
         return jax.device_put(constant, may_alias=False)
     return constant
@@ -71,66 +82,15 @@ def _on_device(constant: Array | np.ndarray) -> Array:
 
 @dataclass(frozen=True)
 class _Program:
-    description: Hashable
-    transformed: Hashable
-    jaxpr: Jaxpr = field(compare=False)
-    name: str = field(compare=False)
+    """A jitted function, which equals any other that computes the same."""
+
+    checksum: bytes
+    types: Hashable  # the text does not tell random keys from integers
+    functions: Hashable
+    run: Callable[..., list[Array]] = field(compare=False)
 
 
 @functools.lru_cache(_MOST_PROGRAMS)
-def _compiled(program: _Program) -> Callable[[list[Array], list[Array]], list[Array]]:
-    def run(constants: list[Array], leaves: list[Array]) -> list[Array]:
-        return jaxpr_as_fun(ClosedJaxpr(program.jaxpr, constants))(*leaves)
-
-    run.__name__ = program.name
-    return jax.jit(run, compiler_options=quick_options() if program.transformed is None else None)
-
-
-class _Describer:
-    """Makes a value of a jaxpr, which is equal for two only if they compute the same.
-
-    What it does not know, such as a callback, is compared as JAX's own caches compare it.
-    """
-
-    def __init__(self) -> None:
-        self._known: dict[Jaxpr, Hashable] = {}
-
-    def jaxpr(self, jaxpr: Jaxpr) -> Hashable:
-        if jaxpr not in self._known:
-            self._known[jaxpr] = self._describe(jaxpr)
-        return self._known[jaxpr]
-
-    def _describe(self, jaxpr: Jaxpr) -> Hashable:
-        numbers: dict[Var, int] = {}
-
-        def atom(x: Var | Literal) -> Hashable:
-            if isinstance(x, Literal):
-                return x.aval, _digest(x.val)
-            return x.aval, numbers.setdefault(x, len(numbers))
-
-        def atoms(*xs: Var | Literal) -> Hashable:
-            return tuple(map(atom, xs))
-
-        lines = [atoms(*jaxpr.constvars), atoms(*jaxpr.invars)]
-        for equation in jaxpr.eqns:
-            rules = _RULES if equation.primitive.name.startswith("custom_") else ()
-            settings = [(k, self._setting(x)) for k, x in equation.params.items() if k not in rules]
-            wires = atoms(*equation.invars), atoms(*equation.outvars)
-            lines.append((equation.primitive, wires, tuple(settings), repr(equation.ctx)))
-        return *lines, atoms(*jaxpr.outvars)
-
-    def _setting(self, value: object) -> Hashable:
-        if isinstance(value, ClosedJaxpr):
-            return self.jaxpr(value.jaxpr), tuple(map(_digest, value.consts))
-        if isinstance(value, Jaxpr):
-            return self.jaxpr(value)
-        if isinstance(value, tuple):
-            return type(value), tuple(map(self._setting, value))
-        return type(value), value
-
-
-def _digest(constant: Array | np.ndarray | complex) -> Hashable:
-    is_key = jnp.issubdtype(jax.typeof(constant).dtype, jax.dtypes.prng_key)
-    if is_key and isinstance(constant, jax.Array):
-        constant = jax.random.key_data(constant)
-    return hashlib.sha256(np.asarray(constant).tobytes()).digest()
+def _first_like(program: _Program) -> Callable[..., list[Array]]:
+    """Return the function of the first equal program, which is compiled already."""
+    return program.run

@@ -21,8 +21,8 @@ def jit_with_parts(condition: Method) -> Method:
 
 def is_jitted(model: nnx.Module) -> bool:
     """Tell whether every in-context map in the model has `mtt.jit` on its `condition`."""
-    kinds = {type(part) for _, part in nnx.iter_modules(model)}
-    conditions = [getattr(kind, "condition", None) for kind in kinds]
+    parts = [part for _, part in nnx.iter_modules(model)]
+    conditions = [getattr(type(part), "condition", None) for part in parts]
     return all(isinstance(condition, Jitted | None) for condition in conditions)
 
 

@@ -10,7 +10,15 @@ import jax
 from flax import nnx
 from jaxtyping import PyTree
 
-from mtt._jax import Packed, current_program, pack, quick_jit, unpack
+from mtt._jax import (
+    Packed,
+    current_program,
+    for_several_cpus,
+    is_outermost,
+    pack,
+    quick_jit,
+    unpack,
+)
 from mtt._util import describe, first_rows, is_eager, padded_rows, padded_sizes
 from mtt.measure._measure import Measure, padded
 from mtt.measure._queries import (
@@ -119,7 +127,7 @@ def _is_whole(x: object) -> bool:
 
 
 def _is_one_measure(x: object) -> bool:
-    return isinstance(x, Measure) and not x.batch_shape
+    return isinstance(x, Measure) and not x.batch_shape and x.size > 0
 
 
 def _is_function(x: object) -> bool:
@@ -142,7 +150,10 @@ class _Program:
         measures = call.measures()
         sizes = [mu.size for mu in measures]
         packed = pack(call)
-        if not is_eager(packed) or padded_sizes(sizes) == sizes:
+        if not is_eager(packed):
+            on_mesh_of_cpus = is_outermost() and jax.default_backend() == "cpu"
+            return unpack((for_several_cpus(self._run) if on_mesh_of_cpus else self._run)(packed))
+        if padded_sizes(sizes) == sizes:
             return unpack(self._run(packed))
 
         padded_call = pack(call.padded_to(padded_sizes(sizes)))
