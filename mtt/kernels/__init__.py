@@ -6,29 +6,26 @@ A kernel is a frozen, hashable value. All kernels compute the same function: pas
 
 from mtt.kernels._attend import attend
 from mtt.kernels._attend import warn_if_attention_is_slow as warn_if_attention_is_slow
-from mtt.kernels._dense import Dense
+from mtt.kernels._builtin import Dense, Fused, Scalar, Tiled
 from mtt.kernels._flash import Flash
-from mtt.kernels._fused import Fused
-from mtt.kernels._kernel import Averages as Averages
 from mtt.kernels._kernel import Kernel
-from mtt.kernels._kernel import Keys as Keys
-from mtt.kernels._kernel import Queries as Queries
-from mtt.kernels._kernel import Times as Times
-from mtt.kernels._kernel import Values as Values
-from mtt.kernels._kernel import Weights as Weights
 from mtt.kernels._kernel import check_kernel as check_kernel
 from mtt.kernels._layer import fuses as fuses
 from mtt.kernels._layer import layer as layer
 from mtt.kernels._library import library as library
 from mtt.kernels._ring import Ring
 from mtt.kernels._routines import has_cuda as has_cuda
-from mtt.kernels._scalar import Scalar
 from mtt.kernels._softmax import clean as clean
 from mtt.kernels._softmax import logits as logits
 from mtt.kernels._softmax import peak as peak
 from mtt.kernels._softmax import quotient as quotient
 from mtt.kernels._softmax import softmax as softmax
 from mtt.kernels._softmax import tilt as tilt
-from mtt.kernels._tiled import Tiled
+from mtt.kernels._types import Averages as Averages
+from mtt.kernels._types import Keys as Keys
+from mtt.kernels._types import Queries as Queries
+from mtt.kernels._types import Times as Times
+from mtt.kernels._types import Values as Values
+from mtt.kernels._types import Weights as Weights
 
 __all__ = ["Dense", "Flash", "Fused", "Kernel", "Ring", "Scalar", "Tiled", "attend"]

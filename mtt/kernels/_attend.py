@@ -11,20 +11,10 @@ from jaxtyping import Array
 
 from mtt._jax import on_automatic_axes, varying
 from mtt._util import Numbers, check_weights, float_array, real_array, warn_if_slow
-from mtt.kernels._default import Default
-from mtt.kernels._kernel import (
-    Averages,
-    Kernel,
-    Keys,
-    LogMasses,
-    Queries,
-    Times,
-    Values,
-    Weights,
-    check_kernel,
-)
+from mtt.kernels._builtin import Default, Scalar
+from mtt.kernels._kernel import Kernel, check_kernel
 from mtt.kernels._ring import Ring
-from mtt.kernels._scalar import Scalar
+from mtt.kernels._types import Averages, Keys, LogMasses, Queries, Times, Values, Weights
 from mtt.measure import comparable, finite_gradient, time_array, warn_if_the_past_underflows
 
 _SOFTMAX = 24  # the operations that it is worth, for each query and key

@@ -1,25 +1,45 @@
-"""The kernel that `kernel=None` stands for."""
+"""Chooses the quickest pass for the shapes, the dtype and the platform of a call."""
 
-from dataclasses import dataclass
-from typing import final
+import functools
 
-from mtt.kernels._attended import Attended, Inputs, OnePass
-from mtt.kernels._fused import fastest
-from mtt.kernels._scalar import Scalar
+import jax.numpy as jnp
 
+from mtt.kernels._native import Native, in_jax, natively, runs_natively
+from mtt.kernels._skipping import needed
+from mtt.kernels._softmax import ordinary
+from mtt.kernels._tiled import by_platform, portable
+from mtt.kernels._types import Attended, Inputs
+
+MOST_PANELS = 4096
 _FEWEST_FOR_SERIES = 512  # atoms
 _QUERIES_PER_PANEL = 12  # a panel costs at most as much as this many queries
 
 
-@final
-@dataclass(frozen=True)
-class Default(OnePass):
-    """The series for many keys of size 1, and otherwise the fastest kernel."""
+def by_default(inputs: Inputs, wants_log: bool) -> Attended:
+    """Attend by the series if there are many keys of size 1, and otherwise by `fastest`."""
+    m, _, key_dim = inputs.q.shape[-3:]
+    n = inputs.k.shape[-3]
+    if key_dim == 1 and min(m, n) >= _FEWEST_FOR_SERIES:
+        return with_scalar_keys(inputs, wants_log, min(m // _QUERIES_PER_PANEL, MOST_PANELS))
+    return fastest(inputs, wants_log)
 
-    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        m, _, key_dim = inputs.q.shape[-3:]
-        n = inputs.k.shape[-3]
-        if key_dim == 1 and min(m, n) >= _FEWEST_FOR_SERIES:
-            panels = min(m // _QUERIES_PER_PANEL, Scalar.panels)
-            return Scalar(panels)._attend(inputs, wants_log)
+
+def with_scalar_keys(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
+    """Attend to keys of size 1 by the series, which takes linear time but cannot be causal."""
+    _, k, v, w, times = inputs
+    if times is not None:
         return fastest(inputs, wants_log)
+    # A dead key would widen the range of the keys, so it stays only for its derivative in w.
+    stays = (w != 0)[..., None] | (needed(w)[..., None] & ordinary(k, v))
+    k = jnp.where(stays[..., None], k, jnp.nan)
+    return fastest(inputs._replace(k=k), wants_log, panels)
+
+
+def fastest(inputs: Inputs, wants_log: bool, panels: int = 0) -> Attended:
+    """Attend in C++ wherever it can run, and otherwise in JAX. With `panels`, by the series."""
+    if not runs_natively(inputs.q):
+        return in_jax(inputs, wants_log, panels)
+    native = functools.partial(natively, Native.fastest(panels))
+    if panels:
+        return by_platform(inputs, wants_log, native, functools.partial(in_jax, panels=panels))
+    return portable(inputs, wants_log, on_cpu=native)

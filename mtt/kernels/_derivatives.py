@@ -15,8 +15,17 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from mtt._jax import apply_linear
-from mtt.kernels._attended import Attended, Inputs, PerHead
-from mtt.kernels._kernel import Averages, Keys, Queries, Times, Values, Weights
+from mtt.kernels._types import (
+    Attended,
+    Averages,
+    Inputs,
+    Keys,
+    PerHead,
+    Queries,
+    Times,
+    Values,
+    Weights,
+)
 
 
 class Gradients(NamedTuple):

@@ -5,10 +5,11 @@ from typing import final
 
 import jax.numpy as jnp
 
+from mtt.kernels._builtin import Tiled
 from mtt.kernels._folding import COLUMNS, folded
-from mtt.kernels._kernel import REMEDY, Averages, Kernel, Keys, Queries, Times, Values, Weights
+from mtt.kernels._kernel import REMEDY, Kernel
 from mtt.kernels._routines import on_any_platform
-from mtt.kernels._tiled import Tiled
+from mtt.kernels._types import Averages, Keys, Queries, Times, Values, Weights
 
 _WIDEST = 256  # cuDNN's largest head
 _LOPSIDED = 16  # times cost (m + n)²/2 logits, which at this ratio of sizes is 9 m n

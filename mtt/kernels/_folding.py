@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mtt.kernels._kernel import Averages, Keys, Queries, Times, Values, Weights
+from mtt.kernels._types import Averages, Keys, Queries, Times, Values, Weights
 
 # (q, k, v, causal) ↦ softmax(q kᵀ) v, unscaled. If causal, query i sees the keys up to i.
 Routine = Callable[[Queries, Keys, Values, bool], Averages]

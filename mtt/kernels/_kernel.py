@@ -3,21 +3,27 @@
 import abc
 from typing import TypeVar
 
-from jaxtyping import Array, Float, Real
+import jax.numpy as jnp
+from jaxtyping import Array, Float
 
-from mtt._util import share_method
+from mtt.kernels._default import by_default
+from mtt.kernels._types import (
+    Attended,
+    Averages,
+    Inputs,
+    Keys,
+    LogMasses,
+    Queries,
+    Times,
+    Values,
+    Weights,
+    log_of,
+)
 
 Tree = TypeVar("Tree")
 
-Queries = Float[Array, "*batch m H k"]
-Keys = Float[Array, "*batch n H k"]
-Values = Float[Array, "*batch n H d_head"]
-Weights = Float[Array, "*batch n"]
-Times = tuple[Real[Array, "*batch m"], Real[Array, "*batch n"]] | None
-Averages = Float[Array, "*batch m H d_head"]
-LogMasses = Float[Array, "*batch m H"]
-
 REMEDY = "Use kernel=None or mtt.kernels.Tiled()."  # for a call that a kernel cannot take
+_HEAVY = 2.0**64  # larger weights might add up to more than a float32
 
 
 class Kernel(abc.ABC):
@@ -39,10 +45,6 @@ class Kernel(abc.ABC):
     >>> print(f"{mtt.attend(zeros[:1], zeros, values, [1, 3], kernel=Precise()).item():.3f}")
     3.000
     """
-
-    def __init_subclass__(cls, **options: object) -> None:
-        super().__init_subclass__(**options)
-        share_method(cls, "average", "_average")
 
     @abc.abstractmethod
     def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
@@ -78,14 +80,61 @@ class Kernel(abc.ABC):
         The log-mass is −∞ where a query sees no mass. Unless a kernel overrides this method, it
         comes from a second pass, through the default kernel.
         """
-        from mtt.kernels._default import Default  # which is itself a kernel
-
-        _, log_mass = Default().average_and_log_mass(q, k, v[..., :1], w, times)
+        inputs = Inputs(q, k, v[..., :1], w, times)
+        log_mass = _log_mass(by_default(inputs, wants_log=True), _log_visible_weight(inputs))
         return self.average(q, k, v, w, times), log_mass
 
     def _receive(self, arrays: Tree) -> Tree:
         """The arrays, on devices that this kernel can take them from."""
         return arrays
+
+
+class OnePass(Kernel):
+    """A kernel that finds the log-mass on its way to the average."""
+
+    @abc.abstractmethod
+    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
+        """The pass."""
+
+    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+        return self._attend(Inputs(q, k, v, w, times), wants_log=False).out
+
+    def average_and_log_mass(
+        self, q: Queries, k: Keys, v: Values, w: Weights, times: Times
+    ) -> tuple[Averages, LogMasses]:
+        inputs = Inputs(q, k, v, w, times)
+        attended = self._attend(inputs, wants_log=True)
+        return attended.out, _log_mass(attended, self._log_total(inputs))
+
+    def _log_total(self, inputs: Inputs) -> Float[Array, "*batch #m 1 1"]:
+        """Return log Σⱼ wⱼ, over the keys that each query sees."""
+        return _log_visible_weight(inputs)
+
+
+def _log_mass(attended: Attended, log_total: Float[Array, "*batch #m 1 1"]) -> LogMasses:
+    """Turn log Σⱼ wⱼ exp(sⱼ) into the log-mass, for which the weights sum to 1."""
+    assert attended.log_sum is not None
+    # Where no mass is visible, both logs are −∞.
+    return (attended.log_sum - jnp.where(log_total == -jnp.inf, 0, log_total))[..., 0]
+
+
+def _log_visible_weight(inputs: Inputs) -> Float[Array, "*batch #m 1 1"]:
+    """log Σⱼ wⱼ, over the keys that each query sees."""
+    unit = jnp.where(inputs.w.max(-1, keepdims=True) > _HEAVY, _HEAVY, 1)
+    w = inputs.w / unit
+    if inputs.times is None:
+        total = w.sum(-1, keepdims=True)
+    else:
+        total = jnp.vectorize(_weight_until, signature="(n),(m),(n)->(m)")(w, *inputs.times)
+    return (log_of(total) + jnp.log(unit))[..., None, None]
+
+
+def _weight_until(w: Float[Array, " n"], query_times: Array, key_times: Array) -> Array:
+    """The weight of the keys whose time is at most each query's."""
+    order = jnp.argsort(key_times)
+    running = jnp.cumulative_sum(w[order], include_initial=True)
+    seen = jnp.searchsorted(key_times[order], query_times, side="right")
+    return running[jnp.where(jnp.isnan(query_times), 0, seen)]
 
 
 def check_kernel(kernel: object) -> None:

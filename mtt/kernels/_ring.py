@@ -13,12 +13,12 @@ from jaxtyping import Array
 
 from mtt._jax import automatic, varying
 from mtt._util import check_mesh, is_traced
-from mtt.kernels._attended import Attended, Inputs, OnePass, PerHead
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
-from mtt.kernels._fused import Native, runs_natively
-from mtt.kernels._kernel import Averages
+from mtt.kernels._kernel import OnePass
+from mtt.kernels._native import Native, runs_natively
 from mtt.kernels._softmax import attended, quotient
 from mtt.kernels._tiled import ON_ACCELERATORS, ON_CPU, InTiles, KeyBlock, by_platform
+from mtt.kernels._types import Attended, Averages, Inputs, PerHead
 
 Tree = TypeVar("Tree")
 Local = InTiles | Native  # the passes that a device runs on one block
@@ -60,7 +60,7 @@ class Ring(OnePass):
 
         return jax.tree.map(unpin, arrays)
 
-    def _log_visible_weight(self, inputs: Inputs) -> PerHead:
+    def _log_total(self, inputs: Inputs) -> PerHead:
         """The weights lie on all the devices, so one head whose logits are 0 adds them up."""
         q, k, _, w, times = inputs
         no_query = jnp.zeros_like(q[..., :1, :1])

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, PyTree
 
+from mtt.kernels._builtin import Tiled
 from mtt.kernels._folding import COLUMNS, Routine
-from mtt.kernels._kernel import REMEDY, Averages, Keys, Queries, Values
-from mtt.kernels._tiled import Tiled
+from mtt.kernels._kernel import REMEDY
+from mtt.kernels._types import Averages, Keys, Queries, Values
 
 Tree = TypeVar("Tree")
 Pullback = Callable[[Averages], tuple[Array, ...]]

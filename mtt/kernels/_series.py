@@ -19,9 +19,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mtt._jax import anywhere, unrounded
-from mtt.kernels._attended import Attended, Inputs
 from mtt.kernels._softmax import attended
 from mtt.kernels._tiled import ON_ACCELERATORS, InTiles, by_platform, portable
+from mtt.kernels._types import Attended, Inputs
 
 _TERMS = {"float32": 12, "float64": 20}  # the series' relative error is below e² / terms!
 _REACH = 8  # how far from 0 a query may lie, in panels for each one that may be occupied

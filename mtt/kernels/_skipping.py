@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from mtt._jax import anywhere, is_differentiated, varying
-from mtt.kernels._kernel import Weights
+from mtt.kernels._types import Weights
 
 Tile = TypeVar("Tile")
 Term = TypeVar("Term")

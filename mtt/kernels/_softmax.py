@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mtt.kernels._attended import Attended, log_of
-from mtt.kernels._kernel import Keys, Queries, Times, Values, Weights
+from mtt.kernels._types import Attended, Inputs, Keys, Queries, Times, Values, Weights, log_of
 from mtt.measure import saturation
 
 Tree = TypeVar("Tree")
@@ -86,6 +85,16 @@ def attended(numerator: Array, mass: Array, shift: Array, wants_log: bool) -> At
     """From the two integrals over exp(shift)."""
     log_sum = shift + log_of(mass) if wants_log else None
     return Attended(quotient(numerator, mass), log_sum)
+
+
+def dense(inputs: Inputs, wants_log: bool) -> Attended:
+    """Attend with all m × n logits at once."""
+    q, k, v, w, times = inputs
+    k, v = clean(k, v, w, times)
+    s = logits(q, k, times)
+    shift = peak(s, w[..., None, None, :])
+    numerator, mass = integrals(s, v, w, shift)
+    return swap_heads(attended(numerator, mass, shift, wants_log))
 
 
 def swap_heads(arrays: Tree) -> Tree:

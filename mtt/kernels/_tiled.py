@@ -2,29 +2,36 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar, final
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Real
 
-from mtt._util import check_counts
-from mtt.kernels._attended import Attended, Inputs, OnePass, PerHead, log_of
-from mtt.kernels._dense import Dense
 from mtt.kernels._derivatives import Gradients, Softmax
-from mtt.kernels._kernel import Averages, Keys, Queries, Values, Weights
 from mtt.kernels._skipping import Wanted, max_over, needed, sum_over
 from mtt.kernels._softmax import (
     Logits,
     PerQuery,
     attended,
     clean,
+    dense,
     integrals,
     logits,
     peak,
     quotient,
     swap_heads,
+)
+from mtt.kernels._types import (
+    Attended,
+    Averages,
+    Inputs,
+    Keys,
+    PerHead,
+    Queries,
+    Values,
+    Weights,
+    log_of,
 )
 
 Tree = TypeVar("Tree")
@@ -34,37 +41,6 @@ class Pass(Protocol):
     """Attention in any one way."""
 
     def __call__(self, inputs: Inputs, wants_log: bool) -> Attended: ...
-
-
-@final
-@dataclass(frozen=True)
-class Tiled(OnePass):
-    """Attention one tile of logits at a time, for any platform and dtype.
-
-    Memory is linear in the atoms, because the backward pass computes each tile again. On a CPU it
-    skips a tile of dead or future keys, if all the examples of a batch allow it.
-
-    Args:
-        queries: The most queries in a tile.
-        keys: The most keys in a tile.
-
-    >>> import jax.numpy as jnp
-    >>> import mtt
-    >>> tiled = mtt.kernels.Tiled(queries=64, keys=512)
-    >>> zeros, values = jnp.zeros((2, 1, 1)), jnp.array([[[0.0]], [[4.0]]])
-    >>> print(f"{mtt.attend(zeros[:1], zeros, values, [1, 3], kernel=tiled).item():.3f}")
-    3.000
-    """
-
-    queries: int = 256
-    keys: int = 256
-
-    def __post_init__(self) -> None:
-        check_counts(queries=self.queries, keys=self.keys)
-
-    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        on_cpu = InTiles(self.queries, self.keys, skips=True)
-        return by_platform(inputs, wants_log, on_cpu.attend, on_cpu._replace(skips=False).attend)
 
 
 class InTiles(NamedTuple):
@@ -168,8 +144,8 @@ def portable(inputs: Inputs, wants_log: bool, on_cpu: Pass | None = None) -> Att
     if inputs.q.shape[-3] * inputs.k.shape[-3] > ON_CPU.queries * ON_CPU.keys:
         return by_platform(inputs, wants_log, on_cpu or ON_CPU.attend, ON_ACCELERATORS.attend)
     if on_cpu is None:
-        return Dense()._attend(inputs, wants_log)
-    return by_platform(inputs, wants_log, on_cpu, Dense()._attend)
+        return dense(inputs, wants_log)
+    return by_platform(inputs, wants_log, on_cpu, dense)
 
 
 class KeyBlock(NamedTuple):

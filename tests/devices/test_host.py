@@ -21,7 +21,7 @@ from kernel_checks import check, draw
 from meshes import mesh_of
 
 import mtt
-from mtt.kernels import _tiled
+from mtt.kernels import Tiled
 from mtt.training import _loop, _step
 from mtt.training._signals import deferred
 
@@ -86,10 +86,10 @@ def test_the_path_without_branches_is_right(causal, monkeypatch):
     g, q, k, v, w = draw(7, 13)
     w[3:9] = 0
     times = (np.arange(7) - 1, np.arange(13)) if causal else ()
-    check(_tiled.Tiled(3, 2), g, q, k, v, w, *times)  # sizes that no other test has compiled
-    right = mtt.attend(q, k, v, w, *times, kernel=_tiled.Tiled(3, 2))
+    check(Tiled(3, 2), g, q, k, v, w, *times)  # sizes that no other test has compiled
+    right = mtt.attend(q, k, v, w, *times, kernel=Tiled(3, 2))
     k[4], v[5] = np.nan, np.inf
-    np.testing.assert_array_equal(mtt.attend(q, k, v, w, *times, kernel=_tiled.Tiled(3, 2)), right)
+    np.testing.assert_array_equal(mtt.attend(q, k, v, w, *times, kernel=Tiled(3, 2)), right)
 
 
 @pytest.mark.parametrize("distance", [mtt.sinkhorn_divergence, mtt.wasserstein])

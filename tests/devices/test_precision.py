@@ -59,7 +59,7 @@ def soap_steps(mu):
 def scalar_head(mu):
     z = mu.points[:, :, None]
     series = mtt.kernels._series.series
-    return series(mtt.kernels._attended.Inputs(z, z, z, mu.weights, None), 8, False).out
+    return series(mtt.kernels._types.Inputs(z, z, z, mu.weights, None), 8, False).out
 
 
 def recoded(mu):

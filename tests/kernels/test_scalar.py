@@ -11,7 +11,7 @@ from oracles import assert_close, attention, attention_gradients
 
 import mtt
 from mtt.kernels import Dense, Scalar, _series
-from mtt.kernels._attended import Attended, Inputs
+from mtt.kernels._types import Attended, Inputs
 
 KERNEL = Scalar(panels=256)
 

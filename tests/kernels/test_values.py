@@ -197,14 +197,12 @@ def test_rounding_does_not_pile_up_over_a_million_equal_keys(kernel):
     assert_close(mtt.attend(k[:1], k, v, np.ones(10**6), kernel=kernel), v[:1], 5e-6)
 
 
-@pytest.mark.parametrize("defined", ["average", "_average"])
-@pytest.mark.parametrize("called", ["average", "_average"])
-@pytest.mark.parametrize("base", [mtt.kernels.Kernel, mtt.kernels.Dense])
-def test_a_users_kernel_may_define_and_call_either_name(base, defined, called):
-    def doubled(self, *inputs):
-        return 2 * getattr(mtt.kernels.Dense(), called)(*inputs)
+def test_a_users_kernel_needs_only_the_average():
+    class Doubled(mtt.kernels.Kernel):
+        def average(self, *inputs):
+            return 2 * mtt.kernels.Dense().average(*inputs)
 
-    kernel = type("Doubled", (base,), {defined: doubled})()
-    zeros, values = jnp.zeros((2, 1, 1)), jnp.array([[[0.0]], [[4.0]]])
-    assert_close(mtt.attend(zeros[:1], zeros, values, [1, 3], kernel=kernel), [[[6]]])
-    assert kernel.average == kernel._average
+    ones, values = jnp.ones((2, 1, 1)), jnp.array([[[0.0]], [[4.0]]])
+    out, log = mtt.attend(ones[:1], ones, values, [1, 3], kernel=Doubled(), return_log_mass=True)
+    assert_close(out, [[[6]]])
+    assert_close(log, [[1]])

@@ -3,70 +3,18 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, final
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from mtt._jax import varying
-from mtt.kernels._attended import Attended, Inputs, OnePass, PerHead, log_of
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
-from mtt.kernels._kernel import REMEDY, Queries
 from mtt.kernels._library import library
 from mtt.kernels._series import series
-from mtt.kernels._tiled import by_platform, portable
-
-
-@final
-@dataclass(frozen=True)
-class Fused(OnePass):
-    """Attention in C++, on the CPU's vector instructions and XLA's thread pool.
-
-    It computes in float32, in memory linear in the atoms, and skips dead and future keys.
-
-    Args:
-        instruction_set: "avx512", "avx2" or "neon". The default is the CPU's fastest.
-
-    >>> from flax import nnx
-    >>> import mtt
-    >>> try:
-    ...     kernel = mtt.kernels.Fused()
-    ... except ValueError:  # mtt was installed without a compiler
-    ...     kernel = mtt.kernels.Tiled()
-    >>> gamma = mtt.Attention(3, kernel=kernel, rngs=nnx.Rngs(0))
-    """
-
-    instruction_set: str | None = None
-
-    def __post_init__(self) -> None:
-        supported, problem = library()
-        if problem:
-            raise ValueError(f"The fused kernel is not available: {problem}.")
-        if self.instruction_set not in (None, *supported):
-            raise ValueError(
-                f"instruction_set must be one that this CPU has, {' or '.join(supported)}, "
-                f"got {self.instruction_set!r}."
-            )
-
-    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        dtype = inputs.q.dtype
-        if dtype != jnp.float32:
-            raise ValueError(f"The fused kernel computes in float32, got {dtype}. {REMEDY}")
-        if self.instruction_set is None:
-            return _fused(Native.fastest(), inputs, wants_log)
-        return _fused(Native(self.instruction_set), inputs, wants_log)
-
-
-def fastest(inputs: Inputs, wants_log: bool, panels: int = 0) -> Attended:
-    """Attend in C++ wherever it can run, and otherwise in JAX. With `panels`, by the series."""
-    if not runs_natively(inputs.q):
-        return _in_jax(inputs, wants_log, panels)
-    native = functools.partial(_fused, Native.fastest(panels))
-    if panels:
-        return by_platform(inputs, wants_log, native, functools.partial(_in_jax, panels=panels))
-    return portable(inputs, wants_log, on_cpu=native)
+from mtt.kernels._tiled import portable
+from mtt.kernels._types import Attended, Inputs, PerHead, Queries, log_of
 
 
 def runs_natively(q: Queries) -> bool:
@@ -74,7 +22,7 @@ def runs_natively(q: Queries) -> bool:
     return q.dtype == jnp.float32 and not library().problem
 
 
-def _in_jax(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
+def in_jax(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
     if panels:
         return series(inputs, panels, wants_log)
     return portable(inputs, wants_log)
@@ -110,7 +58,7 @@ class Native(NamedTuple):
         return Gradients(dq, dk, dv, dw.sum((-2, -1)))  # each head has its own term of dw
 
     def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
-        return _in_jax(inputs, wants_log, self.panels)
+        return in_jax(inputs, wants_log, self.panels)
 
     def _call(
         self,
@@ -132,7 +80,7 @@ class Native(NamedTuple):
         return varying(call(*arrays, causal=causal, **self._asdict(), **flags), like=arrays)
 
 
-def _fused(passes: Native, inputs: Inputs, wants_log: bool) -> Attended:
+def natively(passes: Native, inputs: Inputs, wants_log: bool) -> Attended:
     if inputs.times is not None:  # here, so that both passes share one ranking
         inputs = inputs._replace(times=_as_int32(*inputs.times))
     return differentiable(passes, inputs, wants_log)
