@@ -8,7 +8,7 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import jax
 import numpy as np
@@ -121,7 +121,7 @@ def _lower(
         returns_token=False,
     )
     name = mlir.ir.StringAttr.get(str(_number_of(implementations)))
-    call: Any = results[0].owner
+    call = cast(Any, results[0]).owner
     call.attributes["mhlo.frontend_attributes"] = mlir.ir.DictAttr.get({_NAME: name})
     return results
 

@@ -5,6 +5,8 @@ from typing import Any, TypeVar, cast
 
 from flax import nnx
 
+from mtt._jax import current_program
+from mtt.kernels import Ring
 from mtt.measure import Jitted
 
 Method = TypeVar("Method", bound=Callable[..., object])
@@ -19,14 +21,28 @@ def jit_with_parts(condition: Method) -> Method:
     return cast(Method, _JittedWithParts(condition))
 
 
-def is_jitted(model: nnx.Module) -> bool:
-    """Tell whether every in-context map in the model has `mtt.jit` on its `condition`."""
-    parts = [part for _, part in nnx.iter_modules(model)]
-    conditions = [getattr(type(part), "condition", None) for part in parts]
-    return all(isinstance(condition, Jitted | None) for condition in conditions)
+def is_one_program(model: nnx.Module) -> bool:
+    """Tell whether the model may be padded and compiled as a whole.
+
+    Each in-context map in it must have a decorated `condition`. It must also have no ring, since a
+    program with several can deadlock on CPUs when it is read from JAX's cache on disk.
+    """
+    conditions = [getattr(type(part), "condition", None) for _, part in nnx.iter_modules(model)]
+    is_decorated = all(isinstance(condition, Jitted | None) for condition in conditions)
+    return is_decorated and not rings_of(model)
+
+
+def rings_of(model: object) -> list[Ring]:
+    """List the `Ring` kernels in a model, which split its atoms between devices."""
+    parts = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
+    kernels = [vars(part).get("kernel") for _, part in parts]
+    return [kernel for kernel in kernels if isinstance(kernel, Ring)]
 
 
 class _JittedWithParts(Jitted):
-    def __call__(self, model: Any, *arguments: object, **keywords: object) -> Any:
-        call = super().__call__ if is_jitted(model) else self.__wrapped__
-        return call(model, *arguments, **keywords)
+    """A method that is compiled only on those models that are one program."""
+
+    def __call__(self, *arguments: Any, **keywords: object) -> Any:
+        is_whole = current_program() is None and is_one_program(arguments[0])
+        call = super().__call__ if is_whole else self.__wrapped__
+        return call(*arguments, **keywords)

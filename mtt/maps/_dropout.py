@@ -9,9 +9,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from mtt._util import describe
 from mtt.maps._base import Conditioned, InContextMap, as_context
-from mtt.maps._eager import compiled_if_eager
 from mtt.maps._function import Points, Times, query_function
-from mtt.measure import Measure
+from mtt.measure import Measure, jit
 
 
 @final
@@ -35,7 +34,7 @@ class Dropout(InContextMap):
         check_rate(rate, "rate")
         self.rate = float(rate)
 
-    @compiled_if_eager
+    @jit
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Fix the masks, which the key decides. With no key, return the identity and μ."""
         mu = as_context(mu)

@@ -11,18 +11,14 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from mtt._jax import is_outermost, on_automatic_axes, quick_jit, reusing_jit, split_like, varying
+from mtt._jax import on_automatic_axes, reusing_jit, split_like, varying
 from mtt._util import (
     check_counts,
     describe,
-    first_rows,
     float_array,
-    is_eager,
     is_traced,
-    padded_rows,
     written_in_jax,
 )
-from mtt.kernels import Ring
 from mtt.maps._adaptive import MOST_STEPS, STOPS
 from mtt.maps._base import (
     Conditioned,
@@ -34,7 +30,7 @@ from mtt.maps._base import (
     is_causal,
     parts_of,
 )
-from mtt.maps._eager import attempt, is_own
+from mtt.maps._containers import is_one_program, rings_of
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._integration import (
     Equation,
@@ -45,7 +41,7 @@ from mtt.maps._integration import (
 )
 from mtt.maps._model import unwanted
 from mtt.maps._runge_kutta import TABLEAUS, Method, Time
-from mtt.measure import Measure, heaviest, padded
+from mtt.measure import Measure, heaviest, jit, rows_as_atoms
 
 
 @final
@@ -81,8 +77,6 @@ class Flow(InContextMap):
     >>> print(f"{mtt.Flow(the_mean).push(mtt.Measure([[0], [2]])).mean().item():.4f}")  # ṁ = m
     2.7183
     """
-
-    _reads_values = True  # to tell when it fails
 
     def __init__(
         self,
@@ -182,8 +176,13 @@ class Flow(InContextMap):
     ) -> Solution:
         if self.sphere:
             _check_directions(mu, x)
+        if is_one_program(self.field):
+            integrate = functools.partial(_integrate_padded, keep=keep)
+        else:  # it is traced anew, as a user's code may have changed since the last call
+            integrate = reusing_jit(functools.partial(_integrate, keep=keep))
+        queries = None if x is None else rows_as_atoms(x, times)
         with written_in_jax("The field of a flow runs", "Branch with jnp.where."):
-            solution = _by_a_shared_program(self, mu, key, x, times, keep)
+            solution = integrate(self, mu, key, queries)
         _check_success(self, solution.failure)
         return solution
 
@@ -210,38 +209,21 @@ class AwaitingTime(InContextMap):
         return self.field.given((t, self.c))
 
 
-def _by_a_shared_program(
-    flow: Flow, mu: Measure, key: PRNGKeyArray | None, x: Points | None, times: Times, keep: bool
-) -> Solution:
-    """`_integrate`, compiled as seldom as is safe."""
-    with attempt():
-        if is_own(flow.field) and is_eager(flow, mu, key, x, times) and (x is None or len(x)):
-            rows = padded_rows(x), padded_rows(times)
-            return _unpadded(_compiled(flow, padded(mu), key, *rows, keep), mu, x)
-    if is_own(flow.field) and not is_outermost():
-        return _compiled(flow, mu, key, x, times, keep)
-    # Traced anew, as a user's code may have changed since the last call.
-    return reusing_jit(functools.partial(_integrate, keep=keep))(flow, mu, key, x, times)
-
-
-def _unpadded(solution: Solution, mu: Measure, x: Points | None) -> Solution:
-    (atoms, queries), path, failure = solution
-    if x is not None and queries is not None:
-        queries = first_rows(queries, len(x))
-    path = jax.tree.map(lambda points: first_rows(points, mu.size, axis=1), path)
-    return Solution(Particles(first_rows(atoms, mu.size), queries), path, failure)
-
-
 def _integrate(
-    flow: Flow, mu: Measure, key: PRNGKeyArray | None, x: Points | None, times: Times, keep: bool
+    flow: Flow, mu: Measure, key: PRNGKeyArray | None, queries: Measure | None, keep: bool
 ) -> Solution:
+    """Move the atoms and any queries. The queries come as a measure, so that `jit` pads them."""
+    x, times = (None, None) if queries is None else (queries.points, queries.times)
     if flow.steps is not None:
         return _solution(flow, mu, key, x, times, keep)
     # The loops in diffrax do not work on arrays that are split along explicit axes.
     solve = functools.partial(_solution, keep=keep)
-    (atoms, queries), path, failure = on_automatic_axes(solve, flow, mu, key, x, times)
-    end = jax.tree.map(split_like, Particles(mu.points, x), Particles(atoms, queries))
-    return Solution(end, path, failure)
+    end, path, failure = on_automatic_axes(solve, flow, mu, key, x, times)
+    return Solution(jax.tree.map(split_like, Particles(mu.points, x), end), path, failure)
+
+
+# The inner `jax.jit` keeps the solver's trace, which is slow to make, for any larger program.
+_integrate_padded = jit(jax.jit(_integrate, static_argnames="keep"))
 
 
 def _solution(
@@ -271,13 +253,9 @@ def _solution(
     return in_equal_steps(equation, mu.weights, flow.steps, TABLEAUS[flow.method], keep)
 
 
-_compiled = quick_jit(_integrate, static_argnums=5)
-
-
 def _shared_axes(flow: Flow) -> tuple[Hashable, ...]:
     """Under `shard_map`, devices that exchange atoms in a ring must all take the same steps."""
-    has_ring = any(isinstance(getattr(part, "kernel", None), Ring) for part in parts_of(flow))
-    return tuple(jax.sharding.get_abstract_mesh().manual_axes) if has_ring else ()
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes) if rings_of(flow) else ()
 
 
 def _on_sphere(z: Particles, weights: Float[Array, " n"]) -> Particles:

@@ -230,7 +230,7 @@ def _result_of(function: Callable[..., object], packed: Packed) -> PyTree:
     result = function(*call.arguments, **call.keywords)
     match result, call.measures():
         case (f, Measure() as nu), [mu, *_] if callable(f) and not isinstance(f, nnx.Module):
-            f = as_query_function(f, mu.dim)
+            f = as_query_function(cast(Function, f), mu.dim)
             if holds_closure(f):  # its arrays end with this trace, so each call makes them again
                 f = query_function(_condition_again, mu.dim, pack(function), packed)
             return f, nu

@@ -266,6 +266,11 @@ def unchecked(points: object, weights: object, times: object) -> Measure:
     return _fill(object.__new__(Measure), points, weights, times)
 
 
+def rows_as_atoms(x: Float[Array, "m d"], times: Real[Array, " m"] | None = None) -> Measure:
+    """Wrap rows as the atoms of a measure, so that `jit` pads them. Their weights are all 1."""
+    return unchecked(x, numpy_for(x).ones(x.shape[0], np.float32), times)
+
+
 def _flatten(mu: Measure) -> tuple[list[tuple[object, PyTree]], None]:
     names = [field.name for field in fields(mu)]
     return [(jax.tree_util.GetAttrKey(name), getattr(mu, name)) for name in names], None
