@@ -11,7 +11,8 @@ import jax
 
 from mtt._jax import detected_coordinator, listen_only_on
 from mtt._util import check_counts
-from mtt.distributed._leaving import exit_after, leave_together
+from mtt._util import processes as all_processes
+from mtt.distributed._shutdown import exit_after, watch_for_exits
 
 _HEARTBEAT_TIMEOUT = 30  # seconds without a heartbeat, after which a process counts as dead
 _ONCE = "Call mtt.distributed.initialize() once, and before anything else uses JAX."
@@ -31,9 +32,9 @@ def initialize(
 ) -> None:
     """Start `jax.distributed`, with bounded waits and clear errors. Call it before all else.
 
-    Under Slurm or Open MPI, and on a TPU pod, it needs no argument. If a process later dies,
-    raises an exception, calls `sys.exit` with an error or ends before a `fit`, the others end
-    within 45 seconds. For that it wraps `sys.excepthook` and `sys.exit`.
+    Under Slurm or Open MPI, and on a TPU pod, it needs no argument. If a process later dies or
+    raises an exception, the others end within 45 seconds. If one exits early, they end at their
+    next `fit`, `evaluate`, `save` or `load`.
 
     Args:
         coordinator: "host:port" of process 0. The default is `JAX_COORDINATOR_ADDRESS`, or else
@@ -107,8 +108,8 @@ def initialize(
         raise ValueError(f"JAX found no cluster ({error}) {_BY_HAND}") from None
     finally:
         watchdog.cancel()
-    leave_together()
-    processes.gather(None)  # CPUs connect at their first exchange, and wait only 30 s for it
+    watch_for_exits()
+    all_processes.gather(None)  # CPUs connect at their first exchange, and wait only 30 s for it
 
 
 def _gpus_under_slurm() -> list[int] | None:

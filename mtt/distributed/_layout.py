@@ -18,7 +18,7 @@ from mtt._jax import automatic, for_several_cpus, quick_options, reusing_jit
 from mtt._util import AnyArray, check_mesh, processes
 from mtt.distributed._shard import placed, via_host
 from mtt.kernels import Ring
-from mtt.maps import Model
+from mtt.maps import Model, rings_of
 
 Arguments = ParamSpec("Arguments")
 T = TypeVar("T")
@@ -33,9 +33,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, mesh: Mesh | None, model: object = None) -> "Layout":
         """The axis of the atoms is that of the model's `Ring`, or else the one named "atoms"."""
-        parts = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
-        kernels = [vars(part).get("kernel") for _, part in parts]
-        rings = [kernel for kernel in kernels if isinstance(kernel, Ring)]
+        rings = rings_of(model)
         if mesh is None and not rings:
             return cls()
         mesh = rings[0].mesh if mesh is None else mesh

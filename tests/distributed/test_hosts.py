@@ -189,17 +189,15 @@ def test_a_killed_process_ends_the_other_and_a_restart_resumes(start, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("victim", "fate"), [(0, "kill"), (1, "freeze"), (1, "raise"), (1, "exit")]
-)
+@pytest.mark.parametrize(("victim", "fate"), [(0, "kill"), (1, "freeze"), (1, "raise")])
 def test_a_process_that_waits_for_a_lost_one_ends(start, tmp_path, victim, fate):
     program = f"""
-    import sys, time
+    import time
     from jax.experimental.multihost_utils import sync_global_devices
     if jax.process_index() == {victim}:
         open("ready", "w").close()
         assert {fate!r} != "raise"
-        sys.exit(3) if {fate!r} == "exit" else time.sleep(600)
+        time.sleep(600)
     sync_global_devices("never")
     """
     processes = start(*script(program))
@@ -207,20 +205,14 @@ def test_a_process_that_waits_for_a_lost_one_ends(start, tmp_path, victim, fate)
     if fate in ("kill", "freeze"):
         processes[victim].send_signal(signal.SIGKILL if fate == "kill" else signal.SIGSTOP)
     assert processes[1 - victim].wait(STATED) != 0
-    if fate == "exit":
-        assert processes[victim].wait(STATED) == 3
 
 
 @pytest.mark.slow
-def test_a_caught_exit_and_a_clean_one_let_the_others_finish(start):
+def test_a_clean_exit_lets_the_others_finish(start):
     program = """
     import sys, time
+    assert sys.excepthook is sys.__excepthook__ and sys.exit.__module__ == "sys"
     if jax.process_index() == 1:
-        try:
-            sys.exit(3)
-        except SystemExit as error:
-            assert error.code == 3
-            error.code = 4  # as any SystemExit allows
         sys.exit(0)
     time.sleep(8)  # longer than a process stays after a failure
     """
@@ -263,7 +255,7 @@ def test_an_exit_before_training_ends_the_others_under_slurm(start, tmp_path):
     os.environ["SLURM_PROCID"] = os.environ["SLURM_LOCALID"] = os.environ.pop("MTT_PROCESS_ID")
     del os.environ["MTT_PROCESSES"]
     """
-    _, rest = script("open('ready', 'w').close()\njax.process_index() == 0 and exit()\n")
+    _, rest = script("open('ready', 'w').close()\njax.process_index() == 0 and exit(3)\n")
     slurm = {"SLURM_JOB_ID": "1", "SLURM_STEP_NODELIST": "localhost", "SLURM_NTASKS": "2"}
     _, other = processes = start("-c", textwrap.dedent(program) + rest + TRAINING, **slurm)
     wait_for(tmp_path / "ready", processes)
