@@ -28,7 +28,6 @@ from mtt._util._checks import (
     wants_times,
     written_in_jax,
 )
-from mtt._util._contents import contents
 from mtt._util._duration import refusing_slow_calls, warn_if_slow
 from mtt._util._extras import MissingExtra, require
 from mtt._util._files import (
@@ -42,7 +41,6 @@ from mtt._util._files import (
     write_text,
     writing_to,
 )
-from mtt._util._format_1 import SETTINGS, settings_in_format_1
 from mtt._util._padding import (
     first_rows,
     is_eager,
@@ -53,38 +51,19 @@ from mtt._util._padding import (
     padded_sizes,
     placed_like,
 )
-from mtt._util._registry import (
-    CALL,
-    Entry,
-    Part,
-    add,
-    add_saved,
-    arguments_of,
-    entry_named,
-    entry_of,
-    parameters_of,
-    register,
-)
 from mtt._util._renamed import share_method
 from mtt._util._version import __version__, version_of
 from mtt._util._warn import warn
 
 __all__ = [
     "BLOCK",
-    "CALL",
     "DRAFT",
-    "SETTINGS",
     "AnyArray",
-    "Entry",
     "Json",
     "MissingExtra",
     "Numbers",
-    "Part",
     "__version__",
     "accepts",
-    "add",
-    "add_saved",
-    "arguments_of",
     "as_key",
     "ceil_div",
     "check_counts",
@@ -94,10 +73,7 @@ __all__ = [
     "check_positive",
     "check_rngs",
     "check_weights",
-    "contents",
     "describe",
-    "entry_named",
-    "entry_of",
     "fingerprint",
     "first",
     "first_rows",
@@ -116,16 +92,13 @@ __all__ = [
     "padded_rows",
     "padded_size",
     "padded_sizes",
-    "parameters_of",
     "placed_like",
     "processes",
     "read_json",
     "real_array",
     "refusing_slow_calls",
-    "register",
     "replacing",
     "require",
-    "settings_in_format_1",
     "share_method",
     "takes_queries",
     "to_jax",

@@ -16,18 +16,27 @@ from mtt.cli._demo import demo
 from mtt.cli._example import example
 from mtt.cli._info import info
 from mtt.cli._tables import evaluate, fit, predict
+from mtt.cli._upgrade import upgrade
 from mtt.distributed import abandon
 from mtt.runs import several_labels
 
 __all__ = ["main"]
 
+_COMMANDS: dict[str, Callable[..., int]] = {
+    "fit": fit,
+    "predict": predict,
+    "evaluate": evaluate,
+    "example": example,
+    "demo": demo,
+    "info": info,
+    "check-device": check_device,
+    "upgrade": upgrade,
+}
 _OUT_OF_MEMORY = "out of memory. Use a smaller table, or lower --width, --depth or --max-atoms."
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. A user's mistake gets one clear message."""
-    commands: dict[str, Callable[..., int]] = {"fit": fit, "predict": predict, "evaluate": evaluate}
-    commands |= {"example": example, "demo": demo, "info": info, "check-device": check_device}
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a table's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     keep_programs()
@@ -38,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.filterwarnings("ignore", FAILED)
             warnings.showwarning = lambda message, *_, **__: _tell(f"warning: {message}")
             return tyro.extras.subcommand_cli_from_dict(
-                commands, prog="mtt", description="Measure-theoretic transformers.", args=arguments
+                _COMMANDS, prog="mtt", description="Measure-theoretic transformers.", args=arguments
             )
     except (ValueError, OSError, MissingExtra, jax.errors.JaxRuntimeError) as error:
         message = _in_words(error)
@@ -53,6 +62,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _in_words(error: Exception) -> str:
+    """Return the message for an error. One of JAX's that is no mistake of the user's is raised."""
     cause = str(error).partition("\n")[0]
     if cause.startswith("RESOURCE_EXHAUSTED") or "Out of memory allocating" in cause:
         return f"{_OUT_OF_MEMORY} {cause}"
@@ -64,7 +74,7 @@ def _in_words(error: Exception) -> str:
 
 
 def _check_label(arguments: Sequence[str]) -> None:
-    """The parser would only say that it does not know the second of two labels."""
+    """Refuse two labels. The parser would only say that it does not know the second."""
     if "--label" not in arguments or arguments[0] != "fit" or arguments[1].startswith("-"):
         return  # the word after a label may then be the table
     rest = arguments[arguments.index("--label") + 1 :]
@@ -74,4 +84,5 @@ def _check_label(arguments: Sequence[str]) -> None:
 
 
 def _tell(message: str) -> None:
+    """Print a message on standard error."""
     print(f"mtt: {message}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""`Model`: what mtt trains, evaluates and saves."""
+"""`Model`, the base class of everything that mtt trains, evaluates and saves."""
 
 from typing import Self
 
@@ -6,15 +6,36 @@ from flax import nnx
 from jaxtyping import PyTree
 
 from mtt._jax import mend_tabulate
-from mtt._util import describe, settings_in_format_1
+from mtt._util import describe
 from mtt.kernels import Kernel, check_kernel
 from mtt.maps import _display
+from mtt.saving import is_builtin, refuse_old_pickle
 
 mend_tabulate()
 
 
 class Model(nnx.Module):
-    """Anything that mtt trains, evaluates and saves: an in-context map, or a head on one.
+    """The base class of everything that mtt trains, evaluates and saves.
+
+    A model is a flax module, and so a pytree that you can pass through `jax.jit`, `jax.grad` and
+    `jax.vmap`. Subclass it for a model that is not an in-context map, such as one that puts several
+    networks together. To write a layer, subclass `InContextMap` or `Mixer` instead.
+
+    A subclass must do three things:
+
+    - Define `__call__(self, mu)`, for one prediction for the whole measure, or
+      `__call__(self, mu, x)`, for a row of output at each query. It handles one example, as `fit`
+      and `evaluate` batch it with `jax.vmap`, and it returns an array, a `Measure` or a
+      `Prediction`. If it has a parameter `key`, it gets a random key in training. If it has
+      `times`, it gets the times of the queries.
+    - Keep its state in attributes: `nnx.Param` for what `fit` should train, and `nnx.List` for a
+      list of modules. Store a tied part once, and keep no random key. There is no need to call
+      `super().__init__()`.
+    - Be pure JAX, and weigh each atom by `mu.weights`. A measure may be padded with atoms of weight
+      0, which must not change the result.
+
+    It may also define `given`, to take a condition, and set `fit_defaults` to a `FitDefaults`.
+    Decorate the class with `mtt.register`, and `mtt.load` will need no skeleton for it.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -26,7 +47,7 @@ class Model(nnx.Module):
     """
 
     def given(self, c: PyTree) -> "Model":
-        """The model under the condition c, such as a dose, a time or a second measure.
+        """Return the model under the condition c, such as a dose, a time or a second measure.
 
         A network built with `covariates=` takes a vector, and heads, chains and networks pass c
         on to the parts that take one. Define this method, and your own model gets whatever pytree
@@ -42,7 +63,16 @@ class Model(nnx.Module):
         raise unwanted(self, c)
 
     def with_kernel(self, kernel: Kernel | None) -> Self:
-        """A copy in which every attention layer runs on `kernel`."""
+        """Return a copy in which every attention layer runs on `kernel`.
+
+        Args:
+            kernel: One of `mtt.kernels`, or `None` to let mtt choose for each call.
+
+        >>> from flax import nnx
+        >>> import mtt
+        >>> mtt.Attention(2, rngs=nnx.Rngs(0)).with_kernel(mtt.kernels.Dense()).kernel
+        Dense()
+        """
         check_kernel(kernel)
         copy = nnx.clone(self)
         for _, module in nnx.iter_modules(copy):
@@ -52,13 +82,20 @@ class Model(nnx.Module):
         return copy
 
     def takes_condition(self) -> bool:
+        """Return whether `given` accepts a condition. By default, it does if a subclass has one."""
         return type(self).given is not Model.given
 
+    def __copy__(self) -> Self:
+        # The default would build one of mtt's models again, from the description that is pickled.
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
     def __setstate__(self, state: dict[str, object]) -> None:
+        # mtt's own classes are pickled as descriptions, so only a pickle of mtt 0.1 sets a state.
+        if is_builtin(type(self)):
+            refuse_old_pickle(self, state)
         super().__setstate__(state)
-        for name, value in settings_in_format_1(self).items():
-            if name not in state:
-                setattr(self, name, value)
 
     def __repr__(self) -> str:
         return f"{_display.call_of(self)}  # {_display.count(self):,} parameters"
@@ -70,7 +107,7 @@ class Model(nnx.Module):
 
 
 def unwanted(model: object, c: PyTree) -> ValueError:
-    """The error for a condition that the model has no use for."""
+    """Return the error for a condition that the model has no use for."""
     if not isinstance(model, nnx.Module):
         return ValueError(
             f"This function takes no condition, but was given {describe(c)}. "

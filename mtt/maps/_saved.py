@@ -1,6 +1,5 @@
-"""The names of this package's classes in a saved model. They are part of the format."""
+"""The names under which this package's classes are saved and pickled. They must never change."""
 
-from mtt._util import add_saved
 from mtt.maps._attention import Attention
 from mtt.maps._base import Chain
 from mtt.maps._dropout import Dropout
@@ -8,6 +7,7 @@ from mtt.maps._ensemble import Ensemble
 from mtt.maps._flow import AwaitingTime, Flow
 from mtt.maps._pointwise import MLP, Pointwise
 from mtt.maps._recoded import Recoded
+from mtt.saving import add_saved
 
 add_saved("Attention", Attention, "token_dim heads key_dim value_dim causal skip bias")
 add_saved("Chain", Chain, "layers")

@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from flax import nnx
 
-from mtt._util import describe, parameters_of
+from mtt._util import describe
 from mtt.kernels import Kernel
 from mtt.maps import InContextMap, check_map
+from mtt.saving import parameters_of
 
 MixerKind = Callable[..., InContextMap]
 

@@ -1,6 +1,5 @@
-"""The names of this package's classes in a saved model. They are part of the format."""
+"""The names under which this package's classes are saved and pickled. They must never change."""
 
-from mtt._util import add_saved
 from mtt.models._block import Block
 from mtt.models._error_bars import ErrorBars
 from mtt.models._geometric import GeometricTransformer
@@ -8,6 +7,7 @@ from mtt.models._heads import Pushforward, Readout, Reweighting
 from mtt.models._network import Given
 from mtt.models._networks import ContextFree, DeepSets, Transformer
 from mtt.models._residual import Residual
+from mtt.saving import add_saved
 
 add_saved(
     "Transformer",

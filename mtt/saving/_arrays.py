@@ -1,4 +1,4 @@
-"""Named arrays in an Orbax checkpoint, with a checksum of each of its files."""
+"""Writes and reads named arrays as an Orbax checkpoint, with a checksum of each of its files."""
 
 import contextlib
 import errno
@@ -16,10 +16,10 @@ from types import ModuleType
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
 from jaxtyping import PyTree
 
 from mtt._util import AnyArray, Json, fingerprint, is_key, processes
-from mtt.distributed import Layout, all_devices
 
 Contents = dict[str, Json]  # "arrays": their shapes and dtypes; "files": their checksums
 
@@ -28,7 +28,7 @@ _LARGEST_FILE = 2**31  # bytes, at which Orbax starts another
 
 
 def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
-    """Write a checkpoint, see that it is on the disk and reads back, and list its contents."""
+    """Write a checkpoint, check that it is on the disk and reads back, and list its contents."""
     numbered = _numbered(arrays)
     if numbered and processes.alone():
         _write_alone(path, numbered)
@@ -40,7 +40,7 @@ def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
             (path / "commit_success.txt").write_text("")  # it holds a path of this machine
         files = _files_in(path)
         for file in files.values():
-            flush(file)
+            _flush(file)
         return {name: fingerprint(file) for name, file in files.items()}
 
     contents = {
@@ -59,6 +59,7 @@ def write_arrays(path: Path, arrays: dict[str, np.ndarray]) -> Contents:
 
 
 def _write_alone(path: Path, arrays: dict[str, np.ndarray]) -> None:
+    """Write a checkpoint from a single process, by way of a temporary folder."""
     # Orbax takes its own path for a glob pattern, and loses the arrays if that holds a "[".
     with tempfile.TemporaryDirectory() as scratch:
         draft = Path(scratch, "arrays")
@@ -70,7 +71,7 @@ def _write_alone(path: Path, arrays: dict[str, np.ndarray]) -> None:
 
 
 def _check_room(folder: Path, arrays: dict[str, np.ndarray]) -> None:
-    """If a write of Orbax's fails, each of its threads prints a traceback. So foresee that."""
+    """Raise before Orbax runs out of room, since each of its threads would print a traceback."""
     size = sum(array.nbytes + _BYTES_OF_METADATA for array in arrays.values())
     if shutil.disk_usage(folder).free < size:
         raise OSError(errno.ENOSPC, f"{os.strerror(errno.ENOSPC)} for a draft in {folder.parent}")
@@ -79,6 +80,7 @@ def _check_room(folder: Path, arrays: dict[str, np.ndarray]) -> None:
 
 
 def _save(path: Path, arrays: Mapping[str, AnyArray]) -> None:
+    """Call Orbax, and raise a failure of the file system as an `OSError`."""
     try:
         with _orbax() as orbax:
             orbax.save(path, arrays)
@@ -90,11 +92,21 @@ def _save(path: Path, arrays: Mapping[str, AnyArray]) -> None:
 
 
 def _write_shares(path: Path, arrays: dict[str, np.ndarray]) -> None:
-    """Each process holds all the arrays, and writes a slice of each that divides evenly."""
-    # JAX would round a float64. It stays in NumPy, and the leader writes it whole.
-    kept = {k: x for k, x in arrays.items() if jax.dtypes.canonicalize_dtype(x.dtype) == x.dtype}
+    """Write from several processes. Each holds all the arrays, and writes a slice of each."""
+    everywhere = NamedSharding(Mesh(np.array(jax.devices()), ("devices",)), jax.P())
     with jax.set_mesh(None):
-        _save(path, arrays | Layout(all_devices()).place(kept))
+        # An array that JAX would round stays in NumPy, and the leader writes it whole.
+        replicated = {
+            name: jax.make_array_from_callback(array.shape, everywhere, array.__getitem__)
+            for name, array in arrays.items()
+            if fits_jax(array)
+        }
+        _save(path, arrays | replicated)
+
+
+def fits_jax(array: np.ndarray) -> bool:
+    """Return whether JAX can hold the array as it is. By default it rounds float64 to float32."""
+    return jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
 
 
 def check_sharable(folder: Path) -> None:
@@ -114,7 +126,7 @@ def check_files(path: Path, contents: Contents) -> None:
 
 
 def read_arrays(path: Path, contents: Contents) -> dict[str, np.ndarray]:
-    """The arrays, exactly as they were written, or else a `ValueError`."""
+    """Read the arrays exactly as they were written, or raise a `ValueError`."""
     processes.on_each(lambda: check_files(path, contents))
     listed = contents["arrays"]
     arrays = {name: np.empty(x["shape"], jnp.dtype(x["dtype"])) for name, x in listed.items()}
@@ -126,14 +138,14 @@ def read_arrays(path: Path, contents: Contents) -> dict[str, np.ndarray]:
     return {name: loaded.get(str(i), arrays[name]) for i, name in enumerate(sorted(arrays))}
 
 
-def flush(file: Path) -> None:
+def _flush(file: Path) -> None:
     """Wait until a file is on the disk."""
     with file.open("rb+") as stream:
         os.fsync(stream.fileno())
 
 
 def digest(tree: PyTree) -> str:
-    """A checksum of some arrays, with their shapes and types."""
+    """Return a checksum of the arrays in a pytree, with their shapes and types."""
     total = hashlib.sha256()
     for leaf in jax.tree.leaves(tree):
         array = np.ascontiguousarray(bare(leaf))
@@ -143,25 +155,26 @@ def digest(tree: PyTree) -> str:
 
 
 def bare(leaf: AnyArray) -> np.ndarray:
-    """An array, or a key's bits, on the host."""
+    """Return an array, or the bits of a random key, as a NumPy array."""
     return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
 def _numbered(arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Orbax makes file names of its keys, so it gets numbers, in the order of the sorted names.
+    """Number the arrays in the order of their sorted names, as Orbax makes file names of keys.
 
-    It refuses an array without entries, whose shape in the manifest tells all.
+    Orbax refuses an empty array, so those are left out. Their shapes are in the manifest.
     """
     return {str(i): arrays[name] for i, name in enumerate(sorted(arrays)) if arrays[name].size}
 
 
 def _files_in(path: Path) -> dict[str, Path]:
+    """List all the files below a folder, by their relative paths."""
     return {x.relative_to(path).as_posix(): x for x in sorted(path.rglob("*")) if x.is_file()}
 
 
 @contextlib.contextmanager
 def _orbax() -> Iterator[ModuleType]:
-    """Orbax numbers its saves and loads, so all processes must take part in each."""
+    """Import Orbax. It numbers its saves and loads, so all processes must take part in each."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "jax.sharding.SingleDeviceSharding is deprecated")
         import orbax.checkpoint.experimental.v1 as orbax  # here, because it is slow to import

@@ -1,8 +1,8 @@
-"""From an architecture back to a model. Only what the registry holds is ever called."""
+"""Builds a model from its architecture. Only what the registry holds is ever called."""
 
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt._util import Entry, Json, entry_named, parameters_of
+from mtt._util import Json
+from mtt.saving._calls import parameters_of
+from mtt.saving._registry import Entry, entry_named
 
 
 class NeedsSkeleton(Exception):
@@ -22,27 +24,31 @@ class Unregistered(Exception):
 
 
 def build_model(architecture: Json) -> nnx.Module:
-    """A model of that architecture. Its arrays are placeholders."""
-
-    def build() -> nnx.Module:
-        return _Builder().value(architecture)
-
-    if holds_users_code(architecture):
-        return build()  # a user's constructor may need to read its arrays
-    return nnx.eval_shape(build)
+    """Build a model of this architecture. Its arrays are placeholders."""
+    if any(_is_users(node) for node in _nodes(architecture)):
+        return construct(architecture)  # a user's constructor may need to read its arrays
+    return nnx.eval_shape(lambda: construct(architecture))
 
 
-def holds_users_code(architecture: Json) -> bool:
-    """Whether building it would call anything that a user has registered or put together."""
-    for node in _nodes(architecture):
-        name = node.get("module") or node.get("function")
-        entry = entry_named(name) if isinstance(name, str) else None
-        if "partial" in node or (entry is not None and entry.attributes is None):
-            return True
-    return False
+def construct(architecture: Json, given: Sequence[object] = ()) -> Any:
+    """Call the constructors of an architecture. Its node {"same_as": i} may refer to `given[i]`."""
+    return _Builder(given).value(architecture)
+
+
+def is_builtin_only(architecture: Json) -> bool:
+    """Return whether an architecture holds no code of a user's, registered or not."""
+    return not any("foreign" in node or _is_users(node) for node in _nodes(architecture))
+
+
+def _is_users(node: dict[str, Json]) -> bool:
+    """Return whether a node names a class or a function that a user has registered."""
+    name = node.get("module") or node.get("function")
+    entry = entry_named(name) if isinstance(name, str) else None
+    return entry is not None and not entry.is_builtin
 
 
 def _nodes(node: Json) -> Iterator[dict[str, Json]]:
+    """Yield a node and all the nodes inside it."""
     if isinstance(node, dict):
         yield node
         node = list(node.values())
@@ -54,11 +60,16 @@ def _nodes(node: Json) -> Iterator[dict[str, Json]]:
 class _Builder:
     """Numbers the modules as it builds them, in the order in which they were described."""
 
-    def __init__(self) -> None:
-        self.built: list[object] = []
-        self.rngs = nnx.Rngs(0)
+    def __init__(self, given: Sequence[object]) -> None:
+        self.built = list(given)
+
+    @functools.cached_property
+    def rngs(self) -> nnx.Rngs:
+        """The source of the parameters that stand in for the saved ones."""
+        return nnx.Rngs(0)
 
     def value(self, node: Json) -> Any:
+        """Return the value that a node describes."""
         match node:
             case [*entries]:
                 return tuple(map(self.value, entries))
@@ -91,6 +102,7 @@ class _Builder:
         return node
 
     def _module(self, entry: Entry, nodes: dict[str, Json]) -> object:
+        """Call a registered class with the arguments that these nodes describe."""
         cls = entry.code
         if not isinstance(cls, type):
             raise ValueError(f"{entry.name} is not a class")
@@ -101,7 +113,7 @@ class _Builder:
             raise ValueError(f"{entry.name} has no argument {min(unknown)!r}")
         # In the order of `known`, which is the one that numbered the shared modules.
         arguments = {name: self.value(nodes[name]) for name in known if name in nodes}
-        if entry.attributes is not None and any(p.name == "rngs" for p in parameters):
+        if entry.is_builtin and any(p.name == "rngs" for p in parameters):
             arguments["rngs"] = self.rngs
         call = inspect.BoundArguments(inspect.Signature(parameters), arguments)  # pyright: ignore[reportArgumentType]
         call.apply_defaults()
@@ -109,6 +121,7 @@ class _Builder:
 
 
 def _look_up(name: str) -> Entry:
+    """Return the entry with this name, or raise `Unregistered`."""
     entry = entry_named(name)
     if entry is None:
         raise Unregistered(name)

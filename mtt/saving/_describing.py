@@ -1,4 +1,7 @@
-"""A model's architecture as JSON: the calls that would build it again."""
+"""Describes a model's architecture as JSON: the calls of constructors that would build it again.
+
+Each value becomes a node. docs/saving.md lists the kinds of nodes, and `_building.py` reads them.
+"""
 
 import functools
 import math
@@ -7,15 +10,17 @@ import jax
 import numpy as np
 from flax import nnx
 
-from mtt._util import CALL, Entry, Json, Part, arguments_of, entry_of, is_key, parameters_of
+from mtt._util import Json, is_key
 from mtt.kernels import Kernel
+from mtt.saving._calls import CALL, Submodule, arguments_of, parameters_of
+from mtt.saving._registry import Entry, entry_of
 
 Seen = dict[int, int]  # for each module that has been described, by its id, its number
 Held = dict[tuple[object, ...], nnx.Module]  # the modules in a module, by their paths
 
 
 def node_of(value: object, seen: Seen) -> Json:
-    """A value as data. Code that is not registered becomes {"foreign": its name, ...}."""
+    """Describe a value as data. Code that is not registered becomes {"foreign": its name, ...}."""
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -44,30 +49,35 @@ def node_of(value: object, seen: Seen) -> Json:
 
 
 def parts_of(module: nnx.Module, seen: Seen) -> dict[str, Json]:
-    """What can be told of a module from its attributes, to check another against."""
+    """Describe a module that cannot be built by its attributes, to check a skeleton against."""
     seen = seen | {id(module): -1}  # apart, so that it shifts no number of a known module
     return {name: node_of(value, seen) for name, value in settings_of(module).items()}
 
 
 def settings_of(module: nnx.Module) -> dict[str, object]:
-    """A module's attributes, without its arrays, its kernel and flax's records."""
+    """Return a module's attributes, without its arrays and its kernel."""
     return {
         name: value
-        for name, value in sorted(vars(module).items())
-        if not name.startswith("_pytree")
-        and name not in ("kernel", CALL)
-        and not isinstance(value, nnx.Variable | jax.Array | np.ndarray)
+        for name, value in attributes_of(module).items()
+        if name not in ("kernel", CALL)
+        and not isinstance(value, nnx.Variable | jax.Array | np.ndarray | jax.ShapeDtypeStruct)
     }
 
 
+def attributes_of(module: object) -> dict[str, object]:
+    """Return a module's attributes, without those in which flax keeps its own books."""
+    return {name: x for name, x in sorted(vars(module).items()) if not name.startswith("_pytree")}
+
+
 def _array_node(array: jax.Array | np.ndarray | jax.ShapeDtypeStruct) -> Json:
-    """The shape alone. What the module makes of the values is among its saved arrays."""
+    """Describe an argument by its shape. What the module makes of its values is saved anyway."""
     if is_key(array):
         return {"key": list(array.shape)}
     return {"array": list(array.shape), "dtype": array.dtype.name}
 
 
 def _partial_node(partial: functools.partial[object]) -> Json:
+    """Describe a `functools.partial`. Only that of a registered class can be built again."""
     if isinstance(partial.func, type) and entry_of(partial.func) is not None:
         bound = [partial.func, list(partial.args), partial.keywords]
         return {"partial": [_exact_node(value, {}, {}) for value in bound]}
@@ -76,6 +86,7 @@ def _partial_node(partial: functools.partial[object]) -> Json:
 
 
 def _arguments(module: object, kind: Entry, seen: Seen) -> dict[str, Json]:
+    """Describe the arguments of the call that would build the module again."""
     if kind.attributes is not None:
         return {name: node_of(getattr(module, name), seen) for name in kind.attributes}
     assert isinstance(module, nnx.Module)
@@ -91,8 +102,8 @@ def _arguments(module: object, kind: Entry, seen: Seen) -> dict[str, Json]:
 
 
 def _exact_node(value: object, held: Held, seen: Seen) -> Json:
-    """For a user's constructor, which may tell a list from a tuple, and infinity from its name."""
-    if isinstance(value, Part):
+    """Describe an argument of a user's constructor, which may tell a list from a tuple."""
+    if isinstance(value, Submodule):
         if value.path is None or value.path not in held:
             return {"foreign": "an argument that its owner does not keep"}
         return node_of(held[value.path], seen)

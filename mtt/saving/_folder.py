@@ -59,7 +59,7 @@ def _keep_current(folder: Path, names: list[str | None], is_new: bool) -> None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """A model's manifest, exactly as it was written."""
+    """Read a model's manifest, and refuse one that has changed since it was written."""
     manifest = MODEL.read(folder)
     checksum = manifest.pop("sha256", None)
     if checksum != _checksum(manifest) or not _ARRAYS.fullmatch(manifest["folder"]):
@@ -70,7 +70,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def arrays_in(folder: Path, manifest: Manifest) -> dict[str, np.ndarray]:
-    """The arrays that a manifest names."""
+    """Read the arrays that a manifest names, under the paths with which they were saved."""
     return read_arrays(folder / manifest["folder"], manifest)
 
 
@@ -81,7 +81,7 @@ def check_whole(folder: Path) -> None:
 
 
 def holds_arrays(folder: Path) -> bool:
-    """Whether mtt has written a model's arrays there."""
+    """Return whether mtt has written a model's arrays to the folder."""
     return folder.is_dir() and any(_ARRAYS.fullmatch(entry.name) for entry in folder.iterdir())
 
 
@@ -103,7 +103,7 @@ def check_destination(folder: Path) -> None:
 
 @contextlib.contextmanager
 def held(folder: Path) -> Iterator[None]:
-    """Be the folder's only writer, and so be free to remove what killed writes have left."""
+    """Lock the folder against other writers, and remove what killed writes have left in it."""
     with processes.locked(folder):
         processes.on_leader(lambda: _sweep(folder))
         yield
@@ -116,6 +116,7 @@ def remove_model(folder: Path) -> None:
 
 
 def _sweep(folder: Path) -> None:
+    """Remove all arrays that the manifest does not name."""
     try:
         current = _current_arrays(folder)
     except ValueError:  # without the manifest, litter cannot be told from the model
@@ -131,10 +132,12 @@ def _sweep(folder: Path) -> None:
 
 
 def _current_arrays(folder: Path) -> str | None:
+    """Return the name of the arrays' folder that the manifest gives, if there is a manifest."""
     if not MODEL.is_in(folder):
         return None
     return read_manifest(folder)["folder"]
 
 
 def _checksum(manifest: Manifest) -> str:
+    """Return the SHA-256 of a manifest, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

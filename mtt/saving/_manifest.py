@@ -8,9 +8,11 @@ from mtt._util import Json, read_json, write_text
 
 Manifest = dict[str, Json]
 
+TRAINING = "<training>/"  # in a checkpoint, the prefix of the arrays that only resuming needs
+
 
 class Format(NamedTuple):
-    """A kind of folder."""
+    """A kind of folder, with the file that holds its manifest and the version that mtt writes."""
 
     name: str
     version: int
@@ -19,16 +21,16 @@ class Format(NamedTuple):
     indent: int | None
 
     def is_in(self, folder: Path) -> bool:
-        """Whether the folder has such a manifest, whole or not."""
+        """Return whether the folder has such a manifest, whole or not."""
         return (folder / self.file).is_file()
 
     @property
     def opening(self) -> bytes:
-        """How `write` begins the manifest."""
+        """The bytes with which `write` begins the manifest."""
         return f'{{\n"format": "{self.name}"'.encode()
 
     def headed(self, entries: Manifest) -> Manifest:
-        """The entries, after the format and its version."""
+        """Return the entries, with the name and the version of the format in front."""
         return {"format": self.name, "format_version": self.version} | entries
 
     def write(self, folder: Path, entries: Manifest) -> None:
@@ -40,7 +42,7 @@ class Format(NamedTuple):
         write_text(folder / self.file, "{\n" + ",\n".join(lines) + "\n}\n")
 
     def read(self, folder: Path) -> Manifest:
-        """The manifest, which must be of this format, and no newer than this mtt."""
+        """Read the manifest, which must be of this format, and no newer than this mtt."""
         if not folder.exists():
             raise FileNotFoundError(f"{folder} does not exist. Pass the folder of {self.kind}.")
         if not self.is_in(folder):
@@ -60,5 +62,5 @@ class Format(NamedTuple):
         return manifest
 
 
-MODEL = Format("mtt", 2, "model.json", "a saved mtt model", indent=1)
+MODEL = Format("mtt", 3, "model.json", "a saved mtt model", indent=1)
 RUN = Format("mtt-run", 3, "run.json", "a run of mtt fit", indent=None)

@@ -1,59 +1,116 @@
-"""Gives a model that was built today the settings of an older one that a folder holds.
+"""Brings a model of an older format up to date, whether it comes from a folder or a pickle.
 
-It changes the model and not the architecture, so that it reaches inside a user's own classes too.
+Format 2 changed some defaults. Format 3 has one class of block, and gives each network units.
+
+An architecture does not list what a constructor builds, least of all a user's constructor. So each
+rule is applied to a model that was built today, wherever that holds a class of the rule's name.
 """
 
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import numpy as np
 from flax import nnx
 
-from mtt._util import settings_in_format_1
-from mtt.maps import Chain, InContextMap
-from mtt.saving._architecture import mismatch
-from mtt.saving._manifest import Manifest
+from mtt.saving._architecture import named_arrays
+from mtt.saving._manifest import TRAINING, Manifest
+from mtt.saving._registry import entry_named, is_instance
 
-M = TypeVar("M", bound=nnx.Module)
+# For each class: the arguments with a new default, and how to find the value that format 1 implied.
+FORMAT_1_SETTINGS: dict[str, dict[str, Callable[[Any], object]]] = {
+    "Flow": {
+        "steps": lambda flow: flow.steps or 16,
+        "method": lambda flow: flow.method or "rk4",
+    },
+    "GeometricTransformer": {
+        "standardize_features": lambda model: model.standardize and model.space < model.in_dim,
+    },
+    "Transformer": {
+        "condition_mixers": lambda model: not model.blocks.takes_condition(),
+    },
+    "Encoder": {"fine_tuning_rate": lambda model: None},
+    "Decoder": {"fine_tuning_rate": lambda model: None},
+    "Embedding": {
+        "padding": lambda embedding: None,
+        "exact_angles": lambda embedding: embedding.positions != "sinusoidal",
+    },
+}
 
+# Where the parts of a block lay before format 3, and where they lie now.
+MOVED_IN_BLOCK = {
+    "attention": "mixer",
+    "attention_norm": "mixer_norm",
+    "up": "mlp/up",
+    "gate": "mlp/gate",
+    "down": "mlp/down",
+}
 
-def migrated(model: M, manifest: Manifest) -> M:
-    """The model, or a copy with the settings of format 1 if the manifest's model has those."""
-    older = _as_in_format_1(model)
-    if older is model or manifest["format_version"] == 1:
-        return older
-    # A model that began in format 1 may have been saved again, as a resumed checkpoint is.
-    architecture = manifest["architecture"]
-    if mismatch(architecture, model) and not mismatch(architecture, older):
-        return older
-    return model
-
-
-def _as_in_format_1(model: M) -> M:
-    if not (_changes(model) or _nesting_chains(model)):
-        return model
-    copy = nnx.clone(model)
-    for chain in _nesting_chains(copy):
-        Chain.__init__(chain, *_opened(chain))
-    for module, name, value in _changes(copy):
-        setattr(module, name, value)
-    return copy
-
-
-def _changes(model: nnx.Module) -> list[tuple[nnx.Module, str, object]]:
-    return [
-        (module, name, value)
-        for _, module in nnx.iter_modules(model)
-        for name, value in settings_in_format_1(module).items()
-        if getattr(module, name) != value
-    ]
+_NETWORKS = "Transformer", "GeometricTransformer", "DeepSets", "ContextFree"
+# These units change nothing. They count as set, so that `fit` leaves a trained network alone.
+_NEUTRAL_UNITS = {"shift": 0, "scale": 1, "is_set": 1}
 
 
-def _nesting_chains(model: nnx.Module) -> list[Chain]:
-    """In format 1 a chain held no chain, not even one with methods of its own."""
-    chains = (module for _, module in nnx.iter_modules(model) if isinstance(module, Chain))
-    return [chain for chain in chains if any(isinstance(x, Chain) for x in chain.layers)]
+def current_arrays(
+    arrays: dict[str, np.ndarray], manifest: Manifest, model: nnx.Module
+) -> dict[str, np.ndarray]:
+    """Put a manifest's arrays under today's paths, and add those that its format lacked."""
+    paths = current_paths(manifest, model)
+    moved = {paths.get(name, name): array for name, array in arrays.items()}
+    return moved | added_arrays(manifest["format_version"], model)
 
 
-def _opened(gamma: InContextMap) -> list[InContextMap]:
-    if not isinstance(gamma, Chain):
+def current_paths(manifest: Manifest, model: nnx.Module) -> dict[str, str]:
+    """Map the path of each of the saved model's arrays to today's, in the order of saving."""
+    paths = [name for name in manifest["arrays"] if not name.startswith(TRAINING)]
+    if manifest["format_version"] >= 3:
+        return {path: path for path in paths}
+    blocks = {prefix for prefix, _ in _modules(model, "Block")}
+    return {path: _path_in_format_3(path, blocks) for path in paths}
+
+
+def _path_in_format_3(path: str, blocks: set[str]) -> str:
+    """Rename each step of a path that leads from a block to one of its parts."""
+    prefix = ""
+    for step in path.split("/"):
+        prefix += (MOVED_IN_BLOCK.get(step, step) if prefix in blocks else step) + "/"
+    return prefix.removesuffix("/")
+
+
+def added_arrays(version: int, model: nnx.Module) -> dict[str, np.ndarray]:
+    """Return the arrays that the model has today and lacked in this version of the format."""
+    if version >= 3:
+        return {}
+    return {
+        f"{prefix}units/{name}": np.full(like.shape, _NEUTRAL_UNITS[name.split("/")[-1]], "float32")
+        for prefix, network in _modules(model, *_NETWORKS)
+        if hasattr(network, "units")
+        for name, like in named_arrays(network.units).items()
+    }
+
+
+def apply_format_1_settings(model: nnx.Module) -> None:
+    """Change a model in place, so that it computes what it would have computed in format 1."""
+    # A chain held no chain, not even one with methods of its own.
+    for _, chain in list(_modules(model, "Chain")):
+        if any(is_instance(layer, "Chain") for layer in chain.layers):
+            entry = entry_named("Chain")
+            assert entry is not None
+            entry.code.__init__(chain, *_innermost_layers(chain))
+    for name, settings in FORMAT_1_SETTINGS.items():
+        for _, module in _modules(model, name):
+            for setting, value_in in settings.items():
+                setattr(module, setting, value_in(module))
+
+
+def _innermost_layers(gamma: Any) -> list[nnx.Module]:
+    """List the layers of a chain, and open each chain among them."""
+    if not is_instance(gamma, "Chain"):
         return [gamma]
-    return [inner for layer in gamma.layers for inner in _opened(layer)]
+    return [inner for layer in gamma.layers for inner in _innermost_layers(layer)]
+
+
+def _modules(model: nnx.Module, *names: str) -> Iterator[tuple[str, Any]]:
+    """Yield each module of one of these saved classes, after the prefix of its arrays' paths."""
+    for path, module in nnx.iter_modules(model):
+        if is_instance(module, *names):
+            yield "".join(f"{step}/" for step in path), module

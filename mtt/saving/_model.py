@@ -1,4 +1,4 @@
-"""`save` and `load`."""
+"""`save` and `load`: a model to a folder, and back."""
 
 import os
 from pathlib import Path
@@ -10,13 +10,12 @@ import numpy as np
 from flax import nnx
 
 from mtt._util import AnyArray, Json, describe, processes, warn
-from mtt.saving._architecture import CUSTOMISED, describe_model, mismatch, named_arrays
-from mtt.saving._arrays import check_sharable, digest
+from mtt.saving._architecture import CUSTOMISED, describe_model, named_arrays
+from mtt.saving._arrays import check_sharable, digest, fits_jax
 from mtt.saving._building import NeedsSkeleton, Unregistered, build_model
 from mtt.saving._folder import arrays_in, check_destination, read_manifest, write_model
-from mtt.saving._migration import migrated
-
-TRAINING = "<training>/"  # the prefix of the arrays that only resuming needs
+from mtt.saving._matching import architecture_mismatch, migrated, shape_mismatch
+from mtt.saving._migration import current_arrays
 
 
 def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
@@ -65,6 +64,10 @@ def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> An
         skeleton: Needed only if the model holds code of your own that is not registered. Build the
             model as you did before, with any parameters. A copy of it gets the saved ones.
 
+    Returns:
+        The model, with `kernel=None` unless the skeleton has another. A model that an older mtt
+        saved computes the same function as it did there.
+
     >>> import mtt
     >>> cube = mtt.Pointwise(lambda x: x**3)
     >>> mtt.save(cube, "runs/cube")
@@ -73,7 +76,6 @@ def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> An
     """
     folder = Path(path).expanduser().absolute()
     manifest = processes.on_each(lambda: read_manifest(folder))
-    saved = {name: x for name, x in manifest["arrays"].items() if not name.startswith(TRAINING)}
     if skeleton is None:
         model = _build(folder, manifest["architecture"])
     elif isinstance(skeleton, nnx.Module):
@@ -82,20 +84,21 @@ def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> An
         raise ValueError(f"skeleton must be a model, got {describe(skeleton)}.")
 
     model = migrated(model, manifest)
-    placeholders = named_arrays(model)
-    _check_shapes(folder, saved, placeholders)
-    if skeleton is not None:
-        change = mismatch(manifest["architecture"], model)
-        if change:
-            raise ValueError(f"The skeleton is not the model that {folder} holds: {change}.")
+    if shapes := shape_mismatch(manifest, model):
+        name, saved, needed = shapes
+        raise ValueError(f"At {name}, {folder} holds {saved}, but the model has {needed}.")
+    if skeleton is not None and (change := architecture_mismatch(manifest, model)):
+        raise ValueError(f"The skeleton is not the model that {folder} holds: {change}.")
 
-    arrays = arrays_in(folder, manifest)
+    arrays = current_arrays(arrays_in(folder, manifest), manifest, model)
+    placeholders = named_arrays(model)
     leaves = [_exactly(folder, name, arrays[name], like) for name, like in placeholders.items()]
     graph, state = nnx.split(model)
     return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), leaves))
 
 
 def _build(folder: Path, architecture: Json) -> nnx.Module:
+    """Build the model that a folder describes, or say what the user must do first."""
     try:
         return build_model(architecture)
     except NeedsSkeleton as error:
@@ -115,17 +118,9 @@ def _build(folder: Path, architecture: Json) -> nnx.Module:
         ) from error
 
 
-def _check_shapes(folder: Path, saved: dict[str, Json], arrays: dict[str, AnyArray]) -> None:
-    for name in sorted(saved.keys() | arrays.keys()):
-        has = tuple(saved[name]["shape"]) if name in saved else "nothing"
-        needs = tuple(jnp.shape(arrays[name])) if name in arrays else "nothing"
-        if has != needs:
-            raise ValueError(f"At {name}, {folder} holds {has}, but the model has {needs}.")
-
-
 def _exactly(folder: Path, name: str, array: np.ndarray, like: AnyArray) -> AnyArray:
-    """A saved array in JAX. One that JAX would round stays in NumPy, if the model keeps it so."""
-    if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype:
+    """Move a saved array to JAX. One that JAX would round stays in NumPy, if `like` is there."""
+    if fits_jax(array):
         return jnp.asarray(array)
     if isinstance(like, np.ndarray):
         return array

@@ -1,9 +1,9 @@
-"""The names of this package's classes in a saved model. They are part of the format."""
+"""The names under which this package's classes are saved and pickled. They must never change."""
 
-from mtt._util import add_saved
+from mtt.saving import add_pickled, add_saved
 from mtt.sequence._embedding import Embedding
 from mtt.sequence._models import Decoder, Encoder, EncoderDecoder
-from mtt.sequence._stack import exact_gelu
+from mtt.sequence._stack import Stack, exact_gelu
 from mtt.sequence._tokenizer import Tokenizer
 
 add_saved("Tokenizer", Tokenizer, "definition")
@@ -29,3 +29,6 @@ add_saved(
     "source target start stop depth heads hidden dropout norm_first activation epsilon",
 )
 add_saved("mtt.exact_gelu", exact_gelu)
+
+add_pickled("Tokenizer", Tokenizer, "definition")
+add_pickled("Stack", Stack)

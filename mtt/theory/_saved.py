@@ -1,6 +1,6 @@
-"""The names of this package's classes in a saved model. They are part of the format."""
+"""The names under which this package's classes are saved and pickled. They must never change."""
 
-from mtt._util import add_saved
+from mtt.saving import add_saved
 from mtt.theory._algebra import Expression
 from mtt.theory._circuit import squared_relu
 from mtt.theory._compiled import Compiled

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from oracles import assert_close
+from stored_examples import upgraded
 
 import mtt
 
@@ -18,7 +19,7 @@ OPENINGS = {
     "load": lambda: mtt.load(old.FOLDER / "model"),
     "skeleton": lambda: mtt.load(old.FOLDER / "model", old.bundle()),
     "old skeleton": lambda: mtt.load(old.FOLDER / "model", mtt.load(old.FOLDER / "model")),
-    "pickle": lambda: pickle.loads((old.FOLDER / "model.pkl").read_bytes()),
+    "pickle": lambda: upgraded(old.FOLDER / "model.pkl"),
 }
 
 

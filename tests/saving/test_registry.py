@@ -15,7 +15,7 @@ from helpers import randomised
 from oracles import assert_close
 
 import mtt
-from mtt._util import _registry as registry
+from mtt.saving import _registry as registry
 
 SAVED = Path(__file__).parent / "saved" / "format-1-registered"
 MU = mtt.Measure([[0.5, -1], [0.25, 0], [1, 1]], [1, 2, 5])

@@ -1,4 +1,4 @@
-"""What a function or an object holds out of sight, to tell two of one name apart."""
+"""Looks inside closures and plain objects, to tell apart two that have the same name."""
 
 import contextlib
 import functools
@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from flax import nnx
 
-from mtt._util._checks import is_key, is_traced
+from mtt._util import is_key, is_traced
 
 _DEPTH = 5
 
 
 def contents(value: object, depth: int = _DEPTH) -> object:
-    """The numbers, text and arrays in its closure or attributes, in a form that == compares."""
+    """Return the numbers, text and arrays that a value holds, in a form that == can compare."""
     if isinstance(value, bool | int | float | str):
         return repr(value)
     if isinstance(value, jax.Array | np.ndarray | np.generic) and not is_traced(value):
@@ -27,6 +27,7 @@ def contents(value: object, depth: int = _DEPTH) -> object:
 
 
 def _parts(value: object) -> list[object]:
+    """Return the entries of a container, the closure of a function, or an object's attributes."""
     if isinstance(value, tuple | list):
         return list(value)
     if isinstance(value, dict):

@@ -1,0 +1,167 @@
+"""Converts the pickles of mtt 0.1, which hold the paths and private attributes of its classes.
+
+None of today's classes ever sees an old object. Each is read as an inert `_Old`, which pickles
+itself as a versioned description. Loading that runs the usual migrations, and so reaches the
+objects inside a user's lists, classes and pipelines too.
+"""
+
+import functools
+import importlib.util
+import io
+import os
+import pickle
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import jax
+
+from mtt._util import replacing
+from mtt.saving import _release
+from mtt.saving._pickling import Reduced, describe_call, unpickle_model
+from mtt.saving._records import UNVERSIONED, record_named, unpickle_record
+from mtt.saving._registry import entry_named
+
+
+def upgrade_pickle(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> None:
+    """Convert a pickle of mtt 0.1 to one that this and all later versions of mtt can load.
+
+    This is the command `mtt upgrade`. Call it from Python if the pickle holds classes or functions
+    that your script or notebook defines. A pickle can run any code, so convert only your own files.
+
+    Args:
+        old: The pickle, which is never changed. It may hold models, estimators and results, also
+            inside other objects.
+        new: The file to write, which must not exist. It appears whole or not at all.
+    """
+    old, new = Path(old).expanduser(), Path(new).expanduser()
+    if new.exists():
+        raise ValueError(f"{new} exists already, and nothing changed. Choose a new file.")
+    if old.is_dir():
+        raise ValueError(f"{old} is a folder, not a pickle. mtt.load opens a saved model as it is.")
+    contents = old.read_bytes()
+    try:
+        with jax.enable_x64():  # or JAX would round the arrays that are float64
+            converted = _converted(contents)
+    except Exception as error:  # a pickle calls any code, so it can fail in any way
+        raise ValueError(f"{old} cannot be upgraded: {_cause(error)} Nothing changed.") from error
+    with replacing(new) as file:
+        file.write(converted)
+
+
+def _converted(contents: bytes) -> bytes:
+    """Convert each of the objects that were dumped to a file."""
+    if not contents:
+        raise ValueError("it is empty.")
+    source, converted = io.BytesIO(contents), b""
+    while source.tell() < len(contents):
+        described = io.BytesIO()
+        _Describer(described).dump(_OldUnpickler(source).load())
+        converted += pickle.dumps(pickle.loads(described.getvalue()))
+    return converted
+
+
+def _cause(error: Exception) -> str:
+    """Say why a pickle could not be converted."""
+    if isinstance(error, EOFError) or "truncated" in str(error):
+        return "it is truncated, or is not a pickle."
+    if isinstance(error, pickle.UnpicklingError):
+        return f"it is not a pickle, or is damaged or compressed ({str(error).rstrip('.')})."
+    if type(error) is ValueError:
+        return str(error)
+    return f"{type(error).__name__}: {error}."
+
+
+class _Old:
+    """Stands for an object of mtt 0.1. Each of that version's classes gets its own subclass."""
+
+    name: ClassVar[str]
+    fields: dict[str, Any]
+
+    def __new__(cls, *values: object) -> Self:
+        instance = super().__new__(cls)
+        instance.fields = dict(zip(_release.FIELDS.get(cls.name, "").split(), values, strict=False))
+        return instance
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        self.fields = fields
+
+    def __reduce__(self) -> Reduced:
+        """Describe the object as today's pickles do, under the version that mtt 0.1 had."""
+        name, fields = _release.in_todays_classes(self.name, self.fields, _old_object)
+        if name in _release.REMOVED:
+            return dict, (fields,)
+        entry = None if name == "Tokenizer" else entry_named(name)
+        if entry is None:
+            return unpickle_record, (name, UNVERSIONED, fields)
+        arguments = {key: fields[key] for key in entry.attributes or () if key in fields}
+        description = describe_call(1, name, arguments)
+        description["parts"] = _release.parts_among(fields)
+        return unpickle_model, (description,)
+
+
+@functools.cache
+def _old_class(name: str) -> type[_Old]:
+    """Return the class that stands for the one of this name."""
+    return type(name, (_Old,), {"name": name})
+
+
+def _old_object(name: str, fields: dict[str, Any]) -> _Old:
+    """Return an object that stands for one of the named class, with these fields."""
+    instance = _old_class(name)()
+    instance.fields = fields
+    return instance
+
+
+class _OldUnpickler(pickle.Unpickler):
+    """Reads the objects of mtt 0.1 as `_Old` ones, and all others as usual."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "joblib.numpy_pickle":
+            raise ValueError(
+                "joblib.dump wrote it. With the mtt that wrote it, load it with joblib, write it "
+                "with pickle.dump, and upgrade that file."
+            )
+        if module.partition(".")[0] == "mtt" and module != "mtt.saving":
+            return _stand_in(module, name)
+        try:
+            return super().find_class(module, name)
+        except (ImportError, AttributeError) as error:
+            raise ValueError(
+                f"it needs {module}.{name}, which cannot be imported ({error}). Install that "
+                "module or put it on PYTHONPATH. If a script or a notebook defines it, call "
+                "mtt.saving.upgrade_pickle(old, new) there."
+            ) from None
+
+
+def _stand_in(module: str, old_name: str) -> object:
+    """Return what takes the place of a class or a function of mtt 0.1."""
+    package = module.removeprefix("mtt.").partition(".")[0]
+    name = _release.NAMES.get((package, old_name), old_name)
+    entry = entry_named(name)
+    if entry is not None and entry.is_builtin:
+        return _old_class(name) if isinstance(entry.code, type) else entry.code
+    if name in _release.BLOCKS or name in _release.REMOVED or record_named(name):
+        return _old_class(name)
+    for public in ("mtt", f"mtt.{package}"):
+        exports = importlib.import_module(public) if importlib.util.find_spec(public) else None
+        if name in getattr(exports, "__all__", ()):
+            return getattr(exports, name)
+    raise ValueError(f"it holds {module}.{old_name}, which this version of mtt does not know.")
+
+
+class _Describer(pickle.Pickler):
+    """Writes today's class wherever an old one is itself a value, as in `mixer=Pool`."""
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, type) and issubclass(value, _Old):
+            return _todays_class, (value.name,)
+        return NotImplemented
+
+
+def _todays_class(name: str) -> object:
+    """Return the class that is saved or pickled under this name."""
+    if entry := entry_named(name):
+        return entry.code
+    if record := record_named(name):
+        return record.cls
+    raise ValueError(f"it holds the class {name}, which mtt no longer has.")
