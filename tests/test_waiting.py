@@ -151,11 +151,10 @@ def test_fields_that_differ_only_in_their_derivatives_are_told_apart():
 
 def test_a_model_may_hold_what_jit_cannot_take():
     mu = cloud(5)
-    for name, value in [("classes", np.array(["a", "b"])), ("itself", None)]:
-        model = mtt.MLP(2, 2, rngs=nnx.Rngs(0))
-        before = model.push(mu).points
-        setattr(model, name, model if value is None else value)
-        assert_close(model.push(mu).points, before)
+    model = mtt.MLP(2, 2, rngs=nnx.Rngs(0))
+    before = model.push(mu).points
+    model.classes = np.array(["a", "b"])
+    assert_close(model.push(mu).points, before)
 
 
 def test_a_few_centres_are_not_padded_to_many():

@@ -28,7 +28,7 @@ from mtt._util._checks import (
     wants_times,
     written_in_jax,
 )
-from mtt._util._duration import refusing_slow_calls, warn_if_slow
+from mtt._util._duration import warn_if_slow
 from mtt._util._extras import MissingExtra, require
 from mtt._util._files import (
     DRAFT,
@@ -96,7 +96,6 @@ __all__ = [
     "processes",
     "read_json",
     "real_array",
-    "refusing_slow_calls",
     "replacing",
     "require",
     "share_method",

@@ -1,9 +1,6 @@
 """Tells of a quadratic call that would keep its user waiting, before it starts."""
 
-import contextlib
 import os
-from collections.abc import Iterator
-from contextvars import ContextVar
 
 import jax
 
@@ -11,8 +8,6 @@ from mtt._util._warn import warn
 
 _PATIENCE = 900.0  # seconds for one call, of which a model makes several
 _CORE, _ACCELERATOR = 3e10, 2e13  # operations a second, roughly as the kernels reach them
-
-_refusing = ContextVar("refusing", default=False)
 
 
 def warn_if_slow(what: str, operations: float, remedy: str, devices: int = 1) -> None:
@@ -28,16 +23,4 @@ def warn_if_slow(what: str, operations: float, remedy: str, devices: int = 1) ->
         return
     wait = f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.0f} hours"
     message = f"{what} takes quadratic time: roughly {wait} here. {remedy}"
-    if _refusing.get():
-        raise ValueError(message)
     warn(message, RuntimeWarning)
-
-
-@contextlib.contextmanager
-def refusing_slow_calls() -> Iterator[None]:
-    """Raise in place of the warning. A program that was kept would warn only the first time."""
-    token = _refusing.set(True)
-    try:
-        yield
-    finally:
-        _refusing.reset(token)

@@ -20,7 +20,6 @@ from mtt.maps._containers import jit_with_parts, rings_of
 from mtt.maps._coreset import LARGER, Answer, best_coreset, push_by_coreset
 from mtt.maps._display import count
 from mtt.maps._dropout import Dropout, check_rate, drop
-from mtt.maps._eager import compiled_if_eager
 from mtt.maps._ensemble import Ensemble
 from mtt.maps._flow import AwaitingTime, Flow
 from mtt.maps._function import Function, Points, Times, query_function
@@ -64,7 +63,6 @@ __all__ = [
     "check_map",
     "check_query_times",
     "check_rate",
-    "compiled_if_eager",
     "compose",
     "condition",
     "count",

@@ -294,13 +294,11 @@ def check_measure(mu: object, name: str = "mu") -> None:
 
 def sanitised(mu: Measure) -> Measure:
     """The same measure, with no dead atom that could turn a value or a gradient into NaN."""
-    if vars(mu).get("sanitised"):
-        return mu
     if is_eager(mu) and not mu.batch_shape:
-        return known_sanitised(_sanitised_at_once(mu))
+        return _sanitised_at_once(mu)
     weights = _dead.finite_gradient(mu.weights, mu.weights == 0)
     points = _dead.sanitise_points(mu.points, weights)
-    return known_sanitised(unchecked(points, weights, mu.times))
+    return unchecked(points, weights, mu.times)
 
 
 def _sanitised_at_once(mu: Measure) -> Measure:
@@ -330,12 +328,6 @@ def padded(mu: Measure, size: int | None = None) -> Measure:
     if size == mu.size:
         return mu
     return jax.tree.map(placed_like, mu, with_size(mu, size))
-
-
-def known_sanitised(mu: Measure) -> Measure:
-    """Mark a measure that `sanitised` need not change. The mark is no part of the pytree."""
-    vars(mu)["sanitised"] = True
-    return mu
 
 
 def _each(f: Callable[..., Array], mu: Measure, *arguments: Array) -> Array:
