@@ -1,24 +1,30 @@
-"""Predictions, their metrics, and reports."""
+"""Lines a model's prediction up with the target, scores it, and reports the metrics."""
 
 from mtt.evaluation._at_atoms import at_atoms
 from mtt.evaluation._evaluate import evaluate, evaluation_key
 from mtt.evaluation._faults import FAULTS, Code, array_fault, measure_fault, refusal, target_fault
+from mtt.evaluation._other_methods import measure_pairs
+from mtt.evaluation._other_methods import results_of_predictions as outcomes_of_predictions  # ALIAS
 from mtt.evaluation._outcome import (
-    Measures,
+    MeasurePair,
     Predictor,
     Rows,
     check_model,
     check_task,
     for_example,
-    run,
+    predict,
 )
-from mtt.evaluation._predictions import outcomes_of_predictions
+from mtt.evaluation._prediction import Numbers, Prediction
 from mtt.evaluation._report import Report
+
+run, Measures = predict, MeasurePair  # ALIAS
 
 __all__ = [
     "FAULTS",
     "Code",
-    "Measures",
+    "MeasurePair",
+    "Numbers",
+    "Prediction",
     "Predictor",
     "Report",
     "Rows",
@@ -30,8 +36,9 @@ __all__ = [
     "evaluation_key",
     "for_example",
     "measure_fault",
-    "outcomes_of_predictions",
+    "measure_pairs",
+    "outcomes_of_predictions",  # ALIAS
+    "predict",
     "refusal",
-    "run",
     "target_fault",
 ]

@@ -1,4 +1,4 @@
-"""A map's output at every atom of many measures, of any sizes."""
+"""Computes a map's output at every atom of many measures of any sizes, with few compilations."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import next_power_of_two, processes
 from mtt.distributed import Layout
 from mtt.maps import LARGER, Answer, InContextMap, best_coreset
@@ -20,13 +20,13 @@ _SIZES = np.array([32, 128, 512, 2048, _ROWS_PER_CALL])  # few, so that few prog
 
 
 class _Pieces(NamedTuple):
-    """The queries of one call: for each piece its measure, and some of that measure's rows."""
+    """The queries of one call. Each piece is a run of rows from one measure, its owner."""
 
     owners: Indices
     rows: Int[np.ndarray, "count m"]
 
 
-@unrounded
+@highest_precision
 def at_atoms(
     model: InContextMap,
     measures: Ragged,
@@ -34,9 +34,17 @@ def at_atoms(
     layout: Layout,
     given: Float[np.ndarray, "measures k"] | None = None,
 ) -> Float[np.ndarray, "rows d_out"]:
-    """Λ(μ, y) for each atom y of each μ, under its own condition.
+    """Compute Λ(μ, y) for each atom y of each measure μ.
 
-    A coreset stands in for a μ of more than `max_context` atoms.
+    Args:
+        model: The map Λ.
+        measures: The measures.
+        max_context: The size above which a coreset stands in for μ as the context.
+        layout: The devices.
+        given: The condition of each measure.
+
+    Returns:
+        A row for each row of `measures.points`.
     """
     if layout.spans_hosts:
         atoms = measures.starts, measures.points, measures.shares, given
@@ -65,7 +73,7 @@ def at_atoms(
 def _contexts(
     measures: Ragged, owners: Indices, size: int, coreset: Callable[[int], Measure]
 ) -> Measure:
-    """Each measure whole if it fits, and otherwise its coreset."""
+    """Batch the contexts: each measure itself if it fits, and otherwise its coreset."""
     batch = measures.batch(measures.sample(owners, size, np.random.default_rng(0)))
     for place in np.flatnonzero(measures.live_sizes[owners] > size):
         small = coreset(owners[place])
@@ -74,10 +82,10 @@ def _contexts(
 
 
 def _coreset(answer: Answer, measures: Ragged, owner: int, size: int) -> Measure:
-    """With the same draws for each measure, so that no prediction depends on the others."""
+    """Choose a coreset. Every measure gets the same seed, so none depends on the others."""
     rng = np.random.default_rng(0)
     points, weights = measures.points[measures.span(owner)], measures.shares[measures.span(owner)]
-    if measures.live_sizes[owner] <= LARGER * size:  # judging would cost more than it can gain
+    if measures.live_sizes[owner] <= LARGER * size:  # a search would cost more than it gains
         return with_size(Strata(points, weights).cells(size).members(rng), size)
     context, _ = best_coreset(answer, points, weights, size, rng)
     return context
@@ -91,7 +99,7 @@ def _answer(
 
 
 def _calls(measures: Ragged) -> Iterator[_Pieces]:
-    """Pieces that cover every row. The last of a measure, and of a call, repeat their end."""
+    """Cut all the rows into calls of a few shapes, which are padded by repeating the last row."""
     fitting = _SIZES[np.searchsorted(_SIZES[:-1], measures.sizes)]
     for m in np.unique(fitting):
         members = np.flatnonzero(fitting == m)
@@ -108,6 +116,8 @@ def _calls(measures: Ragged) -> Iterator[_Pieces]:
 
 @functools.cache
 def _answers(layout: Layout) -> Callable[..., Float[Array, "batch m d_out"]]:
+    """Compile the function that answers a batch of pieces."""
+
     def one(model: InContextMap, piece: tuple[Measure, Array, Array | None]) -> Array:
         mu, x, c = piece
         if c is not None:

@@ -1,4 +1,4 @@
-"""Measures a model's errors on a task."""
+"""`evaluate`: measures a model's errors on a task or a data set."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -9,21 +9,21 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import as_key, check_counts, describe, warn
 from mtt.distributed import Layout, without_set_mesh
+from mtt.evaluation._evaluation_step import EvaluationStep, StepOutput, gathered
 from mtt.evaluation._metrics import (
-    Figures,
+    LazyMetrics,
     Metrics,
-    Outcomes,
+    Results,
     column_metrics,
     row_metrics,
     transport_metrics,
 )
-from mtt.evaluation._outcome import Predictor, Rows, check_model, check_task
-from mtt.evaluation._predictions import are_predictions, outcomes_of_predictions
+from mtt.evaluation._other_methods import are_predictions, results_of_predictions
+from mtt.evaluation._outcome import Predictor, check_model, check_task
 from mtt.evaluation._report import Report
-from mtt.evaluation._trials import Trial, Trials, outcomes_of
 from mtt.measure import Ragged
 from mtt.tasks import Dataset, Moving, Task, generator_for
 from mtt.theory import worst_case, worst_causal_case
@@ -33,7 +33,7 @@ _UNUSED_STEP = 2**32 - 1  # fit never gets this far, so it never draws these exa
 
 
 @without_set_mesh
-@unrounded
+@highest_precision
 def evaluate(
     model: Predictor | Iterable[PyTree] | ArrayLike | Ragged,
     task: Task | Dataset,
@@ -45,21 +45,27 @@ def evaluate(
     search: bool = False,
     mesh: Mesh | None = None,
 ) -> Report:
-    """Measure a model on fresh examples of a `Task`, or on all that a `Dataset` holds out.
+    """Measure a model's errors on fresh examples of a `Task`, or on those a `Dataset` holds out.
+
+    The metrics depend on the prediction: Euclidean errors for numbers, accuracy and cross-entropy
+    for classes, Wasserstein distances for measures, and whatever an `mtt.Prediction` adds.
 
     Args:
-        model: An in-context map or a head, or a plain function of (mu, x) or of mu. Or, to
-            score another method alike, its prediction for each example that a `Dataset` holds
+        model: An in-context map, a head, or a plain function of (mu, x) or of mu. To score another
+            method in the same way, pass its prediction for each example that a `Dataset` holds
             out, in the form of the targets.
         task: The source of examples.
-        count: How many measures to draw from a `Task`, at each size.
+        count: How many examples to draw from a `Task`, at each size.
         sizes: Other numbers of atoms to try, if the sampler takes `n=`. The default is a quarter
             of the sampler's own size and four times it.
         p: The order of the Wasserstein distance.
-        seed: An integer or a key. No seed gives examples that `fit` drew.
-        search: Whether to look for the worst input in the task's domain too, with
-            `mtt.theory.worst_case`, or `worst_causal_case` if the sampler is `Moving`.
-        mesh: The devices, as for `fit`. Any number of examples can be split.
+        seed: An integer or a key. Whatever the seed, the examples are not those that `fit` drew.
+        search: Whether to search the task's domain for the worst input too, with
+            `mtt.theory.worst_case`, or with `worst_causal_case` if the sampler is `Moving`.
+        mesh: The devices, as for `mtt.fit`. Any number of examples can be split between them.
+
+    Returns:
+        A `Report`, which prints as a table. It also says what could not be measured, and why.
 
     >>> import mtt
     >>> task = mtt.Task(mtt.tasks.UniformBoxes(dim=1), lambda mu, x: x + 0.5)
@@ -89,13 +95,14 @@ def evaluate(
 
 
 def evaluation_key(seed: int | PRNGKeyArray) -> PRNGKeyArray:
-    """A key that no step of training has."""
+    """Derive a key from the seed that no step of training uses."""
     return jax.random.fold_in(as_key(seed), _UNUSED_STEP)
 
 
 def _on_held_out(
     model: object, data: Dataset, p: float, key: PRNGKeyArray, search: bool, layout: Layout
 ) -> Report:
+    """Evaluate a model, or another method's predictions, on a data set's held-out examples."""
     if not len(data.test):
         raise ValueError(f"{data} has nothing to evaluate on. Make it with holdout > 0.")
     omitted: dict[str, str] = {}
@@ -103,19 +110,19 @@ def _on_held_out(
     is_model = not are_predictions(model)
     if is_model:
         name = type(model).__name__
-        trials = Trials(cast(Predictor, model), None, layout, omitted)
-        chunks = data._examples.chunks(data.test, rng)
-        outcomes = outcomes_of([trials.on_examples(batch, places, key) for places, batch in chunks])
+        step = EvaluationStep(cast(Predictor, model), None, layout, omitted)
+        chunks = data.examples.chunks(data.test, rng)
+        results = gathered([step.on_stored(batch, places, key) for places, batch in chunks])
     else:
         name = "Predictions"
-        outcomes = outcomes_of_predictions(model, data, rng, omitted)
-    subsampled = data._examples.subsampled(data.test)
-    if subsampled and (is_model or outcomes.pairs):
+        results = results_of_predictions(model, data, rng, omitted)
+    subsampled = data.examples.subsampled(data.test)
+    if subsampled and (is_model or results.pairs):
         omitted["whole measures"] = f"max_atoms subsamples {subsampled} of the examples"
     omitted["by_size"] = "a data set has only its own sizes"
     if search:
         omitted["searched_error"] = "a data set has no target beyond its examples"
-    return _report(name, outcomes, {}, p, omitted, with_ott=is_model)
+    return _report(name, results, {}, p, omitted, with_ott=is_model)
 
 
 def _on_fresh(
@@ -127,32 +134,34 @@ def _on_fresh(
     key: PRNGKeyArray,
     layout: Layout,
 ) -> Report:
+    """Evaluate a model on fresh examples, at the sampler's own size and at others."""
     omitted: dict[str, str] = {}
-    trials = Trials(model, task, layout, omitted)
+    step = EvaluationStep(model, task, layout, omitted)
     keys = jax.random.split(key, (count, 2))
-    own = trials.on_draws(keys, None)
+    own = step.on_draws(keys, None)
     if count > 1 and _all_alike(own):
         warn(
-            f"All {count} examples are the same, so these figures say nothing of other measures. "
+            f"All {count} examples are the same, so these metrics say nothing of other measures. "
             "Draw with the key that sample receives. For one fixed example, pass count=1."
         )
-    if not task._resizable:
+    if not task.is_resizable:
         omitted["by_size"] = "the task's sampler takes no size n="
         sizes = []
     elif sizes is None:
         size = own.weights.shape[-1]
         sizes = [max(size // 4, 1), 4 * size]
-    resized = {int(n): outcomes_of([trials.on_draws(keys, int(n))]) for n in sizes}
-    return _report(type(model).__name__, outcomes_of([own]), resized, p, omitted, with_ott=True)
+    resized = {int(n): gathered([step.on_draws(keys, int(n))]) for n in sizes}
+    return _report(type(model).__name__, gathered([own]), resized, p, omitted, with_ott=True)
 
 
-def _all_alike(trials: Trial) -> bool:
-    arrays = jax.tree.leaves(trials._replace(on_domain=None))
+def _all_alike(output: StepOutput) -> bool:
+    """Tell whether all examples of a batch are the same, as when a sampler ignores its key."""
+    arrays = jax.tree.leaves(output._replace(on_domain=None))
     return all((array == array[0]).all() for array in arrays)
 
 
 def _with_search(report: Report, model: Predictor, task: Task, key: PRNGKeyArray) -> Report:
-    """The search needs what the errors on the domain need, and no condition."""
+    """Add the worst input that gradient ascent finds, or else the reason why there is none."""
 
     def without(cause: str) -> Report:
         return replace(report, omitted=report.omitted | {"searched_error": cause})
@@ -161,7 +170,7 @@ def _with_search(report: Report, model: Predictor, task: Task, key: PRNGKeyArray
         return without(
             report.omitted.get("domain_error", "the target is not numbers at each query")
         )
-    example = jax.eval_shape(task._draw, key)
+    example = jax.eval_shape(task.draw, key)
     if example.given is not None:
         return without("the search does not vary a condition")
     low, high = (np.broadcast_to(corner, example.mu.dim) for corner in task.domain)
@@ -178,37 +187,39 @@ def _with_search(report: Report, model: Predictor, task: Task, key: PRNGKeyArray
 
 def _report(
     name: str,
-    own: Outcomes,
-    resized: dict[int, Outcomes],
+    own: Results,
+    resized: dict[int, Results],
     p: float,
     omitted: dict[str, str],
     with_ott: bool,
 ) -> Report:
-    def score(outcomes: Outcomes, where: str = "") -> tuple[Figures, np.ndarray]:
-        """The metrics, and the errors to draw."""
+    """Compute the metrics at the task's own sizes and at each other one."""
+
+    def score(results: Results, where: str = "") -> tuple[LazyMetrics, np.ndarray]:
+        """Return the metrics, and the errors to draw."""
         metrics: Metrics = {}
         errors, for_ott = np.empty(0), ()
-        if outcomes.pairs:
-            metrics, missing, errors, for_ott = transport_metrics(outcomes.pairs, p, with_ott)
+        if results.pairs:
+            metrics, missing, errors, for_ott = transport_metrics(results.pairs, p, with_ott)
             omitted.update({name + where: reason for name, reason in missing.items()})
-        if outcomes.on_domain is not None:
-            wide, _ = row_metrics(outcomes.on_domain)
+        if results.on_domain is not None:
+            wide, _ = row_metrics(results.on_domain)
             ends = {"domain_error": wide["mean_error"], "worst_domain_error": wide["worst_error"]}
             metrics = ends | metrics
-        if outcomes.rows is not None:
-            at_queries, errors = row_metrics(outcomes.rows)
+        if results.scores is not None:
+            at_queries, errors = row_metrics(results.scores)
             metrics = at_queries | metrics
-        return Figures({name: float(value) for name, value in metrics.items()}, for_ott), errors
+        return LazyMetrics({name: float(value) for name, value in metrics.items()}, for_ott), errors
 
-    figures, errors = score(own)
+    metrics, errors = score(own)
     by_size = {n: score(resized[n], f" at n = {n}")[0] for n in sorted(resized)}
-    if "mean_error" in figures.ready and "relative_mse" not in figures.ready:
+    if "mean_error" in metrics.ready and "relative_mse" not in metrics.ready:
         omitted["relative_mse"] = "the targets do not vary"
-    by_column = column_metrics(own.rows) if isinstance(own.rows, Rows) else []
-    drawn = own.pairs if own.rows is None else own.rows
+    by_column = [] if own.scores is None or own.scores.are_classes else column_metrics(own.scores)
+    drawn = own.pairs if own.scores is None else own.scores
     title = _title(name, own.atoms)
     atoms = float(own.atoms.mean())
-    return Report(figures, by_size, omitted, p, title, atoms, errors, drawn, by_column=by_column)
+    return Report(metrics, by_size, omitted, p, title, atoms, errors, drawn, by_column=by_column)
 
 
 def _title(name: str, atoms: np.ndarray) -> str:

@@ -1,22 +1,24 @@
-"""What is wrong with an example. Under `jit` no check can raise, so each gives a code instead."""
+"""Finds what is wrong with an example.
+
+Under `jit` no check of a value can raise an error. So each check here returns a code, which the
+host turns into a message as `FAULTS[code]`.
+"""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Int
 
 from mtt._util import AnyArray
-from mtt.evaluation._outcome import Measures, Rows
-from mtt.maps import Flow
+from mtt.evaluation._outcome import MeasurePair, Rows
+from mtt.evaluation._prediction import Logits
 from mtt.measure import Measure, sanitised
-from mtt.sequence import Embedding
 from mtt.tasks import Example, is_measure
 
 Code = Int[Array, ""]
 
-# A later fault can cause an earlier one, so the last is the one to name.
+# A later fault can cause an earlier one, so the largest code is the one to report.
 FAULTS = (
     None,
     "has a class outside 0 to out_dim − 1, so number the classes from 0, or raise out_dim",
@@ -28,7 +30,7 @@ _CLASS, _POINT, _CONDITION, _WEIGHT = range(1, 5)
 
 
 def measure_fault(example: Example) -> Code:
-    """A fault in any of the example's measures or queries, as an index into `FAULTS`."""
+    """Check the points and the weights of the queries, and of every measure in the example."""
     parts = jax.tree.leaves((example.mu, example.queries, example.y, example.given), is_measure)
     measures = [part for part in parts if isinstance(part, Measure)]
     points = [_unless(jnp.isfinite(sanitised(mu).points), _POINT) for mu in measures]
@@ -37,7 +39,10 @@ def measure_fault(example: Example) -> Code:
 
 
 def array_fault(example: Example) -> Code:
-    """A number that is not finite in the target or the condition. An objective may expect one."""
+    """Check that the arrays in the target and the condition are finite.
+
+    A user's objective may expect NaN there, so training asks this only if its loss is not finite.
+    """
     codes = [jnp.array(0)]
     for tree, code in ((example.y, _POINT), (example.given, _CONDITION)):
         arrays = [x for x in jax.tree.leaves(tree, is_measure) if not isinstance(x, Measure)]
@@ -45,27 +50,28 @@ def array_fault(example: Example) -> Code:
     return jnp.stack(codes).max()
 
 
-def target_fault(outcome: Rows | Measures) -> Code:
-    """A target that the prediction cannot be compared with."""
-    if isinstance(outcome, Measures):
+def target_fault(outcome: Rows | MeasurePair) -> Code:
+    """Check that the target is finite, and that the model has an output for each class in it."""
+    if isinstance(outcome, MeasurePair):
         return jnp.array(0)
-    if outcome.classes:
-        count = outcome.prediction.shape[-1]
+    if isinstance(outcome.prediction, Logits):
+        count = outcome.prediction.values.shape[-1]
         return _unless((outcome.target >= 0) & (outcome.target < count), _CLASS)
     return _unless(jnp.isfinite(outcome.target), _POINT)
 
 
-def _unless(fine: Bool[AnyArray, "..."], code: int) -> Code:
-    return jnp.where(fine.all(), 0, code)
+def _unless(is_fine: Bool[AnyArray, "..."], code: int) -> Code:
+    return jnp.where(is_fine.all(), 0, code)
 
 
-def refusal(model: object, call: Callable[[], PyTree]) -> str | None:
-    """Why the model refuses a call outside `jit`, if it does. Inside, it could only return NaN."""
-    parts = nnx.iter_modules(model) if isinstance(model, nnx.Module) else ()
-    if not any(isinstance(part, Embedding | Flow) for _, part in parts):
-        return None  # nothing else refuses values, and running a model outside jit is slow
+def refusal(call: Callable[[], object], alias=None) -> str | None:  # ALIAS
+    """Repeat outside `jit` a call that gave NaN inside it, and return the text of its `ValueError`.
+
+    A model or a loss that checks values, as an embedding checks its ids, can raise only where the
+    values are concrete. The result is `None` if nothing is refused.
+    """
     try:
-        call()
+        (alias or call)()  # ALIAS
     except ValueError as error:
         return str(error)
     return None

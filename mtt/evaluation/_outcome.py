@@ -1,54 +1,52 @@
-"""Runs a model on an example, and lines its prediction up with the target."""
+"""Runs any model on an example, and lines its prediction up with the target.
 
+A model predicts either once for the whole measure, as `model(mu)`, or at each query. One of the
+second kind is called as `model.predict_at(mu, queries, key=key)` if it has that method, and
+otherwise as `model(mu, x)`. It returns an array, a `Measure` or a `Prediction`.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, Shaped
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 
-from mtt._util import AnyArray, accepts, describe, takes_queries
+from mtt._util import AnyArray, describe
+from mtt.evaluation._prediction import Logits, Numbers, Prediction, are_classes, is_float
 from mtt.maps import InContextMap
 from mtt.measure import Measure
-from mtt.models import ErrorBars, Normal
-from mtt.sequence import EncoderDecoder
-from mtt.tasks import Dataset, Example, Task, asks_at_atoms, has_rows, under_condition
+from mtt.tasks import Dataset, Example, MeasureFunction, Task, under_condition
 
 Predictor = Callable[..., PyTree]  # a map, a head, or a plain function of (mu, x) or of mu
+PredictAt = Callable[..., PyTree]  # (mu, queries or None for the atoms, key=) ↦ a row for each
 
 
 class Rows(NamedTuple):
-    """Predictions and targets at weighted queries. F(μ) is a single row."""
+    """A prediction and its target at weighted queries. One for a whole measure has a single row."""
 
-    prediction: Float[AnyArray, "m d_out"]
+    prediction: Prediction
     target: Shaped[AnyArray, "m *d_out"]
     weights: Float[AnyArray, " m"]
-    deviation: Float[AnyArray, "m d_out"] | None = None  # of a prediction with error bars
 
     @property
-    def classes(self) -> bool:
-        """Whether the targets are classes, and the predictions their logits."""
-        return self.target.ndim < self.prediction.ndim
+    def output(self) -> PyTree:
+        """The prediction in the form that the model gave it, which is how a user's loss gets it."""
+        is_array = isinstance(self.prediction, Numbers | Logits)
+        return self.prediction.values if is_array else self.prediction  # pyright: ignore[reportAttributeAccessIssue]
+
+    def each(self, values: Shaped[AnyArray, "m ..."], name: str) -> Shaped[AnyArray, " m"]:
+        """Check that a method of the prediction gave a row for each query, and average each row."""
+        if jnp.shape(values)[:1] != self.weights.shape:
+            raise ValueError(
+                f"{type(self.prediction).__name__}.{name} must have a value for each of the "
+                f"{len(self.weights)} queries, got {describe(values)}. Leave the averaging to mtt."
+            )
+        return values if values.ndim == 1 else values.reshape(len(values), -1).mean(1)
 
 
-class Guesses(NamedTuple):
-    """All that metrics need of classes. The logits of a whole data set might not fit in memory."""
-
-    prediction: Int[AnyArray, " m"]
-    target: Int[AnyArray, " m"]
-    weights: Float[AnyArray, " m"]
-    cross_entropy: Float[AnyArray, " m"] | None  # none if only the classes were predicted
-
-    @classmethod
-    def of(cls, rows: Rows) -> "Guesses":
-        """From logits."""
-        logits = jnp.asarray(rows.prediction, jnp.result_type(rows.prediction, jnp.float32))
-        losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows.target)
-        return cls(logits.argmax(-1), rows.target, rows.weights, losses)
-
-
-class Measures(NamedTuple):
+class MeasurePair(NamedTuple):
     """A predicted measure and the true one."""
 
     prediction: Measure
@@ -57,7 +55,7 @@ class Measures(NamedTuple):
 
 def check_model(model: object) -> None:
     """Refuse what cannot be called on a measure, with a condition or without."""
-    if not (callable(model) or callable(getattr(model, "given", None))) or isinstance(model, type):
+    if isinstance(model, type) or not (_can_predict(model) or hasattr(model, "given")):
         raise ValueError(
             f"model must be a model such as mtt.Transformer(...), got {describe(model)}."
         )
@@ -69,16 +67,11 @@ def check_task(task: object, name: str = "task") -> None:
         raise ValueError(f"{name} must be an mtt.Task or an mtt.Dataset, got {describe(task)}.")
 
 
-def answers_queries(model: Predictor) -> bool:
-    """Whether the model is called as model(mu, x), and not as a head."""
-    return isinstance(model, InContextMap) or takes_queries(model)
-
-
 def for_example(model: Predictor, example: Example) -> Predictor:
-    """The model under the example's condition, if that has one."""
+    """Return the model under the example's condition, if the example has one."""
     if example.given is not None:
         return under_condition(model, example.given)
-    if not callable(model):
+    if not _can_predict(model):
         raise ValueError(
             f"This {type(model).__name__} has no __call__, and the example has no condition for "
             "its given(c). Give each example its c as given=, or pass objective= to fit."
@@ -86,32 +79,100 @@ def for_example(model: Predictor, example: Example) -> Predictor:
     return model
 
 
-def run(model: Predictor, example: Example, key: PRNGKeyArray | None = None) -> Rows | Measures:
-    """The model's prediction beside the target."""
+def answers_queries(model: Predictor) -> bool:
+    """Tell whether a model predicts at each query, and not once for the whole measure."""
+    return _as_predict_at(model) is not None
+
+
+def predict(
+    model: Predictor, example: Example, key: PRNGKeyArray | None = None
+) -> Rows | MeasurePair:
+    """Run the model under the example's condition, and pair its prediction with the target."""
     _check_target(example.y)
     model = for_example(model, example)
-    if isinstance(model, EncoderDecoder):
-        return _next_tokens(model, example, key)
-    if not answers_queries(model):
-        return _for_the_whole(model, _call(model, example.mu, key=key), example)
+    predict_at = _as_predict_at(model)
+    if predict_at is None:
+        output = MeasureFunction.of_model(model)(example.mu, key=key)
+        return _for_whole_measure(model, output, example)
     if isinstance(example.y, Measure):
-        return Measures(_push(model, example.mu, key), example.y)
-    if isinstance(model, ErrorBars) and not has_rows(example):
-        raise ValueError(
-            "The task has one target for each measure, but ErrorBars predicts at each query. "
-            "Write an mtt.Model whose call on mu returns an mtt.Normal."
-        )
-    if not has_rows(example):
-        raise ValueError(
-            f"The task has one target for each measure, but a {type(model).__name__} predicts at "
-            "each query. Wrap it in mtt.Readout, or give targets with a row for each query."
-        )
+        return MeasurePair(_pushforward(model, predict_at, example.mu, key), example.y)
+
     queries = example.queries
-    if asks_at_atoms(example):
-        prediction = _at_atoms(model, example.mu, key)
-    else:
-        prediction = _call(model, example.mu, queries.points, times=queries.times, key=key)
-    return _rows(prediction, example.y, queries.weights)
+    output = predict_at(example.mu, None if example.queries_are_atoms else queries, key=key)
+    if not example.per_query:
+        remedy = "Write an mtt.Model whose call on mu returns an mtt.Normal or another prediction"
+        if isinstance(model, InContextMap):
+            remedy = "Wrap it in mtt.Readout"
+        raise ValueError(
+            f"The task has one target for each measure, of shape {example.y.shape}, but a "
+            f"{type(model).__name__} predicts at each of its {queries.size} queries. {remedy}, or "
+            "give targets with a row for each query."
+        )
+    return _with_padding_filled(as_rows(output, example.y, queries.weights))
+
+
+def as_rows(output: PyTree, y: AnyArray, weights: Float[AnyArray, " m"]) -> Rows:
+    """Make a `Prediction` of a model's output, and give the target the shape of its estimate."""
+    prediction = output if isinstance(output, Prediction) else _from_array(output, y)
+    if hasattr(prediction, "aligned_with"):
+        prediction = prediction.aligned_with(y)  # pyright: ignore[reportAttributeAccessIssue]
+
+    shapes = [jnp.shape(array) for array in jax.tree.leaves(prediction)]
+    if any(shape[:1] != weights.shape for shape in shapes):
+        raise ValueError(
+            f"The model must predict a row for each of the {len(weights)} queries, got the shape "
+            f"{', '.join(map(str, shapes))}. A prediction of your own must be a pytree of arrays."
+        )
+    estimate = prediction.estimate()
+    if (*y.shape, 1) != estimate.shape and y.shape not in (estimate.shape, (*estimate.shape, 1)):
+        raise ValueError(
+            f"The model predicts shape {estimate.shape}, but the target has shape {y.shape}. "
+            "Give the target a row for each query, and the model an out_dim of that row's length. "
+            "Classes must be integers."
+        )
+    y = y.reshape(estimate.shape)
+    if not is_float(y):
+        y = y.astype(estimate.dtype if is_float(estimate) else int)
+    return Rows(prediction, y, weights / weights.sum())
+
+
+def _from_array(output: object, y: AnyArray) -> Numbers | Logits:
+    """Take an array as logits if the targets are classes, and otherwise as numbers."""
+    if not isinstance(output, AnyArray):
+        raise ValueError(
+            "A model must predict an array, or an mtt.Prediction with the methods estimate, loss "
+            f"and metrics. One that takes mu alone may predict a Measure. Got {describe(output)}."
+        )
+    if not is_float(output):
+        output = output.astype(float)
+    if output.ndim == 1:
+        output = output[:, None]
+    if output.ndim == 2 and are_classes(y, output.shape[1]):
+        return Logits(output)
+    return Numbers(output)
+
+
+def _can_predict(model: object) -> bool:
+    return callable(model) or hasattr(model, "predict_at")
+
+
+def _as_predict_at(model: Predictor) -> PredictAt | None:
+    """Bring a model that answers queries to the one form, or return `None` for any other."""
+    if hasattr(model, "predict_at"):
+        return model.predict_at  # pyright: ignore[reportFunctionMemberAccess]
+    if isinstance(model, InContextMap):
+        return functools.partial(_map_at, model)
+    function = MeasureFunction.of_model(model)
+    return function if function.takes_queries else None
+
+
+def _map_at(
+    gamma: InContextMap, mu: Measure, queries: Measure | None, *, key: PRNGKeyArray | None
+) -> Array:
+    """Answer queries with a map. At the atoms, its pushforward holds the answers already."""
+    if queries is None:
+        return gamma.push(mu, key=key).points
+    return MeasureFunction.of_model(gamma)(mu, queries, key=key)
 
 
 def _check_target(y: PyTree) -> None:
@@ -127,106 +188,54 @@ def _check_target(y: PyTree) -> None:
         )
 
 
-def _call(model: Predictor, *arguments: Measure | Array, **offered: Array | None) -> PyTree:
-    """With those of the offered keywords that the model takes."""
-    taken = {name: value for name, value in offered.items() if accepts(model, name)}
-    return model(*arguments, **taken)
-
-
-def _at_atoms(model: Predictor, mu: Measure, key: PRNGKeyArray | None) -> Array | Normal:
-    if isinstance(model, InContextMap):
-        return model.push(mu, key=key).points
-    if isinstance(model, ErrorBars):
-        return model.at_atoms(mu, key=key)
-    prediction = _call(model, mu, mu.points, times=mu.times, key=key)
-    if isinstance(prediction, Normal):
-        return prediction
-    return mu.with_points(prediction).points
-
-
-def _push(model: Predictor, mu: Measure, key: PRNGKeyArray | None) -> Measure:
+def _pushforward(
+    model: Predictor, predict_at: PredictAt, mu: Measure, key: PRNGKeyArray | None
+) -> Measure:
+    """Predict a measure with a model that answers queries, by moving each atom to its answer."""
     if isinstance(model, InContextMap):
         return model.push(mu, key=key)
-    images = _at_atoms(model, mu, key)
-    if isinstance(images, Normal):
+    images = predict_at(mu, None, key=key)
+    if isinstance(images, Prediction):
         raise ValueError(
-            "The target is a measure, and error bars are for numbers at each query. "
-            "Train the map without them."
+            f"The target is a measure, and a {type(images).__name__} is for values at each query. "
+            "Train the map without that head."
         )
     return mu.with_points(images)
 
 
-def _next_tokens(model: EncoderDecoder, example: Example, key: PRNGKeyArray | None) -> Rows:
-    if asks_at_atoms(example) or not has_rows(example):
-        raise ValueError(
-            "An EncoderDecoder needs the decoder's tokens as the queries, and the tokens that "
-            "follow them as the targets. mtt.tasks.teacher_forcing builds such a data set."
-        )
-    queries = example.queries
-    return _rows(model(example.mu, queries, key=key), example.y, queries.weights)
-
-
-def _for_the_whole(head: Predictor, prediction: PyTree, example: Example) -> Rows | Measures:
-    """A head's one prediction beside the target."""
+def _for_whole_measure(model: Predictor, output: PyTree, example: Example) -> Rows | MeasurePair:
+    """Pair a model's one prediction for the measure with the target."""
     y = example.y
-    if isinstance(prediction, Measure) and isinstance(y, Measure):
-        return Measures(prediction, y)
-    if isinstance(prediction, Measure) or isinstance(y, Measure):
+    if isinstance(output, Measure) and isinstance(y, Measure):
+        return MeasurePair(output, y)
+    if isinstance(output, Measure) or isinstance(y, Measure):
         raise ValueError(
-            f"The model predicts {describe(prediction)}, but the target is {describe(y)}. "
+            f"The model predicts {describe(output)}, but the target is {describe(y)}. "
             "Pushforward and Reweighting predict a measure, and Readout numbers or a class."
         )
-    if isinstance(prediction, Normal):
-        return _rows(
-            prediction._replace(mean=jnp.atleast_2d(prediction.mean)), y[None], jnp.ones(1)
-        )
-    prediction = jnp.atleast_1d(prediction)
-    count = example.queries.size
-    per_query = has_rows(example) and count > 1 and y.shape[:1] == (count,)
-    if per_query and y.shape != prediction.shape:
+    if isinstance(output, Prediction):
+        return as_rows(jax.tree.map(_as_one_row, output), y[None], jnp.ones(1))
+    output = jnp.atleast_1d(output)
+    # A vector as long as the queries is still one target, if that is what the model predicts.
+    if example.per_query and len(y) > 1 and y.shape != output.shape:
         raise ValueError(
-            f"The task has a target at each query, but a {type(head).__name__} predicts once for "
+            f"The task has a target at each query, but a {type(model).__name__} predicts once for "
             "each measure. Train the map without a head, or write the target as target(mu)."
         )
-    return _rows(prediction[None], y[None], jnp.ones(1))
+    return as_rows(output[None], y[None], jnp.ones(1))
 
 
-def _rows(prediction: Array | Normal, y: Array, weights: Array) -> Rows:
-    deviation = None
-    if isinstance(prediction, Normal):
-        prediction, deviation = prediction
-        _check_error_bars(prediction, deviation, y)
-        deviation = jnp.broadcast_to(deviation, prediction.shape).reshape(len(prediction), -1)
-        prediction = prediction.reshape(deviation.shape)
-    m = prediction.shape[0]
-    width = prediction.shape[-1]
-    whole = not jnp.issubdtype(y.dtype, jnp.floating)
-    if whole and width > 1 and y.shape in [(m,), (m, 1)]:
-        y = y.reshape(m).astype(int)
-    elif y.shape == prediction.shape or (y.shape == (m,) and prediction.shape == (m, 1)):
-        y = y.reshape(prediction.shape).astype(jnp.result_type(y, prediction))
-    else:
-        raise ValueError(
-            f"The model predicts shape {prediction.shape}, but the target has shape {y.shape}. "
-            "Give the target a row for each query, and the model an out_dim of that row's length. "
-            "Classes must be integers."
-        )
-
-    # Dead queries take a live one's row, on which any loss is defined.
-    def live(array: Array) -> Array:
-        dead = (weights == 0).reshape(m, *[1] * (array.ndim - 1))
-        return jnp.where(dead, array[jnp.argmax(weights)], array)
-
-    return Rows(live(prediction), live(y), weights / weights.sum(), jax.tree.map(live, deviation))
+def _as_one_row(array: AnyArray) -> Array:
+    return jnp.asarray(array)[None]
 
 
-def _check_error_bars(mean: Array, deviation: Array, y: Array) -> None:
-    if mean.size != y.size:
-        raise ValueError(
-            f"The model predicts means of shape {mean.shape}, but the target has shape {y.shape}. "
-            "Error bars are for numbers, and the body of ErrorBars needs two outputs for each."
-        )
-    if jnp.shape(deviation) not in ((), mean.shape[-1:], mean.shape):
-        raise ValueError(
-            f"The means have shape {mean.shape}, but their deviations {jnp.shape(deviation)}."
-        )
+def _with_padding_filled(rows: Rows) -> Rows:
+    """Repeat a real row at each query of weight 0, so that any loss is finite there."""
+    is_dead = rows.weights == 0
+    live_row = jnp.argmax(rows.weights)
+
+    def filled(array: AnyArray) -> Array:
+        array = jnp.asarray(array)
+        return jnp.where(jnp.expand_dims(is_dead, range(1, array.ndim)), array[live_row], array)
+
+    return Rows(jax.tree.map(filled, rows.prediction), filled(rows.target), rows.weights)

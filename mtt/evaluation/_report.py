@@ -1,4 +1,4 @@
-"""What `evaluate` returns: figures that print as a table and draw a picture."""
+"""`Report`: the metrics that `evaluate` returns, as a table and as a picture."""
 
 import functools
 import math
@@ -12,8 +12,8 @@ from jaxtyping import Float
 
 from mtt import plot
 from mtt._util import markup
-from mtt.evaluation._metrics import Figures
-from mtt.evaluation._outcome import Guesses, Measures, Rows
+from mtt.evaluation._metrics import LazyMetrics, Scores
+from mtt.evaluation._outcome import MeasurePair
 from mtt.plot import finish, grid_of
 from mtt.theory import WorstCase, WorstCausalCase
 
@@ -27,19 +27,22 @@ _DISTANCES = ("wasserstein", "wasserstein_ott", "partial_wasserstein_ott")
 
 
 def _distance(names: Collection[str]) -> str:
-    """The best of the figures for W_p that there are."""
+    """Name the most exact of the metrics for W_p that a report has."""
     return next((name for name in _DISTANCES if name in names), _DISTANCES[0])
 
 
 @final
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """A model's errors. `report["mean_error"]` is short for `report.metrics["mean_error"]`.
+    """The metrics that `mtt.evaluate` measured.
+
+    Print it for a table, or call `plot`. `report["mean_error"]` is short for
+    `report.metrics["mean_error"]`, and its `KeyError` says why a metric is missing.
 
     Attributes:
-        omitted: What could not be measured, and why.
+        omitted: The reason for each metric that could not be measured, by name.
         worst_case: The input that `search=True` found, whose error is `searched_error`.
-        by_column: For each coordinate of a target of numbers, its `mean_error` and `rms_error`.
+        by_column: The `mean_error` and `rms_error` of each coordinate, if the targets are numbers.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -49,26 +52,26 @@ class Report:
     (5.0, {'mean_error': 3.0, 'rms_error': 3.0})
     """
 
-    _own: Figures
-    _resized: dict[int, Figures]
+    _own: LazyMetrics
+    _resized: dict[int, LazyMetrics]
     omitted: dict[str, str]
     _p: float
     _title: str
     _atoms: float
     _errors: Float[np.ndarray, " count"]
-    _outcomes: Rows | Guesses | list[Measures]
+    _predictions: Scores | list[MeasurePair]
     worst_case: WorstCase | WorstCausalCase | None = None
     by_column: list[dict[str, float]] = field(default_factory=list)
 
     @functools.cached_property
     def metrics(self) -> dict[str, float]:
-        """The figures at the task's own sizes, by name."""
+        """The metrics at the task's own sizes, by name."""
         return self._own.completed(self._p)
 
     @functools.cached_property
     def by_size(self) -> dict[int, dict[str, float]]:
-        """The same, for each other number of atoms."""
-        return {n: figures.completed(self._p) for n, figures in self._resized.items()}
+        """The metrics for each other number of atoms that was tried."""
+        return {n: metrics.completed(self._p) for n, metrics in self._resized.items()}
 
     def __getitem__(self, name: str) -> float:
         is_completed = "metrics" in vars(self)
@@ -96,8 +99,9 @@ class Report:
         return title + markup.table(header, rows) + notes
 
     def _cells(self) -> list[list[str]]:
+        """Lay out the table, with a header, a row for each metric and a column for each size."""
         columns = {"own sizes": self.metrics} | {f"n = {n}": m for n, m in self.by_size.items()}
-        names = list(dict.fromkeys(name for figures in columns.values() for name in figures))
+        names = list(dict.fromkeys(name for metrics in columns.values() for name in metrics))
         rows = [["", *columns]]
         for name in names:
             label = f"{name} (p = {self._p:g})" if name == _distance(names) else name
@@ -110,33 +114,41 @@ class Report:
         return [f"Left out: {name}, as {reason}." for name, reason in self.omitted.items()]
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Draw predictions against targets, the errors, and the effect of the context's size."""
+        """Draw predictions against targets, the errors, and the effect of the context's size.
+
+        Args:
+            path: A file to write the picture to.
+
+        Returns:
+            The matplotlib figure.
+        """
         figure, (axes,) = grid_of(1, 3 if self.by_size else 2, (4.2, 3.6))
         figure.suptitle(self._title)
         self._draw_predictions(axes[0])
         errors = self._errors[np.isfinite(self._errors)]
         axes[1].hist(errors, bins=40, range=(0, errors.max(initial=0) or 1))
-        if isinstance(self._outcomes, list):
+        if isinstance(self._predictions, list):
             axes[1].set(xlabel=f"Wasserstein error (p = {self._p:g})", ylabel="measures")
         else:
-            name = "cross-entropy" if isinstance(self._outcomes, Guesses) else "error"
+            name = "cross-entropy" if self._predictions.are_classes else "error"
             axes[1].set(xlabel=name, ylabel="predictions", yscale="symlog")
         if self.by_size:
             self._draw_sizes(axes[2])
         return finish(figure, path)
 
     def _draw_predictions(self, ax: "Axes") -> None:
-        outcomes = self._outcomes
-        if isinstance(outcomes, list):
+        """Draw the worst pair of measures, a confusion matrix, or estimates against targets."""
+        predictions = self._predictions
+        if isinstance(predictions, list):
             worst = int(np.argmax(self._errors)) if len(self._errors) else 0
-            plot.measure(outcomes[worst].target, ax, label="target")
-            plot.measure(outcomes[worst].prediction, ax, label="prediction")
+            plot.measure(predictions[worst].target, ax, label="target")
+            plot.measure(predictions[worst].prediction, ax, label="prediction")
             ax.set_title("the worst example" if len(self._errors) else "an example")
             ax.legend()
             return
-        prediction = np.asarray(outcomes.prediction)
-        target = np.asarray(outcomes.target)
-        if isinstance(outcomes, Guesses):
+        prediction = np.asarray(predictions.estimate)
+        target = np.asarray(predictions.target)
+        if predictions.are_classes:
             count = max(prediction.max(), target.max()) + 1
             ends = -0.5, count - 0.5
             edges = np.linspace(*ends, min(count, _MOST_CELLS) + 1)
@@ -151,10 +163,11 @@ class Report:
         ax.set(xlabel="target", ylabel="prediction")
 
     def _draw_sizes(self, ax: "Axes") -> None:
+        """Draw the main metrics against the number of atoms."""
         points = sorted([(self._atoms, self.metrics), *self.by_size.items()], key=lambda x: x[0])
         for name in ("mean_error", "worst_error", "cross_entropy", _distance(self.metrics)):
             if name in self.metrics:
-                values = [figures.get(name, np.nan) for _, figures in points]
+                values = [metrics.get(name, np.nan) for _, metrics in points]
                 ax.plot([n for n, _ in points], values, "o-", label=name)
         ax.set(xlabel="atoms in the context", xscale="log", ylim=(0, None))
         ax.set_xticks([n for n, _ in points], [f"{n:.0f}" for n, _ in points])

@@ -1,4 +1,4 @@
-"""Heads: models that wrap an in-context map and are called as `head(mu)`."""
+"""Heads: models that turn the output of an in-context map into one kind of prediction."""
 
 from typing import Self, final
 
@@ -6,43 +6,73 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from mtt._jax import quick_jit
-from mtt._util import first_rows
 from mtt.kernels import softmax
 from mtt.maps import InContextMap, Model, check_map, given_if_taken, unwanted
-from mtt.measure import Measure, padded, sanitised, unchecked
+from mtt.measure import Measure, jit, sanitised, unchecked
 
 
 class Head(Model):
-    """A model on an in-context map."""
+    """The base class of models that make a prediction from the output of an in-context map.
+
+    A subclass defines how `mtt.fit` and `mtt.evaluate` get its prediction, in one of two ways:
+
+    - `__call__(mu, *, key=None)` predicts once for the whole measure.
+    - `predict_at(mu, queries, *, key=None)` predicts a row for each query. The queries are a
+      `Measure`, or `None` for the atoms of μ. A `__call__(mu, x)` on rows x is a shorter form.
+
+    The prediction is an array, an `mtt.Prediction`, or for the whole measure a `Measure`. The base
+    class passes a condition on to the body, and to any other map that the head holds.
+
+    Args:
+        body: The in-context map Λ.
+
+    >>> import jax.numpy as jnp
+    >>> import mtt
+    >>> class Spread(mtt.Head):
+    ...     def __call__(self, mu, *, key=None):
+    ...         return jnp.diag(self.body.push(mu, key=key).covariance())
+    >>> Spread(mtt.Pointwise(lambda x: 3 * x))(mtt.Measure([[0], [2]])).tolist()
+    [9.0]
+    """
 
     def __init__(self, body: InContextMap) -> None:
         check_map(body, "body")
         self.body = body
 
     def given(self, c: PyTree) -> Self:
-        """The same head, on the body under the condition c."""
-        if not self.takes_condition():
+        """Return the same head, with the condition c given to each of its maps that takes one."""
+        if not any(gamma.takes_condition() for gamma in _maps_of(self)):
             raise unwanted(self.body, c)
-        return self._given(c)
-
-    def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
-        """The body's trajectory."""
-        return self.body.trajectory(mu, key=key)
-
-    def _given(self, c: PyTree) -> Self:
-        return type(self)(given_if_taken(self.body, c))
+        return jax.tree.map(
+            lambda part: given_if_taken(part, c) if _is_map(part) else part, self, is_leaf=_is_map
+        )
 
     def takes_condition(self) -> bool:
-        return self.body.takes_condition()
+        """Tell whether `given` accepts a condition."""
+        is_overridden = type(self).given is not Head.given
+        return is_overridden or any(gamma.takes_condition() for gamma in _maps_of(self))
+
+    def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
+        """Return the measure after each step of the body."""
+        return self.body.trajectory(mu, key=key)
+
+
+def _is_map(part: object) -> bool:
+    return isinstance(part, InContextMap)
+
+
+def _maps_of(head: Head) -> list[InContextMap]:
+    return list(filter(_is_map, jax.tree.leaves(head, is_leaf=_is_map)))
 
 
 @final
 class Pushforward(Head):
-    """μ ↦ Λ(μ, ·)♯μ: predicts a measure by moving the atoms. Their weights stay.
+    """A head that predicts a measure by moving the atoms: μ ↦ Λ(μ, ·)♯μ.
+
+    The atoms keep their weights. To predict new weights, as for a histogram, use `Reweighting`.
 
     Args:
-        body: Λ, an in-context map.
+        body: The in-context map Λ.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -51,16 +81,19 @@ class Pushforward(Head):
     """
 
     def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Measure:
-        """The measure that is predicted for μ. A key turns dropout on."""
+        """Return the predicted measure. A key turns dropout on."""
         return self.body.push(mu, key=key)
 
 
 @final
 class Reweighting(Head):
-    """μ ↦ ν ∝ exp(Λ(μ, ·)) μ: predicts a measure by changing the weights. The atoms stay.
+    """A head that predicts a measure by changing the weights: μ ↦ ν ∝ exp(Λ(μ, ·)) μ.
+
+    The atoms stay where they are, and a dead atom stays dead. Use it for a histogram on fixed bins,
+    or for a Bayesian update.
 
     Args:
-        body: Λ, an in-context map that returns one number for each atom.
+        body: The in-context map Λ, with `out_dim=1`.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -70,29 +103,30 @@ class Reweighting(Head):
     """
 
     def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Measure:
-        """The measure that is predicted for μ. A key turns dropout on."""
+        """Return the predicted measure. A key turns dropout on."""
         scores = sanitised(self.body.push(mu, key=key))
         if scores.dim != 1:
             raise ValueError(
                 f"Reweighting needs one number for each atom, but its body returns {scores.dim}. "
                 "Build the body with out_dim=1."
             )
-        weights = first_rows(_tilted(padded(scores)), mu.size)
-        return unchecked(mu.points, weights, mu.times)
+        return unchecked(mu.points, _tilted(scores), mu.times)
 
 
-@quick_jit
+@jit
 def _tilted(scores: Measure) -> Float[Array, " n"]:
     return softmax(scores.points[:, 0], scores.weights)
 
 
 @final
 class Readout(Head):
-    """F(μ) = ρ(∫ Λ(μ, y) dμ(y)): predicts numbers, or the logits of classes.
+    """A head that predicts numbers, or the logits of classes, for the whole measure.
+
+    It pools the body's outputs by their weighted mean: F(μ) = ρ(∫ Λ(μ, y) dμ(y)).
 
     Args:
-        body: Λ.
-        then: ρ, a context-free map such as `mtt.MLP`. The default is the identity.
+        body: The in-context map Λ.
+        then: The context-free map ρ, such as an `mtt.MLP`. The default is the identity.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -107,18 +141,10 @@ class Readout(Head):
         self.then = then
 
     def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Float[Array, " d_out"]:
-        """F(μ). A key turns dropout on."""
+        """Return F(μ). A key turns dropout on."""
         body_key, then_key = (None, None) if key is None else jax.random.split(key)
         pooled = self.body.push(mu, key=body_key).mean()
         if self.then is None:
             return pooled
         dirac = unchecked(pooled[None], jnp.ones(1), None)
         return self.then.push(dirac, key=then_key).points[0]
-
-    def _given(self, c: PyTree) -> "Readout":
-        then = None if self.then is None else given_if_taken(self.then, c)
-        return Readout(given_if_taken(self.body, c), then)
-
-    def takes_condition(self) -> bool:
-        parts = (self.body, self.then)
-        return any(part is not None and part.takes_condition() for part in parts)

@@ -1,4 +1,4 @@
-"""What to learn: tasks, samplers of random measures, target functionals and data sets."""
+"""What to learn: tasks, samplers of random measures, target functions and data sets."""
 
 from mtt.tasks._causal import Causal
 from mtt.tasks._columns import column_of as column_of
@@ -7,16 +7,13 @@ from mtt.tasks._columns import rows_of as rows_of
 from mtt.tasks._dataset import Dataset
 from mtt.tasks._digits import digits
 from mtt.tasks._example import Example
-from mtt.tasks._example import asks_at_atoms as asks_at_atoms
 from mtt.tasks._example import by_atoms as by_atoms
-from mtt.tasks._example import formed as formed
-from mtt.tasks._example import has_rows as has_rows
 from mtt.tasks._example import is_measure as is_measure
 from mtt.tasks._example import with_harmless_padding as with_harmless_padding
-from mtt.tasks._example import with_shared_atoms as with_shared_atoms
 from mtt.tasks._exploring import corners as corners
+from mtt.tasks._functions import MeasureFunction as MeasureFunction
+from mtt.tasks._functions import under_condition as under_condition
 from mtt.tasks._labelling import label as label
-from mtt.tasks._labelling import under_condition as under_condition
 from mtt.tasks._moving import Moving
 from mtt.tasks._samplers import GaussianMixtures, UniformBoxes
 from mtt.tasks._sequences import teacher_forcing
@@ -54,3 +51,4 @@ __all__ = [
     "digits",
     "teacher_forcing",
 ]
+from mtt.tasks._aliases import *  # noqa: E402, F403  # ALIAS

@@ -1,4 +1,4 @@
-"""Targets that see only the past."""
+"""`Causal`: makes any target depend only on the atoms up to the query's time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,27 +7,24 @@ from typing import ClassVar, final
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree, Real
 
-from mtt._util import (
-    BLOCK,
-    describe,
-    float_array,
-    in_blocks,
-    takes_queries,
-)
+from mtt._util import BLOCK, describe, float_array, in_blocks, takes_queries
 from mtt.maps import Points, Times, as_context, query_function
 from mtt.measure import Measure, comparable, unchecked
-from mtt.tasks._labelling import takes_condition, under_condition
+from mtt.tasks._functions import takes_condition, under_condition
 
-_MOST_AT_ONCE = 32  # queries, each with all the memory of one call of the target
+_MOST_AT_ONCE = 32  # queries; each takes as much memory as one whole call of the target
 
 
 @final
 @dataclass(frozen=True)
 class Causal:
-    """Λ*(μ, x, t) = target(μₜ, x), where μₜ is μ on the atoms with time ≤ t, renormalised.
+    """The causal version of a target, which sees only the past of each query.
 
-    It is called like a causal model, as `causal(mu, x, times=t)`. A query that sees no mass gets
-    zero. Each query costs one call of the target.
+        Λ*(μ, x, t) = target(μₜ, x)
+
+    where μₜ is μ restricted to the atoms with time ≤ t, and normalised again. Use it to train or
+    test a causal model. It is called like one, as `causal(mu, x, times=t)`. A query that sees no
+    mass gets zero. Each query costs one call of the target.
 
     Args:
         target: Any function of (mu, x), such as `mtt.tasks.MeanShift()`.
@@ -54,7 +51,7 @@ class Causal:
     def __call__(
         self, mu: Measure, x: ArrayLike, *, times: ArrayLike | None = None, given: PyTree = None
     ) -> Float[Array, "*m d_out"]:
-        """Λ*(μ, x, t), for queries x of shape (m, d) or (d,). `given` goes on to the target."""
+        """Return Λ*(μ, x, t) for queries of shape (m, d) or (d,). The target receives `given`."""
         mu = as_context(mu)
         target = self.target
         if given is not None and takes_condition(target):
@@ -63,6 +60,7 @@ class Causal:
 
 
 def _on_the_past(target: Callable[..., ArrayLike], mu: Measure, x: Points, times: Times) -> Array:
+    """Call the target once for each query, on the atoms that this query can see."""
     if mu.times is None or times is None:
         lacking = "the measure has" if mu.times is None else "the queries have"
         raise ValueError(
@@ -76,7 +74,7 @@ def _on_the_past(target: Callable[..., ArrayLike], mu: Measure, x: Points, times
         visible = jnp.where(atom_times <= time, mu.weights, 0)
         is_blind = visible.sum() == 0
         weights = jnp.where(is_blind, mu.weights, visible)
-        # The future goes altogether, in case the target reads a dead atom, if only for a scale.
+        # Future atoms are overwritten too, in case the target reads the points of dead atoms.
         kept = jnp.where(weights > 0, jnp.arange(mu.size), weights.argmax())
         past = unchecked(mu.points[kept], weights / weights.sum(), own_times[kept])
         y = float_array(target(past, x[None]), "The target's values")

@@ -1,4 +1,4 @@
-"""From what a user lists for each measure to the columns of a data set."""
+"""Converts what a user lists for each measure to the columns of a data set, and checks those."""
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
@@ -10,17 +10,16 @@ from jaxtyping import PyTree
 
 from mtt._util import describe, first, real_array
 from mtt.measure import Measure, Ragged, alike
-from mtt.tasks._example import as_queries, is_measure
-from mtt.tasks._labelling import as_arrays
-from mtt.tasks._storage import Column, Examples, in_jax_precision
-from mtt.tasks._unpadded import labels_of
+from mtt.tasks._computed_targets import computed_targets
+from mtt.tasks._example import as_arrays, as_queries, is_measure
+from mtt.tasks._storage import Column, StoredExamples, in_jax_precision
 
 _AS_COLUMNS = "For a value at each atom, pass columns, as in y[:, None]."
 _AS_MEASURES = "Give them one shape, or for a value at each atom, pass mu.with_points(values)."
 
 
 def one_each(values: object, count: int, name: str) -> list[PyTree]:
-    """An entry for each of `count` measures."""
+    """List the values, and check that there is one for each of `count` measures."""
     if isinstance(values, Measure):
         values = alike(values)
     if isinstance(values, jax.Array):
@@ -39,7 +38,7 @@ def _check_count(found: int, count: int, name: str) -> None:
 
 
 def column_of(values: object, count: int, name: str) -> Column:
-    """From a pytree for each example, or from a dict of such sequences."""
+    """Build a column from a pytree for each example, or from a dict of such sequences."""
     if isinstance(values, Ragged) or (isinstance(values, Measure) and values.batch_shape):
         measures = Ragged.of(values)
         _check_count(len(measures), count, name)
@@ -63,6 +62,7 @@ def column_of(values: object, count: int, name: str) -> Column:
 def _stacked(
     parts: tuple[np.ndarray | Measure, ...], name: str, remedy: str
 ) -> np.ndarray | Ragged:
+    """Join one leaf of every example: arrays of one shape, or measures of any sizes."""
     measures = [part for part in parts if isinstance(part, Measure)]
     if len(measures) == len(parts):
         return Ragged.of(measures)
@@ -78,39 +78,44 @@ def _stacked(
     return np.stack(arrays)
 
 
-def queries_of(values: object, mu: Ragged) -> tuple[Ragged, bool]:
-    """The queries as measures, and whether they came as arrays of one size."""
+def with_queries(examples: StoredExamples, values: object) -> StoredExamples:
+    """Add each example's queries, which come as an array or as a measure."""
+    mu = examples.mu
     if isinstance(values, Measure) and values.batch_shape:
-        return column_of(values, len(mu), "queries"), False
+        return replace(examples, x=column_of(values, len(mu), "queries"), x_as="measure")
     entries = one_each(values, len(mu), "queries")
     queries = Ragged.of([as_queries(x, mu.dim) for x in entries])
     are_arrays = not any(isinstance(x, Measure) for x in entries)
-    return queries, are_arrays and not np.ptp(queries.sizes)
+    needs_weights = not are_arrays or np.ptp(queries.sizes) > 0  # padding needs weights of 0
+    return replace(examples, x=queries, x_as="measure" if needs_weights else "array")
 
 
-def with_targets(examples: Examples, targets: object) -> Examples:
-    """With a listed target for each example."""
+def with_listed_targets(examples: StoredExamples, targets: object) -> StoredExamples:
+    """Add a listed target for each example.
+
+    An array has a row for each query if it has two axes or more, or if queries were given.
+    """
     count = len(examples.mu)
     if isinstance(targets, Ragged | Measure | Mapping):
-        return _with_y(examples, column_of(targets, count, "targets"), has_rows=False)
+        return replace(examples, y=column_of(targets, count, "targets"))
     entries = one_each(targets, count, "targets")
     if _is_tree(entries[0]):
-        return _with_y(examples, column_of(entries, count, "targets"), has_rows=False)
+        return replace(examples, y=column_of(entries, count, "targets"))
     arrays = [np.asarray(real_array(y, f"targets[{i}]")) for i, y in enumerate(entries)]
-    has_queries = examples.x is not None or examples.form.x_is_atoms
-    if has_queries or arrays[0].ndim >= 2:
-        return _with_y(examples, rows_of(arrays, examples.queries.sizes, "targets"), has_rows=True)
-    return _with_y(examples, _stacked(tuple(arrays), "targets", _AS_COLUMNS), has_rows=False)
+    if examples.x_as is not None or arrays[0].ndim >= 2:
+        rows = rows_of(arrays, examples.queries.sizes, "targets")
+        return replace(examples, y=rows, per_query=True)
+    return replace(examples, y=_stacked(tuple(arrays), "targets", _AS_COLUMNS))
 
 
 def _is_tree(entry: object) -> bool:
-    """Whether a target is more than an array, which may come as nested lists and tuples."""
+    """Tell whether a target holds a measure or a dict. Nested lists and tuples are one array."""
     leaves = jax.tree.leaves(entry, is_leaf=lambda part: isinstance(part, Measure | dict))
     return any(isinstance(leaf, Measure | dict) for leaf in leaves)
 
 
 def rows_of(arrays: list[np.ndarray], sizes: Iterable[int], name: str) -> np.ndarray:
-    """One array, from an array for each example with a row for each of its queries."""
+    """Concatenate an array for each example, which must have a row for each of its queries."""
     for i, (array, size) in enumerate(zip(arrays, map(int, sizes), strict=True)):
         shape = (size, *arrays[0].shape[1:])
         if array.shape != shape:
@@ -121,32 +126,30 @@ def rows_of(arrays: list[np.ndarray], sizes: Iterable[int], name: str) -> np.nda
     return np.concatenate(arrays)
 
 
-def _with_y(examples: Examples, y: Column, has_rows: bool) -> Examples:
-    return replace(examples, y=y, form=examples.form._replace(y_has_rows=has_rows))
-
-
-def labelled(examples: Examples, target: Callable[..., PyTree]) -> Examples:
-    """With a function's targets, which come from the whole measures."""
-    targets, has_rows = labels_of(examples, target)
-    if has_rows:
+def with_computed_targets(
+    examples: StoredExamples, target: Callable[..., PyTree]
+) -> StoredExamples:
+    """Add the value of a target function for each example."""
+    targets, per_query = computed_targets(examples, target)
+    if per_query:
         rows = rows_of(list(map(np.asarray, targets)), examples.queries.sizes, "targets")
-        return _with_y(examples, rows, has_rows=True)
-    return _with_y(examples, _stacked(tuple(targets), "targets", _AS_MEASURES), has_rows=False)
+        return replace(examples, y=rows, per_query=True)
+    return replace(examples, y=_stacked(tuple(targets), "targets", _AS_MEASURES))
 
 
-def check_pairing(examples: Examples) -> None:
+def check_pairing(examples: StoredExamples) -> None:
     """Refuse an array that has a row for each atom, and would stay whole as they are subsampled."""
-    cut = [
+    subsampled = [
         (name, part)
         for name, part in (("atom", examples.mu), ("query", examples.queries))
         if part.sizes.max() > examples.size_of(part) and not np.ptp(part.sizes)
     ]
-    # A vector is a form that belongs to the whole measure, except among the parts of a target.
+    # A plain vector belongs to the whole measure, but one in a dict of targets might not.
     arrays = _arrays_in(examples.given, "given", least_axes=2)
-    if not examples.form.y_has_rows:
+    if not examples.per_query:
         is_bare = isinstance(examples.y, np.ndarray)
         arrays += _arrays_in(examples.y, "targets", least_axes=2 if is_bare else 1)
-    for (path, length), (name, part) in itertools.product(arrays, cut):
+    for (path, length), (name, part) in itertools.product(arrays, subsampled):
         if length == part.sizes[0]:
             owner = "mu" if name == "atom" else "queries"
             raise ValueError(
@@ -158,7 +161,7 @@ def check_pairing(examples: Examples) -> None:
 
 
 def _arrays_in(column: Column, name: str, least_axes: int) -> list[tuple[str, int]]:
-    """The path and the length of each array that an example has in this column."""
+    """List the path and the length of each array that an example has in this column."""
     return [
         (name + jax.tree_util.keystr(path), part.shape[1])
         for path, part in jax.tree.leaves_with_path(column)
@@ -166,9 +169,9 @@ def _arrays_in(column: Column, name: str, least_axes: int) -> list[tuple[str, in
     ]
 
 
-def check_values(examples: Examples) -> None:
-    """Refuse what JAX would wrap, and what is not finite unless it is at a dead atom."""
-    if examples.form.y_has_rows:
+def check_values(examples: StoredExamples) -> None:
+    """Refuse integers that JAX would wrap and numbers that are not finite, except at dead atoms."""
+    if examples.per_query:
         _check_atoms(examples.queries, examples.queries.points, "query")
         _check_atoms(examples.queries, examples.y, "target")
     else:
@@ -189,15 +192,16 @@ def _check_atoms(measures: Ragged, values: np.ndarray, name: str) -> None:
 
 
 def _check(values: np.ndarray, starts: np.ndarray, live: np.ndarray, name: str) -> None:
+    """Check the live rows. Example i has those from `starts[i]` to `starts[i + 1]`."""
     rounded = in_jax_precision(values)
-    is_whole = values.dtype.kind in "iu"
-    bad = rounded != values if is_whole else ~np.isfinite(rounded)
+    are_integers = values.dtype.kind in "iu"
+    bad = rounded != values if are_integers else ~np.isfinite(rounded)
     bad[~live] = False
     if not bad.any():
         return
     index = first(bad)
     example = np.searchsorted(starts, index[0], "right") - 1
-    if is_whole:
+    if are_integers:
         raise ValueError(
             f"{name}s[{example}] holds {values[index]}, which does not fit {rounded.dtype}. "
             f"Number classes from 0, and pass other {name}s as floats."

@@ -1,4 +1,4 @@
-"""A task with finitely many examples."""
+"""`Dataset`: a finite set of examples."""
 
 import functools
 import numbers
@@ -9,50 +9,59 @@ from typing import Literal, final
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, PyTree
+from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
 
+from mtt._jax import reusing_jit
 from mtt._util import check_counts, describe, real_array
 from mtt.measure import Indices, Measure, Ragged
 from mtt.tasks._columns import (
     check_pairing,
     check_values,
     column_of,
-    labelled,
-    queries_of,
-    with_targets,
+    with_computed_targets,
+    with_listed_targets,
+    with_queries,
 )
-from mtt.tasks._example import Form
-from mtt.tasks._storage import Examples
+from mtt.tasks._example import Example, with_harmless_padding
+from mtt.tasks._storage import StoredExamples, generator_for
 
 PerMeasure = Iterable[PyTree] | ArrayLike
 Holdout = float | Sequence[int] | ArrayLike | Literal["all"]
 
+_ATOMS_FOR_STATISTICS = 256
+
 
 @final
 class Dataset:
-    """A finite task. `fit` sees the training examples, and `evaluate` the held-out ones.
+    """A finite set of examples, split into training examples and held-out ones.
 
-    The measures stay on the host at their own sizes. Each batch pads them to one size with dead
-    atoms, so training compiles once.
+    `mtt.fit` draws from the training examples, and `mtt.evaluate` scores the held-out ones. The
+    measures stay on the host at their own sizes. Each batch pads them to one size with dead atoms,
+    so that training compiles once.
 
     Args:
-        measures: The inputs, of any sizes: a sequence, a batch, or what `read_table` returns.
-        targets: One for each measure: a number, a vector, a class as an integer, a `Measure`, or
-            an array (m, d′) with a row for each query. Or a function, as for `mtt.Task`, which is
-            then applied to each whole measure. An objective of your own needs none, or may have
-            dicts. Listed measures count as random samples if each has equal weights.
-        given: For each measure its condition: a number, a vector, a `Measure` of any size, or a
-            pytree of these. Or a dict of such sequences.
+        measures: The inputs, of any sizes: a sequence, a batch, or what `mtt.read_table` returns.
+        targets: A target for each measure: a number, a vector, a class as an integer, a `Measure`,
+            or an array (m, d′) with a row for each query. Or a function, as for `mtt.Task`, which
+            is applied to each whole measure. With an objective of your own, the targets may be
+            dicts, or absent. Listed measures count as random samples if each has equal weights.
+        given: A condition for each measure: a number, a vector, a `Measure` of any size, or a
+            pytree of these. It may also be a dict of such sequences.
         max_atoms: The most atoms that a measure has in a batch. A larger one is subsampled by
-            weight, afresh each time. This holds for queries, targets and conditions too.
-        queries: For each measure, its queries, as an array (m, d) or a `Measure`. The default is
+            weight, afresh in each batch. This holds for queries, targets and conditions too.
+        queries: The queries for each measure, as an array (m, d) or a `Measure`. The default is
             the measure's weighted atoms.
         holdout: The share of the examples to hold out at random, or their indices, or "all".
-        seed: Chooses the random share.
+        seed: The seed of the random split.
 
     Attributes:
         train: The indices of the training examples.
         test: The indices of the held-out examples.
+        examples: The stored examples. `examples.batch(indices, rng)` returns some of them as one
+            padded `mtt.Example`, where the NumPy generator `rng` draws any subsamples.
+        target: The function that computed the targets, or `None`.
+        has_exact_targets: Whether a function computed the targets and no training example is
+            subsampled, so that the targets hold no noise.
 
     >>> import numpy as np
     >>> import mtt
@@ -60,8 +69,6 @@ class Dataset:
     >>> mtt.Dataset(measures, targets=np.arange(10) % 2)
     Dataset(8 to train on, 2 held out, of up to 10 atoms in dimension 1)
     """
-
-    _is_exact = False  # for one that was pickled without it
 
     def __init__(
         self,
@@ -80,37 +87,51 @@ class Dataset:
         mu = Ragged.of(measures)
         self.train, self.test = _split(len(mu), holdout, seed)
 
-        form = Form(x_is_atoms=queries is measures, y_has_rows=False)
-        examples = Examples(mu, None, None, None, form, False, max_atoms)
-        if queries is not None and not form.x_is_atoms:
-            x, x_is_array = queries_of(queries, mu)
-            examples = replace(examples, x=x, x_is_array=x_is_array)
+        examples = StoredExamples(mu, max_atoms=max_atoms)
+        if queries is measures:
+            examples = replace(examples, x_as="mu")
+        elif queries is not None:
+            examples = with_queries(examples, queries)
         if given is not None:
             examples = replace(examples, given=column_of(given, len(mu), "given"))
         if callable(targets):
-            examples = labelled(examples, targets)
+            examples = with_computed_targets(examples, targets)
         elif targets is not None:
-            examples = with_targets(examples, targets)
+            examples = with_listed_targets(examples, targets)
         check_values(examples)
         check_pairing(examples)
-        form = examples.form._replace(y_is_exact=examples.has_exact_measures(callable(targets)))
-        self._examples = replace(examples, form=form)
-        self._target = targets if callable(targets) else None
-        # A function's targets hold no noise, unless the model sees only a sample of its measure.
-        self._is_exact = callable(targets) and not examples.subsampled(self.train)
+        self.examples = replace(examples, exact=examples.has_exact_measures(callable(targets)))
+        self.target = targets if callable(targets) else None
+        self.has_exact_targets = callable(targets) and not examples.subsampled(self.train)
+        self._examples, self._is_exact = self.examples, self.has_exact_targets  # ALIAS
+        self._target = self.target  # ALIAS
 
     @functools.cached_property
     def measures(self) -> Measure:
-        """All the inputs as one batch. It is padded to the largest, and so made on demand."""
-        mu = self._examples.mu
+        """All the inputs as one batch, padded to the largest. It is built when first read."""
+        mu = self.examples.mu
         whole = mu.sample(np.arange(len(mu)), int(mu.sizes.max()), np.random.default_rng(0))
         return jax.tree.map(jnp.asarray, mu.batch(whole))
 
+    def training_batch(self, key: PRNGKeyArray, count: int) -> Example:
+        """Draw `count` training examples, as one `Example` with a leading batch axis.
+
+        The batch is meant for statistics, so a measure of more than 256 atoms is subsampled. Every
+        example is drawn once before any is drawn again.
+        """
+        if not len(self.train):
+            raise ValueError(f"{self} has nothing to train on. Hold out fewer of its examples.")
+        rng = generator_for(key)
+        indices = np.resize(rng.permutation(self.train), count)
+        max_atoms = min(self.examples.max_atoms or _ATOMS_FOR_STATISTICS, _ATOMS_FOR_STATISTICS)
+        batch = replace(self.examples, max_atoms=max_atoms).batch(indices, rng)
+        return reusing_jit(jax.vmap(with_harmless_padding))(batch)
+
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_target": None}  # it has been applied, and may not pickle
+        return vars(self) | {"target": None}  # it has been applied, and may not pickle
 
     def __repr__(self) -> str:
-        mu = self._examples.mu
+        mu = self.examples.mu
         return (
             f"Dataset({len(self.train)} to train on, {len(self.test)} held out, "
             f"of up to {mu.sizes.max()} atoms in dimension {mu.dim})"
@@ -118,6 +139,7 @@ class Dataset:
 
 
 def _split(count: int, holdout: Holdout, seed: int) -> tuple[Indices, Indices]:
+    """Return the indices of the training examples, and those of the held-out ones."""
     if isinstance(holdout, str) and holdout == "all":
         return np.arange(0), np.arange(count)
     if isinstance(holdout, numbers.Real):

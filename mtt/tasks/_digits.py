@@ -1,4 +1,4 @@
-"""Real data that needs no download."""
+"""A small real data set that needs no download."""
 
 import numpy as np
 from jaxtyping import Int
@@ -7,10 +7,14 @@ from mtt.measure import Measure
 
 
 def digits() -> tuple[Measure, Int[np.ndarray, " 1797"]]:
-    """scikit-learn's 1,797 handwritten digits, as a batch of measures on 8 × 8 pixels, and labels.
+    """Load scikit-learn's 1,797 handwritten digits as measures.
 
+    Each image has an atom at each of its 8 × 8 pixels in [−1, 1]², weighted by the intensity.
     The data are from E. Alpaydin and C. Kaynak, "Optical Recognition of Handwritten Digits",
     UCI Machine Learning Repository.
+
+    Returns:
+        The images as one batch of measures, and their labels from 0 to 9.
 
     >>> import mtt
     >>> mtt.tasks.digits()[0]

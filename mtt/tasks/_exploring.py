@@ -1,4 +1,7 @@
-"""Examples from all of 𝒫(Ω) × Ω, where a sampler seldom goes and a model errs the most."""
+"""Draws examples from all of 𝒫(Ω) × Ω, for `Task(explore=)`.
+
+They include the extreme inputs that a sampler seldom draws, and on which a model errs the most.
+"""
 
 import math
 
@@ -7,19 +10,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from mtt.measure import Measure, heaviest, unchecked
-from mtt.tasks._example import Example, asks_at_atoms, formed, with_shared_atoms
+from mtt.tasks._example import Example, with_parts
 
 Domain = tuple[ArrayLike, ArrayLike]
 
 _OVERHANG = 0.3  # points are drawn this far beyond the unit cube, and clipped onto its faces
-_UNEVENNESS = 20.0  # the largest deviation of the log-weights; 1e-9 of the mass can rule a softmax
-_CLUSTERED = 0.1  # the share of the measures whose atoms huddle together
+_UNEVENNESS = 20.0  # the log-weights' largest spread; 1e-9 of the mass can still rule a softmax
+_CLUSTERED = 0.1  # the share of the measures whose atoms form one tight cluster
 _BESIDE = 1 / 3  # the share of the queries that lie beside an atom
-_RADII = 0.01, 0.5  # the least and the greatest of a cluster, and of "beside"
+_RADII = 0.01, 0.5  # the range of a cluster's radius, and of a query's distance from its atom
 
 
 def corners(domain: Domain, mu: Measure) -> tuple[Float[Array, "*d"], Float[Array, "*d"]]:
-    """The domain's two corners, which must suit the measure."""
+    """Return the domain's two corners, and check that they have the measure's dimension."""
     low, high = (jnp.asarray(corner, float) for corner in domain)
     if not {low.size, high.size} <= {1, mu.dim}:
         raise ValueError(f"The domain {domain} does not have the dimension of {mu}.")
@@ -29,7 +32,7 @@ def corners(domain: Domain, mu: Measure) -> tuple[Float[Array, "*d"], Float[Arra
 def explored_if(
     chosen: Bool[Array, ""], example: Example, domain: Domain, key: PRNGKeyArray
 ) -> Example:
-    """If chosen, an example of the same shapes from anywhere. Times and the condition stay."""
+    """If `chosen`, redraw the atoms, weights and queries. Shapes, times and the condition stay."""
     mu, x = example.mu, example.x
     low, high = corners(domain, mu)
     if example.queries.dim != mu.dim:
@@ -49,17 +52,17 @@ def explored_if(
         live_time = heaviest(times[:, None], mu.weights)[0]
         times = jnp.where(chosen & (mu.weights == 0), live_time, times)
     mu = unchecked(placed(atoms, mu.points), weights, times)
-    if not asks_at_atoms(example):
-        points = placed(queries, example.queries.points)
-        x = x.with_points(points) if isinstance(x, Measure) else points
-    return with_shared_atoms(formed(example._form, mu, x, example.y, example.given))
+    if example.queries_are_atoms:
+        return with_parts(example, mu=mu)
+    points = placed(queries, example.queries.points)
+    return with_parts(example, mu=mu, x=x.with_points(points) if isinstance(x, Measure) else points)
 
 
 def _draw(
     key: PRNGKeyArray, n: int, m: int, dim: int
 ) -> tuple[Float[Array, "n d"], Float[Array, " n"], Float[Array, "m d"]]:
-    """Atoms around the unit cube, their weights, and queries."""
-    # Two draws serve for all, as each takes long to compile.
+    """Draw atoms in the unit cube, their weights, and queries in and around that cube."""
+    # All numbers come from two draws, because each call to jax.random is slow to compile.
     uniform = jax.random.uniform(key, (1 + n + m, dim + 4))
     normal = jax.random.normal(jax.random.fold_in(key, 1), (n + m, dim))
     anywhere = (1 + 2 * _OVERHANG) * uniform[:, :dim] - _OVERHANG
@@ -80,4 +83,5 @@ def _draw(
 
 
 def _log_uniform(uniform: Array, low: float, high: float) -> Array:
+    """Map a uniform number in [0, 1) to a log-uniform one in [low, high)."""
     return low * jnp.exp(uniform * math.log(high / low))

@@ -1,4 +1,4 @@
-"""Random contexts whose law moves Lipschitz-continuously in time."""
+"""`Moving`: a sampler of contexts that change Lipschitz-continuously in time."""
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
@@ -8,12 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from mtt._util import (
-    accepts,
-    check_counts,
-    check_motion,
-    describe,
-)
+from mtt._util import accepts, check_counts, check_motion, describe
 from mtt.measure import Measure, sanitised, unchecked
 from mtt.tasks._example import Example, as_queries
 from mtt.tasks._exploring import corners
@@ -26,23 +21,25 @@ _TURNING = 6.0  # the largest angular frequency of a track, so that it turns bac
 @final
 @dataclass(frozen=True)
 class Moving:
-    """Sets the measures of a sampler in motion, over the times from 0 to 1.
+    """A sampler for causal models, which sets another sampler's measures in motion.
 
     Some of the atoms become *tracks*, which keep their weights and move on smooth random paths.
-    The context holds every track at each of several random times, the first of which is 0. It has
-    as many atoms as the sampler's measure, and ranges from one track at many times to many tracks
-    at two. So it is itself in the class of Theorem 2, and no mere sample of a law that is:
+    The context holds every track at each of several random times in [0, 1], the first of which is
+    0. It has as many atoms as the sampler's measure, and ranges from one track at many times to
+    many tracks at two times. Each context meets the assumptions of Theorem 2 exactly:
 
         W₂(μ(·|s), μ(·|t)) ≤ C |s − t|        μ(time = 0) ≥ σ
 
-    The queries are the sampler's, at uniform times, as a `Measure`.
+    The queries are the sampler's, with uniformly random times, as a `Measure`.
 
     Args:
-        sampler: As for a task, but with no y. If it has a `domain`, the tracks stay in that.
-        speed: C.
-        start_mass: σ.
-        fewest_tracks: As far as the sampler has atoms. With too few, the early past is nearly a
-            Dirac mass, near which `Whiten` and `Standardize` have no bound. Give those about 8.
+        sampler: A sampler as for `mtt.Task`, whose examples have no y. If it has a `domain`, the
+            tracks stay inside that.
+        speed: The Lipschitz constant C.
+        start_mass: The least mass σ at time 0.
+        fewest_tracks: The least number of tracks, if the sampler has so many atoms. With too few,
+            the early past is nearly a Dirac mass, near which `Whiten` and `Standardize` are
+            unbounded. Use about 8 for those.
 
     >>> import jax
     >>> import mtt
@@ -70,11 +67,11 @@ class Moving:
 
     @property
     def domain(self) -> tuple[ArrayLike, ArrayLike] | None:
-        """That of the sampler, if it has one."""
+        """The sampler's domain, if it has one."""
         return getattr(self.sampler, "domain", None)
 
     def __call__(self, key: PRNGKeyArray, n: int | None = None) -> Drawn:
-        """What the sampler returns, with times. Given n, the measure has exactly n atoms."""
+        """Return the sampler's result with times. Given n, the measure has exactly n atoms."""
         sampler_key, measure_key, query_key = jax.random.split(key, 3)
         size = {"n": n} if n is not None and accepts(self.sampler, "n") else {}
         match self.sampler(sampler_key, **size):
@@ -92,6 +89,7 @@ class Moving:
                 )
 
     def _in_motion(self, mu: Measure, key: PRNGKeyArray, n: int | None) -> Measure:
+        """Choose the tracks, and give each an atom in every frame, that is, at every time."""
         mu = sanitised(mu)
         live = jnp.count_nonzero(mu.weights)
         count, size = (live, mu.size) if n is None else (n, n)
@@ -121,6 +119,7 @@ class Moving:
 
 
 def _timed(x: ArrayLike | Measure, dim: int, key: PRNGKeyArray) -> Measure:
+    """Give each query a uniformly random time."""
     queries = as_queries(x, dim)
     return unchecked(queries.points, queries.weights, jax.random.uniform(key, (queries.size,)))
 
@@ -128,7 +127,7 @@ def _timed(x: ArrayLike | Measure, dim: int, key: PRNGKeyArray) -> Measure:
 def _displacement(
     key: PRNGKeyArray, track: Int[Array, " n"], times: Float[Array, " n"], dim: int
 ) -> Float[Array, "n d"]:
-    """A blend of a path that all tracks share and one of each track's own, at a speed up to 1."""
+    """Blend a path that all tracks share with each track's own. The speed is at most 1."""
     keys = jax.random.split(key, 3)
     paths = len(track) + 1
     directions = jax.random.normal(keys[0], (paths, dim))
@@ -137,7 +136,7 @@ def _displacement(
     shared = jax.random.uniform(keys[2])
 
     def along(path: Int[Array, " n"]) -> Float[Array, "n d"]:
-        """∫ cos(ωt + φ) dt from 0, along the path's direction."""
+        """Return ∫ cos(ωt + φ) dt from time 0, along the path's direction."""
         half_turn = _TURNING * turning[path] * times / 2
         heading = jnp.cos(half_turn + 2 * jnp.pi * phase[path])
         return (times * jnp.sinc(half_turn / jnp.pi) * heading)[:, None] * directions[path]

@@ -1,4 +1,4 @@
-"""Random measures on [−1, 1]ᵈ, of varying size and weights."""
+"""Samplers of random measures on [−1, 1]ᵈ, of varying size and weights."""
 
 import abc
 from dataclasses import KW_ONLY, dataclass
@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import check_counts, describe
 from mtt.measure import Measure
 
@@ -19,6 +19,8 @@ def _uniform(key: PRNGKeyArray, shape: tuple[int, ...], low: float, high: float)
 
 @dataclass(frozen=True)
 class _Sampler(abc.ABC):
+    """Draws the size, the weights and the queries. A subclass draws the points."""
+
     dim: int = 2
     _: KW_ONLY
     atoms: int | tuple[int, int] = (16, 64)
@@ -44,13 +46,13 @@ class _Sampler(abc.ABC):
 
     @abc.abstractmethod
     def _points(self, key: PRNGKeyArray, count: int) -> Float[Array, "count d"]:
-        """Independent points from one random law."""
+        """Draw one random law, and then independent points from it."""
 
-    @unrounded
+    @highest_precision
     def __call__(
         self, key: PRNGKeyArray, n: int | None = None
     ) -> tuple[Measure, Float[Array, "m d"]]:
-        """A measure and queries, drawn from the key. Given n, it has exactly n atoms."""
+        """Draw a measure and its queries. Given n, the measure has exactly n atoms."""
         fewest, most = self._sizes if n is None else (n, n)
         check_counts(n=most)
         keys = jax.random.split(key, 5)
@@ -67,15 +69,16 @@ class _Sampler(abc.ABC):
 @final
 @dataclass(frozen=True)
 class GaussianMixtures(_Sampler):
-    """Weighted samples of random Gaussian mixtures, clipped to [−1, 1]ᵈ.
+    """A sampler for `mtt.Task`: weighted samples of random Gaussian mixtures in [−1, 1]ᵈ.
 
-    Half of the queries follow the mixture, and half are uniform on the cube.
+    Points outside the cube are clipped. Half of the queries follow the mixture. The others are
+    uniform on the cube, because a model that trains only on the support is poor away from it.
 
     Args:
-        dim: d.
+        dim: The dimension d.
         atoms: The number of live atoms, or (fewest, most). Dead atoms pad to the most.
         queries: The number of queries.
-        unevenness: Log-weights are normal, with a deviation drawn from 0 to this.
+        unevenness: The log-weights are normal, with a standard deviation drawn from 0 to this.
         components: The most Gaussians in a mixture.
 
     >>> import jax
@@ -106,7 +109,7 @@ class GaussianMixtures(_Sampler):
 @final
 @dataclass(frozen=True)
 class UniformBoxes(_Sampler):
-    """Weighted samples of the uniform law on a random box within [−1, 1]ᵈ.
+    """A sampler for `mtt.Task`: weighted uniform samples of random boxes in [−1, 1]ᵈ.
 
     The arguments and the queries are those of `GaussianMixtures`, without `components`.
 

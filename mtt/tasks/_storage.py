@@ -1,35 +1,51 @@
-"""A data set's examples on the host, and batches of one shape from them."""
+"""Holds a data set's examples on the host at their own sizes, and pads them into batches."""
 
 import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import jax
 import numpy as np
 from jaxtyping import Int, PRNGKeyArray, PyTree
 
 from mtt.measure import Draw, Indices, Measure, Ragged
-from mtt.tasks._example import Example, Form, formed
+from mtt.tasks._example import Example
 
-# A pytree whose leaves hold a part of every example: stacked arrays, or ragged measures.
+# A pytree whose leaves hold one part of every example: as stacked arrays, or as ragged measures.
 Column = PyTree[np.ndarray | Ragged]
 
-_LEAST_SNUG = 256  # atoms; to pad less than this is not worth another compiled program
+_SMALLEST_BUCKET = 256  # atoms; to save less padding than this is not worth another compilation
 _ATOMS_PER_CHUNK = 2**20
 
 
 @dataclass(frozen=True, eq=False)
-class Examples:
-    """The parts of all examples. A target with rows is one array, aligned with the queries."""
+class StoredExamples:
+    """The parts of all of a data set's examples.
+
+    Attributes:
+        mu: The measures.
+        x: The queries, or `None` if they are the atoms.
+        x_as: What a batch holds as x: a measure, an array (the queries have one size and no
+            weights), μ itself, or nothing.
+        y: The targets. With `per_query`, they are one array with a row for each row of `queries`.
+        per_query: Whether each target has a row for each query.
+        exact: Whether the targets are measures that reach the loss with no noise from sampling.
+        given: The conditions.
+        max_atoms: The size above which a batch subsamples a measure.
+    """
 
     mu: Ragged
-    x: Ragged | None
-    y: Column
-    given: Column
-    form: Form
-    x_is_array: bool  # the queries came as arrays of one size, and so need no weights
-    max_atoms: int | None
+    x: Ragged | None = None
+    x_as: Literal["measure", "array", "mu"] | None = None
+    y: Column = None
+    per_query: bool = False
+    exact: bool = False
+    given: Column = None
+    max_atoms: int | None = None
+
+    form = property(lambda self: type("Form", (), {"y_has_rows": self.per_query}))  # ALIAS
 
     @property
     def queries(self) -> Ragged:
@@ -39,16 +55,19 @@ class Examples:
     @property
     def measures(self) -> list[Ragged]:
         """Every part that is a measure in each example."""
-        parts = jax.tree.leaves((self.mu, self.x, self.y, self.given))
-        return [part for part in parts if isinstance(part, Ragged)]
+        return [part for part in self._parts if isinstance(part, Ragged)]
+
+    @property
+    def _parts(self) -> list[np.ndarray | Ragged]:
+        return jax.tree.leaves((self.mu, self.x, self.y, self.given))
 
     @functools.cached_property
-    def _images(self) -> list[Ragged]:
-        """The parts that have the weights of μ, and whose atoms so go with its own."""
+    def _paired_with_atoms(self) -> list[Ragged]:
+        """The parts that have the weights of μ. A subsample keeps the same rows of all of them."""
         return self._weighted_like(self.mu)
 
     @functools.cached_property
-    def _query_images(self) -> list[Ragged]:
+    def _paired_with_queries(self) -> list[Ragged]:
         return self._weighted_like(self.queries)
 
     def _weighted_like(self, mu: Ragged) -> list[Ragged]:
@@ -59,102 +78,97 @@ class Examples:
         ]
 
     def arrays(self) -> list[np.ndarray]:
-        """All that is stored."""
-        parts = jax.tree.leaves((self.mu, self.x, self.y, self.given))
+        """List every stored array, for a hash of the data."""
         opened = [
             (part.starts, part.points, part.shares, part.times)
             if isinstance(part, Ragged)
             else part
-            for part in parts
+            for part in self._parts
         ]
         return jax.tree.leaves(opened)
 
     def size_of(self, measures: Ragged) -> int:
-        """The number of atoms that these measures have in a batch."""
+        """Return the number of atoms that these measures have in a training batch."""
         largest = int(measures.sizes.max())
         return min(largest, self.max_atoms or largest)
 
     def subsampled(self, indices: Indices) -> int:
-        """How many of these examples have a measure that no batch holds whole."""
+        """Count those of the examples that have a measure above `max_atoms`."""
         too_large = [part.live_sizes[indices] > self.size_of(part) for part in self.measures]
         return int(np.any(too_large, axis=0).sum())
 
-    def has_exact_measures(self, is_computed: bool) -> bool:
-        """Whether the targets are measures that reach the loss with no noise from sampling."""
+    def has_exact_measures(self, are_computed: bool) -> bool:
+        """Work out `exact`. Listed measures of equal weights count as random samples."""
         y = self.y
-        if not isinstance(y, Ragged) or (y.are_samples and not is_computed):
+        if not isinstance(y, Ragged) or (y.are_samples and not are_computed):
             return False
-        is_whole = all(part.live_sizes.max() <= self.size_of(part) for part in (self.mu, y))
-        return is_whole or _is_among(y, self._images)
+        are_whole = all(part.live_sizes.max() <= self.size_of(part) for part in (self.mu, y))
+        return are_whole or y in self._paired_with_atoms
 
-    def batch(self, indices: Indices, rng: np.random.Generator, snug: bool = False) -> Example:
-        """Examples on the host, in the one shape of training, or if `snug` in a smaller one."""
-
-        def draw(measures: Ragged) -> Draw:
-            size = self.snug_sizes(measures, indices).max() if snug else self.size_of(measures)
-            return measures.sample(indices, int(size), rng)
-
-        return self.gathered(indices, draw)
-
-    def gathered(self, indices: Indices, draw: Callable[[Ragged], Draw]) -> Example:
-        """Examples with the atoms that `draw` picks. Parts of like weights share one draw."""
-
-        def take(part: np.ndarray | Ragged) -> np.ndarray | Measure:
-            if not isinstance(part, Ragged):
-                return part[indices]
-            if _is_among(part, self._images):
-                return part.batch(atoms)
-            return part.batch(queries if _is_among(part, self._query_images) else draw(part))
-
-        atoms = draw(self.mu)
-        queries = atoms if _is_among(self.queries, self._images) else draw(self.queries)
-        mu = self.mu.batch(atoms)
-        if self.x is None:
-            x = mu if self.form.x_is_atoms else None
-        else:
-            x = self.x.points[queries.rows] if self.x_is_array else self.x.batch(queries)
-        y = self.y[queries.rows] if self.form.y_has_rows else jax.tree.map(take, self.y)
-        example = formed(self.form, mu, x, y, jax.tree.map(take, self.given))
-        return jax.tree.map(in_jax_precision, example)
+    def batch(self, indices: Indices, rng: np.random.Generator) -> Example:
+        """Return some examples as one batch on the host, in the one shape that training uses."""
+        return self.gather(indices, lambda part: part.sample(indices, self.size_of(part), rng))
 
     def chunks(
         self, indices: Indices, rng: np.random.Generator
     ) -> Iterator[tuple[Indices, Example]]:
-        """Each example once, in batches of like sizes, with their places among `indices`.
+        """Yield each example once, in batches of similar sizes, with their places in `indices`.
 
-        So a huge measure costs only itself, and memory does not grow with the number of examples.
+        So one huge measure does not pad all the others, and the memory is bounded.
         """
-        shapes = np.stack([self.snug_sizes(part, indices) for part in self.measures], 1)
-        for chunk in in_chunks(shapes):
-            yield chunk, self.batch(indices[chunk], rng, snug=True)
+        sizes = np.stack([self.bucket_sizes(part, indices) for part in self.measures], 1)
+        for places in chunks_of_equal_sizes(sizes):
 
-    def snug_sizes(self, measures: Ragged, indices: Indices) -> Int[np.ndarray, " count"]:
-        """For each measure, the least size that holds it, on a ladder that falls fourfold."""
-        ladder = [self.size_of(measures)]
-        while ladder[0] >= 4 * _LEAST_SNUG:
-            ladder.insert(0, math.ceil(ladder[0] / 4))
-        return np.array(ladder)[np.searchsorted(ladder[:-1], measures.sizes[indices])]
+            def draw(part: Ragged, chunk: Indices = indices[places]) -> Draw:
+                return part.sample(chunk, int(self.bucket_sizes(part, chunk).max()), rng)
+
+            yield places, self.gather(indices[places], draw)
+
+    def bucket_sizes(self, measures: Ragged, indices: Indices) -> Int[np.ndarray, " count"]:
+        """Round each measure's size up to the training size, or a quarter of it, and so on."""
+        buckets = [self.size_of(measures)]
+        while buckets[0] >= 4 * _SMALLEST_BUCKET:
+            buckets.insert(0, math.ceil(buckets[0] / 4))
+        return np.array(buckets)[np.searchsorted(buckets[:-1], measures.sizes[indices])]
+
+    def gather(self, indices: Indices, draw: Callable[[Ragged], Draw]) -> Example:
+        """Build a batch from the atoms that `draw` picks. Paired parts share one draw."""
+        atoms = draw(self.mu)
+        queries = atoms if self.queries in self._paired_with_atoms else draw(self.queries)
+
+        def take(part: np.ndarray | Ragged) -> np.ndarray | Measure:
+            if not isinstance(part, Ragged):
+                return part[indices]
+            if part in self._paired_with_atoms:
+                return part.batch(atoms)
+            return part.batch(queries if part in self._paired_with_queries else draw(part))
+
+        mu = self.mu.batch(atoms)
+        if self.x is None:
+            x = mu if self.x_as == "mu" else None
+        else:
+            x = self.x.points[queries.rows] if self.x_as == "array" else self.x.batch(queries)
+        y = self.y[queries.rows] if self.per_query else jax.tree.map(take, self.y)
+        given = jax.tree.map(take, self.given)
+        batch = Example(mu, x, y, given, per_query=self.per_query, exact=self.exact)  # pyright: ignore[reportArgumentType]
+        return jax.tree.map(in_jax_precision, batch)
 
 
-def _is_among(part: Ragged, parts: list[Ragged]) -> bool:
-    return any(part is other for other in parts)
-
-
-def in_chunks(shapes: Int[np.ndarray, "count parts"]) -> Iterator[Indices]:
-    """The places of examples that have one shape, in chunks of bounded memory."""
-    for shape in np.unique(shapes, axis=0):
-        places = np.flatnonzero((shapes == shape).all(1))
+def chunks_of_equal_sizes(sizes: Int[np.ndarray, "count parts"]) -> Iterator[Indices]:
+    """Group the examples whose parts have the same sizes, in chunks of bounded memory."""
+    for shape in np.unique(sizes, axis=0):
+        places = np.flatnonzero((sizes == shape).all(1))
         count = max(_ATOMS_PER_CHUNK // shape.max(), 1)
         for start in range(0, len(places), count):
             yield places[start : start + count]
 
 
 def generator_for(key: PRNGKeyArray) -> np.random.Generator:
-    """The generator that subsamples on the host, from a key."""
+    """Seed a NumPy generator from a JAX key, for subsampling on the host."""
     return np.random.default_rng(np.asarray(jax.random.key_data(key)))
 
 
 def in_jax_precision(array: np.ndarray) -> np.ndarray:
-    """Rounded as JAX would round it. A dead atom may lie beyond that range."""
+    """Round an array as JAX would. A dead atom may overflow, so that gives no warning."""
     with np.errstate(over="ignore"):
         return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)

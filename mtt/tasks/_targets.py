@@ -1,4 +1,4 @@
-"""Target functionals Λ*(μ, x). Each is a value, called with queries of shape (m, d) or (d,)."""
+"""`Target`, and the built-in functions Λ*(μ, x) of a measure and a query."""
 
 import abc
 from collections.abc import Callable
@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._jax import unrounded
-from mtt._util import check_positive, describe, share_method
+from mtt._jax import highest_precision
+from mtt._util import check_positive, describe
 from mtt.kernels import softmax
 from mtt.maps import Points, as_context, query_function
 from mtt.measure import Measure, check_measure, frame
@@ -20,7 +20,10 @@ Kernel = Callable[[Float[Array, " d"], Float[Array, " d"]], ArrayLike]
 
 
 class Target(abc.ABC):
-    """A functional Λ*(μ, x) that checks its input. A subclass implements `values` alone.
+    """The base class of targets Λ*(μ, x). A subclass implements `values` alone.
+
+    A plain function of (mu, x) works as a target too. A subclass also checks its input, takes a
+    single query as well as rows of them, and never meets a dead atom that is NaN or huge.
 
     >>> import mtt
     >>> class Centred(mtt.tasks.Target):
@@ -30,26 +33,19 @@ class Target(abc.ABC):
     [5.0]
     """
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        share_method(cls, "values", "_values")
-
     @abc.abstractmethod
     def values(self, mu: Measure, x: Points) -> Float[Array, "m d_out"]:
-        """Λ*(μ, x) for the rows of x, (m, d). No dead atom of μ is NaN or huge."""
+        """Compute Λ*(μ, x) for the rows of x. Let each atom of μ count by its weight."""
 
-    @unrounded
+    @highest_precision
     def __call__(self, mu: Measure, x: ArrayLike) -> Float[Array, "*m d_out"]:
-        """Λ*(μ, x), for queries x of shape (m, d) or (d,)."""
+        """Return Λ*(μ, x) for queries x of shape (m, d) or (d,)."""
         mu = as_context(mu)
         return query_function(lambda x, _: self.values(mu, x), mu.dim)(x)
 
 
-_Target = Target  # subclasses may still use this name, and `_values`
-
-
 def _integral(kappa: Kernel, mu: Measure, x: Points) -> Float[Array, "m d_out"]:
-    """∫ κ(x, y) dμ(y)."""
+    """Compute ∫ κ(x, y) dμ(y) at each query."""
 
     def at(x: Float[Array, " d"]) -> Float[Array, " d_out"]:
         return jnp.ravel(mu.integrate(lambda y: kappa(x, y)))
@@ -60,7 +56,10 @@ def _integral(kappa: Kernel, mu: Measure, x: Points) -> Float[Array, "m d_out"]:
 @final
 @dataclass(frozen=True)
 class KernelIntegral(Target):
-    """∫ κ(x, y) dμ(y), where `kernel` takes two points and returns a number or a vector.
+    """The integral of a kernel against the measure: Λ*(μ, x) = ∫ κ(x, y) dμ(y).
+
+    Args:
+        kernel: κ, a function of two points that returns a number or a vector.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -81,6 +80,8 @@ class KernelIntegral(Target):
 
 @dataclass(frozen=True)
 class _Smoothed(Target):
+    """A target that uses a Gaussian kernel."""
+
     bandwidth: float = 0.3
 
     def __post_init__(self) -> None:
@@ -92,7 +93,10 @@ class _Smoothed(Target):
 
 @final
 class Density(_Smoothed):
-    """The density at x of μ convolved with a Gaussian whose deviation is `bandwidth`.
+    """The Gaussian kernel density estimate: Λ*(μ, x) = ∫ N(x; y, h²I) dμ(y).
+
+    Args:
+        bandwidth: The kernel's standard deviation h.
 
     >>> import mtt
     >>> print(f"{mtt.tasks.Density(1.0)(mtt.Measure([[0]]), [0]).item():.4f}")
@@ -106,7 +110,12 @@ class Density(_Smoothed):
 
 @final
 class MeanShift(_Smoothed):
-    """The mean of μ under a Gaussian window at x, whose deviation is `bandwidth`.
+    """One step of mean shift: the mean of μ under a Gaussian window at x.
+
+        Λ*(μ, x) = ∫ y N(x; y, h²I) dμ(y) / ∫ N(x; y, h²I) dμ(y)
+
+    Args:
+        bandwidth: The window's standard deviation h.
 
     >>> import mtt
     >>> mtt.tasks.MeanShift(1.0)(mtt.Measure([[0], [2]]), [1]).tolist()
@@ -120,10 +129,11 @@ class MeanShift(_Smoothed):
 @final
 @dataclass(frozen=True)
 class CDF(Target):
-    """μ({y : y ≤ x in every coordinate}).
+    """The cumulative distribution function: Λ*(μ, x) = μ({y : y ≤ x in every coordinate}).
 
-    This jumps at the atoms. A `bandwidth` makes it continuous, as Theorem 1 asks, by convolving μ
-    with a Gaussian of that deviation.
+    Args:
+        bandwidth: If given, μ is first convolved with a Gaussian of this standard deviation. The
+            plain CDF jumps at the atoms, and this makes it continuous, as Theorem 1 assumes.
 
     >>> import mtt
     >>> mtt.tasks.CDF()(mtt.Measure([[0], [2]], [1, 3]), [1]).tolist()
@@ -146,9 +156,13 @@ class CDF(Target):
 @final
 @dataclass(frozen=True)
 class Quantile(Target):
-    """For each coordinate, the least y at which the marginal's CDF reaches a level set by x.
+    """The quantile function of each marginal: the least y at which its CDF reaches a level.
 
-    The level runs from 0 at x = `low` to 1 at x = `high`.
+    The query sets the level of each coordinate, as (x − low) / (high − low), clipped to [0, 1].
+
+    Args:
+        low: The query that asks for the minimum.
+        high: The query that asks for the maximum.
 
     >>> import mtt
     >>> mtt.tasks.Quantile(0, 1)(mtt.Measure([[5], [7]], [1, 3]), [[0.2], [0.3]]).tolist()
@@ -175,7 +189,9 @@ class Quantile(Target):
 @final
 @dataclass(frozen=True)
 class Standardize(Target):
-    """(x − mean) / deviation, coordinate by coordinate. One with no spread is only centred.
+    """The z-score of the query under μ: (x − mean) / standard deviation, in each coordinate.
+
+    A coordinate in which μ has no spread is only centred.
 
     >>> import mtt
     >>> mtt.tasks.Standardize()(mtt.Measure([[0], [4]]), [6]).tolist()
@@ -192,9 +208,10 @@ class Standardize(Target):
 @final
 @dataclass(frozen=True)
 class Whiten(Target):
-    """Σ^(−1/2) (x − mean), with the symmetric root of the covariance Σ.
+    """ZCA whitening by the covariance Σ of μ: Λ*(μ, x) = Σ^(−1/2) (x − mean).
 
-    `ridge` times the mean variance is added to the diagonal of Σ, which may be singular.
+    Args:
+        ridge: This times the mean variance is added to the diagonal of Σ, which may be singular.
 
     >>> import mtt
     >>> print(f"{mtt.tasks.Whiten()(mtt.Measure([[0], [4]]), [6]).item():.3f}")
@@ -215,16 +232,17 @@ class Whiten(Target):
 
 @jax.custom_jvp
 def _inverse_root(matrix: Float[Array, "d d"], ridge: Array) -> Float[Array, "d d"]:
+    """Compute the symmetric matrix (matrix + ridge I)^(−1/2)."""
     values, vectors = jnp.linalg.eigh(matrix)
     return (vectors / jnp.sqrt(jnp.maximum(values, 0) + ridge)) @ vectors.T
 
 
 @_inverse_root.defjvp
-@unrounded
+@highest_precision
 def _inverse_root_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    # The derivative of eigh divides by gaps between eigenvalues, which a round measure lacks.
+    # The derivative of eigh divides by gaps between eigenvalues, which can be 0.
     matrix, ridge = primals
     d_matrix, d_ridge = tangents
     values, vectors = jnp.linalg.eigh(matrix)

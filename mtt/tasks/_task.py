@@ -1,4 +1,4 @@
-"""A task with an endless supply of examples."""
+"""`Task`: an endless supply of random examples."""
 
 import functools
 import inspect
@@ -12,44 +12,45 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision, reusing_jit
 from mtt._util import accepts, describe, is_traced, real_array, takes_queries, written_in_jax
 from mtt.measure import Measure, check_measure
-from mtt.tasks._example import Example, Form, as_queries, formed, with_harmless_padding
+from mtt.tasks._example import Example, as_arrays, as_queries, with_harmless_padding
 from mtt.tasks._exploring import explored_if
-from mtt.tasks._labelling import as_arrays, global_randomness, label
+from mtt.tasks._labelling import global_randomness, label
+from mtt.transport import watched
 
-_OTHERWISE = "To vary the size, give atoms weight 0. For examples made in NumPy, use mtt.Dataset."
-_EXPLORING = 2**32 - 2  # folded into a key, which the sampler splits and folds in its own ways
+_REMEDY = "To vary the size, give atoms weight 0. For examples made in NumPy, use mtt.Dataset."
+_EXPLORING = 2**32 - 2  # folded into a key, and far from any number that a sampler would fold in
 
 
 @final
 @dataclass(frozen=True, eq=False)
 class Task:
-    """A target to learn, on random measures. Both functions must be written in JAX.
+    """A function of measures to learn, with a sampler of random inputs.
+
+    Use a task when you can compute the target for any input, so that training never sees an
+    example twice. Both functions run under `jax.jit`, so they must be written in JAX, with fixed
+    shapes. For a finite set of examples, use `mtt.Dataset`.
 
     Args:
-        sample: `sample(key)` returns `(mu, x)`, with queries x of shape (m, d). x may be a
-            `Measure`, to give the queries weights or times. If `mu` comes alone, the queries are
-            its weighted atoms, and `mu.points` as x gives its live atoms equal weights. Or
-            it returns an `Example`, which may hold the target and a condition. If `sample` takes a
-            size `n=`, `evaluate` tries other sizes too.
-        target: `target(mu, x)` returns Λ*(μ, x), a row for each query. Or `target(mu)` returns a
-            `Measure`, numbers, or a class as an integer. A parameter `given` receives the
-            example's condition. Leave it out if the examples have targets, or need none.
-        domain: The corners (low, high) of Ω, where `evaluate` also measures the error. The default
-            is the sampler's attribute `domain`, if it has one.
-        explore: The share of the examples that `fit` draws from all of 𝒫(Ω) × Ω instead: few
-            atoms, Dirac masses, very uneven weights, atoms on the faces, and queries beside atoms.
-            If `sample` returns no queries of its own, they stay the atoms.
-            0.5 lowers the worst error a great deal, if the target is continuous on all of that.
-            `evaluate` draws from `sample` alone.
+        sample: `sample(key)` returns a measure `mu`, a pair `(mu, x)` with queries, or an
+            `mtt.Example`, which also describes the forms that x may take. If `sample` takes a
+            size `n=`, `mtt.evaluate` tries other sizes too.
+        target: `target(mu, x)` returns Λ*(μ, x), with a row for each query. Or `target(mu)` returns
+            a `Measure`, numbers, or a class as an integer. A parameter `given` receives the
+            example's condition. Leave the target out if the examples have one, or need none.
+        domain: The corners (low, high) of the box Ω, all over which `mtt.evaluate` also measures
+            the error. The default is the sampler's attribute `domain`, if it has one.
+        explore: The share of the training examples to draw from all of 𝒫(Ω) × Ω in place of
+            `sample`: Dirac masses, very uneven weights, atoms on the faces of Ω, and queries
+            beside atoms. A share of 0.5 lowers the worst error a great deal, if the target is
+            continuous on all such inputs. `mtt.evaluate` draws from `sample` alone.
 
     >>> import jax
     >>> import mtt
     >>> task = mtt.Task(mtt.tasks.GaussianMixtures(dim=2), lambda mu, x: x - mu.mean())
-    >>> mu, x = task.sample(jax.random.key(0))
-    >>> task.target(mu, x).shape
+    >>> task.draw(jax.random.key(0)).y.shape
     (32, 2)
     """
 
@@ -89,42 +90,69 @@ class Task:
             )
 
     @property
-    def _resizable(self) -> bool:
+    def is_resizable(self) -> bool:
+        """Whether the sampler takes a number of atoms `n=`."""
         return accepts(self.sample, "n")
 
     @property
-    def _is_exact(self) -> bool:
+    def has_exact_targets(self) -> bool:
         """Whether a function computes the targets, so that they hold no noise."""
         return self.target is not None
 
-    def _explores(self, key: PRNGKeyArray) -> Bool[Array, ""]:
-        """Whether training explores with this key."""
+    def explores(self, key: PRNGKeyArray) -> Bool[Array, ""]:
+        """Tell whether the training example for this key comes from `explore`."""
         return jax.random.bernoulli(jax.random.fold_in(key, _EXPLORING), float(self.explore))
 
-    @unrounded
-    def _draw(self, key: PRNGKeyArray, n: int | None = None, *, training: bool = False) -> Example:
-        sample = self.sample if n is None else functools.partial(self.sample, n=n)
-        with written_in_jax("A task's sample and target run", _OTHERWISE):
-            before = global_randomness()
-            drawn = sample(key)
-            example = _as_example(drawn, self.target is None or takes_queries(self.target))
-            varies = not is_traced(drawn) and not _equal(drawn, sample(key))
-            if varies or global_randomness() != before:
-                raise ValueError(
-                    "sample draws random numbers without its key. It runs just once, under "
-                    f"jax.jit, so every example would be the same. Use jax.random. {_OTHERWISE}"
-                )
-            if self.target is not None and example.y is not None:
-                raise ValueError(
-                    f"sample returns an example whose y is {describe(example.y)}, and the task "
-                    "has a target too. Leave one of them out."
-                )
+    @highest_precision
+    def draw(self, key: PRNGKeyArray, n: int | None = None, *, training: bool = False) -> Example:
+        """Draw one example with its target. This works under `jax.jit` and `jax.vmap`.
+
+        Args:
+            key: The random key.
+            n: The number of atoms, if the sampler takes `n=`.
+            training: Whether `explore` applies, as it does in `mtt.fit`.
+
+        Returns:
+            The example. No dead atom in it holds a value that could spoil a weighted sum.
+        """
+        with written_in_jax("A task's sample and target run", _REMEDY):
+            example = self._sampled(key, n)
             if training and self.explore and self.domain is not None:
                 own_key = jax.random.fold_in(key, _EXPLORING + 1)
-                example = explored_if(self._explores(key), example, self.domain, own_key)
+                example = explored_if(self.explores(key), example, self.domain, own_key)
             if self.target is not None:
                 example = label(self.target, example)
             return with_harmless_padding(example)
+
+    def training_batch(self, key: PRNGKeyArray, count: int) -> Example:
+        """Draw `count` training examples, as one `Example` with a leading batch axis."""
+        draw = watched(functools.partial(self.draw, training=True))
+        draw_each = reusing_jit(lambda key: jax.lax.map(draw, jax.random.split(key, count)))
+        batch, _ = draw_each(key)  # training itself warns of a solver that does not converge
+        return batch
+
+    def _sampled(self, key: PRNGKeyArray, n: int | None) -> Example:
+        """Call the sampler, and check that the key is its only source of randomness."""
+        sample = self.sample if n is None else functools.partial(self.sample, n=n)
+        before = global_randomness()
+        drawn = sample(key)
+        example = _as_example(drawn, self.target is None or takes_queries(self.target))
+        varies = not is_traced(drawn) and not _equal(drawn, sample(key))
+        if varies or global_randomness() != before:
+            raise ValueError(
+                "sample draws random numbers without its key. It runs just once, under "
+                f"jax.jit, so every example would be the same. Use jax.random. {_REMEDY}"
+            )
+        if self.target is not None and example.y is not None:
+            raise ValueError(
+                f"sample returns an example whose y is {describe(example.y)}, and the task "
+                "has a target too. Leave one of them out."
+            )
+        return example
+
+    _draw = draw  # ALIAS
+    _explores = explores  # ALIAS
+    _is_exact = has_exact_targets  # ALIAS
 
 
 def _check_function(f: object, name: str) -> None:
@@ -136,28 +164,27 @@ def _check_function(f: object, name: str) -> None:
 
 
 def _as_example(drawn: object, needs_queries: bool) -> Example:
-    """What a sampler returned, checked, and in arrays."""
+    """Convert any of a sampler's forms of result to a checked `Example` of JAX arrays."""
     match drawn:
-        case Example(mu, x, y, given):
-            pass
+        case Example():
+            example = drawn
         case Measure():
-            mu, x, y, given = drawn, None, None, None
-        case [mu, x] if needs_queries:
-            y, given = None, None
-        case [mu, _]:
-            x, y, given = None, None, None
+            example = Example(drawn)
+        case [mu, x]:
+            check_measure(mu, "The sampled mu")
+            example = Example(mu, x if needs_queries else None)
         case _:
             raise ValueError(
                 f"sample must return (mu, x), mu or an mtt.Example, got {describe(drawn)}."
             )
+    mu, x = example.mu, example.x
     check_measure(mu, "The sampled mu")
-    form = Form(x_is_atoms=x is mu or x is mu.points)
-    if x is not None:
+    if x is not None and not example.queries_are_atoms:
         queries = as_queries(x, mu.dim)
         x = queries if isinstance(x, Measure) else queries.points
-    y = jax.tree.map(jnp.asarray, as_arrays(y, "The sampled y"))
-    given = jax.tree.map(jnp.asarray, as_arrays(given, "The sampled condition"))
-    return formed(form, mu, x, y, given)
+    y = jax.tree.map(jnp.asarray, as_arrays(example.y, "The sampled y"))
+    given = jax.tree.map(jnp.asarray, as_arrays(example.given, "The sampled condition"))
+    return Example(mu, x, y, given, per_query=example.per_query, exact=example.exact)
 
 
 def _equal(a: PyTree, b: PyTree) -> bool:

@@ -1,4 +1,4 @@
-"""Trains the field of a flow without solving its equation."""
+"""`FlowMatching`: trains the field of a flow without solving its equation."""
 
 from dataclasses import dataclass
 from typing import final
@@ -11,25 +11,28 @@ from mtt._util import describe
 from mtt.evaluation import for_example
 from mtt.maps import Flow, Model
 from mtt.measure import Measure, sanitised
-from mtt.models import Pushforward
 from mtt.tasks import Example
-from mtt.training._objectives import Scalar
+from mtt.training._measure_losses import Scalar
 from mtt.transport import rough_plan
 
 
 @final
 @dataclass(frozen=True)
 class FlowMatching:
-    """The objective that teaches a `Flow` to carry each example's μ to its target measure ν.
+    """Flow matching: an objective that teaches an `mtt.Flow` to carry μ to the target measure ν.
 
-    It couples μ and ν by entropic optimal transport, and draws a partner y for each atom x, and
-    one time t. With z = (1 − t)x + ty, and μₜ the measure of all the z, the loss is
+    It trains the flow's field without solving the flow's equation, so a step is cheap. It couples
+    μ and ν by entropic optimal transport, and draws a partner y for each atom x, and one time t.
+    With z = (1 − t)x + ty, and μₜ the measure of all the z, the loss is
 
         Σᵢ wᵢ |field(μₜ, zᵢ) − (yᵢ − xᵢ)|² / d
 
     for a flow of duration 1. It is least for a field whose flow ends at ν, with all of its spread,
     and it does not fall to zero. The measures may have any weights and sizes. Each step holds their
     n × m plan, so give a `Dataset` a `max_atoms` of about 100.
+
+    See Lipman et al., "Flow Matching for Generative Modeling" (2023), and for the coupling, Tong et
+    al., "Improving and Generalizing Flow-Based Generative Models with Minibatch Optimal Transport".
 
     >>> from flax import nnx
     >>> import mtt
@@ -42,7 +45,7 @@ class FlowMatching:
     """
 
     def __call__(self, model: Model, example: Example, key: PRNGKeyArray) -> Scalar:
-        """The loss of a `Flow`, or of its `Pushforward`, on one example."""
+        """Return the loss of a `Flow`, or of a head on one such as `Pushforward`, on an example."""
         flow = _flow_of(model, example)
         mu, nu = map(sanitised, _ends_of(example))
         partner_key, time_key, dropout_key = jax.random.split(key, 3)
@@ -56,12 +59,13 @@ class FlowMatching:
 
 
 def _partners(mu: Measure, nu: Measure, key: PRNGKeyArray) -> Float[Array, "n d"]:
-    """For each atom of μ, a draw from its row of the plan."""
+    """Draw an atom of ν for each atom of μ, from its row of the transport plan."""
     return nu.points[jax.random.categorical(key, jnp.log(rough_plan(mu, nu)))]
 
 
 def _flow_of(model: Model, example: Example) -> Flow:
-    flow = model.body if isinstance(model, Pushforward) else model
+    """Find and check the flow to train, under the example's condition."""
+    flow = model if isinstance(model, Flow) else getattr(model, "body", model)
     if not isinstance(flow, Flow):
         raise ValueError(
             f"FlowMatching trains an mtt.Flow, got a {type(flow).__name__}. Build the field with "

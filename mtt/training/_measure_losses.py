@@ -10,19 +10,19 @@ Scalar = Float[Array, ""]
 
 
 def squared_wasserstein(prediction: Measure, target: Measure) -> Scalar:
-    """W₂², which is exact on a line."""
+    """Compute W₂²: exactly on a line, and otherwise by Sinkhorn."""
     return wasserstein(prediction, target, exact=False) ** 2
 
 
 def transport_loss(prediction: Measure, target: Measure) -> Scalar:
-    """The loss for a target that is exact: W₂² on a line, and otherwise the Sinkhorn divergence."""
+    """Compute the loss for an exact target: W₂² on a line, and else the Sinkhorn divergence."""
     if target.dim == 1:
         return squared_wasserstein(prediction, target)
     return sinkhorn_divergence(prediction, target)
 
 
 def sample_loss(prediction: Measure, target: Measure) -> Scalar:
-    """The loss for a target that is a random sample: 2 E|x − y| − E|x − x′| − E|y − y′|.
+    """Compute the loss for a random sample as the target: 2 E|x − y| − E|x − x′| − E|y − y′|.
 
     A transport loss would shrink the prediction towards the middle of the samples. The energy
     distance does not, since its gradient is linear in the target, and so is the law's on average.

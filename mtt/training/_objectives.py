@@ -1,4 +1,4 @@
-"""What `fit` minimises: a number for each example."""
+"""Objectives, which give the number that `fit` minimises on each example, and their checks."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, final
 import jax.numpy as jnp
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import describe, written_in_jax
-from mtt.evaluation import Measures, Predictor, Rows, run, target_fault
+from mtt.evaluation import MeasurePair, Numbers, Predictor, Rows, predict, target_fault
 from mtt.tasks import Example
 from mtt.training._measure_losses import Scalar, sample_loss, transport_loss
-from mtt.training._row_losses import Loss, mean_over_queries
+from mtt.training._row_losses import Loss, weighted_loss
 
 # (model, example, key) ↦ loss, or (loss, numbers by name). Each names its own kind of model.
 Objective = Callable[[Any, Example, PRNGKeyArray], ArrayLike | tuple[ArrayLike, Mapping[str, Any]]]
@@ -24,19 +24,24 @@ _RESERVED = "loss", "gradient_norm", "update_norm", "step"
 @final
 @dataclass(frozen=True)
 class Supervised:
-    """The objective that `fit` has by default: a loss between the prediction and the target.
+    """The default objective of `mtt.fit`: a loss between the model's prediction and the target.
 
-    It runs the model under the example's condition. Call it from an objective of your own to add
-    to it. A class that the model has no output for gives NaN.
+    It runs the model under the example's condition, and averages the loss over the queries by
+    their weights. Call it from an objective of your own to add a term to it.
+
+    | Prediction | Default loss |
+    |---|---|
+    | Numbers | The squared error |
+    | Logits | The cross-entropy, or NaN for a class that the model has no output for |
+    | An `mtt.Prediction` | Its own `loss`, which for `mtt.Normal` is −log p |
+    | A measure, against a sample | The energy distance |
+    | A measure, against an exact one | W₂² on a line, and otherwise the Sinkhorn divergence |
 
     Args:
-        loss: `loss(prediction, target)`, on one example's two measures, or on its rows (m, d′).
-            With error bars, the prediction is a `Normal` of such rows.
-            A result with a value for each row is averaged by the queries' weights. These count
-            in a mean or a sum over the rows too, and a loss gets them if it has a parameter
-            `weights`. The default is the squared error for numbers, −log p for a `Normal` and the
-            cross-entropy for classes. For a measure that may be a sample it is the energy
-            distance. For an exact one it is W₂² on a line, and otherwise the Sinkhorn divergence.
+        loss: `loss(prediction, target)`, such as `optax.huber_loss`. It gets one example's two
+            measures, or its rows (m, d′), and should return a value for each row. If it returns
+            one number, that must be a mean, a sum or a maximum over the rows, or else the loss
+            needs a parameter `weights`, which receives those of the queries.
         root: Whether to take the square root of each example's loss, if the prediction is plain
             numbers. The gradient then does not fade with the error, which suits exact targets. On
             noisy ones, the best prediction is no longer their mean.
@@ -63,30 +68,37 @@ class Supervised:
     def __call__(
         self, model: Predictor, example: Example, key: PRNGKeyArray | None = None
     ) -> Scalar:
-        """The loss on one example. A key turns dropout on."""
-        return self._loss_of(run(model, example, key), example)
+        """Return the loss on one example. A key turns dropout on."""
+        return self._loss_of(predict(model, example, key), example)
 
-    @unrounded
-    def _loss_of(self, outcome: Rows | Measures, example: Example) -> Scalar:
+    @highest_precision
+    def _loss_of(self, outcome: Rows | MeasurePair, example: Example) -> Scalar:
+        """Return the loss of what `predict` gave on the example, or NaN for a faulty target."""
         with written_in_jax("A loss runs", "optax has the usual ones."):
-            if isinstance(outcome, Measures):
-                default = transport_loss if example._form.y_is_exact else sample_loss
+            if isinstance(outcome, MeasurePair):
+                default = transport_loss if example.exact else sample_loss
                 value = jnp.mean((self.loss or default)(*outcome))
             else:
-                value = mean_over_queries(self.loss, outcome)
-                if self.root and not outcome.classes and outcome.deviation is None:
-                    value = _root(value)
+                value = self._on_rows(outcome)
         return jnp.where(target_fault(outcome) == 0, value, jnp.nan)
+
+    def _on_rows(self, rows: Rows) -> Scalar:
+        if self.loss is None:
+            losses = rows.each(rows.prediction.loss(rows.target), "loss(y)")
+            value = jnp.dot(rows.weights, losses)
+        else:
+            value = weighted_loss(self.loss, rows)
+        return _root(value) if self.root and isinstance(rows.prediction, Numbers) else value
 
 
 def _root(value: Scalar) -> Scalar:
-    """With the slope 0 at 0, which an example that is answered exactly reaches."""
+    """Take the square root, with a gradient of 0 at 0, where an exact answer would give NaN."""
     is_zero = value == 0
     return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, value)))
 
 
 def objective_of(objective: Objective | None, loss: Loss | None) -> Objective | None:
-    """From `fit`'s two arguments, if either is given."""
+    """Check `fit`'s arguments `objective` and `loss`, and return the objective that they name."""
     if objective is None:
         return None if loss is None else Supervised(loss)
     if loss is not None:
@@ -105,7 +117,7 @@ def objective_of(objective: Objective | None, loss: Loss | None) -> Objective | 
 
 
 class Value(NamedTuple):
-    """What an objective returned."""
+    """An objective's result on one example: the loss, and any named numbers for the history."""
 
     loss: Scalar
     numbers: dict[str, Scalar]

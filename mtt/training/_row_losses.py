@@ -1,81 +1,55 @@
-"""Averages a loss on rows by the weights of their queries."""
+"""Brings a user's loss on rows to one form: a number in which each query counts by its weight."""
 
 import functools
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from mtt._util import accepts, is_traced
-from mtt.evaluation import Rows
-from mtt.models import Normal
+from mtt.evaluation import Prediction, Rows
 from mtt.training._measure_losses import Scalar
 
 Loss = Callable[..., ArrayLike]
 
-_ROUNDING = 128  # last digits, by which two orders of summing the rows may differ
+_ROUNDING = 128  # units in the last place, by which two orders of summing the rows may differ
+
+UnweightedLoss = ValueError  # ALIAS
 
 
-class UnweightedLoss(ValueError):
-    """A loss that gives one number, from which the queries' weights cannot be made to count."""
+def weighted_loss(loss: Loss, rows: Rows) -> Scalar:
+    """Return Σᵢ wᵢ loss(predictionᵢ, targetᵢ), whichever of its three forms the loss has.
 
-
-def mean_over_queries(loss: Loss | None, rows: Rows) -> Scalar:
-    """Σᵢ wᵢ ℓ(predictionᵢ, targetᵢ)."""
-    if loss is None:
-        loss = _default_loss(rows)
-    else:
-        rows = _refilled(rows)
-    prediction, target, weights, deviation = rows
-    weights = jnp.asarray(weights)
-    if deviation is not None:
-        prediction = Normal(jnp.asarray(prediction), jnp.asarray(deviation))
+    It may return a value for each row, or take `weights` and return one number, or return one
+    number without knowing the weights.
+    """
+    prediction, target, weights = rows.output, rows.target, jnp.asarray(rows.weights)
     takes_weights = accepts(loss, "weights")
     if takes_weights:
         loss = functools.partial(loss, weights=weights)  # pyright: ignore[reportCallIssue]
     try:
         values = jnp.asarray(loss(prediction, target))
     except TypeError as error:
-        if deviation is not None:
-            error.add_note("With error bars, a loss gets a Normal. Use its .mean and .deviation.")
+        if isinstance(prediction, Prediction):
+            kind = type(prediction).__name__
+            error.add_note(f"This model's loss gets a {kind}, and no array. Use its attributes.")
         raise
     if values.shape[:1] == weights.shape:
         return weights @ values.reshape(len(weights), -1).mean(1)
     if takes_weights or len(weights) == 1:
         return values.mean()
-    return _weighted(loss, values.mean(), prediction, target, weights)
+    return _reweighted(loss, values.mean(), prediction, target, weights)
 
 
-def _surprise(prediction: Normal, target: Float[Array, "m d_out"]) -> Float[Array, " m"]:
-    return -prediction.log_density(target)
-
-
-def _default_loss(rows: Rows) -> Loss:
-    if rows.classes:
-        return optax.softmax_cross_entropy_with_integer_labels
-    if rows.deviation is not None:
-        return _surprise
-    return optax.squared_error
-
-
-def _refilled(rows: Rows) -> Rows:
-    """For a loss that looks at all the rows together, dead queries take the live ones' in turn."""
-    live = rows.weights != 0
-    places = jnp.arange(len(live))
-    (live_places,) = jnp.nonzero(live, size=len(live))
-    index = jnp.where(live, places, live_places[places % live.sum()])
-    return jax.tree.map(lambda array: array[index], rows)._replace(weights=rows.weights)
-
-
-def _weighted(
+def _reweighted(
     loss: Loss, whole: Scalar, prediction: PyTree, target: PyTree, weights: Float[Array, " m"]
 ) -> Scalar:
-    """The one number that a loss gave for all the rows, as it would be under their weights.
+    """Make the weights count in the one number that a loss gave for all the rows.
 
-    The loss on each row alone tells whether that number is a mean, a sum or a maximum over rows.
-    The weights have no place in any other, which so is refused unless they are all equal.
+    The loss on each row alone shows whether that number is a mean, a sum or a maximum over the
+    rows. A mean or a sum is taken again with the weights. A maximum is right as it is, since
+    padding repeats a real row. Any other number is refused, unless the weights are all equal.
     """
     each = _row_by_row(loss, jax.lax.stop_gradient(prediction), target)
     rounding = _ROUNDING * jnp.finfo(each.dtype).eps * jnp.abs(each).mean()
@@ -86,7 +60,7 @@ def _weighted(
     is_additive = (is_mean | is_sum) & ~are_equal
     is_refused = ~(are_equal | is_mean | is_sum | is_maximum) & jnp.isfinite(whole)
     if not is_traced(is_refused) and is_refused:
-        raise UnweightedLoss(
+        raise ValueError(
             "The loss returns one number that is no mean, sum or maximum over the rows, so the "
             "padding or the weights of the queries cannot count in it. Return a value for each "
             "row, or give the loss a parameter weights, which gets them, with 0 for padding."
@@ -102,7 +76,7 @@ def _weighted(
 
 
 def _row_by_row(loss: Loss, prediction: PyTree, target: PyTree) -> Float[Array, " m"]:
-    """NaN for a loss that needs all the rows to run at all."""
+    """Apply the loss to each row alone. One that cannot run so is no mean, and gives NaN."""
     single_rows = jax.tree.map(lambda x: jnp.asarray(x)[:, None], (prediction, target))
     try:
         return jax.vmap(lambda *row: jnp.mean(jnp.asarray(loss(*row))))(*single_rows)

@@ -80,7 +80,7 @@ def test_normals_made_by_hand():
     assert_close([flat, whole], [surprise, 2 * surprise])
     with pytest.raises(ValueError, match="deviation is -1, and each must be positive"):
         mtt.evaluate([mtt.Normal(0.5, -1.0)], mtt.Dataset([mu], [0.5], holdout="all"))
-    with pytest.raises(TypeError, match="With error bars, a loss gets a Normal"):
+    with pytest.raises(TypeError, match="loss gets a Normal, and no array"):
         mtt.Supervised(jnp.subtract)(
             lambda mu: mtt.Normal(mu.mean(), 1), mtt.Example(mu, y=mu.mean())
         )

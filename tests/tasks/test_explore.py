@@ -16,7 +16,7 @@ MU = mtt.Measure(np.full((16, 2), 0.5))
 
 def draws(task, count=2000):
     keys = jax.random.split(jax.random.key(0), count)
-    return jax.jit(jax.vmap(lambda key: task._draw(key, training=True)))(keys)
+    return jax.jit(jax.vmap(lambda key: task.draw(key, training=True)))(keys)
 
 
 def centred(mu, x):

@@ -1,0 +1,215 @@
+"""Runs a model on a batch of examples on the devices, and gathers the results on the host."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from mtt._util import processes
+from mtt.distributed import Layout
+from mtt.evaluation._faults import FAULTS, Code, array_fault, measure_fault, refusal, target_fault
+from mtt.evaluation._metrics import Results, Scores
+from mtt.evaluation._outcome import (
+    MeasurePair,
+    Predictor,
+    Rows,
+    answers_queries,
+    for_example,
+    predict,
+)
+from mtt.maps import as_pytree
+from mtt.measure import Indices, Measure
+from mtt.saving import digest
+from mtt.tasks import Example, Moving, Task, by_atoms, corners, label, with_harmless_padding
+from mtt.transport import Unconverged, report, watched
+
+# Makes one example, and a key for its queries on the domain, from one entry of a step's inputs.
+ExampleOf = Callable[[PyTree], tuple[Example, PRNGKeyArray]]
+
+_DOMAIN_QUERIES = 256
+
+
+class StepOutput(NamedTuple):
+    """What is measured on one example, or on each of a batch. What does not apply is `None`."""
+
+    scores: Scores | None
+    pair: MeasurePair | None
+    on_domain: Scores | None
+    fault: Code
+    weights: Float[Array, " n"]  # of the context
+    checksum: Float[Array, ""]  # of the context's points, to tell whether the examples differ
+
+
+Compiled = Callable[[PyTree, PyTree], tuple[StepOutput, Unconverged]]  # of the model and inputs
+
+
+class EvaluationStep:
+    """Evaluates a model on batches. It notes in `omitted` what it cannot measure, and why."""
+
+    def __init__(
+        self, model: Predictor, task: Task | None, layout: Layout, omitted: dict[str, str]
+    ) -> None:
+        self._model = model
+        self._task = task
+        self._layout = layout
+        self._omitted = omitted
+        self._on_stored = self._compile(_stored)
+
+    def on_draws(self, keys: PRNGKeyArray, n: int | None) -> StepOutput:
+        """Evaluate on a fresh example of n atoms for each pair of keys."""
+        task = self._task
+        assert task is not None
+
+        def drawn(pair: PRNGKeyArray) -> tuple[Example, PRNGKeyArray]:
+            return task.draw(pair[0], n), pair[1]
+
+        return self._run(self._compile(drawn), drawn, keys, np.arange(len(keys)))
+
+    def on_stored(self, batch: Example, numbers: Indices, key: PRNGKeyArray) -> StepOutput:
+        """Evaluate on a data set's examples, which error messages call by these numbers."""
+        inputs = batch, jnp.broadcast_to(key, len(numbers))
+        return self._run(self._on_stored, _stored, inputs, numbers)
+
+    def _compile(self, example_of: ExampleOf) -> Compiled:
+        """Compile the step. Each device takes one example at a time, which bounds the memory."""
+        layout = self._layout
+
+        @watched
+        def one(model: Predictor, entry: PyTree) -> StepOutput:
+            example, key = example_of(entry)
+            return self._measure(model, by_atoms(example, layout.split), key)
+
+        return layout.jit(lambda model, inputs: layout.map(one, model, inputs, in_turn=True))
+
+    def _run(
+        self, compiled: Compiled, example_of: ExampleOf, inputs: PyTree, numbers: Indices
+    ) -> StepOutput:
+        """Run the step, and raise an error for a faulty example or one that the model refuses."""
+        layout = self._layout
+        model = as_pytree(layout.fitted(self._model))
+        if layout.spans_hosts:
+            processes.agree({"model": digest(model), "seed, count or data set": digest(inputs)})
+        output, unconverged = jax.tree.map(np.asarray, compiled(*layout.place((model, inputs))))
+        report(unconverged)
+        if output.fault.any():
+            row = np.flatnonzero(output.fault)[0]
+            raise ValueError(f"Example {numbers[row]} {FAULTS[output.fault[row]]}.")
+
+        row = _first_with_nan(output)
+        if row is not None:
+            entry = jax.tree.map(lambda x: jnp.asarray(x[row]), inputs)
+            cause = refusal(lambda: _scored(predict(self._model, example_of(entry)[0])))
+            if cause:
+                raise ValueError(f"The model refuses example {numbers[row]}. {cause}")
+        return output
+
+    def _measure(self, model: Predictor, example: Example, key: PRNGKeyArray) -> StepOutput:
+        """Measure all that applies on one example."""
+        mu = example.mu
+        outcome = predict(model, example)
+        faults = jnp.stack([measure_fault(example), array_fault(example), target_fault(outcome)])
+        output = StepOutput(None, None, None, faults.max(), mu.weights, mu.points.sum())
+        scores = _scored(outcome)
+        if isinstance(scores, MeasurePair):
+            self._omitted["mean_error"] = "the target is a measure, with no value at a point"
+            return output._replace(pair=scores)
+        if scores.are_classes or not answers_queries(for_example(model, example)):
+            self._omitted["wasserstein"] = "the target is a class or a number, with no pushforward"
+            return output._replace(scores=scores)
+        return output._replace(
+            scores=scores,
+            pair=self._pushforwards(model, example, scores),
+            on_domain=self._on_domain(model, example, key),
+        )
+
+    def _pushforwards(
+        self, model: Predictor, example: Example, scores: Scores
+    ) -> MeasurePair | None:
+        """Return Λ(μ, ·)♯μ and Λ*(μ, ·)♯μ, if the target is known at the atoms."""
+        if not example.queries_are_atoms:
+            if self._task is None or self._task.target is None:
+                source = "data set" if self._task is None else "task"
+                self._omitted["wasserstein"] = f"the {source} has no targets at the atoms"
+                return None
+            scores = self._at(None, model, example)
+        mu = example.mu
+        estimate = mu.with_points(scores.estimate.reshape(mu.size, -1))
+        return MeasurePair(estimate, mu.with_points(scores.target.reshape(mu.size, -1)))
+
+    def _on_domain(self, model: Predictor, example: Example, key: PRNGKeyArray) -> Scores | None:
+        """Score uniform points of the domain, at uniform times if the context moves."""
+        task, mu = self._task, example.mu
+        if task is None or task.domain is None:
+            self._omitted["domain_error"] = "the task has no domain"
+            return None
+        if task.target is None:
+            self._omitted["domain_error"] = "the task has no target beyond its examples"
+            return None
+        is_moving = isinstance(task.sample, Moving)
+        if example.queries.times is not None and not is_moving:
+            self._omitted["domain_error"] = "the queries have times, and the domain has none"
+            return None
+        low, high = corners(task.domain, mu)
+        x = jax.random.uniform(key, (_DOMAIN_QUERIES, mu.dim), minval=low, maxval=high)
+        if is_moving:
+            times = jax.random.uniform(jax.random.fold_in(key, 1), (_DOMAIN_QUERIES,))
+            return self._at(Measure(x, times=times), model, example)
+        return self._at(x, model, example)
+
+    def _at(
+        self, x: Float[Array, "m d"] | Measure | None, model: Predictor, example: Example
+    ) -> Scores:
+        """Score the model against the task's target at other queries than the example's."""
+        assert self._task is not None
+        assert self._task.target is not None
+        rows = predict(model, label(self._task.target, Example(example.mu, x, given=example.given)))
+        assert isinstance(rows, Rows)
+        return Scores.of(rows)
+
+
+def _stored(entry: tuple[Example, PRNGKeyArray]) -> tuple[Example, PRNGKeyArray]:
+    example, key = entry
+    return with_harmless_padding(example), key
+
+
+def _scored(outcome: Rows | MeasurePair) -> Scores | MeasurePair:
+    return Scores.of(outcome) if isinstance(outcome, Rows) else outcome
+
+
+def _first_with_nan(output: StepOutput) -> int | None:
+    """Find the first example of a batch whose prediction or scores hold NaN."""
+    if output.scores is not None:
+        arrays = [output.scores.estimate, *output.scores.metrics.values()]
+    else:
+        assert output.pair is not None
+        is_live = output.pair.prediction.weights != 0
+        arrays = [np.where(is_live[..., None], output.pair.prediction.points, 0)]
+    has_nan = np.any([np.isnan(x).reshape(len(x), -1).any(1) for x in arrays], axis=0)
+    return int(has_nan.argmax()) if has_nan.any() else None
+
+
+def gathered(batches: list[StepOutput]) -> Results:
+    """Join the outputs of several batches, which may differ in size, and drop their padding."""
+    atoms = np.concatenate([np.count_nonzero(batch.weights, axis=-1) for batch in batches])
+
+    def live(scores: Scores) -> Scores:
+        weights = np.asarray(scores.weights, float) / len(atoms)
+        return jax.tree.map(lambda array: array[weights > 0], scores._replace(weights=weights))
+
+    def joined(parts: list[PyTree]) -> Scores | None:
+        if parts[0] is None:
+            return None
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *map(live, parts))
+
+    pairs = [
+        jax.tree.map(lambda array, row=row: array[row], batch.pair)
+        for batch in batches
+        if batch.pair is not None
+        for row in range(len(batch.fault))
+    ]
+    scores = joined([batch.scores for batch in batches])
+    on_domain = joined([batch.on_domain for batch in batches])
+    return Results(scores, pairs, on_domain, atoms)
