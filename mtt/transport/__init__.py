@@ -1,21 +1,25 @@
-"""Distances and couplings between measures, and compression."""
+"""Optimal transport between measures: distances, couplings and compression.
+
+Each public function has a module of its name. They draw on three solvers: `_line` sorts, `_exact`
+calls POT's network simplex on the host, and `_sinkhorn` runs ott-jax inside a JAX program.
+"""
 
 from mtt.transport._compress import compress
-from mtt.transport._costs import cost
+from mtt.transport._convergence import ConvergenceWarning, Unconverged, report, watched
+from mtt.transport._costs import squared_distance
 from mtt.transport._coupling import Coupling
-from mtt.transport._distances import (
-    check_order,
-    sinkhorn_divergence,
-    sliced_wasserstein,
-    wasserstein,
-)
+from mtt.transport._divergence import sinkhorn_divergence
 from mtt.transport._energy import energy_distance, self_pairing_bias
-from mtt.transport._entropic_coupling import entropic_map
 from mtt.transport._exact import has_pot
 from mtt.transport._line import cumulative, sorted_atoms
+from mtt.transport._optimal_transport import optimal_transport
+from mtt.transport._pair import check_order
 from mtt.transport._rough import rough_plan
-from mtt.transport._solving import optimal_transport
-from mtt.transport._warning import ConvergenceWarning, Unconverged, report, watched
+from mtt.transport._sinkhorn._coupling import entropic_map
+from mtt.transport._sliced import sliced_wasserstein
+from mtt.transport._wasserstein import wasserstein
+
+cost = squared_distance
 
 __all__ = [
     "ConvergenceWarning",
@@ -35,6 +39,7 @@ __all__ = [
     "sinkhorn_divergence",
     "sliced_wasserstein",
     "sorted_atoms",
+    "squared_distance",
     "wasserstein",
     "watched",
 ]

@@ -1,59 +1,62 @@
-"""Stands a few weighted atoms in for many: k-means, with the W₂ that it costs."""
+"""Compresses a measure to a few atoms by weighted k-means."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from mtt._jax import quick_if_small, unrounded
-from mtt._util import as_key, check_counts, is_one_stream
+from mtt._jax import unrounded
+from mtt._util import as_key, check_counts
 from mtt.measure import (
     Measure,
     canonical_order,
     check_measure,
     largest,
-    padded,
     positive,
     power_of_two,
     sanitise_points,
-    sanitised,
     unchecked,
 )
-from mtt.transport._costs import costs_from, power
-from mtt.transport._pair import roomy_unit
+from mtt.transport._costs import Point, Points, jit_solver, power, squared_distances_from
+from mtt.transport._pair import normalised_atoms, safe_unit
 
-Points = Float[Array, "n d"]
 Weights = Float[Array, " n"]
 Costs = Float[Array, " n"]  # each atom's squared distance from its centre
 Centres = Float[Array, "size d"]
-Cells = Int[Array, " n"]
+Cells = Int[Array, " n"]  # the index of each atom's centre
 
-_STEPS = 100
-_STALLED = 1e-3  # Lloyd stops when a step gains less than this share of W₂²
+_MOST_STEPS = 100
+_ROW = 256  # atoms
+_STALLED = 1e-3  # Lloyd's algorithm stops when a step gains less than this share of W₂²
 
 
 class Compression(NamedTuple):
-    """A small measure, and its distance W₂ from the measure that it stands for."""
+    """A compressed `measure`, and its distance W₂ from the original, as `cost`."""
 
     measure: Measure
     cost: Float[Array, ""]
 
 
 def compress(mu: Measure, size: int, *, key: PRNGKeyArray | int | None = None) -> Compression:
-    """A measure of `size` atoms that is near μ in W₂ and has its mean, by weighted k-means.
+    """Approximate a measure by one with fewer atoms, by weighted k-means.
 
-    It returns (measure, cost), where the cost is W₂(μ, measure) itself, not a bound or a square.
-    If μ has no more than `size` distinct live points, the cost is 0 and the spare atoms are dead.
-    It works under `jit` and `vmap`, in memory linear in μ's size. Its derivatives hold fixed which
-    atoms are merged.
+    The result has the mean of μ, and is a local minimum of W₂ from μ. Use it before a call whose
+    time is quadratic in the atoms: W₂ to any third measure then changes by at most the returned
+    cost. It starts from k-means++ (Arthur and Vassilvitskii, 2007) and takes Lloyd's steps.
+
+    It works under `jit` and `vmap`, in memory linear in the size of μ. Its derivatives hold fixed
+    which atoms are merged.
 
     Args:
         mu: A measure without times.
         size: The number of atoms to return.
-        key: A key or an integer, which draws the starting points. The default is 0.
+        key: A key or an integer seed, which draws the first centres. The default is 0.
+
+    Returns:
+        A named tuple `(measure, cost)`. The cost is W₂(μ, measure) itself, not a bound or a square.
+        If μ has at most `size` distinct live points, it is 0, and the spare atoms have weight 0.
 
     >>> import mtt
     >>> small, cost = mtt.compress(mtt.Measure([[0], [2], [100], [102]]), 2)
@@ -68,30 +71,23 @@ def compress(mu: Measure, size: int, *, key: PRNGKeyArray | int | None = None) -
             "To drop the times, pass mtt.Measure(mu.points, mu.weights)."
         )
     key = as_key(0 if key is None else key, "key")
-    wide = padded(mu) if is_one_stream(key) else mu
-    return quantise(wide, key, int(size), _STEPS, _side(mu.size))
+    return kmeans(mu, key, int(size), _MOST_STEPS)
 
 
-@functools.partial(quick_if_small, static_argnums=(2, 3))
+@jit_solver
 @unrounded
-def quantise(
-    mu: Measure, key: PRNGKeyArray, size: int, steps: int, side: int | None = None
-) -> Compression:
-    """`compress`, in at most `steps` of Lloyd's steps. `side` is that of μ before any padding."""
-    dtype = jnp.result_type(mu.points, jnp.float32)
-    mu = sanitised(mu)
-    x = mu.points.astype(dtype)
-    a = mu.weights.astype(dtype)
+def kmeans(mu: Measure, key: PRNGKeyArray, size: int, steps: int) -> Compression:
+    """Run `compress` on checked arguments, with at most `steps` of Lloyd's steps."""
+    x, a = normalised_atoms(mu, jnp.result_type(mu.points, jnp.float32))
     order = canonical_order(x, a)  # or the draws would depend on the order given
     x, a = x[order], a[order]
     # There is no shift, and the scale is a power of 2. So the centres round here just as they do
     # in the result, and one that sits on an atom stays exactly there.
-    unit = power_of_two(roomy_unit(largest(x, a).squeeze()))
-    x = sanitised(unchecked(x / unit, a, None)).points
-    a = a / a.sum()
+    unit = power_of_two(safe_unit(largest(x, a).squeeze()))
+    x = sanitise_points(x / unit, a)
 
     fixed_x, fixed_a = jax.lax.stop_gradient((x, a))
-    seeds = _kmeans_plus_plus(fixed_x, fixed_a, size, key, _side(mu.size) if side is None else side)
+    seeds = _kmeans_plus_plus(fixed_x, fixed_a, size, key)
     centres, cells = _lloyd(fixed_x, fixed_a, seeds, steps)
     mass, to_mean = _cell_means(x, a, centres, cells)
     # Sending each atom to its nearest centre is an optimal plan, and stays one if all centres move
@@ -103,44 +99,28 @@ def quantise(
 
 
 def _root_mean_square(moves: Points, a: Weights, unit: Float[Array, ""]) -> Float[Array, ""]:
-    """In the measure's units. The squares are taken in those of the longest move."""
+    """Return unit · (Σ aᵢ |moveᵢ|²)^½, with the squares scaled so that none underflows."""
     longest = power_of_two(largest(moves, a).squeeze())
     squares = sanitise_points(moves / longest, a) ** 2
     return unit * longest * power(a @ squares.sum(-1), 0.5)
 
 
-def _side(count: int) -> int:
-    """Of the least square table that holds so many atoms."""
-    return math.isqrt(count - 1) + 1
+def _kmeans_plus_plus(x: Points, a: Weights, size: int, key: PRNGKeyArray) -> Centres:
+    """Draw each centre among the atoms, by weight times squared distance from those before."""
+    # A row of atoms is drawn first, and then an atom in it, which avoids a long cumulative sum.
+    # The rows have a fixed width and dead atoms come last, so padding changes no draw.
+    x, a = _in_rows(x, _ROW), _in_rows(a, _ROW)
+    coordinates = jax.lax.collapse(x, 0, 2).T
 
+    def draw(costs: Costs, keys: PRNGKeyArray) -> tuple[Costs, Point]:
+        odds = a * jnp.where(costs == jnp.inf, 1, costs).reshape(a.shape)
+        row = jax.random.choice(keys[0], len(odds), p=odds.sum(1))
+        centre = jax.random.choice(keys[1], x[row], p=odds[row])
+        return jnp.minimum(costs, squared_distances_from(centre, coordinates)), centre
 
-def _kmeans_plus_plus(x: Points, a: Weights, size: int, key: PRNGKeyArray, side: int) -> Centres:
-    """Draw each atom by its weight times its squared distance from those drawn."""
-    # The atoms fill a corner of the table, `side` to a row, so that padding changes no draw.
-    room = _side(len(a))
-    row, column = jnp.divmod(jnp.arange(room**2), room)
-    index = row * side + column
-    x = x[jnp.minimum(index, len(a) - 1)]
-    a = jnp.where((column < side) & (index < len(a)), a[jnp.minimum(index, len(a) - 1)], 0)
-    coordinates = x.T
-
-    def draw(costs: Costs, key: PRNGKeyArray) -> tuple[Costs, Float[Array, " d"]]:
-        odds = a * jnp.where(costs == jnp.inf, 1, costs)
-        index = jnp.where(odds.any(), _choose(odds.reshape(room, room), side, key), jnp.argmax(a))
-        seed = x[index]
-        return jnp.minimum(costs, costs_from(seed, coordinates)), seed
-
-    _, seeds = jax.lax.scan(draw, jnp.full_like(a, jnp.inf), jax.random.split(key, size))
-    return seeds
-
-
-def _choose(odds: Float[Array, "room room"], side: int, key: PRNGKeyArray) -> Int[Array, ""]:
-    """Draw a row of the table and then an entry, which takes 2√n random numbers, not n."""
-    room = len(odds)
-    noise = jax.random.gumbel(key, (2 * room,), odds.dtype)
-    row = jnp.argmax(jnp.log(odds.sum(1)) + noise[:room])
-    column = jnp.argmax(jnp.log(odds[row]) + jax.lax.dynamic_slice_in_dim(noise, side, room))
-    return row * room + column
+    unknown = jnp.full_like(a, jnp.inf).ravel()
+    _, centres = jax.lax.scan(draw, unknown, jax.random.split(key, (size, 2)))
+    return centres
 
 
 class _Lloyd(NamedTuple):
@@ -153,7 +133,7 @@ class _Lloyd(NamedTuple):
 
 
 def _lloyd(x: Points, a: Weights, seeds: Centres, steps: int) -> tuple[Centres, Cells]:
-    """Move each centre to its cell's mean, repeatedly. The cells are those of the last centres."""
+    """Move each centre to its cell's mean until that stalls. Return the centres and their cells."""
 
     def step(state: _Lloyd) -> _Lloyd:
         centres = state.next_centres
@@ -191,11 +171,11 @@ class _Assignment(NamedTuple):
 
 
 def _nearest(x: Points, centres: Centres) -> _Assignment:
-    """Each atom's nearest centre, the first among equals, and its squared distance from it."""
+    """Find each atom's nearest centre, the first among equals, and the squared distance to it."""
     coordinates = x.T
 
     def compare(k: Int[Array, ""], best: _Assignment) -> _Assignment:
-        costs = costs_from(centres[k], coordinates)
+        costs = squared_distances_from(centres[k], coordinates)
         cells = jnp.where(costs < best.costs, k, best.cells)
         return _Assignment(cells, jnp.minimum(costs, best.costs))
 
@@ -206,15 +186,15 @@ def _nearest(x: Points, centres: Centres) -> _Assignment:
 def _cell_means(
     x: Points, a: Weights, centres: Centres, cells: Cells
 ) -> tuple[Float[Array, " size"], Centres]:
-    """Each cell's mass, and its mean as measured from its centre."""
+    """Return each cell's mass, and the vector from its centre to its mean."""
     terms = a[:, None] * jnp.c_[jnp.ones_like(a), x - centres[cells]]
     sums = _sum_by_cell(terms, cells, len(centres))
     return sums[:, 0], sums[:, 1:] / positive(sums[:, :1])
 
 
 def _sum_by_cell(terms: Float[Array, "n k"], cells: Cells, size: int) -> Float[Array, "size k"]:
-    """`segment_sum`, in runs. Added one by one, a million equal weights would come out 1% off."""
-    run = max(size, 256)
+    """Sum by cell, in two levels. Added one by one, a million equal weights would be 1% off."""
+    run = max(size, _ROW)
     segment_sum = functools.partial(jax.ops.segment_sum, num_segments=size)
     return jax.vmap(segment_sum)(_in_rows(terms, run), _in_rows(cells, run)).sum(0)
 

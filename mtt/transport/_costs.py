@@ -1,32 +1,40 @@
-"""Costs between points, and their powers."""
+"""Distances between points, their powers, and the types that this package shares."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from mtt.measure import positive
+from mtt.measure import jit, positive
+
+Scalar = Float[Array, ""]
+Flag = Bool[Array, ""]
+Count = Int[Array, ""]
+Point = Float[Array, " d"]
+Points = Float[Array, "_ d"]
+Rows = Float[Array, " n"]  # a number for each atom of μ, which is a row of the plan
+Columns = Float[Array, " m"]  # a number for each atom of ν
+CostFunction = Callable[[Point, Point], ArrayLike]
+
+# A solver spends its time in its own loops, so on large measures it repays a full optimisation.
+jit_solver = functools.partial(jit, optimize_above=4096)
 
 
-def power(x: Float[Array, "*shape"], exponent: float) -> Float[Array, "*shape"]:
-    """x^exponent for x ≥ 0. At 0, and at the rounding errors below it, the gradient is 0."""
-    base = jnp.where(x <= 0, 1, x)
-    return jnp.where(x <= 0, 0, base**exponent)
-
-
-def cost(x: Float[Array, "... d"], y: Float[Array, "... d"]) -> Float[Array, "..."]:
-    """|x − y|², from differences: x² + y² − 2xy would cancel."""
+def squared_distance(x: Float[Array, "... d"], y: Float[Array, "... d"]) -> Float[Array, "..."]:
+    """Return |x − y|². It subtracts first, as x² + y² − 2xy cancels far from the origin."""
     return ((x - y) ** 2).sum(-1)
 
 
-def costs_from(x: Float[Array, " d"], coordinates: Float[Array, "d m"]) -> Float[Array, " m"]:
-    """`cost` to many points, a coordinate at a time. XLA is ten times slower over a short axis."""
+def squared_distances_from(x: Point, coordinates: Float[Array, "d m"]) -> Columns:
+    """Return |x − y|² for m points y, which are given as the columns of `coordinates`.
+
+    It adds one coordinate at a time, because XLA is ten times slower at a sum over a short axis.
+    """
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # or a gradient would keep d × m terms
-    def add(
-        total: Float[Array, " m"], axis: tuple[Float[Array, ""], Float[Array, " m"]]
-    ) -> tuple[Float[Array, " m"], None]:
+    def add(total: Columns, axis: tuple[Scalar, Columns]) -> tuple[Columns, None]:
         x_k, y_k = axis
         return total + (x_k - y_k) ** 2, None
 
@@ -34,27 +42,33 @@ def costs_from(x: Float[Array, " d"], coordinates: Float[Array, "d m"]) -> Float
     return total
 
 
-def distances_from(x: Float[Array, " d"], coordinates: Float[Array, "d m"]) -> Float[Array, " m"]:
-    """|x − y| to many points, without the squares, which may leave the range of the floats."""
+def distances_from(x: Point, coordinates: Float[Array, "d m"]) -> Columns:
+    """Return |x − y| for m points y, without forming squares that could overflow or underflow."""
 
-    def add(k: int, distances: Float[Array, " m"]) -> Float[Array, " m"]:
+    def add(k: int, distances: Columns) -> Columns:
         return jnp.hypot(distances, x[k] - coordinates[k])
 
     return jax.lax.fori_loop(0, len(x), add, jnp.zeros_like(coordinates[0]))
 
 
-def relative_power(
-    x: Float[Array, "*shape"], exponent: float, counts: Bool[Array, "..."]
-) -> tuple[Float[Array, "*shape"], Float[Array, ""]]:
-    """(x / top)^exponent and top, the largest x that `counts`. No power then leaves the range."""
-    top = positive(jnp.where(counts, jax.lax.stop_gradient(x), 0).max())
-    return capped_power(x / top, exponent), top
+def power(x: Float[Array, "*shape"], exponent: float) -> Float[Array, "*shape"]:
+    """Return x^exponent, with the value and the gradient 0 wherever x ≤ 0."""
+    base = jnp.where(x <= 0, 1, x)
+    return jnp.where(x <= 0, 0, base**exponent)
 
 
 def capped_power(ratio: Float[Array, "*shape"], exponent: float) -> Float[Array, "*shape"]:
-    """ratio^exponent, with a ceiling that only far dead atoms reach."""
+    """Return ratio^exponent, capped so that it stays finite. Only far dead atoms reach the cap."""
     ceiling = float(jnp.finfo(ratio.dtype).max) ** (0.5 / max(exponent, 1))
     ratio = jnp.minimum(ratio, ceiling)
     if exponent == 1:
         return ratio
     return power(ratio, exponent)
+
+
+def relative_power(
+    x: Float[Array, "*shape"], exponent: float, where: Bool[Array, "..."]
+) -> tuple[Float[Array, "*shape"], Scalar]:
+    """Return (x / top)^exponent and top, which is the largest x at which `where` is true."""
+    top = positive(jnp.where(where, jax.lax.stop_gradient(x), 0).max())
+    return capped_power(x / top, exponent), top

@@ -1,47 +1,126 @@
-"""The Sinkhorn divergence, OT_ε(μ, ν) − ½ OT_ε(μ, μ) − ½ OT_ε(ν, ν)."""
+"""The Sinkhorn divergence."""
 
-import functools
-from typing import NamedTuple, NoReturn
+from typing import Literal, NamedTuple, NoReturn, overload
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
-from mtt._jax import quick_if_small, unrounded
+from mtt._jax import unrounded, with_derivative_of
+from mtt._util import check_counts, check_positive, float_array
 from mtt.measure import Measure, positive
-from mtt.transport._costs import distances_from
-from mtt.transport._matrix import Columns, Flag, Matrix, Rows, Scalar, block_size, cost_matrix
-from mtt.transport._pair import Pair
-from mtt.transport._plan import Solution, envelope, transport_cost
-from mtt.transport._sinkhorn import entropic, symmetric
-from mtt.transport._warning import FOR_HIGHER_DERIVATIVES
+from mtt.transport._convergence import FOR_HIGHER_DERIVATIVES, warn_if_pairs_are_slow, warn_or_nan
+from mtt.transport._costs import (
+    Columns,
+    Flag,
+    Point,
+    Points,
+    Rows,
+    Scalar,
+    distances_from,
+    jit_solver,
+)
+from mtt.transport._pair import Pair, check_pair
+from mtt.transport._sinkhorn._annealing import solve_at_epsilon
+from mtt.transport._sinkhorn._cost_matrix import CostMatrix, cost_matrix
+from mtt.transport._sinkhorn._duality import Solution, envelope, transport_cost
+from mtt.transport._sinkhorn._iteration import solve_symmetric
 
-_MISPLACED = 1e-3  # the share of the mass that the plans may misplace
-_LEAST_RESOLVED = 100  # last digits of the three terms, which leaves 2% for their rounding
-_SHORT = 0.02  # of √ε
-_SHARP = 1e-6  # of the mass: a plan that moves less leaves each atom to itself
+_MASS_TOLERANCE = 1e-3  # the share of the mass that the plans may misplace
+_LEAST_RESOLVED = 100  # times the rounding of the three terms, which leaves an error of 2% at most
+_SHORT_MOVE = 0.02  # times √ε
+_SHARP = 1e-6  # a plan from μ to μ that moves less mass than this leaves each atom to itself
 
 
-@functools.partial(quick_if_small, static_argnums=3)
+@overload
+def sinkhorn_divergence(
+    mu: Measure,
+    nu: Measure,
+    *,
+    relative_epsilon: float = ...,
+    max_iterations: int = ...,
+    return_converged: Literal[False] = ...,
+) -> Scalar: ...
+@overload
+def sinkhorn_divergence(
+    mu: Measure,
+    nu: Measure,
+    *,
+    relative_epsilon: float = ...,
+    max_iterations: int = ...,
+    return_converged: Literal[True],
+) -> tuple[Scalar, Flag]: ...
+def sinkhorn_divergence(
+    mu: Measure,
+    nu: Measure,
+    *,
+    relative_epsilon: float = 0.01,
+    max_iterations: int = 10_000,
+    return_converged: bool = False,
+) -> Scalar | tuple[Scalar, Flag]:
+    """Compute the Sinkhorn divergence, a smooth approximation of W₂² for use as a loss.
+
+        S(μ, ν) = OT_ε(μ, ν) − ½ OT_ε(μ, μ) − ½ OT_ε(ν, ν)
+
+    OT_ε is the entropic transport cost for |x − y|². The two last terms remove its bias, so S is 0
+    for equal measures. It tends to be below W₂². See Feydy et al., "Interpolating between Optimal
+    Transport and MMD using Sinkhorn Divergences" (2019).
+
+    It runs on any device under `jit` and `vmap`, and takes linear memory for large measures. It has
+    first derivatives in the points and the weights, but no second ones. If it does not converge, it
+    gives a `ConvergenceWarning`, or NaN under your own `jit`.
+
+    Args:
+        mu: A measure.
+        nu: A measure on the same space.
+        relative_epsilon: ε, as a share of the sum of the two measures' total variances. A smaller
+            one comes closer to W₂², and takes more iterations.
+        max_iterations: The largest number of Sinkhorn iterations.
+        return_converged: Whether to return a flag of convergence, in place of a warning or NaN.
+
+    Returns:
+        S, in the squared units of the points, or `(value, converged)` with `return_converged=True`.
+
+    >>> import mtt
+    >>> mu = mtt.Measure([[0, 0], [1, 1]])
+    >>> print(f"{mtt.sinkhorn_divergence(mu, mu.push(lambda y: y + 2)):.4f}")
+    8.0000
+    """
+    check_pair(mu, nu)
+    check_positive(relative_epsilon=relative_epsilon)
+    check_counts(max_iterations=max_iterations)
+    warn_if_pairs_are_slow("sinkhorn_divergence", mu, nu)
+    epsilon = float_array(relative_epsilon, "relative_epsilon")  # traced, to share one program
+    value, converged = _divergence(mu, nu, epsilon, max_iterations)
+    if return_converged:
+        return value, converged
+    return warn_or_nan(
+        value,
+        converged,
+        f"sinkhorn_divergence did not converge in {max_iterations} iterations, or within the "
+        "precision of its floats. Raise max_iterations or relative_epsilon, or remove any far "
+        "atoms, such as codes for a missing value.",
+    )
+
+
+@jit_solver
 @unrounded
-def divergence(
-    mu: Measure, nu: Measure, relative_epsilon: Scalar | float, max_iterations: int
+def _divergence(
+    mu: Measure, nu: Measure, relative_epsilon: Scalar, max_iterations: int
 ) -> tuple[Scalar, Flag]:
-    """Its value, and whether that can be trusted."""
-    given = _first_order(Pair.of(mu, nu)).ordered()
-    x, a, y, b, unit, gap = given.in_units_of(given.radius).centred()
+    """Return the divergence, and whether it both converged and stands out from rounding."""
+    pair = _first_order(Pair.of(mu, nu)).ordered()
+    x, a, y, b, unit, gap = pair.in_units_of(pair.radius).centred()
     # Dividing the cost by the variance, in place of scaling ε, keeps the gradient exact.
     variance = positive(_variance(x, a) + _variance(y, b))
     epsilon = jax.lax.stop_gradient(jnp.asarray(relative_epsilon, x.dtype))
 
-    def costs(x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Matrix:
-        return cost_matrix(x, y, block_size(len(x), len(y)), variance)
-
-    xy, xx, yy = costs(x, y), costs(x, x), costs(y, y)
-    between = entropic(xy, a, b, epsilon, _MISPLACED, max_iterations, offset=gap / variance)
-    within_mu = symmetric(xx, a, epsilon, _MISPLACED)
-    within_nu = symmetric(yy, b, epsilon, _MISPLACED)
-    ot_xy, spent_xy = _value_and_cost(between, xy, a, b)
+    xy = cost_matrix(x, y, variance)
+    xx = cost_matrix(x, x, variance)
+    yy = cost_matrix(y, y, variance)
+    between = solve_at_epsilon(xy, a, b, epsilon, _MASS_TOLERANCE, max_iterations, gap / variance)
+    within_mu = solve_symmetric(xx, a, epsilon, _MASS_TOLERANCE)
+    within_nu = solve_symmetric(yy, b, epsilon, _MASS_TOLERANCE)
+    ot_xy, plan_cost = _value_and_cost(between, xy, a, b)
     ot_xx, _ = _value_and_cost(within_mu, xx, a, a)
     ot_yy, _ = _value_and_cost(within_nu, yy, b, b)
     difference = ot_xy - (ot_xx + ot_yy) / 2
@@ -49,12 +128,12 @@ def divergence(
     # Nearly equal measures give a difference that is mostly rounding. That hides something only if
     # far atoms have made ε so large that the others blur into one point.
     rounding = jnp.finfo(x.dtype).eps * (ot_xy + epsilon)
-    equal = _are_equal(given)
+    equal = _are_equal(pair)
     resolved = equal | (gap / variance + difference >= _LEAST_RESOLVED * rounding)
     blur = unit * jnp.sqrt(epsilon * variance)
 
     def moves() -> _Moves:
-        both = _moves(within_mu, given.x, a, blur), _moves(within_nu, given.y, b, blur)
+        both = _moves_within(within_mu, pair.x, a, blur), _moves_within(within_nu, pair.y, b, blur)
         return jax.tree.map(jnp.add, *both)
 
     unexamined = _Moves(jnp.zeros_like(blur), jnp.ones_like(blur))
@@ -62,9 +141,9 @@ def divergence(
     hidden = short > moved / 4
 
     # If no atom blurs into another, the entropies cancel, and the plan's cost is all that is left.
-    mended = jnp.where(moved < _SHARP, spent_xy, jnp.maximum(difference, 0))
-    mended = jnp.where(equal, 0, mended)
-    difference = jax.lax.stop_gradient(mended) + (difference - jax.lax.stop_gradient(difference))
+    accurate = jnp.where(moved < _SHARP, plan_cost, jnp.maximum(difference, 0))
+    accurate = jnp.where(equal, 0, accurate)
+    difference = with_derivative_of(accurate, difference)
     value = unit * (unit * (gap + variance * difference))
     converged = between.converged & within_mu.converged & within_nu.converged & ~hidden
     return value, converged | ~jnp.isfinite(difference)
@@ -72,7 +151,7 @@ def divergence(
 
 @jax.custom_jvp
 def _first_order(pair: Pair) -> Pair:
-    """The identity, with one derivative. A second one would hold the plans fixed, and be wrong."""
+    """Return the pair, but refuse a second derivative, which would wrongly hold the plans fixed."""
     return pair
 
 
@@ -91,20 +170,21 @@ def _refuse(primals: tuple[Pair], tangents: tuple[Pair]) -> NoReturn:
     raise ValueError(f"sinkhorn_divergence has first derivatives only. {FOR_HIGHER_DERIVATIVES}")
 
 
-def _variance(x: Float[Array, "n d"], a: Rows) -> Scalar:
+def _variance(x: Points, a: Rows) -> Scalar:
     return a @ ((x - a @ x) ** 2).sum(-1)
 
 
 def _value_and_cost(
-    solution: Solution, costs: Matrix, a: Rows, b: Columns
+    solution: Solution, costs: CostMatrix, a: Rows, b: Columns
 ) -> tuple[Scalar, Scalar]:
-    """OT_ε = ⟨f, a⟩ + ⟨g, b⟩, and ⟨plan, cost⟩."""
+    """Return OT_ε = ⟨f, a⟩ + ⟨g, b⟩ with its gradient, and the plan's cost ⟨P, C⟩."""
     value = solution.f @ a + solution.g @ b
-    spent = transport_cost(solution, costs, a, b)
-    return envelope(value, solution, spent, a, b), spent
+    plan_cost = transport_cost(solution, costs, a, b)
+    return envelope(value, solution, plan_cost, a, b), plan_cost
 
 
 def _are_equal(ordered: Pair) -> Flag:
+    """Return whether two measures whose atoms are sorted have the same live atoms."""
     x, a, y, b, _, _ = ordered
     size = min(len(a), len(b))  # the dead atoms come last
     same_points = (x[:size] == y[:size]).all(-1) | (a[:size] == 0)
@@ -112,20 +192,20 @@ def _are_equal(ordered: Pair) -> Flag:
 
 
 class _Moves(NamedTuple):
-    """The mass that goes far less than the blur √ε, among that which moves at all."""
+    """The mass that a plan moves at all, and the part of it that goes far less than √ε."""
 
     short: Scalar
     moved: Scalar
 
 
-def _moves(within: Solution, x: Float[Array, "n d"], a: Rows, blur: Scalar) -> _Moves:
-    """Those of the plan from a measure to itself."""
+def _moves_within(within: Solution, x: Points, a: Rows, blur: Scalar) -> _Moves:
+    """Measure the moves of the plan from a measure to itself, where `blur` is √ε."""
     x, a, blur = jax.lax.stop_gradient((x, a, blur))
     coordinates = x.T
 
-    def row(cost: Rows, reduced: Rows, point: Float[Array, " d"], mass: Scalar) -> _Moves:
+    def row(cost: Rows, reduced: Rows, point: Point, mass: Scalar) -> _Moves:
         distances = distances_from(point, coordinates)
         moved = jnp.where(distances > 0, within.plan(reduced, mass, a), 0)
-        return _Moves(moved @ (distances < _SHORT * blur), moved.sum())
+        return _Moves(moved @ (distances < _SHORT_MOVE * blur), moved.sum())
 
     return jax.tree.map(jnp.sum, within.costs.rows(row, x, a))

@@ -1,4 +1,7 @@
-"""Transport on a line, where the optimal plan matches quantiles."""
+"""Transport on a line, where the optimal plan matches the quantiles of the two measures.
+
+F and G are the cumulative distribution functions of μ and ν.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +15,11 @@ Line = Float[Array, " n"]
 # Places on a line, each the sum of its parts. Two parts hold twice the digits of one float.
 Places = Float[Array, "n parts"]
 
-_ROUNDING = 4  # in last digits: how far the weights' rounding can part two equal masses
+_ROUNDING = 4  # times the dtype's eps: how much two equal masses can differ once they are rounded
 
 
 def sorted_atoms(x: Places, weights: Line) -> tuple[Places, Places, Line]:
-    """The places in order; the same, clipped to the live ones' range; and their weights."""
+    """Sort atoms. Return their places, those places clipped to the live range, and the weights."""
     order = jnp.lexsort(jax.lax.stop_gradient(x).T[::-1])
     x, weights = x[order], weights[order]
     live = weights != 0
@@ -27,7 +30,7 @@ def sorted_atoms(x: Places, weights: Line) -> tuple[Places, Places, Line]:
 
 
 def cumulative(weights: Line) -> Line:
-    """The mass up to each atom, which ends at exactly 1."""
+    """Return the cumulative sums of weights. They are flat at dead atoms, and end at exactly 1."""
     constant = jax.lax.stop_gradient(weights)
     coarse = coarse_part(constant)
     sums = jnp.cumsum(coarse) + jnp.cumsum(constant - coarse)
@@ -38,7 +41,7 @@ def cumulative(weights: Line) -> Line:
 
 
 def _snapped(levels: Line, onto: Float[Array, " m"]) -> Line:
-    """Make levels equal where only rounding parts them. The root would magnify such slivers."""
+    """Snap levels onto others that differ only by rounding, which the p-th root would magnify."""
     fixed, onto = jax.lax.stop_gradient((levels, onto))
     above = jnp.searchsorted(onto, fixed)
     upper = onto[above]
@@ -49,7 +52,7 @@ def _snapped(levels: Line, onto: Float[Array, " m"]) -> Line:
 
 
 def net_masses(a: Line, b: Line) -> Line:
-    """Σ (a − b) up to and with each atom, or 0 where only rounding parts the two masses."""
+    """Return the cumulative sums of a − b, with 0 where they are within the weights' rounding."""
 
     def from_the_start(a: Line, b: Line) -> tuple[Line, Line]:
         coarse = coarse_part(a - b)
@@ -64,7 +67,7 @@ def net_masses(a: Line, b: Line) -> Line:
 
 
 def _steps(a: Line, b: Float[Array, " m"]) -> tuple[Int[Array, " n+m-2"], Float[Array, " n+m-1"]]:
-    """The order in which F and G pass their inner levels, and the lengths between those."""
+    """Merge the inner levels of F and G. Return their order, and the lengths between them."""
 
     def levels(direction: int) -> Float[Array, " n+m-2"]:
         F = cumulative(a[::direction])
@@ -86,7 +89,7 @@ def _steps(a: Line, b: Float[Array, " m"]) -> tuple[Int[Array, " n+m-2"], Float[
 def line_distance(
     x: Places, a: Line, y: Float[Array, "m parts"], b: Float[Array, " m"], p: float
 ) -> Float[Array, ""]:
-    """W_p, from W_p^p = ∫ |F⁻¹(t) − G⁻¹(t)|^p dt, summed over the steps of F⁻¹ and G⁻¹."""
+    """Return W_p, from W_p^p = ∫ |F⁻¹(t) − G⁻¹(t)|^p dt, as a sum over the steps of F⁻¹ and G⁻¹."""
     x, x_clipped, a = sorted_atoms(x, a)
     y, y_clipped, b = sorted_atoms(y, b)
     order, lengths = _steps(a, b)
@@ -104,7 +107,7 @@ def line_distance(
 
 @jax.custom_jvp
 def projected(x: Float[Array, "n d"], line: Float[Array, " d"]) -> Float[Array, "n 2"]:
-    """⟨x, line⟩ in two parts, so that one huge coordinate does not round the others away."""
+    """Return ⟨x, line⟩ as a sum of two floats, so that a huge coordinate does not hide the rest."""
 
     def add(k: int, parts: tuple[Line, Line]) -> tuple[Line, Line]:
         high, error = _sum_and_error(parts[0], x.T[k] * line[k])
@@ -127,7 +130,7 @@ def _projected_jvp(
 
 
 def _sum_and_error(u: Line, v: Line) -> tuple[Line, Line]:
-    """u + v as it rounds, and exactly what that leaves out (Knuth)."""
+    """Return the rounded u + v and its exact rounding error, by Knuth's two-sum."""
     total = u + v
     v_taken = total - u
     return total, (u - (total - v_taken)) + (v - v_taken)

@@ -1,16 +1,14 @@
-"""ott-jax's iterations and costs. Importing ott takes seconds, so import this only to use it."""
+"""Everything that mtt takes from ott-jax. Its import takes seconds, so import this module late."""
 
 import warnings
-from collections.abc import Callable
-from typing import cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array
 
 from mtt.measure import positive
-from mtt.transport._matrix import Columns, Rows, Scalar
-from mtt.transport._sketch import Sketch
+from mtt.transport._costs import Columns, CostFunction, Flag, Point, Points, Rows, Scalar
 
 with jax.ensure_compile_time_eval(), warnings.catch_warnings():  # this may run under `jit`
     warnings.filterwarnings("ignore", "JAXopt is no longer maintained")
@@ -20,59 +18,66 @@ with jax.ensure_compile_time_eval(), warnings.catch_warnings():  # this may run 
     from ott.solvers.linear.acceleration import Momentum
     from ott.solvers.linear.sinkhorn import Sinkhorn
 
-Point = Float[Array, " d"]
-Cost = Callable[[Point, Point], ArrayLike]
+RUN_LENGTH = 30  # iterations, after which the scalings are absorbed so that they stay in range
 
 
 @jax.tree_util.register_pytree_node_class
-class _Sketched(Geometry):
-    """A geometry whose kernel is a `Sketch`."""
-
-    @property
-    def sketch(self) -> Sketch:
-        return cast(Sketch, self._kernel_matrix)
+class _KernelGeometry(Geometry):
+    """A geometry whose Gibbs kernel is anything with `@` and `.T`: an array, or a sparse sketch."""
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.sketch.dtype
+        kernel: Any = self._kernel_matrix
+        return kernel.dtype
 
     def apply_kernel(self, vec: Array, eps: float | None = None, axis: int = 0) -> Array:
-        if axis == 1:
-            return self.sketch @ vec
-        return self.sketch.T @ vec
+        kernel: Any = self._kernel_matrix
+        return kernel @ vec if axis == 1 else kernel.T @ vec
 
 
-def log_scalings(
-    kernel: Float[Array, "n m"] | Sketch,
+def run_sinkhorn(
+    kernel: Any,
     marginals: tuple[Rows, Columns],
     start: tuple[Rows, Columns],
     relaxation: Scalar | float,
-    iterations: int,
-    parallel: bool,
-) -> tuple[Rows, Columns]:
-    """log u and log v, after iterations that bring diag(u) · kernel · diag(v) to the marginals."""
-    kind = _Sketched if isinstance(kernel, Sketch) else Geometry
-    geometry = kind(kernel_matrix=cast(Array, kernel), epsilon=1.0)
+    parallel: bool = False,
+) -> tuple[Rows, Columns, Flag]:
+    """Run `RUN_LENGTH` iterations of v ← b / Kᵀu and u ← a / Kv.
+
+    Args:
+        kernel: K, as an array or a `Sketch`.
+        marginals: a and b.
+        start: The first u and v.
+        relaxation: Each update of log u and log v is multiplied by this.
+        parallel: Whether to update u and v at once, and not in turn.
+
+    Returns:
+        The changes in log u and log v, and whether they are finite. If not, both changes are 0.
+    """
     solver = Sinkhorn(
         lse_mode=False,
         momentum=Momentum(value=relaxation),
         parallel_dual_updates=parallel,
-        inner_iterations=iterations,
-        min_iterations=iterations,
-        max_iterations=iterations,
+        inner_iterations=RUN_LENGTH,
+        min_iterations=RUN_LENGTH,
+        max_iterations=RUN_LENGTH,
     )
-    a, b = marginals
-    out = solver(LinearProblem(geometry, a, b), init=start)
-    return out.f, out.g
+    geometry = _KernelGeometry(kernel_matrix=kernel, epsilon=1.0)
+    out = solver(LinearProblem(geometry, *marginals), init=start)
+    u, v = start
+    df = jnp.where(u > 0, out.f - jnp.log(u), 0)
+    dg = jnp.where(v > 0, out.g - jnp.log(v), 0)
+    finite = jnp.isfinite(df).all() & jnp.isfinite(dg).all()
+    return jnp.where(finite, df, 0), jnp.where(finite, dg, 0), finite
 
 
-def is_squared(cost: Cost) -> bool:
-    """Whether this is ott's |x − y|², which would cancel far from the origin."""
+def is_squared_euclidean(cost: CostFunction) -> bool:
+    """Return whether this is ott's |x − y|², whose formula cancels far from the origin."""
     return type(cost) is costs.SqEuclidean
 
 
-def destination(cost: Cost, x: Point, shares: Columns, y: Float[Array, "m d"]) -> Point:
-    """The one point that stands for the law Σⱼ sharesⱼ δ(yⱼ) of the destinations of x."""
+def barycentre(cost: CostFunction, x: Point, shares: Columns, y: Points) -> Point:
+    """Return the one point that stands for Σⱼ sharesⱼ δ(yⱼ), the law of the destination of x."""
     if isinstance(cost, costs.Cosine | costs.Arccos):
         lengths = jnp.linalg.norm(y, axis=-1)
         direction = shares @ (y / positive(lengths)[:, None])
@@ -84,6 +89,6 @@ def destination(cost: Cost, x: Point, shares: Columns, y: Float[Array, "m d"]) -
 
 
 def _is_strictly_convex(cost: costs.TICost) -> bool:
-    """As far as ott tells: it has a Legendre transform, and no exponent p = 1."""
+    """Return whether the cost has a Legendre transform, and is not a norm to the power 1."""
     has_transform = type(cost).h_legendre is not costs.TICost.h_legendre
     return has_transform and getattr(cost, "p", 2) > 1

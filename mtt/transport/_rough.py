@@ -1,6 +1,8 @@
-"""A plan for every step of training: its marginals are exact, and its cost is nearly the least.
+"""A quick transport plan between minibatches, for flow matching.
 
-`optimal_transport` certifies its accuracy, which between small samples takes longer than a step.
+`optimal_transport` iterates until it can certify its accuracy, which between small samples takes
+longer than a step of training. Here Sinkhorn runs a fixed number of iterations, so the cost is only
+near the least. The marginals are then made exact, which is all that flow matching needs.
 """
 
 import jax
@@ -9,19 +11,19 @@ from jaxtyping import Array, Float
 
 from mtt._jax import unrounded
 from mtt.measure import Measure, frame, positive
-from mtt.transport._matrix import Columns, Rows, Scalar
+from mtt.transport._costs import Columns, Rows, Scalar
 
 Plan = Float[Array, "n m"]
 
-# Between measures of total variance 1. The last is the default of `optimal_transport`.
+# The schedule of ε, for measures that are scaled to a total variance of 1.
 _EPSILONS = 1.0, 0.3, 0.1, 0.04, 0.02
-_ITERATIONS = 25  # at each
+_ITERATIONS = 25  # at each ε
 _STEEPEST = 35.0  # in units of ε. With no entry of the kernel below e⁻³⁵, no scaling overflows.
 
 
 @unrounded
 def rough_plan(mu: Measure, nu: Measure) -> Plan:
-    """For the cost |x − y|², between measures whose dead atoms are harmless. It has no gradient."""
+    """Return a plan for the cost |x − y|², with no gradient. The measures must be `sanitised`."""
     mu, nu = jax.lax.stop_gradient((mu, nu))
     # No shift or scaling of either measure changes the optimal plan.
     x = frame(mu)(mu.points)
@@ -39,13 +41,13 @@ def rough_plan(mu: Measure, nu: Measure) -> Plan:
 
 
 def _gibbs_kernel(cost: Plan, b: Columns) -> Plan:
-    """exp(−cost), scaled so that each row holds a 1 in a live column."""
+    """Return exp(−cost), with each row scaled so that its largest live entry is 1."""
     cost -= jnp.where(b > 0, cost, jnp.inf).min(1, keepdims=True)
     return jnp.exp(-cost.clip(0, _STEEPEST))
 
 
 def _scaling(kernel: Plan, a: Rows, b: Columns) -> Columns:
-    """Sinkhorn's iteration for the v with which the plan is uᵢ Kᵢⱼ vⱼ bⱼ."""
+    """Run Sinkhorn's iteration for the v with which the plan is uᵢ Kᵢⱼ vⱼ bⱼ."""
 
     def iterate(_: int, v: Columns) -> Columns:
         u = a / (kernel @ (v * b))
@@ -56,7 +58,11 @@ def _scaling(kernel: Plan, a: Rows, b: Columns) -> Columns:
 
 
 def _with_marginals(plan: Plan, a: Rows, b: Columns) -> Plan:
-    """For rows that sum to a: cut each column down to b, and pair what is left independently."""
+    """Round a plan whose rows sum to a, so that its columns also sum to b.
+
+    Each column is cut down to b, and the mass that is left is paired independently, as in
+    Altschuler, Weed and Rigollet (2017).
+    """
     plan *= jnp.minimum(b / positive(plan.sum(0)), 1)
     unsent = (a - plan.sum(1)).clip(0)
     unmet = (b - plan.sum(0)).clip(0)

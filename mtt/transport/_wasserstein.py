@@ -1,37 +1,161 @@
-"""W_p under `jit`, `vmap` and `grad`: by POT where the host may be called, or else by Sinkhorn."""
+"""`wasserstein`: chooses between sorting, POT and Sinkhorn, also under `jit`, `vmap` and `grad`."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Literal, NoReturn, overload
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike
 
-from mtt._jax import call_either
+from mtt._jax import call_either, unrounded
+from mtt._util import check_counts, is_eager, is_traced, placed_like
 from mtt.measure import Measure, unchecked
-from mtt.transport._by_sinkhorn import (
-    MOST_SHARPENED,
+from mtt.transport._convergence import FOR_HIGHER_DERIVATIVES, warn_if_pairs_are_slow, warn_or_nan
+from mtt.transport._costs import Columns, Flag, Points, Rows, Scalar, jit_solver
+from mtt.transport._exact import check_pot, is_affordable, is_plain_call
+from mtt.transport._exact._distance import (
+    HostMeasure,
+    checked_on_host,
+    exact_distance,
+    exact_distance_and_gradient,
+)
+from mtt.transport._line import line_distance
+from mtt.transport._pair import Pair, check_order, check_pair
+from mtt.transport._sinkhorn._distance import (
+    MOST_PAIRS_FOR_A_GRADIENT,
     sinkhorn_distance,
     sinkhorn_distance_and_gradient,
 )
-from mtt.transport._exact import (
-    Cloud,
-    exact_distance,
-    exact_distance_and_gradient,
-    is_affordable,
-)
-from mtt.transport._matrix import Columns, Flag, Rows, Scalar
-from mtt.transport._warning import FOR_HIGHER_DERIVATIVES
 
-Points = Float[Array, "atoms d"]
+
+@overload
+def wasserstein(
+    mu: Measure,
+    nu: Measure,
+    p: float = ...,
+    *,
+    exact: bool | None = ...,
+    max_iterations: int = ...,
+    return_converged: Literal[False] = ...,
+) -> Scalar: ...
+@overload
+def wasserstein(
+    mu: Measure,
+    nu: Measure,
+    p: float = ...,
+    *,
+    exact: bool | None = ...,
+    max_iterations: int = ...,
+    return_converged: Literal[True],
+) -> tuple[Scalar, Flag]: ...
+def wasserstein(
+    mu: Measure,
+    nu: Measure,
+    p: float = 2,
+    *,
+    exact: bool | None = None,
+    max_iterations: int = 30_000,
+    return_converged: bool = False,
+) -> Scalar | tuple[Scalar, Flag]:
+    """Compute the Wasserstein distance between two measures.
+
+        W_p(μ, ν) = (min ∫ |x − y|^p dP(x, y))^(1/p),        over the plans P from μ to ν
+
+    It is the least mean distance over which mass must move to turn μ into ν. Use it to judge how
+    close two measures are. As a training loss, `energy_distance` and `sinkhorn_divergence` are
+    usually better. See Peyré and Cuturi, "Computational Optimal Transport" (2019).
+
+    On a line it is exact, by sorting. In more dimensions, a CPU solves the linear program with POT,
+    also under `jit`, `vmap` and `grad`. Accelerators, exports and measures of more than 32,768
+    atoms in all use ott-jax's Sinkhorn, which lowers ε until the duality gap puts the value within
+    2%. If it never does, the call gives a `ConvergenceWarning`, or NaN under your own `jit`.
+
+    The gradient in the points and the weights is that of an optimal plan. Where no solver can give
+    that to within 2%, it raises an error. Above one dimension there are no second derivatives.
+
+    Args:
+        mu: A measure.
+        nu: A measure on the same space.
+        p: The order, at least 1.
+        exact: `True` always uses POT, and outside a transformation returns a float64. `False`
+            always uses Sinkhorn above one dimension, and never calls the host. `None` chooses.
+        max_iterations: The largest number of Sinkhorn iterations.
+        return_converged: Whether to return a flag of convergence, in place of a warning or NaN.
+
+    Returns:
+        W_p, in the units of the points, or `(value, converged)` with `return_converged=True`.
+
+    >>> import mtt
+    >>> print(f"{mtt.wasserstein(mtt.Measure([[0, 0]]), mtt.Measure([[3, 4]])):.4f}")
+    5.0000
+    """
+    check_pair(mu, nu)
+    check_order(p)
+    check_counts(max_iterations=max_iterations)
+    if mu.dim > 1:
+        warn_if_pairs_are_slow("wasserstein", mu, nu)
+    if exact:
+        check_pot()
+    value, converged = _solve(_Solver(float(p), exact, max_iterations), mu, nu)
+    if return_converged:
+        return value, jnp.asarray(converged)
+    if converged is True:
+        return value
+    return warn_or_nan(
+        value,
+        jnp.asarray(converged),
+        f"wasserstein did not converge in {max_iterations} iterations, or within the precision of "
+        "its floats, so it or its gradient may be more than 2% off. Raise max_iterations, pass "
+        "exact=True, or train on sinkhorn_divergence.",
+    )
+
+
+def _solve(solver: "_Solver", mu: Measure, nu: Measure) -> tuple[Scalar, Flag | bool]:
+    """Return W_p from the solver that suits the call, and whether it converged."""
+    if solver.exact and not is_traced(mu, nu):
+        value = exact_distance(checked_on_host(mu, "mu"), checked_on_host(nu, "nu"), solver.p)
+        return value, True  # pyright: ignore[reportReturnType]
+    is_plain = is_plain_call(mu, nu)
+    may_use_pot = is_plain and solver.prefers_simplex(mu.size, nu.size)
+    if may_use_pot and jax.default_backend() == "cpu":
+        return _by_pot(mu, nu, solver.p), True
+    if mu.dim == 1:
+        return _on_a_line(mu, nu, solver.p), True
+    if not is_plain:
+        value, converged = _distance(solver, mu.points, mu.weights, nu.points, nu.weights)
+        return value, converged > 0
+    value, converged = sinkhorn_distance(mu, nu, solver.p, solver.max_iterations)
+    if may_use_pot and not converged:
+        return _by_pot(mu, nu, solver.p), True
+    return value, converged
+
+
+def _by_pot(mu: Measure, nu: Measure, p: float) -> Scalar:
+    """Return the exact value, in the dtype and on the device that the other solvers would use."""
+    source, target = (HostMeasure.of(rho.points, rho.weights) for rho in (mu, nu))
+    dtype = jnp.result_type(mu.points, nu.points, jnp.float32)
+    value = np.asarray(exact_distance(source, target, p), dtype)
+    return placed_like(mu.points, value) if is_eager(mu) else jnp.asarray(value)
+
+
+@jit_solver
+@unrounded
+def _on_a_line(mu: Measure, nu: Measure, p: float) -> Scalar:
+    x, a, y, b, unit, _ = Pair.of(mu, nu).in_safe_units()
+    return unit * line_distance(x, a, y, b, p)
 
 
 @dataclasses.dataclass(frozen=True)
-class Solver:
-    """Its results are W_p, whether that converged, and perhaps its gradient in x, a, y and b."""
+class _Solver:
+    """The two ways to compute W_p inside a JAX program, as `call_either` takes them.
+
+    Whether a program may call the host is known only when it is lowered, so the choice is made
+    then. Both ways take x, a, y and b. They return W_p and whether it converged, followed by the
+    gradient in those four arrays if `with_gradient` is set.
+    """
 
     p: float
     exact: bool | None
@@ -43,7 +167,7 @@ class Solver:
         return self.prefers_simplex(n, m)
 
     def prefers_simplex(self, n: int, m: int) -> bool:
-        """Where the host may be called, between measures of n and m atoms."""
+        """Return whether to use POT for n and m atoms, where the host may be called."""
         if self.exact is not None:
             return self.exact
         return is_affordable(n, m, self.with_gradient)
@@ -57,7 +181,7 @@ class Solver:
 
     def on_host(self, *arrays: np.ndarray) -> Sequence[ArrayLike]:
         x, a, y, b = arrays
-        mu, nu = Cloud.of(x, a), Cloud.of(y, b)
+        mu, nu = HostMeasure.of(x, a), HostMeasure.of(y, b)
         if not self.with_gradient:
             return exact_distance(mu, nu, self.p), True
         value, gradient = exact_distance_and_gradient(mu, nu, self.p)
@@ -76,7 +200,7 @@ class Solver:
         nu = unchecked(y.astype(dtype), b.astype(dtype), None)
         if not self.with_gradient:
             return sinkhorn_distance(mu, nu, self.p, self.max_iterations)
-        if mu.size * nu.size > MOST_SHARPENED:
+        if mu.size * nu.size > MOST_PAIRS_FOR_A_GRADIENT:
             raise ValueError(
                 f"No solver gives the gradient of wasserstein between {mu.size:,} and {nu.size:,} "
                 "atoms to within 2% here. Train on mtt.sinkhorn_divergence instead. The exact "
@@ -94,33 +218,29 @@ class Solver:
         )
 
 
-def traced_distance(solver: Solver, mu: Measure, nu: Measure) -> tuple[Scalar, Flag]:
-    """W_p, and whether it converged."""
-    value, converged = _distance(solver, mu.points, mu.weights, nu.points, nu.weights)
-    return value, converged > 0
-
-
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _distance(solver: Solver, x: Points, a: Rows, y: Points, b: Columns) -> tuple[Scalar, Scalar]:
-    """The flag is a float here, so that its tangent has a type that `shard_map` accepts."""
+def _distance(solver: _Solver, x: Points, a: Rows, y: Points, b: Columns) -> tuple[Scalar, Scalar]:
+    """Return W_p and a flag of convergence, as a float so that `shard_map` accepts its tangent."""
     value, converged = call_either(solver, x, a, y, b)
     return value, converged.astype(value.dtype)
 
 
 @_distance.defjvp
 def _distance_jvp(
-    solver: Solver, arrays: tuple[Array, ...], tangents: tuple[Array, ...]
+    solver: _Solver, arrays: tuple[Array, ...], tangents: tuple[Array, ...]
 ) -> tuple[tuple[Scalar, Scalar], tuple[Scalar, Scalar]]:
     solver = dataclasses.replace(solver, with_gradient=True)
     value, converged, *gradient = call_either(solver, *arrays)
     _, a, _, b = arrays
-    change = _change(gradient, tangents, a, b)
+    change = _directional_derivative(gradient, tangents, a, b)
     return (value, converged.astype(value.dtype)), (change, jnp.zeros_like(value))
 
 
 @jax.jit
-def _change(gradient: Sequence[Array], tangents: Sequence[Array], a: Rows, b: Columns) -> Scalar:
-    """⟨gradient, tangents⟩, in which a dead point's tangent, even a NaN, counts for nothing."""
+def _directional_derivative(
+    gradient: Sequence[Array], tangents: Sequence[Array], a: Rows, b: Columns
+) -> Scalar:
+    """Return ⟨gradient, tangents⟩, in which a dead point's tangent is ignored, even a NaN."""
     dx, da, dy, db = tangents
     dx = jnp.where(a[:, None] == 0, 0, dx)
     dy = jnp.where(b[:, None] == 0, 0, dy)

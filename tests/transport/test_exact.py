@@ -16,7 +16,7 @@ from scipy.spatial.distance import cdist
 
 import mtt
 from mtt import Measure, wasserstein
-from mtt.transport import _simplex
+from mtt.transport._exact import _simplex
 
 by_sinkhorn = functools.partial(wasserstein, exact=False)
 
@@ -230,8 +230,13 @@ def test_a_default_coupling_is_optimal(kind, simplex):
 def test_column_generation_takes_few_rounds_where_atoms_coincide(monkeypatch):
     x, y = np.random.default_rng(0).normal(size=(2, 900, 2)).round()
     expected = np.sqrt(ot.emd2([], [], cdist(x, y, "sqeuclidean")))
-    solve, solves = _simplex._by_pot, []
-    monkeypatch.setattr(_simplex, "_by_pot", lambda *given: solves.append(1) or solve(*given))
+    solve, solves = _simplex._network_simplex, []
+
+    def counted(*problem):
+        solves.append(1)
+        return solve(*problem)
+
+    monkeypatch.setattr(_simplex, "_network_simplex", counted)
     monkeypatch.setattr(_simplex, "_MOST_STORED", 300**2)
     assert wasserstein(Measure(x), Measure(y)) == pytest.approx(expected, rel=1e-6)
     assert len(solves) <= 5

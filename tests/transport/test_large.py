@@ -1,8 +1,8 @@
 """Streamed costs, against POT and against stored ones, on clouds small enough for both."""
 
+import functools
 import math
 import re
-from unittest import mock
 
 import jax
 import numpy as np
@@ -14,7 +14,9 @@ from scipy.special import softmax
 
 import mtt
 from mtt import Measure
-from mtt.transport import _by_sinkhorn, _divergence, _ground, _matrix, _passes
+from mtt.transport import _divergence
+from mtt.transport._sinkhorn import _cost_matrix
+from mtt.transport._sinkhorn._distance import sinkhorn_distance
 
 pytestmark = pytest.mark.slow
 
@@ -43,75 +45,72 @@ def clouds(kind, junk=0.0):
     return [rho.with_points(rho.points.at[:DEAD].set(junk)) for rho in (mu, nu)]
 
 
-def in_blocks_of(block, module):
-    """A solver's own cache knows no `block`, so call the function that it wraps."""
-
-    def block_size(n, m):
-        return block if n == N else None  # ν against itself would only compile the same again
-
-    return mock.patch.object(module, "block_size", block_size)
+@pytest.fixture
+def streamed(monkeypatch):
+    """Stream the costs of these clouds. No other test has their sizes, so none shares a program."""
+    monkeypatch.setattr(_cost_matrix, "_MOST_STORED", M * M)  # ν against itself is stored
+    monkeypatch.setattr(_cost_matrix, "BLOCK", BLOCK)
 
 
 @jax.jit
 def distance(mu, nu, max_iterations):
-    """Streamed W₂, as one program that all the tests share."""
-    with in_blocks_of(BLOCK, _passes):
-        return _by_sinkhorn.sinkhorn_distance.__wrapped__(mu, nu, 2.0, max_iterations)
+    """W₂ by Sinkhorn, as one program that all the tests share."""
+    return sinkhorn_distance(mu, nu, 2.0, max_iterations)
 
 
 KINDS = "one law,two laws,heavy tails,clusters,nearly equal,reweighted,very uneven,tiny,far away"
 
 
 @pytest.mark.parametrize("kind", KINDS.split(","))
-def test_wasserstein_is_within_two_percent(kind):
+def test_wasserstein_is_within_two_percent(kind, streamed):
     mu, nu = clouds(kind, junk=np.nan)
     value, converged = distance(mu, nu, ENOUGH)
     assert converged
     assert value == pytest.approx(mtt.wasserstein(mu, nu, exact=True), rel=0.02, abs=0)
 
 
-def test_a_couplings_cost_is_within_two_percent(monkeypatch):
-    for module in (_passes, _ground):
-        monkeypatch.setattr(module, "block_size", lambda n, m: BLOCK)
+def test_a_couplings_cost_is_within_two_percent(streamed):
     for kind in ("one law", "two laws", "clusters", "far away"):
         mu, nu = clouds(kind, junk=np.nan)
         found = mtt.optimal_transport(mu, nu, exact=False).cost
         assert found == pytest.approx(float(mtt.wasserstein(mu, nu)) ** 2, rel=0.02), kind
 
 
-def test_equal_measures_give_nothing():
+def test_equal_measures_give_nothing(streamed):
     mu, nu = clouds("nearly equal")
     value, converged = distance(mu, nu.with_points(mu.points[:M]), ENOUGH)
     assert converged
     assert 0 <= value < 1e-4
 
 
-def test_a_live_nan_is_not_hidden():
+def test_a_live_nan_is_not_hidden(streamed):
     mu, nu = clouds("one law")
     assert np.isnan(distance(mu.with_points(mu.points.at[9].set(np.nan)), nu, ENOUGH)[0])
 
 
-def test_a_solve_that_stops_early_says_so():
+def test_a_solve_that_stops_early_says_so(streamed):
     assert not distance(*clouds("reweighted"), 1)[1]
 
 
-def test_the_divergence_and_its_gradients_are_those_of_stored_costs(monkeypatch):
-    monkeypatch.setattr(_divergence, "_MISPLACED", 1e-5)  # so that where each stops does not show
+def test_the_divergence_and_its_gradients_are_those_of_stored_costs(monkeypatch, request):
+    monkeypatch.setattr(_divergence, "_MASS_TOLERANCE", 1e-5)  # so that no stop comes early
 
-    def both(block):
-        solve = jax.value_and_grad(_divergence.divergence.__wrapped__, (0, 1), has_aux=True)
-        with in_blocks_of(block, _divergence):
-            return jax.jit(solve)(*clouds("two laws"), 0.05, ENOUGH)
+    def solve():
+        divergence = functools.partial(
+            mtt.sinkhorn_divergence, relative_epsilon=0.05, return_converged=True
+        )
+        return jax.jit(jax.value_and_grad(divergence, (0, 1), has_aux=True))(*clouds("two laws"))
 
-    ((value, converged), gradients), ((expected, _), stored) = both(BLOCK), both(None)
+    (expected, _), stored = solve()
+    request.getfixturevalue("streamed")
+    (value, converged), gradients = solve()
     assert converged
     assert value == pytest.approx(float(expected), rel=1e-5)
     for ours, theirs in zip(*map(jax.tree.leaves, (gradients, stored)), strict=True):
         assert_close(ours / abs(theirs).max(), theirs / abs(theirs).max(), 5e-4)
 
 
-def test_the_entropic_map_is_pots(monkeypatch):
-    monkeypatch.setattr(_ground, "block_size", lambda n, m: BLOCK)
+def test_the_entropic_map_is_pots(streamed):
     mu, nu = clouds("two laws", junk=np.nan)
     (x, a), (y, b) = (
         (np.float64(rho.points[DEAD:M]), np.float64(rho.weights[DEAD:M])) for rho in (mu, nu)
@@ -123,13 +122,15 @@ def test_the_entropic_map_is_pots(monkeypatch):
 
 
 @pytest.mark.parametrize(("dim", "exponent"), [(2, 0.5), (20, 1.5)])
-def test_five_points_in_chunks_of_two(dim, exponent):
+def test_five_points_in_chunks_of_two(dim, exponent, monkeypatch):
+    for name, value in {"_MOST_STORED": 0, "_NARROW": 0, "BLOCK": 6}.items():
+        monkeypatch.setattr(_cost_matrix, name, value)
     rng = np.random.default_rng(0)
     x, y, f, g = (rng.normal(size=shape).astype("f") for shape in [(5, dim), (3, dim), 5, 3])
 
     @jax.jit
     def read(x, y):
-        costs = _matrix.cost_matrix(x, y, 2 * len(y), 50.0, exponent).absorb(f, g)
+        costs = _cost_matrix.cost_matrix(x, y, 50.0, exponent).absorb(f, g)
         return costs.rows(lambda *row: row), costs.T.rows(lambda *column: column)
 
     cost = (cdist(x, y, "sqeuclidean") / 50) ** exponent
