@@ -1,9 +1,9 @@
 """The theorems of Furuya, de Hoop and Peyré (ICLR 2025), Gaussian flows and Lipschitz constants."""
 
+from mtt.search import WorstCase, WorstCausalCase, worst_case, worst_causal_case
 from mtt.theory import _saved as _saved
 from mtt.theory._algebra import Expression, concatenate, elementary
 from mtt.theory._bounds import Verdict, check_bounds, fixed_width
-from mtt.theory._causal_search import WorstCausalCase, worst_causal_case
 from mtt.theory._circuit import squared_relu as squared_relu
 from mtt.theory._compiled import Compiled as Compiled
 from mtt.theory._gaussian import BlowUpError, Gaussian, gaussian_flow
@@ -13,7 +13,6 @@ from mtt.theory._laplace import laplace, random_probes
 from mtt.theory._lipschitz import lipschitz
 from mtt.theory._lipschitz_search import Steepest, worst_lipschitz
 from mtt.theory._proof import compile_expression
-from mtt.theory._search import WorstCase, worst_case
 
 __all__ = [
     "BlowUpError",

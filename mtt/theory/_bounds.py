@@ -10,9 +10,10 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from mtt._util import check_counts, describe
-from mtt.maps import MLP, Attention, Chain, Flow, InContextMap, Mixer, Pointwise, check_map
+from mtt.maps import MLP, Attention, Chain, InContextMap, Pointwise, check_map
 from mtt.measure import Measure
-from mtt.models import Block, ContextFree, DeepSets, Given, Head, Transformer
+from mtt.models import Block, ContextFree, DeepSets, Head, Transformer
+from mtt.search import input_dim
 
 
 def fixed_width(
@@ -127,23 +128,6 @@ def check_bounds(model: InContextMap | Head, in_dim: int | None = None) -> Verdi
 
     d_out = jax.eval_shape(image, model).shape[-1]
     return Verdict(d, d_out, dict(_violations(model, path, d, d_out)))
-
-
-def input_dim(model: object) -> int | None:
-    """The dimension of the points that a model takes, if it says."""
-    if isinstance(model, Chain):
-        return input_dim(model.layers[0]) if model.layers else None
-    if isinstance(model, Pointwise):
-        return getattr(model.fn, "in_features", None)
-    if isinstance(model, Head):
-        return input_dim(model.body)
-    if isinstance(model, Flow):
-        return input_dim(model.field)
-    if isinstance(model, Given):
-        return model.network.in_dim
-    if isinstance(model, Mixer) and model.token_dim is not None:
-        return model.token_dim
-    return getattr(model, "in_dim", None)
 
 
 def _exceeded_bounds(layer: Attention, d: int, d_out: int) -> list[str]:

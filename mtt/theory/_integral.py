@@ -16,7 +16,7 @@ from mtt._jax import unrounded
 from mtt._util import check_positive
 from mtt.maps import MLP, InContextMap
 from mtt.measure import Measure
-from mtt.theory._box import Box
+from mtt.search import Box
 from mtt.theory._circuit import Circuit, Forms, perceptron
 from mtt.theory._compiled import Compiled, Registers, scalar_heads
 from mtt.theory._expansion import Expansion, Nodes, expansions

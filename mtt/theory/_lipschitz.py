@@ -11,6 +11,7 @@ from mtt._jax import unrounded
 from mtt._util import (
     as_key,
     describe,
+    float_array,
     is_traced,
     takes_queries,
     wants_times,
@@ -18,12 +19,12 @@ from mtt._util import (
 )
 from mtt.maps import InContextMap, as_context, as_pytree, parts_of
 from mtt.measure import Measure, positive
-from mtt.models import Normal, Reweighting
-from mtt.theory._ascent import Scalar
-from mtt.theory._comparison import answers, length
+from mtt.models import Reweighting
+from mtt.search import point_estimate, safe_norm
 from mtt.theory._lanczos import iterations_for, top_eigenvector
 
 Predictor = Callable[..., PyTree]  # a map, a head, or a plain function of (mu, x) or of mu
+Scalar = Float[Array, ""]
 Vector = Float[Array, " size"]
 Outputs = Callable[[Predictor, Measure], Vector]
 
@@ -88,10 +89,10 @@ def spectral_norm(
     start = jax.random.normal(key, zero.shape, dtype)
     if iterations is None:
         iterations = iterations_for(len(zero), accuracy=1 - (1 - _ACCURACY) ** 2)
-    size = positive(length(M(start)))  # so that MᵀM stays within the floats
+    size = positive(safe_norm(M(start)))  # so that MᵀM stays within the floats
     u = top_eigenvector(lambda u: transposed(M(u) / size)[0] / size, start, iterations)
     _, change = jax.jvp(functools.partial(moved, model, mu), (zero,), (u,))
-    return jnp.where(jnp.isfinite(value).all(), length(change), jnp.nan)
+    return jnp.where(jnp.isfinite(value).all(), safe_norm(change), jnp.nan)
 
 
 def outputs_of(model: Predictor) -> Outputs:
@@ -124,11 +125,14 @@ def _of_a_head(model: Predictor, mu: Measure) -> Vector:
     y = model(mu)
     if isinstance(y, Measure):
         return _weighted(y)
-    return jnp.ravel(y.mean if isinstance(y, Normal) else y)
+    return jnp.ravel(point_estimate(y))
 
 
 def _of_a_function(model: Predictor, mu: Measure, times: Array | None = None) -> Vector:
-    y = answers(model, mu, as_context(mu).points, times, "model(mu, x)")
+    x = as_context(mu).points
+    y = float_array(
+        point_estimate(model(mu, x) if times is None else model(mu, x, times=times)), "model(mu, x)"
+    )
     return _weighted(mu.with_points(y[:, None] if y.ndim == 1 else y))
 
 

@@ -17,10 +17,8 @@ from mtt._util import (
 )
 from mtt.maps import Model, as_pytree, is_causal, parts_of
 from mtt.measure import Measure
-from mtt.theory._ascent import Input, Landscape, Scalar, Scored, climb, highest
-from mtt.theory._bounds import input_dim
-from mtt.theory._comparison import length
-from mtt.theory._lipschitz import Outputs, Predictor, outputs_of, spectral_norm
+from mtt.search import Candidate, Scored, SearchSpace, climb, highest, input_dim, safe_norm
+from mtt.theory._lipschitz import Outputs, Predictor, Scalar, outputs_of, spectral_norm
 
 _WHILE_SEARCHING = 4  # iterations. Where the constant is large, one direction stands far out.
 
@@ -83,8 +81,8 @@ def worst_lipschitz(
     ball = _Ball(atoms, dim, equal_weights, _needs_times(model))
     keys = jax.random.split(as_key(seed), starts)
     with written_in_jax("The model runs", "The search needs its derivatives."):
-        state, constant = _search(outputs, ball, steps, as_pytree(model), radius, keys)
-    return Steepest(ball.decode(state, radius), float(constant))
+        candidate, constant = _search(outputs, ball, steps, as_pytree(model), radius, keys)
+    return Steepest(ball.decode(candidate, radius), float(constant))
 
 
 def _needs_times(model: Predictor) -> bool:
@@ -101,14 +99,14 @@ class _Ball(NamedTuple):
     equal_weights: bool
     timed: bool
 
-    def decode(self, state: Input, radius: float) -> Measure:
+    def decode(self, candidate: Candidate, radius: float) -> Measure:
         """Space is folded onto the ball, with |z| = ½ on its surface, so no step can leave it."""
-        z = state.points
-        points = radius * math.pi * jnp.sinc(jax.vmap(length)(z))[:, None] * z
-        weights = None if self.equal_weights else jax.nn.softmax(state.logits)
+        z = candidate.points
+        points = radius * math.pi * jnp.sinc(jax.vmap(safe_norm)(z))[:, None] * z
+        weights = None if self.equal_weights else jax.nn.softmax(candidate.logits)
         return Measure(points, weights, times=jnp.arange(self.atoms) if self.timed else None)
 
-    def draw(self, key: PRNGKeyArray) -> Input:
+    def draw(self, key: PRNGKeyArray) -> Candidate:
         """A cluster of any width, and a few strays. Attention is steepest between the two."""
         keys = jax.random.split(key, 3)
         anywhere = jax.random.ball(keys[0], self.dim, shape=(self.atoms + 1,)) / 2
@@ -117,16 +115,18 @@ class _Ball(NamedTuple):
         clustered = centre + width**4 * (points - centre)
         is_stray = jnp.arange(self.atoms)[:, None] + 1 <= self.atoms ** (strays**2)
         logits = 4 * unevenness * jax.random.normal(keys[2], (self.atoms,))
-        return Input(jnp.where(is_stray, points, clustered), logits)
+        return Candidate(jnp.where(is_stray, points, clustered), logits)
 
 
 @jax.jit(static_argnames=("outputs", "ball", "steps"))
 def _search(
     outputs: Outputs, ball: _Ball, steps: int, model: Predictor, radius: float, keys: PRNGKeyArray
 ) -> Scored:
-    def score(state: Input, iterations: int | None = _WHILE_SEARCHING) -> Scalar:
-        constant = spectral_norm(outputs, model, ball.decode(state, radius), keys[0], iterations)
+    def score(candidate: Candidate, iterations: int | None = _WHILE_SEARCHING) -> Scalar:
+        constant = spectral_norm(
+            outputs, model, ball.decode(candidate, radius), keys[0], iterations
+        )
         return jnp.where(jnp.isnan(constant), jnp.inf, constant)
 
-    ends, _ = climb(Landscape(score, ball.draw, project=lambda z: z), keys, steps)
+    ends, _ = climb(SearchSpace(score, ball.draw, project=lambda z: z), keys, steps)
     return highest(Scored(ends, jax.lax.map(lambda end: score(end, None), ends)))

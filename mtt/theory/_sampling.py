@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from mtt._util import describe, first, float_array, written_in_jax
-from mtt.theory._box import Box
+from mtt.search import Box
 
 IntegralKernel = Callable[[Array, Array], ArrayLike | Sequence[ArrayLike]]
 Points = Float[np.ndarray, "_ d"]

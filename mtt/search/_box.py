@@ -1,4 +1,4 @@
-"""Ω, as a box."""
+"""The domain Ω of a search or a compiler, as a box."""
 
 from typing import NamedTuple
 
@@ -9,14 +9,14 @@ from mtt._util import check_finite, is_traced, real_array
 
 
 class Box(NamedTuple):
-    """The points between two corners."""
+    """The points between the corners `low` and `high`, in NumPy and float64."""
 
     low: Float[np.ndarray, " d"]
     high: Float[np.ndarray, " d"]
 
     @staticmethod
     def between(low: ArrayLike, high: ArrayLike, dim: int = 1, *, flat: bool = False) -> "Box":
-        """A checked box. Two numbers give a cube in `dim` dimensions. A `flat` side may be 0."""
+        """Check the corners. Numbers give a cube in `dim` dimensions. `flat` allows sides of 0."""
         if is_traced(low, high):
             raise ValueError("low and high must be concrete, so call this outside jit and vmap.")
         low = np.asarray(real_array(low, "low"), float)
@@ -39,10 +39,10 @@ class Box(NamedTuple):
         return Box(low, high)
 
     def from_cube(self, z: Float[np.ndarray, "*n d"]) -> Float[np.ndarray, "*n d"]:
-        """The points of the box that correspond to those of [−1, 1]ᵈ."""
+        """Map points from [−1, 1]ᵈ to the box."""
         x = self.low * (1 - z) / 2 + self.high * (1 + z) / 2
         return x.clip(self.low, self.high)
 
     def to_cube(self, x: Float[np.ndarray, "*n d"]) -> Float[np.ndarray, "*n d"]:
-        """The inverse of `from_cube`."""
+        """Map points from the box to [−1, 1]ᵈ."""
         return (x - self.low) / (self.high - self.low) * 2 - 1

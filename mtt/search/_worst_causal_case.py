@@ -1,4 +1,4 @@
-"""The search for the largest error on the contexts of Theorem 2."""
+"""Searches for a causal model's largest error, on the contexts of the causal theorem."""
 
 import functools
 from typing import NamedTuple
@@ -9,8 +9,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from mtt._util import as_key, check_counts, check_motion
 from mtt.measure import Measure
-from mtt.theory._ascent import Input, Scalar
-from mtt.theory._comparison import Corners, Map, Question, largest_error, length
+from mtt.search._ascent import Candidate, Scalar
+from mtt.search._largest_error import Domain, MeasureMap, ModelInput, largest_error, safe_norm
 
 Frame = Float[Array, "tracks d"]
 
@@ -18,7 +18,13 @@ _FASTEST = 1e20  # stands for an infinite speed, which would give NaN between eq
 
 
 class WorstCausalCase(NamedTuple):
-    """A timed measure `mu`, a query `x`, (d,), and its `time`, at which the error is `error`.
+    """The worst input that `worst_causal_case` found.
+
+    Attributes:
+        mu: The measure, with times.
+        x: The query, of shape (d,).
+        time: The query's time.
+        error: The Euclidean distance between the model's output and the target's there.
 
     >>> import mtt
     >>> zero = lambda mu, x: 0 * x
@@ -34,7 +40,7 @@ class WorstCausalCase(NamedTuple):
 
 
 class _Places(NamedTuple):
-    """All in the unit cube."""
+    """The positions and times of a candidate, which all lie in the unit cube."""
 
     goals: Float[Array, "frames tracks d"]  # where the tracks go, as far as their speed allows
     frame_times: Float[Array, " frames-1"]  # the first frame is at time 0
@@ -48,8 +54,8 @@ class _Logits(NamedTuple):
 
 
 def worst_causal_case(
-    model: Map,
-    target: Map,
+    model: MeasureMap,
+    target: MeasureMap,
     low: ArrayLike,
     high: ArrayLike,
     *,
@@ -61,23 +67,29 @@ def worst_causal_case(
     steps: int = 100,
     seed: int | PRNGKeyArray = 0,
 ) -> WorstCausalCase:
-    """`worst_case` for causal maps: the largest |model(μ, x, t) − target(μ, x, t)|.
+    """Search for the timed measure and the query at which a causal model is furthest from a target.
 
-    μ is a few weighted tracks, seen at a few times in [0, 1]. The search moves those times too, and
-    keeps μ in the class of Theorem 2: W₂(μ(·|s), μ(·|t)) ≤ C |s − t|, and μ(time = 0) ≥ σ.
+    This is `worst_case` for the error |model(μ, x, t) − target(μ, x, t)|. The measure consists of a
+    few weighted tracks, each seen at a few times in [0, 1]. The search moves those times too. It
+    keeps μ in the class of Theorem 2 of Furuya, de Hoop and Peyré (2025):
+
+        W₂(μ(·|s), μ(·|t)) ≤ C |s − t|        and        μ(time = 0) ≥ σ
 
     Args:
         model: A causal map, or a function of (mu, x). It gets the query's time if it takes `times`.
-        target: The same, such as `mtt.tasks.Causal(target)`.
+        target: The map to compare it with, such as `mtt.tasks.Causal(target)`.
         low: The lower corner of Ω, as for `worst_case`.
         high: The upper corner.
-        speed: C. With `math.inf`, the atoms at one time are free of those at any other.
-        start_mass: σ.
+        speed: The bound C. With `math.inf`, the atoms at different times are unrelated.
+        start_mass: The least mass σ at time 0.
         tracks: The number of atoms at each time.
         frames: The number of times.
-        starts: How many ascents to run. Each starts from the worst of 32 random inputs.
-        steps: The length of each ascent.
+        starts: The number of ascents. Each starts from the worst of 32 random inputs.
+        steps: The number of steps in each ascent.
         seed: An integer or a key.
+
+    Returns:
+        A named tuple `(mu, x, time, error)`, whose error is a lower bound on the supremum.
 
     >>> import mtt
     >>> mean = mtt.tasks.KernelIntegral(lambda x, y: y)
@@ -85,29 +97,30 @@ def worst_causal_case(
     >>> print(f"{mtt.theory.worst_causal_case(so_far, mean, -1, 1, starts=4).error:.2f}")
     0.90
     """
-    corners = Corners.for_maps(model, target, low, high)
+    domain = Domain.for_maps(model, target, low, high)
     check_motion(speed, start_mass)
     check_counts(tracks=tracks, frames=frames, starts=starts)
     check_counts(least=0, steps=steps)
-    decode = functools.partial(_decode, corners, min(speed, _FASTEST), start_mass)
-    draw = functools.partial(_draw, shape=(frames, tracks, len(corners.low)))
+    decode = functools.partial(_decode, domain, min(speed, _FASTEST), start_mass)
+    draw = functools.partial(_draw, shape=(frames, tracks, len(domain.low)))
     keys = jax.random.split(as_key(seed), starts)
     (mu, (x,), times), error = largest_error(model, target, decode, draw, keys, steps)
     assert times is not None
     return WorstCausalCase(mu, x, times.item(), error)
 
 
-def _decode(corners: Corners, speed: float, start_mass: float, state: Input) -> Question:
-    places: _Places = state.points
-    logits: _Logits = state.logits
+def _decode(domain: Domain, speed: float, start_mass: float, candidate: Candidate) -> ModelInput:
+    """Build the measure whose tracks move towards their goals as fast as `speed` allows."""
+    places: _Places = candidate.points
+    logits: _Logits = candidate.logits
     track_weights = jax.nn.softmax(logits.tracks)
     frame_weights = ((1 - start_mass) * jax.nn.softmax(logits.frames)).at[0].add(start_mass)
     times = jnp.r_[0, jnp.sort(places.frame_times)]
 
     def approach(here: Frame, next_frame: tuple[Frame, Scalar]) -> tuple[Frame, Frame]:
         goal, reach = next_frame
-        move = corners.place(goal) - corners.place(here)
-        distance = length((jnp.sqrt(track_weights)[:, None] * move).ravel())  # at least W₂
+        move = domain.place(goal) - domain.place(here)
+        distance = safe_norm((jnp.sqrt(track_weights)[:, None] * move).ravel())  # at least W₂
         too_far = distance > reach
         share = jnp.where(too_far, reach / jnp.where(too_far, distance, 1), 1)
         there = here + share * (goal - here)
@@ -116,14 +129,15 @@ def _decode(corners: Corners, speed: float, start_mass: float, state: Input) -> 
     first = places.goals[0]
     _, later = jax.lax.scan(approach, first, (places.goals[1:], speed * jnp.diff(times)))
     mu = Measure(
-        corners.place(jnp.vstack([first, jax.lax.collapse(later, 0, 2)])),
+        domain.place(jnp.vstack([first, jax.lax.collapse(later, 0, 2)])),
         jnp.outer(frame_weights, track_weights).ravel(),
         times=jnp.repeat(times, len(first)),
     )
-    return Question(mu, corners.place(places.x), places.time)
+    return ModelInput(mu, domain.place(places.x), places.time)
 
 
-def _draw(key: PRNGKeyArray, shape: tuple[int, int, int]) -> Input:
+def _draw(key: PRNGKeyArray, shape: tuple[int, int, int]) -> Candidate:
+    """Draw a random candidate with these numbers of frames, tracks and dimensions."""
     frames, tracks, dim = shape
     keys = jax.random.split(key, 3)
     uniform = functools.partial(jax.random.uniform, minval=-0.1, maxval=1.1)
@@ -131,4 +145,4 @@ def _draw(key: PRNGKeyArray, shape: tuple[int, int, int]) -> Input:
     unevenness, time, frame_times = jnp.split(uniform(keys[1], (frames + 1,)).clip(0, 1), [1, 2])
     logits = 4 * unevenness * jax.random.normal(keys[2], (frames + tracks,))
     places = _Places(points[1:].reshape(shape), frame_times, points[:1], time)
-    return Input(places, _Logits(logits[:frames], logits[frames:]))
+    return Candidate(places, _Logits(logits[:frames], logits[frames:]))
