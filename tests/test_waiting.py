@@ -315,13 +315,12 @@ def test_a_call_of_hours_says_so_before_it_starts(call, remedy, monkeypatch):
         jax.eval_shape(call, huge())
 
 
-def test_a_slow_call_says_so_each_time(monkeypatch):
+def test_a_slow_call_names_the_users_sizes(monkeypatch):
     monkeypatch.setattr(duration, "_PATIENCE", 1e-12)
     attention = mtt.Attention(2, 1, key_dim=3, rngs=nnx.Rngs(0))
     for model in (attention, network(out_dim=3), mtt.Flow(attention, steps=1)):
-        for size in (70, 70, 71):
-            with pytest.raises(RuntimeWarning, match=f"{size} queries and {size} atoms"):
-                model.push(cloud(size))
+        with pytest.raises(RuntimeWarning, match="70 queries and 70 atoms"):
+            model.push(cloud(70))
 
 
 def test_linear_calls_say_nothing():

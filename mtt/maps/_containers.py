@@ -1,22 +1,26 @@
 """Compiles a map that holds other maps as one program, if all of those allow it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 
-from mtt._jax import current_program
 from mtt.kernels import Ring
 from mtt.measure import Jitted
 
 Method = TypeVar("Method", bound=Callable[..., object])
 
+_ACTIVATIONS = *vars(jax.nn).values(), jnp.sin, jnp.cos
+
 
 def jit_with_parts(condition: Method) -> Method:
-    """Like `mtt.jit`, for the `condition` of a map whose parts may be a user's.
+    """Like `mtt.jit`, for the `condition` of a map that may hold a user's maps or functions.
 
-    A part that is not itself decorated may print, read values or change between calls. With any
-    such part the map runs as plain Python, and each decorated part is still compiled on its own.
+    Those may print, read values or change between calls, unless they are decorated themselves. With
+    any such part the map runs as plain Python, and each decorated part is still compiled on its own.
     """
     return cast(Method, _JittedWithParts(condition))
 
@@ -24,12 +28,25 @@ def jit_with_parts(condition: Method) -> Method:
 def is_one_program(model: nnx.Module) -> bool:
     """Tell whether the model may be padded and compiled as a whole.
 
-    Each in-context map in it must have a decorated `condition`. It must also have no ring, since a
-    program with several can deadlock on CPUs when it is read from JAX's cache on disk.
+    Each in-context map in it must allow that. It must also have no ring, since a program with
+    several can deadlock on CPUs when it is read from JAX's cache on disk.
     """
-    conditions = [getattr(type(part), "condition", None) for _, part in nnx.iter_modules(model)]
-    is_decorated = all(isinstance(condition, Jitted | None) for condition in conditions)
-    return is_decorated and not rings_of(model)
+    maps = [part for _, part in nnx.iter_modules(model) if hasattr(part, "condition")]
+    return all(map(_allows_compiling, maps)) and not rings_of(model)
+
+
+def _allows_compiling(gamma: Any) -> bool:
+    """Tell whether a map's `condition` is decorated, and the functions that it holds are fixed."""
+    attributes = vars(gamma).values()
+    functions = [x for x in attributes if callable(x) and not isinstance(x, nnx.Module)]
+    return isinstance(type(gamma).condition, Jitted) and all(map(_is_fixed, functions))
+
+
+def _is_fixed(f: Callable[..., object]) -> bool:
+    """Tell whether a function cannot change: it is decorated, or is one of JAX's activations."""
+    if isinstance(f, functools.partial):
+        return _is_fixed(f.func)
+    return isinstance(f, Jitted) or any(f is known for known in _ACTIVATIONS)
 
 
 def rings_of(model: object) -> list[Ring]:
@@ -43,6 +60,5 @@ class _JittedWithParts(Jitted):
     """A method that is compiled only on those models that are one program."""
 
     def __call__(self, *arguments: Any, **keywords: object) -> Any:
-        is_whole = current_program() is None and is_one_program(arguments[0])
-        call = super().__call__ if is_whole else self.__wrapped__
+        call = super().__call__ if is_one_program(arguments[0]) else self.__wrapped__
         return call(*arguments, **keywords)

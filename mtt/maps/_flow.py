@@ -177,7 +177,7 @@ class Flow(InContextMap):
         if self.sphere:
             _check_directions(mu, x)
         if is_one_program(self.field):
-            integrate = functools.partial(_integrate_padded, keep=keep)
+            integrate = functools.partial(jit(_integrate), keep=keep)
         else:  # it is traced anew, as a user's code may have changed since the last call
             integrate = reusing_jit(functools.partial(_integrate, keep=keep))
         queries = None if x is None else rows_as_atoms(x, times)
@@ -220,10 +220,6 @@ def _integrate(
     solve = functools.partial(_solution, keep=keep)
     end, path, failure = on_automatic_axes(solve, flow, mu, key, x, times)
     return Solution(jax.tree.map(split_like, Particles(mu.points, x), end), path, failure)
-
-
-# The inner `jax.jit` keeps the solver's trace, which is slow to make, for any larger program.
-_integrate_padded = jit(jax.jit(_integrate, static_argnames="keep"))
 
 
 def _solution(

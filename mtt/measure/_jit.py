@@ -12,7 +12,6 @@ from jaxtyping import PyTree
 
 from mtt._jax import (
     Packed,
-    current_program,
     for_several_cpus,
     is_outermost,
     pack,
@@ -46,8 +45,8 @@ def jit(f: F, *, optimize_above: int | None = None) -> F:
 
     So f must depend on the measure alone, and ignore atoms of weight zero: write `mu.mean()`, and
     not `mu.points.mean(0)`. Arrays are not padded, so pass values that belong to the atoms as a
-    measure, `mu.with_points(values)`. Batches, arrays on a mesh and calls under `jax.grad` or
-    `jax.vmap` are compiled without padding. Inside `jax.jit`, f is simply called.
+    measure, `mu.with_points(values)`. On batches, on a mesh, and under `jax.jit`, `jax.grad` or
+    `jax.vmap`, f is compiled without padding.
 
     Args:
         f: A function, a model, or a method of a model, whose parameters are read in each call.
@@ -87,7 +86,7 @@ class Jitted:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
-        if jax.config.jax_disable_jit or current_program() is not None:  # pyright: ignore[reportAttributeAccessIssue]
+        if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
             return self.__wrapped__(*arguments, **keywords)
         result = self._program(_Call((*self._bound, *arguments), keywords))
         return jax.tree.map(_with_padded_queries, result, is_leaf=_is_function)
@@ -147,12 +146,12 @@ class _Program:
         self._atom_axes: dict[Hashable, AtomAxes | None] = {}
 
     def __call__(self, call: _Call) -> PyTree:
-        measures = call.measures()
-        sizes = [mu.size for mu in measures]
         packed = pack(call)
         if not is_eager(packed):
             on_mesh_of_cpus = is_outermost() and jax.default_backend() == "cpu"
             return unpack((for_several_cpus(self._run) if on_mesh_of_cpus else self._run)(packed))
+        measures = call.measures()
+        sizes = [mu.size for mu in measures]
         if padded_sizes(sizes) == sizes:
             return unpack(self._run(packed))
 
@@ -251,7 +250,7 @@ def _with_padded_queries(x: object) -> object:
 
 def _answer_padded(f: Function, x: Queries, times: Times) -> Queries:
     """Answer queries with a compiled program. Each row is answered alone, so rows can be added."""
-    if not len(x) or not is_eager(f, x, times):
+    if not is_eager(f, x, times) or not len(x):
         return _answer(f, x, times)
     return first_rows(_answer(f, padded_rows(x), padded_rows(times)), len(x))
 
