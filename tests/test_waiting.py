@@ -18,9 +18,8 @@ import mtt
 from mtt._jax._reuse import reusing_jit
 from mtt._util import _duration as duration
 from mtt._util import initial
-from mtt._util._padding import padded_size
+from mtt._util._padding import padded_size, padded_sizes
 from mtt.training._optimizers import optimizer_of
-from mtt.transport._pair import padded_pair
 
 
 def cloud(size, seed=0, timed=False):
@@ -158,7 +157,7 @@ def test_a_model_may_hold_what_jit_cannot_take():
 
 
 def test_a_few_centres_are_not_padded_to_many():
-    assert [mu.size for mu in padded_pair(cloud(3000), cloud(3))] == [3072, 4]
+    assert padded_sizes([3000, 3]) == [3072, 4]
 
 
 def test_compress_draws_the_same_with_the_older_random_streams():

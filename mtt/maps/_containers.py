@@ -19,8 +19,8 @@ _ACTIVATIONS = *vars(jax.nn).values(), jnp.sin, jnp.cos
 def jit_with_parts(condition: Method) -> Method:
     """Like `mtt.jit`, for the `condition` of a map that may hold a user's maps or functions.
 
-    Those may print, read values or change between calls, unless they are decorated themselves. With
-    any such part the map runs as plain Python, and each decorated part is still compiled on its own.
+    Those may print, read values or change between calls, unless they are decorated themselves.
+    With any such part the map runs as plain Python, and each decorated part compiles on its own.
     """
     return cast(Method, _JittedWithParts(condition))
 

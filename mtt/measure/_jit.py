@@ -35,6 +35,8 @@ F = TypeVar("F", bound=Callable[..., object])
 # For each leaf of a result, the axes that run over atoms, and the index of the measure they follow.
 AtomAxes = list[dict[int, int]]
 
+_HUGE = 2**18  # atoms
+
 
 def jit(f: F, *, optimize_above: int | None = None) -> F:
     """Compile a function of measures, so that measures of new sizes rarely compile it again.
@@ -196,7 +198,10 @@ def _kind_of_call(call: Packed, measures: list[Measure]) -> Hashable:
     first_of_same_size = tuple(map(sizes.index, sizes))
     is_padded = tuple(size != full for size, full in zip(sizes, padded_sizes(sizes), strict=True))
     ranks = tuple(array.ndim for array in jax.tree.leaves(call))
-    return call.static, ranks, tuple(mu.dim for mu in measures), first_of_same_size, is_padded
+    dims = tuple(mu.dim for mu in measures)
+    # A call this large is traced at each new size, so that a warning of its time names that size.
+    huge_sizes = tuple(size for size in sizes if size > _HUGE)
+    return call.static, ranks, dims, first_of_same_size, is_padded, huge_sizes
 
 
 def _grown_axes(before: object, after: object, growths: list[tuple[int, int]]) -> dict | None:
