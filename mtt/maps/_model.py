@@ -5,13 +5,10 @@ from typing import Self
 from flax import nnx
 from jaxtyping import PyTree
 
-from mtt._jax import mend_tabulate
 from mtt._util import describe
 from mtt.kernels import Kernel, check_kernel
 from mtt.maps import _display
 from mtt.saving import is_builtin, refuse_old_pickle
-
-mend_tabulate()
 
 
 class Model(nnx.Module):
@@ -35,6 +32,7 @@ class Model(nnx.Module):
       0, which must not change the result.
 
     It may also define `given`, to take a condition, and set `fit_defaults` to a `FitDefaults`.
+    For a model around one in-context map, subclass `Head`, which passes both on to that map.
     Decorate the class with `mtt.register`, and `mtt.load` will need no skeleton for it.
 
     >>> import jax.numpy as jnp

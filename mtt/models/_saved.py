@@ -1,13 +1,15 @@
 """The names under which this package's classes are saved and pickled. They must never change."""
 
 from mtt.models._block import Block
-from mtt.models._error_bars import ErrorBars
+from mtt.models._error_bars import ErrorBars, Normal
+from mtt.models._defaults import FitDefaults
+from mtt.models._geometric_parts import GatedMLP, SoftNorm, SpatialResidual
 from mtt.models._geometric import GeometricTransformer
 from mtt.models._heads import Pushforward, Readout, Reweighting
 from mtt.models._network import Given
 from mtt.models._networks import ContextFree, DeepSets, Transformer
 from mtt.models._residual import Residual
-from mtt.saving import add_saved
+from mtt.saving import add_pickled, add_saved
 
 add_saved(
     "Transformer",
@@ -31,8 +33,14 @@ add_saved(
 )
 add_saved("Block", Block, "mixer mlp norm cross residual")
 add_saved("Residual", Residual, "norm_first dropout")
+add_saved("GatedMLP", GatedMLP, "space width hidden")
+add_saved("SoftNorm", SoftNorm)
+add_saved("SpatialResidual", SpatialResidual, "space")
 add_saved("Given", Given, "network c")
 add_saved("Pushforward", Pushforward, "body")
 add_saved("Reweighting", Reweighting, "body")
 add_saved("Readout", Readout, "body then")
 add_saved("ErrorBars", ErrorBars, "body")
+
+add_pickled("FitDefaults", FitDefaults)
+add_pickled("Normal", Normal)

@@ -38,6 +38,7 @@ def _add_other_libraries() -> None:
     add(Entry("nnx.Linear", nnx.Linear, ("in_features", "out_features", "use_bias")))
     settings = "num_features", "epsilon", "use_bias", "use_scale", "use_fast_variance"
     add(Entry("nnx.LayerNorm", nnx.LayerNorm, settings))
+    add(Entry("nnx.RMSNorm", nnx.RMSNorm, ("num_features", "epsilon", "use_scale")))
     activations = "celu elu gelu identity leaky_relu mish relu selu sigmoid silu softmax softplus"
     for name in [*activations.split(), "tanh"]:
         add_saved(f"jax.nn.{name}", getattr(jax.nn, name))

@@ -13,6 +13,7 @@ from mtt.saving._describing import node_of, parts_of
 from mtt.saving._manifest import Manifest
 from mtt.saving._migration import (
     FORMAT_1_SETTINGS,
+    MOVED_IN_BLOCK,
     added_arrays,
     apply_format_1_settings,
     current_paths,
@@ -64,6 +65,12 @@ def architecture_mismatch(manifest: Manifest, model: nnx.Module) -> str | None:
 def _differences(saved: Json, given: Json, where: str) -> Iterator[str]:
     """Yield a sentence for each place in which two nodes differ."""
     match saved, given:
+        case {"foreign": "Block", "parts": ours}, {"module": "Block", "arguments": theirs}:
+            # Before format 3 a block had no name, and its shared parts were not marked as such.
+            for old_name, node in ours.items():
+                name = MOVED_IN_BLOCK.get(old_name, old_name)
+                if theirs.get(name) and "same_as" not in theirs[name]:
+                    yield from _differences(node, theirs[name], name)
         case {"foreign": _}, _:
             # Foreign code is compared by its parts alone, so that users may rename it.
             ours = saved.get("parts", {})

@@ -104,7 +104,7 @@ def _built(description: Description) -> nnx.Module:
         raise Unregistered(architecture["module"])
     if architecture["arguments"] is None:
         blank = nnx.Module()
-        blank.__class__ = entry.code
+        object.__setattr__(blank, "__class__", entry.code)
         return blank
     draws = any(parameter.name == "rngs" for parameter in parameters_of(entry.code))
     if draws and all(is_builtin(type(x)) and isinstance(x, nnx.Module) for x in objects):

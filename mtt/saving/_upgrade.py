@@ -5,11 +5,13 @@ itself as a versioned description. Loading that runs the usual migrations, and s
 objects inside a user's lists, classes and pipelines too.
 """
 
+import collections
 import functools
 import importlib.util
 import io
 import os
 import pickle
+import pickletools
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -30,7 +32,7 @@ def upgrade_pickle(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> 
 
     Args:
         old: The pickle, which is never changed. It may hold models, estimators and results, also
-            inside other objects.
+            inside other objects. A file of `joblib.dump` will do if it is not compressed.
         new: The file to write, which must not exist. It appears whole or not at all.
     """
     old, new = Path(old).expanduser(), Path(new).expanduser()
@@ -52,20 +54,29 @@ def _converted(contents: bytes) -> bytes:
     """Convert each of the objects that were dumped to a file."""
     if not contents:
         raise ValueError("it is empty.")
+    is_joblibs = b"joblib.numpy_pickle" in contents  # it has raw arrays between the opcodes
+    if not is_joblibs:
+        _check_opcodes(contents)
     source, converted = io.BytesIO(contents), b""
     while source.tell() < len(contents):
         described = io.BytesIO()
-        _Describer(described).dump(_OldUnpickler(source).load())
+        _Describer(described).dump(_read(source, is_joblibs))
         converted += pickle.dumps(pickle.loads(described.getvalue()))
     return converted
 
 
+def _check_opcodes(contents: bytes) -> None:
+    """Refuse a file that does not begin with a whole pickle, before any of it is run."""
+    try:
+        collections.deque(pickletools.genops(contents), maxlen=0)
+    except ValueError as error:
+        if not contents.startswith(pickle.PROTO):
+            raise ValueError("it is not a pickle, or is a compressed one.") from None
+        raise ValueError(f"it is truncated or damaged ({error}).") from None
+
+
 def _cause(error: Exception) -> str:
     """Say why a pickle could not be converted."""
-    if isinstance(error, EOFError) or "truncated" in str(error):
-        return "it is truncated, or is not a pickle."
-    if isinstance(error, pickle.UnpicklingError):
-        return f"it is not a pickle, or is damaged or compressed ({str(error).rstrip('.')})."
     if type(error) is ValueError:
         return str(error)
     return f"{type(error).__name__}: {error}."
@@ -112,19 +123,24 @@ def _old_object(name: str, fields: dict[str, Any]) -> _Old:
     return instance
 
 
-class _OldUnpickler(pickle.Unpickler):
-    """Reads the objects of mtt 0.1 as `_Old` ones, and all others as usual."""
+def _read(source: io.BytesIO, is_joblibs: bool) -> object:
+    """Read the next object of a file, with an `_Old` in the place of each object of mtt 0.1."""
+    if not is_joblibs:
+        return type("Unpickler", (_FindsOld, pickle.Unpickler), {})(source).load()
+    from joblib.numpy_pickle import NumpyUnpickler
+
+    unpickler = type("Unpickler", (_FindsOld, NumpyUnpickler), {})
+    return unpickler("", source, ensure_native_byte_order=True).load()
+
+
+class _FindsOld:
+    """Makes an unpickler find stand-ins for the classes of mtt 0.1, and all others as usual."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module == "joblib.numpy_pickle":
-            raise ValueError(
-                "joblib.dump wrote it. With the mtt that wrote it, load it with joblib, write it "
-                "with pickle.dump, and upgrade that file."
-            )
         if module.partition(".")[0] == "mtt" and module != "mtt.saving":
             return _stand_in(module, name)
         try:
-            return super().find_class(module, name)
+            return super().find_class(module, name)  # pyright: ignore[reportAttributeAccessIssue]
         except (ImportError, AttributeError) as error:
             raise ValueError(
                 f"it needs {module}.{name}, which cannot be imported ({error}). Install that "

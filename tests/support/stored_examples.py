@@ -190,6 +190,7 @@ def predictions(models):
 
 
 def _results():
+    import polars as pl
     from sklearn.linear_model import Ridge
     from sklearn.pipeline import make_pipeline
 
@@ -204,6 +205,7 @@ def _results():
     classes = mtt.Dataset(measures, labels)
     embedding = mtt.sklearn.MeasureEmbedding(4, pairs=20, holdout=0, **small)
     readout = mtt.Readout(mtt.Pointwise(jnp.sin))
+    table = pl.DataFrame({"g": ["a", "a", "b"], "x": [1, 2, 4]})
     figures = {"transformer": {"MAE": 1.0}, "mean target": {"MAE": 2.0}}
     return {
         "classifier": mtt.sklearn.MeasureClassifier(members=2, **small).fit(BAGS, labels),
@@ -226,12 +228,12 @@ def _results():
             mtt.optimal_transport(MU, NU, epsilon=0.5),
             mtt.optimal_transport(MU, NU, cost=manhattan, epsilon=0.5),
         ],
-        "compression": mtt.compress(MU, 2, key=jax.random.key(0)),
+        "compression": mtt.compress(NU, 2, key=jax.random.key(0)),
         "normal": mtt.Normal(jnp.array([1.0]), jnp.array([2.0])),
         "task": task,
         "data": [data, moved],
         "example": mtt.Example(MU, MU.points, 2 * MU.points),
-        "groups": mtt.read_table({"g": ["a", "a", "b"], "x": [1, 2, 4]}, group="g", points="x"),
+        "groups": mtt.read_table(table, group="g", points="x"),
         "settings": [mtt.Supervised(root=True), mtt.FitDefaults("soap"), mtt.kernels.Dense()],
         "function": mtt.energy_distance,
     }
@@ -283,6 +285,13 @@ def record_release():
     mtt.save(pen, RELEASE / "skeleton")
     (RELEASE / "models.pkl").write_bytes(pickle.dumps([registered, pen, pen.edited]))
     np.savez(RELEASE / "models.npz", **predictions(registered.by_name() | pen.by_name()))
+    record_results()
+
+
+def record_results():
+    import joblib
+
     results = _results()
+    joblib.dump(results["regressor"], RELEASE / "regressor.joblib")
     (RELEASE / "results.pkl").write_bytes(pickle.dumps(results))
     np.savez(RELEASE / "results.npz", **answers(results))
