@@ -1,5 +1,6 @@
 """Lines a model's prediction up with the target, scores it, and reports the metrics."""
 
+from mtt.evaluation import _saved as _saved
 from mtt.evaluation._at_atoms import at_atoms
 from mtt.evaluation._evaluate import evaluate, evaluation_key
 from mtt.evaluation._faults import FAULTS, Code, array_fault, measure_fault, refusal, target_fault

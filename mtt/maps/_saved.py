@@ -2,12 +2,13 @@
 
 from mtt.maps._attention import Attention
 from mtt.maps._base import Chain
+from mtt.maps._coreset import Approximation
 from mtt.maps._dropout import Dropout
 from mtt.maps._ensemble import Ensemble
 from mtt.maps._flow import AwaitingTime, Flow
 from mtt.maps._pointwise import MLP, Pointwise
 from mtt.maps._recoded import Recoded
-from mtt.saving import add_saved
+from mtt.saving import add_pickled, add_saved
 
 add_saved("Attention", Attention, "token_dim heads key_dim value_dim causal skip bias")
 add_saved("Chain", Chain, "layers")
@@ -18,3 +19,5 @@ add_saved("Recoded", Recoded, "body code")
 add_saved("Pointwise", Pointwise, "fn")
 add_saved("MLP", MLP, "in_dim out_dim hidden activation skip")
 add_saved("Dropout", Dropout, "rate")
+
+add_pickled("Approximation", Approximation)

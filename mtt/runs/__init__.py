@@ -1,5 +1,6 @@
 """From a table to a trained model in a run folder, and from there to predictions."""
 
+from mtt.runs import _saved as _saved
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Data
 from mtt.runs._fit import fit_table

@@ -12,13 +12,17 @@ StandIn = Callable[[str, Fields], object]  # makes an object of mtt's from its n
 NAMES = {
     ("_util", "_Call"): "Call",
     ("_util", "Part"): "Submodule",
+    ("evaluation", "Measures"): "MeasurePair",
     ("models", "Block"): "PlainBlock",
     ("sequence", "Block"): "SequenceBlock",
     ("sequence", "exact_gelu"): "mtt.exact_gelu",
     ("sklearn", "Encoder"): "ShapeEncoder",
+    ("tasks", "Examples"): "StoredExamples",
     ("theory", "squared_relu"): "mtt.squared_relu",
+    ("transport", "Custom"): "CustomCost",
     ("transport", "Entropic"): "EntropicCoupling",
     ("transport", "Exact"): "ExactCoupling",
+    ("transport", "Squared"): "SquaredEuclidean",
 }
 
 # These classes were pickled as a row of values, in this order.
@@ -31,7 +35,7 @@ FIELDS = {
     "Gaussian": "mean covariance",
     "Guesses": "prediction target weights cross_entropy",
     "Isometry": "encoder roots max_atoms",
-    "Measures": "prediction target",
+    "MeasurePair": "prediction target",
     "Normal": "mean deviation",
     "Plan": "head loss octaves atoms target_atoms batch_size x y c scale squash model space width "
     "depth heads members steps max_atoms optimizer learning_rate noise",
@@ -47,7 +51,7 @@ FIELDS = {
 }
 
 # These classes are gone. Each becomes a dict of its fields, for the migration of its owner.
-REMOVED: set[str] = set()
+REMOVED = {"Form", "Guesses", "Rows"}
 
 BLOCKS = {"PlainBlock", "SequenceBlock", "GeometricBlock"}
 

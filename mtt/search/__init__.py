@@ -3,6 +3,7 @@
 Users reach these searches through `mtt.theory` and `mtt.evaluate`, which both build on them.
 """
 
+from mtt.search import _saved as _saved
 from mtt.search._ascent import Candidate, Scored, SearchSpace, climb, highest
 from mtt.search._box import Box
 from mtt.search._largest_error import input_dim, point_estimate, safe_norm

@@ -1,5 +1,6 @@
 """Long tables, with a row for each atom, as measures."""
 
+from mtt.tables import _saved as _saved
 from mtt.tables._arcsinh import checked_cofactor, compressed, expanded
 from mtt.tables._cells import Cells
 from mtt.tables._compensation import Compensation, checked_compensation

@@ -1,5 +1,6 @@
 """What to learn: tasks, samplers of random measures, target functions and data sets."""
 
+from mtt.tasks import _saved as _saved
 from mtt.tasks._causal import Causal
 from mtt.tasks._columns import column_of as column_of
 from mtt.tasks._columns import one_each as one_each

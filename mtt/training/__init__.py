@@ -1,5 +1,6 @@
 """`fit`, its objectives and optimisers, and resuming."""
 
+from mtt.training import _saved as _saved
 from mtt.training._fit import fit
 from mtt.training._flow_matching import FlowMatching
 from mtt.training._history import History, validation_losses

@@ -4,6 +4,7 @@ Each public function has a module of its name. They draw on three solvers: `_lin
 calls POT's network simplex on the host, and `_sinkhorn` runs ott-jax inside a JAX program.
 """
 
+from mtt.transport import _saved as _saved
 from mtt.transport._compress import compress
 from mtt.transport._convergence import ConvergenceWarning, Unconverged, report, watched
 from mtt.transport._costs import squared_distance

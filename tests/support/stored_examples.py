@@ -7,6 +7,7 @@ To write them again, put this folder on the path with that version of mtt, and c
 import functools
 import pickle
 import tempfile
+import warnings
 from pathlib import Path
 
 import jax
@@ -254,7 +255,7 @@ def answers(results):
         **predictions({"result": result.model, "best": result.best}),
         **predictions({"model_": results["classifier"].model_}),
         "compression": results["compression"].measure.points,
-        "groups": results["groups"]["a"].points,
+        "groups": results["groups"][("a",)].points,
     }
     for i, report in enumerate(results["reports"]):
         found |= {f"report {i} {name}": value for name, value in report.metrics.items()}
@@ -283,9 +284,17 @@ def record_release():
     registered, pen = perturbed(zoo()), perturbed(Pen(users_models()))
     mtt.save(registered, RELEASE / "registered")
     mtt.save(pen, RELEASE / "skeleton")
+    record_edited()
     (RELEASE / "models.pkl").write_bytes(pickle.dumps([registered, pen, pen.edited]))
     np.savez(RELEASE / "models.npz", **predictions(registered.by_name() | pen.by_name()))
     record_results()
+
+
+def record_edited():
+    """Only the manifest of a network that was edited, and so is described by its attributes."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        mtt.save(users_models()["edited"], folder)
+        (RELEASE / "edited.json").write_bytes(Path(folder, "model.json").read_bytes())
 
 
 def record_results():
