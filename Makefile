@@ -16,7 +16,7 @@ NATIVE := $(wildcard mtt/kernels/native/*)
 EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time gaussian lipschitz sinkhorn causal neural-process
 ON_DATA := ages embedding warm-start
 
-.PHONY: demo check-device test test-docs lint docs serve-docs bench experiments $(EXPERIMENTS) $(ON_DATA) cells bags \
+.PHONY: demo check-device check-all test test-docs lint docs serve-docs bench experiments $(EXPERIMENTS) $(ON_DATA) cells bags \
 	theorem sequences tables notebooks lab clean
 .NOTPARALLEL:  # each target uses every core, and some measure time
 
@@ -35,6 +35,9 @@ test: $(VENV)/.test
 test-docs: $(VENV)/.test
 	$(PYTEST) mtt
 	PATH="$(abspath $(BIN)):$$PATH" $(PYTEST) --optimise README.md docs
+
+check-all:
+	.ci/check-all
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""Claim: the two routes to linear time cost little accuracy."""
+"""How much accuracy the two routes to linear time cost."""
 
 import time
 from collections.abc import Callable

@@ -35,8 +35,8 @@ def push(model: mtt.GeometricTransformer, theta: Parameters, x: Tensor, w: Tenso
         block = _within(theta, f"blocks.maps.{index}.")
         h = h + _mix(_within(block, "mixer."), model.heads, x, _soft_norm(h), w)
         normed = _soft_norm(h)
-        gated = _linear(block, "up", normed) * F.silu(_linear(block, "gate", normed))
-        h = h + _linear(block, "down", gated)
+        gated = _linear(block, "mlp.up", normed) * F.silu(_linear(block, "mlp.gate", normed))
+        h = h + _linear(block, "mlp.down", gated)
     return _linear(theta, "output", h)
 
 

@@ -1,4 +1,4 @@
-"""Claim: `MeasureClassifier`, with its defaults, labels bags as well as the published poolings do.
+"""How well does `MeasureClassifier` label bags with its defaults, beside published poolings?
 
 `--data` names a folder with musk1.parquet, musk2.parquet and elephant.parquet, which
 docs/results.md describes.

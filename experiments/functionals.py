@@ -63,9 +63,9 @@ NEW = {
     "Geometric, explore": Method(mtt.GeometricTransformer, explore=0.5),
 }
 BASELINES = {
-    "Transformer": Method(mtt.Transformer),
+    "Transformer, AdamW": Method(mtt.Transformer, "adamw"),
     "Transformer, SOAP": Method(mtt.Transformer, "soap"),
-    "Deep Sets": Method(mtt.DeepSets),
+    "Deep Sets, AdamW": Method(mtt.DeepSets, "adamw"),
     "Deep Sets, SOAP": Method(mtt.DeepSets, "soap"),
 }
 # With those above, these tell what each ingredient gives.

@@ -10,30 +10,34 @@ from typing import TYPE_CHECKING
 
 from mtt import discrete, distributed, kernels, mixers, plot, sequence, tasks, testing, theory
 from mtt._util import __version__ as __version__
-from mtt.evaluation import Report, evaluate
+from mtt.evaluation import Prediction, Report, evaluate
 from mtt.kernels import attend
 from mtt.maps import (
     MLP,
     Attention,
     Chain,
     Dropout,
+    FitDefaults,
     Flow,
     InContextMap,
     Mixer,
     Model,
     Pointwise,
+    Units,
     push_by_coreset,
 )
-from mtt.measure import Measure, mixture, stack
+from mtt.measure import Measure, jit, mixture, stack
 from mtt.models import (
+    Block,
     ContextFree,
     DeepSets,
     ErrorBars,
-    FitDefaults,
     GeometricTransformer,
+    Head,
     Normal,
     Pushforward,
     Readout,
+    Residual,
     Reweighting,
     Transformer,
 )
@@ -54,6 +58,7 @@ from mtt.transport import (
 __all__ = [
     "MLP",
     "Attention",
+    "Block",
     "Chain",
     "Comparison",
     "ContextFree",
@@ -69,20 +74,24 @@ __all__ = [
     "Flow",
     "FlowMatching",
     "GeometricTransformer",
+    "Head",
     "InContextMap",
     "Measure",
     "Mixer",
     "Model",
     "Normal",
     "Pointwise",
+    "Prediction",
     "Progress",
     "Pushforward",
     "Readout",
     "Report",
+    "Residual",
     "Reweighting",
     "Supervised",
     "Task",
     "Transformer",
+    "Units",
     "attend",
     "compress",
     "discrete",
@@ -92,6 +101,7 @@ __all__ = [
     "evaluate_table",
     "fit",
     "fit_table",
+    "jit",
     "kernels",
     "load",
     "mixers",

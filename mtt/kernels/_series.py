@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from mtt._jax import anywhere, unrounded
+from mtt._jax import anywhere, highest_precision
 from mtt.kernels._softmax import attended
 from mtt.kernels._tiled import ON_ACCELERATORS, InTiles, by_platform, portable
 from mtt.kernels._types import Attended, Inputs
@@ -30,7 +30,7 @@ Line = Float[Array, " atoms"]
 Rows = Float[Array, "atoms d_head"]
 
 
-@unrounded
+@highest_precision
 def series(inputs: Inputs, most: int, wants_log: bool) -> Attended:
     """Attend with at most `most` panels in each head. A dead key that is NaN is left out."""
     q, k, v, w = inputs.qkvw

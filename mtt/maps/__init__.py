@@ -21,6 +21,7 @@ from mtt.maps._coreset import LARGER, Answer, best_coreset, push_by_coreset
 from mtt.maps._display import count
 from mtt.maps._dropout import Dropout, check_rate, drop
 from mtt.maps._ensemble import Ensemble
+from mtt.maps._fit_defaults import FitDefaults, OptimizerName
 from mtt.maps._flow import AwaitingTime, Flow
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._fusion import Step, affine, affines, applied, times_rows
@@ -29,6 +30,7 @@ from mtt.maps._model import Model, unwanted
 from mtt.maps._multihead import Context, MultiHead
 from mtt.maps._pointwise import MLP, Pointwise, as_attribute
 from mtt.maps._recoded import Recoded
+from mtt.maps._units import Units
 
 __all__ = [
     "LARGER",
@@ -41,17 +43,20 @@ __all__ = [
     "Context",
     "Dropout",
     "Ensemble",
+    "FitDefaults",
     "Flow",
     "Function",
     "InContextMap",
     "Mixer",
     "Model",
     "MultiHead",
+    "OptimizerName",
     "Points",
     "Pointwise",
     "Recoded",
     "Step",
     "Times",
+    "Units",
     "affine",
     "affines",
     "applied",

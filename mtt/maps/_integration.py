@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from mtt._jax import largest_along, unrounded, varying, with_derivative_of
+from mtt._jax import highest_precision, largest_along, varying, with_derivative_of
 from mtt.maps import _adaptive, _runge_kutta
 from mtt.maps._adaptive import STOPS, Path, Roles, Velocity
 from mtt.maps._function import Points, Times
@@ -64,7 +64,7 @@ def in_equal_steps(
     return Solution(end, path, jnp.where(finite.all(), jnp.inf, jnp.argmin(finite) / steps))
 
 
-@unrounded  # or an accelerator's rounding would pass for an error of the steps
+@highest_precision  # or an accelerator's rounding would pass for an error of the steps
 def in_adaptive_steps(
     equation: Equation,
     mu: Measure,

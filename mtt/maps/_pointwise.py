@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import check_counts, check_rngs, describe, float_array, initial
 from mtt.maps._base import Conditioned, InContextMap, as_context, check_dimension
 from mtt.maps._function import Points, Times, query_function
@@ -44,13 +44,13 @@ class Pointwise(InContextMap):
     def __init__(self, fn: Callable[[Float[Array, " d"]], Float[Array, " d_out"]]) -> None:
         self.fn = as_attribute(fn, "fn")
 
-    @unrounded
+    @highest_precision
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return `fn`, and μ pushed by it."""
         mu = as_context(mu, self, getattr(self.fn, "in_features", None))
         return query_function(Pointwise._answer, mu.dim, self), mu.push(self.fn)
 
-    @unrounded
+    @highest_precision
     def _answer(self, x: Points, times: Times) -> Points:
         return jax.vmap(lambda point: float_array(self.fn(point), "fn(x)"))(x)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import ArrayLike, PRNGKeyArray
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import float_array
 from mtt.maps._base import Conditioned, InContextMap
 from mtt.measure import Measure
@@ -32,7 +32,7 @@ class Recoded(InContextMap):
                 f"The condition must have {self._shape}, got {vector.shape}. It holds each number "
                 "as it is, and each class as a vector of zeros and a one."
             )
-        return self.body.given(unrounded(self.code.__call__)(vector))
+        return self.body.given(highest_precision(self.code.__call__)(vector))
 
     @property
     def _shape(self) -> str:

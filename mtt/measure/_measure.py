@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Real
 
-from mtt._jax import on_automatic_axes, unrounded
+from mtt._jax import highest_precision, on_automatic_axes
 from mtt._util import (
     AnyArray,
     Numbers,
@@ -355,7 +355,7 @@ def _images(mu: Measure, f: Callable[..., Numbers]) -> Array:
         return _dead.map_atoms(image, mu.points, mu.weights, mu.times)
 
 
-@unrounded
+@highest_precision
 def _weighted_mean(weights: Float[Array, " n"], values: Float[Array, "n *shape"]) -> Array:
     dead = weights == 0
     hidden = dead.reshape(-1, *[1] * (values.ndim - 1)) & ~jnp.isfinite(values)
@@ -384,7 +384,7 @@ def _mean(mu: Measure) -> Float[Array, " d"]:
 
 
 @jax.jit
-@unrounded
+@highest_precision
 def _covariance(mu: Measure) -> Float[Array, "d d"]:
     mu = sanitised(mu)
     y, _, _ = centred(mu)

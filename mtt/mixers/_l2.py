@@ -6,7 +6,7 @@ from typing import final
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt.kernels import attend
 from mtt.maps import Context, Mixer, MultiHead, Points, Times
 from mtt.measure import Measure, jit
@@ -33,7 +33,7 @@ class L2(MultiHead):
 
     condition = jit(Mixer.condition)
 
-    @unrounded
+    @highest_precision
     def summarize(self, mu: Measure) -> Summary:
         """A centre c, the keys (k, |k|²) with k = Kʰ(y − c), and the values Vʰy."""
         centre = precise(live_centre(mu, self.causal), self.K[...])
@@ -42,7 +42,7 @@ class L2(MultiHead):
         keys = jnp.concatenate([k, jnp.square(k).sum(-1, keepdims=True)], axis=-1)
         return centre, Context(keys, values, mu.weights, self._masking(mu.times))
 
-    @unrounded
+    @highest_precision
     def answer(self, summary: Summary, x: Points, times: Times = None) -> Points:
         """Γ(μ, x). The score 2⟨q, k⟩ − |k|² is −|q − k|², up to a constant for each query."""
         centre, (keys, values, weights, key_times) = summary

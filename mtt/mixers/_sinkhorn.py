@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import check_counts
 from mtt.kernels import Kernel, attend
 from mtt.maps import Context, Mixer, MultiHead, Points, Times
@@ -100,7 +100,7 @@ class Sinkhorn(MultiHead):
 
 
 @jax.jit(static_argnames=("iterations", "kernel"))
-@unrounded
+@highest_precision
 def _potential(
     q: PerHead, k: PerHead, weights: Float[Array, " n"], iterations: int, kernel: Kernel | None
 ) -> Potential:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import check_counts, check_rngs, initial
 from mtt.kernels import Flash, Kernel, attend, check_kernel
 from mtt.maps import (
@@ -158,7 +158,7 @@ class SpatialMixer(Mixer):
         offset = jnp.sqrt(gamma) * (found.places - x)
         return share * joined(found.values, offset, _one(offset))
 
-    @unrounded
+    @highest_precision
     def _attend(
         self, context: Context, q: PerHead, x: PerHead, gamma: Float[Array, "H 1"], times: Times
     ) -> Found:

@@ -2,7 +2,6 @@
 
 from mtt.models import _saved as _saved
 from mtt.models._block import Block
-from mtt.models._defaults import FitDefaults, OptimizerName, defaults_of, fine_tuning_rate_of
 from mtt.models._error_bars import ErrorBars, Normal
 from mtt.models._geometric import GeometricTransformer
 from mtt.models._heads import Head, Pushforward, Readout, Reweighting
@@ -16,19 +15,15 @@ __all__ = [
     "ContextFree",
     "DeepSets",
     "ErrorBars",
-    "FitDefaults",
     "GeometricTransformer",
     "Given",
     "Head",
     "Normal",
-    "OptimizerName",
     "Pushforward",
     "Readout",
     "Residual",
     "Reweighting",
     "Transformer",
-    "defaults_of",
-    "fine_tuning_rate_of",
     "input_layer",
     "layer_norm",
     "output_layer",

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, Shaped
 
 from mtt._util import is_traced, numpy_for
+from mtt.maps import InContextMap, Units, parts_of
 from mtt.measure import Measure, jit, rows_as_atoms
 from mtt.models._heads import Head
 
@@ -89,7 +90,8 @@ class ErrorBars(Head):
 
     Args:
         body: An in-context map with two outputs for each coordinate of the target. The first half
-            are the means, and the softplus of the others gives the standard deviations.
+            are the means, and the softplus of the others gives the standard deviations, as
+            multiples of the scale of the means in the body's `Units`.
 
     >>> import numpy as np
     >>> from flax import nnx
@@ -109,11 +111,11 @@ class ErrorBars(Head):
         key: PRNGKeyArray | None = None,
     ) -> Normal:
         """Predict at queries of shape (m, d) or (d,). A key turns dropout on."""
-        return _normal(self.body(mu, x, times=times, key=key))
+        return _normal(self.body(mu, x, times=times, key=key), self.body)
 
     def at_atoms(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Normal:
         """Predict at the atoms of μ, for the cost of one pushforward."""
-        return _normal(self.body.push(mu, key=key).points)
+        return _normal(self.body.push(mu, key=key).points, self.body)
 
     def predict_at(
         self, mu: Measure, queries: Measure | None, *, key: PRNGKeyArray | None = None
@@ -124,24 +126,34 @@ class ErrorBars(Head):
         return self(mu, queries.points, times=queries.times, key=key)
 
 
-def _normal(outputs: Float[Array, "*m both"]) -> Normal:
+def _normal(outputs: Float[Array, "*m both"], body: InContextMap) -> Normal:
     if outputs.shape[-1] % 2:
         raise ValueError(
             f"ErrorBars needs a mean and a standard deviation for each coordinate of the target, "
             f"but its body has out_dim={outputs.shape[-1]}. Build the body with twice the target's "
             "length."
         )
+    scales = _output_scales(body, outputs.shape[-1])
     if outputs.ndim == 2:
         # As a measure the rows are padded, so that a new number of queries compiles nothing.
-        return _halves_of_points(rows_as_atoms(outputs))
-    return _halves(outputs)
+        return _halves_of_points(rows_as_atoms(outputs), scales)
+    return _halves(outputs, scales)
+
+
+def _output_scales(body: InContextMap, out_dim: int) -> list[Float[Array, " both"]]:
+    """List the output scales of the body's networks. `fit` sets only that of the last."""
+    units = [part for part in parts_of(body) if isinstance(part, Units) and not part.residual]
+    return [x.outputs.scale[...] for x in units if x.outputs.scale.shape == (out_dim,)]
 
 
 @jit
-def _halves_of_points(rows: Measure) -> Normal:
-    return _halves(rows.points)
+def _halves_of_points(rows: Measure, scales: list[Float[Array, " both"]]) -> Normal:
+    return _halves(rows.points, scales)
 
 
-def _halves(outputs: Float[Array, "*m both"]) -> Normal:
+def _halves(outputs: Float[Array, "*m both"], scales: list[Float[Array, " both"]]) -> Normal:
     mean, spread = jnp.split(outputs, 2, axis=-1)
-    return Normal(mean, jax.nn.softplus(spread) + _LEAST_DEVIATION)
+    deviation = jax.nn.softplus(spread) + _LEAST_DEVIATION
+    for scale in scales:  # a standard deviation has the unit of its mean
+        deviation *= jax.lax.stop_gradient(scale[: mean.shape[-1]]).astype(deviation.dtype)
+    return Normal(mean, deviation)

@@ -8,11 +8,10 @@ from flax import nnx
 
 from mtt._util import check_counts
 from mtt.kernels import Kernel
-from mtt.maps import Points
+from mtt.maps import FitDefaults, Points
 from mtt.measure import Frame, Measure, frame
 from mtt.mixers import Geometric, Inducing
 from mtt.models._block import Block
-from mtt.models._defaults import FitDefaults
 from mtt.models._geometric_parts import GatedMLP, SoftNorm, SpatialResidual
 from mtt.models._network import Covariates, Network, check_causal
 
@@ -119,6 +118,8 @@ class GeometricTransformer(Network):
             residual=residual,
             standardize=standardize,
             covariates=covariates,
+            space=places,
+            standardized=None if standardize_features or not standardize else places,
             # In the units of a narrow measure a query is huge, and only a residual scales it back.
             final_norm=standardize and not residual,
             rngs=rngs,

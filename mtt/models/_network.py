@@ -1,10 +1,11 @@
 """The frame that all networks share, around their blocks: an embedding, and an output."""
 
 from collections.abc import Callable, Mapping
-from typing import cast, final
+from typing import NamedTuple, cast, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
@@ -16,6 +17,7 @@ from mtt.maps import (
     InContextMap,
     Points,
     Times,
+    Units,
     affine,
     as_context,
     compose,
@@ -35,6 +37,13 @@ def fourier_features(x: Points, octaves: int) -> Float[Array, "m features"]:
 
 
 Covariates = Float[Array, " covariates"] | None
+
+
+class _Shared(NamedTuple):
+    """What the embedding of a query takes from the context."""
+
+    covariates: Covariates
+    own_frame: Frame | None  # the measure's mean and spread, if the network standardises by them
 
 
 def _standardised(own_frame: Frame, x: Points) -> Points:
@@ -68,6 +77,8 @@ class Network(InContextMap):
         residual: bool,
         standardize: bool,
         covariates: int,
+        space: int = 0,
+        standardized: int | None = None,
         final_norm: bool = True,
         rngs: nnx.Rngs,
     ) -> None:
@@ -92,6 +103,16 @@ class Network(InContextMap):
         self.standardize = standardize
         self.covariates = covariates
 
+        if standardized is None:
+            standardized = in_dim if standardize else 0
+        self.units = Units(
+            in_dim,
+            out_dim,
+            covariates=covariates,
+            space=space,
+            standardized=standardized,
+            residual=residual,
+        )
         self.embedding = input_layer(in_dim * (1 + 2 * octaves) + covariates, width, rngs)
         self.blocks = Chain(*(block(hidden) for _ in range(depth)))
         self.norm = layer_norm(width, rngs) if final_norm else None
@@ -120,39 +141,50 @@ class Network(InContextMap):
     def _mixers_take_condition(self) -> bool:
         return self.blocks.takes_condition()
 
+    def before_training(self) -> None:
+        """Keep `fit` from setting the units of a network that was trained in some other way."""
+        assert self.output.bias is not None
+        if np.asarray(self.output.bias[...]).any():  # it starts at zero
+            self.units.freeze()
+
     def _condition(self, c: PyTree, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
         """Condition the network on μ, under the condition c if that is not `None`."""
         mu = as_context(mu, self, self.in_dim)
-        own_frame = self._frame(mu)
-        through_blocks, tokens = self._run_blocks(c, own_frame, mu, key)
-        covariates = c if self.covariates else None
-        f = query_function(Network._answer, mu.dim, self, covariates, own_frame, through_blocks)
-        return f, mu.with_points(self._read(own_frame, mu.points, tokens[-1].points))
+        shared, tokens = self._embed_context(c, mu)
+        through_blocks, measures = self._run_blocks(c, tokens, key)
+        f = query_function(Network._answer, mu.dim, self, shared, through_blocks)
+        return f, mu.with_points(self._read(shared.own_frame, mu.points, measures[-1].points))
 
     def _trajectory(self, c: PyTree, mu: Measure, key: PRNGKeyArray | None) -> list[Measure]:
-        mu = as_context(mu, self, self.in_dim)
-        _, tokens = self._run_blocks(c, self._frame(mu), mu, key)
-        return [nu.with_points(self._tokens_in(nu.points)) for nu in tokens[1:]]
+        _, tokens = self._embed_context(c, as_context(mu, self, self.in_dim))
+        _, measures = self._run_blocks(c, tokens, key)
+        return [nu.with_points(self._tokens_in(nu.points)) for nu in measures[1:]]
+
+    def _embed_context(self, c: PyTree, mu: Measure) -> tuple[_Shared, Measure]:
+        """Return what the queries share with the atoms, and the measure of the atoms' tokens."""
+        mu, covariates = self.units.context(mu, c if self.covariates else None)
+        own_frame = self._frame(mu)
+        if own_frame is not None:
+            mu = mu.with_points(_standardised(own_frame, mu.points))
+        mu = as_context(mu)  # in these units, a dead atom may have become huge
+        return _Shared(covariates, own_frame), mu.with_points(self._embed(covariates, mu.points))
 
     def _run_blocks(
-        self, c: PyTree, own_frame: Frame | None, mu: Measure, key: PRNGKeyArray | None
+        self, c: PyTree, tokens: Measure, key: PRNGKeyArray | None
     ) -> tuple[Function, list[Measure]]:
-        """Embed the atoms, and return the blocks' function and the tokens before and after each."""
-        if own_frame is not None:
-            mu = as_context(mu.with_points(_standardised(own_frame, mu.points)))
-        tokens = mu.with_points(self._embed(c if self.covariates else None, mu.points))
+        """Return the blocks' function of a query's token, and the tokens before and after each."""
         blocks = self.blocks
         if c is not None and self._mixers_take_condition():
             blocks = blocks.given(c)
         steps = [cast(Block, block).condition_unchecked for block in blocks.layers]
         return compose(steps, tokens, key)
 
-    def _answer(
-        self, c: Covariates, own_frame: Frame | None, blocks: Function, x: Points, times: Times
-    ) -> Points:
+    def _answer(self, shared: _Shared, blocks: Function, x: Points, times: Times) -> Points:
         """Answer queries: embed them, pass them through the conditioned blocks, and read them."""
-        seen = x if own_frame is None else _standardised(own_frame, x)
-        return self._read(own_frame, x, blocks(self._embed(c, seen), times))
+        seen = self.units.points(x)
+        if shared.own_frame is not None:
+            seen = _standardised(shared.own_frame, seen)
+        return self._read(shared.own_frame, x, blocks(self._embed(shared.covariates, seen), times))
 
     def _frame(self, mu: Measure) -> Frame | None:
         """Return the measure's own mean and spread, if the network standardises by them."""
@@ -176,6 +208,7 @@ class Network(InContextMap):
 
     def _read(self, own_frame: Frame | None, x: Points, tokens: Points) -> Points:
         y = affine(self.output, self._tokens_in(tokens), self.norm)
+        y = self.units.outputs.inverse(y)
         if not self.residual:
             return y
         if own_frame is not None:

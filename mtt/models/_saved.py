@@ -1,7 +1,7 @@
 """The names under which this package's classes are saved and pickled. They must never change."""
 
+from mtt.maps import FitDefaults
 from mtt.models._block import Block
-from mtt.models._defaults import FitDefaults
 from mtt.models._error_bars import ErrorBars, Normal
 from mtt.models._geometric import GeometricTransformer
 from mtt.models._geometric_parts import GatedMLP, SoftNorm, SpatialResidual

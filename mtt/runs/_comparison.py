@@ -18,7 +18,6 @@ class Comparison:
         figures: For "transformer" and for each baseline, its figures by name. A mean gives all
             groups the same weight. It is empty if nothing was held out.
         groups: The number of groups.
-        beaten_by: The baselines whose deciding figure is better than the model's, even by chance.
         notes: The verdict in words, and what to know when reading the figures.
         verdict: "win" if a paired interval puts the model ahead of every baseline, "loss" if one
             puts it behind, and otherwise "no clear difference". It is `None` without figures, and
@@ -26,7 +25,7 @@ class Comparison:
         floor: For measures that are samples, the figures of one half of each against the other.
 
     >>> import mtt
-    >>> mtt.Comparison({"transformer": {"MAE": 1}, "mean target": {"MAE": 2}}, 30, [], [])
+    >>> mtt.Comparison({"transformer": {"MAE": 1}, "mean target": {"MAE": 2}}, 30, [])
     On 30 groups   MAE
     transformer      1
     mean target      2
@@ -34,7 +33,6 @@ class Comparison:
 
     figures: dict[str, dict[str, float]]
     groups: int
-    beaten_by: list[str]
     notes: list[str]
     verdict: Verdict | None = None
     floor: dict[str, float] = field(default_factory=dict)

@@ -6,10 +6,10 @@ from jax.sharding import Mesh
 
 from mtt._util import fingerprint, processes
 from mtt.distributed import Layout, without_set_mesh
-from mtt.runs._carrying_out import Setting, carry_out
 from mtt.runs._comparison import Comparison
 from mtt.runs._data import Data
 from mtt.runs._folder import Folder
+from mtt.runs._pipeline import Setting, carry_out
 from mtt.runs._question import Table, question_of
 from mtt.runs._reading import read_data
 from mtt.runs._request import Request

@@ -156,7 +156,9 @@ class Folder:
     def results(self) -> Comparison:
         """The held-out figures."""
         try:
-            return Comparison(**read_json(self.path / _RESULTS))
+            fields = dict(read_json(self.path / _RESULTS))
+            fields.pop("beaten_by", None)  # formats 1 and 2 list what the figures show
+            return Comparison(**fields)
         except TypeError as error:
             raise ValueError(f"{self.path / _RESULTS} is damaged or was edited: {error}.") from None
 

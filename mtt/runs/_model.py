@@ -30,7 +30,7 @@ def network(question: Question, plan: Plan, seed: int) -> InContextMap:
     kind = Transformer
     if plan.model == "geometric":
         kind = functools.partial(GeometricTransformer, space=plan.space)
-    return kind(
+    network = kind(
         dim,
         out_dim,
         width=plan.width,
@@ -41,6 +41,8 @@ def network(question: Question, plan: Plan, seed: int) -> InContextMap:
         covariates=covariates,
         rngs=nnx.Rngs(seed),
     )
+    network.units.freeze()  # the plan scales the data
+    return network
 
 
 def body(plan: Plan, networks: Sequence[InContextMap]) -> InContextMap:

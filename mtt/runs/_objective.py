@@ -1,7 +1,7 @@
 """A run's loss, on examples that noise keeps it from learning by heart."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import jax
@@ -12,7 +12,7 @@ from jaxtyping import PRNGKeyArray
 from mtt.maps import Model
 from mtt.measure import Measure
 from mtt.runs._plan import FLOW_MATCHING, SAMPLE_ENERGY
-from mtt.tasks import Example, formed
+from mtt.tasks import Example
 from mtt.training import FlowMatching, Scalar, Supervised, sample_loss, squared_wasserstein
 from mtt.transport import energy_distance, sinkhorn_divergence, wasserstein
 
@@ -36,7 +36,7 @@ class RunObjective:
     loss: str
     is_noisy: bool
 
-    _shares_its_program: ClassVar[bool] = True
+    is_pure: ClassVar[bool] = True
 
     def __call__(self, model: Model, example: Example, key: PRNGKeyArray) -> Scalar:
         """On one example."""
@@ -58,4 +58,4 @@ def _with_noise(example: Example, key: PRNGKeyArray) -> Example:
         # Dropout, with the mean 1 and the deviation `size`. A dropped value is its column's mean.
         kept = 1 / (1 + size**2)
         mu = mu.with_points(mu.points * jax.random.bernoulli(key, kept, mu.points.shape) / kept)
-    return formed(example._form, mu, None, y, given)
+    return replace(example, mu=mu, x=None, y=y, given=given)

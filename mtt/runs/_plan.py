@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtt.models import OptimizerName
+from mtt.maps import OptimizerName
 from mtt.runs._data import Data
 from mtt.runs._request import Request
 from mtt.runs._scale import Scale

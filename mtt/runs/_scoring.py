@@ -29,11 +29,6 @@ def compare(data: Data, plan: Plan, predicted: dict[str, Targets], notes: list[s
     scores = {method: _score(data, plan, y) for method, y in predicted.items()}
     figures = {method: score.figures for method, score in scores.items()}
     errors = {method: score.errors for method, score in scores.items()}
-    beaten_by = [
-        method
-        for method, theirs in errors.items()
-        if any(theirs[name].mean() < ours.mean() for name, ours in errors[MODEL].items())
-    ]
     verdict, reasons = judged(errors, data.families, figures[MODEL].get("spread"))
     floor = {}
     if data.question.kind == "measure":
@@ -41,7 +36,7 @@ def compare(data: Data, plan: Plan, predicted: dict[str, Targets], notes: list[s
         if two_samples is not None:
             floor = _of_measures(*two_samples, plan).figures
         notes = [*notes, *_on_subsamples(data.y, predicted[MODEL], has_floor=bool(floor))]
-    return Comparison(figures, len(data.inputs), beaten_by, [*reasons, *notes], verdict, floor)
+    return Comparison(figures, len(data.inputs), [*reasons, *notes], verdict, floor)
 
 
 def _score(data: Data, plan: Plan, predicted: Targets) -> Score:

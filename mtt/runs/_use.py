@@ -10,12 +10,12 @@ from jax.sharding import Mesh
 
 from mtt._util import fingerprint, processes
 from mtt.distributed import Layout, without_set_mesh
-from mtt.runs._carrying_out import all_predictions
 from mtt.runs._comparison import Comparison
 from mtt.runs._folder import Folder
 from mtt.runs._given import chosen_values
 from mtt.runs._model import body_of
 from mtt.runs._output import kept_columns, prediction_frame
+from mtt.runs._pipeline import all_predictions
 from mtt.runs._predict import decided, predictions
 from mtt.runs._question import Table
 from mtt.runs._ranges import warn_of_strays

@@ -8,6 +8,7 @@ from mtt.saving._architecture import describe_model, named_arrays
 from mtt.saving._arrays import bare, check_sharable, digest
 from mtt.saving._builtin import add_saved
 from mtt.saving._calls import parameters_of
+from mtt.saving._checkpoints import REVISION, current_training, first_revision
 from mtt.saving._folder import (
     arrays_in,
     check_destination,
@@ -29,6 +30,7 @@ from mtt.saving._upgrade import upgrade_pickle
 
 __all__ = [
     "MODEL",
+    "REVISION",
     "RUN",
     "TRAINING",
     "Manifest",
@@ -41,8 +43,10 @@ __all__ = [
     "check_whole",
     "current_arrays",
     "current_paths",
+    "current_training",
     "describe_model",
     "digest",
+    "first_revision",
     "held",
     "holds_arrays",
     "is_builtin",

@@ -100,6 +100,9 @@ def apply_format_1_settings(model: nnx.Module) -> None:
         for _, module in _modules(model, name):
             for setting, value_in in settings.items():
                 setattr(module, setting, value_in(module))
+    for _, network in _modules(model, "GeometricTransformer"):
+        if network.standardize_features:
+            network.units.standardized = network.in_dim
 
 
 def _innermost_layers(gamma: Any) -> list[nnx.Module]:

@@ -7,7 +7,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, Real
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import (
     AnyArray,
     check_counts,
@@ -156,7 +156,7 @@ class Embedding(InContextMap):
             return y
         return y + self._position(self._places(x, times), dead).astype(y.dtype)
 
-    @unrounded  # or a GPU would merge the appended positions 2,048 and 2,049
+    @highest_precision  # or a GPU would merge the appended positions 2,048 and 2,049
     def _position(self, places: Real[Array, "m axes"], dead: Bool[Array, " m"]) -> Points:
         if self.positions == "learned":
             pairs = zip(self.position_table[...], places.T, strict=True)

@@ -52,4 +52,4 @@ __all__ = [
     "digits",
     "teacher_forcing",
 ]
-from mtt.tasks._aliases import *  # noqa: E402, F403  # ALIAS
+from mtt.tasks._aliases import *  # noqa: F403  # ALIAS

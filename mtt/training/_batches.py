@@ -1,6 +1,7 @@
-"""Where batches come from. Each depends on the seed and its step's number alone, so runs resume."""
+"""The batch of each step. It depends on the seed and the step's number alone, so runs resume."""
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,29 +9,22 @@ import numpy as np
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from mtt.distributed import Layout
-from mtt.tasks import Dataset, Example, Task, by_atoms, with_harmless_padding
+from mtt.tasks import Dataset, Example, Task, by_atoms
+from mtt.transport import Unconverged, watched
 
-_STEPS_AHEAD = 256  # whose picks are drawn together, so that a step need not wait for its own
+_STEPS_AHEAD = 256  # their examples are picked together, so that no step waits for its own
 
 
 def keys_of(key: PRNGKeyArray, step: int | Array, batch_size: int) -> PRNGKeyArray:
-    """For each example, one key to draw it and one for the objective. They depend on no mesh."""
+    """Return two keys for each example: one to draw it, and one for the objective."""
     return jax.random.split(jax.random.fold_in(key, step), (2, batch_size))
 
 
-def example_of(task: Task | Dataset | None, stored: Example | None, key: PRNGKeyArray) -> Example:
-    """Under `jit`: a task's fresh example, or a data set's stored one."""
-    if isinstance(task, Task):
-        return task._draw(key, training=True)
-    assert stored is not None
-    return with_harmless_padding(stored)
-
-
 def blame_on_exploring(task: Task | Dataset, key: PRNGKeyArray) -> str:
-    """Sentences to add to a fault in this key's example, if `explore` drew that."""
-    if not (isinstance(task, Task) and task.explore and task._explores(key)):
+    """Return advice to add to the report of a faulty example, if `explore` drew that example."""
+    if not (isinstance(task, Task) and task.explore and task.explores(key)):
         return ""
-    mu = jax.jit(lambda key: example_of(task, None, key).mu)(key)
+    mu = jax.jit(lambda key: task.draw(key, training=True).mu)(key)
     count = int(jnp.count_nonzero(mu.weights))
     kind = "a Dirac mass" if count == 1 else f"a measure of {count} atoms"
     return (
@@ -39,8 +33,15 @@ def blame_on_exploring(task: Task | Dataset, key: PRNGKeyArray) -> str:
     )
 
 
+class Batch(NamedTuple):
+    """The examples of one step."""
+
+    examples: Example
+    unconverged: Unconverged  # the transport problems in the targets that did not converge
+
+
 class Batches:
-    """A data set's training examples, drawn with replacement on the host. A task stores none."""
+    """Draws fresh examples from a task, or a data set's training examples with replacement."""
 
     def __init__(self, task: Task | Dataset, size: int, key: PRNGKeyArray, layout: Layout) -> None:
         if isinstance(task, Dataset) and not len(task.train):
@@ -48,29 +49,63 @@ class Batches:
         self.task = task
         self.size = size
         self._key = key
+        self._placed_key = layout.place(key)
         self._seed = np.asarray(jax.random.key_data(key)).tolist()
         self._layout = layout
-        self._drawn: dict[int, Int[np.ndarray, "steps size"]] = {}
+        self._picks: dict[int, Int[np.ndarray, "steps size"]] = {}
+        self._draw = layout.jit(self._from_task)
 
-    def stored(self, step: int) -> Example | None:
-        """A step's batch."""
+    def for_devices(self, step: int) -> Batch:
+        """Return a step's batch, as the training step takes it."""
+        layout = self._layout
         if isinstance(self.task, Task):
-            return None
+            return self.draw(self._placed_key, step)
+        examples = self._from_dataset(step)
+        if layout.atoms is not None:
+            examples = by_atoms(examples, layout.place_by_atoms, layout.place)
+        return Batch(examples, {})
+
+    def one_by_one(self, step: int) -> list[Example]:
+        """Return a step's examples, each on this process's default device."""
+        if isinstance(self.task, Task):
+            examples = self._layout.local(self.for_devices(step).examples)
+        else:
+            examples = self._from_dataset(step)
+
+        def row(array: Array | np.ndarray, index: int) -> Array:
+            if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+                return jnp.asarray(array[index])
+            return jax.device_put(np.asarray(array)[index])  # indexing in JAX would compile
+
+        return [jax.tree.map(functools.partial(row, index=i), examples) for i in range(self.size)]
+
+    def _from_task(self, key: PRNGKeyArray, step: int) -> Batch:
+        task, layout = self.task, self._layout
+        assert isinstance(task, Task)
+
+        @watched
+        def draw(_: None, key: PRNGKeyArray) -> Example:
+            return by_atoms(task.draw(key, training=True), layout.split)
+
+        drawing_keys, _ = keys_of(key, step, self.size)
+        return Batch(*layout.map(draw, None, drawing_keys))
+
+    def _from_dataset(self, step: int) -> Example:
+        data = self.task
+        assert isinstance(data, Dataset)
         block, place = divmod(step, _STEPS_AHEAD)
-        if block not in self._drawn:
-            picks = _picks(self._key, block, len(self.task.train), self.size)
-            self._drawn = {block: np.asarray(picks)}
-        indices = np.asarray(self.task.train)[self._drawn[block][place]]
-        batch = self.task._examples.batch(indices, np.random.default_rng([*self._seed, step]))
-        if self._layout.atoms is None:
-            return batch
-        return by_atoms(batch, self._layout.place_by_atoms, self._layout.place)
+        if block not in self._picks:
+            self._picks = {block: np.asarray(_pick(self._key, block, len(data.train), self.size))}
+        indices = np.asarray(data.train)[self._picks[block][place]]
+        return data.examples.batch(indices, np.random.default_rng([*self._seed, step]))
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _picks(key: PRNGKeyArray, block: int, count: int, batch_size: int) -> Int[Array, "steps size"]:
+def _pick(key: PRNGKeyArray, block: int, count: int, batch_size: int) -> Int[Array, "steps size"]:
+    """Choose among `count` examples, for each step of a block."""
+
     def of_step(step: Array) -> Int[Array, " size"]:
-        drawing, _ = keys_of(key, step, batch_size)
-        return jax.vmap(lambda key: jax.random.randint(key, (), 0, count))(drawing)
+        drawing_keys, _ = keys_of(key, step, batch_size)
+        return jax.vmap(lambda key: jax.random.randint(key, (), 0, count))(drawing_keys)
 
     return jax.vmap(of_step)(block * _STEPS_AHEAD + jnp.arange(_STEPS_AHEAD))

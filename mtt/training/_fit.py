@@ -1,4 +1,4 @@
-"""`fit`."""
+"""`fit` checks its arguments, puts the parts of training together, and runs the loop."""
 
 import math
 import os
@@ -15,25 +15,25 @@ from jaxtyping import PRNGKeyArray
 from mtt._util import as_key, check_counts, describe, processes, warn
 from mtt.distributed import Layout, without_set_mesh
 from mtt.evaluation import check_model, check_task
-from mtt.models import OptimizerName, defaults_of, fine_tuning_rate_of
-from mtt.saving import digest
+from mtt.maps import OptimizerName
+from mtt.saving import REVISION, digest, first_revision, migrated
 from mtt.tasks import Dataset, Task
+from mtt.training._arguments import Arguments, Defaults
 from mtt.training._batches import Batches
+from mtt.training._checkpoints import Checkpoints, checkpoint_in
 from mtt.training._history import UPDATE_NORM, Best, Position, Row
 from mtt.training._loop import BY_CALLBACK, Callback, Ending, Loop
-from mtt.training._migration import Call
-from mtt.training._objectives import Objective, Supervised, objective_of
+from mtt.training._objectives import Objective, objective_of
 from mtt.training._optimizers import optimizer_of, some_rates
-from mtt.training._result import FitResult, Recipe, Sequel
-from mtt.training._resume import Checkpoints, as_checkpointed
+from mtt.training._result import FitResult, ResumeState
 from mtt.training._row_losses import Loss
-from mtt.training._step import Trainer
+from mtt.training._trainer import Trainer
+from mtt.training._units import set_units
 from mtt.training._validation import Validator, check_validation
 
 M = TypeVar("M", bound=nnx.Module)
 
 _BATCH_SIZE = 16
-_KEPT = "objective", "validation", "every", "batch_size", "seed", "mesh"  # from a call to the next
 _ROUNDING = 1e-6  # in float32, a schedule that decays to zero can end at 1e-7 of its peak
 
 
@@ -55,9 +55,14 @@ def fit(
     progress: bool = True,
     checkpoints: str | os.PathLike[str] | None = None,
     mesh: Mesh | None = None,
-    pad_batch: bool = True,
 ) -> FitResult[M]:
-    """Train a copy of a model's `nnx.Param`s. The same call gives the same model again.
+    """Train a model on a task or a data set, by minibatch gradient descent.
+
+    Each step takes a batch of examples, averages the objective over them, and updates the model's
+    `nnx.Param`s. `fit` trains a copy, and the same call gives the same model again.
+
+    The data may be in any units. Before its first step, a new network takes its `Units` from the
+    examples. The loss, the objective, the callback and the trained model all work in yours.
 
     Ctrl-C, or a loss that is not finite, ends training with a warning. The result then holds the
     last model whose loss was finite. With `checkpoints`, SIGTERM saves one before it takes effect.
@@ -70,11 +75,12 @@ def fit(
         task: The source of examples.
         steps: The number of updates in this call.
         batch_size: The measures in each update. The default is 16.
-        learning_rate: The peak rate of a named optimiser, or its schedule. The default is 3e-3
-            for AdamW and 1e-2 for SOAP, or the lower `fine_tuning_rate` of a pretrained or a
+        learning_rate: The peak rate of a named optimiser, or its schedule. The default is 1e-2
+            for SOAP and 3e-3 for AdamW, or the lower `fine_tuning_rate` of a pretrained or a
             compiled part of the model.
-        optimizer: Any optax optimiser, or "adamw" or "soap". These two warm up and decay to zero.
-            The default is AdamW, unless the model has `FitDefaults`.
+        optimizer: "soap", "adamw", or any optax optimiser. The two named ones clip gradients,
+            warm up and decay to zero. The default is SOAP, or AdamW for a pretrained or a compiled
+            model, unless the model has `FitDefaults`.
         loss: `loss(prediction, target)`. It is short for `objective=mtt.Supervised(loss)`.
         objective: `objective(model, example, key)`, on one `Example`. It returns the loss, or
             `(loss, {name: number})`, and the history gets each number's mean over the batch.
@@ -89,8 +95,9 @@ def fit(
             or Ctrl-C, the same call goes on from there, and ends with the same model.
         mesh: The devices. An axis named "atoms" splits each measure, and any others split the
             batch. The default is the mesh of the model's `Ring`, or else one device.
-        pad_batch: Whether to accept a batch that the mesh does not divide. Some devices then do
-            work that is thrown away, and the result is the same.
+
+    Returns:
+        A `FitResult`, with the trained model and the history of the loss.
 
     >>> from flax import nnx
     >>> import mtt
@@ -100,79 +107,78 @@ def fit(
     FitResult(Transformer after 20 steps, last loss ...)
     """
     objective = objective_of(objective, loss)
-    recipe = Recipe(objective, optimizer, learning_rate, validation, every, batch_size, seed, mesh)
-    sequel = None
+    arguments = Arguments(
+        objective, optimizer, learning_rate, validation, every, batch_size, seed, mesh
+    )
+    earlier = None
     earlier_best = None
     if isinstance(model, FitResult):
-        sequel = _sequel_of(model)
+        earlier = _resume_state_of(model)
         model, earlier_best = model.model, model.best
-    _check_model(model)
-    if checkpoints is not None:
-        model = as_checkpointed(model, Path(checkpoints).expanduser())
-    defaults = defaults_of(model)
-    first = 0
-    if sequel is not None:
-        first = len(sequel.records)
-        if validation is None and sequel.validates_on_task:
-            recipe = recipe._replace(validation=task)
-        recipe = _taken_over(sequel.recipe, recipe, defaults.optimizer)
+        if validation is None and earlier.validates_on_task:
+            arguments = arguments._replace(validation=task)
+        arguments = arguments.after(earlier.arguments, earlier.default_optimizer)
+    first = 0 if earlier is None else len(earlier.records)
 
-    check_task(task)
-    key = as_key(0 if recipe.seed is None else recipe.seed)
-    batch_size = _BATCH_SIZE if recipe.batch_size is None else recipe.batch_size
+    key = as_key(0 if arguments.seed is None else arguments.seed)
+    batch_size = _BATCH_SIZE if arguments.batch_size is None else arguments.batch_size
     check_counts(steps=steps, batch_size=batch_size)
-    every = math.ceil(steps / 20) if recipe.every is None else recipe.every
+    every = math.ceil(steps / 20) if arguments.every is None else arguments.every
     check_counts(every=every)
-    if recipe.validation is not None:
-        check_validation(recipe.validation, task)
+    _check_model(model)
+    check_task(task)
+    if arguments.validation is not None:
+        check_validation(arguments.validation, task)
     if callback is not None and not callable(callback):
         raise ValueError(f"callback must be a function of the progress, got {describe(callback)}.")
-    layout = Layout.of(recipe.mesh, model)
-    if not pad_batch:
-        layout.check_batch(batch_size)
+    layout = Layout.of(arguments.mesh, model)
 
-    if recipe.objective is None:
-        objective = Supervised(root=defaults.root_loss and task._is_exact)
-    else:
-        objective = recipe.objective
-    fine_tuning_rate = fine_tuning_rate_of(model)
+    # A checkpoint of an earlier release trains on with the settings and defaults that it had.
+    folder = None if checkpoints is None else Path(checkpoints).expanduser().absolute()
+    if layout.spans_hosts or folder is not None:
+        processes.agree({"checkpoints argument": folder is None})
+    revision = REVISION
+    if folder is not None and (manifest := checkpoint_in(folder)):
+        model = migrated(model, manifest)
+        revision = first_revision(manifest["training"])
+    defaults = Defaults.of(model, task, revision)
+
     trainer = Trainer(
-        _to_train(model),
+        _copy_to_train(model),
         Batches(task, batch_size, key, layout),
-        objective,
+        defaults.objective if arguments.objective is None else arguments.objective,
         optimizer_of(
-            recipe.optimizer, recipe.learning_rate, defaults, first, steps, fine_tuning_rate
+            arguments.optimizer, arguments.learning_rate, defaults.optimizer, first, steps
         ),
         key,
         layout,
-        None if sequel is None else sequel.moments,
+        None if earlier is None else earlier.optimizer_state,
     )
+
+    # These settings identify the call, to other processes and to a checkpoint.
     store = None
-    if checkpoints is not None or layout.spans_hosts:
+    if layout.spans_hosts or folder is not None:
         settings = {
-            "result to go on from": None if sequel is None else digest(sequel.moments),
+            "result to go on from": None if earlier is None else digest(earlier.optimizer_state),
             "number of steps": int(steps),
             "batch_size": int(batch_size),
-            "learning_rate": some_rates(recipe.learning_rate, steps),
+            "learning_rate": some_rates(arguments.learning_rate, steps),
             "seed": digest(key),
             "model": digest(nnx.state(model)),
             "data set": _digest_of(task),
-            "validation or every": None if recipe.validation is None else int(every),
+            "validation or every": None if arguments.validation is None else int(every),
         }
-        hooks = {"callback or every": None if callback is None else int(every)}
-        processes.agree(settings | hooks | {"checkpoints argument": checkpoints is None})
-        if checkpoints is not None:
-            folder = Path(checkpoints).expanduser().absolute()
-            is_fine_tuned = fine_tuning_rate is not None and recipe.learning_rate is None
-            store = Checkpoints(folder, settings, Call(task, objective, is_fine_tuned))
+        processes.agree(settings | {"callback or every": None if callback is None else int(every)})
+        store = None if folder is None else Checkpoints(folder, settings, model)
 
+    set_units(trainer)
     validate = None
-    if recipe.validation is not None:
-        validate = Validator(trainer, recipe.validation, key)
-    start = _start(trainer, sequel, earlier_best, validate)
+    if arguments.validation is not None:
+        validate = Validator(trainer, arguments.validation, key)
+    start = _start(trainer, earlier, earlier_best, validate)
     ending = Loop(trainer, start, steps, every, validate, callback, store).run(progress)
     _warn_if_idle(ending.position, first)
-    return _result(trainer, recipe, task, ending)
+    return _result(trainer, arguments, defaults, task, ending)
 
 
 def _check_model(model: object) -> None:
@@ -189,8 +195,8 @@ def _check_model(model: object) -> None:
         )
 
 
-def _to_train(model: M) -> M:
-    """A copy, whose parts have dropped what they knew of their present parameters."""
+def _copy_to_train(model: M) -> M:
+    """Copy the model, and call `before_training` on each of its parts that has that method."""
     copy = nnx.clone(model)
     for _, part in nnx.iter_modules(copy):
         if callable(hook := getattr(part, "before_training", None)):
@@ -198,39 +204,30 @@ def _to_train(model: M) -> M:
     return copy
 
 
-def _sequel_of(result: FitResult) -> Sequel:
-    if result._sequel is None:
+def _resume_state_of(result: FitResult) -> ResumeState:
+    if result._resume_state is None:
         raise ValueError(
             "This result has no optimiser's state, as it was copied, pickled or made by hand. "
             "Pass result.model to start afresh, or use checkpoints= to keep that state on disk."
         )
-    return result._sequel
-
-
-def _taken_over(earlier: Recipe, own: Recipe, default: OptimizerName) -> Recipe:
-    """A call's own arguments, and for those that it leaves out, the earlier call's."""
-    name = default if earlier.optimizer is None else earlier.optimizer
-    names_it_again = isinstance(own.optimizer, str) and own.optimizer == name
-    if (own.optimizer is None or names_it_again) and own.learning_rate is None:
-        own = own._replace(optimizer=earlier.optimizer, learning_rate=earlier.learning_rate)
-    if own.optimizer is None and isinstance(earlier.optimizer, str):
-        own = own._replace(optimizer=earlier.optimizer)
-    left_out = [field for field in _KEPT if getattr(own, field) is None]
-    return own._replace(**{field: getattr(earlier, field) for field in left_out})
+    return result._resume_state
 
 
 def _digest_of(task: Task | Dataset) -> str:
     if isinstance(task, Task):
         return digest(None)
-    examples = task._examples
+    examples = task.examples
     sizes = np.array([examples.size_of(measures) for measures in examples.measures])
     return digest([examples.arrays(), np.asarray(task.train), sizes])
 
 
 def _start(
-    trainer: Trainer[M], sequel: Sequel | None, earlier_best: M | None, validate: Validator | None
+    trainer: Trainer[M],
+    earlier: ResumeState | None,
+    earlier_best: M | None,
+    validate: Validator | None,
 ) -> Position:
-    """An earlier best model is scored again, as the validation may be another."""
+    """Return the first position. An earlier best model is scored on this call's validation."""
     best = None
     if validate is not None:
         parameters = trainer.parameters(trainer.start)
@@ -239,13 +236,15 @@ def _start(
         loss = validate(parameters)["loss"]  # a fault in its examples so shows before any training
         if earlier_best is not None and math.isfinite(loss):
             best = Best(parameters, loss)
-    if sequel is None:
+    if earlier is None:
         return Position(0, trainer.start, [], [], best)
-    return Position(len(sequel.records), trainer.start, list(sequel.records), sequel.scores, best)
+    return Position(
+        len(earlier.records), trainer.start, list(earlier.records), earlier.scores, best
+    )
 
 
 def _warn_if_idle(end: Position, first: int) -> None:
-    """Of steps and scores that did nothing, which a result would not show."""
+    """Warn of steps that changed nothing, and of a validation that scored nothing."""
     earlier, own = end.records[:first], end.records[first : end.step]
     if _effective_rate(own) <= _ROUNDING * _effective_rate(earlier):
         warn(
@@ -257,14 +256,18 @@ def _warn_if_idle(end: Position, first: int) -> None:
 
 
 def _effective_rate(records: list[Row]) -> float:
-    """The updates' size for each unit of gradient, or NaN if there was no gradient."""
+    """Divide the size of the updates by that of the gradients. Without any, it is NaN."""
     gradients = sum(record["gradient_norm"] for record in records)
     updates = sum(record[UPDATE_NORM] for record in records)
     return updates / gradients if gradients else math.nan
 
 
 def _result(
-    trainer: Trainer[M], recipe: Recipe, task: Task | Dataset, ending: Ending
+    trainer: Trainer[M],
+    arguments: Arguments,
+    defaults: Defaults,
+    task: Task | Dataset,
+    ending: Ending,
 ) -> FitResult[M]:
     end, stopped = ending
     if stopped == BY_CALLBACK:
@@ -273,8 +276,13 @@ def _result(
         stopped = f"Training stopped early: {stopped} The model after {end.step} steps is kept."
         warn(stopped, RuntimeWarning)
     best = None if end.best is None else trainer.model(end.best.parameters)
-    records = end.records[: end.step]
-    sequel = Sequel(
-        recipe, recipe.validation is task, trainer.moments(end.state), records, end.scores
+    _, optimizer_state = trainer.as_trees(end.state)
+    resume_state = ResumeState(
+        arguments=arguments,
+        default_optimizer=defaults.optimizer.name,
+        validates_on_task=arguments.validation is task,
+        optimizer_state=optimizer_state,
+        records=end.records[: end.step],
+        scores=end.scores,
     )
-    return FitResult(trainer.model(end.state), end.history, stopped, best, sequel)
+    return FitResult(trainer.model(end.state), end.history, stopped, best, resume_state)

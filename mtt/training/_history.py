@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from mtt.training._program import Reading, State
+from mtt.training._step import State, StepMetrics
 
 Row = dict[str, float]
 History = dict[str, np.ndarray]
@@ -24,7 +24,7 @@ class Best(NamedTuple):
 
 
 class Position(NamedTuple):
-    """It is one value, so that Ctrl-C cannot leave it half updated."""
+    """Where training stands. It is a single value, so that Ctrl-C cannot leave it half updated."""
 
     step: int
     state: State
@@ -34,7 +34,7 @@ class Position(NamedTuple):
 
     @property
     def history(self) -> History:
-        """A curve for each name."""
+        """The curve of each metric, by its name."""
         history = columns_of(self.records[: self.step], RECORDED)
         del history[UPDATE_NORM]
         if self.scores:
@@ -44,20 +44,20 @@ class Position(NamedTuple):
         return history
 
 
-def record_of(reading: Reading) -> Row:
-    """A step's row."""
-    values = reading.loss, reading.gradient_norm, reading.update_norm
-    named = dict(zip(RECORDED, values, strict=True)) | reading.numbers
+def record_of(metrics: StepMetrics) -> Row:
+    """Convert a step's metrics to a row of the history."""
+    values = metrics.loss, metrics.gradient_norm, metrics.update_norm
+    named = dict(zip(RECORDED, values, strict=True)) | metrics.numbers
     return {name: float(value) for name, value in named.items()}
 
 
 def columns_of(rows: list[Row], first: Sequence[str]) -> dict[str, Float[np.ndarray, " rows"]]:
-    """A column for each name, with NaN in a row that lacks it."""
+    """Turn rows into a column for each name, with NaN where a row lacks that name."""
     names = dict.fromkeys([*first, *(name for row in rows for name in row)])
     return {name: np.array([row.get(name, np.nan) for row in rows], float) for name in names}
 
 
 def validation_losses(history: History) -> dict[int, float]:
-    """The finite ones, by their steps."""
+    """Map each step that has a finite validation loss to that loss."""
     pairs = zip(history.get("validation_step", ()), history.get("validation_loss", ()), strict=True)
     return {int(step): float(loss) for step, loss in pairs if np.isfinite(loss)}

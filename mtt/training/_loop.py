@@ -14,12 +14,12 @@ from tqdm import tqdm
 from mtt._util import processes
 from mtt.distributed import abandon
 from mtt.evaluation import FAULTS
+from mtt.training._checkpoints import Checkpoints
 from mtt.training._history import UPDATE_NORM, Best, Position, Row, record_of
-from mtt.training._program import Reading, State
 from mtt.training._result import INTERRUPTED, Progress
-from mtt.training._resume import Checkpoints
 from mtt.training._signals import deferred, end_as
-from mtt.training._step import Trainer
+from mtt.training._step import State, StepMetrics
+from mtt.training._trainer import Trainer
 from mtt.training._validation import Validator
 from mtt.transport import report
 
@@ -34,28 +34,33 @@ _AHEAD, _MOST_AHEAD = 0.25, 100
 
 
 class Ending(NamedTuple):
-    """The last position whose loss was finite, and any reason for which it is not the last step."""
+    """The last position whose loss was finite, and the reason if training stopped early."""
 
     position: Position
     stopped: str | None
 
 
-class _Stretch(NamedTuple):
-    """Steps that have been sent to the device, and whose readings have not been looked at."""
+class _Pending(NamedTuple):
+    """Steps that have been sent to the device, and whose metrics have not been read yet."""
 
     first: int
     origin: State  # that the first of them starts from
     latest: State  # that the last of them starts from
-    readings: tuple[Reading, ...]
+    results: tuple[StepMetrics, ...]
 
 
 def checkpoint_period(steps: int) -> int:
-    """The steps between two checkpoints."""
+    """Return the number of steps between two checkpoints."""
     return max(100, math.ceil(steps / 20))
 
 
 class Loop:
-    """Takes a trainer from a start to its last step."""
+    """Takes a trainer from a start to its last step.
+
+    It sends steps to the device without waiting, and reads their metrics a few times a second.
+    If one went wrong, it goes back to the last state whose loss was finite. Validation,
+    checkpoints and the callback come between steps.
+    """
 
     def __init__(
         self,
@@ -77,12 +82,14 @@ class Loop:
         self._store = store
         self._good = start  # the latest position whose own loss is known to be finite
         self._saved = start.step
-        self._in_step = trainer.layout.spans_hosts or (store is not None and not processes.alone())
-        self._unread: _Stretch | None = None
-        self._stride = 1  # the steps between two readings
+        self._in_lockstep = trainer.layout.spans_hosts or (
+            store is not None and not processes.alone()
+        )
+        self._unread: _Pending | None = None
+        self._stride = 1  # the steps between two readings of the metrics
         self._caught: list[int] = []
         self._signal: int | None = None  # that all processes know of
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     def run(self, show: bool) -> Ending:
         """Train, from the checkpoint if there is one."""
@@ -103,8 +110,8 @@ class Loop:
         return Ending(self._good, stopped)
 
     def _signals_to_defer(self) -> list[signal.Signals]:
-        """Processes must stop at one step. A single one can take Ctrl-C at any time."""
-        if self._in_step:
+        """Several processes must all stop at one step. A single one can take Ctrl-C at any time."""
+        if self._in_lockstep:
             return [signal.SIGINT, signal.SIGTERM]
         return [signal.SIGTERM] if self._store else []
 
@@ -123,14 +130,14 @@ class Loop:
             try:
                 return self._take_steps(bar)
             except KeyboardInterrupt:
-                if self._in_step:  # each has stopped at a step of its own, so none can save
+                if self._in_lockstep:  # each has stopped at a step of its own, so none can save
                     raise KeyboardInterrupt(
                         "The same call resumes from the last checkpoint."
                     ) from None
                 self._read()
                 return INTERRUPTED
             except SystemExit:
-                if self._in_step:
+                if self._in_lockstep:
                     abandon()
                 raise
 
@@ -141,7 +148,7 @@ class Loop:
         for index in range(self._good.step, self._last + 1):
             state = self._send(state, index)
             assert self._unread is not None
-            count = len(self._unread.readings)
+            count = len(self._unread.results)
             if count >= self._stride or self._is_due(index):
                 trouble = self._read()
                 pace = (time.monotonic() - since) / count
@@ -160,9 +167,9 @@ class Loop:
 
     def _send(self, state: State, index: int) -> State:
         """Start a step, and return the next state without waiting for it."""
-        following, reading = self._trainer.step(state, index)
-        unread = self._unread or _Stretch(index, state, state, ())
-        self._unread = unread._replace(latest=state, readings=(*unread.readings, reading))
+        following, metrics = self._trainer.step(state, index)
+        unread = self._unread or _Pending(index, state, state, ())
+        self._unread = unread._replace(latest=state, results=(*unread.results, metrics))
         return following
 
     def _is_due(self, step: int) -> bool:
@@ -171,54 +178,54 @@ class Loop:
         saves = self._store is not None and step % self._period == 0
         return step == self._last or saves or (reports and step % self._every == 0)
 
-    def _read(self) -> tuple[int, Reading] | None:
-        """Wait for the steps that were sent, and move on. Return the first that went wrong."""
+    def _read(self) -> tuple[int, StepMetrics] | None:
+        """Wait for the pending steps and record them. Return the first that went wrong, if any."""
         if self._unread is None:
             return None
-        first, origin, latest, readings = self._unread
+        first, origin, latest, results = self._unread
         records = self._good.records
         trouble = None
         step = self._good.step
-        for index, reading in enumerate(jax.device_get(readings), first):
-            if math.isfinite(reading.loss):
+        for index, metrics in enumerate(jax.device_get(results), first):
+            if math.isfinite(metrics.loss):
                 step = index
-            if not self._is_sound(index, reading):
-                trouble = index, reading
+            if not self._is_sound(index, metrics):
+                trouble = index, metrics
                 break
-            records[index:] = [record_of(reading)]
-            self._tell_of_solves(index, reading)
-        if step == first + len(readings) - 1:
+            records[index:] = [record_of(metrics)]
+            self._warn_of_unconverged(index, metrics)
+        if step == first + len(results) - 1:
             self._good = self._good._replace(step=step, state=latest)
         elif step >= first:
-            self._good = self._good._replace(step=step, state=self._again(origin, first, step))
+            self._good = self._good._replace(step=step, state=self._repeat(origin, first, step))
         self._unread = None
         return trouble
 
-    def _is_sound(self, index: int, reading: Reading) -> bool:
-        can_go_on = index == self._last or math.isfinite(reading.gradient_norm)
-        return can_go_on and math.isfinite(reading.loss) and not FAULTS[int(reading.fault)]
+    def _is_sound(self, index: int, metrics: StepMetrics) -> bool:
+        can_go_on = index == self._last or math.isfinite(metrics.gradient_norm)
+        return can_go_on and math.isfinite(metrics.loss) and not FAULTS[int(metrics.fault)]
 
-    def _again(self, state: State, first: int, step: int) -> State:
-        """The state at a step within a stretch. Keeping them all would take much memory."""
+    def _repeat(self, state: State, first: int, step: int) -> State:
+        """Compute the state at a pending step again, as keeping each would take much memory."""
         for index in range(first, step):
             state, _ = self._trainer.step(state, index)
         return state
 
-    def _tell_of_solves(self, index: int, reading: Reading) -> None:
-        for unconverged in reading.unconverged:
-            new = {text: x for text, x in unconverged.items() if x and text not in self._told}
-            self._told.update(new)
+    def _warn_of_unconverged(self, index: int, metrics: StepMetrics) -> None:
+        for unconverged in metrics.unconverged:
+            new = {text: x for text, x in unconverged.items() if x and text not in self._warned}
+            self._warned.update(new)
             report(new, f"First at step {index}: ")
 
     def _agree_on(self, pace: float) -> None:
-        """How many steps to send next, at so many seconds each, and whether a signal has come."""
+        """Agree on how many steps of `pace` seconds to send next, and on any signal received."""
         stride = int(_AHEAD / max(pace, _AHEAD / _MOST_AHEAD))
         strides, signals = zip(*self._answers((stride, self._caught[:1])), strict=True)
         self._stride = max(min(strides), 1)
         self._signal = next((number for caught in signals for number in caught), None)
 
     def _between_steps(self) -> bool:
-        """Validate, save and call back, as far as each is due. True asks to stop early."""
+        """Validate, save and call back, as far as each is due. Return whether to stop early."""
         step = self._good.step
         if step == self._first:
             return False
@@ -248,13 +255,13 @@ class Loop:
             self._saved = self._good.step
 
     def _call_back(self) -> bool:
-        """Whether any process's callback asks to stop. If one fails or exits, all save."""
+        """Return whether any process's callback asks to stop. If one fails, all save first."""
         if self._callback is None:
             return False
         try:
             answer = self._callback(Progress(self._trainer, self._good, self._metrics()))
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and not self._in_step:
+            if isinstance(error, KeyboardInterrupt) and not self._in_lockstep:
                 raise
             self._answers("failed")
             self._save()
@@ -266,7 +273,8 @@ class Loop:
         return "stop" in answers
 
     def _answers(self, own: T) -> list[T]:
-        return processes.gather(own, "training") if self._in_step else [own]
+        """Exchange a value with the other processes, and return that of each."""
+        return processes.gather(own, "training") if self._in_lockstep else [own]
 
     def _metrics(self) -> Row:
         now = self._good
@@ -276,26 +284,26 @@ class Loop:
             metrics |= {f"validation_{name}": x for name, x in score.items() if name != "step"}
         return metrics
 
-    def _reason_to_stop(self, index: int, reading: Reading) -> str:
-        fault = FAULTS[int(reading.fault)]
-        if not fault and not math.isfinite(reading.loss):
-            fault, refusal = self._trainer.diagnose(index, int(reading.first_bad))
+    def _reason_to_stop(self, index: int, metrics: StepMetrics) -> str:
+        fault = FAULTS[int(metrics.fault)]
+        if not fault and not math.isfinite(metrics.loss):
+            fault, refusal = self._trainer.diagnose(index, int(metrics.first_bad))
             if refusal and index == self._first:  # no training is lost
                 raise ValueError(f"The model or the loss refuses an example. {refusal}")
             if refusal:
                 return f"the model or the loss refuses an example at step {index}. {refusal}"
-        if fault and not math.isfinite(reading.loss):
-            origin = self._trainer.blame(index, int(reading.first_bad))
+        if fault and not math.isfinite(metrics.loss):
+            origin = self._trainer.blame(index, int(metrics.first_bad))
             return f"an example at step {index} {fault}.{origin}"
         if fault:
             return f"an example at step {index} {fault}."
-        if not math.isfinite(reading.loss):
+        if not math.isfinite(metrics.loss):
             return (
-                f"the loss is {reading.loss} at step {index}. "
-                "Lower the learning rate, or scale the data."
+                f"the loss is {metrics.loss} at step {index}. "
+                "Lower the learning rate, or check the loss."
             )
         return (
-            f"the gradient's norm is {reading.gradient_norm} at step {index}. "
+            f"the gradient's norm is {metrics.gradient_norm} at step {index}. "
             "Check the loss for roots or logs of 0."
         )
 

@@ -1,30 +1,60 @@
-"""The optimisers that have names, and the checks on any other."""
+"""The optimisers that `fit` knows by name, and how it chooses one."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike
+from flax import nnx
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
-from mtt._util import check_positive, describe
-from mtt.models import FitDefaults, OptimizerName
+from mtt._util import check_positive, describe, warn
+from mtt.maps import FitDefaults, OptimizerName
 from mtt.training._soap import soap
 
 Rate = float | optax.Schedule | None
 Optimizer = optax.GradientTransformation
 
 
-def _cosine(progress: Array) -> Array:
-    return (1 + jnp.cos(jnp.pi * progress)) / 2
+def norm(tree: PyTree) -> Float[Array, ""]:
+    """Return the Euclidean norm of all the leaves, even if their squares would overflow."""
+    entries, _ = ravel_pytree(tree)
+    entries = jnp.abs(entries).astype(jnp.result_type(entries.real, jnp.float32))
+    largest = entries.max()
+    unit = jnp.where((largest > 0) & (largest < jnp.inf), largest, 1)
+    return unit * jnp.linalg.norm(entries / unit)
 
 
-def _linear(progress: Array) -> Array:
-    return 1 - progress
+class GradientUnit(NamedTuple):
+    """The norm of the first gradient that was not zero, or 0 until there has been one."""
+
+    norm: Float[Array, ""]
+
+
+def _in_units_of_first_gradient() -> Optimizer:
+    """Divide every gradient by the norm of the first.
+
+    Adam's ε and a threshold for clipping are absolute numbers. After this step, they mean the same
+    in whatever unit the loss has.
+    """
+
+    def init(parameters: optax.Params) -> GradientUnit:
+        return GradientUnit(jax.device_put(np.float32(0)))
+
+    def update(
+        updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None
+    ) -> tuple[optax.Updates, GradientUnit]:
+        assert isinstance(state, GradientUnit)
+        first = jnp.where(state.norm > 0, state.norm, norm(updates)).astype(jnp.float32)
+        unit = jnp.where(first > 0, first, 1)
+        return jax.tree.map(lambda g: (g / unit).astype(g.dtype), updates), GradientUnit(first)
+
+    return Optimizer(init, update)
 
 
 def _clipped_adamw(learning_rate: optax.Schedule) -> Optimizer:
@@ -32,34 +62,77 @@ def _clipped_adamw(learning_rate: optax.Schedule) -> Optimizer:
 
 
 class _Named(NamedTuple):
+    """An optimiser with its default schedule."""
+
     rule: Callable[[optax.Schedule], Optimizer]
     peak: float
-    warmup: int  # it takes one in so many steps
-    decay: Callable[[Array], Array]
+    warmup: int  # one step in so many belongs to the warm-up
+    decay: optax.Schedule  # from 1 to 0, as its argument goes from 0 to 1
+
+    def with_schedule(self, schedule: optax.Schedule) -> Optimizer:
+        """Build the optimiser."""
+        return optax.chain(_in_units_of_first_gradient(), self.rule(schedule))
 
 
 _NAMED: dict[OptimizerName, _Named] = {
-    "adamw": _Named(_clipped_adamw, 3e-3, 10, _cosine),
-    "soap": _Named(soap, 1e-2, 20, _linear),
+    "adamw": _Named(_clipped_adamw, 3e-3, 10, optax.cosine_decay_schedule(1.0, 1)),
+    "soap": _Named(soap, 1e-2, 20, optax.linear_schedule(1.0, 0.0, 1)),
 }
 
 
+def stated_defaults(model: nnx.Module) -> FitDefaults:
+    """Return the `fit_defaults` of the model, or else of its outermost part that has any."""
+    for _, part in sorted(nnx.iter_modules(model), key=lambda entry: len(entry[0])):
+        stated = getattr(part, "fit_defaults", None)
+        if isinstance(stated, FitDefaults):
+            return stated
+        if stated is not None:
+            warn(
+                f"{type(part).__name__}.fit_defaults is {describe(stated)}, which fit ignores. "
+                'Write it as in mtt.FitDefaults("soap").'
+            )
+    return FitDefaults()
+
+
+def fine_tuning_rate_of(model: nnx.Module) -> float | None:
+    """Return the least `fine_tuning_rate` of the model's parts. A pretrained part states one."""
+    stated = (getattr(part, "fine_tuning_rate", None) for _, part in nnx.iter_modules(model))
+    rates = [rate for rate in stated if rate is not None]
+    for rate in rates:
+        check_positive(fine_tuning_rate=rate)
+    return min(rates, default=None)
+
+
+class DefaultOptimizer(NamedTuple):
+    """What `fit` takes for a model when its arguments leave the optimiser or the rate open."""
+
+    name: OptimizerName
+    rate: float | None  # the model's own choice for that optimiser
+    highest_rate: float | None  # that any named optimiser may take by default
+
+    @classmethod
+    def of(cls, stated: FitDefaults, fine_tuning_rate: float | None) -> "DefaultOptimizer":
+        """SOAP learns best from scratch. The rates for fine-tuning were chosen for AdamW."""
+        usual = "soap" if fine_tuning_rate is None else "adamw"
+        return cls(stated.optimizer or usual, stated.learning_rate, fine_tuning_rate)
+
+    def peak_rate(self, name: OptimizerName) -> float:
+        """Return the default peak learning rate of the optimiser with this name."""
+        own = self.rate if name == self.name else None
+        return min(own or _NAMED[name].peak, self.highest_rate or math.inf)
+
+
 def optimizer_of(
-    given: object,
-    learning_rate: Rate,
-    defaults: FitDefaults,
-    first: int,
-    steps: int,
-    fine_tuning_rate: float | None = None,
+    given: object, learning_rate: Rate, default: DefaultOptimizer, first: int, steps: int
 ) -> Optimizer:
-    """The user's optimiser, or else a named one for `steps` steps after the `first`."""
-    if isinstance(given, str) and given != defaults.optimizer:
-        defaults = dataclasses.replace(defaults, optimizer=given, learning_rate=None)
+    """Return the user's optimiser, or build a named one for `steps` steps after the `first`."""
     if given is None or isinstance(given, str):
-        named = _NAMED[defaults.optimizer]
-        if learning_rate is None:
-            learning_rate = min(defaults.learning_rate or named.peak, fine_tuning_rate or math.inf)
-        return _scheduled(named, learning_rate, first, steps)
+        name = FitDefaults(given).optimizer or default.name  # pyright: ignore[reportArgumentType]
+        if callable(learning_rate):
+            return _NAMED[name].with_schedule(learning_rate)
+        peak = default.peak_rate(name) if learning_rate is None else learning_rate
+        check_positive(learning_rate=peak)
+        return _with_default_schedule(name, float(peak), first, int(steps))
     if isinstance(given, optax.MultiSteps):
         given = given.gradient_transformation()
     if not isinstance(given, Optimizer):
@@ -74,33 +147,27 @@ def optimizer_of(
     return given
 
 
-def _scheduled(
-    named: _Named, learning_rate: float | optax.Schedule, first: int, steps: int
-) -> Optimizer:
-    if not callable(learning_rate):
-        check_positive(learning_rate=learning_rate)
-        return _with_own_schedule(named, float(learning_rate), first, int(steps))
-    return named.rule(learning_rate)
-
-
-@functools.lru_cache(maxsize=32)  # the same object again, so that two fits can share a program
-def _with_own_schedule(named: _Named, peak: float, first: int, steps: int) -> Optimizer:
-    # Arrays, where numbers would be written into the program, and each rate would need its own.
+@functools.lru_cache(maxsize=32)  # two fits can share a program only if they share this object
+def _with_default_schedule(name: OptimizerName, peak: float, first: int, steps: int) -> Optimizer:
+    """Build a named optimiser whose rate warms up linearly to `peak`, and then decays to zero."""
+    named = _NAMED[name]
+    # Python's numbers would be written into the program, so each rate would need its own.
     peaks = np.array([peak])
     counts = np.array([first, steps // named.warmup, steps])
 
     def schedule(count: ArrayLike) -> Array:
         start, warmup, length = jnp.asarray(counts)
         step = jnp.maximum(count - start, 0)
-        progress = jnp.clip((step - warmup) / (length - warmup), 0, 1)
-        share = jnp.where(step < warmup, (step + 1) / (warmup + 1), named.decay(progress))
+        warming = (step + 1) / (warmup + 1)
+        decaying = jnp.asarray(named.decay((step - warmup) / (length - warmup)))
+        share = jnp.where(step < warmup, warming, decaying)
         return (jnp.asarray(peaks)[0] * share).astype(jnp.float32)
 
-    return named.rule(schedule)
+    return named.with_schedule(schedule)
 
 
 def some_rates(learning_rate: Rate, steps: int) -> list[str]:
-    """The rate at some steps, to fewer digits than machines differ in."""
+    """List the rate at some steps, rounded so that all machines agree on it."""
     if callable(learning_rate):
         rates = [learning_rate(steps * i // 16) for i in range(16)]
     else:

@@ -6,16 +6,12 @@ from typing import Generic, NamedTuple, TypeVar, final
 
 import optax
 from flax import nnx
-from jax.sharding import Mesh
-from jaxtyping import PRNGKeyArray
 
 from mtt._util import markup
-from mtt.models import OptimizerName
-from mtt.tasks import Dataset, Task
+from mtt.maps import OptimizerName
+from mtt.training._arguments import Arguments
 from mtt.training._history import History, Position, Row
-from mtt.training._objectives import Objective
-from mtt.training._optimizers import Optimizer, Rate
-from mtt.training._step import Trainer
+from mtt.training._trainer import Trainer
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -24,7 +20,9 @@ INTERRUPTED = "it was interrupted."
 
 @final
 class Progress(Generic[M]):
-    """What a callback of `fit` receives.
+    """The state of training so far, which `fit` passes to its `callback`.
+
+    Use it to log, to save models along the way, or to stop early.
 
     Attributes:
         step: The number of updates so far.
@@ -64,25 +62,13 @@ class Progress(Generic[M]):
         return f"Progress(step {self.step}, {metrics})"
 
 
-class Recipe(NamedTuple):
-    """The arguments that a call which goes on from a result takes over, unless it has its own."""
+class ResumeState(NamedTuple):
+    """What a later call of `fit` needs to go on from a result, besides the models."""
 
-    objective: Objective | None  # the default depends on the task, which may change
-    optimizer: Optimizer | OptimizerName | None
-    learning_rate: Rate
-    validation: Task | Dataset | None
-    every: int | None
-    batch_size: int | None
-    seed: int | PRNGKeyArray | None
-    mesh: Mesh | None
-
-
-class Sequel(NamedTuple):
-    """All that it takes to go on, besides the models."""
-
-    recipe: Recipe
+    arguments: Arguments
+    default_optimizer: OptimizerName
     validates_on_task: bool  # so that validation follows the task, if that changes
-    moments: optax.OptState
+    optimizer_state: optax.OptState
     records: list[Row]
     scores: list[Row]
 
@@ -90,7 +76,9 @@ class Sequel(NamedTuple):
 @final
 @dataclass(frozen=True, repr=False, init=False)
 class FitResult(Generic[M]):
-    """What `fit` returns. Pass it to `fit` in place of a model to go on training.
+    """The trained model and its learning curves, as `fit` returns them.
+
+    Pass it to `fit` in place of a model to go on training with the same optimiser's state.
 
     Attributes:
         model: The trained model.
@@ -113,7 +101,7 @@ class FitResult(Generic[M]):
     history: History
     stopped: str | None
     best: M
-    _sequel: Sequel | None = field(default=None, compare=False)
+    _resume_state: ResumeState | None = field(default=None, compare=False)
 
     def __init__(
         self,
@@ -121,19 +109,16 @@ class FitResult(Generic[M]):
         history: History,
         stopped: str | None,
         best: M | None = None,
-        _sequel: Sequel | None = None,
+        _resume_state: ResumeState | None = None,
     ) -> None:
         best = model if best is None else best
-        vars(self).update(model=model, history=history, stopped=stopped, best=best, _sequel=_sequel)
+        vars(self).update(model=model, history=history, stopped=stopped, best=best)
+        vars(self)["_resume_state"] = _resume_state
 
     @property
     def interrupted(self) -> bool:
         """Whether Ctrl-C ended training."""
         return INTERRUPTED in (self.stopped or "")
-
-    def __reduce__(self) -> tuple[type, tuple[M, History, str | None, M]]:
-        # The recipe holds functions, which would not pickle.
-        return FitResult, (self.model, self.history, self.stopped, self.best)
 
     def __repr__(self) -> str:
         losses = self.history["loss"]

@@ -52,7 +52,7 @@ def _is_free(number: signal.Signals) -> bool:
 
 
 def end_as(number: int, message: str) -> NoReturn:
-    """Do what the signal would have done."""
+    """End the process as the deferred signal would have, with a message."""
     if number == signal.SIGINT:
         raise KeyboardInterrupt(message)
     sys.stdout.flush()

@@ -4,18 +4,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, Int
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import check_counts, check_positive, is_traced
-from mtt.training._stacking import Matrices, stacked, unstacked
+from mtt.training._stacking import Matrices, rows_of_leaves, stacked, unstacked
 
 Squares = Float[Array, "count size size"]
 
 # Added to the spectrum, as a share of its sum. Where no gradient has gone yet, the basis then stays
 # as it is, and does not follow rounding errors.
 _DAMPING = 1e-7
+_MAX_SIDE = 512
 _UNCLIPPED = 10  # the first steps, which only measure the size of a usual gradient
 
 
@@ -27,21 +29,21 @@ def soap(
     eps: float = 1e-8,
     weight_decay: float = 0.0,
     every: int = 10,
-    max_side: int = 512,
+    max_side: int = _MAX_SIDE,
     clip: float | None = 2.0,
 ) -> optax.GradientTransformation:
     """The SOAP optimiser of Vyas et al., as an optax transformation.
 
     For a matrix with the gradient G, let L and R hold the eigenvectors of the running means of
     G Gᵀ and Gᵀ G. SOAP runs Adam on Lᵀ G R, whose entries are far less correlated than those of G,
-    and turns the step back. An array with more axes is a stack of matrices, such as one for each
+    and rotates the step back. An array with more axes is a stack of matrices, such as one for each
     head. Vectors and numbers get plain Adam.
 
     One huge gradient, as a likelihood gives now and then, would fill all these running means, and
     throw training off. So a gradient is clipped to a multiple of the usual norm, which is the root
     mean square of the recent ones. That rule does not depend on the unit of the loss.
 
-    `fit(optimizer="soap")` adds a schedule to this. For `optax.inject_hyperparams`, list `every`
+    `fit` uses it by default, with a schedule. For `optax.inject_hyperparams`, list `every`
     and `max_side` as `static_args`.
 
     Args:
@@ -52,7 +54,7 @@ def soap(
         weight_decay: The share of each parameter to take off, per unit of learning rate.
         every: The steps between two updates of L and R, each one round of the power method. They
             start as the identity.
-        max_side: A longer side is not turned. So the work for each parameter is of the order of
+        max_side: A longer side is not rotated. So the work for each parameter is of the order of
             `max_side` at most, however large its matrix.
         clip: The largest norm of a gradient, as a multiple of the usual one, after the first ten
             steps. `None` clips nothing, as in the paper.
@@ -85,28 +87,45 @@ def soap(
 
 
 class _Side(NamedTuple):
-    """The covariance of the gradients' rows or columns, and nearly its eigenvectors."""
+    """The covariance of the gradients' rows or columns, and an estimate of its eigenvectors."""
 
     covariance: Squares
     basis: Squares
 
 
 class _Moments(NamedTuple):
-    """Of one stack of matrices. A side that is not turned is `None`."""
+    """The running means for one stack of matrices. A side that is not rotated is `None`."""
 
     mean: Matrices
-    squares: Matrices  # of the turned gradients
+    squares: Matrices  # of the rotated gradients
     left: _Side | None
     right: _Side | None
 
 
-class _State(NamedTuple):
+class SoapState(NamedTuple):
+    """The number of steps so far, and the moments of each stack of matrices."""
+
     steps: Int[Array, ""]
     moments: list[_Moments]
 
 
+def reordered(state: SoapState, leaves: list[Array], order: list[int]) -> SoapState:
+    """Return the state for these leaves, given that for `[leaves[i] for i in order]`."""
+    before = rows_of_leaves([leaves[i] for i in order], _MAX_SIDE)
+    after = rows_of_leaves(leaves, _MAX_SIDE)
+    if list(map(len, after)) != [len(moments.mean) for moments in state.moments]:
+        return state  # it has its own `max_side`, or trains only some of the leaves
+
+    def moved(moments: _Moments, old_owners: np.ndarray, owners: np.ndarray) -> _Moments:
+        rows = np.empty_like(owners)
+        rows[owners.argsort(stable=True)] = np.take(order, old_owners).argsort(stable=True)
+        return jax.tree.map(lambda stack: np.asarray(stack)[rows], moments)
+
+    return state._replace(moments=list(map(moved, state.moments, before, after)))
+
+
 @jax.jit(static_argnums=0)
-def _init(max_side: int, params: optax.Params) -> _State:
+def _init(max_side: int, params: optax.Params) -> SoapState:
     def side(stack: Matrices, size: int) -> _Side | None:
         if not 1 < size <= max_side:
             return None
@@ -119,7 +138,7 @@ def _init(max_side: int, params: optax.Params) -> _State:
         return _Moments(zeros, zeros, side(stack, rows), side(stack, columns))
 
     stacks = jax.eval_shape(lambda: stacked(params, max_side))
-    return _State(jnp.zeros((), jnp.int32), list(map(start, stacks)))
+    return SoapState(jnp.zeros((), jnp.int32), list(map(start, stacks)))
 
 
 class _Rule(NamedTuple):
@@ -130,11 +149,11 @@ class _Rule(NamedTuple):
     max_side: int
     clip: float | None
 
-    @unrounded  # or the bases would not stay orthogonal
+    @highest_precision  # or the bases would not stay orthogonal
     def update(
         self, updates: optax.Updates, state: optax.OptState, params: optax.Params | None = None
-    ) -> tuple[optax.Updates, _State]:
-        assert isinstance(state, _State)
+    ) -> tuple[optax.Updates, SoapState]:
+        assert isinstance(state, SoapState)
         count = jnp.asarray(optax.safe_increment(state.steps))
         gradients = self._clipped(stacked(updates, self.max_side), state)
         pairs = zip(gradients, state.moments, strict=True)
@@ -143,9 +162,9 @@ class _Rule(NamedTuple):
         moments = jax.lax.cond(
             count % self.every == 0, lambda: list(map(_refreshed, moments)), lambda: moments
         )
-        return unstacked(steps, updates, self.max_side), _State(count, moments)
+        return unstacked(steps, updates, self.max_side), SoapState(count, moments)
 
-    def _clipped(self, gradients: list[Matrices], state: _State) -> list[Matrices]:
+    def _clipped(self, gradients: list[Matrices], state: SoapState) -> list[Matrices]:
         if self.clip is None:
             return gradients
         # The bases are orthogonal, so the second moments add up to the running mean of |G|².
@@ -164,23 +183,23 @@ class _Rule(NamedTuple):
 
         return _Moments(
             mean=_blend(old.mean, G, self.b1),
-            squares=_blend(old.squares, _turned(G, old) ** 2, self.b2),
+            squares=_blend(old.squares, _rotated(G, old) ** 2, self.b2),
             left=with_rows_of(G, old.left),
             right=with_rows_of(G.mT, old.right),
         )
 
     def _step(self, moments: _Moments, count: Int[Array, ""]) -> Matrices:
-        """Adam's step, in the bases."""
-        mean = _turned(moments.mean, moments) / (1 - self.b1**count)
+        """Take Adam's step in the eigenbases, and rotate it back."""
+        mean = _rotated(moments.mean, moments) / (1 - self.b1**count)
         squares = moments.squares / (1 - self.b2**count)
-        return _turned_back(mean / (jnp.sqrt(squares) + self.eps), moments)
+        return _rotated_back(mean / (jnp.sqrt(squares) + self.eps), moments)
 
 
 def _blend(old: Array, new: Array, decay: float) -> Array:
     return decay * old + (1 - decay) * new
 
 
-def _turned(A: Matrices, moments: _Moments) -> Matrices:
+def _rotated(A: Matrices, moments: _Moments) -> Matrices:
     """Lᵀ A R."""
     if moments.left is not None:
         A = moments.left.basis.mT @ A
@@ -189,7 +208,7 @@ def _turned(A: Matrices, moments: _Moments) -> Matrices:
     return A
 
 
-def _turned_back(A: Matrices, moments: _Moments) -> Matrices:
+def _rotated_back(A: Matrices, moments: _Moments) -> Matrices:
     """L A Rᵀ."""
     if moments.left is not None:
         A = moments.left.basis @ A
@@ -199,7 +218,7 @@ def _turned_back(A: Matrices, moments: _Moments) -> Matrices:
 
 
 def _refreshed(moments: _Moments) -> _Moments:
-    """With better bases. The second moments follow the new order of their vectors."""
+    """Improve the two bases, and sort the second moments into the new order of their vectors."""
     mean, squares, left, right = moments
     if left is not None:
         left, order = _power_step(left)

@@ -8,6 +8,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 
@@ -19,7 +20,7 @@ _NUMBER = 1, 1  # a vector is many matrices of one entry
 
 
 def stacked(tree: optax.Params, max_side: int) -> list[Matrices]:
-    """The stacks, in at least float32. Padding takes no side across `max_side`."""
+    """Stack the leaves, in at least float32. Padding makes no side longer than `max_side`."""
     leaves = jax.tree.leaves(tree)
     stacks = [
         jnp.concatenate([_padded(leaves[place], shape) for place in places])
@@ -29,7 +30,7 @@ def stacked(tree: optax.Params, max_side: int) -> list[Matrices]:
 
 
 def unstacked(stacks: list[Matrices], like: optax.Params, max_side: int) -> optax.Params:
-    """The inverse of `stacked`."""
+    """Undo `stacked`, and return a pytree with the structure of `like`."""
     leaves, structure = jax.tree.flatten(like)
     for stack, places in zip(stacks, _places_by_shape(leaves, max_side).values(), strict=True):
         *cuts, _ = itertools.accumulate(_count(leaves[place]) for place in places)
@@ -38,8 +39,14 @@ def unstacked(stacks: list[Matrices], like: optax.Params, max_side: int) -> opta
     return jax.tree.unflatten(structure, leaves)
 
 
+def rows_of_leaves(leaves: list[Array], max_side: int) -> list[np.ndarray]:
+    """For each stack, give the index of the leaf that each of its matrices comes from."""
+    stacks = _places_by_shape(leaves, max_side).values()
+    return [np.repeat(places, [_count(leaves[place]) for place in places]) for places in stacks]
+
+
 def _shape(leaf: Array) -> Shape:
-    """Of the leaf's matrices, with the longer side first."""
+    """Return the shape of the leaf's matrices, with the longer side first."""
     if jnp.ndim(leaf) < 2 or not jnp.size(leaf):
         return _NUMBER
     sides = jnp.shape(leaf)[-2:]
@@ -47,7 +54,7 @@ def _shape(leaf: Array) -> Shape:
 
 
 def _count(leaf: Array) -> int:
-    """How many matrices it holds."""
+    """Count the matrices in a leaf."""
     return jnp.size(leaf) // math.prod(_shape(leaf))
 
 
@@ -70,7 +77,7 @@ def _unpadded(part: Matrices, leaf: Array) -> Array:
 
 
 def _places_by_shape(leaves: list[Array], max_side: int) -> dict[Shape, list[int]]:
-    """For the shape of each stack, the leaves that are in it."""
+    """Map the shape of each stack to the indices of the leaves in it."""
 
     def holds(outer: Shape, leaf: Array) -> bool:
         inner = _shape(leaf)

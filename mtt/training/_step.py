@@ -1,131 +1,124 @@
-"""A model and its optimiser as a flat state, and the step from one state to the next."""
+"""One step of training, as a pure function to compile."""
 
-import contextlib
 import functools
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray, PyTree, PyTreeDef
 
 from mtt.distributed import Layout, unpadded
-from mtt.evaluation import FAULTS, Code, array_fault, refusal, run, target_fault
-from mtt.tasks import Example, Task, has_rows
-from mtt.training._batches import Batches, blame_on_exploring, example_of, keys_of
-from mtt.training._objectives import Objective, Supervised
-from mtt.training._optimizers import Optimizer
-from mtt.training._program import Program, Reading, State
-from mtt.training._row_losses import UnweightedLoss
+from mtt.evaluation import Code, measure_fault
+from mtt.tasks import Example, by_atoms, with_harmless_padding
+from mtt.training._batches import Batch, keys_of
+from mtt.training._objectives import Objective, Scalar, Value, value_of
+from mtt.training._optimizers import Optimizer, norm
+from mtt.transport import Unconverged, watched
 
-M = TypeVar("M", bound=nnx.Module)
+# Arrays cross `jit` as flat lists, because walking a module takes longer than a small step does.
+State = list[Array]  # the parameters, and then the optimiser's state
+Constants = list[Array]  # the model's other arrays, such as its units
 
 
-class Trainer(Generic[M]):
-    """A pure function from a state and a step's number to the next state."""
+class StepMetrics(NamedTuple):
+    """What a step measures at the state that it starts from."""
 
-    def __init__(
-        self,
-        model: M,
-        batches: Batches,
-        objective: Objective,
-        optimizer: Optimizer,
-        key: PRNGKeyArray,
-        layout: Layout,
-        moments: optax.OptState | None = None,
-    ) -> None:
-        self.layout = layout
-        self.objective = objective
-        self._batches = batches
-        self._key = layout.place(key)
-        self._graph, *arrays = nnx.split(model, nnx.Param, ...)
-        # An array that memory could not hold raises here, and would abort the process in NumPy.
-        parameters, self._constants = layout.local(jax.block_until_ready(arrays))
-        self._parameters = jax.tree.structure(parameters)
+    loss: Scalar
+    gradient_norm: Scalar
+    update_norm: Scalar
+    numbers: dict[str, Scalar]  # those that the objective names
+    fault: Code
+    first_bad: Int[Array, ""]  # the first example whose loss is not finite
+    unconverged: tuple[Unconverged, Unconverged]  # in drawing the examples, and in the objective
 
-        fresh = optimizer.init(parameters)
-        if moments is None:
-            moments = fresh
-        elif _outline(moments) != _outline(fresh):
-            raise ValueError(
-                "The result holds the state of another kind of optimiser, or of another model. "
-                "To start this optimiser afresh, pass result.model."
+
+CompiledStep = Callable[[State, Constants, Batch, PRNGKeyArray, int], tuple[State, StepMetrics]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """The training step. Its fields are all that it depends on, besides the arrays."""
+
+    layout: Layout
+    objective: Objective
+    optimizer: Optimizer
+    batch_size: int
+    pads_examples: bool  # a data set does, and its padding may hold anything
+    graph: nnx.GraphDef  # of the model as it lies on the mesh
+    state_structure: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
+    constants_structure: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
+
+    def update(
+        self, state: State, constants: Constants, batch: Batch, key: PRNGKeyArray, index: int
+    ) -> tuple[State, StepMetrics]:
+        """Take the gradient of the batch's mean loss, and let the optimiser follow it."""
+        parameters, optimizer_state = jax.tree.unflatten(self.state_structure, state)
+        _, keys = keys_of(key, index, self.batch_size)
+        examples = unpadded(batch.examples)
+
+        @watched
+        def on_one_example(
+            arrays: tuple[State, Constants], entry: tuple[Example, PRNGKeyArray]
+        ) -> tuple[Value, Code]:
+            example, key = entry
+            example = self.prepared(example)
+            value = value_of(self.objective, self.model(*arrays), example, key)
+            return value, measure_fault(example)
+
+        def mean_loss(parameters: PyTree) -> tuple[Scalar, tuple[Value, Code, Unconverged]]:
+            arrays = jax.tree.leaves(parameters), constants
+            (values, faults), unconverged = self.layout.map(
+                on_one_example, arrays, (examples, keys)
             )
-        start, self._structure = jax.tree.flatten((parameters, jax.block_until_ready(moments)))
-        # Weak types would recompile.
-        self.start: State = layout.place([jnp.asarray(x, jnp.result_type(x)) for x in start])
-        self.program = Program(
-            layout,
-            objective,
-            optimizer,
-            batches.task if isinstance(batches.task, Task) else None,
-            batches.size,
-            nnx.graphdef(layout.fitted(model)),
-            self._structure,
-            self._constants,
+            return values.loss.mean(), (values, faults, unconverged)
+
+        (loss, details), grad = jax.value_and_grad(mean_loss, has_aux=True)(parameters)
+        values, faults, unconverged = details
+        updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
+            grad,
+            optimizer_state,
+            parameters,
+            value=loss,  # these three are for optimisers with a line search
+            grad=grad,
+            value_fn=lambda parameters: mean_loss(parameters)[0],
         )
-        self._compiled = self.program.compiled()
+        parameters = optax.apply_updates(parameters, updates)
+        return jax.tree.leaves((parameters, optimizer_state)), StepMetrics(
+            loss=loss,
+            gradient_norm=norm(grad),
+            update_norm=norm(updates),
+            numbers={name: each.mean() for name, each in values.numbers.items()},
+            fault=faults.max(),
+            first_bad=jnp.isfinite(values.loss).argmin(),
+            unconverged=jax.tree.map(jnp.any, (batch.unconverged, unconverged)),
+        )
 
-    def step(self, state: State, index: int) -> tuple[State, Reading]:
-        """The next state, and what is known of this one."""
-        return self._compiled(state, self._batches.stored(index), self._key, index)
+    def model(self, parameters: State, constants: Constants) -> nnx.Module:
+        """Put the model together from its arrays."""
+        parameters_structure, _ = self.state_structure.children()
+        return nnx.merge(
+            self.graph,
+            jax.tree.unflatten(parameters_structure, parameters),
+            jax.tree.unflatten(self.constants_structure, constants),
+        )
 
-    def parameters(self, state: State) -> State:
-        """The state without the optimiser's part."""
-        return state[: self._parameters.num_leaves]
+    def prepared(self, example: Example) -> Example:
+        """Return one example of a batch as the objective receives it."""
+        if self.pads_examples:
+            example = with_harmless_padding(example)
+        return by_atoms(example, self.layout.split)
 
-    def moments(self, state: State) -> optax.OptState:
-        """The optimiser's part."""
-        _, moments = jax.tree.unflatten(self._structure, self.layout.local(state))
-        return moments
-
-    def model(self, state: State) -> M:
-        """The model that has a state's parameters."""
-        parameters = jax.tree.unflatten(self._parameters, self.layout.local(self.parameters(state)))
-        return nnx.merge(self._graph, parameters, self._constants, copy=True)
-
-    def diagnose(self, index: int, row: int) -> tuple[str | None, str | None]:
-        """For an example whose loss is not finite: any fault in it, and any refusal of it."""
-        model = self.model(self.start)
-
-        def draw(stored: Example | None, key: PRNGKeyArray) -> tuple[Example, PRNGKeyArray]:
-            drawing_key, key = keys_of(key, index, self._batches.size)[:, row]
-            stored = jax.tree.map(lambda array: array[row], unpadded(stored))
-            return example_of(self._batches.task, stored, drawing_key), key
-
-        def fault(example: Example) -> Code:
-            code = array_fault(example)
-            with contextlib.suppress(ValueError, TypeError):  # a user's y may be no prediction
-                code = jnp.maximum(code, target_fault(run(model, example)))  # pyright: ignore[reportArgumentType]
-            return code
-
-        drawn = self.layout.jit(draw)(self._batches.stored(index), self._key)
-        example, key = self.layout.local(drawn)
-        found = FAULTS[int(jax.jit(fault)(example))]
-        if found:
-            return found, None
-        call = functools.partial(self.objective, model, example, key)
-        return None, refusal(model, call) or self._refusal_of_weights(example, call)
-
-    def _refusal_of_weights(self, example: Example, call: Callable[[], object]) -> str | None:
-        """Why a loss of the user's cannot weigh the queries. Under `jit` it could only give NaN."""
-        is_default = isinstance(self.objective, Supervised) and self.objective.loss is None
-        if is_default or not has_rows(example) or not jnp.ptp(example.queries.weights):
-            return None
-        try:
-            call()
-        except UnweightedLoss as error:
-            return str(error)
-        return None
-
-    def blame(self, index: int, row: int) -> str:
-        """Sentences to add to a fault in an example, on where that came from."""
-        drawing_keys, _ = keys_of(self.layout.local(self._key), index, self._batches.size)
-        return blame_on_exploring(self._batches.task, drawing_keys[row])
+    def compiled(self) -> CompiledStep:
+        """Compile `update`. It is traced anew unless the objective says that it `is_pure`."""
+        if getattr(self.objective, "is_pure", False):
+            return _traced_once(self)
+        return self.layout.jit(self.update)
 
 
-def _outline(moments: optax.OptState) -> tuple[object, list[tuple[int, ...]]]:
-    leaves, structure = jax.tree.flatten(moments)
-    return structure, [jnp.shape(leaf) for leaf in leaves]
+@functools.lru_cache(maxsize=8)
+def _traced_once(step: Step) -> CompiledStep:
+    return step.layout.jit(step.update)

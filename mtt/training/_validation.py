@@ -1,4 +1,4 @@
-"""The objective on examples that training never sees, and that are the same each time."""
+"""Validation: the objective on examples that training never sees, the same ones each time."""
 
 import math
 from collections.abc import Iterator
@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mtt.evaluation import FAULTS, Code, check_task, measure_fault, run, target_fault
-from mtt.tasks import Dataset, Example, Task, by_atoms, with_shared_atoms
-from mtt.training._batches import blame_on_exploring, example_of, keys_of
+from mtt.evaluation import FAULTS, Code, check_task, measure_fault, predict, target_fault
+from mtt.tasks import Dataset, Example, Task, by_atoms, with_harmless_padding
+from mtt.training._batches import blame_on_exploring, keys_of
 from mtt.training._objectives import Supervised, Value, value_of
-from mtt.training._program import State
-from mtt.training._step import Trainer
+from mtt.training._step import Constants, State
+from mtt.training._trainer import Trainer
 from mtt.transport import report, watched
 
 _UNUSED_STEP = 2**32 - 2  # neither training nor `evaluate` draws these examples
@@ -34,30 +34,37 @@ class Validator:
     """Scores parameters by the mean of the objective, and of each of its named numbers."""
 
     def __init__(self, trainer: Trainer, task: Task | Dataset, key: PRNGKeyArray) -> None:
+        self._trainer = trainer
         self._task = task
         self._key = key
         self._layout = layout = trainer.layout
 
         @watched
         def one(
-            parameters: State, entry: tuple[Example | None, PRNGKeyArray]
+            arrays: tuple[State, Constants], entry: tuple[Example | None, PRNGKeyArray]
         ) -> tuple[Value, Code]:
             stored, (drawing_key, key) = entry
-            example = by_atoms(example_of(task, stored, drawing_key), layout.split)
+            if isinstance(task, Task):
+                example = task.draw(drawing_key, training=True)
+            else:
+                assert stored is not None
+                example = with_harmless_padding(stored)
+            example = by_atoms(example, layout.split)
             objective = trainer.objective
-            model = trainer.program.model(parameters)
+            model = trainer.definition.model(*arrays)
             fault = measure_fault(example)
             if not isinstance(objective, Supervised):
-                return value_of(objective, model, with_shared_atoms(example), key), fault
-            outcome = run(model, example)  # without a key, which is only for dropout
+                return value_of(objective, model, example, key), fault
+            outcome = predict(model, example)  # without a key, which is only for dropout
             loss = objective._loss_of(outcome, example)
             return Value(loss, {}), jnp.maximum(fault, target_fault(outcome))
 
         self._compiled = layout.jit(lambda shared, xs: layout.map(one, shared, xs, in_turn=True))
 
     def __call__(self, parameters: State) -> dict[str, float]:
-        """The "loss", and the objective's numbers."""
-        parts = [self._compiled(parameters, self._layout.place(entry)) for entry in self._entries()]
+        """Return the mean "loss", and the mean of each number that the objective names."""
+        arrays = parameters, self._trainer.constants
+        parts = [self._compiled(arrays, self._layout.place(entry)) for entry in self._entries()]
         outcomes, unconverged = zip(*parts, strict=True)
         for some in unconverged:
             report(some, "In validation: ")
@@ -70,11 +77,11 @@ class Validator:
         return {name: float(each.mean(dtype=float)) for name, each in named.items()}
 
     def _entries(self) -> Iterator[tuple[Example | None, PRNGKeyArray]]:
-        """Batches of any stored examples, with two keys for each."""
+        """Yield batches of a data set's examples, or `None` for a task, with two keys for each."""
         if isinstance(self._task, Task):
             yield None, self._keys(_DRAWN)
             return
-        examples = self._task._examples
+        examples = self._task.examples
         indices = self._task.test if len(self._task.test) else self._task.train
         if examples.subsampled(indices):
             indices = np.tile(indices, math.ceil(_FEWEST_SUBSAMPLES / len(indices)))

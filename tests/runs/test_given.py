@@ -17,8 +17,8 @@ from run_tables import FLAGS, SAVED_FLOW, SMALL, clouds, treated
 
 import mtt
 from mtt.cli import main
-from mtt.runs._carrying_out import _held_out
 from mtt.runs._folder import Folder
+from mtt.runs._pipeline import _held_out
 from mtt.runs._reading import read_data
 
 CONTROL, AFTER = treated()
@@ -189,7 +189,7 @@ def test_no_fold_sees_its_own_targets_and_a_broken_run_resumes(tmp_path, monkeyp
     settings = {"group": "site", "points": "x", "label": "mean", "loss": "squared", **SMALL}
     settings |= {"steps": 20, "folds": 2, "members": 2}
     seen = []
-    compare = mtt.runs._carrying_out.compare
+    compare = mtt.runs._pipeline.compare
 
     def watching(data, plan, predicted, notes):
         seen.append(predicted)
@@ -197,7 +197,7 @@ def test_no_fold_sees_its_own_targets_and_a_broken_run_resumes(tmp_path, monkeyp
             raise KeyboardInterrupt
         return compare(data, plan, predicted, notes)
 
-    monkeypatch.setattr(mtt.runs._carrying_out, "compare", watching)
+    monkeypatch.setattr(mtt.runs._pipeline, "compare", watching)
     with pytest.raises(KeyboardInterrupt, match="The same command resumes"):
         mtt.fit_table(table, out="run", **settings)
     assert len(list((tmp_path / "run").glob("checkpoint*"))) == 6

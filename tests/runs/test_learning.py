@@ -51,7 +51,7 @@ def test_a_value_for_each_row(tmp_path):
     assert rmse < 0.5 * result.figures["mean target"]["RMSE"]
     # The target is linear in the baseline's features.
     assert result.figures["ridge regression"]["RMSE"] < 0.01
-    assert result.beaten_by == ["ridge regression"]
+    assert result.figures["ridge regression"]["RMSE"] < rmse
     assert result.verdict != "win"
     assert "lead over ridge regression in squared error is -" in repr(result)
     assert mtt.evaluate_table(tmp_path, test).figures["transformer"]["RMSE"] == pytest.approx(rmse)

@@ -49,7 +49,7 @@ def test_a_prediction_with_too_little_spread_is_not_called_a_win():
     scores = compare(data, plan, {"transformer": narrow, "mean shift": right}, [])
     ours, theirs = scores.figures.values()
     assert ours["W2"] < theirs["W2"]  # which is why W₂ must not decide
-    assert (scores.verdict, scores.beaten_by) == ("loss", ["mean shift"])
+    assert scores.verdict == "loss"
     assert ours["spread"] == pytest.approx(0.65, abs=0.02)
     pairs = zip(narrow.split(narrow.points), data.y.split(data.y.points), strict=True)
     energies = [2 * cdist(x, y).mean() - pdist(x).mean() - pdist(y).mean() for x, y in pairs]
@@ -59,7 +59,7 @@ def test_a_prediction_with_too_little_spread_is_not_called_a_win():
 
     # It is no win even where all the baselines are worse, though the right spread then is.
     scores = compare(data, plan, {"transformer": narrow, "no change": far}, [])
-    assert (scores.verdict, scores.beaten_by) == ("no clear difference", [])
+    assert scores.verdict == "no clear difference"
     assert "0.65 of the true spread" in repr(scores)
     assert compare(data, plan, {"transformer": right, "no change": far}, []).verdict == "win"
 

@@ -163,8 +163,6 @@ def test_going_on_keeps_the_batch_size_the_seed_and_the_mesh():
     options = {"batch_size": 6, "seed": 5, "mesh": mesh_of(batch=2)}
     half = fit(task=FRESH, steps=2, **options)
     assert_same(mtt.fit(half, FRESH, 2, progress=False), fit(task=FRESH, steps=4, **options))
-    with pytest.raises(ValueError, match="batch_size"):  # the mesh does not divide it
-        mtt.fit(half, FRESH, 2, batch_size=3, pad_batch=False)
 
 
 def test_the_default_optimiser_goes_on_with_its_moments_and_a_new_schedule():

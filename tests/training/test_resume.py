@@ -11,7 +11,7 @@ from flax import nnx
 
 import mtt
 from mtt._util._files import locked
-from mtt.training import _step
+from mtt.training import _trainer
 
 SAVED = Path(__file__).parent / "saved" / "format-1-checkpoint"
 POINTS = np.linspace(-1, 1, 12).reshape(4, 3, 1)
@@ -28,7 +28,7 @@ def fit(folder=None, factor=2, **changes):
 @pytest.fixture
 def steps_taken(monkeypatch):
     """Records each step's number, and raises the error that is planned for it."""
-    taken, planned, step = [], {}, _step.Trainer.step
+    taken, planned, step = [], {}, _trainer.Trainer.step
 
     def watched(self, state, index):
         if index in planned:
@@ -36,7 +36,7 @@ def steps_taken(monkeypatch):
         taken.append(index)
         return step(self, state, index)
 
-    monkeypatch.setattr(_step.Trainer, "step", watched)
+    monkeypatch.setattr(_trainer.Trainer, "step", watched)
     return taken, planned
 
 

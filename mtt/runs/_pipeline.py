@@ -62,7 +62,7 @@ def carry_out(run: Run, data: Data, setting: Setting) -> Comparison:
     if not any(map(len, held_out)):
         shown = data.part(run.split["train"][:MOST_VALIDATED])
         predicted = all_predictions(trained.body, None, plan, shown, layout)
-        scores = Comparison({}, 0, [], [*notes, "No group was held out, so there are no figures."])
+        scores = Comparison({}, 0, [*notes, "No group was held out, so there are no figures."])
     else:
         shown = data.take(np.concatenate(held_out))
         if run.folds:

@@ -1,0 +1,111 @@
+"""The change of units between a user's data and the numbers that a network works with."""
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from mtt._util import check_counts
+from mtt.measure import Measure
+
+
+class Constant(nnx.Variable[Array]):
+    """An array that is saved with a model. It is no `nnx.Param`, so no optimiser moves it."""
+
+
+class Scaling(nnx.Module):
+    """The map x ↦ (x − shift) / scale on each column. It starts as the identity."""
+
+    def __init__(self, dim: int) -> None:
+        self.shift = Constant(jax.device_put(np.zeros(dim, np.float32)))
+        self.scale = Constant(jax.device_put(np.ones(dim, np.float32)))
+
+    def __call__(self, x: Float[Array, "*m d"]) -> Float[Array, "*m d"]:
+        """Convert x from the user's units to the network's."""
+        shift, scale = jax.lax.stop_gradient((self.shift[...], self.scale[...]))
+        return ((x - shift) / scale).astype(x.dtype)
+
+    def inverse(self, y: Float[Array, "*m d"]) -> Float[Array, "*m d"]:
+        """Convert y from the network's units to the user's."""
+        shift, scale = jax.lax.stop_gradient((self.shift[...], self.scale[...]))
+        return (shift + scale * y).astype(y.dtype)
+
+    def set(self, shift: Float[np.ndarray, " d"], scale: Float[np.ndarray, " d"]) -> None:
+        """Replace the two arrays. They are held in float32, or in float64 if JAX allows that."""
+        self.shift = Constant(jax.device_put(np.asarray(shift, float)))
+        self.scale = Constant(jax.device_put(np.asarray(scale, float)))
+
+
+class Units(nnx.Module):
+    """A shift and a scale for each column of a network's points, covariates and outputs.
+
+    A network learns best from numbers of about unit size. So each of mtt's networks holds one of
+    these as its attribute `units`, and converts on the way in and on the way out:
+
+        Λ(μ, x) = outputs.inverse(body(points♯μ, points(x)))
+
+    New units are the identity. The network's first `fit` sets them from the training examples, and
+    they never change after that. A module of your own gets the same if it holds them as `units`,
+    passes its context through `context`, and converts its queries and outputs as above.
+
+    Args:
+        in_dim: The dimension of the points.
+        out_dim: The dimension of the outputs.
+        covariates: The length of the network's vector of covariates.
+        space: How many leading coordinates distance is measured in. They share one scale, so that
+            distances keep their proportions.
+        standardized: How many leading coordinates the network standardises for each measure by
+            itself. Their units stay the identity.
+        residual: Whether the output is a displacement, which the network adds to the query.
+
+    Attributes:
+        points: The conversion of atoms and queries. Like the next two, it has the arrays `shift`
+            and `scale`. A call gives (x − shift) / scale, and `inverse` undoes that.
+        covariates: The conversion of the covariates, or `None` if there are none.
+        outputs: The conversion of the outputs.
+
+    >>> import numpy as np
+    >>> from flax import nnx
+    >>> import mtt
+    >>> points = np.random.default_rng(0).normal(500, 40, (20, 8, 1))
+    >>> data = mtt.Dataset(mtt.Measure(points), points / 1e6)
+    >>> model = mtt.ContextFree(1, 1, width=8, depth=1, rngs=nnx.Rngs(0))
+    >>> units = mtt.fit(model, data, steps=1, progress=False).model.units
+    >>> print(f"{units.points.shift[0]:.0e} {units.outputs.shift[0]:.0e}")
+    5e+02 5e-04
+    """
+
+    def __init__(
+        self,
+        in_dim: int,
+        out_dim: int,
+        *,
+        covariates: int = 0,
+        space: int = 0,
+        standardized: int = 0,
+        residual: bool = False,
+    ) -> None:
+        check_counts(in_dim=in_dim, out_dim=out_dim)
+        check_counts(least=0, covariates=covariates, space=space, standardized=standardized)
+        self.space = space
+        self.standardized = standardized
+        self.residual = residual
+        self.points = Scaling(in_dim)
+        self.covariates = Scaling(covariates) if covariates else None
+        self.outputs = Scaling(out_dim)
+        self.is_set = Constant(jax.device_put(np.float32(0)))  # `jax.grad` refuses a boolean leaf
+
+    def context(
+        self, mu: Measure, c: Float[Array, " covariates"] | None = None
+    ) -> tuple[Measure, Float[Array, " covariates"] | None]:
+        """Convert a context and its covariates to the network's units.
+
+        `fit` watches this call to learn what the network receives.
+        """
+        if c is not None and self.covariates is not None:
+            c = self.covariates(c)
+        return mu.with_points(self.points(mu.points)), c
+
+    def freeze(self) -> None:
+        """Keep the present units, so that `fit` leaves them alone."""
+        self.is_set = Constant(jax.device_put(np.float32(1)))

@@ -1,0 +1,123 @@
+"""Sets the units of a network's inputs, from what it receives while the objective runs.
+
+The inputs are watched and not read off the examples, since other layers or the objective may
+change them on their way to the network.
+"""
+
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mtt._util import is_traced
+from mtt.maps import Units
+from mtt.measure import Measure
+from mtt.tasks import Example
+from mtt.training._moments import Rows, moments, usable
+from mtt.training._objectives import Objective, value_of
+
+Calls = list[tuple[Example, PRNGKeyArray]]
+Covariates = Float[Array, " covariates"] | None
+
+_TAIL = 0.005  # the mass at each end that is clipped, so that a stray value decides no scale
+_HALF_WIDTH = 3**0.5  # in standard deviations; a uniform column then spans [−1, 1]
+
+
+class _Inputs(NamedTuple):
+    """What a network received in one call."""
+
+    network: int  # its place among those that are watched
+    mu: Measure
+    covariates: Covariates
+
+
+class _Reached(Exception):
+    """Ends the objective at the first network, whose `_Inputs` are the argument."""
+
+
+class _Watcher(Units):
+    """Stands in for a network's units, and reports the first inputs that have values."""
+
+    def __init__(self, units: Units, network: int) -> None:
+        for name, value in vars(units).items():
+            if not name.startswith("_pytree"):
+                setattr(self, name, value)
+        self.network = network
+
+    def context(self, mu: Measure, c: Covariates = None) -> tuple[Measure, Covariates]:
+        if is_traced(mu, c):
+            return super().context(mu, c)
+        raise _Reached(_Inputs(self.network, mu, c))
+
+
+def new_networks(model: nnx.Module) -> list[nnx.Module]:
+    """List the parts of a model whose units have not been set."""
+    parts = [part for _, part in nnx.iter_modules(model)]
+    networks = [part for part in parts if isinstance(getattr(part, "units", None), Units)]
+    return [network for network in networks if not np.asarray(_units_of(network).is_set[...])]
+
+
+def set_input_units(model: nnx.Module, objective: Objective, calls: Calls) -> Units | None:
+    """Set and freeze the units of each new network, in the order in which they are called.
+
+    Returns:
+        The units of the last of them, or `None` if the objective reached none.
+    """
+    last = None
+    while networks := new_networks(model):
+        seen = _first_inputs(model, networks, objective, calls)
+        if not seen:
+            break
+        first = seen[0].network
+        last = _units_of(networks[first])
+        _adapt(last, [inputs for inputs in seen if inputs.network == first])
+        last.freeze()
+    for network in networks:
+        _units_of(network).freeze()
+    return last
+
+
+def _units_of(network: nnx.Module) -> Units:
+    return vars(network)["units"]
+
+
+def _first_inputs(
+    model: nnx.Module, networks: list[nnx.Module], objective: Objective, calls: Calls
+) -> list[_Inputs]:
+    """Run the objective on each example, as far as the first of these networks."""
+    originals = list(map(_units_of, networks))
+    for place, network in enumerate(networks):
+        network.units = _Watcher(originals[place], place)  # pyright: ignore[reportAttributeAccessIssue]
+    seen = []
+    for example, key in calls:
+        try:
+            with jax.disable_jit():  # so that the inputs have values
+                value_of(objective, model, example, key)
+        except _Reached as reached:
+            seen.append(reached.args[0])
+        else:
+            break
+    for network, units in zip(networks, originals, strict=True):
+        network.units = units  # pyright: ignore[reportAttributeAccessIssue]
+    return seen
+
+
+def _adapt(units: Units, seen: list[_Inputs]) -> None:
+    """Centre each column of the points and the covariates, and scale it to about [−1, 1]."""
+    mean, spread = moments([Rows.of(inputs.mu) for inputs in seen], _TAIL)
+    if units.space:
+        shared = np.hypot.reduce(spread[: units.space]) / units.space**0.5
+        spread[: units.space] = shared or np.abs(mean[: units.space]).max()
+    scale = usable(_HALF_WIDTH * spread, mean)
+    mean[: units.standardized] = 0
+    scale[: units.standardized] = 1
+    units.points.set(mean, scale)
+    if units.residual:  # until the targets say better, a point moves about as far as they spread
+        units.outputs.set(np.zeros_like(scale), scale)
+
+    covariates = [Rows.one(inputs.covariates) for inputs in seen if inputs.covariates is not None]
+    if covariates and units.covariates is not None:
+        mean, spread = moments(covariates, _TAIL)
+        units.covariates.set(mean, usable(_HALF_WIDTH * spread, mean))

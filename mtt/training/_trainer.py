@@ -1,0 +1,133 @@
+"""`Trainer` holds a model and its optimiser as flat arrays, and takes steps on them."""
+
+import contextlib
+import functools
+from typing import Generic, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jaxtyping import PRNGKeyArray
+
+from mtt.distributed import Layout
+from mtt.evaluation import FAULTS, Code, array_fault, predict, refusal, target_fault
+from mtt.tasks import Dataset, Example, with_harmless_padding
+from mtt.training._batches import Batches, blame_on_exploring, keys_of
+from mtt.training._objectives import Objective
+from mtt.training._optimizers import Optimizer
+from mtt.training._step import State, Step, StepMetrics
+
+M = TypeVar("M", bound=nnx.Module)
+
+
+class Trainer(Generic[M]):
+    """Maps a state and a step's number to the next state. The same two always give the same.
+
+    Attributes:
+        start: The state before the first step.
+        constants: The model's arrays that are not trained.
+        definition: The step that is compiled.
+    """
+
+    def __init__(
+        self,
+        model: M,
+        batches: Batches,
+        objective: Objective,
+        optimizer: Optimizer,
+        key: PRNGKeyArray,
+        layout: Layout,
+        optimizer_state: optax.OptState | None = None,
+    ) -> None:
+        self.layout = layout
+        self.objective = objective
+        self.batches = batches
+        self._key = layout.place(key)
+        self._graph, parameters, constants = nnx.split(model, nnx.Param, ...)
+        # An array that memory could not hold raises here, and would abort the process in NumPy.
+        parameters = layout.local(jax.block_until_ready(parameters))
+        self._parameters_structure = jax.tree.structure(parameters)
+
+        fresh = optimizer.init(parameters)
+        if optimizer_state is None:
+            optimizer_state = fresh
+        elif _outline(optimizer_state) != _outline(fresh):
+            raise ValueError(
+                "The result holds the state of another kind of optimiser, or of another model. "
+                "To start this optimiser afresh, pass result.model."
+            )
+        start, structure = jax.tree.flatten((parameters, jax.block_until_ready(optimizer_state)))
+        # Weak types would make the second step compile again.
+        self.start: State = layout.place([jnp.asarray(x, jnp.result_type(x)) for x in start])
+        self.use_constants_of(model)
+        self.definition = Step(
+            layout=layout,
+            objective=objective,
+            optimizer=optimizer,
+            batch_size=batches.size,
+            pads_examples=isinstance(batches.task, Dataset),
+            graph=nnx.graphdef(layout.fitted(model)),
+            state_structure=structure,
+            constants_structure=jax.tree.structure(constants),
+        )
+        self._compiled = self.definition.compiled()
+
+    def step(self, state: State, index: int) -> tuple[State, StepMetrics]:
+        """Return the next state, and the metrics of this one."""
+        batch = self.batches.for_devices(index)
+        return self._compiled(state, self.constants, batch, self._key, index)
+
+    def use_constants_of(self, model: M) -> None:
+        """Take the arrays that are not trained from this model. Nothing compiles again."""
+        _, _, constants = nnx.split(model, nnx.Param, ...)
+        self._local_constants = self.layout.local(constants)
+        self.constants = self.layout.place(jax.tree.leaves(self._local_constants))
+
+    def parameters(self, state: State) -> State:
+        """Return the model's part of a state."""
+        return state[: self._parameters_structure.num_leaves]
+
+    def as_trees(self, state: State) -> tuple[nnx.State, optax.OptState]:
+        """Return the parameters and the optimiser's state, as flax and optax hold them."""
+        return jax.tree.unflatten(self.definition.state_structure, self.layout.local(state))
+
+    def model(self, state: State) -> M:
+        """Return a new model that has a state's parameters."""
+        leaves = self.layout.local(self.parameters(state))
+        parameters = jax.tree.unflatten(self._parameters_structure, leaves)
+        return nnx.merge(self._graph, parameters, self._local_constants, copy=True)
+
+    def calls(self, index: int) -> list[tuple[Example, PRNGKeyArray]]:
+        """List the example and the key of each call of the objective in a step."""
+        _, keys = keys_of(self.layout.local(self._key), index, self.batches.size)
+        return list(zip(self.batches.one_by_one(index), keys, strict=True))
+
+    def diagnose(self, index: int, row: int) -> tuple[str | None, str | None]:
+        """Explain a loss that is not finite, by a fault in the example or by a refusal of it."""
+        model = self.model(self.start)
+        example, key = self.calls(index)[row]
+        if self.definition.pads_examples:
+            example = with_harmless_padding(example)
+
+        def fault(example: Example) -> Code:
+            code = array_fault(example)
+            with contextlib.suppress(ValueError, TypeError):  # a user's y may be no prediction
+                code = jnp.maximum(code, target_fault(predict(model, example)))  # pyright: ignore[reportArgumentType]
+            return code
+
+        found = FAULTS[int(jax.jit(fault)(example))]
+        if found:
+            return found, None
+        call = functools.partial(self.objective, model, example, key)
+        return None, refusal(call)
+
+    def blame(self, index: int, row: int) -> str:
+        """Return sentences on where a faulty example came from, to add to its report."""
+        drawing_keys, _ = keys_of(self.layout.local(self._key), index, self.batches.size)
+        return blame_on_exploring(self.batches.task, drawing_keys[row])
+
+
+def _outline(optimizer_state: optax.OptState) -> tuple[object, list[tuple[int, ...]]]:
+    leaves, structure = jax.tree.flatten(optimizer_state)
+    return structure, [jnp.shape(leaf) for leaf in leaves]

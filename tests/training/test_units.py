@@ -1,0 +1,235 @@
+"""A new network learns equally well in any units."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import mtt
+
+RNG = np.random.default_rng(0)
+POINTS = RNG.normal(size=(64, 1, 2)) + RNG.normal(size=(64, 8, 2))
+CENTRED = POINTS - POINTS.mean(1, keepdims=True)
+# For the points and for the targets: a shift and a scale.
+UNITS = {
+    "far": ((500, 40), (-3e4, 2e3)),
+    "tiny": ((0, 1e-4), (0, 1e-4)),
+    "huge points and tiny targets": ((0, 1e12), (1e-11, 1e-12)),
+    "huge targets": ((0, 1), (0, 1e13)),
+}
+
+
+def network(kind=mtt.Transformer, out_dim=2, in_dim=2, **options):
+    return kind(in_dim, out_dim, width=8, depth=1, rngs=nnx.Rngs(0), **options)
+
+
+def dataset(points=POINTS, targets=CENTRED, **options):
+    return mtt.Dataset(mtt.Measure(points), targets, holdout=range(48, 64), **options)
+
+
+def fit(model, data, steps=1, **options):
+    result = mtt.fit(model, data, steps, progress=False, **options)
+    assert result.stopped is None
+    return result.model
+
+
+def arrays(scaling):
+    return np.asarray(scaling.shift[...]), np.asarray(scaling.scale[...])
+
+
+def assert_identity(scaling):
+    shift, scale = arrays(scaling)
+    assert not shift.any()
+    assert (scale == 1).all()
+
+
+def at_held_out(predict, points):
+    return np.asarray(jax.jit(jax.vmap(predict))(mtt.Measure(points[48:])), float)
+
+
+@functools.cache
+def relative_error(kind, of_points=(0, 1), of_targets=(0, 1)):
+    points = of_points[0] + np.multiply(of_points[1], POINTS)
+    targets = of_targets[0] + np.multiply(of_targets[1], CENTRED)
+    model = fit(network(kind), dataset(points, targets), 300)
+    errors = at_held_out(lambda mu: model.push(mu).points, points) - targets[48:]
+    return ((errors**2).mean((0, 1)) / targets.var((0, 1))).max()
+
+
+@pytest.mark.parametrize("kind", [mtt.Transformer, mtt.GeometricTransformer])
+@pytest.mark.parametrize("units", UNITS)
+def test_a_network_learns_as_well_as_at_unit_size(kind, units):
+    assert relative_error(kind) < 0.05  # a map that ignores the measure gets about 0.5
+    assert relative_error(kind, *UNITS[units]) < 2 * relative_error(kind)
+
+
+def test_each_column_may_have_its_own_unit():
+    error = relative_error(mtt.Transformer, ((1e6, 0), (1e3, 1e-3)))
+    assert error < 2 * relative_error(mtt.Transformer)
+
+
+def test_only_the_places_share_a_scale():
+    points = np.concatenate([POINTS * [10, 1000], 7 + 1e-3 * POINTS[..., :1]], -1)
+    model = fit(network(mtt.GeometricTransformer, in_dim=3, space=2), dataset(points))
+    shift, scale = arrays(model.units.points)
+    spread = points[:48].std((0, 1)) * 3**0.5
+    assert scale[0] == scale[1] == pytest.approx(np.sqrt((spread[:2] ** 2).mean()), rel=0.3)
+    assert (shift[2], scale[2]) == pytest.approx((7, spread[2]), rel=0.3)
+
+
+def test_the_units_are_set_once_and_everything_sees_the_users(tmp_path):
+    points, targets = 500 + 40 * POINTS, 500 + 40 * CENTRED
+    seen = []
+
+    def objective(model, example, key):
+        prediction = model.push(example.mu).points
+        numbers = {"point": example.mu.mean()[0], "prediction": prediction.mean()}
+        return ((prediction - example.y) ** 2).mean(), numbers
+
+    def callback(progress):
+        seen.append(progress.model(mtt.Measure(points[0]), points[0, 0])[0])
+
+    new = network()
+    options = {"objective": objective, "optimizer": optax.adamw(1e-3, weight_decay=10)}
+    result = mtt.fit(new, dataset(points, targets), 4, callback=callback, progress=False, **options)
+    first = result.model
+    for curve in (seen, result.history["point"], result.history["prediction"]):
+        np.testing.assert_allclose(curve, 500, rtol=0.1)
+    assert_identity(new.units.points)
+    chex.assert_trees_all_equal_structs(first, new)
+
+    mtt.save(first, tmp_path)
+    second = fit(mtt.load(tmp_path), dataset(), **options)
+    chex.assert_trees_all_equal(second.units, first.units)
+
+
+def test_a_network_that_was_trained_by_hand_or_frozen_is_left_alone():
+    by_hand, frozen = network(), network()
+    gradients = jax.jit(jax.grad(lambda model: model.push(mtt.Measure(POINTS[0])).mean().sum()))
+    by_hand = jax.tree.map(lambda p, g: p - 0.01 * g, by_hand, gradients(by_hand))
+    frozen.units.freeze()
+    for model in (by_hand, frozen):
+        units = fit(model, dataset(500 + POINTS, 500 + CENTRED)).units
+        assert_identity(units.points)
+        assert_identity(units.outputs)
+
+
+def test_each_network_takes_the_units_of_what_reaches_it():
+    before = mtt.Pointwise(lambda x: 1000 * x + 1e5)
+    after = mtt.Pointwise(lambda y: 1e4 * y + 1e6)
+    chain = mtt.Chain(before, network(mtt.ContextFree, residual=True), network(), after)
+    _, first, second, _ = fit(chain, dataset(POINTS, 1e6 + 1e4 * CENTRED)).layers
+    for units in (first.units, second.units):
+        shift, scale = arrays(units.points)
+        np.testing.assert_allclose(shift, 1e5, rtol=0.01)
+        np.testing.assert_allclose(scale, 1000 * 6**0.5, rtol=0.3)
+    assert_identity(second.units.outputs)  # the last layer has the targets' units already
+
+
+@pytest.mark.parametrize(
+    ("targets", "loss"),
+    [
+        (np.exp(3 + CENTRED / 2), lambda log_rate, count: jnp.exp(log_rate) - count * log_rate),
+        (1.0 * (CENTRED > 2), optax.sigmoid_binary_cross_entropy),
+        (CENTRED.argmax(-1, keepdims=True), None),
+    ],
+    ids=["log-rates", "logits", "classes"],
+)
+def test_outputs_that_are_not_the_targets_keep_their_scale(targets, loss):
+    model = fit(network(mtt.ContextFree), dataset(targets=targets), loss=loss)
+    assert_identity(model.units.outputs)
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1e4])
+def test_error_bars_learn_the_noise(scale):
+    noise = np.random.default_rng(1).normal(size=(64, 8, 1))
+    targets = scale * (5 + POINTS[..., :1] + 0.2 * noise)
+    model = fit(mtt.ErrorBars(network(mtt.ContextFree)), dataset(targets=targets), 300)
+    deviations = at_held_out(lambda mu: model.at_atoms(mu).deviation, POINTS)
+    assert np.median(deviations) == pytest.approx(0.2 * scale, rel=0.25)
+
+
+def test_a_readout_learns_from_covariates_in_any_units():
+    doses = np.random.default_rng(1).normal(3e4, 1e3, (64, 1))
+    model = mtt.Readout(network(mtt.DeepSets, 1, covariates=1))
+    model = fit(model, dataset(targets=doses * 1e-9, given=doses), 200)
+    prediction = model.given([3.1e4])(mtt.Measure(POINTS[50]))
+    assert prediction.item() == pytest.approx(3.1e-5, abs=1e-7)
+
+
+@pytest.mark.parametrize("head", ["residual", "pushforward", "flow"])
+def test_measures_move_in_any_units(head):
+    points = 1e-4 * (50 + POINTS)
+    data = dataset(points, mtt.Measure(points + 5e-4))
+    objective = None
+    if head == "flow":
+        field = network(mtt.ContextFree, covariates=1)
+        model, objective = mtt.Flow(field, steps=2, time_dependent=True), mtt.FlowMatching()
+    else:
+        model = network(mtt.ContextFree, residual=head == "residual")
+    model = fit(model, data, 200, objective=objective)
+    moved = at_held_out(lambda mu: model.push(mu).points, points)
+    assert (moved - points[48:]).mean() == pytest.approx(5e-4, rel=0.05)
+    assert moved.std() == pytest.approx(points[48:].std(), rel=0.2)
+
+
+@pytest.mark.parametrize("kind", [mtt.Transformer, mtt.GeometricTransformer])
+@pytest.mark.parametrize("case", ["constant column", "one point", "zeros"])
+def test_degenerate_data_trains(kind, case):
+    points = {
+        "constant column": POINTS * [1, 0] + [0, 1e6],
+        "one point": np.full_like(POINTS, 0.1),
+        "zeros": np.zeros_like(POINTS),
+    }[case]
+    model = fit(network(kind), dataset(points, 3 * points), 300)
+    predictions = at_held_out(lambda mu: model.push(mu).points, points)
+    np.testing.assert_allclose(predictions[..., 1], 3 * points[48:, :, 1], rtol=0.01, atol=1e-3)
+
+
+def test_a_stray_value_and_padding_decide_no_scale():
+    points = np.random.default_rng(1).normal(size=(64, 300, 2))
+    points[:, 0] = 999999
+    points[:, 1:40] = np.nan
+    weights = np.isfinite(points[..., 0])
+    data = mtt.Dataset(mtt.Measure(points, weights), np.arange(64.0)[:, None])
+    units = fit(mtt.Readout(network(mtt.ContextFree, 1)), data).body.units
+    np.testing.assert_allclose(arrays(units.points), [[0, 0], [3**0.5] * 2], atol=0.15)
+
+
+def test_a_standardising_network_still_follows_shifts_and_scalings():
+    model = network(standardize=True, residual=True)
+    model = fit(model, dataset(500 + 40 * POINTS, 500 + 40 * CENTRED), 20)
+    plain, moved = (model.push(mtt.Measure(x)).points for x in (POINTS[0], 3 + 100 * POINTS[0]))
+    assert np.abs(plain - POINTS[0]).max() > 0.01
+    np.testing.assert_allclose((moved - 3) / 100, plain, atol=1e-4)
+
+
+def test_a_users_module_can_hold_units():
+    class Line(mtt.InContextMap):
+        def __init__(self):
+            self.units = mtt.Units(2, 2)
+            self.linear = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+
+        def condition(self, mu, key=None):
+            mean = self.units.context(mu)[0].mean()
+
+            def f(x, times=None):
+                return self.units.outputs.inverse(self.linear(self.units.points(x) - mean))
+
+            return f, mu.with_points(f(mu.points))
+
+    points = 500 + 40 * POINTS
+    model = fit(Line(), dataset(points, 1e-5 * CENTRED), 300, learning_rate=0.05)
+    found = at_held_out(lambda mu: model.push(mu).points, points)
+    np.testing.assert_allclose(found, 1e-5 * CENTRED[48:], atol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [mtt.Transformer, mtt.GeometricTransformer])
+def test_soap_is_the_default(kind):
+    named = fit(network(kind), dataset(), 3, optimizer="soap")
+    chex.assert_trees_all_equal(fit(network(kind), dataset(), 3), named)
