@@ -1,27 +1,19 @@
-"""Flax's initial parameters, without a program to compile for each shape.
+"""Initial parameters that compile no program for each new shape, so that models build quickly."""
 
-A key's stream of numbers does not depend on the shape that is asked for. So a long draw, cut on
-the host, holds the same ones. They must agree to the bit, as a checkpoint knows its call by a
-digest of the initial parameters.
-"""
-
-import functools
 import math
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, PRNGKeyArray
 
-from mtt._util._padding import is_eager, is_one_stream, placed_like
+from mtt._util._checks import numpy_for
 
-Shape = tuple[int, ...]
-Initializer = Callable[..., Array]  # (key, shape, dtype)
+Initializer = Callable[..., Array]  # (key, shape, dtype), as in flax
 
-_LENGTHS = 2**16, 2**20  # of the long draws
-_TRUNCATED_DEVIATION = 0.87962566103423978  # of a standard normal within ±2
+_LENGTHS = 2**16, 2**20  # of the draws from which smaller arrays are cut
 
 
 def linear(
@@ -29,43 +21,32 @@ def linear(
     out_dim: int,
     rngs: nnx.Rngs,
     *,
-    matrix: Initializer | None = None,
+    gain: float = 1,
     bias: Initializer | None = nnx.initializers.zeros,
 ) -> nnx.Linear:
-    """`nnx.Linear`, whose matrix is by default LeCun's."""
-    if bias is None:
-        return nnx.Linear(in_dim, out_dim, kernel_init=matrix or _lecun, use_bias=False, rngs=rngs)
-    return nnx.Linear(in_dim, out_dim, kernel_init=matrix or _lecun, bias_init=bias, rngs=rngs)
+    """Return an `nnx.Linear` whose matrix multiplies the size of its input by about `gain`."""
+    return nnx.Linear(
+        in_dim,
+        out_dim,
+        kernel_init=normal(gain / math.sqrt(in_dim)),
+        use_bias=bias is not None,
+        bias_init=bias or nnx.initializers.zeros,
+        rngs=rngs,
+    )
 
 
-def normal(deviation: float | np.floating) -> Initializer:
-    """Independent normal entries."""
-    return functools.partial(_cut, nnx.initializers.normal(float(deviation)))
+def normal(deviation: float) -> Initializer:
+    """Return an initialiser of independent normal entries with this standard deviation.
 
+    It draws a long vector, of one of few lengths, and cuts it on the host unless it is traced.
+    So a key gives the same parameters inside `jit` and `vmap` as outside.
+    """
 
-def gentle(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike) -> Array:
-    """A matrix that halves the size of its input."""
-    return normal(_root(0.25 / shape[0], dtype))(key, shape, dtype)
+    def draw(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
+        size = math.prod(shape)
+        length = next((length for length in _LENGTHS if length >= size), size)
+        numbers = jax.random.normal(key, (length,), dtype)
+        entries = numpy_for(numbers).asarray(numbers)[:size]
+        return jax.device_put(deviation * entries.reshape(shape))
 
-
-def _lecun(key: PRNGKeyArray, shape: Shape, dtype: DTypeLike) -> Array:
-    deviation = _root(1 / shape[0], dtype) / _TRUNCATED_DEVIATION
-    # Whole numbers, as in flax: the default bounds are floats, and can round otherwise.
-    draw = nnx.initializers.truncated_normal(float(deviation), lower=-2, upper=2)
-    return _cut(draw, key, shape, dtype)
-
-
-def _root(variance: float, dtype: DTypeLike) -> np.floating:
-    """Rounded at each step, as in flax."""
-    return np.sqrt(jnp.dtype(dtype).type(variance))
-
-
-def _cut(
-    draw: Initializer, key: PRNGKeyArray, shape: Shape, dtype: DTypeLike = jnp.float32
-) -> Array:
-    size = math.prod(shape)
-    if size > max(_LENGTHS) or not (is_eager(key) and is_one_stream(key)):
-        return draw(key, shape, dtype)
-    length = min(length for length in _LENGTHS if length >= size)
-    numbers = draw(key, (length,), dtype)
-    return placed_like(numbers, np.asarray(numbers)[:size].reshape(shape).copy())
+    return draw

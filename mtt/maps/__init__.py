@@ -24,8 +24,8 @@ from mtt.maps._ensemble import Ensemble
 from mtt.maps._fit_defaults import FitDefaults, OptimizerName
 from mtt.maps._flow import AwaitingTime, Flow
 from mtt.maps._function import Function, Points, Times, query_function
-from mtt.maps._fusion import Step, affine, affines, applied, times_rows
-from mtt.maps._mixer import Mixer, check_context, check_query_times
+from mtt.maps._fusion import RowFunction, affine, affines, applied, times_rows
+from mtt.maps._mixer import CompiledMixer, Mixer, check_context, check_query_times, checked_answer
 from mtt.maps._model import Model, unwanted
 from mtt.maps._multihead import Context, MultiHead
 from mtt.maps._pointwise import MLP, Pointwise, as_attribute
@@ -39,6 +39,7 @@ __all__ = [
     "Attention",
     "AwaitingTime",
     "Chain",
+    "CompiledMixer",
     "Conditioned",
     "Context",
     "Dropout",
@@ -54,7 +55,7 @@ __all__ = [
     "Points",
     "Pointwise",
     "Recoded",
-    "Step",
+    "RowFunction",
     "Times",
     "Units",
     "affine",
@@ -68,6 +69,7 @@ __all__ = [
     "check_map",
     "check_query_times",
     "check_rate",
+    "checked_answer",
     "compose",
     "condition",
     "count",

@@ -1,4 +1,4 @@
-"""The one method of an in-context map, and all that derives from it."""
+"""`InContextMap`, the base class of all layers, and `Chain`, their composition."""
 
 import abc
 import functools
@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from mtt._util import describe, is_traced, warn
 from mtt.maps._containers import jit_with_parts
 from mtt.maps._function import Function, Points, Times, query_function
-from mtt.maps._fusion import Step, applied
+from mtt.maps._fusion import RowFunction, applied
 from mtt.maps._model import Model, unwanted
 from mtt.measure import Measure, as_query_function, check_measure, sanitised
 
@@ -21,9 +21,17 @@ Conditioned = tuple[Function, Measure]
 
 
 class InContextMap(Model):
-    """A map Γ(μ, x) of a measure and a query point. A subclass implements `condition` alone.
+    """The base class for a map Γ(μ, x) of a measure μ, the context, and a query point x.
 
-    Most maps are shorter to write as a `Mixer`.
+    Every layer and network in mtt is one. A subclass implements `condition` alone, and gains the
+    call `gamma(mu, x)`, the pushforward `gamma.push(mu)` and the composition `second @ first`.
+    Its parameters are `nnx.Param` attributes.
+
+    Subclass `Mixer` instead, which is shorter, unless your map needs a random key or is made of
+    other maps. `mtt.testing.check_map` tests that a map depends on the measure alone.
+
+    References:
+        Furuya, de Hoop and Peyré, Transformers are Universal In-context Learners, 2025.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -38,25 +46,31 @@ class InContextMap(Model):
 
     @abc.abstractmethod
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Return f = Γ(μ, ·) and ν = f♯μ.
+        """Read the context once, and return the function f = Γ(μ, ·) and the measure ν = f♯μ.
 
-        `f(x, times=None)` answers the queries in the rows of x, (m, d), each on its own and
-        without reading μ again.
+        Args:
+            mu: The context, which is one measure and not a batch.
+            key: A random key, for maps such as `Dropout`.
+
+        Returns:
+            The pair (f, ν). `f(x, times=None)` answers the queries in the rows of x, (m, d), each
+            on its own and without reading μ again. ν has the atoms f(yⱼ) and the weights of μ.
         """
         raise NotImplementedError(f"{type(self).__name__} must define condition(mu, key=None).")
 
     def condition_after(
-        self, norm: Step, mu: Measure, key: PRNGKeyArray | None = None
+        self, norm: RowFunction, mu: Measure, key: PRNGKeyArray | None = None
     ) -> Conditioned:
         """Condition Γ ⋄ norm: the map that first applies `norm` to each atom and each query.
 
-        A `Block` calls its parts through this method, and the default suits every map. A map that
-        begins with a linear layer may override it to fuse the two, as `Attention` and `MLP` do, so
-        that the normalised tokens are never stored.
+        Blocks and chains call their parts through this method, and the default suits every map.
+        A map that begins with a linear layer may override it to fuse the two, as `Attention` and
+        `MLP` do, so that the normalised tokens are never stored.
 
         Args:
             norm: A flax module that acts on each row, or `None` for the identity.
-            mu: A measure that has no dead atom that is NaN or huge. The result has none either.
+            mu: A measure that has no dead atom that is NaN or huge. Behind a norm, the result
+                must have none either.
             key: As for `condition`.
         """
         normed = mu.with_points(applied(norm, mu.points))
@@ -71,21 +85,31 @@ class InContextMap(Model):
         times: ArrayLike | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*m d_out"]:
-        """Γ(μ, x) for queries x of shape (m, d) or (d,). A causal map needs their times."""
+        """Return Γ(μ, x).
+
+        Args:
+            mu: The context.
+            x: The queries, of shape (m, d), or one query of shape (d,).
+            times: One time for all queries, or one for each. A causal map needs them.
+            key: A random key, which turns dropout on.
+
+        Returns:
+            An array of shape (m, d′), or (d′,) for one query.
+        """
         f, _ = condition(self, mu, key)
         return f(x, times)
 
     def push(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Measure:
-        """𝒯(μ) = Γ(μ, ·)♯μ."""
+        """Return the pushforward Γ(μ, ·)♯μ, in which each atom has moved and kept its weight."""
         _, nu = condition(self, mu, key)
         return nu
 
     def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
-        """The measure after each step of the map, with the weights and times of μ.
+        """Return the measure after each step of the map, with the weights and times of μ.
 
         A chain takes a step for each layer. A network takes one for each block, and its measures
         are those of the tokens, of dimension `width`. A flow gives evenly spaced times. Any other
-        map takes a single step, to 𝒯(μ).
+        map takes a single step, to its pushforward.
 
         >>> import mtt
         >>> double = mtt.Pointwise(lambda x: 2 * x)
@@ -95,14 +119,19 @@ class InContextMap(Model):
         return [self.push(mu, key=key)]
 
     def given(self, c: PyTree) -> "InContextMap":
-        """The in-context map (μ, x) ↦ Γ(μ, x; c). See `Model.given`."""
+        """Return the in-context map (μ, x) ↦ Γ(μ, x; c). See `Model.given`."""
         raise unwanted(self, c)
 
     def takes_condition(self) -> bool:
+        """Return whether `given` accepts a condition, which it does if the class defines it.
+
+        A chain, a block or a head asks this of its parts, and passes c only to those that say yes.
+        Override it in a map that takes a condition only if one of its own parts does.
+        """
         return type(self).given is not InContextMap.given
 
     def __matmul__(self, first: "InContextMap") -> "Chain":
-        """Γ₂ ⋄ Γ₁, in which the right side acts first."""
+        """Return the composition Γ₂ ⋄ Γ₁, in which the right side acts first."""
         return Chain(first, self)
 
     def __rmatmul__(self, last: "InContextMap") -> "Chain":
@@ -116,6 +145,9 @@ class Chain(InContextMap):
 
     The context moves with the queries, so each map sees the measure that those before it have
     made. A map that appears several times is stored once, so that its uses stay tied in training.
+
+    Args:
+        *layers: The maps, first to last. With none, the chain is the identity.
 
     >>> import jax.numpy as jnp
     >>> import numpy as np
@@ -147,34 +179,40 @@ class Chain(InContextMap):
 
     @jit_with_parts
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Pass the context through each map once."""
+        """Pass the context through each map once, and return f and the last measure."""
         f, measures = self._compose(mu, key)
         return f, measures[-1]
 
     def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
-        """The measure after each layer."""
+        """Return the measure after each layer."""
         _, measures = self._compose(mu, key)
         return measures[1:]
 
     def _compose(self, mu: Measure, key: PRNGKeyArray | None) -> tuple[Function, list[Measure]]:
-        steps = [functools.partial(condition, gamma) for gamma in self.layers]
-        return compose(steps, as_context(mu), key)
+        check_measure(mu)
+        return compose([functools.partial(_link, gamma) for gamma in self.layers], mu, key)
 
     def given(self, c: PyTree) -> "Chain":
-        """The same chain, with c given to each layer that takes a condition."""
+        """Return the same chain, with c given to each layer that takes a condition."""
         if not self.takes_condition():
             raise unwanted(self, c)
         maps = [given_if_taken(gamma, c) for gamma in self.maps]
         return Chain(*(maps[i] for i in self.order))
 
     def takes_condition(self) -> bool:
+        """Return whether a layer takes a condition, or a subclass defines `given`."""
         overridden = type(self).given is not Chain.given
         return overridden or any(gamma.takes_condition() for gamma in self.maps)
 
 
 def _only_composes(kind: type[Chain]) -> bool:
-    """Whether its layers can stand for such a chain. A subclass may do more than they do."""
+    """Tell whether such a chain can be replaced by its layers, as a subclass may do more."""
     return kind.condition is Chain.condition and kind.given is Chain.given
+
+
+def _link(gamma: InContextMap, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
+    """Condition one map of a chain, on a measure whose dead atoms the last may have spoilt."""
+    return gamma.condition_after(None, as_context(mu), key)
 
 
 def compose(
@@ -196,7 +234,7 @@ def compose(
     return query_function(_in_turn, mu.dim, functions), measures
 
 
-def _answer_after(norm: Step, f: Function, x: Points, times: Times) -> Points:
+def _answer_after(norm: RowFunction, f: Function, x: Points, times: Times) -> Points:
     return f(applied(norm, x), times)
 
 
@@ -207,7 +245,7 @@ def _in_turn(fs: list[Function], x: Points, times: Times) -> Points:
 
 
 def given_if_taken(gamma: InContextMap, c: PyTree) -> InContextMap:
-    """A part of a model under the model's condition, if that part takes one."""
+    """Return `gamma.given(c)` if the map takes a condition, and otherwise the map itself."""
     if not gamma.takes_condition():
         return gamma
     conditional = gamma.given(c)
@@ -216,28 +254,28 @@ def given_if_taken(gamma: InContextMap, c: PyTree) -> InContextMap:
 
 
 def fold(key: PRNGKeyArray | None, index: int) -> PRNGKeyArray | None:
-    """One of many independent keys, or none."""
+    """Derive an independent key for this index, or return `None` if there is no key."""
     if key is None:
         return None
     return jax.random.fold_in(key, index)
 
 
 def as_pytree(model: Callable[..., object]) -> PyTree:
-    """A model or a plain function, in a form that `jit` takes as an argument."""
+    """Return a model or a plain function in a form that `jit` takes as an argument."""
     if isinstance(model, nnx.Module):
         return model
     return Partial(model)
 
 
 def parts_of(model: object) -> list[object]:
-    """A model and all the modules in it, or a plain function alone."""
+    """List a model and all the modules in it, or a plain function alone."""
     if isinstance(model, nnx.Module):
         return [part for _, part in nnx.iter_modules(model)]
     return [model]
 
 
 def is_causal(model: object) -> bool:
-    """Whether the model, or any of its parts, has a true attribute `causal`."""
+    """Tell whether the model, or any of its parts, has a true attribute `causal`."""
     return any(getattr(part, "causal", False) for part in parts_of(model))
 
 
@@ -267,7 +305,7 @@ def check_dimension(mu: Measure, owner: object, dim: int | None) -> None:
 
 
 def condition(gamma: InContextMap, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
-    """`gamma.condition`, with the checks on both sides that a user's own map may leave out."""
+    """Call `gamma.condition`, with the checks before and after that a user's map may leave out."""
     return _checked_result(gamma, mu, gamma.condition(as_context(mu), key=key))
 
 
@@ -289,10 +327,10 @@ def _checked_result(gamma: InContextMap, mu: Measure, result: Conditioned) -> Co
 
 
 def _drops_weights(mu: Measure, nu: Measure) -> bool:
-    """As far as can be told. Traced weights cannot have given constant ones."""
+    """Tell whether ν is known to have other weights than μ."""
     if nu.weights is mu.weights or nu.weights.shape != mu.weights.shape or is_traced(nu.weights):
         return False
-    if is_traced(mu.weights):
+    if is_traced(mu.weights):  # constant weights cannot have come from traced ones
         return True
     before = np.asarray(mu.weights, float)
     after = np.asarray(nu.weights, float)

@@ -1,4 +1,4 @@
-"""The mean of several maps that were trained apart."""
+"""The mean of several maps that were trained separately."""
 
 from collections.abc import Sequence
 from typing import final
@@ -14,7 +14,7 @@ from mtt.measure import Measure
 
 @final
 class Ensemble(InContextMap):
-    """Γ(μ, x) = (1/k) Σⱼ Γⱼ(μ, x)."""
+    """The map Γ(μ, x) = (1/k) Σⱼ Γⱼ(μ, x), which averages the outputs of its k members."""
 
     def __init__(self, members: Sequence[InContextMap]) -> None:
         self.members = nnx.List(members)

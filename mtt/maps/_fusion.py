@@ -1,6 +1,7 @@
-"""Linear maps, fused with the layer norm or the GELU before them. No formula lives here.
+"""Linear maps that are fused with the layer norm or the GELU before them.
 
-A layer of another class, or with settings that the fused one lacks, is simply called.
+This file is only about speed. Each function equals the plain formula in its docstring, and falls
+back on that for a layer of another class, or with settings that the fused kernel lacks.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,18 +14,18 @@ from jaxtyping import Array, Float
 
 from mtt.kernels import fuses, layer
 
-Step = Callable[[Array], Array] | None  # what comes before a linear map
+RowFunction = Callable[[Array], Array] | None  # a norm or an activation; `None` is the identity
 
 
 class HeadMatrices(NamedTuple):
-    """A matrix for each head, such as Qʰ, and any biases."""
+    """One matrix for each head, such as Qʰ, and their biases if they have any."""
 
     matrices: Float[Array, "H rows columns"]
     bias: Float[Array, "..."] | None
 
 
-def applied(before: Step, x: Float[Array, "m a"]) -> Float[Array, "m a"]:
-    """before(x)."""
+def applied(before: RowFunction, x: Float[Array, "m a"]) -> Float[Array, "m a"]:
+    """Return before(x), with NaN in each row that is too large for a layer norm."""
     if before is None:
         return x
     if isinstance(before, nnx.LayerNorm):  # which returns its bias if the variance overflows
@@ -33,8 +34,10 @@ def applied(before: Step, x: Float[Array, "m a"]) -> Float[Array, "m a"]:
     return before(x)
 
 
-def affine(linear: nnx.Linear, x: Float[Array, "m a"], before: Step = None) -> Float[Array, "m b"]:
-    """linear(before(x))."""
+def affine(
+    linear: nnx.Linear, x: Float[Array, "m a"], before: RowFunction = None
+) -> Float[Array, "m b"]:
+    """Return linear(before(x))."""
     if not _is_plain_linear(linear):
         return linear(applied(before, x))
     bias = None if linear.bias is None else linear.bias[...]
@@ -43,7 +46,7 @@ def affine(linear: nnx.Linear, x: Float[Array, "m a"], before: Step = None) -> F
 
 
 def affines(linears: Sequence[nnx.Linear], x: Float[Array, "m a"]) -> list[Float[Array, "m _"]]:
-    """Each linear(x), in one pass over x if the matrices are small."""
+    """Return linear(x) for each layer, in one pass over x if the matrices are small."""
     plain = all(map(_is_plain_linear, linears))
     if not (plain and fuses(sum(linear.kernel[...].size for linear in linears))):
         return [affine(linear, x) for linear in linears]
@@ -56,9 +59,9 @@ def affines(linears: Sequence[nnx.Linear], x: Float[Array, "m a"]) -> list[Float
 
 
 def for_each_head(
-    stacks: Sequence[HeadMatrices], x: Float[Array, "m d"], before: Step = None
+    stacks: Sequence[HeadMatrices], x: Float[Array, "m d"], before: RowFunction = None
 ) -> list[Float[Array, "m H _"]]:
-    """Mʰ before(x) + bʰ for each stack M, in one pass over x if the matrices are small."""
+    """Return Mʰ before(x) + bʰ for each stack M, in one pass over x if the matrices are small."""
     heads, _, dim = stacks[0].matrices.shape
     matrices = [stack.matrices.reshape(-1, dim) for stack in stacks]
     widths = [len(matrix) for matrix in matrices]
@@ -74,7 +77,7 @@ def for_each_head(
 
 
 def sum_over_heads(stack: HeadMatrices, z: Float[Array, "m H d_head"]) -> Float[Array, "m d"]:
-    """Σₕ Wʰ zʰ + b."""
+    """Return Σₕ Wʰ zʰ + b."""
     W, bias = stack
     _, dim, head_dim = W.shape
     if len(z) < head_dim // 2 and not fuses(W.size):  # less work than rearranging W
@@ -86,11 +89,12 @@ def sum_over_heads(stack: HeadMatrices, z: Float[Array, "m H d_head"]) -> Float[
 
 
 def times_rows(x: Float[Array, "m a"], matrix: Float[Array, "b a"]) -> Float[Array, "m b"]:
-    """x @ matrix.T, without a transposed copy of the matrix, which would outweigh a few points."""
+    """Return x @ matrix.T, with no transposed copy, which for few points is most of the work."""
     return jax.lax.dot_general(matrix, x, (((1,), (1,)), ((), ()))).T
 
 
 def _flat_bias(stack: HeadMatrices, width: int) -> Float[Array, " width"]:
+    """Return the biases of all heads as one vector, which is zero if there are none."""
     if stack.bias is None:
         return jnp.zeros_like(stack.matrices, shape=width)
     return stack.bias.ravel()
@@ -100,10 +104,10 @@ def _product(
     x: Float[Array, "m a"],
     matrix: Float[Array, "a b"],
     bias: Float[Array, " b"] | None = None,
-    before: Step = None,
+    before: RowFunction = None,
     widths: Sequence[int] | None = None,
 ) -> list[Float[Array, "m _"]]:
-    """before(x) @ matrix + bias, cut into columns of the given widths."""
+    """Return before(x) @ matrix + bias, cut into columns of the given widths."""
     if before is jax.nn.gelu:
         return layer(x, matrix, bias, before="gelu", widths=widths)
     if _is_plain_norm(before) and fuses(matrix.size):
@@ -117,6 +121,7 @@ def _product(
 
 
 def _is_plain_linear(linear: object) -> bool:
+    """Tell whether a layer computes just x @ kernel + bias, at the default precision."""
     return (
         type(linear) is nnx.Linear
         and linear.dot_general is jax.lax.dot_general
@@ -125,6 +130,7 @@ def _is_plain_linear(linear: object) -> bool:
 
 
 def _is_plain_norm(norm: object) -> TypeGuard[nnx.LayerNorm]:
+    """Tell whether this is a layer norm over the last axis, with a scale and a bias."""
     return (
         type(norm) is nnx.LayerNorm
         and norm.scale is not None

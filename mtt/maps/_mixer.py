@@ -1,4 +1,4 @@
-"""`Mixer`: a kind of attention, in two methods."""
+"""`Mixer`, the base class for any kind of attention."""
 
 import abc
 import numbers
@@ -7,17 +7,24 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray, PyTree
 
-from mtt._util import accepts, describe, float_array
+from mtt._util import describe, float_array
 from mtt.maps._base import Conditioned, InContextMap, as_context, check_dimension
 from mtt.maps._function import Points, Times, query_function
-from mtt.measure import Measure
+from mtt.maps._fusion import RowFunction, applied
+from mtt.measure import Measure, jit
 
 
 class Mixer(InContextMap):
-    """An in-context map Γ(μ, x) = answer(summarize(μ), x). A subclass writes these two methods.
+    """The base class for a kind of attention, which summarises μ once and then answers queries.
 
-    It then checks its measures and queries, never meets a dead atom that is NaN or huge, and has
-    an f = Γ(μ, ·) that is a pytree. It can take the place of attention in `Transformer(mixer=)`.
+        Γ(μ, x) = answer(summarize(μ), x)
+
+    Subclass it and write those two methods. In return, the map checks its measures and queries,
+    never meets a dead atom that is NaN or huge, and returns an f = Γ(μ, ·) that is a pytree. It can
+    take the place of attention in a `Block`, or in `Transformer(mixer=)`.
+
+    Outside `jax.jit` your methods run as plain Python, so they may print or read values. To have
+    them padded and compiled instead, write `condition = mtt.jit(mtt.Mixer.condition)` in the class.
 
     Attributes:
         token_dim: If a subclass sets it, points of any other dimension are refused.
@@ -39,22 +46,48 @@ class Mixer(InContextMap):
 
     @abc.abstractmethod
     def summarize(self, mu: Measure) -> PyTree:
-        """All that queries need of μ, as arrays. Let each atom count by its weight."""
+        """Return all that queries need to know of μ, as an array or a pytree of arrays.
+
+        Each atom must count by its weight, so that an atom of weight zero changes nothing.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define summarize(mu).")
 
     @abc.abstractmethod
     def answer(self, summary: PyTree, x: Points, times: Times = None) -> Points:
-        """Γ(μ, x) for the rows of x, (m, d), each on its own. Their times are (m,), or `None`."""
+        """Return Γ(μ, x) for each row of x, independently of the other rows.
+
+        Args:
+            summary: What `summarize` returned.
+            x: The queries, of shape (m, d).
+            times: Their times, of shape (m,), or `None` if they have none.
+
+        Returns:
+            An array of shape (m, d′).
+        """
         raise NotImplementedError(f"{type(self).__name__} must define answer(summary, x, times).")
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Summarize μ once, and answer its atoms."""
-        mu = as_context(mu)
-        check_context(self, mu)
-        summary = self.summarize(mu)
-        _check_summary(self, summary)
-        f = query_function(_checked_answer, mu.dim, self, summary)
-        return f, mu.with_points(_checked_answer(self, summary, mu.points, mu.times))
+        """Summarise μ once, and return f = Γ(μ, ·) and ν = f♯μ."""
+        return _summarize_and_answer(self, None, as_context(mu))
+
+
+class CompiledMixer(Mixer):
+    """The base class of mtt's own mixers, which `mtt.jit` pads and compiles.
+
+    None of them turns an ordinary dead atom into NaN, so `condition_after` cleans nothing.
+    """
+
+    @jit
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        """Summarise μ once, and return f = Γ(μ, ·) and ν = f♯μ."""
+        return self.condition_after(None, as_context(mu))
+
+    @jit
+    def condition_after(
+        self, norm: RowFunction, mu: Measure, key: PRNGKeyArray | None = None
+    ) -> Conditioned:
+        """Condition Γ ⋄ norm. See `InContextMap.condition_after`."""
+        return _summarize_and_answer(self, norm, mu)
 
 
 def check_context(mixer: Mixer, mu: Measure) -> None:
@@ -68,7 +101,7 @@ def check_context(mixer: Mixer, mu: Measure) -> None:
 
 
 def check_query_times(mixer: Mixer, times: Times) -> None:
-    """Refuse queries that a causal mixer could not place."""
+    """Refuse queries without times, if the mixer is causal."""
     if mixer.causal and times is None:
         raise ValueError(
             "Causal attention needs the queries' times. Pass times= along with x. In a task "
@@ -76,25 +109,35 @@ def check_query_times(mixer: Mixer, times: Times) -> None:
         )
 
 
-def _check_summary(mixer: Mixer, summary: PyTree) -> None:
-    for leaf in jax.tree.leaves(summary):
-        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number):
-            raise ValueError(
-                f"{type(mixer).__name__}.summarize must return arrays, alone or in tuples, dicts "
-                f"and measures, but it returned {describe(leaf)}. Do the rest in answer."
-            )
-
-
-def _checked_answer(mixer: Mixer, summary: PyTree, x: Points, times: Times) -> Points:
+def checked_answer(
+    mixer: Mixer, norm: RowFunction, summary: PyTree, x: Points, times: Times
+) -> Points:
+    """Return the mixer's answer to norm(x), and refuse one that lacks a row for each query."""
     check_query_times(mixer, times)
     name = f"What {type(mixer).__name__}.answer returns"
-    if accepts(mixer.answer, "times") or times is not None:
-        y = float_array(mixer.answer(summary, x, times), name)
-    else:
-        y = float_array(mixer.answer(summary, x), name)
+    y = float_array(mixer.answer(summary, applied(norm, x), times), name)
     if y.ndim != 2 or len(y) != len(x):
         raise ValueError(
             f"{name} must have a row for each query, so the shape ({len(x)}, d′), got {y.shape}. "
             "Return a scalar y as y[:, None], and repeat a constant with jnp.broadcast_to."
         )
     return y
+
+
+def _summarize_and_answer(mixer: Mixer, norm: RowFunction, mu: Measure) -> Conditioned:
+    """Condition mixer ⋄ norm through the mixer's two methods."""
+    check_context(mixer, mu)
+    summary = mixer.summarize(mu.with_points(applied(norm, mu.points)))
+    _check_summary(mixer, summary)
+    f = query_function(checked_answer, mu.dim, mixer, norm, summary)
+    return f, mu.with_points(checked_answer(mixer, norm, summary, mu.points, mu.times))
+
+
+def _check_summary(mixer: Mixer, summary: PyTree) -> None:
+    """Refuse a summary that holds anything but arrays and numbers."""
+    for leaf in jax.tree.leaves(summary):
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic | numbers.Number):
+            raise ValueError(
+                f"{type(mixer).__name__}.summarize must return arrays, alone or in tuples, dicts "
+                f"and measures, but it returned {describe(leaf)}. Do the rest in answer."
+            )

@@ -1,4 +1,4 @@
-"""What the kinds of attention share: the matrices θ = (Q, K, V, W), and the sum over heads."""
+"""The matrices θ = (Q, K, V, W) and the sum over heads, which most kinds of attention share."""
 
 import functools
 import math
@@ -11,12 +11,12 @@ from jaxtyping import Array, ArrayLike, Float
 from mtt._util import check_counts, check_rngs, float_array, initial
 from mtt.kernels import Kernel, check_kernel
 from mtt.maps._function import Points, Times
-from mtt.maps._fusion import HeadMatrices, Step, applied, for_each_head, sum_over_heads
-from mtt.maps._mixer import Mixer
+from mtt.maps._fusion import HeadMatrices, RowFunction, applied, for_each_head, sum_over_heads
+from mtt.maps._mixer import CompiledMixer
 
 
 class Context(NamedTuple):
-    """All that attention needs of a measure."""
+    """A measure as attention sees it: the keys, values, weights and times of its atoms."""
 
     keys: Float[Array, "n H k"]
     values: Float[Array, "n H d_head"]
@@ -24,8 +24,11 @@ class Context(NamedTuple):
     times: Times
 
 
-class MultiHead(Mixer):
-    """x + Σₕ Wʰ headₕ, where a subclass says what a head makes of Qʰx, Kʰy and Vʰy."""
+class MultiHead(CompiledMixer):
+    """A layer x + Σₕ Wʰ headₕ, in which a subclass says what a head makes of Qʰx, Kʰy and Vʰy.
+
+    The arguments and the parameters are described in `Attention`.
+    """
 
     def __init__(
         self,
@@ -83,13 +86,13 @@ class MultiHead(Mixer):
         skip: bool = True,
         kernel: Kernel | None = None,
     ) -> Self:
-        """The layer with exactly these matrices.
+        """Build the layer with exactly these matrices, as for a construction from a proof.
 
         Args:
-            Q: Each head's matrix for the queries, (H, k, d_tok).
-            K: For the keys, (H, k, d_tok).
-            V: For the values, (H, d_head, d_tok).
-            W: For the output, (H, d_tok, d_head).
+            Q: The heads' matrices for the queries, (H, k, d_tok).
+            K: Their matrices for the keys, (H, k, d_tok).
+            V: Their matrices for the values, (H, d_head, d_tok).
+            W: Their matrices for the output, (H, d_tok, d_head).
             causal: Whether a query at time t sees only the atoms with time ≤ t.
             skip: Whether to add x.
             kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
@@ -101,35 +104,29 @@ class MultiHead(Mixer):
         >>> add_the_mean(mtt.Measure([[1], [3]]), [10]).tolist()
         [12.0]
         """
-        return cls._holding((Q, K, V, W), causal=causal, skip=skip, kernel=kernel)
-
-    @classmethod
-    def _holding(cls, QKVW: tuple[ArrayLike, ...], **options: object) -> Self:
-        theta = {name: float_array(x, name) for name, x in zip("QKVW", QKVW, strict=True)}
+        theta = {name: float_array(x, name) for name, x in zip("QKVW", (Q, K, V, W), strict=True)}
         H, k, d_tok, d_head = _sizes_of(theta)
-        build = functools.partial(cls, d_tok, H, k, d_head, **options)  # pyright: ignore[reportArgumentType]
+        build = functools.partial(cls, d_tok, H, k, d_head, causal=causal, skip=skip, kernel=kernel)
         gamma = nnx.eval_shape(lambda: build(rngs=nnx.Rngs(0)))
         for name, matrices in theta.items():
             setattr(gamma, name, nnx.Param(matrices))
         return gamma
 
-    def join(self, heads: Float[Array, "m H d_head"]) -> Points:
-        """Return Σₕ Wʰ headₕ."""
-        return sum_over_heads(self._stack("W"), heads)
-
-    def _with_skip(self, x: Points, update: Points, norm: Step = None) -> Points:
-        """Add the layer's input to its update, if the layer has a skip connection."""
-        return applied(norm, x) + update if self.skip else update
-
-    def _masking(self, times: Times) -> Times:
-        """The times, if they decide what a query sees."""
-        return times if self.causal else None
-
-    def project(self, names: str, x: Points, norm: Step = None) -> list[Float[Array, "m H _"]]:
-        """Mʰ norm(x), for each M that is named among Q, K and V."""
+    def project(
+        self, names: str, x: Points, norm: RowFunction = None
+    ) -> list[Float[Array, "m H _"]]:
+        """Return Mʰ norm(x) for each matrix M in `names`, such as "QKV", in one pass over x."""
         return for_each_head([self._stack(name) for name in names], x, norm)
 
+    def join_heads(
+        self, x: Points, heads: Float[Array, "m H d_head"], norm: RowFunction = None
+    ) -> Points:
+        """Return Σₕ Wʰ headₕ, plus the layer's input norm(x) if it has a skip connection."""
+        update = sum_over_heads(self._stack("W"), heads)
+        return applied(norm, x) + update if self.skip else update
+
     def _stack(self, name: str) -> HeadMatrices:
+        """Return the matrices of this name, with their biases. The keys never have any."""
         matrices = getattr(self, name)[...]
         if self.bias and name != "K":
             return HeadMatrices(matrices, getattr(self, f"{name}_bias")[...])
@@ -137,7 +134,7 @@ class MultiHead(Mixer):
 
 
 def _sizes_of(theta: dict[str, Array]) -> tuple[int, int, int, int]:
-    """H, k, d_tok and d_head, from matrices that must agree on them."""
+    """Return H, k, d_tok and d_head, and refuse matrices that disagree on them."""
     shapes = [matrices.shape for matrices in theta.values()]
     if all(len(shape) == 3 for shape in shapes):
         H, k, d_tok = theta["Q"].shape

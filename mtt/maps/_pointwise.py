@@ -1,4 +1,4 @@
-"""Context-free maps: F(μ, x) = F(x)."""
+"""Maps that ignore their context, so that F(μ, x) = F(x)."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -11,16 +11,17 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mtt._jax import highest_precision
 from mtt._util import check_counts, check_rngs, describe, float_array, initial
 from mtt.maps._base import Conditioned, InContextMap, as_context, check_dimension
+from mtt.maps._containers import jit_with_parts
 from mtt.maps._function import Points, Times, query_function
-from mtt.maps._fusion import Step, affine, applied
+from mtt.maps._fusion import RowFunction, affine, applied
 from mtt.maps._model import Model
-from mtt.measure import Measure, jit
+from mtt.measure import Measure
 
 F = TypeVar("F", bound=Callable[..., object])
 
 
 def as_attribute(fn: F, name: str) -> F:
-    """A function as a module's attribute: data if it carries arrays, and otherwise static."""
+    """Prepare a function to be a module's attribute: as data if it holds arrays, or else static."""
     if not callable(fn) or isinstance(fn, Model):
         raise ValueError(f"{name} must be a function of one array, got {describe(fn)}.")
     if jax.tree_util.all_leaves([fn]):
@@ -30,10 +31,14 @@ def as_attribute(fn: F, name: str) -> F:
 
 @final
 class Pointwise(InContextMap):
-    """A function of one point, (d,) to (d′,), as a map that ignores its context.
+    """Turn a function of one point into an in-context map that ignores its context.
 
-    If `fn` is a flax module, its parameters train with the rest. Its matrix products run in full
-    precision on a GPU or a TPU too, as it may change the units of the data.
+    Use it to put any function or flax module into a chain. Its matrix products run in full
+    precision on a GPU or a TPU too, because it may change the units of the data.
+
+    Args:
+        fn: A function from shape (d,) to shape (d′,). If it is a flax module, its parameters
+            train with the rest of the model.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -46,7 +51,7 @@ class Pointwise(InContextMap):
 
     @highest_precision
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Return `fn`, and μ pushed by it."""
+        """Return `fn` as a function of rows, and the pushforward of μ by it."""
         mu = as_context(mu, self, getattr(self.fn, "in_features", None))
         return query_function(Pointwise._answer, mu.dim, self), mu.push(self.fn)
 
@@ -57,13 +62,15 @@ class Pointwise(InContextMap):
 
 @final
 class MLP(InContextMap):
-    """F_ξ: a multilayer perceptron, as a map that ignores its context.
+    """A multilayer perceptron, as an in-context map that ignores its context.
+
+    It is the layer F_ξ of the paper, which acts on each point alone and may change its dimension.
 
     Args:
         in_dim: The dimension of the points that it takes.
         out_dim: The dimension of those that it returns.
         hidden: The widths of the hidden layers. With none, the map is affine.
-        activation: What follows each hidden layer.
+        activation: The function that follows each hidden layer.
         skip: Whether to add x.
         rngs: The source of the initial parameters.
 
@@ -101,20 +108,21 @@ class MLP(InContextMap):
         sizes = itertools.pairwise((in_dim, *hidden, out_dim))
         self.layers = nnx.List([initial.linear(a, b, rngs) for a, b in sizes])
 
-    @jit
+    @jit_with_parts
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Return F_ξ, and μ pushed by it."""
+        """Return F_ξ, and the pushforward of μ by it."""
         return self.condition_after(None, as_context(mu))
 
+    @jit_with_parts
     def condition_after(
-        self, norm: Step, mu: Measure, key: PRNGKeyArray | None = None
+        self, norm: RowFunction, mu: Measure, key: PRNGKeyArray | None = None
     ) -> Conditioned:
         """Condition F_ξ ⋄ norm, with the norm fused into the first linear layer."""
         check_dimension(mu, self, self.in_dim)
         f = query_function(MLP._answer, mu.dim, self, norm)
         return f, mu.with_points(self._answer(norm, mu.points))
 
-    def _answer(self, norm: Step, x: Points, times: Times = None) -> Points:
+    def _answer(self, norm: RowFunction, x: Points, times: Times = None) -> Points:
         first, *others = self.layers
         y = affine(first, x, norm)
         for layer in others:

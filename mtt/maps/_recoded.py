@@ -1,4 +1,4 @@
-"""A map that takes its condition in other units than its body does."""
+"""A map that rescales its condition before it passes it on."""
 
 from typing import final
 
@@ -14,7 +14,7 @@ from mtt.measure import Measure
 
 @final
 class Recoded(InContextMap):
-    """c ↦ body.given(code(c)), for an affine code."""
+    """A map whose `given(c)` is `body.given(code(c))`, so that c can be in the user's units."""
 
     def __init__(self, body: InContextMap, code: nnx.Linear) -> None:
         self.body = body

@@ -1,4 +1,4 @@
-"""Other kinds of attention. Each is a `Mixer`, and fits into `Transformer(mixer=)`."""
+"""Other kinds of attention. Each is an `mtt.Mixer`, for a `Block` or `Transformer(mixer=)`."""
 
 from mtt.mixers import _saved as _saved
 from mtt.mixers._geometric import Geometric

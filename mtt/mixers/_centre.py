@@ -1,4 +1,4 @@
-"""A point to measure from, as |x|² − 2⟨x, y⟩ + |y|² cancels badly far from the origin."""
+"""Keeps squared distances accurate: |x|² − 2⟨x, y⟩ + |y|² cancels badly far from the origin."""
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +8,7 @@ from mtt.measure import Measure, heaviest
 
 
 def live_centre(mu: Measure, causal: bool) -> Float[Array, "1 d"]:
-    """The point of a live atom, as a constant."""
+    """Return the point of a live atom to measure distances from, with no gradient."""
     points, weights = jax.lax.stop_gradient((mu.points, mu.weights))
     if causal and mu.times is not None:  # the earliest, so that the future changes no rounding
         rank = mu.times[:, None]
@@ -22,5 +22,5 @@ def live_centre(mu: Measure, causal: bool) -> Float[Array, "1 d"]:
 
 
 def precise(x: Array, like: Array) -> Array:
-    """In the precision of both, and at least in float32, which squares and potentials need."""
+    """Cast x to the wider type of the two, and at least to float32, which squares need."""
     return x.astype(jnp.result_type(x, like, jnp.float32))

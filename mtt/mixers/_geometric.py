@@ -19,7 +19,9 @@ _LOG_GAMMAS = -1.0, 3.5
 class Geometric(SpatialMixer):
     """Attention that also weighs atoms by their distance, and tells how much mass it found.
 
-    With x and y the places of a query and an atom, head h has
+    Softmax attention sees where the nearby mass lies, but not how much there is. Use this layer
+    where that matters. It is the attention of `mtt.GeometricTransformer`. With x and y the places
+    of a query and an atom, and a learned γₕ > 0, head h has
 
         s = ⟨q, k⟩/√k − γₕ|x − y|²        Z = ∫ exp(s) dμ        share = Z / (Z + 1)
 
@@ -28,9 +30,10 @@ class Geometric(SpatialMixer):
 
     Args:
         token_dim: The dimension of the points.
-        heads: H.
-        key_dim: k. The default is half that of the values, rounded up, as distance does the rest.
-        value_dim: The size of a head's values. The default shares out the coordinates they read.
+        heads: The number of heads.
+        key_dim: The size k of a head's queries and keys. The default is half that of the values,
+            rounded up, because distance does part of their work.
+        value_dim: The size of a head's values. The default is the token's width divided by heads.
         space: How many leading coordinates are set apart as a point's place. They are never moved,
             and q, k and the values come from the others. By default the whole point serves as both.
         causal: Whether a query at time t sees only the atoms with time ≤ t.

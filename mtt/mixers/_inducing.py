@@ -13,25 +13,28 @@ from mtt._util import check_counts, initial
 from mtt.kernels import Kernel
 from mtt.measure import Measure
 from mtt.mixers._spatial import (
+    Averages,
     Context,
-    Found,
     PerHead,
     Places,
     SpatialMixer,
     joined,
     soft_norm,
-    square,
+    squared_norm,
 )
 
-_PACE = 0.3  # of the places, beside other parameters. At full pace they scatter.
+_PLACE_RATE = 0.3  # how fast the places train, relative to other parameters; at 1 they scatter
 _REACH = 1.85  # γ times the squared diagonal of an inducing atom's cell, for the sharpest head
-_SHARPEST = 4.2  # log γ
+_LARGEST_LOG_GAMMA = 4.2
 _HIDDEN = 32  # features in the inducing atoms' MLP
 
 
 @final
 class Inducing(SpatialMixer):
-    """Learned atoms attend to μ, and queries attend to them, so that time is linear in the atoms.
+    """Attention through a few learned atoms, which takes time linear in the number of atoms.
+
+    The learned atoms attend to μ, and the queries then attend to them. Use it for measures of more
+    than some thousands of atoms, most easily through `mtt.GeometricTransformer(inducing=32)`.
 
     In each head, inducing atom j has a place zⱼ and a query qⱼ. It attends as `Geometric` does,
     with s = ⟨qⱼ, k⟩/√k − γ′|zⱼ − y|², and finds the mass ∫ exp(s) dμ and averages of the values
@@ -42,16 +45,19 @@ class Inducing(SpatialMixer):
 
     Args:
         token_dim: The dimension of the points.
-        heads: H.
-        key_dim: k. The default is half that of the values, rounded up.
-        value_dim: The size of a head's values. The default shares out the coordinates they read.
+        heads: The number of heads.
+        key_dim: The size k of a head's queries and keys. The default is half that of the values.
+        value_dim: The size of a head's values. The default is the token's width divided by heads.
         inducing: The number of inducing atoms.
         space: How many leading coordinates are set apart as a point's place, as for `Geometric`.
             The inducing atoms start spread over [−1, 1] in these. With none, there is no distance.
-        causal: It must be false.
+        causal: Must be false, because each inducing atom reads the whole measure.
         skip: Whether to add the point itself.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
         rngs: The source of the initial parameters.
+
+    References:
+        Lee et al., Set Transformer, 2019.
 
     >>> import numpy as np
     >>> from flax import nnx
@@ -93,7 +99,9 @@ class Inducing(SpatialMixer):
         self.places = nnx.data(None)
         if space:
             places = _spread(rngs.params(), heads * inducing, space)
-            self.places = nnx.Param(places.ravel() / _PACE)  # a vector, which SOAP does not turn
+            self.places = nnx.Param(
+                places.ravel() / _PLACE_RATE
+            )  # a vector, which SOAP does not turn
         draw = initial.normal(0.1 if space else 1.0)  # without places, only these tell them apart
         self.own_queries = nnx.Param(draw(rngs.params(), (inducing, heads * self.key_dim)))
         self.own_keys = nnx.Param(draw(rngs.params(), (inducing, heads * self.key_dim)))
@@ -102,10 +110,11 @@ class Inducing(SpatialMixer):
         corrected = self.value_dim + self.key_dim + 2 * space + 2
         self.up = initial.linear(seen, _HIDDEN, rngs)
         self.gate = initial.linear(seen, _HIDDEN, rngs)
-        self.down = initial.linear(seen + _HIDDEN, corrected, rngs, matrix=initial.normal(0.02))
+        gain = 0.02 * math.sqrt(seen + _HIDDEN)  # the corrections start small
+        self.down = initial.linear(seen + _HIDDEN, corrected, rngs, gain=gain)
 
     def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Context:
-        """The inducing atoms, once they have attended to μ."""
+        """Let the inducing atoms attend to μ, and return them as the context for queries."""
         atoms = self._atoms(mu, jnp.zeros_like(places, shape=(1, places.shape[1])), places, k, v)
         z = self._places()
         own_gamma = jnp.exp(self.own_log_gamma[...])[:, None]
@@ -119,12 +128,14 @@ class Inducing(SpatialMixer):
         r = jax.nn.softplus(tightness) / math.log(2)
         # These give the logit ⟨q, k⟩/√k − γ r |x − z|² + the log-weight.
         own_keys = self._per_head(self.own_keys[...]) + dk
-        keys = joined(own_keys, r * z, r * square(z) - log_weight / gamma, r)
+        keys = joined(own_keys, r * z, r * squared_norm(z) - log_weight / gamma, r)
         values = joined(found.values + dv, found.places + dy / jnp.sqrt(own_gamma))
         return Context(atoms.centre, keys, values, jnp.ones(self.inducing, keys.dtype), None)
 
-    def _corrections(self, found: Found, z: PerHead, own_gamma: Float[Array, "H 1"]) -> list[Array]:
-        """To each inducing atom's value, key, mean place, own place, log-weight and reach."""
+    def _corrections(
+        self, found: Averages, z: PerHead, own_gamma: Float[Array, "H 1"]
+    ) -> list[Array]:
+        """Return the MLP's changes to value, key, mean place, own place, log-weight and reach."""
         offset = jnp.sqrt(own_gamma) * (found.places - z)
         h = soft_norm(joined(found.values, offset, jax.nn.sigmoid(found.log_mass), z))
         changes = self.down(joined(h, self.up(h) * jax.nn.silu(self.gate(h))))
@@ -133,21 +144,22 @@ class Inducing(SpatialMixer):
         return jnp.split(changes, cuts, axis=-1)
 
     def _places(self) -> PerHead:
+        """Return the place of each inducing atom in each head."""
         if self.places is None:
             return jnp.zeros((self.inducing, self.heads, 0), self.log_gamma[...].dtype)
-        return _PACE * self.places[...].reshape(self.heads, self.inducing, -1).swapaxes(0, 1)
+        return _PLACE_RATE * self.places[...].reshape(self.heads, self.inducing, -1).swapaxes(0, 1)
 
 
 def _log_gammas(count: int, space: int) -> tuple[float, float]:
-    """Those of the first and the last head. The last just reaches the neighbouring atoms."""
+    """Return log γ for the first and the last head, which just reaches the neighbouring atoms."""
     dim = max(space, 1)
     squared_diagonal = dim * (2 / count ** (1 / dim)) ** 2
-    last = min(math.log(_REACH / squared_diagonal), _SHARPEST)
+    last = min(math.log(_REACH / squared_diagonal), _LARGEST_LOG_GAMMA)
     return min(last - 1, 1), last
 
 
 def _spread(key: PRNGKeyArray, count: int, space: int) -> Float[Array, "count space"]:
-    """Points in [−1, 1], of which every run is even too: multiples of the golden ratio's kin."""
+    """Return a low-discrepancy sequence in [−1, 1], so that each head's share is evenly spread."""
     ratio = 2.0
     for _ in range(50):  # to the root of x^(space + 1) = x + 1
         ratio = (1 + ratio) ** (1 / (space + 1))

@@ -1,4 +1,4 @@
-"""Attention by distance, after Kim, Papamakarios and Mnih (2021)."""
+"""Attention whose logits are squared distances."""
 
 import math
 from typing import final
@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from mtt._jax import highest_precision
 from mtt.kernels import attend
-from mtt.maps import Context, Mixer, MultiHead, Points, Times
-from mtt.measure import Measure, jit
+from mtt.maps import Context, MultiHead, Points, Times
+from mtt.measure import Measure
 from mtt.mixers._centre import live_centre, precise
 
 Summary = tuple[Float[Array, "1 d"], Context]
@@ -17,10 +17,15 @@ Summary = tuple[Float[Array, "1 d"], Context]
 
 @final
 class L2(MultiHead):
-    """x + Σₕ Wʰ ∫ Vʰy dμₓʰ(y), where dμₓʰ(y) ∝ exp(−|Qʰx − Kʰy|²/√k) dμ(y).
+    """Attention that scores a key by its squared distance from the query, not by a dot product.
 
-    The arguments and the parameters are those of `mtt.Attention`. With Q = K a multiple of the
-    identity, a head is a mean shift.
+        Γ(μ, x) = x + Σₕ Wʰ ∫ Vʰy dμₓʰ(y),   where dμₓʰ(y) ∝ exp(−|Qʰx − Kʰy|²/√k) dμ(y)
+
+    With Q = K a multiple of the identity, a head is a step of mean shift. The arguments and the
+    parameters are those of `mtt.Attention`.
+
+    References:
+        Kim, Papamakarios and Mnih, The Lipschitz Constant of Self-Attention, 2021.
 
     >>> import numpy as np
     >>> import mtt
@@ -31,24 +36,24 @@ class L2(MultiHead):
      [5.]]
     """
 
-    condition = jit(Mixer.condition)
-
     @highest_precision
     def summarize(self, mu: Measure) -> Summary:
-        """A centre c, the keys (k, |k|²) with k = Kʰ(y − c), and the values Vʰy."""
+        """Return a centre c, the keys (k, |k|²) with k = Kʰ(y − c), and the values Vʰy."""
         centre = precise(live_centre(mu, self.causal), self.K[...])
         (k,) = self.project("K", mu.points - centre)
         (values,) = self.project("V", mu.points)
         keys = jnp.concatenate([k, jnp.square(k).sum(-1, keepdims=True)], axis=-1)
-        return centre, Context(keys, values, mu.weights, self._masking(mu.times))
+        return centre, Context(keys, values, mu.weights, mu.times)
 
     @highest_precision
     def answer(self, summary: Summary, x: Points, times: Times = None) -> Points:
-        """Γ(μ, x). The score 2⟨q, k⟩ − |k|² is −|q − k|², up to a constant for each query."""
+        """Return Γ(μ, x). The logit 2⟨q, k⟩ − |k|² is −|q − k|², up to a constant for each x."""
         centre, (keys, values, weights, key_times) = summary
         (q,) = self.project("Q", x - centre)
         q += (self.Q[...] - self.K[...]) @ centre[0]  # so that q − k = Qx − Ky
         queries = jnp.concatenate([2 * q, -jnp.ones_like(q[..., :1])], axis=-1)
         queries *= math.sqrt((self.key_dim + 1) / self.key_dim)  # `attend` divides by √(k + 1)
-        heads = attend(queries, keys, values, weights, self._masking(times), key_times, self.kernel)
-        return self._with_skip(x, self.join(heads.astype(values.dtype)))
+        if not self.causal:
+            times = key_times = None
+        heads = attend(queries, keys, values, weights, times, key_times, self.kernel)
+        return self.join_heads(x, heads.astype(values.dtype))

@@ -10,17 +10,21 @@ from jaxtyping import Array, Float, Real
 from mtt._jax import on_automatic_axes
 from mtt._util import BLOCK, in_blocks
 from mtt.kernels import warn_if_attention_is_slow
-from mtt.maps import Context, Mixer, MultiHead, Points, Times
-from mtt.measure import Measure, comparable, jit, positive
+from mtt.maps import Context, MultiHead, Points, Times
+from mtt.measure import Measure, comparable, positive
 
 
 @final
 class Sigmoid(MultiHead):
-    """x + Σₕ Wʰ ∫ σ(⟨Qʰx, Kʰy⟩/√k) Vʰy dμ(y), where σ is the logistic function.
+    """Attention that gates each atom with the logistic function σ, in place of a softmax.
 
-    The arguments and the parameters are those of `mtt.Attention`. If it is causal, μ is the visible
-    atoms, renormalised. It has no softmax, so `kernel` changes nothing: it runs in plain JAX, on a
-    block of queries at a time.
+        Γ(μ, x) = x + Σₕ Wʰ ∫ σ(⟨Qʰx, Kʰy⟩/√k) Vʰy dμ(y)
+
+    The gates are not normalised, so the output shrinks when few atoms match the query. If the layer
+    is causal, μ is the visible atoms, renormalised.
+
+    The arguments and the parameters are those of `mtt.Attention`, but `kernel` changes nothing.
+    The layer runs in plain JAX, on a block of queries at a time.
 
     >>> import numpy as np
     >>> import mtt
@@ -30,25 +34,23 @@ class Sigmoid(MultiHead):
     [2.0]
     """
 
-    condition = jit(Mixer.condition)
-
     def summarize(self, mu: Measure) -> Context:
-        """The keys Kʰy and the values Vʰy of the atoms, with their weights and times."""
+        """Return the keys Kʰy and the values Vʰy of the atoms, with their weights and times."""
         keys, values = self.project("KV", mu.points)
-        return Context(keys, values, mu.weights, self._masking(mu.times))
+        return Context(keys, values, mu.weights, mu.times if self.causal else None)
 
     def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
-        """Γ(μ, x)."""
+        """Return Γ(μ, x), given the summary of μ."""
         (q,) = self.project("Q", x)
         size = self.key_dim + self.value_dim
         warn_if_attention_is_slow(len(x), len(summary.keys), self.heads, size)
-        heads = on_automatic_axes(_integrals, q, summary, self._masking(times), kept=1)
-        return self._with_skip(x, self.join(heads))
+        heads = on_automatic_axes(_integrals, q, summary, times if self.causal else None, kept=1)
+        return self.join_heads(x, heads)
 
 
 @jax.jit
 def _integrals(q: Float[Array, "m H k"], context: Context, times: Times) -> Float[Array, "m H _"]:
-    """∫ σ(⟨q, k⟩/√k) v dμ, for each query and head."""
+    """Return ∫ σ(⟨q, k⟩/√k) v dμ, for each query and head."""
     keys, values, weights, key_times = context
     dtype = jnp.result_type(q, keys, values)
     precise = jnp.promote_types(dtype, jnp.float32)

@@ -1,4 +1,4 @@
-"""Doubly stochastic attention, after Sander, Ablin, Blondel and Peyré (2022)."""
+"""Attention whose matrix is made doubly stochastic."""
 
 import math
 from typing import Self, final
@@ -11,8 +11,8 @@ from jaxtyping import Array, ArrayLike, Float
 from mtt._jax import highest_precision
 from mtt._util import check_counts
 from mtt.kernels import Kernel, attend
-from mtt.maps import Context, Mixer, MultiHead, Points, Times
-from mtt.measure import Measure, jit
+from mtt.maps import Context, MultiHead, Points, Times
+from mtt.measure import Measure
 from mtt.mixers._centre import live_centre, precise
 
 PerHead = Float[Array, "n H _"]
@@ -21,15 +21,25 @@ Potential = Float[Array, "n H"]
 
 @final
 class Sinkhorn(MultiHead):
-    """x + Σₕ Wʰ ∫ Vʰy dμₓʰ(y), where dμₓʰ(y) ∝ exp(s(x, y) + g(y)) dμ(y) and s = ⟨Qʰx, Kʰy⟩/√k.
+    """Attention that Sinkhorn's iterations balance, so that no atom draws more than its share.
 
-    The potential g depends on μ alone. It starts at 0, and each iteration after the first sets
+        Γ(μ, x) = x + Σₕ Wʰ ∫ Vʰy dμₓʰ(y),   where dμₓʰ(y) ∝ exp(s(x, y) + g(y)) dμ(y)
+
+    Here s = ⟨Qʰx, Kʰy⟩/√k. The potential g depends on μ alone, so queries do not see each other.
+    It starts at 0, and each iteration after the first sets
 
         f(x) = −log ∫ exp(s(x, y) + g(y)) dμ(y)        g(y) = −log ∫ exp(s(x, y) + f(x)) dμ(x)
 
     One iteration is softmax attention. In the limit, each atom receives as much attention as it
-    has mass. Each iteration costs two more passes of attention. The other arguments and the
-    parameters are those of `mtt.Attention`, but it cannot be causal.
+    has mass. The other arguments and the parameters are those of `mtt.Attention`, but the layer
+    cannot be causal.
+
+    Args:
+        iterations: The number of iterations. Each after the first costs two passes of attention.
+
+    References:
+        Sander, Ablin, Blondel and Peyré, Sinkformers: Transformers with Doubly Stochastic
+        Attention, 2022.
 
     >>> import numpy as np
     >>> import mtt
@@ -38,8 +48,6 @@ class Sinkhorn(MultiHead):
     >>> print(f"{gamma.push(mtt.Measure([[0], [1], [2]])).mean().item():.3f}")  # the mean is kept
     1.000
     """
-
-    condition = jit(Mixer.condition)
 
     def __init__(
         self,
@@ -78,12 +86,14 @@ class Sinkhorn(MultiHead):
         skip: bool = True,
         kernel: Kernel | None = None,
     ) -> Self:
-        """The layer with exactly these matrices. See `mtt.Attention.from_weights`."""
-        theta = Q, K, V, W
-        return cls._holding(theta, iterations=iterations, causal=causal, skip=skip, kernel=kernel)
+        """Build the layer with exactly these matrices. See `mtt.Attention.from_weights`."""
+        check_counts(iterations=iterations)
+        gamma = super().from_weights(Q, K, V, W, causal=causal, skip=skip, kernel=kernel)
+        gamma.iterations = iterations
+        return gamma
 
     def summarize(self, mu: Measure) -> Context:
-        """The keys (Kʰy, g(y)) and the values Vʰy."""
+        """Return the keys (Kʰy, g(y)) and the values Vʰy."""
         q, values = self.project("QV", mu.points)
         # f would cancel a shift of the keys, but only to its own last digit.
         centre = precise(live_centre(mu, causal=False), q)
@@ -92,11 +102,11 @@ class Sinkhorn(MultiHead):
         return Context(_keys(k, g), values, mu.weights, None)
 
     def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
-        """Γ(μ, x)."""
+        """Return Γ(μ, x), given the summary of μ."""
         (q,) = self.project("Q", x)
         keys, values, weights, _ = summary
         heads = attend(_queries(precise(q, keys)), keys, values, weights, kernel=self.kernel)
-        return self._with_skip(x, self.join(heads.astype(values.dtype)))
+        return self.join_heads(x, heads.astype(values.dtype))
 
 
 @jax.jit(static_argnames=("iterations", "kernel"))
@@ -104,8 +114,10 @@ class Sinkhorn(MultiHead):
 def _potential(
     q: PerHead, k: PerHead, weights: Float[Array, " n"], iterations: int, kernel: Kernel | None
 ) -> Potential:
+    """Run the iterations, and return the potential g at each atom, for each head."""
+
     def balancing(rows: PerHead, columns: PerHead, potential: Potential) -> Potential:
-        """−log ∫ exp(⟨row, column⟩/√k + potential) dμ, for each row."""
+        """Return −log ∫ exp(⟨row, column⟩/√k + potential) dμ, for each row."""
         keys = _keys(columns, potential)
         no_values = keys[..., :0]
         _, log_mass = attend(
@@ -122,11 +134,12 @@ def _potential(
 
 
 def _keys(k: PerHead, potential: Potential) -> PerHead:
+    """Append the potential to the keys, as one more coordinate."""
     return jnp.concatenate([k, potential[..., None]], axis=-1)
 
 
 def _queries(q: PerHead) -> PerHead:
-    """With these and `_keys`, the logits of `attend` are ⟨q, k⟩/√k + potential."""
+    """Extend queries so that, against `_keys`, the logits are ⟨q, k⟩/√k + potential."""
     size = q.shape[-1]
     ones = jnp.ones_like(q[..., :1])
     return math.sqrt(size + 1) * jnp.concatenate([q / math.sqrt(size), ones], axis=-1)

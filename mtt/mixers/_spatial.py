@@ -1,4 +1,4 @@
-"""What `Geometric` and `Inducing` share: heads that attend from a place, to atoms that have one."""
+"""The base of `Geometric` and `Inducing`, whose heads attend from a place to atoms with places."""
 
 import abc
 import math
@@ -13,17 +13,17 @@ from mtt._jax import highest_precision
 from mtt._util import check_counts, check_rngs, initial
 from mtt.kernels import Flash, Kernel, attend, check_kernel
 from mtt.maps import (
+    CompiledMixer,
     Conditioned,
-    Mixer,
     Points,
-    Step,
+    RowFunction,
     Times,
     affine,
     affines,
     applied,
-    as_context,
     check_context,
     check_query_times,
+    checked_answer,
     query_function,
 )
 from mtt.measure import Measure, jit, nan_if_infinite
@@ -31,11 +31,11 @@ from mtt.measure import Measure, jit, nan_if_infinite
 Places = Float[Array, "m space"]
 PerHead = Float[Array, "m H _"]
 
-_KNEE = 2.0  # the root-mean-square size that no token exceeds after `soft_norm`
+_LARGEST_TOKEN = 2.0  # the root-mean-square size that no token exceeds after `soft_norm`
 
 
 class Context(NamedTuple):
-    """All that the heads need of a measure."""
+    """The atoms that queries attend to. Their keys and values hold places relative to `centre`."""
 
     centre: Float[Array, "1 space"]
     keys: Float[Array, "n H _"]
@@ -44,16 +44,20 @@ class Context(NamedTuple):
     times: Times
 
 
-class Found(NamedTuple):
-    """The averages under exp(s) dμ, and log ∫ exp(s) dμ."""
+class Averages(NamedTuple):
+    """What a head finds: the averages of the values and places under exp(s) dμ, and log Z."""
 
     values: PerHead
     places: PerHead
     log_mass: Float[Array, "m H 1"]
 
 
-class SpatialMixer(Mixer):
-    """A subclass sets `log_gamma`, and says in `_context` which atoms the queries attend to."""
+class SpatialMixer(CompiledMixer):
+    """Attention with the logits s = ⟨q, k⟩/√k − γ|x − y|², where x and y are places.
+
+    A subclass sets `log_gamma`, and says in `_context` which atoms the queries attend to. The
+    arguments are those of `Geometric`.
+    """
 
     log_gamma: nnx.Param[Array]
 
@@ -101,32 +105,28 @@ class SpatialMixer(Mixer):
         self.key = initial.linear(width, heads * key_dim, rngs)
         self.value = initial.linear(width, heads * value_dim, rngs)
         outputs = heads * (value_dim + place_dim + 1)
-        self.output = initial.linear(outputs, width, rngs, matrix=initial.gentle, bias=None)
+        self.output = initial.linear(outputs, width, rngs, gain=0.5, bias=None)
 
     @abc.abstractmethod
     def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Context:
-        """The atoms that queries attend to, given the places, keys and values of those of μ."""
+        """Return the atoms that queries attend to, given the places, keys and values of μ."""
 
     def summarize(self, mu: Measure) -> Context:
-        """The keys and the values of the atoms that queries attend to."""
+        """Return the keys and the values of the atoms that queries attend to."""
         places, tokens = self._parts(mu.points)
         k, v = self._project([self.key, self.value], tokens)
         return self._context(mu, places, k, v)
 
     def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
-        """Γ(μ, x)."""
+        """Return Γ(μ, x), given the summary of μ."""
         check_query_times(self, times)
         places, tokens = self._parts(x)
         (q,) = self._project([self.query], tokens)
         return self._moved(places, tokens, self._heads(summary, q, places, times))
 
     @jit
-    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Return f = Γ(μ, ·) and ν = f♯μ."""
-        return self.condition_after(None, as_context(mu))
-
     def condition_after(
-        self, norm: Step, mu: Measure, key: PRNGKeyArray | None = None
+        self, norm: RowFunction, mu: Measure, key: PRNGKeyArray | None = None
     ) -> Conditioned:
         """Condition Γ ⋄ norm, with one pass over the atoms for q, k and v."""
         check_context(self, mu)
@@ -134,36 +134,35 @@ class SpatialMixer(Mixer):
         q, k, v = self._project([self.query, self.key, self.value], tokens)
         context = self._context(mu, places, k, v)
         moved = self._moved(places, tokens, self._heads(context, q, places, mu.times))
-        f = query_function(SpatialMixer._answer_after, mu.dim, self, norm, context)
+        f = query_function(checked_answer, mu.dim, self, norm, context)
         return f, mu.with_points(moved)
-
-    def _answer_after(self, norm: Step, context: Context, x: Points, times: Times) -> Points:
-        return self.answer(context, applied(norm, x), times)
 
     def _atoms(
         self, mu: Measure, centre: Places, places: Places, k: PerHead, v: PerHead
     ) -> Context:
-        """The keys (k, y, |y|², 1) and the values (v, y), where y is measured from the centre."""
+        """Return the keys (k, y, |y|², 1) and the values (v, y), with y relative to the centre."""
         y = places - centre
-        keys = joined(k, self._for_all_heads(joined(y, square(y), _one(y))))
+        keys = joined(k, self._for_all_heads(joined(y, squared_norm(y), _ones_column(y))))
         values = joined(v, self._for_all_heads(y))
         return Context(centre, keys, values, mu.weights, mu.times if self.causal else None)
 
     def _heads(self, context: Context, q: PerHead, places: Places, times: Times) -> PerHead:
-        """share × (the average of v, the average of √γ (y − x), 1)."""
+        """Return each head's output: share × (the average of v, the average of √γ (y − x), 1)."""
         x = (places - context.centre)[:, None]
         gamma = jnp.exp(self.log_gamma[...])[:, None]
         found = self._attend(context, q, x, gamma, times)
         share = jax.nn.sigmoid(found.log_mass)  # Z / (Z + 1)
         offset = jnp.sqrt(gamma) * (found.places - x)
-        return share * joined(found.values, offset, _one(offset))
+        return share * joined(found.values, offset, _ones_column(offset))
 
     @highest_precision
     def _attend(
         self, context: Context, q: PerHead, x: PerHead, gamma: Float[Array, "H 1"], times: Times
-    ) -> Found:
-        """With the logits s = ⟨q, k⟩/√k − γ|x − y|²."""
-        nearness = joined(2 * x, -_one(x), -square(x))  # times (y, |y|², 1), this is −|x − y|²
+    ) -> Averages:
+        """Attend from the places x, with the logits s = ⟨q, k⟩/√k − γ|x − y|²."""
+        nearness = joined(
+            2 * x, -_ones_column(x), -squared_norm(x)
+        )  # times (y, |y|², 1), this is −|x − y|²
         queries = joined(q / math.sqrt(self.key_dim), gamma * nearness)
         # bfloat16 would blur the distances, and save no time, as the log-mass takes a full pass.
         kernel = None if isinstance(self.kernel, Flash) else self.kernel
@@ -178,9 +177,10 @@ class SpatialMixer(Mixer):
             return_log_mass=True,
         )
         v, y = jnp.split(averages, [self.value_dim], axis=-1)
-        return Found(v, y, log_mass[..., None])
+        return Averages(v, y, log_mass[..., None])
 
     def _moved(self, places: Places, tokens: Points, heads: PerHead) -> Points:
+        """Join the heads by the output layer, and lay the result out as points again."""
         step = affine(self.output, jax.lax.collapse(heads, 1))
         if self.skip:
             step = tokens + step
@@ -189,6 +189,7 @@ class SpatialMixer(Mixer):
         return joined(places if self.skip else jnp.zeros_like(places), step)
 
     def _parts(self, points: Points) -> tuple[Places, Points]:
+        """Split points into their places and their tokens."""
         points = points.astype(jnp.result_type(points, self.log_gamma[...]))  # before squaring
         if self.space is None:
             return points, points
@@ -206,20 +207,20 @@ class SpatialMixer(Mixer):
 
 
 def soft_norm(h: Float[Array, "*m d"]) -> Float[Array, "*m d"]:
-    """Bounded like a layer norm, but nearly the identity on small tokens, whose size it keeps."""
+    """Return h / √(1 + mean(h²)/4), which is bounded like a layer norm but keeps small tokens."""
     mean_square = nan_if_infinite((h * h).mean(-1, keepdims=True))
-    return h * jax.lax.rsqrt(1 + mean_square / _KNEE**2)
+    return h * jax.lax.rsqrt(1 + mean_square / _LARGEST_TOKEN**2)
 
 
 def joined(*parts: Array) -> Array:
-    """Side by side, along the last axis."""
+    """Concatenate arrays along the last axis."""
     return jnp.concatenate(parts, axis=-1)
 
 
-def square(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
-    """|x|²."""
+def squared_norm(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
+    """Return |x|², as a column."""
     return (x * x).sum(-1, keepdims=True)
 
 
-def _one(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
+def _ones_column(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
     return jnp.ones((*x.shape[:-1], 1), x.dtype)

@@ -4,7 +4,6 @@ import functools
 from typing import final
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import PRNGKeyArray, PyTree
 
@@ -12,6 +11,7 @@ from mtt._util import describe
 from mtt.maps import (
     Conditioned,
     InContextMap,
+    RowFunction,
     as_context,
     check_map,
     compose,
@@ -83,9 +83,9 @@ class Block(InContextMap):
         if not isinstance(residual, Residual | None):
             raise ValueError(f"residual must be an mtt.Residual, got {describe(residual)}.")
         self.mixer = nnx.data(mixer)
-        self.mixer_norm = nnx.data(None if mixer is None else jax.tree.map(jnp.copy, norm))
+        self.mixer_norm = nnx.data(None if mixer is None else _copy(norm))
         self.cross = nnx.data(cross)
-        self.cross_norm = nnx.data(None if cross is None else jax.tree.map(jnp.copy, norm))
+        self.cross_norm = nnx.data(None if cross is None else _copy(norm))
         self.mlp = mlp
         self.mlp_norm = nnx.data(norm)
         self.residual = Residual() if residual is None else residual
@@ -98,22 +98,23 @@ class Block(InContextMap):
     @jit_with_parts
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Γ(μ, ·) and ν = f♯μ. A key turns dropout on."""
-        return self.condition_unchecked(as_context(mu), key)
+        return self.condition_after(None, as_context(mu), key)
 
-    def condition_unchecked(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Like `condition`, for a measure that has no dead atom that is NaN or huge.
-
-        Behind a norm, no sublayer moves an atom far. So a network cleans its input once, and
-        calls this method to save a pass over the tokens in each block.
-        """
+    @jit_with_parts
+    def condition_after(
+        self, norm: RowFunction, mu: Measure, key: PRNGKeyArray | None = None
+    ) -> Conditioned:
+        """Condition each sublayer in turn. See `InContextMap.condition_after`."""
+        if norm is not None:  # this block is itself a sublayer, and has nothing to fuse
+            return super().condition_after(norm, mu, key)
         sublayers = [
             (self.mixer, self.mixer_norm),
             (self.cross, self.cross_norm),
             (self.mlp, self.mlp_norm),
         ]
         steps = [
-            functools.partial(self.residual.around, layer, norm)
-            for layer, norm in sublayers
+            functools.partial(self.residual.around, layer, own_norm)
+            for layer, own_norm in sublayers
             if layer is not None
         ]
         f, measures = compose(steps, mu, key)
@@ -138,3 +139,8 @@ class Block(InContextMap):
     def takes_condition(self) -> bool:
         """Return whether one of the block's mixers takes a condition."""
         return any(part is not None and part.takes_condition() for part in (self.mixer, self.cross))
+
+
+def _copy(norm: nnx.Module | None) -> nnx.Module | None:
+    """Return a norm with arrays of its own, because a training step may donate each only once."""
+    return jax.device_put(norm, may_alias=False)

@@ -21,30 +21,30 @@ _FARTHEST = 256.0
 
 @final
 class GeometricTransformer(Network):
-    """Λ(μ, x), with heads that see the distance, the offset and the mass of the atoms near x.
+    """A transformer whose heads also see the distance, the offset and the mass of nearby atoms.
 
-    Each block receives the input points unchanged beside its tokens, and attends with
-    `mtt.mixers.Geometric`. Its MLP is gated, and its norm keeps the size of small tokens. `fit`
-    trains it with SOAP, and on the root loss if a function computes the targets.
+    This is the network to try first for a map Λ(μ, x) on point clouds. Each block receives the
+    input points unchanged beside its tokens, and attends with `mtt.mixers.Geometric`, so that one
+    head can hold a kernel density or a mean shift. Its MLP is gated, and its norm keeps the size
+    of small tokens. If a function computes the targets, `fit` trains it on the root of the loss.
 
     Args:
         in_dim: The dimension of the atoms and the queries.
         out_dim: The dimension of the output.
         width: The dimension of the tokens.
         depth: The number of blocks.
-        heads: The heads in each block. Their reach starts spread out, for points in about [−1, 1].
-        space: How many leading coordinates distance is measured in. The default is all.
+        heads: The number of heads in each block. They start with reaches from wide to narrow.
+        space: The number of leading coordinates in which distance is measured, by default all.
         hidden: The width of each block's MLP. The default, 4/3 × width, gives it as many
             parameters as that of `Transformer`.
         octaves: As for `Transformer`.
         residual: Whether to predict a displacement, and add x to it.
         standardize: As for `Transformer`, but only for the places, which are the first `space`
             coordinates. Distances are then in units of their spread, up to 256 from their mean.
-        standardize_features: Whether `standardize` takes in the coordinates after the places too.
+        standardize_features: Whether `standardize` covers the coordinates after the places too.
             All then share one spread, and the output ignores a shift of any of them.
         causal: Whether a query at time t sees only the atoms with time ≤ t.
-        covariates: The length of a vector c that joins every token's input. With any, the map is
-            `model.given(c)`.
+        covariates: As for `Transformer`.
         inducing: A number of learned atoms, such as 32, through which each block attends. Time is
             then linear in the atoms. See `mtt.mixers.Inducing`.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
@@ -131,6 +131,7 @@ class GeometricTransformer(Network):
         self.inducing = inducing
 
     def _frame(self, mu: Measure) -> Frame | None:
+        """Return the mean and spread of the places alone, unless the features are covered too."""
         if self.standardize_features or self.space == self.in_dim:
             return super()._frame(mu)
         if not (self.standardize and self.space):
@@ -139,6 +140,7 @@ class GeometricTransformer(Network):
         return frame(places).extended(self.in_dim)
 
     def _embed(self, c: Covariates, x: Points) -> Points:
+        """Return each point's place, followed by its token."""
         places = x[:, : self.space]
         if self.standardize:
             places = places.clip(-_FARTHEST, _FARTHEST)

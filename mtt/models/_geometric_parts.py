@@ -13,7 +13,7 @@ from mtt.maps import (
     Function,
     InContextMap,
     Points,
-    Step,
+    RowFunction,
     Times,
     affine,
     affines,
@@ -78,19 +78,19 @@ class GatedMLP(InContextMap):
         self.hidden = hidden
         self.up = initial.linear(width, hidden, rngs)
         self.gate = initial.linear(width, hidden, rngs)
-        self.down = initial.linear(hidden, width, rngs, matrix=initial.gentle)
+        self.down = initial.linear(hidden, width, rngs, gain=0.5)
 
     @jit
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         return self.condition_after(None, as_context(mu, self, self.space + self.width))
 
     def condition_after(
-        self, norm: Step, mu: Measure, key: PRNGKeyArray | None = None
+        self, norm: RowFunction, mu: Measure, key: PRNGKeyArray | None = None
     ) -> Conditioned:
         f = query_function(GatedMLP._answer, mu.dim, self, norm)
         return f, mu.with_points(self._answer(norm, mu.points))
 
-    def _answer(self, norm: Step, x: Points, times: Times = None) -> Points:
+    def _answer(self, norm: RowFunction, x: Points, times: Times = None) -> Points:
         places, tokens = jnp.split(applied(norm, x), [self.space], axis=1)
         up, gate = affines([self.up, self.gate], tokens)
         update = affine(self.down, up * jax.nn.silu(gate))

@@ -17,5 +17,4 @@ def input_layer(in_dim: int, width: int, rngs: nnx.Rngs) -> nnx.Linear:
 
 def output_layer(width: int, out_dim: int, rngs: nnx.Rngs, zero: bool = False) -> nnx.Linear:
     """Return a linear layer that starts at zero, or else small, to make the first steps gentle."""
-    start = initial.normal(0 if zero else 0.1 * width**-0.5)
-    return initial.linear(width, out_dim, rngs, matrix=start)
+    return initial.linear(width, out_dim, rngs, gain=0 if zero else 0.1)

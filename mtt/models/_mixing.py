@@ -1,4 +1,4 @@
-"""Builds the mixer of one block, from a class that need not take all of `Attention`'s arguments."""
+"""Converts what a user passes as `Transformer(mixer=)` to the one form that a block calls."""
 
 import functools
 import inspect
@@ -7,59 +7,56 @@ from collections.abc import Callable
 from flax import nnx
 
 from mtt._util import describe
-from mtt.kernels import Kernel
 from mtt.maps import InContextMap, check_map
 from mtt.saving import parameters_of
 
-MixerKind = Callable[..., InContextMap]
+MixerKind = Callable[..., InContextMap]  # (width, heads, causal=, skip=, kernel=, rngs=)
+
+_OPTIONS = "causal", "skip", "kernel", "rngs"
 
 
-def build_mixer(
-    kind: MixerKind, width: int, heads: int, causal: bool, kernel: Kernel | None, rngs: nnx.Rngs
-) -> InContextMap:
-    """kind(width, heads, causal=causal, skip=False, kernel=kernel, rngs=rngs), as far as it can."""
+def in_full_form(kind: MixerKind) -> MixerKind:
+    """Wrap a class that may lack some of the arguments (width, heads, causal, skip, kernel, rngs).
+
+    The result takes all of them, and passes on those that the class has. A keyword that is fixed
+    with `functools.partial` wins.
+    """
     if isinstance(kind, nnx.Module) or not callable(kind):
         raise ValueError(
             f"mixer must be a class such as mtt.Attention, as each block builds its own, got "
             f"{describe(kind)}. Set its other arguments with functools.partial."
         )
     name = getattr(kind, "__name__", "mixer")
+    fixed = getattr(kind, "keywords", {})
+    parameters = _parameters(kind)
+    free = [p for p in parameters if p.name not in fixed]
+    receives = _receivers(name, free)
+    has_sizes = {"width", "heads"} & set(receives.values())
+    sizes_by_position = not has_sizes and any(p.kind is p.VAR_POSITIONAL for p in free)
+    has_own_kernel = any(p.name == "kernel" and p.default is not p.empty for p in free)
+    # A class may take any keyword and ignore it, so only one that is named counts.
+    takes_causal = any(p.name == "causal" for p in parameters)
 
-    chosen = getattr(kind, "keywords", {})  # a partial's own arguments win
-    parameters = [p for p in _parameters(kind) if p.name not in chosen]
-    options: dict[str, object] = {"causal": causal, "skip": False, "rngs": rngs}
-    if kernel is not None or any(p.name == "kernel" and p.default is p.empty for p in parameters):
-        options["kernel"] = kernel
-    sizes = dict.fromkeys((p.name for p in parameters if p.name.endswith("heads")), heads)
-    sizes |= dict.fromkeys(_width_parameter(parameters, [*options, *sizes]), width)
-
-    arguments = []
-    keywords = {}
-    for parameter in parameters:
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            arguments = [] if sizes else [width, heads]
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            keywords = options | keywords
-        elif parameter.name in options | sizes:
-            keywords[parameter.name] = (options | sizes)[parameter.name]
-        elif parameter.default is parameter.empty:
+    def build(width: int, heads: int, **options: object) -> InContextMap:
+        values = {"width": width, "heads": heads, **options}
+        keywords = {parameter: values[argument] for parameter, argument in receives.items()}
+        if has_own_kernel and options["kernel"] is None:
+            del keywords["kernel"]
+        sizes = (width, heads) if sizes_by_position else ()
+        mixer = kind(*sizes, **keywords | fixed)
+        check_map(mixer, "What mixer builds")
+        if options["causal"] and not (takes_causal or getattr(mixer, "causal", False)):
             raise ValueError(
-                f"{name} needs the argument {parameter.name}, and a block gives only the "
-                "width, heads, causal, skip, kernel and rngs. Set it with functools.partial."
+                f"causal=True needs a causal mixer, and {name} takes no argument causal. Give it "
+                "one, and let a query see only the atoms whose time is at most its own."
             )
+        return mixer
 
-    mixer = kind(*arguments, **keywords | chosen)
-    check_map(mixer, "What mixer builds")
-    if causal and not getattr(mixer, "causal", False) and not _accepts_causal(kind):
-        raise ValueError(
-            f"causal=True needs a causal mixer, and {name} takes no argument causal. Give it "
-            "one, and let a query see only the atoms whose time is at most its own."
-        )
-    return mixer
+    return build
 
 
 def _parameters(kind: MixerKind) -> list[inspect.Parameter]:
-    """`inspect.signature` of a module's class would be that of flax's metaclass."""
+    """List what a call takes. For a module's class, `inspect` would describe flax's metaclass."""
     if isinstance(kind, functools.partial):
         return _parameters(kind.func)[len(kind.args) :]
     if isinstance(kind, type):
@@ -67,14 +64,24 @@ def _parameters(kind: MixerKind) -> list[inspect.Parameter]:
     return list(inspect.signature(kind).parameters.values())
 
 
-def _width_parameter(parameters: list[inspect.Parameter], taken: list[str]) -> list[str]:
-    """The first that has no default, or else one named for the width. There may be none."""
-    free = [p for p in parameters if p.name not in taken]
-    needed = [p.name for p in free if p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty]
-    named = [p.name for p in free if p.name in ("token_dim", "width")]
-    return (needed or named)[:1]
-
-
-def _accepts_causal(kind: MixerKind) -> bool:
-    """By name, since a class may take any keyword and ignore it."""
-    return any(parameter.name == "causal" for parameter in _parameters(kind))
+def _receivers(name: str, parameters: list[inspect.Parameter]) -> dict[str, str]:
+    """Map the names of a class's parameters to the arguments of the full form that they get."""
+    receives = {}
+    for p in parameters:
+        may_be_width = p.default is p.empty or p.name in ("token_dim", "width")
+        if p.kind is p.VAR_POSITIONAL:
+            continue
+        if p.kind is p.VAR_KEYWORD:
+            receives |= {option: option for option in _OPTIONS}
+        elif p.name in _OPTIONS:
+            receives[p.name] = p.name
+        elif p.name.endswith("heads"):
+            receives[p.name] = "heads"
+        elif may_be_width and "width" not in receives.values():
+            receives[p.name] = "width"
+        elif p.default is p.empty:
+            raise ValueError(
+                f"{name} needs the argument {p.name}, and a block gives only the width, heads, "
+                "causal, skip, kernel and rngs. Set it with functools.partial."
+            )
+    return receives

@@ -1,7 +1,8 @@
-"""The frame that all networks share, around their blocks: an embedding, and an output."""
+"""The base class of all networks, which puts an embedding before blocks and an output after."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, cast, final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,7 @@ from mtt.models._layers import input_layer, layer_norm, output_layer
 
 
 def fourier_features(x: Points, octaves: int) -> Float[Array, "m features"]:
-    """x, then sin(2ʲπx) and cos(2ʲπx) for each j < octaves."""
+    """Return x, followed by sin(2ʲπx) and cos(2ʲπx) for each j < octaves."""
     angles = [2.0**j * jnp.pi * x for j in range(octaves)]
     return jnp.concatenate([x, *map(jnp.sin, angles), *map(jnp.cos, angles)], axis=-1)
 
@@ -47,7 +48,7 @@ class _Shared(NamedTuple):
 
 
 def _standardised(own_frame: Frame, x: Points) -> Points:
-    """In a measure's own units. Near a Dirac mass those are tiny, and squares would overflow."""
+    """Standardise x, and clip it, because near a Dirac mass its squares would overflow."""
     y = own_frame(x)
     farthest = float(jnp.finfo(y.dtype).max) ** 0.4
     return y.clip(-farthest, farthest)
@@ -62,7 +63,17 @@ def check_causal(causal: bool, standardize: bool) -> None:
 
 
 class Network(InContextMap):
-    """An embedding, blocks, and a linear output. `block(hidden)` builds each block."""
+    """A linear embedding, a chain of blocks, a norm and a linear output.
+
+    A point is converted from the user's units, standardised if that was asked for, embedded, passed
+    through the blocks, read out, and converted back. The other arguments are `Transformer`'s.
+
+    Args:
+        block: A function that builds one block, given the width of its MLP.
+        space: How many leading coordinates share one scale, as distance is measured in them.
+        standardized: How many leading coordinates `standardize` covers. The default is all.
+        final_norm: Whether a layer norm comes before the output.
+    """
 
     def __init__(
         self,
@@ -125,17 +136,18 @@ class Network(InContextMap):
         return self._condition(None, mu, key)
 
     def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
-        """The measure of the tokens after each block."""
+        """Return the measure of the tokens after each block."""
         return self._trajectory(None, mu, key)
 
     def given(self, c: PyTree) -> InContextMap:
-        """The in-context map Λ(μ, x; c). With covariates, c has shape (covariates,).
+        """Return the in-context map Λ(μ, x; c). With covariates, c has shape (covariates,).
 
         Each mixer that defines `given` receives c too. Without covariates, c may be any pytree.
         """
         return Given(self, c)
 
     def takes_condition(self) -> bool:
+        """Return whether the network has covariates, or a mixer that takes a condition."""
         return self.covariates > 0 or self._mixers_take_condition()
 
     def _mixers_take_condition(self) -> bool:
@@ -176,7 +188,7 @@ class Network(InContextMap):
         blocks = self.blocks
         if c is not None and self._mixers_take_condition():
             blocks = blocks.given(c)
-        steps = [cast(Block, block).condition_unchecked for block in blocks.layers]
+        steps = [functools.partial(block.condition_after, None) for block in blocks.layers]
         return compose(steps, tokens, key)
 
     def _answer(self, shared: _Shared, blocks: Function, x: Points, times: Times) -> Points:
@@ -191,6 +203,7 @@ class Network(InContextMap):
         return frame(mu) if self.standardize else None
 
     def _embed(self, c: Covariates, x: Points) -> Points:
+        """Return the tokens of points that are already in the network's own units."""
         features = fourier_features(x, self.octaves)
         if c is not None:
             features = jnp.hstack([features, jnp.broadcast_to(c, (len(x), len(c)))])
@@ -203,10 +216,11 @@ class Network(InContextMap):
         return affine(self.embedding, features)
 
     def _tokens_in(self, points: Points) -> Points:
-        """What a block returns, without anything that is only carried along."""
+        """Return the tokens in a block's output, without any places that are carried along."""
         return points
 
     def _read(self, own_frame: Frame | None, x: Points, tokens: Points) -> Points:
+        """Turn the last block's tokens into the outputs at the points x, in the user's units."""
         y = affine(self.output, self._tokens_in(tokens), self.norm)
         y = self.units.outputs.inverse(y)
         if not self.residual:
@@ -218,7 +232,7 @@ class Network(InContextMap):
 
 @final
 class Given(InContextMap):
-    """Λ(μ, x; c): a network, with its condition fixed at c. Training leaves c as it is."""
+    """What `network.given(c)` returns: the map Λ(μ, x; c). Training leaves c as it is."""
 
     def __init__(self, network: Network, c: PyTree) -> None:
         if not network.takes_condition():
@@ -248,6 +262,7 @@ class Given(InContextMap):
 
 
 def _checked_covariates(c: ArrayLike, count: int) -> Float[Array, " count"]:
+    """Return the condition as a finite vector of this length, or refuse it."""
     needs = f"With covariates={count}, the condition must have shape ({count},)"
     if isinstance(c, Measure | Mapping) or c is None:
         raise ValueError(

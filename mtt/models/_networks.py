@@ -9,7 +9,7 @@ from mtt.maps import MLP, Attention, InContextMap
 from mtt.mixers import Pool
 from mtt.models._block import Block
 from mtt.models._layers import layer_norm
-from mtt.models._mixing import MixerKind, build_mixer
+from mtt.models._mixing import MixerKind, in_full_form
 from mtt.models._network import Network, check_causal
 
 
@@ -20,30 +20,40 @@ def _block(mixer: InContextMap | None, width: int, hidden: int, rngs: nnx.Rngs) 
 
 @final
 class Transformer(Network):
-    """Λ(μ, x): pre-norm blocks of attention and MLPs, between a linear embedding and output.
+    """The standard pre-norm transformer, as a map Λ(μ, x) of a measure and a query point.
+
+    A linear layer embeds each point as a token. Each `Block` then applies attention and an MLP,
+    and a layer norm and a linear layer give the output. With uniform weights, this is an ordinary
+    transformer encoder without positions.
+
+    Use it to study the model of the paper, or to try a mixer of your own. To learn a map from data,
+    `GeometricTransformer` is usually more accurate. `fit` scales the inputs and outputs of both.
 
     Args:
         in_dim: The dimension of the atoms and the queries.
         out_dim: The dimension of the output.
         width: The dimension of the tokens.
         depth: The number of blocks.
-        heads: The heads in each block. Each has size width / heads, rounded up.
+        heads: The number of heads in each block. Each has size width / heads, rounded up.
         hidden: The width of each block's MLP, by default 2 × width.
         octaves: How many octaves of Fourier features to add, from sin(πx) up. They help with
-            fine detail, and suit points in about [−1, 1].
+            fine detail. Here x is in the network's own units, in which the data span about [−1, 1].
         residual: Whether to predict a displacement, and add x to it.
-        standardize: Whether to show the network points with the measure's mean taken off, and
-            divided by its root-mean-square spread. The output then ignores any shift and scaling
-            of μ and x, or follows them if it is residual.
+        standardize: Whether to centre the points on each measure's mean, and divide them by its
+            root-mean-square spread. The output then ignores any shift and scaling of μ and x, or
+            follows them if it is residual.
         causal: Whether a query at time t sees only the atoms with time ≤ t.
-        covariates: The length of a vector c that joins every token's input. With any, the map is
-            `model.given(c)`. Entries of about unit size suit it.
+        covariates: The length of a vector c, such as a dose or a class, that is appended to every
+            point. If it is not 0, call the network as `model.given(c)(mu, x)`.
         mixer: The class of each block's attention, by default `mtt.Attention`. A block calls
             `mixer(width, heads, causal=, skip=False, kernel=, rngs=)`, less any argument that the
             class lacks, and adds the mixer's output to the tokens.
         condition_mixers: Whether `model.given(c)` passes c to each mixer that defines `given`.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
         rngs: The source of the initial parameters.
+
+    References:
+        Furuya, de Hoop and Peyré, Transformers are Universal In-context Learners, 2025.
 
     >>> import numpy as np
     >>> from flax import nnx
@@ -73,10 +83,10 @@ class Transformer(Network):
         rngs: nnx.Rngs,
     ) -> None:
         check_causal(causal, standardize)
+        kind = in_full_form(Attention if mixer is None else mixer)
 
         def build(hidden: int) -> Block:
-            kind = Attention if mixer is None else mixer
-            attention = build_mixer(kind, width, heads, causal, kernel, rngs)
+            attention = kind(width, heads, causal=causal, skip=False, kernel=kernel, rngs=rngs)
             return _block(attention, width, hidden, rngs)
 
         super().__init__(
@@ -103,10 +113,14 @@ class Transformer(Network):
 
 @final
 class DeepSets(Network):
-    """A baseline: `Transformer` with each attention replaced by an integral ∫ φ dμ.
+    """A baseline: `Transformer` with each attention replaced by mean pooling, ∫ φ dμ.
 
-    The arguments are those of `Transformer`, without `heads`, `causal`, `kernel` and those on
-    mixers.
+    Every query gets the same summary of the context, so the time is linear in the atoms. Train it
+    beside a transformer to see what attention adds. The arguments are those of `Transformer`,
+    without `heads`, `causal`, `kernel`, `mixer` and `condition_mixers`.
+
+    References:
+        Zaheer et al., Deep Sets, 2017.
 
     >>> import numpy as np
     >>> from flax import nnx
@@ -151,8 +165,8 @@ class DeepSets(Network):
 class ContextFree(Network):
     """A baseline: `Transformer` without attention, which is an MLP that never reads μ.
 
-    The arguments are those of `Transformer`, without `heads`, `standardize`, `causal`, `kernel` and
-    those on mixers.
+    Train it beside a transformer to see whether the context matters at all. The arguments are those
+    of `DeepSets`, without `standardize`.
 
     >>> from flax import nnx
     >>> import mtt

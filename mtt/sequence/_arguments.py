@@ -1,4 +1,4 @@
-"""One way to call every kind of model on a sequence."""
+"""Lets `attention` and `influence` call every kind of model on a sequence in the same way."""
 
 from collections.abc import Callable
 from typing import cast
@@ -11,12 +11,12 @@ from mtt._util import Numbers, describe
 from mtt.maps import InContextMap, Model
 from mtt.measure import Measure, check_measure
 from mtt.sequence._embedding import Embedding
-from mtt.sequence._inputs import Given, as_measure, ids_of, unpadded_weights
+from mtt.sequence._inputs import SequenceLike, as_measure, ids_of, unpadded_weights
 from mtt.sequence._models import EncoderDecoder
 
 
 def output_of(model: Model, measures: list[Measure]) -> PyTree:
-    """𝒯(μ) for an in-context map, and otherwise what a call returns."""
+    """Return the pushforward of an in-context map, or what any other model's call returns."""
     if isinstance(model, InContextMap):
         return model.push(*measures)
     return cast(Callable[..., PyTree], model)(*measures)
@@ -24,12 +24,12 @@ def output_of(model: Model, measures: list[Measure]) -> PyTree:
 
 def measures_for(
     model: Model,
-    sequence: Given,
-    target: Given | None,
+    sequence: SequenceLike,
+    target: SequenceLike | None,
     weights: Numbers | None,
     times: Numbers | None,
 ) -> list[Measure]:
-    """The model's arguments."""
+    """Return the measures to call the model on: the sequence, and any target."""
     if not isinstance(model, Model):
         raise ValueError(f"model must be one of mtt's models, got {describe(model)}.")
     if isinstance(model, EncoderDecoder) == (target is None):
@@ -38,9 +38,8 @@ def measures_for(
             f"model takes one. Got a {type(model).__name__} and target={describe(target)}."
         )
     if isinstance(model, EncoderDecoder) and target is not None:
-        target_embedding, _ = model._parts()
         source = as_measure(model.source, sequence, weights, times)
-        measures = [source, as_measure(target_embedding, target)]
+        measures = [source, as_measure(model.target_embedding, target)]
     else:
         measures = [_only_measure(model, sequence, weights, times)]
     for mu in measures:
@@ -48,8 +47,10 @@ def measures_for(
     return measures
 
 
-def total_weight(model: Model, sequence: Given, weights: Numbers | None, size: int) -> Array | int:
-    """The sum of a sequence's weights, before its measure scales them to sum to 1."""
+def total_weight(
+    model: Model, sequence: SequenceLike, weights: Numbers | None, size: int
+) -> Array | int:
+    """Return the sum of a sequence's weights, before its measure scales them to sum to 1."""
     if isinstance(sequence, Measure):
         return 1
     embedding = model.source if isinstance(model, EncoderDecoder) else _embeddings(model)[0]
@@ -63,8 +64,9 @@ def _embeddings(model: Model) -> list[Embedding]:
 
 
 def _only_measure(
-    model: Model, sequence: Given, weights: Numbers | None, times: Numbers | None
+    model: Model, sequence: SequenceLike, weights: Numbers | None, times: Numbers | None
 ) -> Measure:
+    """Read the sequence with the model's embedding, or require a measure if it has none."""
     embeddings = _embeddings(model)
     alone = weights is None and times is None
     if not embeddings:

@@ -1,4 +1,4 @@
-"""Sequences and images as measures."""
+"""Turns sequences of ids and images into measures."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,10 +24,13 @@ def tokens(
     times: Numbers | None = None,
     segments: Numbers | None = None,
 ) -> Measure:
-    """A sequence as a measure. Each atom's point is a token's id, and its time is its position.
+    """Turn a sequence of ids into a measure, in which each token is an atom.
+
+    The atom's point is the token's id, and its time is the token's position. Methods such as
+    `Encoder.encode` do this for you. Call it to build a data set, or to use a model as a map.
 
     Args:
-        ids: (n,), or (*batch, n). To batch sequences of different lengths, use `mtt.stack`.
+        ids: Integers of shape (n,) or (*batch, n). To batch unequal lengths, use `mtt.stack`.
         weights: Uniform by default. Weight 2 repeats a token in place, and weight 0 masks it.
             Tokens of weight 0 at either end are padding, and take up no position.
         times: By default 0, 1, 2, … from the first live token. They may be real, and may tie.
@@ -56,7 +59,7 @@ def tokens(
 def default_times(
     counted: Bool[AnyArray, "*batch n"], weights: Numbers | None
 ) -> Int[AnyArray, "*batch n"]:
-    """0, 1, 2, … over the counted tokens, from the first live one to the last.
+    """Number the counted tokens 0, 1, 2, …, from the first live one to the last.
 
     A dead token between live ones keeps its position, as it has with any weight above zero.
     Padding at either end shares the position of the nearest live token.
@@ -74,13 +77,13 @@ def default_times(
 
 
 def patches(image: Numbers, size: int) -> Measure:
-    """An image as a measure of square patches, for an `Embedding` with `axes=2`.
+    """Turn an image into a measure of square patches, for an `Embedding` with `axes=2`.
 
     Each point holds a patch's size × size × channels pixels, and then its row and its column
     among the patches. The times count the patches in reading order.
 
     Args:
-        image: (rows, columns), or (rows, columns, channels).
+        image: An array of shape (rows, columns) or (rows, columns, channels).
         size: The side of a patch. It must divide the rows and the columns.
 
     >>> import numpy as np
@@ -103,7 +106,7 @@ def patches(image: Numbers, size: int) -> Measure:
 
 
 def id_array(value: object, name: str, batched: bool = False) -> AnyArray:
-    """Integers of shape (n,), on the host if they are concrete."""
+    """Check for integers of shape (n,), and return them on the host unless they are traced."""
     array = real_array(value, name)
     whole = jnp.issubdtype(array.dtype, jnp.integer) or not array.size
     right_rank = array.ndim == 1 or (batched and array.ndim > 1)
@@ -115,14 +118,14 @@ def id_array(value: object, name: str, batched: bool = False) -> AnyArray:
 
 
 def in_table(values: AnyArray, size: int) -> AnyArray:
-    """Where a value is the number of one of `size` rows."""
+    """Tell for each value whether it is a valid index into a table of `size` rows."""
     xp = numpy_for(values)
     values = xp.asarray(values)
     return (values >= 0) & (values < size) & (xp.floor(values) == values)
 
 
 def check_ids(ids: AnyArray, size: int, table: str, name: str = "id") -> None:
-    """Refuse an id that JAX would clamp."""
+    """Refuse an id outside the table, which JAX would silently clamp."""
     if is_traced(ids):
         return
     bad = ~np.asarray(in_table(ids, size))

@@ -1,8 +1,9 @@
-"""What a model attends to."""
+"""Reads a model's attention weights."""
 
 import functools
 import numbers
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import jax
@@ -11,21 +12,23 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
 from mtt._util import describe
-from mtt.kernels import clean, logits, peak, quotient, tilt
-from mtt.maps import Attention, Context, Model, Times
+from mtt.kernels import Kernel, attend, clean, logits, peak, quotient, tilt
+from mtt.maps import Attention, Model
 from mtt.measure import Measure, unchecked
 from mtt.sequence._arguments import measures_for, output_of
-from mtt.sequence._inputs import Given, padded
+from mtt.sequence._inputs import SequenceLike, padded
 from mtt.sequence._models import EncoderDecoder
 
 Part = Literal["cross", "encoder", "decoder"]
 T = TypeVar("T")
+_Times = tuple[Array, Array] | None
+_Call = tuple[Array, Array, Array, Array, _Times]  # the arguments of a kernel
 
 
 def attention(
     model: Model,
-    sequence: Given,
-    target: Given | None = None,
+    sequence: SequenceLike,
+    target: SequenceLike | None = None,
     *,
     layer: int = -1,
     head: int | None = None,
@@ -33,10 +36,9 @@ def attention(
     times: ArrayLike | None = None,
     part: Part | None = None,
 ) -> Measure:
-    """For each query x, the measure dμₓ(y) ∝ exp(⟨Qx, Ky⟩/√k) dμ(y) that a head averages over.
+    """Return the attention weights of one layer, to inspect or to draw with `mtt.plot.attention`.
 
-    The result is a batch, with one measure on the context's own atoms for each query. So its
-    `weights` are the usual matrix. A query that sees no mass has a row of zeros.
+    For each query x, a head averages over the measure dμₓ(y) ∝ exp(⟨Qx, Ky⟩/√k) dμ(y).
 
     Args:
         model: Any model that holds `mtt.Attention`.
@@ -47,6 +49,11 @@ def attention(
         weights: The sequence's weights.
         times: The sequence's times.
         part: For an `EncoderDecoder`: "cross", which is the default, "encoder" or "decoder".
+
+    Returns:
+        A batch of those measures, one for each query, on the context's own atoms. So its `weights`
+        are the usual m × n matrix. A query that sees no mass has a row of zeros. Its
+        attribute `cross` says whether the queries are another sequence than the context.
 
     >>> import numpy as np
     >>> import mtt
@@ -64,7 +71,7 @@ def attention(
         raise ValueError(
             f'part is for an EncoderDecoder, and is "cross", "encoder" or "decoder", got {part!r}.'
         )
-    heads = _attention(model, list(map(padded, measures)), part, _index(layer, "layer"))
+    heads = _weights(model, list(map(padded, measures)), part, _index(layer, "layer"))
     source, written = measures[0], measures[-1]
     context = written if part == "decoder" else source
     queries = source if part == "encoder" else written
@@ -88,26 +95,39 @@ def _pick(entries: Sequence[T], index: int, name: str) -> T:
 
 
 def _part_at(path: tuple[object, ...]) -> object:
-    """Which part of an `EncoderDecoder` a layer belongs to."""
+    """Tell which part of an `EncoderDecoder` the layer at this path belongs to."""
     if "cross" in path:
         return "cross"
     return next(iter(path), None)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
-def _attention(
+def _weights(
     model: Model, measures: list[Measure], part: Part | None, layer: int
 ) -> Float[Array, "H m n"]:
-    seen: list[tuple[Array, Context, Times]] = []
+    """Run the model with recording kernels, and return the weights of one layer's heads."""
+    calls: list[_Call] = []
     model = nnx.clone(model)
     for path, module in nnx.iter_modules(model):
         if isinstance(module, Attention) and part in (None, _part_at(path)):
-            module._watcher = lambda q, context, times: seen.append((q, context, times))
-    output_of(model, measures)
+            module.kernel = _Recording(calls)
+    with jax.disable_jit():  # or the recorded arrays could not leave the inner calls of jit
+        output_of(model, measures)
 
-    q, (k, v, w, key_times), query_times = _pick(seen, layer, "attention layer")
-    times = None if query_times is None or key_times is None else (query_times, key_times)
-    q, k, v = (x.astype(jnp.result_type(x, jnp.float32)) for x in (q, k, v))
+    q, k, v, w, times = _pick(calls, layer, "attention layer")
     s = logits(q, clean(k, v, w, times)[0], times)
     p = tilt(s, w, peak(s, w))
     return quotient(p, p.sum(-1, keepdims=True))
+
+
+@dataclass(frozen=True, eq=False)
+class _Recording(Kernel):
+    """A kernel that notes down its arguments, and leaves the work to the default kernel."""
+
+    calls: list[_Call]
+
+    def average(self, q: Array, k: Array, v: Array, w: Array, times: _Times) -> Array:
+        self.calls.append((q, k, v, w, times))
+        query_times, key_times = times or (None, None)
+        with jax.disable_jit(False):
+            return attend(q, k, v, w, query_times, key_times)

@@ -1,4 +1,4 @@
-"""A Hugging Face config.json, in mtt's terms. Whatever is not understood is refused by name."""
+"""Reads a Hugging Face config.json, and refuses by name whatever mtt does not implement."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -136,8 +136,8 @@ class Config(NamedTuple):
         return 0
 
 
-def understand(given: Mapping[str, object], ignore: Collection[str]) -> Config:
-    """The architecture that a config.json describes, without the keys to ignore."""
+def parse_config(given: Mapping[str, object], ignore: Collection[str]) -> Config:
+    """Return the architecture that a config.json describes, passing over the keys in `ignore`."""
     given = {key: value for key, value in given.items() if key not in ignore}
     family = given.pop("model_type", None)
     if not isinstance(family, str) or family not in _FAMILIES:
@@ -154,6 +154,7 @@ def understand(given: Mapping[str, object], ignore: Collection[str]) -> Config:
 
 
 def _check_classes(named: object, classes: list[str]) -> None:
+    """Refuse a model whose `architectures` has a class with a head that mtt would drop."""
     if not named:
         return
     if not isinstance(named, list) or any(name not in classes for name in named):
@@ -181,7 +182,7 @@ def _check_other_keys(given: Mapping[str, object], family: str) -> None:
 
 
 def _checked(config: Config, keys: dict[str, str]) -> Config:
-    """Each error names the key in the file."""
+    """Check and complete the values. `keys` has each field's name in the file, for errors."""
     values = config._asdict()
     sizes = {"vocabulary", "length", "width", "depth", "heads", "hidden", "segments"} & set(keys)
     if config.family == "gpt2" and config.hidden is None:  # which stands for 4 × width

@@ -14,6 +14,7 @@ from mtt._util import (
     check_rngs,
     describe,
     first,
+    initial,
     is_traced,
 )
 from mtt.maps import Conditioned, InContextMap, Points, Times, affine, as_context, query_function
@@ -31,7 +32,10 @@ _EXACT = 2**24  # a float32 holds every whole number up to this
 
 @final
 class Embedding(InContextMap):
-    """A context-free map: the vector of an id or of features, plus that of the atom's position.
+    """The first layer of a sequence model, which turns each atom and its position into a token.
+
+    The token is a row of a table, or a linear map of the features, plus a vector for the position.
+    Give either `vocabulary` or `features`, and pass the embedding to an `Encoder` or a `Decoder`.
 
     An id or a position that has no row in its table is refused. Under `jax.jit`, where values are
     not known, it gives NaN.
@@ -39,14 +43,14 @@ class Embedding(InContextMap):
     Args:
         width: The dimension of the tokens.
         vocabulary: The number of ids, for the atoms of `tokens`.
-        features: Or else the number of real features that each atom has.
+        features: The number of real features of each atom, for a series or an image.
         positions: "sinusoidal" adds `sinusoids`, and "learned" a row of a table. "appended" makes
             the position one more input of the linear layer. `None` leaves it out.
         length: The rows of a learned table. Positions must be whole numbers below it.
         axes: With 0, an atom's position is its time. Otherwise it is that many coordinates after
             the features, as `patches` has two. Each axis gets a table, or a share of the width.
         segments: The number of segments that a token may belong to, if they are told apart.
-        tokenizer: Lets a model take and return text.
+        tokenizer: A `Tokenizer`, which lets a model take and return text.
         padding: The id that pads sequences, if there is one. `encode` and `pool` give it weight 0
             and no position. A measure in which it has weight is refused.
         exact_angles: Whether sinusoids stay accurate at large positions, such as timestamps. If
@@ -90,7 +94,7 @@ class Embedding(InContextMap):
         self._check_settings()
 
         def normal(scale: float, *shape: int) -> nnx.Param[Array]:
-            return nnx.Param(nnx.initializers.normal(scale)(rngs.params(), shape, jnp.float32))
+            return nnx.Param(initial.normal(scale)(rngs.params(), shape))
 
         if vocabulary is not None:
             self.table = normal(1, vocabulary, width)
@@ -134,12 +138,13 @@ class Embedding(InContextMap):
             raise ValueError(f"tokenizer must be a Tokenizer, got {describe(self.tokenizer)}.")
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Return the embedding, and μ pushed by it."""
+        """Return the embedding as a function of rows, and the pushforward of μ by it."""
         mu = as_context(mu)
-        f = query_function(Embedding._answer, mu.dim, self)
-        return f, mu.with_points(self._answer(mu.points, mu.times, mu.weights))
+        f = query_function(Embedding._embed, mu.dim, self)
+        return f, mu.with_points(self._embed(mu.points, mu.times, mu.weights))
 
-    def _answer(self, x: Points, times: Times, weights: Array | None = None) -> Points:
+    def _embed(self, x: Points, times: Times, weights: Array | None = None) -> Points:
+        """Return the tokens of atoms, which come with weights, or of queries, which do not."""
         self._check(x, times, weights)
         dead = jnp.zeros(len(x), bool) if weights is None else weights == 0
         if self.features is None:
@@ -158,6 +163,7 @@ class Embedding(InContextMap):
 
     @highest_precision  # or a GPU would merge the appended positions 2,048 and 2,049
     def _position(self, places: Real[Array, "m axes"], dead: Bool[Array, " m"]) -> Points:
+        """Return the vector that each atom gains from its position."""
         if self.positions == "learned":
             pairs = zip(self.position_table[...], places.T, strict=True)
             return jnp.stack([_look_up(table, place, dead) for table, place in pairs]).sum(0)
@@ -170,6 +176,7 @@ class Embedding(InContextMap):
         return jnp.hstack([waves(t, share, self.exact_angles) for t, share in pairs])
 
     def _places(self, x: Coordinates, times: Coordinates | None) -> Coordinates:
+        """Return the atoms' positions: their last coordinates if there are axes, or their times."""
         if self.axes:
             return x[..., self.features :]  # pyright: ignore[reportReturnType]
         if times is None:
@@ -237,6 +244,7 @@ class Embedding(InContextMap):
 
 
 def _check_places(places: np.ndarray, length: int) -> None:
+    """Refuse positions that have no row in a learned table of this length."""
     if places.max(initial=0) >= length:
         raise ValueError(
             f"The sequence is longer than the learned table of {length} positions: it reaches "
@@ -251,7 +259,7 @@ def _check_places(places: np.ndarray, length: int) -> None:
 
 
 def _look_up(table: Float[Array, "rows d"], index: Real[Array, " m"], dead: Array) -> Points:
-    """Rows of a table. A live atom that has no row gets NaN, and a dead one row 0."""
+    """Return rows of a table. A live atom that has no row gets NaN, and a dead one row 0."""
     known = in_table(index, len(table))
     rows = table[jnp.where(known, index, 0).astype(jnp.int32)]
     return jnp.where((known | dead)[:, None], rows, jnp.nan)

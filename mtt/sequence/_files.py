@@ -1,4 +1,4 @@
-"""The files of a pretrained model, in a folder or on the Hugging Face hub."""
+"""Finds the files of a pretrained model, in a folder or on the Hugging Face hub."""
 
 import os
 import re
@@ -31,7 +31,7 @@ class Files:
             )
 
     def find(self, name: str) -> Path | None:
-        """The path of a file, or `None` if the model has no such file."""
+        """Return the path of a file, or `None` if the model has no such file."""
         if not self.local:
             return self._download(name)
         path = self.folder / name
@@ -55,14 +55,14 @@ class Files:
             ) from error
 
     def need(self, name: str) -> Path:
-        """The path of a file that the model cannot do without."""
+        """Return the path of a file that the model cannot do without."""
         path = self.find(name)
         if path is None:
             raise FileNotFoundError(f"{self.source} has no {name}.")
         return path
 
     def tensors(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Every tensor, from one file or from all the shards."""
+        """Yield the name and the value of every tensor, from one file or from all the shards."""
         safetensors = require("safetensors", "Reading a pretrained model", "pretrained")
         for path in self._shards():
             try:
@@ -88,7 +88,7 @@ class Files:
 
 
 def _shard_names(index: Path) -> list[str]:
-    """The files that an index names. None may lead out of the model's folder."""
+    """List the files that an index names, and refuse any outside the model's folder."""
 
     def is_beside(name: object) -> bool:
         return isinstance(name, str) and Path(name).name == name
@@ -100,7 +100,7 @@ def _shard_names(index: Path) -> list[str]:
 
 
 def read_object(path: Path) -> dict[str, object]:
-    """The object in a JSON file."""
+    """Read a JSON file that must hold an object."""
     data = read_json(path)
     if not isinstance(data, dict):
         raise ValueError(f"{path} must hold a JSON object, got {describe(data)}.")

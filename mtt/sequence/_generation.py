@@ -18,7 +18,7 @@ from mtt.maps import Context, Points
 from mtt.measure import Measure, unchecked
 from mtt.sequence._atoms import check_ids, id_array
 from mtt.sequence._embedding import Embedding
-from mtt.sequence._inputs import Given, as_measure, each, ids_of, is_batch, numbered
+from mtt.sequence._inputs import SequenceLike, as_measure, ids_of, is_batch, read_each, rows_of
 from mtt.sequence._sampling import Sampling, choose
 from mtt.sequence._stack import Memory, Stack
 from mtt.sequence._tokenizer import Tokenizer
@@ -31,17 +31,25 @@ _LEAST_CAPACITY = 128
 
 
 class Writer(Protocol):
-    """A model that generates."""
+    """What generation needs of a `Decoder` or an `EncoderDecoder`."""
 
     stop: int | None
 
-    def _parts(self) -> tuple[Embedding, Stack]: ...
-    def _read(self, tokens: Points) -> Points: ...
-    def _memory(self, source: Measure) -> Memory: ...
+    def _writer(self) -> tuple[Embedding, Stack]:
+        """Return the embedding and the stack of the causal half."""
+        ...
+
+    def _read(self, tokens: Points) -> Points:
+        """Turn the stack's outputs into logits."""
+        ...
+
+    def _memory(self, source: Measure) -> Memory:
+        """Encode a source for the cross-attention."""
+        ...
 
 
 class Prompt(NamedTuple):
-    """Ids, their weights on the scale on which a new token has weight 1, and their times."""
+    """A prompt's ids, their times, and their weights relative to a new token's weight of 1."""
 
     ids: Ids
     weights: Float[np.ndarray, " n"]
@@ -49,11 +57,11 @@ class Prompt(NamedTuple):
 
 
 def prompts_of(
-    embedding: Embedding, given: Given, weights: Numbers | None, times: Numbers | None
+    embedding: Embedding, given: SequenceLike, weights: Numbers | None, times: Numbers | None
 ) -> list[Prompt]:
-    """The checked prompts of a batch, or the only one."""
+    """Check one prompt or a batch of them, and return a list in both cases."""
 
-    def prompt(given: Given, weights: Numbers | None, times: Numbers | None) -> Prompt:
+    def prompt(given: SequenceLike, weights: Numbers | None, times: Numbers | None) -> Prompt:
         if isinstance(given, Measure):
             raise ValueError(
                 "A prompt is text or ids, not a Measure, whose weights do not tell how heavy a new "
@@ -74,11 +82,11 @@ def prompts_of(
     refuse_tracers(given, weights, times)
     if not is_batch(embedding, given):
         return [prompt(given, weights, times)]
-    return numbered(prompt, each(given, weights=weights, times=times))
+    return read_each(prompt, rows_of(given, weights=weights, times=times))
 
 
 def _timed(ids: Ids, weights: Float[np.ndarray, " n"], times: Numbers) -> Prompt:
-    """With times given, a token of weight zero holds no place, and so is left out."""
+    """Build a prompt with its own times. Dead tokens then hold no position, and are left out."""
     live = weights != 0
     times = np.asarray(times)[live]
     if (np.diff(times) <= 0).any():
@@ -87,7 +95,7 @@ def _timed(ids: Ids, weights: Float[np.ndarray, " n"], times: Numbers) -> Prompt
 
 
 def refuse_tracers(*arguments: PyTree) -> None:
-    """Generation returns results whose lengths depend on their values."""
+    """Refuse to run under a transformation, as the length of a result depends on its values."""
     if is_traced(arguments):
         raise ValueError(
             "generate compiles itself, and cannot run under jax.jit, vmap or grad. "
@@ -100,14 +108,14 @@ def generate(
     prompts: list[Prompt],
     sources: Measure | None,
     steps: int,
-    how: Sampling,
+    options: Sampling,
     stop: Stop,
     capacity: int | None,
 ) -> list[Ids]:
-    """The new ids of each prompt, up to its first stop token."""
-    refuse_tracers(model, sources, how)
+    """Return the new ids of each prompt, up to its first stop token."""
+    refuse_tracers(model, sources, options)
     check_counts(least=0, steps=steps)
-    embedding, _ = model._parts()
+    embedding, _ = model._writer()
     longest = max(len(prompt.ids) for prompt in prompts)
     capacity = _capacity(longest, steps, capacity, embedding.length)
     latest = max(int(prompt.times[-1]) for prompt in prompts)
@@ -121,7 +129,7 @@ def generate(
     stops = _stops(stop, embedding)
     batch = _batched(prompts, sources, capacity)
 
-    written = jax.tree.map(np.asarray, _loop(model, batch, np.int32(steps), how, stops))
+    written = jax.tree.map(np.asarray, _loop(model, batch, np.int32(steps), options, stops))
     if not written.finite.all():
         raise ValueError(
             f"The logits for sequence {written.finite.argmin()} are not finite. "
@@ -130,20 +138,25 @@ def generate(
     return [row[:count].copy() for row, count in zip(written.ids, written.counts, strict=True)]
 
 
-def in_kind(
-    given: Given, batched: bool, prompts: list[Prompt], new: list[Ids], tokenizer: Tokenizer | None
+def in_form_of(
+    given: SequenceLike,
+    batched: bool,
+    prompts: list[Prompt],
+    new: list[Ids],
+    tokenizer: Tokenizer | None,
 ) -> Generated:
-    """The new ids in the form of what was given: text for text, and a list for a batch."""
+    """Return the new ids in the form of the prompt: text for text, and a list for a batch."""
     texts = [isinstance(given, str)] * len(new)
     if batched and not isinstance(given, Measure | jax.Array):
-        texts = [isinstance(one, str) for one, *_ in each(given)]
+        texts = [isinstance(one, str) for one, *_ in rows_of(given)]
     results: list[str | np.ndarray] = []
     for is_text, prompt, ids in zip(texts, prompts, new, strict=True):
-        results.append(tokenizer._after(prompt.ids, ids) if tokenizer and is_text else ids)
+        results.append(tokenizer._continuation(prompt.ids, ids) if tokenizer and is_text else ids)
     return results if batched else results[0]
 
 
 def _capacity(longest: int, steps: int, capacity: int | None, table: int | None) -> int:
+    """Return the number of tokens that the cache is to hold, and refuse too long a sequence."""
     if capacity is not None:
         check_counts(capacity=capacity)
     limits = {"learned table of positions": table, "cache's capacity": capacity}
@@ -162,7 +175,7 @@ def _capacity(longest: int, steps: int, capacity: int | None, table: int | None)
 
 
 def _stops(stop: Stop, embedding: Embedding) -> Bool[np.ndarray, " V"]:
-    """Whether each id ends a sequence."""
+    """Tell for each id whether it ends a sequence."""
     vocabulary = embedding.vocabulary or 0
     if isinstance(stop, str):
         given = ids_of(embedding, stop)
@@ -178,7 +191,7 @@ def _stops(stop: Stop, embedding: Embedding) -> Bool[np.ndarray, " V"]:
 
 
 class _Batch(NamedTuple):
-    """Prompts, padded with weight zero up to the cache's capacity."""
+    """A batch of prompts, padded with weight zero up to the cache's capacity."""
 
     ids: Int[Array | np.ndarray, "batch capacity"]
     weights: Float[Array | np.ndarray, "batch capacity"]
@@ -214,19 +227,22 @@ class _Written(NamedTuple):
 
 
 class _State(NamedTuple):
+    """What the loop carries from one token to the next."""
+
     step: Int[Array, ""]
     contexts: list[Context]
     last: Int[Array, " batch"]  # the token that is read next
     written: _Written
 
     def running(self) -> Bool[Array, " batch"]:
-        """A row has stopped once its count is behind the step."""
+        """Tell which rows still write. A row has stopped once its count is behind the step."""
         return self.written.counts == self.step
 
 
 @jax.jit
-def _loop(model: Writer, batch: _Batch, steps: Array, how: Sampling, stops: Array) -> _Written:
-    embedding, stack = model._parts()
+def _loop(model: Writer, batch: _Batch, steps: Array, options: Sampling, stops: Array) -> _Written:
+    """Read the prompts into the cache, and then write one token a step until all rows stop."""
+    embedding, stack = model._writer()
     size, capacity = batch.ids.shape
     memory = None
     if batch.sources is not None:
@@ -242,7 +258,7 @@ def _loop(model: Writer, batch: _Batch, steps: Array, how: Sampling, stops: Arra
         times: Array,
     ) -> tuple[list[Context], Points]:
         """Write some tokens into one row's cache, and return their outputs too."""
-        points = embedding._answer(ids[:, None], times, weights)
+        points = embedding._embed(ids[:, None], times, weights)
         return stack.decode(unchecked(points, weights, times), memory, contexts, slot)
 
     # A prompt's last token is left for the first step. All rows share the slots, but not the times.
@@ -272,7 +288,7 @@ def _loop(model: Writer, batch: _Batch, steps: Array, how: Sampling, stops: Arra
             slot, state.contexts, memory, state.last[:, None], weights[:, None], times[:, None]
         )
         logits = model._read(outputs[:, 0])
-        chosen = choose(logits, how, step)
+        chosen = choose(logits, options, step)
         finite = state.written.finite & (jnp.isfinite(logits.max(-1)) | ~running)
         counts = state.written.counts + (running & finite & ~stops[chosen])
         ids = state.written.ids.at[:, step].set(chosen)

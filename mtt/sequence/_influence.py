@@ -1,4 +1,4 @@
-"""How much each token matters to a model."""
+"""Measures how much each token matters to a model's output."""
 
 from collections.abc import Callable
 from typing import cast
@@ -6,14 +6,13 @@ from typing import cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array, Bool, Float, PyTree
 
 from mtt._util import Numbers, describe, is_traced
-from mtt.maps import Attention, Model
+from mtt.maps import Model, is_causal
 from mtt.measure import Measure
 from mtt.sequence._arguments import measures_for, output_of, total_weight
-from mtt.sequence._inputs import Given, padded
+from mtt.sequence._inputs import SequenceLike, padded
 from mtt.sequence._models import Decoder, EncoderDecoder
 
 _SLIGHT = 1e-12  # a weight that stands for the limit from above
@@ -21,14 +20,17 @@ _SLIGHT = 1e-12  # a weight that stands for the limit from above
 
 def influence(
     model: Model,
-    sequence: Given,
-    target: Given | None = None,
+    sequence: SequenceLike,
+    target: SequenceLike | None = None,
     *,
     score: Callable[[PyTree], Numbers] | None = None,
     weights: Numbers | None = None,
     times: Numbers | None = None,
 ) -> Float[Array, " n"]:
-    """The derivative of a score in each token's weight. At weight zero it is one-sided.
+    """Return how much each token matters: the derivative of a score in the token's weight.
+
+    It takes one backward pass. At a weight of zero the derivative is one-sided, so it also tells
+    what a masked token would do.
 
     A unit of weight is one copy of a token. For a `Measure`, it is the whole mass. Only ratios of
     weights count, so the weighted sum of the influences is zero.
@@ -37,11 +39,14 @@ def influence(
         model: An in-context map, a head, or an `EncoderDecoder`.
         sequence: One sequence, as `Encoder.encode` takes it. A `Measure` suits every model.
         target: The decoder's input, for an `EncoderDecoder`.
-        score: A number, from what the model returns. For an in-context map that is the measure
-            𝒯(μ), whose `points` are the rows of outputs, and whose `mean()` pools them. A model
-            that generates has a default: the log-probability of its likeliest next token.
+        score: A function from the model's output to a number. An in-context map's output is its
+            pushforward, whose `points` are the rows of outputs, and whose `mean()` pools them. For
+            a model that generates, the default is the log-probability of its likeliest next token.
         weights: Where to take the derivative. The default is 1 for each token.
         times: The sequence's times.
+
+    Returns:
+        One derivative for each token, of shape (n,).
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -85,24 +90,20 @@ def influence(
 
 @jax.jit
 def _reweighted(model: Model, weights: Array, mu: Measure, targets: list[Measure]) -> PyTree:
+    """Return the model's output for the atoms of μ with these weights."""
     return output_of(model, [Measure(mu.points, weights, times=mu.times), *targets])
 
 
 def _sees_no_mass(model: Model, mu: Measure) -> Bool[Array, " n"]:
-    """The atoms that see no mass. With the least weight they see themselves, which is a jump."""
-    if isinstance(model, EncoderDecoder) or mu.times is None or not _is_causal(model):
+    """Find the atoms that see no mass. Their outputs jump when they get the least weight."""
+    if isinstance(model, EncoderDecoder) or mu.times is None or not is_causal(model):
         return jnp.zeros(mu.size, bool)
     live_times = jnp.where(mu.weights > 0, mu.times, mu.times[mu.weights.argmax()])
     return mu.times < live_times.min()
 
 
-def _is_causal(model: Model) -> bool:
-    modules = (module for _, module in nnx.iter_modules(model))
-    return any(isinstance(module, Attention) and module.causal for module in modules)
-
-
 def _confidence(output: Measure | Array, written: Measure) -> Float[Array, ""]:
-    """The log-probability of the likeliest token to follow the latest one."""
+    """Return the log-probability of the likeliest token to follow the latest one."""
     logits = output.points if isinstance(output, Measure) else output
     # Among atoms of one time, the heaviest, so that padding is never taken.
     latest = jnp.lexsort((written.weights, cast(Array, written.times)))[-1]

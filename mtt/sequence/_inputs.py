@@ -1,4 +1,4 @@
-"""From the forms in which users give a sequence to a measure, and to one compiled call on it."""
+"""Turns the forms in which users give a sequence into a measure, and calls a model on it."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence, Sized
@@ -14,12 +14,12 @@ from mtt.sequence._atoms import default_times, id_array, tokens
 from mtt.sequence._embedding import Embedding
 
 # Text, ids (n,), features (n, d) or a measure, or a batch of any of them.
-Given = str | Numbers | Measure | Sequence[object]
+SequenceLike = str | Numbers | Measure | Sequence[object]
 T = TypeVar("T")
 
 
 def is_batch(embedding: Embedding, given: object) -> bool:
-    """Whether these are several sequences. A `Measure` keeps its own batch axes."""
+    """Tell whether these are several sequences. A `Measure` keeps its own batch axes."""
     rank = 0
     inner = given
     while isinstance(inner, list | tuple) and inner:
@@ -35,8 +35,8 @@ def is_batch(embedding: Embedding, given: object) -> bool:
     return rank + np.ndim(cast(Numbers, inner)) > rank_of_one
 
 
-def each(given: object, **options: object) -> list[tuple[object, ...]]:
-    """The sequences of a batch, each with its own entry of each option."""
+def rows_of(given: object, **options: object) -> list[tuple[object, ...]]:
+    """List the sequences of a batch, each with its own entry of each option."""
     batch = cast(Sequence[object], given)
     if not len(batch):
         raise ValueError("The batch is empty. Give it at least one sequence.")
@@ -52,8 +52,8 @@ def each(given: object, **options: object) -> list[tuple[object, ...]]:
     return list(zip(*columns, strict=True))
 
 
-def numbered(read: Callable[..., T], rows: Iterable[tuple[object, ...]]) -> list[T]:
-    """read(*row) for each row, with the row's number in any error."""
+def read_each(read: Callable[..., T], rows: Iterable[tuple[object, ...]]) -> list[T]:
+    """Call read(*row) for each row, and put the row's number in any error."""
     results = []
     for i, row in enumerate(rows):
         try:
@@ -64,7 +64,7 @@ def numbered(read: Callable[..., T], rows: Iterable[tuple[object, ...]]) -> list
 
 
 def ids_of(embedding: Embedding, given: object) -> Int[np.ndarray, " n"]:
-    """One sequence's ids. They are on the host, unless they are traced."""
+    """Return the ids of one text or sequence. They are on the host, unless they are traced."""
     if isinstance(given, Measure):
         raise ValueError(f"Expected text or ids, got {given}.")
     if not isinstance(given, str):
@@ -78,9 +78,12 @@ def ids_of(embedding: Embedding, given: object) -> Int[np.ndarray, " n"]:
 
 
 def as_measure(
-    embedding: Embedding, given: Given, weights: Numbers | None = None, times: Numbers | None = None
+    embedding: Embedding,
+    given: SequenceLike,
+    weights: Numbers | None = None,
+    times: Numbers | None = None,
 ) -> Measure:
-    """A measure, or a batch of them, on which the embedding is defined."""
+    """Turn any form of sequence into a measure or a batch that suits the embedding."""
     if isinstance(given, Measure):
         if weights is not None or times is not None:
             raise ValueError("A Measure has its own weights and times. Pass them to it, not here.")
@@ -103,7 +106,7 @@ def as_measure(
 def _tokens(
     embedding: Embedding, ids: np.ndarray, weights: Numbers | None, times: Numbers | None
 ) -> Measure:
-    """`tokens`, where the embedding's padding id has weight 0 and takes up no position."""
+    """Call `tokens`, but give the embedding's padding id weight 0 and no position."""
     if embedding.padding is None or not ids.size:
         return tokens(ids, weights, times=times)
     counted = ids != embedding.padding
@@ -116,7 +119,7 @@ def _tokens(
 
 
 def unpadded_weights(embedding: Embedding, ids: np.ndarray, weights: Numbers | None) -> Numbers:
-    """The weights, by default 1, with 0 for the embedding's padding id."""
+    """Return the weights, by default 1, with 0 for the embedding's padding id."""
     weights = np.ones(ids.shape) if weights is None else real_array(weights, "weights")
     if embedding.padding is None or weights.shape != ids.shape:  # `Measure` refuses the latter
         return weights
@@ -124,20 +127,21 @@ def unpadded_weights(embedding: Embedding, ids: np.ndarray, weights: Numbers | N
 
 
 def _as_batch(
-    embedding: Embedding, given: Given, weights: Numbers | None, times: Numbers | None
+    embedding: Embedding, given: SequenceLike, weights: Numbers | None, times: Numbers | None
 ) -> Measure:
-    rows = each(given, weights=weights, times=times)
+    """Turn a list of sequences, of any lengths, into a batch of measures."""
+    rows = rows_of(given, weights=weights, times=times)
     only_ids = weights is None and times is None and embedding.features is None
     if not only_ids or any(isinstance(one, Measure) or is_traced(one) for one, *_ in rows):
-        return _stacked(numbered(functools.partial(as_measure, embedding), rows))
+        return _stacked(read_each(functools.partial(as_measure, embedding), rows))
     # Many times quicker than a measure for each sequence.
-    sequences = numbered(functools.partial(ids_of, embedding), each(given))
+    sequences = read_each(functools.partial(ids_of, embedding), rows_of(given))
     ids, live = right_padded(sequences)
     return as_measure(embedding, _tokens(embedding, ids, live, None))
 
 
 def _stacked(measures: list[Measure]) -> Measure:
-    """Padded with dead copies of each one's last atom, so that the last row is always its."""
+    """Stack measures, padding each with its last atom, whose output is then the last row."""
     batch = stack(measures)
     sizes = np.array([mu.size for mu in measures])[:, None]
     rows = np.arange(len(measures))[:, None]
@@ -149,7 +153,7 @@ def _stacked(measures: list[Measure]) -> Measure:
 def right_padded(
     sequences: list[np.ndarray],
 ) -> tuple[Int[np.ndarray, "batch n"], Bool[np.ndarray, "batch n"]]:
-    """Ids as one array (batch, n), padded with each row's last, and where they are no padding."""
+    """Pad each sequence with its last id, and return the array and a mask of the real ids."""
     lengths = np.array([len(ids) for ids in sequences])
     if not lengths.all():
         raise ValueError(f"Sequence {lengths.argmin()} is empty. Give it at least one token.")
@@ -162,7 +166,10 @@ def right_padded(
 
 
 def padded(mu: Measure) -> Measure:
-    """With dead atoms up to 16, 24, 32, 48, 64, …, so that most lengths compile nothing new."""
+    """Add dead atoms up to 16, 24, 32, 48, 64, …, so that most lengths compile nothing new.
+
+    `mtt.jit` pads no batch, and its sizes begin at 64, which is too coarse for short texts.
+    """
     if is_traced(mu):
         return mu
     places = np.arange(_padded_size(mu.size))
@@ -181,8 +188,13 @@ def _padded_size(size: int) -> int:
     return three_quarters if size <= three_quarters else power
 
 
-def call(rule: Callable[..., Array], model: PyTree, *measures: Measure, rows: bool = True) -> Array:
-    """rule(model, *measures), over any batch axes. With `rows`, one for each atom of the last."""
+def call_compiled(
+    rule: Callable[..., Array], model: PyTree, *measures: Measure, rows: bool = True
+) -> Array:
+    """Return rule(model, *measures), padded, compiled, and mapped over any batch axes.
+
+    With `rows`, the result has a row for each atom of the last measure, and loses its padding.
+    """
     if len({mu.batch_shape for mu in measures}) > 1:
         raise ValueError(f"Each source needs one target, got {' and '.join(map(str, measures))}.")
     y = _call(rule, model, *map(padded, measures))

@@ -27,15 +27,16 @@ from mtt.maps import (
 from mtt.measure import Measure
 from mtt.models import output_layer
 from mtt.sequence._embedding import Embedding
-from mtt.sequence._generation import Prompt, Stop, generate, in_kind, prompts_of, refuse_tracers
-from mtt.sequence._inputs import Given, as_measure, call, is_batch, padded
+from mtt.sequence._generation import Prompt, Stop, generate, in_form_of, prompts_of, refuse_tracers
+from mtt.sequence._inputs import SequenceLike, as_measure, call_compiled, is_batch, padded
 from mtt.sequence._sampling import sampling
 from mtt.sequence._stack import Key, Memory, Settings, Stack
+from mtt.sequence._teacher_forcing import NextIds, shifted
 from mtt.sequence._tokenizer import Tokenizer
 
 
-def _keep(model: Model, settings: Settings) -> None:
-    """Make attributes of the settings, from which `mtt.save` tells how to build the model."""
+def _keep_settings(model: Model, settings: Settings) -> None:
+    """Store the settings as attributes, from which `mtt.save` learns how to build the model."""
     kept = settings._replace(activation=as_attribute(settings.activation, "activation"))._asdict()
     for name in kept.keys() - {"kernel"}:
         setattr(model, name, kept[name])
@@ -65,6 +66,7 @@ def _check_embedding(embedding: object, name: str, **tokens: int | None) -> None
 
 
 def _embedded(embedding: Embedding, mu: Measure) -> Measure:
+    """Return the measure of the embedded tokens."""
     return embedding.condition(mu)[1]
 
 
@@ -77,7 +79,7 @@ def _mean(model: InContextMap, mu: Measure) -> Float[Array, " d"]:
 
 
 class _OneStack(InContextMap):
-    """An embedding, a stack of blocks, and any linear output."""
+    """The base of `Encoder` and `Decoder`: an embedding, a stack and any output layer."""
 
     embedding: Embedding
     stack: Stack
@@ -86,7 +88,7 @@ class _OneStack(InContextMap):
 
     @property
     def tokenizer(self) -> Tokenizer | None:
-        """The embedding's tokenizer."""
+        """The tokenizer of the embedding, if it has one."""
         return self.embedding.tokenizer
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
@@ -97,11 +99,11 @@ class _OneStack(InContextMap):
         return f, mu.with_points(self._read(tokens.points))
 
     def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
-        """The measure of the tokens after each block."""
+        """Return the measure of the tokens after each block."""
         return self.stack.trajectory(_embedded(self.embedding, as_context(mu)), key)
 
     def _answer(self, stack: Function, x: Points, times: Times) -> Points:
-        return self._read(stack(self.embedding._answer(x, times), times))
+        return self._read(stack(self.embedding._embed(x, times), times))
 
     def _read(self, tokens: Points) -> Points:
         return tokens if self.output is None else affine(self.output, tokens)
@@ -109,23 +111,29 @@ class _OneStack(InContextMap):
 
 @final
 class Encoder(_OneStack):
-    """The transformer's encoder, as an in-context map. `mtt.Readout` trains its pooled output.
+    """The encoder of a transformer, such as BERT: it maps each token to a vector, in its context.
+
+    Use it to label tokens, or wrap it in `mtt.Readout` to label whole sequences. With `causal=True`
+    it forecasts a series. It is an in-context map, on measures whose times are the positions.
 
     Args:
-        embedding: What the atoms are, and how their positions enter.
+        embedding: The first layer, which says what the atoms are and how positions enter.
         out_dim: The size of a linear output. With none, the output is the last hidden state.
         depth: The number of blocks.
-        heads: The heads in each block. Each has size width / heads, rounded up.
+        heads: The number of heads in each block. Each has size width / heads, rounded up.
         hidden: The width of each block's MLP, by default 4 × width.
         dropout: The rate of `mtt.Dropout` on the embedding and on each sublayer's output.
         norm_first: Whether a sublayer is x + f(norm(x)), with one more norm after the last block.
             If not it is norm(x + f(x)), with one more norm before the first block, as in BERT.
         activation: The MLPs' activation.
-        epsilon: What layer norm adds to the variance.
+        epsilon: The number that each layer norm adds to the variance.
         causal: Whether a query at time t sees only the atoms with time ≤ t.
         fine_tuning_rate: For a pretrained model, the peak rate that `fit` takes by default.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
         rngs: The source of the initial parameters.
+
+    References:
+        Vaswani et al., Attention Is All You Need, 2017.
 
     >>> from flax import nnx
     >>> import mtt
@@ -158,7 +166,7 @@ class Encoder(_OneStack):
             check_counts(out_dim=out_dim)
         settings = Settings(depth, heads, hidden, dropout, norm_first, activation, epsilon, kernel)
         settings = settings.checked(embedding.width)
-        _keep(self, settings)
+        _keep_settings(self, settings)
         self.embedding = embedding
         self.out_dim = out_dim
         self.causal = causal
@@ -167,9 +175,13 @@ class Encoder(_OneStack):
         self.output = None if out_dim is None else output_layer(embedding.width, out_dim, rngs)
 
     def encode(
-        self, sequence: Given, weights: Numbers | None = None, *, times: Numbers | None = None
+        self,
+        sequence: SequenceLike,
+        weights: Numbers | None = None,
+        *,
+        times: Numbers | None = None,
     ) -> Float[Array, "*batch n d_out"]:
-        """The output at each token.
+        """Return the output at each token.
 
         Args:
             sequence: Text, ids (n,), features (n, d) or a `Measure`. Or a list of them, of any
@@ -177,27 +189,37 @@ class Encoder(_OneStack):
             weights: One for each token, uniform by default. For a batch, a list of such.
                 Weight 0 masks a token. At either end it marks padding, which takes up no position.
             times: Likewise, and by default 0, 1, 2, … from the first live token.
+
+        Returns:
+            An array with a row for each token, and for a list a leading batch axis.
         """
-        return call(_points, self, as_measure(self.embedding, sequence, weights, times))
+        return call_compiled(_points, self, as_measure(self.embedding, sequence, weights, times))
 
     def pool(
-        self, sequence: Given, weights: Numbers | None = None, *, times: Numbers | None = None
+        self,
+        sequence: SequenceLike,
+        weights: Numbers | None = None,
+        *,
+        times: Numbers | None = None,
     ) -> Float[Array, "*batch d_out"]:
-        """The weighted mean of `encode`'s rows, which is ∫ Λ(μ, y) dμ(y).
+        """Return one vector for the sequence: the weighted mean of the rows of `encode`.
 
         The arguments are those of `encode`.
         """
-        return call(_mean, self, as_measure(self.embedding, sequence, weights, times), rows=False)
+        return call_compiled(
+            _mean, self, as_measure(self.embedding, sequence, weights, times), rows=False
+        )
 
 
 @final
 class Decoder(_OneStack):
-    """A causal language model, as an in-context map from tokens to the next token's logits.
+    """A causal language model, such as GPT-2: it maps each token to the logits of the next.
 
+    Train it on `mtt.tasks.teacher_forcing(decoder, sequences)`, and then call `generate`.
     The other arguments are those of `Encoder`, without `out_dim` and `causal`.
 
     Args:
-        embedding: One with a vocabulary, whose ids the model predicts.
+        embedding: An embedding with a vocabulary, whose ids the model predicts.
         tied: Whether the logits come from the embedding's table, in place of a layer of their own.
         stop: The id that ends a generated sequence, if there is one.
 
@@ -231,7 +253,7 @@ class Decoder(_OneStack):
         width = embedding.width
         settings = Settings(depth, heads, hidden, dropout, norm_first, activation, epsilon, kernel)
         settings = settings.checked(width)
-        _keep(self, settings)
+        _keep_settings(self, settings)
         self.embedding = embedding
         self.tied = tied
         self.fine_tuning_rate = fine_tuning_rate
@@ -243,14 +265,18 @@ class Decoder(_OneStack):
             last.scale[...] /= width
 
     def logits(
-        self, sequence: Given, weights: Numbers | None = None, *, times: Numbers | None = None
+        self,
+        sequence: SequenceLike,
+        weights: Numbers | None = None,
+        *,
+        times: Numbers | None = None,
     ) -> Float[Array, "*batch n vocabulary"]:
-        """Row i holds the logits of the token after token i. See `Encoder.encode`'s arguments."""
-        return call(_points, self, as_measure(self.embedding, sequence, weights, times))
+        """Return the logits of the token after each token. The arguments are `Encoder.encode`'s."""
+        return call_compiled(_points, self, as_measure(self.embedding, sequence, weights, times))
 
     def generate(
         self,
-        prompt: Given,
+        prompt: SequenceLike,
         steps: int,
         *,
         key: PRNGKeyArray | int | None = None,
@@ -262,7 +288,7 @@ class Decoder(_OneStack):
         times: Numbers | None = None,
         capacity: int | None = None,
     ) -> Any:
-        """What follows a prompt: the new ids for ids, and the new text for text.
+        """Continue a prompt, one token at a time, with a key-value cache.
 
         Args:
             prompt: Text or ids, or a list of them of any lengths, which gives a list.
@@ -279,13 +305,25 @@ class Decoder(_OneStack):
                 tokens follow the last live one.
             capacity: The tokens that the cache holds, prompt included. One compiled program serves
                 each capacity and number of prompts. The default is a power of two from 128 up.
+
+        Returns:
+            What follows the prompt: the new ids for ids, and the new text for text.
         """
         prompts = prompts_of(self.embedding, prompt, weights, times)
-        how = sampling(key, temperature, top_k, top_p)
-        new = generate(self, prompts, None, steps, how, stop, capacity)
-        return in_kind(prompt, is_batch(self.embedding, prompt), prompts, new, self.tokenizer)
+        options = sampling(key, temperature, top_k, top_p)
+        new = generate(self, prompts, None, steps, options, stop, capacity)
+        return in_form_of(prompt, is_batch(self.embedding, prompt), prompts, new, self.tokenizer)
 
-    def _parts(self) -> tuple[Embedding, Stack]:
+    def next_token_examples(
+        self, sequences: SequenceLike, sources: None = None
+    ) -> tuple[Measure, Measure, NextIds]:
+        """Return the contexts, the queries and the targets for `mtt.tasks.teacher_forcing`."""
+        if sources is not None:
+            raise ValueError("An EncoderDecoder needs sources=, and a Decoder takes none.")
+        fed, following = shifted(self.embedding, sequences)
+        return fed, fed, following
+
+    def _writer(self) -> tuple[Embedding, Stack]:
         return self.embedding, self.stack
 
     def _memory(self, source: Measure | None) -> Memory:
@@ -297,10 +335,13 @@ class Decoder(_OneStack):
 
 @final
 class EncoderDecoder(Model):
-    """A causal decoder whose cross-attention integrates against an encoder's output.
+    """The original transformer, which translates one sequence into another.
+
+    An encoder reads the source, and a causal decoder attends to the encoder's output. Train it on
+    `mtt.tasks.teacher_forcing(model, targets, sources=sources)`, and then call `generate`.
 
     It is called as `model(source, target)` on two measures, and returns the logits at the target's
-    atoms. That is no in-context map, because those atoms see each other. The other arguments are
+    atoms. It is not an in-context map, because those atoms see each other. The other arguments are
     those of `Encoder`, without `out_dim` and `causal`, and hold for both halves.
 
     Args:
@@ -344,7 +385,7 @@ class EncoderDecoder(Model):
             raise ValueError(f"The embeddings must share a width, got {width} and {written.width}.")
         settings = Settings(depth, heads, hidden, dropout, norm_first, activation, epsilon, kernel)
         settings = settings.checked(width)
-        _keep(self, settings)
+        _keep_settings(self, settings)
         # Stored twice, a shared embedding would be untied by the first update.
         self.source = source
         self.target = None if written is source else written
@@ -357,25 +398,27 @@ class EncoderDecoder(Model):
     def __call__(
         self, source: Measure, target: Measure, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "m vocabulary"]:
-        """The logits of the token after each atom of the target. A key turns dropout on."""
+        """Return the logits of the token after each atom of the target. A key turns dropout on."""
         memory = self._memory(source, fold(key, 0))
-        written = _embedded(self._parts()[0], target)
+        written = _embedded(self.target_embedding, target)
         _, tokens = self.decoder.condition(written, fold(key, 1), memory)
         return self._read(tokens.points)
 
-    def logits(self, source: Given, target: Given) -> Float[Array, "*batch m vocabulary"]:
-        """Row i holds the logits of the token after token i of the target.
+    def logits(
+        self, source: SequenceLike, target: SequenceLike
+    ) -> Float[Array, "*batch m vocabulary"]:
+        """Return the logits of the token after each token of the target.
 
         Args:
             source: The encoder's input, in any form that `Encoder.encode` takes.
             target: The decoder's input, likewise. Begin it with `start`.
         """
-        measures = as_measure(self.source, source), as_measure(self._parts()[0], target)
-        return call(EncoderDecoder.__call__, self, *measures)
+        measures = as_measure(self.source, source), as_measure(self.target_embedding, target)
+        return call_compiled(EncoderDecoder.__call__, self, *measures)
 
     def generate(
         self,
-        source: Given,
+        source: SequenceLike,
         steps: int,
         *,
         key: PRNGKeyArray | int | None = None,
@@ -387,9 +430,10 @@ class EncoderDecoder(Model):
         times: Numbers | None = None,
         capacity: int | None = None,
     ) -> Any:
-        """The output for a source, in any form that `Encoder.encode` takes, without `start`.
+        """Translate a source, and return the new ids or text, without `start`.
 
-        `weights` and `times` are the source's. The other arguments are `Decoder.generate`'s.
+        The source may have any form that `Encoder.encode` takes, and `weights` and `times` belong
+        to it. The other arguments are those of `Decoder.generate`.
         """
         refuse_tracers(source, weights, times)
         mu = as_measure(self.source, source, weights, times)
@@ -399,12 +443,42 @@ class EncoderDecoder(Model):
         sources = jax.tree.map(lambda x: x.reshape(-1, *x.shape[rank:]), padded(mu))
         start = Prompt(np.array([self.start]), np.ones(1), np.zeros(1, int))
         prompts = [start] * len(sources.points)
-        how = sampling(key, temperature, top_k, top_p)
-        new = generate(self, prompts, sources, steps, how, stop, capacity)
-        return in_kind(source, bool(rank), prompts, new, self._parts()[0].tokenizer)
+        options = sampling(key, temperature, top_k, top_p)
+        new = generate(self, prompts, sources, steps, options, stop, capacity)
+        return in_form_of(source, bool(rank), prompts, new, self.target_embedding.tokenizer)
 
-    def _parts(self) -> tuple[Embedding, Stack]:
-        return self.source if self.target is None else self.target, self.decoder
+    def predict_at(
+        self, mu: Measure, queries: Measure | None, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, "m vocabulary"]:
+        """Return the logits after each of the decoder's tokens. `fit` and `evaluate` call this."""
+        if queries is None:
+            raise ValueError(
+                "An EncoderDecoder needs the decoder's tokens as the queries, and the tokens that "
+                "follow them as the targets. mtt.tasks.teacher_forcing builds such a data set."
+            )
+        return self(mu, queries, key=key)
+
+    def next_token_examples(
+        self, sequences: SequenceLike, sources: SequenceLike | None = None
+    ) -> tuple[Measure, Measure, NextIds]:
+        """Return the contexts, the queries and the targets for `mtt.tasks.teacher_forcing`."""
+        if sources is None:
+            raise ValueError("An EncoderDecoder needs sources=, and a Decoder takes none.")
+        end = [] if self.stop is None else [self.stop]
+        fed, following = shifted(self.target_embedding, sequences, [self.start], end)
+        mu = as_measure(self.source, sources)
+        if mu.batch_shape != fed.batch_shape:
+            count = len(following)
+            raise ValueError(f"{count} sequences need a list of {count} sources, got {mu}.")
+        return mu, fed, following
+
+    @property
+    def target_embedding(self) -> Embedding:
+        """The decoder's embedding, which is `source` if the two halves share one."""
+        return self.source if self.target is None else self.target
+
+    def _writer(self) -> tuple[Embedding, Stack]:
+        return self.target_embedding, self.decoder
 
     def _memory(self, source: Measure, key: Key = None) -> Memory:
         _, encoded = self.encoder.condition(_embedded(self.source, source), key)

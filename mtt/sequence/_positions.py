@@ -1,4 +1,4 @@
-"""Positions as the numbers that an embedding reads, without merging those that are large."""
+"""Encodes positions, in ways that keep even large ones such as timestamps distinct."""
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,13 @@ _TURN = 2.0**32  # a whole turn, in the units in which a uint32 holds an angle
 
 
 def sinusoids(times: Numbers, width: int) -> Float[Array, "*shape width"]:
-    """p[t, 2i] = sin(t / 10000^(2i/d)) and p[t, 2i+1] = cos(t / 10000^(2i/d)), with d = width.
+    """Return the sinusoidal position encoding of Vaswani et al. With d = width, it is
+
+        p[t, 2i] = sin(t / 10000^(2i/d))        p[t, 2i+1] = cos(t / 10000^(2i/d))
 
     Args:
         times: The positions t, of any shape. They may be real, and as large as Unix timestamps.
-        width: The length of the vector for each.
+        width: The length of the vector for each position.
 
     >>> import mtt
     >>> mtt.sequence.sinusoids(0, 4).tolist()
@@ -37,7 +39,7 @@ def sinusoids(times: Numbers, width: int) -> Float[Array, "*shape width"]:
 def waves(
     times: Real[AnyArray, "*shape"], width: int, exact_angles: bool
 ) -> Float[Array, "*shape width"]:
-    """`sinusoids`, of angles that are exact or else plain products in floats."""
+    """Compute `sinusoids`, from exact angles or else from plain products of floats."""
     frequencies = 10000.0 ** -(np.arange(0, width, 2) / width)
     dtype = jnp.promote_types(float_array(times, "times").dtype, jnp.float32)
     if exact_angles and dtype == jnp.float32:
@@ -51,7 +53,7 @@ def waves(
 def _reduced_angles(
     times: Real[AnyArray, "*shape"], frequencies: Float[np.ndarray, " k"]
 ) -> Float[Array, "*shape k"]:
-    """tω less whole turns. As one product in float32, it would be off by 100 for a timestamp.
+    """Return tω modulo 2π. As one product in float32, it would be off by 100 for a timestamp.
 
     The whole part of t times the leading bits of ω is a product of two uint32, which overflows
     at each turn and so is exact. What remains is small enough for floats.
@@ -83,7 +85,7 @@ def _outer(
 
 
 def as_floats(times: AnyArray) -> Array:
-    """Positions as floats. A whole number that they would round is refused, or under jit NaN."""
+    """Cast positions to floats. One that would be rounded is refused, or under jit made NaN."""
     t = float_array(times, "times")
     if jnp.issubdtype(times.dtype, jnp.floating) or times.dtype == bool:
         return t

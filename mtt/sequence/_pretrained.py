@@ -10,7 +10,7 @@ from flax import nnx
 
 from mtt.kernels import Kernel
 from mtt.maps import Attention
-from mtt.sequence._config import Config, understand
+from mtt.sequence._config import Config, parse_config
 from mtt.sequence._embedding import Embedding
 from mtt.sequence._files import Files, read_object
 from mtt.sequence._models import Decoder, Encoder
@@ -59,7 +59,7 @@ def from_pretrained(
     dropout: float | None = None,
     kernel: Kernel | None = None,
 ) -> Any:  # the files decide the class, and a union would make every caller narrow it
-    """A GPT-2 as a `Decoder`, or a BERT, DistilBERT or RoBERTa as an `Encoder`, in float32.
+    """Load a GPT-2, BERT, DistilBERT or RoBERTa from Hugging Face's files, without torch.
 
     It reads config.json, the safetensors and any tokenizer.json, and runs no code from them. An
     encoder returns the last hidden states, without the pooler or the head for masked words.
@@ -72,6 +72,9 @@ def from_pretrained(
         dropout: The rate in training, in place of the configuration's.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
 
+    Returns:
+        A `Decoder` for GPT-2, and otherwise an `Encoder`, in float32.
+
     >>> import mtt
     >>> lm = mtt.sequence.from_pretrained("distilbert/distilgpt2")  # doctest: +SKIP
     >>> text = lm.generate("A measure is", steps=8)  # doctest: +SKIP
@@ -79,7 +82,7 @@ def from_pretrained(
     files = Files(name, revision)
     if isinstance(ignore, str):
         ignore = [ignore]
-    config = understand(read_object(files.need("config.json")), ignore)
+    config = parse_config(read_object(files.need("config.json")), ignore)
     if dropout is not None:
         config = config._replace(dropout=dropout)
     tokenizer = _read_tokenizer(files)
@@ -104,6 +107,7 @@ def _read_tokenizer(files: Files) -> Tokenizer | None:
 def _build(
     config: Config, tokenizer: Tokenizer | None, kernel: Kernel | None, rngs: nnx.Rngs
 ) -> Decoder | Encoder:
+    """Build the model that the configuration describes, with random parameters."""
     embedding = Embedding(
         config.width,
         vocabulary=config.vocabulary,
@@ -125,6 +129,7 @@ def _build(
 
 
 def _set(module: nnx.Module, **arrays: np.ndarray) -> None:
+    """Make these arrays the module's parameters."""
     for name, array in arrays.items():
         setattr(module, name, nnx.Param(jnp.asarray(array)))
 
@@ -141,7 +146,7 @@ def _fill_linear(linear: nnx.Linear, tensors: Tensors, name: str, transposed: bo
 
 
 def _fill_attention(gamma: Attention, q: Affine, k: Affine, v: Affine, out: Affine) -> None:
-    """The keys' bias adds the same to all logits of a query, so it is left out."""
+    """Split the matrices by head. The keys' bias cancels in the softmax, and is left out."""
     H = gamma.heads
     d = gamma.token_dim
     _set(
@@ -157,6 +162,7 @@ def _fill_attention(gamma: Attention, q: Affine, k: Affine, v: Affine, out: Affi
 
 
 def _fill_decoder(model: Decoder, tensors: Tensors, config: Config) -> None:
+    """Fill a decoder with the tensors of a GPT-2."""
     d = config.width
     table = tensors.take("wte.weight", config.vocabulary, d)
     positions = tensors.take("wpe.weight", config.length, d)
@@ -181,7 +187,7 @@ def _fill_decoder(model: Decoder, tensors: Tensors, config: Config) -> None:
 
 
 def _fill_output(model: Decoder, tensors: Tensors, table: np.ndarray) -> None:
-    """A tied output has no parameters, but the checkpoint may hold a copy of the table for it."""
+    """Fill the output layer or, if it is tied, check any copy of the table in the checkpoint."""
     if model.output is None and "lm_head.weight" not in tensors.left:
         return
     matrix = tensors.take("lm_head.weight", *table.shape)
@@ -195,6 +201,7 @@ def _fill_output(model: Decoder, tensors: Tensors, table: np.ndarray) -> None:
 
 
 def _fill_encoder(model: Encoder, tensors: Tensors, config: Config) -> None:
+    """Fill an encoder with the tensors of a BERT or one of its relatives."""
     d = config.width
 
     def table(kind: str, rows: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The choice of the next token."""
+"""Chooses the next token from its logits: greedily, or by sampling with top-k and top-p."""
 
 import numbers
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _ALL = 2**30  # a top_k that no vocabulary reaches
 
 
 class Sampling(NamedTuple):
-    """The settings, as arrays, so that no change of them compiles anything."""
+    """The settings of sampling. They are arrays, so that new values compile nothing."""
 
     key: PRNGKeyArray
     temperature: Float[Array, ""]  # 0 is greedy
@@ -28,7 +28,7 @@ def sampling(
     top_k: int | None,
     top_p: float | None,
 ) -> Sampling:
-    """Checked settings, with the defaults filled in."""
+    """Check the settings, and return them with the defaults filled in."""
     greedy = isinstance(temperature, numbers.Real) and temperature == 0
     settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     given = [name for name, value in settings.items() if value is not None]
@@ -59,12 +59,14 @@ def sampling(
     )
 
 
-def choose(logits: Float[Array, "batch V"], how: Sampling, step: ArrayLike) -> Int[Array, " batch"]:
-    """The next token of each row. A row's draws depend on its number, not on the other rows."""
+def choose(
+    logits: Float[Array, "batch V"], options: Sampling, step: ArrayLike
+) -> Int[Array, " batch"]:
+    """Choose the next token of each row. Its draw depends on its index, not on the other rows."""
 
     def draw(logits: Float[Array, " V"], row: Array) -> Array:
-        key = jax.random.fold_in(jax.random.fold_in(how.key, row), step)
-        return jax.random.categorical(key, restricted(logits, how))
+        key = jax.random.fold_in(jax.random.fold_in(options.key, row), step)
+        return jax.random.categorical(key, restricted(logits, options))
 
     def sampled() -> Array:
         return jax.vmap(draw)(logits.astype(jnp.float32), jnp.arange(len(logits)))
@@ -72,29 +74,29 @@ def choose(logits: Float[Array, "batch V"], how: Sampling, step: ArrayLike) -> I
     def greedy() -> Array:
         return logits.argmax(-1)
 
-    samples = how.temperature >= np.finfo(np.float32).tiny
+    samples = options.temperature >= np.finfo(np.float32).tiny
     return jax.lax.cond(samples, sampled, greedy).astype(jnp.int32)
 
 
-def restricted(logits: Float[Array, " V"], how: Sampling) -> Float[Array, " V"]:
-    """The logits over the temperature, with −∞ outside the top k, and then outside the top p."""
+def restricted(logits: Float[Array, " V"], options: Sampling) -> Float[Array, " V"]:
+    """Divide the logits by the temperature, and put −∞ outside the top k and then the top p."""
     gaps = logits.max() - logits
-    s = -gaps / how.temperature
+    s = -gaps / options.temperature
 
     def top_k() -> Array:
-        kept = _nearest(gaps, jnp.ones(len(s), jnp.int32), how.top_k)
+        kept = _likeliest(gaps, jnp.ones(len(s), jnp.int32), options.top_k)
         return jnp.where(kept, s, -jnp.inf)
 
     def top_p() -> Array:
-        kept = _nearest(gaps, jax.nn.softmax(s), how.top_p)
+        kept = _likeliest(gaps, jax.nn.softmax(s), options.top_p)
         return jnp.where(kept, s, -jnp.inf)
 
-    s = jax.lax.cond(how.top_k < len(s), top_k, lambda: s)
-    return jax.lax.cond(how.top_p < 1, top_p, lambda: s)
+    s = jax.lax.cond(options.top_k < len(s), top_k, lambda: s)
+    return jax.lax.cond(options.top_p < 1, top_p, lambda: s)
 
 
-def _nearest(gaps: Float[Array, " V"], mass: Array, wanted: ArrayLike) -> Bool[Array, " V"]:
-    """The tokens of the smallest gaps that together have the wanted mass, and their ties.
+def _likeliest(gaps: Float[Array, " V"], mass: Array, wanted: ArrayLike) -> Bool[Array, " V"]:
+    """Mark the fewest of the likeliest tokens that have the wanted mass, and their ties.
 
     Non-negative floats are ordered like their bits. So 31 sums find the threshold exactly, which
     on a CPU is several times quicker than a sort.

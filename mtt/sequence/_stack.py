@@ -19,7 +19,7 @@ from mtt.maps import (
     Function,
     InContextMap,
     Points,
-    Step,
+    RowFunction,
     Times,
     applied,
     as_context,
@@ -143,23 +143,27 @@ class Stack(nnx.Module):
         ]
 
     def _run(self, blocks: list[Block], mu: Measure, key: Key) -> tuple[Function, list[Measure]]:
+        """Return the function of the blocks, and the tokens before and after each of them."""
         if self.causal and mu.times is None:
             raise ValueError(
                 "A causal model needs times. Pass mtt.Measure(..., times=...) or "
                 "mtt.sequence.tokens(ids), and times= along with any queries."
             )
         tokens = mu.with_points(self._enter(key, mu.points, mu.times))
-        return compose([block.condition_unchecked for block in blocks], tokens, fold(key, 1))
+        steps = [functools.partial(block.condition_after, None) for block in blocks]
+        return compose(steps, tokens, fold(key, 1))
 
     def _answer(self, key: Key, through_blocks: Function, x: Points, times: Times) -> Points:
         return self._leave(through_blocks(self._enter(key, x, times), times))
 
     def _enter(self, key: Key, x: Points, times: Times) -> Points:
+        """Apply what comes before the first block."""
         if not self.norm_first:
             x = applied(self.norm, x)
         return drop(self.dropout, fold(key, 0), x, times)
 
     def _leave(self, x: Points) -> Points:
+        """Apply what comes after the last block."""
         return applied(self.norm, x) if self.norm_first else x
 
 
@@ -174,14 +178,17 @@ class _CrossAttention(InContextMap):
     def condition(self, mu: Measure, key: Key = None) -> Conditioned:
         return self.condition_after(None, as_context(mu))
 
-    def condition_after(self, norm: Step, mu: Measure, key: Key = None) -> Conditioned:
+    def condition_after(self, norm: RowFunction, mu: Measure, key: Key = None) -> Conditioned:
         f = query_function(Attention.answer_after, mu.dim, self.attention, norm, self.memory)
         return f, mu.with_points(f(mu.points, mu.times))
 
 
 @final
 class _CachedAttention(InContextMap):
-    """Attention whose atoms first take their slots in `cache`, and then attend to all of it."""
+    """Attention whose atoms first take their slots in `cache`, and then attend to all of it.
+
+    It updates `cache` in place, so its methods must not be compiled on their own with `mtt.jit`.
+    """
 
     def __init__(self, attention: Attention, cache: Context, slot: Int[Array, ""]) -> None:
         self.attention = attention
@@ -191,11 +198,12 @@ class _CachedAttention(InContextMap):
     def condition(self, mu: Measure, key: Key = None) -> Conditioned:
         return self.condition_after(None, as_context(mu))
 
-    def condition_after(self, norm: Step, mu: Measure, key: Key = None) -> Conditioned:
+    def condition_after(self, norm: RowFunction, mu: Measure, key: Key = None) -> Conditioned:
         queries, keys, values = self.attention.project("QKV", mu.points, norm)
         write = functools.partial(
             jax.lax.dynamic_update_slice_in_dim, start_index=self.slot, axis=0
         )
         self.cache = jax.tree.map(write, self.cache, Context(keys, values, mu.weights, mu.times))
         f = query_function(Attention.answer_after, mu.dim, self.attention, norm, self.cache)
-        return f, mu.with_points(self.attention.attend(queries, self.cache, mu.times))
+        heads = self.attention.attend(queries, self.cache, mu.times)
+        return f, mu.with_points(self.attention.join_heads(mu.points, heads, norm))

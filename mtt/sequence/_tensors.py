@@ -16,13 +16,13 @@ _BUFFER = re.compile(r"\.(attn\.bias|attn\.masked_bias|position_ids|token_type_i
 
 
 class Affine(NamedTuple):
-    """x ↦ matrix x + bias."""
+    """The map x ↦ matrix x + bias."""
 
     matrix: Float[np.ndarray, "b a"]
     bias: Float[np.ndarray, " b"]
 
     def split(self, count: int) -> list["Affine"]:
-        """The maps that give equal parts of the output."""
+        """Split the map into `count` maps, which give equal parts of its output."""
         matrices = np.split(self.matrix, count)
         biases = np.split(self.bias, count)
         return [Affine(matrix, bias) for matrix, bias in zip(matrices, biases, strict=True)]
@@ -35,7 +35,7 @@ class Tensors:
         self.left = {_canonical(name): x for name, x in named if not _BUFFER.search(name)}
 
     def take(self, name: str, *shape: int) -> np.ndarray:
-        """A finite tensor of this shape, in float32."""
+        """Remove a tensor, check its shape and that it is finite, and return it in float32."""
         if name not in self.left:
             raise ValueError(f"The safetensors lack {name}, which config.json calls for.")
         tensor = self.left.pop(name)
@@ -50,7 +50,7 @@ class Tensors:
         return tensor
 
     def affine(self, name: str, a: int, b: int, transposed: bool = False) -> Affine:
-        """A layer from size a to size b. GPT-2 stores its matrices transposed."""
+        """Take a linear layer from size a to size b. GPT-2 stores its matrices transposed."""
         if transposed:
             matrix = self.take(f"{name}.weight", a, b).T
         else:
@@ -68,7 +68,7 @@ class Tensors:
 
 
 def _canonical(name: str) -> str:
-    """The name without its model's prefix, and with a norm's parameters as PyTorch calls them."""
+    """Strip the model's prefix from a name, and call a norm's parameters as PyTorch does."""
     name = re.sub(r"\.beta$", ".bias", name)
     name = re.sub(r"\.gamma$", ".weight", name)
     return _PREFIX.sub("", name)

@@ -1,4 +1,4 @@
-"""Text to ids, and back."""
+"""Turns text into ids, and ids into text."""
 
 import functools
 import json
@@ -15,7 +15,10 @@ from mtt.sequence._atoms import check_ids, id_array
 @final
 @dataclass(frozen=True, repr=False)
 class Tokenizer:
-    """A Hugging Face tokenizer, as a value that is saved with its model. It never pads or cuts.
+    """A Hugging Face tokenizer, as an immutable value that is saved with its model.
+
+    Pass it to an `Embedding`, so that the model takes and returns text. A pretrained model has its
+    own, as `model.tokenizer`. It never pads or truncates, whatever its definition says.
 
     Args:
         definition: The text of a `tokenizer.json`.
@@ -41,24 +44,24 @@ class Tokenizer:
         return "Tokenizer(...)"
 
     def encode(self, text: str) -> Int[np.ndarray, " n"]:
-        """The ids of a text, with any special tokens that the model expects around it."""
+        """Return the ids of a text, with any special tokens that the model expects around it."""
         if not isinstance(text, str):
             raise ValueError(f"text must be one string, got {describe(text)}.")
         return np.array(_compiled(self.definition).encode(text).ids, np.int32)
 
     def decode(self, ids: Numbers) -> str:
-        """The text of some ids, (n,), without the special tokens."""
+        """Return the text of some ids, (n,), without the special tokens."""
         return _compiled(self.definition).decode(self._known(ids))
 
     def pieces(self, sequence: str | Numbers) -> list[str]:
-        """The text of each token in a text or in some ids, to label a picture with."""
+        """Return the text of each token in a text or in some ids, as labels for a picture."""
         if isinstance(sequence, str):
             sequence = self.encode(sequence)
         ids = self._known(sequence)
         return [_compiled(self.definition).decode([i], skip_special_tokens=False) for i in ids]
 
-    def _after(self, prompt: np.ndarray, new: np.ndarray) -> str:
-        """The text that new ids add. Alone, they might lose a leading space.
+    def _continuation(self, prompt: np.ndarray, new: np.ndarray) -> str:
+        """Return the text that new ids add to a prompt. Alone, they might lose a leading space.
 
         A model's vocabulary may be padded with ids that have no text.
         """
@@ -72,6 +75,7 @@ class Tokenizer:
         return self.decode(new)
 
     def _known(self, ids: Numbers) -> list[int]:
+        """Return the ids as a list, and refuse any outside the vocabulary."""
         array = id_array(ids, "ids")
         check_ids(array, _compiled(self.definition).get_vocab_size(), "the tokenizer's vocabulary")
         return array.tolist()
@@ -81,6 +85,7 @@ class Tokenizer:
 def _compiled(
     definition: str,
 ) -> Any:  # the library is optional, and its class depends on its version
+    """Build the library's own tokenizer from a definition, with padding and truncation off."""
     library = require("tokenizers", "Text", "pretrained")
     try:
         whole = json.dumps(json.loads(definition) | {"padding": None, "truncation": None})

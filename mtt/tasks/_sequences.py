@@ -2,30 +2,19 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from jaxtyping import ArrayLike
 
 from mtt._util import describe
-from mtt.sequence import (
-    Decoder,
-    EncoderDecoder,
-    Given,
-    as_measure,
-    check_ids,
-    each,
-    ids_of,
-    is_batch,
-    numbered,
-    right_padded,
-)
+from mtt.maps import Model
+from mtt.measure import Measure
 from mtt.tasks._dataset import Dataset
 
 
 def teacher_forcing(
-    model: Decoder | EncoderDecoder,
-    sequences: Given,
+    model: Model,
+    sequences: Sequence[object] | ArrayLike,
     *,
-    sources: Given | None = None,
+    sources: Sequence[object] | ArrayLike | Measure | None = None,
     holdout: float | Sequence[int] | ArrayLike = 0.2,
     seed: int = 0,
 ) -> Dataset:
@@ -47,33 +36,8 @@ def teacher_forcing(
     >>> mtt.tasks.teacher_forcing(decoder, [[0, 1, 2, 3], [2, 3], [1, 2, 3]])
     Dataset(2 to train on, 1 held out, of up to 3 atoms in dimension 1)
     """
-    if not isinstance(model, Decoder | EncoderDecoder):
+    examples_of = getattr(model, "next_token_examples", None)
+    if examples_of is None:
         raise ValueError(f"model must be a Decoder or an EncoderDecoder, got {describe(model)}.")
-    if isinstance(model, Decoder) != (sources is None):
-        raise ValueError("An EncoderDecoder needs sources=, and a Decoder takes none.")
-    embedding, _ = model._parts()
-    if not is_batch(embedding, sequences):
-        raise ValueError(
-            f"sequences must be a list of sequences, got {describe(sequences)}. "
-            "Cut a long text into windows."
-        )
-
-    def whole(sequence: Given) -> np.ndarray:
-        ids = ids_of(embedding, sequence)
-        check_ids(ids, embedding.vocabulary or 0, "the vocabulary")
-        if isinstance(model, EncoderDecoder):
-            end = [] if model.stop is None else [model.stop]
-            ids = np.array([model.start, *ids, *end])
-        if len(ids) < 2:
-            raise ValueError("It is too short to have a next token.")
-        return ids
-
-    rows = numbered(whole, each(sequences))
-    fed = as_measure(embedding, [ids[:-1] for ids in rows])
-    following, _ = right_padded([ids[1:] for ids in rows])
-    mu = fed
-    if isinstance(model, EncoderDecoder) and sources is not None:
-        mu = as_measure(model.source, sources)
-        if mu.batch_shape != fed.batch_shape:
-            raise ValueError(f"{len(rows)} sequences need a list of {len(rows)} sources, got {mu}.")
+    mu, fed, following = examples_of(sequences, sources)
     return Dataset(mu, following, queries=fed, holdout=holdout, seed=seed)

@@ -45,10 +45,6 @@ def test_attention_is_its_two_methods(skip):
     assert_close(mtt.Mixer.condition(layer, MU)[0](X), expected)
 
 
-def test_a_mixer_that_meets_no_times_need_not_take_them():
-    assert_close(mixer(answer=lambda mean, x: x - mean)(Measure(X), X), X - X.mean(0))
-
-
 def test_pooling_is_its_formula():
     pool = randomised(mtt.mixers.Pool(2, hidden=3, rngs=nnx.Rngs(0)))
     integral = MU.weights[:2] @ jax.nn.gelu(pool.features(MU.points[:2]))

@@ -114,7 +114,7 @@ def test_new_text_keeps_its_leading_space_and_passes_over_ids_without_text():
     definition = json.loads((REFERENCES / "gpt2" / "tokenizer.json").read_text())
     definition |= {"added_tokens": [], "model": model, "pre_tokenizer": spaces, "decoder": spaces}
     tokenizer = mtt.sequence.Tokenizer(json.dumps(definition))
-    assert tokenizer._after(tokenizer.encode("a b"), np.array([1, 7, 0])) == " b a"
+    assert tokenizer._continuation(tokenizer.encode("a b"), np.array([1, 7, 0])) == " b a"
 
 
 def test_a_text_to_stop_at():
