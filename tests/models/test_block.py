@@ -9,8 +9,7 @@ from helpers import randomised
 from oracles import assert_close, gamma
 
 import mtt
-from mtt import Measure
-from mtt.models import Block, Residual
+from mtt import Block, Measure, Residual
 
 RNG = np.random.default_rng(0)
 Y, X, W = RNG.normal(size=(5, 4)), RNG.normal(size=(3, 4)), RNG.random(5)
