@@ -5,7 +5,6 @@ from mtt.evaluation._at_atoms import at_atoms
 from mtt.evaluation._evaluate import evaluate, evaluation_key
 from mtt.evaluation._faults import FAULTS, Code, array_fault, measure_fault, refusal, target_fault
 from mtt.evaluation._other_methods import measure_pairs
-from mtt.evaluation._other_methods import results_of_predictions as outcomes_of_predictions  # ALIAS
 from mtt.evaluation._outcome import (
     MeasurePair,
     Predictor,
@@ -17,8 +16,6 @@ from mtt.evaluation._outcome import (
 )
 from mtt.evaluation._prediction import Numbers, Prediction
 from mtt.evaluation._report import Report
-
-run, Measures = predict, MeasurePair  # ALIAS
 
 __all__ = [
     "FAULTS",
@@ -38,7 +35,6 @@ __all__ = [
     "for_example",
     "measure_fault",
     "measure_pairs",
-    "outcomes_of_predictions",  # ALIAS
     "predict",
     "refusal",
     "target_fault",

@@ -25,8 +25,8 @@ from mtt.evaluation._other_methods import are_predictions, results_of_prediction
 from mtt.evaluation._outcome import Predictor, check_model, check_task
 from mtt.evaluation._report import Report
 from mtt.measure import Ragged
+from mtt.search import worst_case, worst_causal_case
 from mtt.tasks import Dataset, Moving, Task, generator_for
-from mtt.theory import worst_case, worst_causal_case
 from mtt.transport import check_order
 
 _UNUSED_STEP = 2**32 - 1  # fit never gets this far, so it never draws these examples

@@ -64,14 +64,14 @@ def _unless(is_fine: Bool[AnyArray, "..."], code: int) -> Code:
     return jnp.where(is_fine.all(), 0, code)
 
 
-def refusal(call: Callable[[], object], alias=None) -> str | None:  # ALIAS
+def refusal(call: Callable[[], object]) -> str | None:
     """Repeat outside `jit` a call that gave NaN inside it, and return the text of its `ValueError`.
 
     A model or a loss that checks values, as an embedding checks its ids, can raise only where the
     values are concrete. The result is `None` if nothing is refused.
     """
     try:
-        (alias or call)()  # ALIAS
+        call()
     except ValueError as error:
         return str(error)
     return None

@@ -15,7 +15,7 @@ from mtt._util import markup
 from mtt.evaluation._metrics import LazyMetrics, Scores
 from mtt.evaluation._outcome import MeasurePair
 from mtt.plot import finish, grid_of
-from mtt.theory import WorstCase, WorstCausalCase
+from mtt.search import WorstCase, WorstCausalCase
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

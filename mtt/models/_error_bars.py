@@ -127,6 +127,7 @@ class ErrorBars(Head):
 
 
 def _normal(outputs: Float[Array, "*m both"], body: InContextMap) -> Normal:
+    """Read the body's outputs as means and standard deviations."""
     if outputs.shape[-1] % 2:
         raise ValueError(
             f"ErrorBars needs a mean and a standard deviation for each coordinate of the target, "

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mtt._util import next_power_of_two
-from mtt.evaluation import Measures, evaluation_key, outcomes_of_predictions
+from mtt.evaluation import MeasurePair, evaluation_key, measure_pairs
 from mtt.measure import Measure
 from mtt.runs._verdict import Errors
 from mtt.tables import Groups
@@ -24,9 +24,9 @@ def distances(predicted: Groups, targets: Groups) -> Errors:
     max_atoms = MOST_ATOMS if targets.dim > 1 else None
     held_out = Dataset(targets, targets, max_atoms=max_atoms, holdout="all")
     rng = generator_for(evaluation_key(0))  # the subsamples that `evaluate` would draw
-    pairs = outcomes_of_predictions(predicted, held_out, rng, {}).pairs
+    pairs = measure_pairs(predicted, held_out, rng)
 
-    def exact(pair: Measures) -> list[float]:
+    def exact(pair: MeasurePair) -> list[float]:
         return [float(wasserstein(*pair, p, exact=True)) for p in (1, 2)]
 
     with ThreadPoolExecutor(_THREADS) as pool:  # the linear programs are most of a small run's time

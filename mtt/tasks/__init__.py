@@ -52,4 +52,3 @@ __all__ = [
     "digits",
     "teacher_forcing",
 ]
-from mtt.tasks._aliases import *  # noqa: F403  # ALIAS

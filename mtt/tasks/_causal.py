@@ -7,10 +7,10 @@ from typing import ClassVar, final
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree, Real
 
-from mtt._util import BLOCK, describe, float_array, in_blocks, takes_queries
+from mtt._util import BLOCK, describe, float_array, in_blocks
 from mtt.maps import Points, Times, as_context, query_function
 from mtt.measure import Measure, comparable, unchecked
-from mtt.tasks._functions import takes_condition, under_condition
+from mtt.tasks._functions import takes_condition, takes_queries, under_condition
 
 _MOST_AT_ONCE = 32  # queries; each takes as much memory as one whole call of the target
 

@@ -9,9 +9,8 @@ from typing import Literal, final
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
+from jaxtyping import ArrayLike, PyTree
 
-from mtt._jax import reusing_jit
 from mtt._util import check_counts, describe, real_array
 from mtt.measure import Indices, Measure, Ragged
 from mtt.tasks._columns import (
@@ -22,13 +21,10 @@ from mtt.tasks._columns import (
     with_listed_targets,
     with_queries,
 )
-from mtt.tasks._example import Example, with_harmless_padding
-from mtt.tasks._storage import StoredExamples, generator_for
+from mtt.tasks._storage import StoredExamples
 
 PerMeasure = Iterable[PyTree] | ArrayLike
 Holdout = float | Sequence[int] | ArrayLike | Literal["all"]
-
-_ATOMS_FOR_STATISTICS = 256
 
 
 @final
@@ -59,7 +55,6 @@ class Dataset:
         test: The indices of the held-out examples.
         examples: The stored examples. `examples.batch(indices, rng)` returns some of them as one
             padded `mtt.Example`, where the NumPy generator `rng` draws any subsamples.
-        target: The function that computed the targets, or `None`.
         has_exact_targets: Whether a function computed the targets and no training example is
             subsampled, so that the targets hold no noise.
 
@@ -101,10 +96,7 @@ class Dataset:
         check_values(examples)
         check_pairing(examples)
         self.examples = replace(examples, exact=examples.has_exact_measures(callable(targets)))
-        self.target = targets if callable(targets) else None
         self.has_exact_targets = callable(targets) and not examples.subsampled(self.train)
-        self._examples, self._is_exact = self.examples, self.has_exact_targets  # ALIAS
-        self._target = self.target  # ALIAS
 
     @functools.cached_property
     def measures(self) -> Measure:
@@ -112,23 +104,6 @@ class Dataset:
         mu = self.examples.mu
         whole = mu.sample(np.arange(len(mu)), int(mu.sizes.max()), np.random.default_rng(0))
         return jax.tree.map(jnp.asarray, mu.batch(whole))
-
-    def training_batch(self, key: PRNGKeyArray, count: int) -> Example:
-        """Draw `count` training examples, as one `Example` with a leading batch axis.
-
-        The batch is meant for statistics, so a measure of more than 256 atoms is subsampled. Every
-        example is drawn once before any is drawn again.
-        """
-        if not len(self.train):
-            raise ValueError(f"{self} has nothing to train on. Hold out fewer of its examples.")
-        rng = generator_for(key)
-        indices = np.resize(rng.permutation(self.train), count)
-        max_atoms = min(self.examples.max_atoms or _ATOMS_FOR_STATISTICS, _ATOMS_FOR_STATISTICS)
-        batch = replace(self.examples, max_atoms=max_atoms).batch(indices, rng)
-        return reusing_jit(jax.vmap(with_harmless_padding))(batch)
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"target": None}  # it has been applied, and may not pickle
 
     def __repr__(self) -> str:
         mu = self.examples.mu

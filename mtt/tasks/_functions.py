@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jaxtyping import PRNGKeyArray, PyTree
 
-from mtt._util import describe, takes_queries, wants_times, warn
+from mtt._util import describe, warn
 from mtt.maps import is_causal, unwanted
 from mtt.measure import Measure
 
@@ -29,7 +29,10 @@ class MeasureFunction(NamedTuple):
     @classmethod
     def of_model(cls, model: Function) -> "MeasureFunction":
         """Wrap a model, which gets the times and the key if it has parameters for them."""
-        return cls(model, takes_queries(model), wants_times(model), "key" in _parameters(model))
+        parameters = _parameters(model)
+        times = parameters.get("times")
+        takes_times = times is not None and (times.default is times.empty or times.default is None)
+        return cls(model, takes_queries(model), takes_times, "key" in parameters)
 
     @classmethod
     def of_target(cls, target: Function, given: PyTree, has_times: bool) -> "MeasureFunction":
@@ -43,8 +46,9 @@ class MeasureFunction(NamedTuple):
             target = under_condition(target, given)
         elif given is not None:
             _warn_of_a_misnamed_condition(target)
-        takes_times = has_times and needs_times and wants_times(target)
-        return cls(target, takes_queries(target), takes_times, takes_key=False)
+        function = cls.of_model(target)
+        takes_times = function.takes_times and has_times and needs_times
+        return function._replace(takes_times=takes_times, takes_key=False)
 
     def __call__(
         self, mu: Measure, queries: Measure | None = None, *, key: PRNGKeyArray | None = None
@@ -57,6 +61,15 @@ class MeasureFunction(NamedTuple):
         if self.takes_times:
             keywords["times"] = queries.times
         return self.function(mu, queries.points, **keywords)
+
+
+def takes_queries(f: Function) -> bool:
+    """Tell whether a target or a model is called as f(mu, x), and not as f(mu)."""
+    parameters = _parameters(f).values()
+    if any(p.name == "x" or p.kind is p.VAR_POSITIONAL for p in parameters):
+        return True
+    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return not positional or any(p.default is p.empty for p in positional[1:])
 
 
 def takes_condition(f: Function) -> bool:

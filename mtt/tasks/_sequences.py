@@ -18,15 +18,21 @@ def teacher_forcing(
     holdout: float | Sequence[int] | ArrayLike = 0.2,
     seed: int = 0,
 ) -> Dataset:
-    """A data set that feeds a decoder the true sequence, and asks for each next token.
+    """Build a data set for next-token prediction by teacher forcing.
+
+    The decoder is fed the true sequence, and the target of each token is the token after it.
 
     Args:
-        model: The model that is to learn. Its vocabulary and its positions are checked.
+        model: The `Decoder` or `EncoderDecoder` to train. The sequences are checked against its
+            vocabulary and its positions.
         sequences: A list of texts or of ids, of any lengths. A `Decoder` takes them as they are.
             For an `EncoderDecoder`, they get its `start` and `stop` tokens.
         sources: For an `EncoderDecoder`, the encoder's input for each sequence.
         holdout: The share of the examples to hold out at random, or else their indices.
-        seed: Chooses the random share.
+        seed: The seed of the random split.
+
+    Returns:
+        A data set for `mtt.fit` and `mtt.evaluate`.
 
     >>> from flax import nnx
     >>> import mtt

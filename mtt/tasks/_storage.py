@@ -45,8 +45,6 @@ class StoredExamples:
     given: Column = None
     max_atoms: int | None = None
 
-    form = property(lambda self: type("Form", (), {"y_has_rows": self.per_query}))  # ALIAS
-
     @property
     def queries(self) -> Ragged:
         """The queries, which by default are the atoms."""

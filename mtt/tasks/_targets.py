@@ -14,7 +14,7 @@ from mtt._util import check_positive, describe
 from mtt.kernels import softmax
 from mtt.maps import Points, as_context, query_function
 from mtt.measure import Measure, check_measure, frame
-from mtt.transport import cost, cumulative, entropic_map, sorted_atoms
+from mtt.transport import cumulative, entropic_map, sorted_atoms, squared_distance
 
 Kernel = Callable[[Float[Array, " d"], Float[Array, " d"]], ArrayLike]
 
@@ -88,7 +88,7 @@ class _Smoothed(Target):
         check_positive(bandwidth=self.bandwidth)
 
     def _log_kernel(self, x: Array, y: Array) -> Array:
-        return -cost(x, y) / (2 * self.bandwidth**2)
+        return -squared_distance(x, y) / (2 * self.bandwidth**2)
 
 
 @final

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray, PyTree
 
-from mtt._jax import highest_precision, reusing_jit
-from mtt._util import accepts, describe, is_traced, real_array, takes_queries, written_in_jax
+from mtt._jax import highest_precision
+from mtt._util import accepts, describe, is_traced, real_array, written_in_jax
 from mtt.measure import Measure, check_measure
 from mtt.tasks._example import Example, as_arrays, as_queries, with_harmless_padding
 from mtt.tasks._exploring import explored_if
+from mtt.tasks._functions import takes_queries
 from mtt.tasks._labelling import global_randomness, label
-from mtt.transport import watched
 
 _REMEDY = "To vary the size, give atoms weight 0. For examples made in NumPy, use mtt.Dataset."
 _EXPLORING = 2**32 - 2  # folded into a key, and far from any number that a sampler would fold in
@@ -124,13 +124,6 @@ class Task:
                 example = label(self.target, example)
             return with_harmless_padding(example)
 
-    def training_batch(self, key: PRNGKeyArray, count: int) -> Example:
-        """Draw `count` training examples, as one `Example` with a leading batch axis."""
-        draw = watched(functools.partial(self.draw, training=True))
-        draw_each = reusing_jit(lambda key: jax.lax.map(draw, jax.random.split(key, count)))
-        batch, _ = draw_each(key)  # training itself warns of a solver that does not converge
-        return batch
-
     def _sampled(self, key: PRNGKeyArray, n: int | None) -> Example:
         """Call the sampler, and check that the key is its only source of randomness."""
         sample = self.sample if n is None else functools.partial(self.sample, n=n)
@@ -149,10 +142,6 @@ class Task:
                 "has a target too. Leave one of them out."
             )
         return example
-
-    _draw = draw  # ALIAS
-    _explores = explores  # ALIAS
-    _is_exact = has_exact_targets  # ALIAS
 
 
 def _check_function(f: object, name: str) -> None:

@@ -15,8 +15,6 @@ Loss = Callable[..., ArrayLike]
 
 _ROUNDING = 128  # units in the last place, by which two orders of summing the rows may differ
 
-UnweightedLoss = ValueError  # ALIAS
-
 
 def weighted_loss(loss: Loss, rows: Rows) -> Scalar:
     """Return Σᵢ wᵢ loss(predictionᵢ, targetᵢ), whichever of its three forms the loss has.

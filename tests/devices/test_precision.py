@@ -91,7 +91,7 @@ TARGETS = [
 ]
 PROMISES = {type(target).__name__: functools.partial(target, x=Y) for target in TARGETS} | {
     "a user's target": lambda mu: (
-        mtt.Task(lambda key: mu, lambda mu, x: x @ mu.points.T)._draw(jax.random.key(0)).y
+        mtt.Task(lambda key: mu, lambda mu, x: x @ mu.points.T).draw(jax.random.key(0)).y
     ),
     "a loss": lambda mu: mtt.Supervised(lambda y, target: (y @ target.T) ** 2)(
         mtt.Pointwise(jnp.sin), mtt.Example(mu, y=jnp.asarray(Y))

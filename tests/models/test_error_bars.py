@@ -32,7 +32,7 @@ def test_the_loss_and_the_metrics_are_those_of_scipy():
     laws = scipy.stats.norm(points[1:] / 2, np.logaddexp(0, points[1:]))
     likelihood = w[1:] @ laws.logpdf(y[1:]).sum(1)
 
-    assert_close(mtt.Supervised(root=True)(head, mtt.Example(mu, y=jnp.asarray(y))), -likelihood)
+    assert_close(jax.jit(mtt.Supervised(root=True))(head, mtt.Example(mu, y=y)), -likelihood)
     report = mtt.evaluate(head, mtt.Dataset([mu], [y], holdout="all"))
     assert_close(report["log_likelihood"], likelihood)
     assert_close(report["mean_deviation"], w[1:] @ laws.std().mean(1))
@@ -67,7 +67,7 @@ def test_a_loss_gets_the_normal_and_the_search_its_mean():
     head = mtt.ErrorBars(mtt.Pointwise(lambda x: jnp.concatenate([2 * x, 0 * x])))
     example = mtt.Example(mtt.Measure([[0]]), jnp.ones((2, 1)), jnp.zeros((2, 1)))
     loss = mtt.Supervised(lambda normal, y: (normal.mean - y) * normal.deviation)
-    assert_close(loss(head, example), 2 * np.log(2))
+    assert_close(jax.jit(loss)(head, example), 2 * np.log(2))
     assert_close(mtt.theory.worst_case(head, lambda mu, x: x, 0, 3, steps=0).error, 3)
 
 
@@ -99,4 +99,4 @@ def test_normals_made_by_hand():
 def test_a_target_that_does_not_suit_is_named(out_dim, y, message):
     head = mtt.ErrorBars(mtt.Pointwise(lambda x: jnp.tile(x, out_dim)))
     with pytest.raises(ValueError, match=message):
-        mtt.Supervised()(head, mtt.Example(mtt.Measure([[0], [1]]), y=y))
+        jax.eval_shape(mtt.Supervised(), head, mtt.Example(mtt.Measure([[0], [1]]), y=y))

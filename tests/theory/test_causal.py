@@ -68,7 +68,7 @@ def test_enough_tracks_keep_whitening_bounded_and_a_condition_stays():
         return mtt.Example(*tasks.GaussianMixtures(dim=2)(key), given=jnp.ones(1))
 
     task = mtt.Task(Moving(dosed, fewest_tracks=8), Causal(tasks.Whiten()))
-    examples = jax.jit(lambda keys: jax.lax.map(task._draw, keys))(
+    examples = jax.jit(lambda keys: jax.lax.map(task.draw, keys))(
         jax.random.split(jax.random.key(0), 64)
     )
     assert np.abs(examples.y).max() < 200
@@ -106,7 +106,7 @@ def test_no_mass_gives_zero_and_a_condition_is_passed_on():
 def test_a_task_gives_times_to_the_target_that_must_have_them():
     def labels(target):
         task = mtt.Task(lambda key: Measure([[2], [6]], times=[0, 1]), target)
-        return task._draw(jax.random.key(0)).y.ravel().tolist()
+        return task.draw(jax.random.key(0)).y.ravel().tolist()
 
     assert labels(Causal(MEAN)) == [2, 4]
     assert labels(lambda mu, x, times: times) == [0, 1]

@@ -1,9 +1,10 @@
 """The default loss on measures, and a user's loss under the queries' weights."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 from oracles import assert_close
@@ -41,7 +42,7 @@ def normal(count, n, dim, seed):
         (1, 32, 4, 1),
         (2, 32, 32, 1),
         (24, 32, 32, 1),
-        (24, 32, 32, 1e3),
+        (24, 32, 32, 1e3),  # the same program
         pytest.param(24, 16, 1, 1, marks=pytest.mark.slow),
     ],
 )
@@ -98,6 +99,11 @@ def test_a_reweighting_learns_a_tilt_from_samples():
     assert model.body.a[...] == pytest.approx(0.5, rel=0.1)
 
 
+@jax.jit
+def default_loss(example):
+    return mtt.Supervised()(mtt.Chain(), example)
+
+
 @pytest.mark.parametrize("dim", [1, 3])
 @pytest.mark.parametrize("weights", [[1, 1, 0, 1, 1], [5, 1, 0, 2, 1], [0, 1, 0, 0, 0]])
 def test_the_loss_on_samples_is_its_formula(dim, weights):
@@ -107,7 +113,7 @@ def test_the_loss_on_samples_is_its_formula(dim, weights):
     share = 1 + 1 / (2 * (count - 1)) if weights[0] == 1 else 1
     expected = 2 * a @ cdist(x, y).mean(1) - share * a @ cdist(x, x) @ a - cdist(y, y).mean()
     mu = Measure(np.where(a[:, None] > 0, x, np.nan), weights)
-    assert_close(mtt.Supervised()(mtt.Chain(), Example(mu, y=Measure(y))), expected)
+    assert_close(default_loss(Example(mu, y=Measure(y))), expected)
 
 
 UNEVEN = Measure([[0], [1], [2]], [1, 2, 3])
@@ -144,14 +150,21 @@ def root_mean_square(a, b):
     return jnp.sqrt(((a - b) ** 2).mean())
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def loss_and_slope(reduce, mu):
+    """The reduced squared error, and its derivative in the model's intercept."""
+    objective = mtt.Supervised(lambda a, b: reduce((a - b) ** 2))
+    value, gradient = jax.value_and_grad(objective)(Stretch(), Example(mu, y=Y))
+    return value, gradient.b[...]
+
+
 @pytest.mark.parametrize("weights", [[1, 1, 1, 0, 0], [1, 2, 5, 0, 0]])
 @pytest.mark.parametrize(("reduce", "count"), [(jnp.mean, 1), (jnp.sum, 3)])
 def test_the_weights_count_in_a_mean_or_a_sum(weights, reduce, count):
     w = np.divide(weights[:3], sum(weights))
-    options = {"loss": lambda a, b: reduce((a - b) ** 2), "optimizer": optax.sgd(1.0)}
-    result = fit(Stretch(), rows(weights), **options)
-    assert_close(result.history["loss"], [count * w @ SQUARES])
-    assert_close(result.model.b[...], -2 * count * w @ (X - Y)[:3, 0])
+    value, slope = loss_and_slope(reduce, Measure(X, weights))
+    assert_close(value, count * w @ SQUARES)
+    assert_close(slope, 2 * count * w @ (X - Y)[:3, 0])
 
 
 def test_a_mean_is_known_among_many_rows_of_any_size():
