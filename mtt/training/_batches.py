@@ -59,7 +59,7 @@ class Batches:
         """Return a step's batch, as the training step takes it."""
         layout = self._layout
         if isinstance(self.task, Task):
-            return self.draw(self._placed_key, step)
+            return self._draw(self._placed_key, step)
         examples = self._from_dataset(step)
         if layout.atoms is not None:
             examples = by_atoms(examples, layout.place_by_atoms, layout.place)
