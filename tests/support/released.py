@@ -1,4 +1,4 @@
-"""Calls that a release has answered, and whose answers later releases must repeat.
+"""A release's public names, and unfinished training that later releases must resume.
 
 To record a release, install it and run `python tests/support/released.py FOLDER`.
 """
@@ -10,17 +10,12 @@ import sys
 import warnings
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from run_tables import SMALL, histograms
 
 import mtt
 
-MU = mtt.Measure([[0.5, -1], [0.25, 0], [1, 1]], [1, 2, 5], times=[0, 1, 2])
-TASK = mtt.Task(mtt.tasks.GaussianMixtures(dim=2, atoms=(3, 6), queries=4), mtt.tasks.MeanShift())
 AGES = {"group": "land", "points": "age", "weight": "people", "steps": 200, **SMALL}
 
 # Of several sizes, with a dead atom, and in numbers that every CPU rounds alike.
@@ -33,7 +28,7 @@ RAGGED = [
 
 
 def public_names():
-    """Each public name, with its parameters if it has any, and the same for a class's members."""
+    """Each public name with the names of its parameters, and the same for a class's members."""
     modules = [mtt, *(x for x in map(vars(mtt).get, mtt.__all__) if inspect.ismodule(x))]
     things = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
     for path, thing in list(things.items()):
@@ -49,24 +44,8 @@ def parameters(thing):
     if not (inspect.isroutine(thing) and callable(thing)):
         return []
 
-    def default(value):
-        return None if value is inspect.Parameter.empty else getattr(value, "__name__", repr(value))
-
     listed = inspect.signature(thing).parameters.values()
-    return [[p.name, p.kind.name, default(p.default)] for p in listed if p.name[0] != "_"]
-
-
-def network(kind, **options):
-    return kind(2, 2, width=4, depth=1, rngs=nnx.Rngs(7), **options)
-
-
-def networks():
-    return mtt.Chain(
-        network(mtt.Transformer, heads=2, octaves=1, standardize=True),
-        network(mtt.DeepSets),
-        network(mtt.ContextFree),
-        mtt.Attention(2, causal=True, bias=True, rngs=nnx.Rngs(8)),
-    )
+    return [[p.name, p.kind.name] for p in listed if p.name[0] != "_"]
 
 
 def line():
@@ -97,23 +76,27 @@ def fit(name, **options):
     return mtt.fit(*problem(name), 120, batch_size=2, seed=3, progress=False, **options)
 
 
-def trained_and_scored(name):
-    result = fit(name)
-    report = mtt.evaluate(result.model, problem(name)[1], count=3, sizes=[], seed=5)
-    return {"loss": result.history["loss"][::10], **report.metrics}
+def network_problem(name):
+    """A network with random initial parameters, and data that is far from unit size."""
+    options = {"depth": 2, "heads": 2, "rngs": nnx.Rngs(7)}
+    if name == "decoder":
+        embedding = mtt.sequence.Embedding(4, vocabulary=3, rngs=nnx.Rngs(8))
+        ids = np.arange(20).reshape(4, 5) ** 2 % 3
+        return mtt.sequence.Decoder(embedding, **options), mtt.tasks.teacher_forcing(ids)
+    kind = mtt.Transformer if name == "transformer" else mtt.GeometricTransformer
+    points = 3 + np.arange(32).reshape(4, 4, 2) ** 2 % 7 / 2
+    data = mtt.Dataset(mtt.Measure(points), 9 - points[..., ::-1], holdout=[3])
+    return kind(2, 2, width=4, **options), data
 
 
-def transformer_steps():
-    model = network(mtt.Transformer, heads=2)
-    return mtt.fit(model, TASK, 4, batch_size=2, optimizer=optax.sgd(0.1), progress=False).history
+NETWORKS = "transformer", "geometric", "decoder"
 
 
-RESULTS = {
-    "networks": lambda: {"points": jax.jit(lambda model: model.push(MU).points)(networks())},
-    "transformer": transformer_steps,
-    "split": lambda: {"test": mtt.Dataset(RAGGED * 5, jnp.arange(20), seed=2).test},
-    **{name: lambda name=name: trained_and_scored(name) for name in PROBLEMS},
-}
+def fit_network(name, stop=None, **options):
+    """SOAP finds new bases every ten steps, which magnifies rounding. So this ends before 20."""
+    model, data = network_problem(name)
+    options = {"batch_size": 2, "validation": data, "every": 6, "progress": False} | options
+    return mtt.fit(model, data, 19, callback=lambda now: now.step == stop, **options)
 
 
 @contextlib.contextmanager
@@ -146,11 +129,12 @@ def record(folder):
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
         (folder / name).write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
-    def as_lists(arrays):
-        return {name: np.asarray(x).tolist() for name, x in arrays.items()}
-
     write("names.json", public_names())
-    write("results.json", {name: as_lists(call()) for name, call in RESULTS.items()})
+    losses = {name: fit(name).history["loss"][::10].tolist() for name in PROBLEMS}
+    losses |= {name: fit_network(name).history["loss"].tolist() for name in NETWORKS}
+    write("losses.json", losses)
+    for name in NETWORKS:
+        fit_network(name, stop=12, checkpoints=folder / f"checkpoint-{name}")
     for name in PROBLEMS:
         with interrupted_after(110):
             fit(name, checkpoints=folder / f"checkpoint-{name}")

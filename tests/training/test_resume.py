@@ -76,10 +76,12 @@ def test_a_saved_checkpoint_still_resumes(saved):
         ({"loss": optax.l2_loss}, "task, loss or optimizer"),
     ],
 )
-def test_another_calls_checkpoint_is_refused_and_kept(changes, cause, saved):
+def test_another_calls_checkpoint_is_refused_and_kept(changes, cause, tmp_path):
+    fit(tmp_path, callback=lambda progress: True)
+    before = (tmp_path / "model.json").read_bytes()
     with pytest.raises(ValueError, match=f"another call, with a different {cause}"):
-        fit(saved, **changes)
-    assert (saved / "model.json").read_bytes() == (SAVED / "model.json").read_bytes()
+        fit(tmp_path, **changes)
+    assert (tmp_path / "model.json").read_bytes() == before
 
 
 def test_optimisers_that_warm_up_from_zero_are_told_apart(tmp_path):
@@ -110,7 +112,7 @@ def fit_samples(folder=None, steps=30, **changes):
 
 
 @pytest.mark.parametrize(("revision", "first_loss"), [(2, 64), (3, 16)])
-def test_a_checkpoint_on_samples_resumes_under_todays_loss(revision, first_loss, tmp_path):
+def test_a_checkpoint_on_samples_resumes_under_its_own_loss(revision, first_loss, tmp_path):
     # Each was stopped after 10 steps. Revision 2 took W₂², and the targets lie 8 away.
     folder = shutil.copytree(SAVED.with_name(f"revision-{revision}-samples"), tmp_path / "saved")
     with pytest.raises(ValueError, match="a different seed"):
@@ -119,4 +121,4 @@ def test_a_checkpoint_on_samples_resumes_under_todays_loss(revision, first_loss,
     losses = fit_samples(folder).history["loss"]
     assert len(losses) == 30
     assert losses[:10].mean() == pytest.approx(first_loss, rel=0.2)
-    assert losses[10:].mean() == pytest.approx(16, rel=0.2)
+    assert losses[10:].mean() == pytest.approx(first_loss, rel=0.2)
