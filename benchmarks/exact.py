@@ -1,4 +1,4 @@
-"""Claim: on a CPU, `wasserstein` is about as quick as POT, and has the optimal plan's gradient."""
+"""Compares the time and the gradient of `wasserstein` on a CPU with those of POT."""
 
 import time
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ import mtt
 
 @dataclass(frozen=True)
 class Config:
-    """Set W₂ and its gradient beside POT's, between two samples of the standard normal law."""
+    """Compare W₂ and its gradient with POT's, between two samples of the standard normal law."""
 
     timed: tuple[int, ...] = (200, 1_000, 2_000, 5_000)
     differentiated: tuple[int, ...] = (8, 256, 257, 2_000, 6_000)
@@ -24,13 +24,13 @@ class Config:
 
 
 def samples(atoms: int, dim: int, seed: int) -> tuple[mtt.Measure, mtt.Measure]:
-    """Two measures with equal weights."""
+    """Draw two measures with equal weights."""
     x, y = np.random.default_rng(seed).normal(size=(2, atoms, dim))
     return mtt.Measure(x), mtt.Measure(y)
 
 
 def first_call() -> tuple[float, float]:
-    """The seconds of POT's import, and of the first call after it."""
+    """Return the seconds that POT's import takes, and those of the first call after it."""
     mu, nu = samples(200, 2, seed=0)
     start = time.perf_counter()
     import ot  # noqa: F401

@@ -1,4 +1,4 @@
-"""Claim: Sinkhorn and `compress` run in memory linear in the atoms.
+"""Measures the time and the memory of Sinkhorn and `compress` on large clouds.
 
 The second cloud is the image of the first under the gradient of a convex function. By Brenier's
 theorem that map is optimal, so the true W₂ is known at any size.
@@ -27,7 +27,7 @@ class Config:
 
 
 def clouds(atoms: int, seed: int) -> tuple[mtt.Measure, mtt.Measure, float]:
-    """Two weighted clouds, and the W₂ between them."""
+    """Return two weighted clouds, and the W₂ between them."""
     rng = np.random.default_rng(seed)
     x, weights = rng.normal(size=(atoms, 2)), rng.uniform(0.1, 1, atoms)
     y = x @ [[1.2, 0.3], [0.3, 0.7]] + 0.5 * np.tanh(3 * x)
@@ -37,12 +37,12 @@ def clouds(atoms: int, seed: int) -> tuple[mtt.Measure, mtt.Measure, float]:
 
 
 def wasserstein(mu: mtt.Measure, nu: mtt.Measure) -> Any:
-    """W₂ by Sinkhorn, and whether it converged."""
+    """Return W₂ by Sinkhorn, and whether it converged."""
     return mtt.wasserstein(mu, nu, exact=False, return_converged=True)
 
 
 def divergence(mu: mtt.Measure, nu: mtt.Measure) -> Any:
-    """The root of the Sinkhorn divergence, whether it converged, and its gradient."""
+    """Return the root of the Sinkhorn divergence, whether it converged, and its gradient."""
 
     def loss(mu: mtt.Measure) -> Any:
         return mtt.sinkhorn_divergence(mu, nu, return_converged=True)
@@ -52,7 +52,7 @@ def divergence(mu: mtt.Measure, nu: mtt.Measure) -> Any:
 
 
 def compress(mu: mtt.Measure, _: mtt.Measure) -> Any:
-    """What it costs to keep 256 atoms."""
+    """Return the W₂ that it costs to keep 256 atoms."""
     return mtt.compress(mu, 256).cost, True
 
 

@@ -1,4 +1,7 @@
-"""Pictures of measures, flows, attention and training. One that makes a figure can write it."""
+"""Pictures of measures, flows, attention and training, drawn with matplotlib.
+
+Each function returns its figure, and writes it to a file if you give a `path`.
+"""
 
 from mtt.plot._figure import finish as finish
 from mtt.plot._figure import grid_of as grid_of

@@ -1,4 +1,4 @@
-"""Makes a figure, and writes it."""
+"""Creates figures, and writes them to files."""
 
 import os
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Destination = str | os.PathLike[str] | None
 def grid_of(
     rows: int, columns: int, panel: tuple[float, float], share: bool = False
 ) -> tuple["Figure", Sequence[Sequence["Axes"]]]:
-    """Panels of this size, in inches."""
+    """Create a figure with a grid of axes. `panel` is the width and height of each, in inches."""
     from matplotlib import pyplot
 
     width, height = panel
@@ -27,14 +27,14 @@ def grid_of(
 
 
 def finish(figure: "Figure", path: Destination) -> "Figure":
-    """The figure, written to the path if there is one."""
+    """Write the figure to the path, if there is one, and return the figure."""
     if path is not None:
         figure.savefig(writable(path), dpi=110)
     return figure
 
 
 def writable(path: str | os.PathLike[str]) -> Path:
-    """The file, in a folder that exists."""
+    """Expand `~` in the path, and create its folder."""
     file = Path(path).expanduser()
     file.parent.mkdir(parents=True, exist_ok=True)
     return file

@@ -1,11 +1,13 @@
-"""An animation that a notebook plays. Importing this imports matplotlib."""
+"""An animation that a notebook plays. This module imports matplotlib, so import it late."""
 
 from matplotlib.animation import FuncAnimation
 
 
 class Film(FuncAnimation):
+    """A matplotlib animation that Jupyter displays as a player."""
+
     def _repr_html_(self) -> str:
         return self.to_jshtml()
 
     def __del__(self) -> None:
-        """matplotlib warns if an animation was never shown, which a figure may be without fault."""
+        """Skip matplotlib's warning that the animation was never shown, which is no mistake."""

@@ -23,9 +23,19 @@ def measure(
     label: str | None = None,
     color: "ColorType | None" = None,
 ) -> "Axes":
-    """Draw the live atoms: as stems on a line, or as discs with their weight as area.
+    """Draw a measure's live atoms on matplotlib axes.
 
-    Above two dimensions, it shows the first two coordinates.
+    On a line, each atom is a stem whose height is its weight. Otherwise it is a disc whose area is
+    its weight, at its first two coordinates.
+
+    Args:
+        mu: The measure.
+        ax: The axes to draw on. The default is pyplot's current ones.
+        label: The measure's name in a legend.
+        color: Any matplotlib colour.
+
+    Returns:
+        The axes.
 
     >>> from matplotlib.figure import Figure
     >>> import mtt
@@ -58,7 +68,14 @@ def measure(
 
 
 def gallery(rows: Mapping[str, Sequence[Measure] | Measure], path: Destination = None) -> "Figure":
-    """A grid on shared axes, from a dict of each row's label and its sequence or batch of measures.
+    """Draw a grid of measures on shared axes, such as inputs above predictions and targets.
+
+    Args:
+        rows: A dict from each row's label to its measures: a list, a batch or a single one.
+        path: A file to write the picture to, if any.
+
+    Returns:
+        The matplotlib figure.
 
     >>> import mtt
     >>> digits, _ = mtt.tasks.digits()
@@ -79,12 +96,12 @@ def gallery(rows: Mapping[str, Sequence[Measure] | Measure], path: Destination =
 
 
 def as_list(row: Sequence[Measure] | Measure) -> list[Measure]:
-    """The measures of a sequence or a batch, or one alone."""
+    """List the measures in a sequence or a batch. A single measure gives a list of one."""
     if isinstance(row, Measure) and not row.batch_shape:
         return [row]
     return list(cast(Sequence[Measure], row))
 
 
 def disc_areas(weights: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
-    """In square points, for the live atoms of a measure."""
+    """Return the area of each live atom's disc, in square points."""
     return min(1500, 150 * len(weights)) * weights

@@ -1,4 +1,4 @@
-"""Pictures of a measure that moves: its atoms' paths, and a film."""
+"""Pictures of a moving measure: the paths of its atoms, and an animation."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -26,16 +26,20 @@ _MOST_PATHS = 500  # the heaviest atoms have a line, and all have a dot
 def trajectory(
     measures: Trajectories, path: Destination = None, *, times: ArrayLike | None = None
 ) -> "Figure":
-    """The path of each live atom, which darkens with time and ends in a disc of its weight.
+    """Draw the path of each atom through a model's layers, or along a flow.
 
-    On a line, the position is drawn against the time. Above two dimensions, it shows the first two
-    coordinates, and so a sphere from above.
+    A path darkens with time, and ends in a disc whose area is the atom's weight. On a line, the
+    position is drawn against the time. Above two dimensions, the picture shows the first two
+    coordinates, so a sphere is seen from above.
 
     Args:
-        measures: What a model's `trajectory` returns. Write `[mu, *flow.trajectory(mu)]` to start
-            from μ itself. A dict of several gives a panel for each.
-        path: Where to write the picture.
+        measures: The result of a model's `trajectory`. To start from μ itself, pass
+            `[mu, *flow.trajectory(mu)]`. A dict of trajectories gives a panel for each.
+        path: A file to write the picture to, if any.
         times: The time of each measure. The default is 0, 1, 2, ….
+
+    Returns:
+        The matplotlib figure.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -65,13 +69,16 @@ def animate(
     times: ArrayLike | None = None,
     fps: float = 10,
 ) -> "Animation":
-    """A film with a frame for each measure, as an animation of matplotlib that Jupyter plays.
+    """Animate a moving measure, with a frame for each step.
 
     Args:
-        measures: As for `trajectory`. Several must have the same length.
-        path: Where to write it: a .gif, or an .mp4 if ffmpeg is installed.
+        measures: A trajectory, or a dict of trajectories of one length, as for `trajectory`.
+        path: A file to write it to, if any: a .gif, or an .mp4 if ffmpeg is installed.
         times: The time of each measure, for the title.
-        fps: The frames in a second.
+        fps: The number of frames in a second.
+
+    Returns:
+        A matplotlib animation, which Jupyter plays.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -110,7 +117,7 @@ def animate(
 
 
 class _Motion(NamedTuple):
-    """Of the live atoms, in the plane of the picture."""
+    """The live atoms' positions at each time, in the plane of the picture."""
 
     places: Float[np.ndarray, "steps n 2"]
     weights: Float[np.ndarray, " n"]
@@ -120,7 +127,7 @@ class _Motion(NamedTuple):
 def _panels(
     measures: Trajectories, times: ArrayLike | None
 ) -> tuple["Figure", list[tuple["Axes", _Motion]]]:
-    """A panel for each trajectory, which has room for all of it."""
+    """Create a panel for each trajectory, with limits that hold all of it."""
     named = measures if isinstance(measures, Mapping) else {"": measures}
     if not named:
         raise ValueError("measures must hold a trajectory, got an empty dict.")
@@ -140,6 +147,7 @@ def _panels(
 
 
 def _checked(steps: Steps) -> list[Measure]:
+    """List a trajectory's measures, and check that they follow the same atoms."""
     if not isinstance(steps, Iterable | Measure):
         raise ValueError(f"measures must be as from model.trajectory(mu), got {describe(steps)}.")
     measures = as_list(steps)
@@ -156,6 +164,7 @@ def _checked(steps: Steps) -> list[Measure]:
 
 
 def _motion(measures: list[Measure], times: ArrayLike | None) -> _Motion:
+    """Project a trajectory onto the picture. On a line, the first axis is the time."""
     clock = np.arange(len(measures)) if times is None else np.asarray(real_array(times, "times"))
     if clock.shape != (len(measures),):
         raise ValueError(
@@ -173,6 +182,7 @@ def _motion(measures: list[Measure], times: ArrayLike | None) -> _Motion:
 def _discs(
     ax: "Axes", places: Float[np.ndarray, "n 2"], weights: Float[np.ndarray, " n"]
 ) -> "PathCollection":
+    """Draw each atom as a disc whose area is its weight."""
     x, y = places.T
     areas = disc_areas(weights).clip(2)  # so that many atoms still show
     return ax.scatter(x, y, s=areas, color="C3", alpha=0.7, linewidths=0, zorder=3)

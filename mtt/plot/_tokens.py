@@ -24,13 +24,16 @@ def attention(
     *,
     query_labels: Sequence[object] | None = None,
 ) -> "Figure":
-    """What `mtt.sequence.attention` returns, as a heat map with a row for each query.
+    """Draw attention weights as a heat map, with a row for each query and a column for each token.
 
     Args:
-        measures: A batch with one measure for each query.
+        measures: The result of `mtt.sequence.attention`, which has a measure for each query.
         labels: The context's tokens, as from `tokenizer.pieces(text)`.
-        path: Where to write the picture.
+        path: A file to write the picture to, if any.
         query_labels: The queries' tokens. For self-attention, the default is `labels`.
+
+    Returns:
+        The matplotlib figure.
 
     >>> import numpy as np
     >>> import mtt
@@ -45,7 +48,7 @@ def attention(
     heat = ax.imshow(matrix, cmap="Blues", vmin=0, aspect="auto")
     figure.colorbar(heat, label="attention")
     _name_ticks(ax.xaxis, labels, n, "labels", rotation=90)
-    self_attention = m == n and not vars(measures).get("cross")
+    self_attention = m == n and not getattr(measures, "cross", False)
     if query_labels is None and self_attention:
         query_labels = labels
     _name_ticks(ax.yaxis, query_labels, m, "query_labels")
@@ -54,9 +57,16 @@ def attention(
 
 
 def overlay(mu: Measure, image: ArrayLike, path: Destination = None) -> "Figure":
-    """The weights of a measure on `mtt.sequence.patches`, beside their image and over it.
+    """Draw an image, and beside it a heat map of a measure's weights over its patches.
 
-    For what one patch attends to, pass its row of `mtt.sequence.attention`.
+    Args:
+        mu: A measure on the atoms of `mtt.sequence.patches(image, size)`. To see what one patch
+            attends to, pass its row of `mtt.sequence.attention`.
+        image: The image, of shape (height, width) or (height, width, channels).
+        path: A file to write the picture to, if any.
+
+    Returns:
+        The matplotlib figure.
 
     >>> import numpy as np
     >>> import mtt
@@ -81,7 +91,15 @@ def overlay(mu: Measure, image: ArrayLike, path: Destination = None) -> "Figure"
 def influence(
     values: ArrayLike, labels: Sequence[object] | None = None, path: Destination = None
 ) -> "Figure":
-    """What `mtt.sequence.influence` returns, as a bar for each token.
+    """Draw the influence of each token on a score, as a bar chart.
+
+    Args:
+        values: The result of `mtt.sequence.influence`, which has a number for each token.
+        labels: The tokens, as from `tokenizer.pieces(text)`.
+        path: A file to write the picture to, if any.
+
+    Returns:
+        The matplotlib figure.
 
     >>> import mtt
     >>> figure = mtt.plot.influence([0.5, -0.5], ["not", "bad"])
@@ -98,7 +116,7 @@ def influence(
 
 
 def _patch_weights(mu: Measure, shape: tuple[int, ...]) -> Float[np.ndarray, "rows columns"]:
-    """The mass on each patch of an image. An atom is a patch's pixels, then its row and column."""
+    """Sum the mass on each patch. An atom holds a patch's pixels, and then its row and column."""
     channels = shape[2] if len(shape) == 3 else 1
     values = mu.dim - 2
     side = round((max(values, 0) / max(channels, 1)) ** 0.5)
@@ -114,7 +132,7 @@ def _patch_weights(mu: Measure, shape: tuple[int, ...]) -> Float[np.ndarray, "ro
 def _displayable(
     pixels: Float[np.ndarray, "height width *channels"],
 ) -> Float[np.ndarray, "height width *rgb"]:
-    """Colours or greys in [0, 1]."""
+    """Convert an image to colours or greys in [0, 1]."""
     pixels = np.atleast_3d(pixels)
     coloured = pixels.shape[2] in (3, 4)
     pixels = pixels[..., :3] if coloured else pixels.mean(-1)
@@ -122,13 +140,14 @@ def _displayable(
 
 
 def _extent(tokens: int) -> float:
-    """Inches for an axis with a label for each token."""
+    """Return the inches that an axis needs to have a label for each token."""
     return min(1.8 + 0.2 * tokens, 24)
 
 
 def _name_ticks(
     axis: "Axis", labels: Sequence[object] | None, count: int, name: str, rotation: int = 0
 ) -> None:
+    """Label an axis with its tokens, and skip some if there are too many to read."""
     if labels is None:
         cast("MaxNLocator", axis.get_major_locator()).set_params(integer=True)
         return

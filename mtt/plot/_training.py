@@ -15,7 +15,16 @@ if TYPE_CHECKING:  # matplotlib is slow to import, so each function imports it w
 def history(
     history: Mapping[str, np.ndarray | Sequence[float]], path: Destination = None
 ) -> "Figure":
-    """Each curve in the `history` that `mtt.fit` returns, against the step.
+    """Draw the curves of a training run against the step, with a panel for each.
+
+    A curve that is positive throughout gets a logarithmic axis.
+
+    Args:
+        history: The `history` of the result of `mtt.fit`, or any dict of curves.
+        path: A file to write the picture to, if any.
+
+    Returns:
+        The matplotlib figure.
 
     >>> import mtt
     >>> len(mtt.plot.history({"loss": [4, 2, 1], "gradient_norm": [3, 2, 2]}).axes)

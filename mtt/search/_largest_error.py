@@ -12,15 +12,13 @@ from mtt._util import (
     check_finite,
     describe,
     float_array,
-    takes_queries,
-    wants_times,
     written_in_jax,
 )
-from mtt.maps import Chain, Flow, Mixer, Points, Pointwise, Times, as_pytree
-from mtt.measure import Measure
-from mtt.models import Given, Head, Normal
+from mtt.maps import Times, as_pytree
+from mtt.measure import Measure, unchecked
 from mtt.search._ascent import Candidate, Scalar, Scored, SearchSpace, climb, highest, into_cube
 from mtt.search._box import Box
+from mtt.search._models import Signature, input_dim
 
 MeasureMap = Callable[..., PyTree]  # f(mu, x), which may take times= too
 
@@ -45,7 +43,7 @@ class Domain(NamedTuple):
     ) -> "Domain":
         """Check the two maps and the corners. Numbers give a cube in the model's dimension."""
         for name, f in (("model", model), ("target", target)):
-            if not callable(f) or isinstance(f, type) or not takes_queries(f):
+            if not callable(f) or isinstance(f, type) or not Signature.of(f).takes_queries:
                 raise ValueError(f"{name} must be called as {name}(mu, x), got {describe(f)}.")
         box = Box.between(low, high, input_dim(model) or 1, flat=True)
         domain = Domain(float_array(box.low, "corner"), float_array(box.high, "corner"))
@@ -73,14 +71,15 @@ def largest_error(
 
     `draw` gives a random candidate in the unit cube, and `decode` turns one into an input.
     """
-    timed = wants_times(model), wants_times(target)
+    signatures = Signature.of(model), Signature.of(target)
 
     @jax.jit
     def search(model: MeasureMap, target: MeasureMap, keys: PRNGKeyArray) -> Scored:
         def error(candidate: Candidate) -> Scalar:
             mu, x, times = decode(candidate)
-            y = _answer(model, mu, x, times if timed[0] else None, "model(mu, x)")
-            truth = _answer(target, mu, x, times if timed[1] else None, "target(mu, x)")
+            queries = unchecked(x, jnp.ones(1), times)
+            y = float_array(signatures[0].call(model, mu, queries), "model(mu, x)")
+            truth = float_array(signatures[1].call(target, mu, queries), "target(mu, x)")
             return _error(y, truth)
 
         return highest(climb(SearchSpace(error, draw, into_cube), keys, steps))
@@ -93,33 +92,6 @@ def largest_error(
             f"The target is not finite at {found.mu} and x = {found.x[0]}, which lie in the box."
         )
     return found, float(error)
-
-
-def _answer(f: MeasureMap, mu: Measure, x: Points, times: Times, name: str) -> Array:
-    y = f(mu, x) if times is None else f(mu, x, times=times)
-    return float_array(point_estimate(y), name)
-
-
-def point_estimate(y: PyTree) -> PyTree:
-    """Return a model's output, or its `estimate()` if it is a prediction such as error bars."""
-    return y.mean if isinstance(y, Normal) else y
-
-
-def input_dim(model: object) -> int | None:
-    """Return the dimension of the points that a model takes, or `None` if it does not fix one."""
-    if isinstance(model, Chain):
-        return input_dim(model.layers[0]) if model.layers else None
-    if isinstance(model, Pointwise):
-        return getattr(model.fn, "in_features", None)
-    if isinstance(model, Head):
-        return input_dim(model.body)
-    if isinstance(model, Flow):
-        return input_dim(model.field)
-    if isinstance(model, Given):
-        return model.network.in_dim
-    if isinstance(model, Mixer) and model.token_dim is not None:
-        return model.token_dim
-    return getattr(model, "in_dim", None)
 
 
 def _error(y: Array, truth: Array) -> Scalar:

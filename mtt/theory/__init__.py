@@ -1,4 +1,8 @@
-"""The theorems of Furuya, de Hoop and Peyré (ICLR 2025), Gaussian flows and Lipschitz constants."""
+"""The theory of in-context maps, as code that runs.
+
+Lemma 2 and Theorems 1 and 2 are those of Furuya, de Hoop and Peyré, "Transformers are Universal
+In-context Learners" (ICLR 2025). The module also has Lipschitz constants and Gaussian flows.
+"""
 
 from mtt.search import WorstCase, WorstCausalCase, worst_case, worst_causal_case
 from mtt.theory import _saved as _saved

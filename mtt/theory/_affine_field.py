@@ -20,25 +20,25 @@ Field = Callable[[Vector, Matrix], tuple[Vector, Matrix]]  # (m, Σ) ↦ v(m) an
 
 
 class _Law(NamedTuple):
-    """Of a head's queries or keys."""
+    """The Gaussian law of a head's queries or keys."""
 
     mean: Vector
     covariance: Matrix
 
 
 class _Potential(NamedTuple):
-    """g(k) = ⟨slope, k − k̄⟩ − ½ ⟨k − k̄, curvature (k − k̄)⟩, about the mean k̄ of the keys."""
+    """The quadratic g(k) = ⟨slope, k − k̄⟩ − ½ ⟨k − k̄, curvature (k − k̄)⟩, for the mean key k̄."""
 
     slope: Vector
     curvature: Matrix
 
     def damping(self, keys: _Law) -> Matrix:
-        """The tilted mean is k̄ + Cov(k) · damping · (u + slope)."""
+        """Return the matrix with which the tilted mean is k̄ + Cov(k) · damping · (u + slope)."""
         return np.linalg.inv(np.eye(len(self.slope)) + self.curvature @ keys.covariance)
 
 
 def affine_field(gamma: Attention | L2 | Sinkhorn) -> Field:
-    """The field of a layer, on Gaussians."""
+    """Return the function that gives a layer's velocity field on the Gaussian N(m, Σ)."""
     if not isinstance(gamma, Attention | L2 | Sinkhorn) or gamma.causal:
         raise ValueError(
             "A Gaussian stays one under a single layer of Attention, mixers.L2 or mixers.Sinkhorn "
@@ -69,7 +69,7 @@ def affine_field(gamma: Attention | L2 | Sinkhorn) -> Field:
 def _score(
     gamma: Attention | L2 | Sinkhorn, queries: _Law, keys: _Law, scale: float
 ) -> tuple[float, _Potential]:
-    """c and g, such that the score is c⟨q, k⟩ + g(k), up to a constant for each query."""
+    """Return c and g such that the score is c⟨q, k⟩ + g(k), up to a constant for each query."""
     identity = np.eye(len(keys.mean))
     if isinstance(gamma, L2):
         return 2 * scale, _Potential(-2 * scale * keys.mean, 2 * scale * identity)
@@ -82,14 +82,14 @@ def _score(
 
 
 def _balancing(rows: _Law, columns: _Law, potential: _Potential, scale: float) -> _Potential:
-    """−log ∫ exp(scale ⟨row, column⟩ + potential), whose gradient is −scale × the tilted mean."""
+    """Take one Sinkhorn update, −log ∫ exp(scale ⟨row, column⟩ + potential), in closed form."""
     tilted_covariance = columns.covariance @ potential.damping(columns)
     tilted_mean = columns.mean + tilted_covariance @ (scale * rows.mean + potential.slope)
     return _Potential(-scale * tilted_mean, scale**2 * tilted_covariance)
 
 
 def _biases(gamma: Attention | L2 | Sinkhorn) -> tuple[Matrix, Matrix, Vector]:
-    """Those of the queries, the values and the output."""
+    """Return the biases of the queries, the values and the output, or zeros if there are none."""
     if not gamma.bias:
         return np.zeros((gamma.heads, 1)), np.zeros((gamma.heads, 1)), np.zeros(1)
     Q_bias, V_bias, W_bias = gamma.Q_bias[...], gamma.V_bias[...], gamma.W_bias[...]

@@ -1,4 +1,4 @@
-"""The algebra that the proof of Theorem 1 shows to be dense: sums of products of scalar heads."""
+"""Sums of products of scalar attention heads, which the proof of Theorem 1 shows to be dense."""
 
 import functools
 import math
@@ -29,8 +29,8 @@ from mtt.measure import Measure
 _MOST_FACTORS = 2**16
 
 
-class _Table(NamedTuple):
-    """An expression's arrays."""
+class Table(NamedTuple):
+    """An expression's parameters, in the form in which its arithmetic is done."""
 
     coefficients: Float[AnyArray, "d_out terms"]
     factors: Float[AnyArray, "d_out terms factors d+3"]  # a, then b, c and v
@@ -38,15 +38,23 @@ class _Table(NamedTuple):
 
 @final
 class Expression(InContextMap):
-    """Σₙ sₙ Πₜ γₙₜ(μ, x) in each output coordinate, where each γ is an elementary map.
+    """An in-context map that is a polynomial in elementary maps.
 
-    Build one from `elementary` with +, −, * and **, or draw one here and train it with `fit`.
-    The parameters are `coefficients` (d′, terms), `a` (d′, terms, factors, d), and `b`, `c` and
-    `v` (d′, terms, factors). Shorter products are padded with the factor 1.
+    Each output coordinate is
+
+        Σₙ sₙ Πₜ γₙₜ(μ, x)
+
+    where each γ is one scalar attention head, as from `elementary`. By the Stone–Weierstrass
+    theorem, these maps approximate any continuous one. `compile_expression` turns one into a
+    transformer.
+
+    Build one from `elementary` with `+`, `-`, `*` and `**`, or call this constructor to draw one
+    for `fit` to train. Its parameters are `coefficients` (d′, terms), `a` (d′, terms, factors, d),
+    and `b`, `c` and `v` (d′, terms, factors). Shorter products are padded with the factor 1.
 
     Args:
-        in_dim: d.
-        out_dim: d′.
+        in_dim: The dimension d of the points.
+        out_dim: The dimension d′ of the outputs.
         terms: The number of products in each sum.
         factors: The number of elementary maps in each product.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
@@ -91,7 +99,7 @@ class Expression(InContextMap):
         self.v = draw(1, factors)
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Compute each ℓ on the context once."""
+        """Return f = Γ(μ, ·) and ν = f♯μ. The features of the context are computed once."""
         mu = as_context(mu, self, self.in_dim)
         keys = self._features(mu.points)
         f = query_function(Expression._answer, mu.dim, self, keys, mu.weights)
@@ -99,7 +107,7 @@ class Expression(InContextMap):
 
     @unrounded
     def _features(self, x: Points) -> Float[Array, "m heads 1"]:
-        """ℓ(x) = ⟨a, x⟩ + b, with a head for each factor."""
+        """Return ℓ(x) = ⟨a, x⟩ + b for every factor, each as a head of its own."""
         a = self.a[...].reshape(-1, self.in_dim)
         return (x @ a.T + self.b[...].ravel())[..., None]
 
@@ -107,7 +115,7 @@ class Expression(InContextMap):
     def _answer(
         self, keys: Float[Array, "n heads 1"], weights: Float[Array, " n"], x: Points, times: Times
     ) -> Points:
-        """Σₙ sₙ Πₜ γₙₜ(μ, x), where `keys` is ℓ on the atoms of μ."""
+        """Return Σₙ sₙ Πₜ γₙₜ(μ, x), where `keys` holds ℓ at the atoms of μ."""
         c = self.c[...].reshape(-1, 1)
         v = self.v[...].reshape(-1, 1)
         ell = self._features(x)
@@ -159,9 +167,22 @@ class Expression(InContextMap):
 
 
 def elementary(a: ArrayLike, b: ArrayLike = 0, c: ArrayLike = 0, v: ArrayLike = 0) -> Expression:
-    """γ(μ, x) = ℓ(x) + v ∫ exp(c ℓ(x) ℓ(y)) ℓ(y) dμ(y) / ∫ exp(c ℓ(x) ℓ(y)) dμ(y).
+    """Build an elementary map, which is one scalar attention head with a skip connection.
 
-    Here ℓ(x) = ⟨a, x⟩ + b, where a has shape (d,), and the others are numbers.
+    With the affine feature ℓ(x) = ⟨a, x⟩ + b, it is
+
+        γ(μ, x) = ℓ(x) + v ∫ exp(c ℓ(x) ℓ(y)) ℓ(y) dμ(y) / ∫ exp(c ℓ(x) ℓ(y)) dμ(y)
+
+    These are the building blocks of the proof of universality in Furuya, de Hoop and Peyré (2025).
+
+    Args:
+        a: The direction of the feature, of shape (d,).
+        b: The offset of the feature.
+        c: The sharpness of the attention. With 0, the head averages ℓ over μ.
+        v: The weight of the head. With 0, the map is ℓ(x) alone.
+
+    Returns:
+        An `Expression`, which combines with others and with numbers by `+`, `-`, `*` and `**`.
 
     >>> import mtt
     >>> x = mtt.theory.elementary([1])
@@ -176,11 +197,17 @@ def elementary(a: ArrayLike, b: ArrayLike = 0, c: ArrayLike = 0, v: ArrayLike = 
         raise ValueError(f"a must have shape (d,), and b, c and v be numbers, got shapes {shapes}.")
     check_finite(**arrays)
     factor = numpy_for(arrays).hstack(list(arrays.values()))
-    return _expression(_Table(np.ones((1, 1), factor.dtype), factor[None, None, None]))
+    return _expression(Table(np.ones((1, 1), factor.dtype), factor[None, None, None]))
 
 
 def concatenate(expressions: Iterable[Expression]) -> Expression:
-    """One expression, whose output coordinates are those of the given ones in turn.
+    """Join expressions into one whose output is a vector.
+
+    Args:
+        expressions: Expressions on points of one dimension.
+
+    Returns:
+        An `Expression` with the output coordinates of each in turn.
 
     >>> import mtt
     >>> x = mtt.theory.elementary([1])
@@ -198,7 +225,7 @@ def concatenate(expressions: Iterable[Expression]) -> Expression:
     _check_dims(parts)
     terms = max(part.terms for part in parts)
     factors = max(part.factors for part in parts)
-    tables = [_padded(_table(part), terms=terms, factors=factors) for part in parts]
+    tables = [_padded(table_of(part), terms=terms, factors=factors) for part in parts]
     return _expression(_joined(tables, axis=0))
 
 
@@ -208,18 +235,19 @@ def _check_dims(parts: list[Expression]) -> None:
         raise ValueError(f"The expressions must take points of one dimension, got {dims}.")
 
 
-def _table(expression: Expression) -> _Table:
+def table_of(expression: Expression) -> Table:
+    """Read an expression's parameters, as NumPy arrays unless they are traced."""
     xp = numpy_for(expression)
     a = xp.asarray(expression.a[...])
     numbers = [xp.asarray(p[...]) for p in (expression.b, expression.c, expression.v)]
-    return _Table(
+    return Table(
         coefficients=xp.asarray(expression.coefficients[...]),
         factors=xp.concatenate([a, xp.stack(numbers, -1)], -1),
     )
 
 
-def _expression(table: _Table) -> Expression:
-    """The inverse of `_table`."""
+def _expression(table: Table) -> Expression:
+    """Build the expression that has these parameters."""
     table = _padded(table, factors=1)
     d_out, terms, factors, width = table.factors.shape
     expression = nnx.eval_shape(
@@ -234,22 +262,23 @@ def _expression(table: _Table) -> Expression:
 
 
 def _numbers(value: object) -> Float[AnyArray, "*d_out"]:
+    """Check a constant that is combined with an expression."""
     numbers = float_array(value, "What is combined with an expression, if not another one,")
     if numbers.ndim > 1:
         raise ValueError(f"A constant must be a number or a vector, got shape {numbers.shape}.")
     return numpy_for(numbers).asarray(numbers)
 
 
-def _operands(first: Expression, second: object) -> list[_Table]:
-    """Two tables with the same outputs. A constant is a term with no factors."""
+def _operands(first: Expression, second: object) -> list[Table]:
+    """Return two tables with equal numbers of outputs. A constant is a term with no factors."""
     if isinstance(second, Expression):
         _check_dims([first, second])
-        tables = [_table(first), _table(second)]
+        tables = [table_of(first), table_of(second)]
     else:
         constant = _numbers(second).reshape(-1, 1)
         check_finite(constant=constant[:, 0])
         nothing = np.zeros((*constant.shape, 0, first.in_dim + 3), constant.dtype)
-        tables = [_table(first), _Table(constant, nothing)]
+        tables = [table_of(first), Table(constant, nothing)]
     sizes = [len(table.coefficients) for table in tables]
     if min(sizes) not in (1, max(sizes)):
         raise ValueError(f"The numbers of outputs must be equal, or one must be 1, got {sizes}.")
@@ -260,19 +289,19 @@ def _operands(first: Expression, second: object) -> list[_Table]:
     return jax.tree.map(to_all_outputs, tables)
 
 
-def _multiplied_out(left: _Table, right: _Table) -> _Table:
-    """(Σᵢ sᵢ Pᵢ)(Σⱼ tⱼ Qⱼ) = Σᵢⱼ sᵢtⱼ PᵢQⱼ."""
+def _multiplied_out(left: Table, right: Table) -> Table:
+    """Expand (Σᵢ sᵢ Pᵢ)(Σⱼ tⱼ Qⱼ) into Σᵢⱼ sᵢtⱼ PᵢQⱼ."""
     xp = numpy_for(left.factors, right.factors)
     s = left.coefficients
     t = right.coefficients
     P = xp.repeat(left.factors, t.shape[1], 1)
     Q = xp.tile(right.factors, (1, s.shape[1], 1, 1))
     coefficients = (s[:, :, None] * t[:, None]).reshape(len(s), -1)
-    return _Table(coefficients, xp.concatenate([P, Q], axis=2))
+    return Table(coefficients, xp.concatenate([P, Q], axis=2))
 
 
-def _padded(table: _Table, *, terms: int = 0, factors: int = 0) -> _Table:
-    """At least so many terms and factors, by adding zeros and multiplying by ones."""
+def _padded(table: Table, *, terms: int = 0, factors: int = 0) -> Table:
+    """Pad to at least so many terms and factors, by adding zeros and multiplying by ones."""
     xp = numpy_for(table)
     _, m, n, width = table.factors.shape
     more_terms = (0, max(terms - m, 0))
@@ -280,11 +309,11 @@ def _padded(table: _Table, *, terms: int = 0, factors: int = 0) -> _Table:
     padding = ((0, 0), more_terms, more_factors, (0, 0))
     added = np.pad(np.zeros((1, m, n, 1), bool), padding, constant_values=True)
     one = np.arange(width) == width - 3  # b = 1, and all else 0
-    return _Table(
+    return Table(
         coefficients=xp.pad(table.coefficients, ((0, 0), more_terms)),
         factors=xp.pad(table.factors, padding) + (added & one),
     )
 
 
-def _joined(tables: list[_Table], axis: int) -> _Table:
+def _joined(tables: list[Table], axis: int) -> Table:
     return jax.tree.map(lambda *arrays: numpy_for(arrays).concatenate(arrays, axis), *tables)

@@ -1,4 +1,4 @@
-"""The width of Theorem 1: a model that has it, and a check for any model."""
+"""The bounds on the width in Theorem 1: a model that meets them, and a check for any model."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,17 +25,24 @@ def fixed_width(
     causal: bool = False,
     rngs: nnx.Rngs,
 ) -> Chain:
-    """A transformer to train, with d_tok = d + 3d′, k = d_head = 1 and H = d′ in every layer.
+    """Build a trainable transformer with exactly the width of the universality theorem.
 
-    It has no layer norm, which would take two of a token's few dimensions.
+    Every attention layer has tokens of size d + 3d′, and d′ heads whose keys and values are single
+    numbers. By Theorem 1 of Furuya, de Hoop and Peyré (2025), such a model can approximate any
+    continuous in-context map if it is deep enough. Use it to study that theorem. For a practical
+    problem, use `mtt.Transformer`. It has no layer norm, which would use up two of a token's few
+    dimensions.
 
     Args:
-        in_dim: d.
-        out_dim: d′.
+        in_dim: The dimension d of the points.
+        out_dim: The dimension d′ of the outputs.
         depth: The number of attention layers. An MLP comes before and after each.
         hidden: The width of the MLPs, which the theorem leaves free.
         causal: Whether a query at time t sees only the atoms with time ≤ t, as in Theorem 2.
         rngs: The source of the initial parameters.
+
+    Returns:
+        A `Chain` of `Attention` layers and `MLP`s.
 
     >>> from flax import nnx
     >>> import mtt
@@ -69,12 +76,12 @@ def fixed_width(
 @final
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """What `check_bounds` returns. It is true if the model meets the bounds.
+    """The result of `check_bounds`, which is true if the model meets the bounds.
 
     Attributes:
-        in_dim: d.
-        out_dim: d′.
-        violations: What is wrong with each layer that fails, by its path from the model.
+        in_dim: The dimension d of the model's points.
+        out_dim: The dimension d′ of its outputs.
+        violations: The reason why each layer fails, by its attribute path from the model.
 
     >>> from flax import nnx
     >>> import mtt
@@ -98,13 +105,21 @@ class Verdict:
 
 
 def check_bounds(model: InContextMap | Head, in_dim: int | None = None) -> Verdict:
-    """Whether each attention layer has d_tok ≤ d + 3d′, k = d_head = 1 and H ≤ d′.
+    """Check whether a model is within the width of the universality theorem.
 
-    A layer that may read the context in any other way fails, as a map of your own does.
+    Every attention layer must have
+
+        d_tok ≤ d + 3d′,        k = d_head = 1,        H ≤ d′
+
+    for the size d_tok of a token, the sizes k and d_head of a key and a value, and H heads. A layer
+    that may read the context in any other way fails, and so does any map of your own.
 
     Args:
         model: An in-context map, or a head, whose body is then checked.
-        in_dim: d, if the model's first layer does not fix it. d′ follows from it.
+        in_dim: The dimension d of the points, if the first layer does not fix it.
+
+    Returns:
+        A `Verdict`, which is true or false, and lists the layers that fail.
 
     >>> from flax import nnx
     >>> import mtt
@@ -131,7 +146,7 @@ def check_bounds(model: InContextMap | Head, in_dim: int | None = None) -> Verdi
 
 
 def _exceeded_bounds(layer: Attention, d: int, d_out: int) -> list[str]:
-    """Which fail of d_tok ≤ d + 3d′, k ≤ 1, d_head ≤ 1 and H ≤ d′."""
+    """List the bounds that an attention layer exceeds."""
     bounds = [
         ("d_tok", layer.token_dim, d + 3 * d_out),
         ("k", layer.key_dim, 1),
@@ -142,7 +157,7 @@ def _exceeded_bounds(layer: Attention, d: int, d_out: int) -> list[str]:
 
 
 def _violations(layer: object, path: str, d: int, d_out: int) -> Iterator[tuple[str, str]]:
-    """The path of each layer that fails, and the reason."""
+    """Yield the path of each layer that fails, and the reason."""
     if isinstance(layer, Attention):
         excess = _exceeded_bounds(layer, d, d_out)
         if excess:
@@ -155,6 +170,7 @@ def _violations(layer: object, path: str, d: int, d_out: int) -> Iterator[tuple[
             yield path, "standardize=True reads the context without attention"
         yield from _violations(layer.blocks, f"{path}.blocks", d, d_out)
     elif isinstance(layer, Block):
-        yield from _violations(layer.mixer, f"{path}.mixer", d, d_out)
+        for name in ("mixer", "cross", "mlp"):
+            yield from _violations(getattr(layer, name), f"{path}.{name}", d, d_out)
     elif not isinstance(layer, MLP | Pointwise | None):
         yield path, f"{type(layer).__name__} is neither attention nor known to be context-free"

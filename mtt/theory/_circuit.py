@@ -1,6 +1,7 @@
-"""Arithmetic, written as the matrices of an MLP.
+"""Writes arithmetic as the matrices of an MLP.
 
-With the squared ReLU σ, both z² = σ(z) + σ(−z) and ab = ((a + b)² − (a − b)²)/4 are exact.
+With the squared ReLU σ, both z² = σ(z) + σ(−z) and ab = ((a + b)² − (a − b)²)/4 are exact. Each
+quantity is held as a *form*: the coefficients of an affine function of the latest layer's units.
 """
 
 import functools
@@ -22,12 +23,12 @@ Activation = Callable[[Array], Array]
 
 
 def squared_relu(z: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """σ(z) = max(z, 0)²."""
+    """Return σ(z) = max(z, 0)²."""
     return jnp.square(jax.nn.relu(z))
 
 
 class Circuit:
-    """An MLP in the making. Affine steps are NumPy arithmetic on forms, and cost no layer."""
+    """An MLP under construction. Sums of forms are NumPy arithmetic, and need no layer."""
 
     def __init__(self, in_dim: int) -> None:
         self.inputs: Forms = np.eye(in_dim, in_dim + 1)
@@ -35,7 +36,7 @@ class Circuit:
         self._matrices: list[Layer] = []
 
     def keep(self, z: Forms) -> Operation:
-        """z · 1, which carries z through a layer."""
+        """Return the operation z · 1, which carries z through a layer."""
         return z, self.one
 
     def layer(self, *operations: Operation) -> list[Forms]:
@@ -63,12 +64,12 @@ class Circuit:
         return results
 
     def mlp(self, *outputs: Forms) -> MLP:
-        """The MLP that returns these rows of forms."""
+        """Finish the MLP, with these rows of forms as its outputs."""
         return perceptron([*self._matrices, np.concatenate(outputs)], squared_relu)
 
 
 def _to_square(operation: Operation) -> Forms:
-    """z itself, or the two halves in ab = ((a + b)/2)² − ((a − b)/2)²."""
+    """Return z itself, or for a product, the two halves in ab = ((a + b)/2)² − ((a − b)/2)²."""
     if not isinstance(operation, tuple):
         return operation
     a, b = operation
@@ -76,7 +77,7 @@ def _to_square(operation: Operation) -> Forms:
 
 
 def perceptron(matrices: Sequence[Layer], activation: Activation) -> MLP:
-    """The MLP with these layers."""
+    """Build the MLP that has these matrices."""
     in_dim = matrices[0].shape[1] - 1
     sizes = (in_dim, *(len(matrix) for matrix in matrices))
     graph, state = _skeleton(sizes, activation)
@@ -91,6 +92,8 @@ def perceptron(matrices: Sequence[Layer], activation: Activation) -> MLP:
 def _skeleton(
     sizes: tuple[int, ...], activation: Activation
 ) -> tuple[nnx.GraphDef[MLP], nnx.State]:
+    """Build an MLP with no values in it. Tracing is slow, and a model's blocks are all alike."""
+
     def build() -> MLP:
         return MLP(sizes[0], sizes[-1], sizes[1:-1], activation=activation, rngs=nnx.Rngs(0))
 

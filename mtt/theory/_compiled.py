@@ -1,4 +1,4 @@
-"""What the two compilers share: the registers of a token, and the model that they return."""
+"""The parts that both compilers use: a token's registers, and the model that they return."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, final
@@ -29,7 +29,7 @@ _TOTAL_STEP = 0.25  # the rate times the number of parameters
 
 
 class Registers(NamedTuple):
-    """The rows for a token's four registers, of sizes d, d′, d′ and d′."""
+    """The rows of a matrix that belong to a token's four registers, of sizes d, d′, d′ and d′."""
 
     x: Float[np.ndarray, "d width"]  # the point
     u: Float[np.ndarray, "d_out width"]  # the factor that attention works on
@@ -38,7 +38,7 @@ class Registers(NamedTuple):
 
     @staticmethod
     def of(rows: Float[np.ndarray, "d_tok width"], d_out: int) -> "Registers":
-        """Cut up a row for each of the token's coordinates."""
+        """Split a matrix that has a row for each of the token's coordinates."""
         return Registers(*np.split(rows, [-3 * d_out, -2 * d_out, -d_out]))
 
 
@@ -48,7 +48,7 @@ def scalar_heads(
     c: Float[np.ndarray, " H"] | float,
     causal: bool,
 ) -> Attention:
-    """Head h attends to the coordinate read[h], with sharpness c[h], and adds along write[h]."""
+    """Build attention whose head h reads ⟨read[h], x⟩, has sharpness c[h], and adds to write[h]."""
     K = V = read[:, None]
     Q = np.reshape(c, (-1, 1, 1)) * K
     W = write[..., None]
@@ -57,11 +57,11 @@ def scalar_heads(
 
 @final
 class Compiled(Chain):
-    """A chain of `Attention` layers and `MLP`s that a compiler wrote.
+    """A chain of `Attention` layers and `MLP`s whose parameters a compiler wrote.
 
     Attributes:
-        grid_error: What `compile_integral` measured, and `None` from `compile_expression`. It
-            is also `None` in a model that `fit` returns, whose parameters are others.
+        grid_error: The largest error that `compile_integral` measured. It is `None` for a model
+            from `compile_expression`, and after `fit` has changed the parameters.
     """
 
     def __init__(self, layers: Sequence[InContextMap], grid_error: float | None = None) -> None:
@@ -70,15 +70,15 @@ class Compiled(Chain):
 
     @property
     def fine_tuning_rate(self) -> float:
-        """The peak rate that `fit` takes by default.
+        """The peak learning rate that `fit` uses by default.
 
-        Adam moves every parameter by about its rate, and no layer here normalises its output. So
-        the effects of a step add up, and the rate falls with the number of parameters.
+        Adam moves every parameter by about the rate, and no layer here normalises its output. So
+        the effects of a step add up, and the rate must fall with the number of parameters.
         """
         return min(_HIGHEST_RATE, _TOTAL_STEP / max(count(self), 1))
 
     def before_training(self) -> None:
-        """`fit` calls this on its own copy, which the measured error will not describe."""
+        """Forget `grid_error`, which training makes untrue. `fit` calls this on its own copy."""
         self.grid_error = None
 
     def __repr__(self) -> str:
@@ -92,7 +92,7 @@ class Compiled(Chain):
 
     @unrounded
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Scan over the blocks, so that XLA compiles one of them and not hundreds."""
+        """Return f = Γ(μ, ·) and ν = f♯μ, by a scan, so that XLA compiles only one block."""
         layers = self.layers
         start = next((i for i, layer in enumerate(layers) if isinstance(layer, Attention)), -1)
         blocks = list(zip(layers[start:-1:2], layers[start + 1 :: 2], strict=False))
@@ -114,7 +114,7 @@ def _unrounded_call(f: Function, x: Points, times: Times) -> Points:
 
 
 def _alike(blocks: list[_Block]) -> bool:
-    """Whether the blocks differ only in their numbers, as they do unless a user replaced one."""
+    """Return whether the blocks can be stacked, which they can unless a user replaced one."""
     if not blocks:
         return False
     outlines = []
@@ -131,7 +131,7 @@ def _alike(blocks: list[_Block]) -> bool:
 def _through_blocks(
     leaves: list[list[Array]], like: _Block, mu: Measure
 ) -> tuple[Function, Points]:
-    """Each block's function, stacked, and the points that come out."""
+    """Push μ through the blocks. Return their functions, stacked, and the final points."""
     structure = jax.tree.structure(like)
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
@@ -149,6 +149,8 @@ def _through_blocks(
 @jax.jit
 @unrounded
 def _answer(first: Function, middle: Function, last: Function, x: Points, times: Times) -> Points:
+    """Apply the first layers, the stacked blocks and the last layer to queries."""
+
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def step(x: Points, f: Function) -> tuple[Points, None]:
         return f(x, times), None

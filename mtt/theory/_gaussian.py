@@ -1,4 +1,4 @@
-"""The flow of attention on a Gaussian, which stays one. It runs on the host, in float64.
+"""Solves the flow of attention on a Gaussian, which stays Gaussian, on the host in float64.
 
 On N(m, Σ) the field is affine, v(x) = v(m) + B (x − m). So ṁ = v(m) and Σ̇ = BΣ + ΣBᵀ.
 """
@@ -22,7 +22,7 @@ _LEAST_VARIANCE = 1e-9  # of the largest: a smaller one may be the rounding of a
 
 
 class Gaussian(NamedTuple):
-    """N(`mean`, `covariance`), or one for each of several times.
+    """The law N(`mean`, `covariance`). For several times, both arrays have leading axes.
 
     >>> import numpy as np
     >>> import mtt
@@ -38,10 +38,10 @@ class Gaussian(NamedTuple):
 
 @final
 class BlowUpError(ValueError, ArithmeticError):
-    """The mean or the covariance of a Gaussian flow grows beyond all bounds.
+    """Raised by `gaussian_flow` when the mean or the covariance grows without bound.
 
     Attributes:
-        time: When it does.
+        time: The time at which that happens.
 
     >>> import numpy as np
     >>> import mtt
@@ -58,18 +58,26 @@ class BlowUpError(ValueError, ArithmeticError):
 def gaussian_flow(
     gamma: Attention | L2 | Sinkhorn, mean: ArrayLike, covariance: ArrayLike, duration: ArrayLike
 ) -> Gaussian:
-    """What `mtt.Flow(gamma, duration)` makes of the law N(mean, covariance), in closed equations.
+    """Compute the law into which `mtt.Flow(gamma, duration)` carries a Gaussian.
 
-    For softmax attention without its skip, with Aₕ = KʰᵀQʰ/√k, they are
+    Attention is an affine function of the query if the context is Gaussian. So the flow keeps it
+    Gaussian, and its mean m and covariance Σ follow an ordinary differential equation. For softmax
+    attention without its skip, with Aₕ = KʰᵀQʰ/√k, that is
 
         B = Σₕ WʰVʰ Σ Aₕ        ṁ = Σₕ WʰVʰ m + Bm        Σ̇ = BΣ + ΣBᵀ
+
+    Use it as the limit of a flow of infinitely many particles. See Castin, Ablin, Carrillo and
+    Peyré, "A Unified Perspective on the Dynamics of Deep Transformers" (2025).
 
     Args:
         gamma: `Attention`, `mixers.L2` or `mixers.Sinkhorn`, and not causal. As in a flow, its
             whole output is the velocity, with any skip and biases.
-        mean: (d,).
-        covariance: (d, d), positive semidefinite.
+        mean: The first mean, (d,).
+        covariance: The first covariance, (d, d), which must be positive semidefinite.
         duration: The time, or an array of times, whose axes then lead those of the result.
+
+    Returns:
+        A named tuple `(mean, covariance)` of NumPy arrays in float64.
 
     Raises:
         BlowUpError: If the solution ends before that time.
@@ -90,7 +98,7 @@ def gaussian_flow(
     check_finite(duration=times)
 
     def slope(state: Matrix) -> Matrix:
-        """With Σ = RRᵀ and Ṙ = BR, no error of a step can make Σ indefinite."""
+        """Return (ṁ, Ṙ), where Σ = RRᵀ. Then no error of a step can make Σ indefinite."""
         m, R = state[:, 0], state[:, 1:]
         velocity, B = field(m, R @ R.T)
         return np.c_[velocity, B @ R]
@@ -104,7 +112,7 @@ def gaussian_flow(
 
 
 def _checked_start(mean: ArrayLike, covariance: ArrayLike, dim: int) -> Matrix:
-    """The columns (m, R), where Σ = RRᵀ."""
+    """Check the first law, and return the matrix with the columns (m, R), where Σ = RRᵀ."""
     m = np.atleast_1d(np.asarray(real_array(mean, "mean"), float))
     sigma = np.atleast_2d(np.asarray(real_array(covariance, "covariance"), float))
     if m.shape != (dim,) or sigma.shape != (dim, dim):
@@ -134,7 +142,7 @@ def _checked_start(mean: ArrayLike, covariance: ArrayLike, dim: int) -> Matrix:
 def _solve(
     slope: Callable[[Matrix], Matrix], start: Matrix, times: Vector
 ) -> Float[np.ndarray, "times d d+1"]:
-    """The state at each of the times, which have one sign."""
+    """Integrate with SciPy, and return the state at each of the times, which all have one sign."""
     from scipy.integrate import DOP853, OdeSolution
 
     def flat_slope(t: float, state: Vector) -> Vector:
@@ -170,11 +178,12 @@ def _solve(
 
 
 def _sizes(state: Matrix) -> tuple[float, float]:
-    """Those of the mean and of the covariance."""
+    """Return the largest entries of the mean and of the covariance."""
     return np.abs(state[:, 0]).max(), np.square(state[:, 1:]).sum(1).max()
 
 
 def _blow_up(time: float, state: Matrix, verb: str) -> BlowUpError:
+    """Build the error that says what grew, and when."""
     mean, covariance = _sizes(state)
     what = "mean" if mean > _LARGEST >= covariance else "covariance"
     error = BlowUpError(f"The {what} {verb} t = {time:.6g}. Choose a shorter duration.")

@@ -1,4 +1,4 @@
-"""A transformer of fixed width for ∫ κ(x, y) dμ(y), whose error is bounded for every measure.
+"""Compiles an integral ∫ κ(x, y) dμ(y) to a transformer of fixed width.
 
 With κ ≈ Σᵣ aᵣ(x) bᵣ(y), layer r averages bᵣ over μ, and the next MLP adds aᵣ(x) times that to a
 sum. The error is linear in μ, so it is largest at a Dirac mass, and a check on Ω × Ω bounds it.
@@ -19,8 +19,8 @@ from mtt.measure import Measure
 from mtt.search import Box
 from mtt.theory._circuit import Circuit, Forms, perceptron
 from mtt.theory._compiled import Compiled, Registers, scalar_heads
-from mtt.theory._expansion import Expansion, Nodes, expansions
-from mtt.theory._sampling import IntegralKernel, Peaks, Points, Sampled, lengths, scattered
+from mtt.theory._expansion import Expansion, Nodes, WorstPairs, expansions
+from mtt.theory._sampling import IntegralKernel, Points, SampledKernel, norms, scattered
 
 Polynomials = Float[np.ndarray, "d_out degrees"]
 
@@ -38,24 +38,30 @@ def compile_integral(
     *,
     causal: bool = False,
 ) -> Compiled:
-    """A transformer within the bounds of Theorem 1 for Λ*(μ, x) = ∫ κ(x, y) dμ(y).
+    """Build a transformer that computes an integral against the context, without training.
 
-    Its Euclidean error is below `tolerance` for every x and every μ on the box, whatever the
-    number of atoms. That rests on a check of κ on a fine grid, which is no proof. A point outside
-    the box counts as the nearest one inside.
+        Λ(μ, x) ≈ ∫ κ(x, y) dμ(y)
+
+    The model has the width of the universality theorem, and its Euclidean error is below
+    `tolerance` for every x and every μ on the box Ω, whatever the number of atoms. That rests on a
+    check of κ on a fine grid, which is not a proof. It suits smooth kernels in up to three
+    dimensions. A point outside the box counts as the nearest one inside.
 
     Args:
         kernel: κ, written in JAX. It takes two points, (d,), and returns a number or a vector.
         low: The lower corner of Ω, (d,). Two numbers give an interval.
         high: The upper corner.
-        tolerance: The largest error allowed. If it is out of reach, a `ValueError` names the
-            cause and the best error that was reached.
-        causal: Whether to integrate over the atoms with time ≤ t alone, renormalised. The
-            tolerance then holds for every timed measure, at any time at which there is mass.
+        tolerance: The largest error allowed.
+        causal: Whether to integrate only over the atoms with time ≤ t, renormalised. The tolerance
+            then holds for every timed measure, at any time at which there is mass.
 
     Returns:
-        A chain of `Attention` layers and `MLP`s, in JAX's default float type. Its attribute
+        A `Chain` of `Attention` layers and `MLP`s, in JAX's default float type. Its attribute
         `grid_error` is the largest error that the check found.
+
+    Raises:
+        ValueError: If the tolerance is out of reach. The message gives the cause and the best
+            error that was reached.
 
     >>> import jax.numpy as jnp
     >>> import numpy as np
@@ -68,7 +74,7 @@ def compile_integral(
     """
     box = Box.between(low, high)
     check_positive(tolerance=tolerance)
-    sampled = Sampled(kernel, box)
+    sampled = SampledKernel(kernel, box)
 
     def most_terms(nodes: Nodes) -> int:
         return min(_MOST_TERMS, _MOST_PARAMETERS // _block_parameters(nodes, sampled.out_dim) - 1)
@@ -107,6 +113,7 @@ def compile_integral(
 
 
 def _blame_rounding() -> str:
+    """Explain a failure that rounding caused."""
     dtype = jnp.result_type(float)
     advice = "Raise the tolerance"
     if dtype != jnp.float64:
@@ -115,6 +122,7 @@ def _blame_rounding() -> str:
 
 
 def _blame_kernel(expansion: Expansion) -> str:
+    """Explain a failure that the limits on the model's size caused."""
     d_out = len(expansion.a)
     outputs = f", or its {d_out} outputs too many" if d_out > 1 else ""
     return (
@@ -124,8 +132,8 @@ def _blame_kernel(expansion: Expansion) -> str:
     )
 
 
-def _rounding(model: Compiled, expansion: Expansion, box: Box, found: Peaks) -> float:
-    """How far the model itself is from its expansion, at the worst pairs and at random ones."""
+def _rounding(model: Compiled, expansion: Expansion, box: Box, found: WorstPairs) -> float:
+    """Measure how far the model is from its expansion, at the worst pairs and at random ones."""
     rng = np.random.default_rng(0)
 
     def with_random(worst: Points, count: int) -> Points:
@@ -143,17 +151,17 @@ def _rounding(model: Compiled, expansion: Expansion, box: Box, found: Peaks) -> 
     misses = np.asarray(values, float).T - expected
     if not np.isfinite(misses).all():
         return math.inf
-    return float(lengths(misses).max())
+    return float(norms(misses).max())
 
 
 def _units(expansion: Expansion) -> Float[np.ndarray, " d_out"]:
-    """The size of each output's aᵣ and bᵣ. Counted in these, no register is far above 1."""
+    """Return the size of each output's aᵣ and bᵣ. In these units no register is far above 1."""
     units = np.linalg.norm(expansion.a, axis=(1, 2))
     return np.where(units == 0, 1, units)
 
 
 def _model(expansion: Expansion, box: Box, causal: bool) -> Compiled:
-    """Σᵣ aᵣ(x) ∫ bᵣ dμ. A head with Q = 0 averages p into u, which gives each integral."""
+    """Build Σᵣ aᵣ(x) ∫ bᵣ dμ. For each integral, a head with Q = 0 averages register p into u."""
     d = len(box.low)
     d_out = len(expansion.a)
     units = _units(expansion)[:, None]
@@ -174,7 +182,7 @@ def _model(expansion: Expansion, box: Box, causal: bool) -> Compiled:
 
 
 def _load(box: Box, d_out: int) -> MLP:
-    """x ↦ (x in the cube, 0, 0, 0). Two ReLUs clip x, because a polynomial explodes outside."""
+    """Build x ↦ (x in the cube, 0, 0, 0). Two ReLUs clip x, as polynomials explode outside."""
     sides = box.high - box.low
     dtype = jnp.result_type(float)
     # A bias that the dtype holds exactly is subtracted without error, far from the origin too.
@@ -188,7 +196,7 @@ def _load(box: Box, d_out: int) -> MLP:
 
 
 def _block(a: Polynomials, b: Polynomials, nodes: Nodes) -> MLP:
-    """(x, u, p, s) ↦ (x, 0, b(x), s + a(x) ⊙ u), for the polynomials with these coefficients."""
+    """Build (x, u, p, s) ↦ (x, 0, b(x), s + a(x) ⊙ u), for the polynomials a and b."""
     d_out = len(a)
     circuit = Circuit(len(nodes) + 3 * d_out)
     x, u, _, s = Registers.of(circuit.inputs, d_out)
@@ -205,7 +213,7 @@ def _block(a: Polynomials, b: Polynomials, nodes: Nodes) -> MLP:
 def _chebyshev(
     circuit: Circuit, x: Forms, nodes: Nodes, carried: Forms
 ) -> tuple[list[Forms], Forms]:
-    """T₀, T₁, … of each coordinate, and `carried`, after layers that each double the degree."""
+    """Add layers that each double the degree. Return T₀, T₁, … of each xₖ, and `carried`."""
     T = [np.stack([circuit.one, z])[:n] for z, n in zip(x, nodes, strict=True)]
     while any(len(t) < n for t, n in zip(T, nodes, strict=True)):
         roots = [_roots(t, n) for t, n in zip(T, nodes, strict=True)]
@@ -217,7 +225,7 @@ def _chebyshev(
 def _evaluate(
     circuit: Circuit, coefficients: Polynomials, T: list[Forms], carried: Forms
 ) -> tuple[Forms, Forms]:
-    """Σₙ cₙ Πₖ Tₙₖ(xₖ), and `carried`, after a layer for each coordinate but the last."""
+    """Add a layer for each coordinate but the last. Return Σₙ cₙ Πₖ Tₙₖ(xₖ), and `carried`."""
     # Sum over the last coordinate's degrees, multiply by the one before it, and so on.
     *T, last = T
     sums = coefficients.reshape(-1, len(last)) @ last
@@ -231,7 +239,7 @@ def _evaluate(
 
 
 def _roots(T: Forms, count: int) -> Forms:
-    """T₀, T₀ + T₁, T₁, T₁ + T₂, …, whose squares give up to `count` Chebyshev polynomials."""
+    """Return T₀, T₀ + T₁, T₁, T₁ + T₂, …, whose squares give `count` Chebyshev polynomials."""
     T = T[: count // 2 + 1]
     k = np.arange(2 * len(T) - 1)
     odd = (k % 2)[:, None]
@@ -239,7 +247,7 @@ def _roots(T: Forms, count: int) -> Forms:
 
 
 def _doubled(squares: Forms, one: Forms) -> Forms:
-    """T₂ₖ = 2Tₖ² − 1, and T₂ₖ₊₁ = 2TₖTₖ₊₁ − T₁."""
+    """Recover T₂ₖ = 2Tₖ² − 1 and T₂ₖ₊₁ = 2TₖTₖ₊₁ − T₁ from the squares of `_roots`."""
     T = 2 * squares - one
     products = squares[1::2] - squares[:-1:2] - squares[2::2]  # 2TₖTₖ₊₁, so the first is 2T₁
     T[1::2] = products - products[:1] / 2
@@ -247,7 +255,7 @@ def _doubled(squares: Forms, one: Forms) -> Forms:
 
 
 def _block_parameters(nodes: Nodes, d_out: int) -> int:
-    """About how many parameters `_block` has."""
+    """Estimate the number of parameters in one `_block`."""
     products = [8 * d_out * math.prod(nodes[:i]) for i in reversed(range(len(nodes)))]
     widths = [sum(nodes), sum(nodes), 2 * sum(nodes), *products]
     carried = 4 * (len(nodes) + 2 * d_out)

@@ -1,6 +1,6 @@
-"""Lemma 2, constructively: the transform tells measures apart, and gives a measure back.
+"""Lemma 2 as two algorithms: tell measures apart by their transforms, and invert a transform.
 
-Both searches run on the host and in float64, because the transform is badly conditioned.
+Both run on the host and in float64, because the transform is badly conditioned.
 """
 
 import math
@@ -22,6 +22,7 @@ from mtt._util import (
 )
 from mtt.maps import as_context
 from mtt.measure import Measure
+from mtt.tasks import generator_for
 from mtt.theory._laplace import transform
 
 _Atoms = Float[np.ndarray, "atoms d+1"]  # each one's point, and then its log weight
@@ -33,12 +34,8 @@ _PROBES = 256  # in each round of `separate`
 _RADII = [10.0] * 4 + [0.7**i for i in range(20)]  # the first rounds explore, and the rest close in
 
 
-def _generator(seed: int | PRNGKeyArray) -> np.random.Generator:
-    return np.random.default_rng(np.asarray(jax.random.key_data(as_key(seed))))
-
-
 class Probe(NamedTuple):
-    """A unit vector `a` and a number `c`, at which two transforms differ by `gap`.
+    """The probe that `separate` found: a unit vector `a`, a number `c`, and the `gap` there.
 
     >>> import mtt
     >>> probe = mtt.theory.separate(mtt.Measure([[0]]), mtt.Measure([[2]]))
@@ -52,14 +49,21 @@ class Probe(NamedTuple):
 
 
 def separate(mu: Measure, nu: Measure, *, seed: int | PRNGKeyArray = 0) -> Probe:
-    """Find a probe at which L(μ) and L(ν) differ, by as much as a random search can find.
+    """Find a probe at which the transforms of two measures differ.
 
-    Measures that are equal up to rounding have no such probe, and raise a `ValueError`.
+    By Lemma 2, two different measures always have such a probe, so one attention head can tell them
+    apart. A random search maximises the gap |L(μ)(a, c) − L(ν)(a, c)|, where L is `laplace`.
 
     Args:
         mu: A measure.
         nu: A measure on the same space.
-        seed: An integer or a key, which decides the search.
+        seed: An integer or a key, for the search.
+
+    Returns:
+        A named tuple `(a, c, gap)`.
+
+    Raises:
+        ValueError: If the measures are equal up to rounding.
 
     >>> import mtt
     >>> narrow, wide = mtt.Measure([[-1], [1]]), mtt.Measure([[-3], [0], [3]], [1, 16, 1])
@@ -77,12 +81,12 @@ def separate(mu: Measure, nu: Measure, *, seed: int | PRNGKeyArray = 0) -> Probe
     diameter = float(np.linalg.norm(np.ptp(support, axis=0))) or 1.0
 
     def gaps(a: _Directions, c: _PerProbe) -> _PerProbe:
-        """|L(μ)(a, c) − L(ν)(a, c)|."""
+        """Return |L(μ)(a, c) − L(ν)(a, c)| at each probe."""
         with jax.enable_x64():
             first, second = (np.asarray(_in_batches(y - support[0], w, a, c)) for y, w in atoms)
         return np.abs(first - second)
 
-    probe = _random_search(gaps, mu.dim, diameter, _generator(seed))
+    probe = _random_search(gaps, mu.dim, diameter, generator_for(as_key(seed)))
 
     # Rounding the weights by a factor of 1 ± ε moves the transform by up to ε × the diameter.
     rounding = max(8 * jnp.finfo(m.weights.dtype).eps for m in pair)
@@ -126,7 +130,7 @@ def _in_batches(
     a: Float[Array, "count d"],
     c: Float[Array, " count"],
 ) -> Float[Array, " count"]:
-    """The transform, a few probes at a time, so that memory is linear in the atoms."""
+    """Evaluate the transform a few probes at a time, so that memory is linear in the atoms."""
 
     def at(probe: tuple[Float[Array, " d"], Float[Array, ""]]) -> Float[Array, ""]:
         a, c = probe
@@ -136,7 +140,7 @@ def _in_batches(
 
 
 class Recovered(NamedTuple):
-    """A `measure`, whose transform misses the given values by a root-mean-square `residual`.
+    """The `measure` that `recover` found, and the root-mean-square `residual` of its transform.
 
     >>> import mtt
     >>> a, c = mtt.theory.random_probes(0, dim=1)
@@ -160,19 +164,26 @@ def recover(
     tries: int = 100,
     seed: int | PRNGKeyArray = 0,
 ) -> Recovered:
-    """Find a measure from its transform, by least squares on its points and weights.
+    """Recover a measure from values of its transform `laplace`.
 
-    If no measure that it finds has these values, it raises a `ValueError`.
+    It fits the points and the weights by least squares, from several starts. This shows in practice
+    what Lemma 2 says: the outputs of scalar attention heads determine the measure.
 
     Args:
         a: The probes' directions, (count, d).
-        c: Their numbers, (count,).
+        c: The probes' sharpnesses, (count,).
         values: L(μ)(a, c), (count,).
-        atoms: How many atoms to look for.
+        atoms: The number of atoms to look for.
         tolerance: The largest root-mean-square residual to accept, such as the noise in `values`.
             The default allows for their rounding. With `math.inf`, the best fit is returned.
-        tries: The most starts. The search ends once the residual is down to rounding.
-        seed: An integer or a key, which decides the starts.
+        tries: The largest number of starts. The search ends once the residual is only rounding.
+        seed: An integer or a key, which draws the starts.
+
+    Returns:
+        A named tuple `(measure, residual)`. The measure's heaviest atom comes first.
+
+    Raises:
+        ValueError: If no measure that it finds is within the tolerance.
 
     >>> import jax
     >>> import numpy as np
@@ -190,7 +201,7 @@ def recover(
         check_positive(tolerance=tolerance)
     problem = _Problem.of(a, c, values, atoms)
     tolerance = problem.tolerance if tolerance is None else tolerance
-    rng = _generator(seed)
+    rng = generator_for(as_key(seed))
     best = np.empty(0)
     best_residual = np.inf
     for attempt in range(tries):
@@ -223,12 +234,12 @@ def recover(
 
 
 def _random_atoms(rng: np.random.Generator, atoms: int, dim: int) -> _Atoms:
-    """Gaussian points, of equal weight."""
+    """Draw Gaussian points of equal weight."""
     return np.c_[rng.normal(size=(atoms, dim)), np.zeros(atoms)]
 
 
 def _redraw_one(rng: np.random.Generator, best: _Atoms, fresh: _Atoms) -> _Atoms:
-    """A local minimum has most atoms right. So replace just one, by a fresh one near another."""
+    """Replace one atom by a fresh one near another, as a local minimum has most atoms right."""
     start = fresh.copy()
     start[1:] = rng.permutation(best)[1:]
     start[1:, -1] = (start[1:, -1] - best[:, -1].max()).clip(-4)
@@ -238,7 +249,7 @@ def _redraw_one(rng: np.random.Generator, best: _Atoms, fresh: _Atoms) -> _Atoms
 
 
 class _Tilted(NamedTuple):
-    """For each probe: z = ⟨a, y⟩, the weights p ∝ exp(cz) w, and L = Σ p z."""
+    """For each probe: the features z = ⟨a, y⟩, the weights p ∝ exp(cz) w, and L = Σ p z."""
 
     z: Float[np.ndarray, "count atoms"]
     p: Float[np.ndarray, "count atoms"]
@@ -246,7 +257,7 @@ class _Tilted(NamedTuple):
 
 
 class _Problem(NamedTuple):
-    """The least squares for (point, log weight) of each atom, in units of the measure's spread."""
+    """The least squares for each atom's point and log weight, in units of the measure's spread."""
 
     a: Float[np.ndarray, "count d"]
     c: Float[np.ndarray, " count"]
@@ -258,7 +269,7 @@ class _Problem(NamedTuple):
 
     @staticmethod
     def of(a: ArrayLike, c: ArrayLike, values: ArrayLike, atoms: int) -> "_Problem":
-        """The checked problem."""
+        """Check the arguments of `recover`, and centre and rescale them."""
         a = real_array(a, "a")
         c = real_array(c, "c")
         values = real_array(values, "values")
@@ -299,7 +310,7 @@ class _Problem(NamedTuple):
         return self.a.shape[1]
 
     def measure(self, atoms: _Atoms) -> Measure:
-        """The measure in the user's units, with its heaviest atom first."""
+        """Return the measure in the user's units, with its heaviest atom first."""
         atoms = atoms[np.argsort(-atoms[:, -1])]
         points = self.centre + self.scale * atoms[:, :-1]
         log_weights = atoms[:, -1]
@@ -314,11 +325,11 @@ class _Problem(NamedTuple):
         return _Tilted(z, p, mean=(p * z).sum(1))
 
     def residuals(self, unknowns: _Unknowns) -> _PerProbe:
-        """L(μ)(a, c) − values."""
+        """Return L(μ)(a, c) − values."""
         return self._tilt(unknowns).mean - self.values
 
     def jacobian(self, unknowns: _Unknowns) -> Float[np.ndarray, "count unknowns"]:
-        """∂L/∂ log wⱼ = pⱼ (zⱼ − L), and ∂L/∂yⱼ = (pⱼ + c ∂L/∂ log wⱼ) a."""
+        """Return ∂L/∂ log wⱼ = pⱼ (zⱼ − L), and ∂L/∂yⱼ = (pⱼ + c ∂L/∂ log wⱼ) a."""
         z, p, mean = self._tilt(unknowns)
         by_logit = p * (z - mean[:, None])
         by_point = (p + self.c[:, None] * by_logit)[..., None] * self.a[:, None]

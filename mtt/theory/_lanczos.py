@@ -1,4 +1,4 @@
-"""The top eigenvector of a positive semidefinite matrix that is known by its products alone."""
+"""Lanczos's method, for the top eigenvector of a positive semidefinite matrix A."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _SQUARINGS = 16
 
 
 def iterations_for(size: int, accuracy: float) -> int:
-    """Enough for this relative error in the eigenvalue, whatever the spectrum.
+    """Return enough iterations for this relative error in the eigenvalue, whatever the spectrum.
 
     After k iterations from a random start, the chance of a larger error is at most
     1.648 √size exp(−√accuracy (2k − 1)) (Kuczyński and Woźniakowski, 1992).
@@ -28,16 +28,16 @@ def iterations_for(size: int, accuracy: float) -> int:
 
 class _Krylov(NamedTuple):
     basis: Float[Array, "iterations size"]  # orthonormal rows, and then zeros
-    projection: Float[Array, "iterations iterations"]  # of the matrix: its lower triangle
+    projection: Float[Array, "iterations iterations"]  # the lower triangle of A in that basis
     next_row: Vector
 
 
-def top_eigenvector(times: Callable[[Vector], Vector], start: Vector, iterations: int) -> Vector:
-    """The best unit vector in the span of start, A start, A² start, …, where `times` is A."""
+def top_eigenvector(matvec: Callable[[Vector], Vector], start: Vector, iterations: int) -> Vector:
+    """Return the best unit vector in the Krylov space of `start`, where `matvec(v)` is Av."""
 
     def extend(i: int, space: _Krylov) -> _Krylov:
         basis = space.basis.at[i].set(space.next_row)
-        image = times(space.next_row)
+        image = matvec(space.next_row)
         projection = space.projection.at[i].set(_dot(basis, image))
         return _Krylov(basis, projection, _new_direction(basis, image))
 
@@ -51,7 +51,7 @@ def top_eigenvector(times: Callable[[Vector], Vector], start: Vector, iterations
 
 
 def _new_direction(basis: Float[Array, "iterations size"], vector: Vector) -> Vector:
-    """The part of the vector outside the span, or zero if that part is only rounding."""
+    """Return the unit vector that `vector` adds to the basis, or 0 if it adds only rounding."""
 
     def outside(vector: Vector) -> Vector:
         return vector - _dot(_dot(basis, vector), basis)
@@ -61,7 +61,7 @@ def _new_direction(basis: Float[Array, "iterations size"], vector: Vector) -> Ve
 
 
 def _by_squaring(matrix: Float[Array, "k k"]) -> Float[Array, " k"]:
-    """A column of a high power. `eigh` under `vmap` can deadlock jaxlib 0.10 on a CPU."""
+    """Find the top eigenvector by squaring. `eigh` under `vmap` can deadlock jaxlib 0.10."""
 
     def square(_: int, power: Float[Array, "k k"]) -> Float[Array, "k k"]:
         power /= positive(jnp.abs(power).max())

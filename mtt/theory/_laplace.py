@@ -14,15 +14,22 @@ from mtt.measure import Measure
 
 
 def laplace(mu: Measure, a: ArrayLike, c: ArrayLike) -> Float[Array, "*probes"]:
-    """L(μ)(a, c) = ∫ exp(c⟨a, y⟩) ⟨a, y⟩ dμ(y) / ∫ exp(c⟨a, y⟩) dμ(y).
+    """Evaluate the Laplace-like transform of a measure.
 
-    It is the mean of ⟨a, y⟩ at c = 0, its slope there is the variance, and it tends to the
-    maximum as c grows.
+        L(μ)(a, c) = ∫ exp(c⟨a, y⟩) ⟨a, y⟩ dμ(y) / ∫ exp(c⟨a, y⟩) dμ(y)
+
+    This is what one scalar attention head can read from μ, and by Lemma 2 of Furuya, de Hoop and
+    Peyré (2025) it determines μ. It is the derivative in c of the cumulant generating function of
+    ⟨a, y⟩. So at c = 0 it is the mean, its slope there is the variance, and as c grows it tends to
+    the maximum. A pair (a, c) is called a probe.
 
     Args:
         mu: The measure.
         a: A direction, (d,), or several, (*probes, d).
-        c: A number, or several. The probes' axes broadcast.
+        c: A sharpness, or an array of them, which broadcasts against the directions.
+
+    Returns:
+        The value at each probe.
 
     >>> import mtt
     >>> print(mtt.theory.laplace(mtt.Measure([[1], [3]]), [1], [-1e4, 0, 1e4]))
@@ -51,7 +58,7 @@ def transform(
     a: Float[Array, "*probes d"],
     c: Float[Array, "*probes"],
 ) -> Float[Array, "*probes"]:
-    """L, on bare arrays."""
+    """Evaluate `laplace` on plain arrays, without checks."""
     # Rounding is multiplied by c, so z is measured from the atom that c favours.
     favoured = jnp.argmax(jnp.where(weights == 0, -jnp.inf, c * (points * a).sum(-1)))
     anchor = jax.lax.stop_gradient(points[favoured])
@@ -62,13 +69,17 @@ def transform(
 def random_probes(
     key: int | PRNGKeyArray, dim: int, count: int = 256, sharpness: float = 8.0
 ) -> tuple[Float[Array, "count d"], Float[Array, " count"]]:
-    """Probes (a, c), with a uniform on the unit sphere and c uniform on [−sharpness, sharpness].
+    """Draw random probes (a, c), at which to evaluate `laplace`.
 
     Args:
         key: An integer or a key.
-        dim: d.
+        dim: The dimension d of the points.
         count: The number of probes.
         sharpness: The largest |c|. The default suits atoms that are spread over about [−1, 1]ᵈ.
+
+    Returns:
+        Directions a, (count, d), which are uniform on the unit sphere, and numbers c, (count,),
+        which are uniform on [−sharpness, sharpness].
 
     >>> import mtt
     >>> a, c = mtt.theory.random_probes(0, dim=2, count=5)

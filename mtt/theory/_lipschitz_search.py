@@ -1,4 +1,4 @@
-"""A search for the measure at which a model is steepest."""
+"""Searches for the measure at which a model's local Lipschitz constant is largest."""
 
 import math
 from typing import NamedTuple
@@ -12,19 +12,28 @@ from mtt._util import (
     check_counts,
     check_positive,
     describe,
-    wants_times,
     written_in_jax,
 )
 from mtt.maps import Model, as_pytree, is_causal, parts_of
 from mtt.measure import Measure
-from mtt.search import Candidate, Scored, SearchSpace, climb, highest, input_dim, safe_norm
-from mtt.theory._lipschitz import Outputs, Predictor, Scalar, outputs_of, spectral_norm
+from mtt.search import (
+    Candidate,
+    Scored,
+    SearchSpace,
+    Signature,
+    climb,
+    highest,
+    input_dim,
+    safe_norm,
+)
+from mtt.theory._lipschitz import Predictor, Scalar, check_differentiable, spectral_norm
 
-_WHILE_SEARCHING = 4  # iterations. Where the constant is large, one direction stands far out.
+# Few iterations suffice during the search: where the constant is large, one direction dominates.
+_LANCZOS_ITERATIONS = 4
 
 
 class Steepest(NamedTuple):
-    """A measure `mu` at which the local Lipschitz constant is `constant`.
+    """The measure `mu` that `worst_lipschitz` found, and the Lipschitz `constant` there.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -48,21 +57,25 @@ def worst_lipschitz(
     steps: int = 100,
     seed: int | PRNGKeyArray = 0,
 ) -> Steepest:
-    """Search the measures on the ball |y| ≤ `radius` for the largest `lipschitz`.
+    """Search the measures on a ball for the largest local Lipschitz constant.
 
-    The result is a lower bound on the supremum. If the model or its derivative is not finite
-    somewhere, that measure is returned, with the constant ∞.
+    It maximises `lipschitz(model, mu)` by gradient ascent in the atoms and the weights. Use it to
+    estimate a model's global constant, which random measures can miss by a large factor.
 
     Args:
-        model: As for `lipschitz`. If it needs times, the atoms have 0, 1, 2, ….
-        radius: That of the ball, which is centred at the origin.
-        dim: The dimension of the points, if the model does not tell it.
+        model: A model, as for `lipschitz`. If it needs times, the atoms get 0, 1, 2, ….
+        radius: The radius of the ball, which is centred at the origin.
+        dim: The dimension of the points, if the model does not fix it.
         atoms: The number of atoms.
         equal_weights: Whether to keep the weights equal, as those of n tokens are. Otherwise an
-            atom can be very light, as one among very many tokens is.
-        starts: How many ascents to run. Each starts from the steepest of 32 random measures.
-        steps: The length of each ascent.
+            atom can become very light, like one token among very many.
+        starts: The number of ascents. Each starts from the steepest of 32 random measures.
+        steps: The number of steps in each ascent.
         seed: An integer or a key.
+
+    Returns:
+        A named tuple `(mu, constant)`, whose constant is a lower bound on the supremum. If the
+        model or its derivative is not finite somewhere, it is that measure, with the constant ∞.
 
     >>> import jax.numpy as jnp
     >>> import mtt
@@ -70,7 +83,7 @@ def worst_lipschitz(
     >>> print(f"{mtt.theory.worst_lipschitz(variance, 3, dim=2, atoms=2).constant:.2f}")
     6.00
     """
-    outputs = outputs_of(model)
+    check_differentiable(model)
     if dim is None:
         dim = input_dim(model)
     if dim is None:
@@ -78,21 +91,23 @@ def worst_lipschitz(
     check_positive(radius=radius)
     check_counts(dim=dim, atoms=atoms, starts=starts)
     check_counts(least=0, steps=steps)
-    ball = _Ball(atoms, dim, equal_weights, _needs_times(model))
+    signature = Signature.of(model)
+    ball = _Ball(atoms, dim, equal_weights, _needs_times(model, signature))
     keys = jax.random.split(as_key(seed), starts)
     with written_in_jax("The model runs", "The search needs its derivatives."):
-        candidate, constant = _search(outputs, ball, steps, as_pytree(model), radius, keys)
+        candidate, constant = _search(signature, ball, steps, as_pytree(model), radius, keys)
     return Steepest(ball.decode(candidate, radius), float(constant))
 
 
-def _needs_times(model: Predictor) -> bool:
+def _needs_times(model: Predictor, signature: Signature) -> bool:
+    """Return whether the model reads times. A `Model` has the parameter even if it does not."""
     has_positions = any(getattr(part, "positions", None) for part in parts_of(model))
-    is_timed_function = not isinstance(model, Model) and wants_times(model)
+    is_timed_function = signature.takes_times and not isinstance(model, Model)
     return is_causal(model) or has_positions or is_timed_function
 
 
 class _Ball(NamedTuple):
-    """The measures to search."""
+    """The set of measures to search."""
 
     atoms: int
     dim: int
@@ -100,14 +115,14 @@ class _Ball(NamedTuple):
     timed: bool
 
     def decode(self, candidate: Candidate, radius: float) -> Measure:
-        """Space is folded onto the ball, with |z| = ½ on its surface, so no step can leave it."""
+        """Fold space onto the ball, with |z| = ½ on its surface, so that no step can leave it."""
         z = candidate.points
         points = radius * math.pi * jnp.sinc(jax.vmap(safe_norm)(z))[:, None] * z
         weights = None if self.equal_weights else jax.nn.softmax(candidate.logits)
         return Measure(points, weights, times=jnp.arange(self.atoms) if self.timed else None)
 
     def draw(self, key: PRNGKeyArray) -> Candidate:
-        """A cluster of any width, and a few strays. Attention is steepest between the two."""
+        """Draw a cluster and a few strays, since attention is steepest between the two."""
         keys = jax.random.split(key, 3)
         anywhere = jax.random.ball(keys[0], self.dim, shape=(self.atoms + 1,)) / 2
         centre, points = anywhere[0], anywhere[1:]
@@ -118,13 +133,20 @@ class _Ball(NamedTuple):
         return Candidate(jnp.where(is_stray, points, clustered), logits)
 
 
-@jax.jit(static_argnames=("outputs", "ball", "steps"))
+@jax.jit(static_argnames=("signature", "ball", "steps"))
 def _search(
-    outputs: Outputs, ball: _Ball, steps: int, model: Predictor, radius: float, keys: PRNGKeyArray
+    signature: Signature,
+    ball: _Ball,
+    steps: int,
+    model: Predictor,
+    radius: float,
+    keys: PRNGKeyArray,
 ) -> Scored:
-    def score(candidate: Candidate, iterations: int | None = _WHILE_SEARCHING) -> Scalar:
+    """Climb a rough constant from each start, and return the end whose accurate one is largest."""
+
+    def score(candidate: Candidate, iterations: int | None = _LANCZOS_ITERATIONS) -> Scalar:
         constant = spectral_norm(
-            outputs, model, ball.decode(candidate, radius), keys[0], iterations
+            signature, model, ball.decode(candidate, radius), keys[0], iterations
         )
         return jnp.where(jnp.isnan(constant), jnp.inf, constant)
 

@@ -1,4 +1,4 @@
-"""The proof of Theorem 1 as a compiler, from an expression to a transformer of fixed width."""
+"""The proof of Theorem 1, as a compiler from an expression to a transformer of fixed width."""
 
 import collections
 import itertools
@@ -10,7 +10,7 @@ from jaxtyping import Float
 
 from mtt._util import check_finite, check_positive, describe, is_traced
 from mtt.maps import MLP, Chain, InContextMap
-from mtt.theory._algebra import Expression
+from mtt.theory._algebra import Expression, table_of
 from mtt.theory._circuit import Circuit, Forms
 from mtt.theory._compiled import Compiled, Registers, scalar_heads
 
@@ -19,18 +19,18 @@ _Polynomial = dict[tuple[_Factor, ...], float]
 
 
 class _Step(NamedTuple):
-    """One factor, for one output or for a row of them. Its γ is scaled to a size of about 1."""
+    """The factor that one layer computes, for one output or for each. Its γ is about 1 in size."""
 
     a: Float[np.ndarray, "*d_out d"]
     b: Float[np.ndarray, "*d_out"] | float = 0.0
     c: Float[np.ndarray, "*d_out"] | float = 0.0
     v: Float[np.ndarray, "*d_out"] | float = 0.0
     ends: Float[np.ndarray, "*d_out"] | float = 1.0  # 1 on the last factor of a product
-    share: Float[np.ndarray, "*d_out"] | float = 0.0  # of the product in the sum, once it ends
+    share: Float[np.ndarray, "*d_out"] | float = 0.0  # the product's coefficient, on that factor
 
 
 class _Program(NamedTuple):
-    """One output's steps, and the unit in which they count its sum."""
+    """The steps of one output, and the unit in which they accumulate its sum."""
 
     steps: list[_Step]
     unit: float
@@ -39,15 +39,22 @@ class _Program(NamedTuple):
 def compile_expression(
     expression: Expression, *, scale: float = 1.0, causal: bool = False
 ) -> Chain:
-    """A transformer within the bounds of Theorem 1 that equals `expression`, up to rounding.
+    """Write an `Expression` as a transformer with the width of the universality theorem.
 
-    It has one attention layer for each factor of each term, once like terms are merged.
+    This is the construction in the proof of Theorem 1 of Furuya, de Hoop and Peyré (2025). Each
+    token has four registers: the point, the present factor, the product so far and the sum so far.
+    An attention layer computes one factor, and the next MLP multiplies it in. So there is a layer
+    for each factor of each term, once like terms are merged.
 
     Args:
         expression: A sum of products of elementary maps.
-        scale: The typical size of a point's coordinates. It affects only the rounding, which
+        scale: The typical size of a point's coordinates. It affects only the rounding error, which
             grows as the points' size departs from it.
-        causal: Whether it equals `mtt.tasks.Causal(expression)` instead, where a query sees mass.
+        causal: Whether to build `mtt.tasks.Causal(expression)` instead. The model then equals that
+            at every query that sees some mass.
+
+    Returns:
+        A `Chain` of `Attention` layers and `MLP`s that equals the expression, up to rounding.
 
     >>> import mtt
     >>> gamma = mtt.theory.elementary([1], c=0.5, v=1)
@@ -83,12 +90,12 @@ def compile_expression(
 
 
 def _feature(step: _Step, x: Forms, one: Forms) -> Forms:
-    """ℓ(x) = ⟨a, x⟩ + b."""
+    """Return the forms for ℓ(x) = ⟨a, x⟩ + b."""
     return step.a @ x + np.outer(step.b, one)
 
 
 def _load(first: _Step, scale: float) -> MLP:
-    """x ↦ (x, ℓ(x), 1, 0), with x in units of `scale`."""
+    """Build the MLP x ↦ (x, ℓ(x), 1, 0), which also puts x in units of `scale`."""
     d_out, d = first.a.shape
     circuit = Circuit(d)
     x = circuit.inputs / scale
@@ -97,7 +104,11 @@ def _load(first: _Step, scale: float) -> MLP:
 
 
 def _multiply(step: _Step, following: _Step) -> MLP:
-    """p ← p ⊙ u. Where a product ends, s ← s + p and p ← 1. Then u ← the next factor's ℓ(x)."""
+    """Build the MLP that follows a step's attention layer.
+
+    It sets p ← p ⊙ u. Where a product ends, it sets s ← s + p and p ← 1. Then it loads the next
+    factor's ℓ(x) into u.
+    """
     d_out, d = step.a.shape
     circuit = Circuit(d + 3 * d_out)
     x, u, p, s = Registers.of(circuit.inputs, d_out)
@@ -111,7 +122,7 @@ def _multiply(step: _Step, following: _Step) -> MLP:
 def _read_out(
     d: int, units: Float[np.ndarray, " d_out"], constants: Float[np.ndarray, " d_out"]
 ) -> MLP:
-    """(x, u, p, s) ↦ units ⊙ s + constants."""
+    """Build the MLP (x, u, p, s) ↦ units ⊙ s + constants."""
     d_out = len(units)
     circuit = Circuit(d + 3 * d_out)
     s = Registers.of(circuit.inputs, d_out).s
@@ -119,21 +130,16 @@ def _read_out(
 
 
 def _polynomials(expression: Expression) -> list[_Polynomial]:
-    """A polynomial in elementary maps, for each output."""
-    coefficients = np.asarray(expression.coefficients[...], float)
-    a = np.asarray(expression.a[...], float)
-    b = np.asarray(expression.b[...], float)
-    c = np.asarray(expression.c[...], float)
-    v = np.asarray(expression.v[...], float)
-    check_finite(coefficients=coefficients, a=a, b=b, c=c, v=v)
-    factors = np.concatenate([a, np.stack([b, c, v], -1)], -1)
+    """Write each output as a polynomial in elementary maps."""
+    coefficients, factors = (np.asarray(array, float) for array in table_of(expression))
+    check_finite(coefficients=coefficients, factors=factors)
     return [_simplified(s, products) for s, products in zip(coefficients, factors, strict=True)]
 
 
 def _simplified(
     coefficients: Float[np.ndarray, " terms"], products: Float[np.ndarray, "terms factors d+3"]
 ) -> _Polynomial:
-    """One output's terms, with constant factors multiplied in and like terms merged."""
+    """Multiply constant factors into one output's coefficients, and merge its like terms."""
     terms: _Polynomial = collections.defaultdict(float)
     for coefficient, factors in zip(coefficients, products, strict=True):
         varies = factors[:, :-3].any(-1)
@@ -145,10 +151,10 @@ def _simplified(
 
 
 def _program(polynomial: _Polynomial, scale: float) -> _Program:
-    """A step for each factor of each term.
+    """List a step for each factor of each term.
 
-    Squares multiply two numbers accurately only if they are alike in size. So each register is
-    kept near 1.
+    A difference of squares multiplies two numbers accurately only if they are alike in size. So the
+    steps are scaled to keep every register near 1.
     """
     steps: list[_Step] = []
     for product, coefficient in polynomial.items():
@@ -164,7 +170,7 @@ def _program(polynomial: _Polynomial, scale: float) -> _Program:
 
 
 def _side_by_side(programs: list[_Program], d: int) -> list[_Step]:
-    """Step t of all the outputs as one, for each t. A last, idle step loads nothing into u."""
+    """Run the outputs' programs in parallel, and end them with a step that does nothing."""
     idle = _Step(np.zeros(d))
     rows = list(itertools.zip_longest(*(program.steps for program in programs), fillvalue=idle))
     rows.append((idle,) * len(programs))

@@ -1,11 +1,10 @@
-"""A user's kernel on pairs of points, and the search for where an approximation of it is worst.
+"""Evaluates a user's kernel κ(x, y) on many pairs of points, and chooses those points.
 
-All of it is in float64, and in the coordinates of the cube [−1, 1]ᵈ.
+Everything here is in float64, and in the coordinates of the cube [−1, 1]ᵈ.
 """
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +18,11 @@ IntegralKernel = Callable[[Array, Array], ArrayLike | Sequence[ArrayLike]]
 Points = Float[np.ndarray, "_ d"]
 Table = Float[np.ndarray, "d_out xs ys"]
 
-_BLOCK = 128  # points on each side of one compiled call
-_PEAKS = 8  # the worst pairs, around which the search closes in
+BLOCK = 128  # points on each side of one compiled call
 
 
-class Sampled:
-    """κ, as a function from two lists of points to the table of its values."""
+class SampledKernel:
+    """A kernel κ, as a function from two lists of points to the table of its values."""
 
     def __init__(self, kernel: IntegralKernel, box: Box) -> None:
         if not callable(kernel):
@@ -38,7 +36,7 @@ class Sampled:
 
         self.box = box
         self.dim = len(box.low)
-        block = np.zeros((_BLOCK, self.dim))
+        block = np.zeros((BLOCK, self.dim))
         with jax.enable_x64(), written_in_jax("kernel runs", "Branch with jnp.where."):
             on_row = jax.vmap(value, in_axes=(None, 0), out_axes=1)
             on_pairs = jax.jit(jax.vmap(on_row, in_axes=(0, None), out_axes=1))
@@ -56,7 +54,7 @@ class Sampled:
         ys = self.box.from_cube(ys)
         table = np.empty((self.out_dim, len(xs), len(ys)))
         with jax.enable_x64():
-            for rows, columns in itertools.product(_blocks(len(xs)), _blocks(len(ys))):
+            for rows, columns in itertools.product(blocks_of(len(xs)), blocks_of(len(ys))):
                 table[:, rows, columns] = self._on_block(xs[rows], ys[columns])
         if not np.isfinite(table).all():
             h, i, j = first(~np.isfinite(table))
@@ -67,18 +65,19 @@ class Sampled:
         return table
 
     def _on_block(self, xs: Points, ys: Points) -> Table:
-        """Fill up a short block, so that one compiled program serves all."""
-        shape = (_BLOCK, self.dim)
+        """Evaluate one block. A short one is padded, so that one compiled program serves all."""
+        shape = (BLOCK, self.dim)
         values = self._on_pairs(np.resize(xs, shape), np.resize(ys, shape))
         return np.asarray(values)[:, : len(xs), : len(ys)]
 
 
-def _blocks(count: int) -> list[slice]:
-    return [slice(start, start + _BLOCK) for start in range(0, count, _BLOCK)]
+def blocks_of(count: int) -> list[slice]:
+    """Split so many points into blocks of `BLOCK`."""
+    return [slice(start, start + BLOCK) for start in range(0, count, BLOCK)]
 
 
-def lengths(vectors: Float[np.ndarray, "d_out *shape"]) -> Float[np.ndarray, "*shape"]:
-    """The Euclidean norms along the first axis, even where the squares leave the float range."""
+def norms(vectors: Float[np.ndarray, "d_out *shape"]) -> Float[np.ndarray, "*shape"]:
+    """Return the Euclidean norms along the first axis, even where squares would overflow."""
     squares = np.einsum("h...,h...->...", vectors, vectors)
     if 1e-200 < squares.max() < 1e200:
         return np.sqrt(squares)
@@ -86,71 +85,21 @@ def lengths(vectors: Float[np.ndarray, "d_out *shape"]) -> Float[np.ndarray, "*s
 
 
 def grid(axes: list[Float[np.ndarray, " _"]]) -> Points:
-    """All combinations of the coordinates, with the last one changing fastest."""
+    """Return all combinations of the coordinates, with the last one changing fastest."""
     return np.array(list(itertools.product(*axes)))
 
 
 def scattered(rng: np.random.Generator, count: int, dim: int) -> Points:
-    """Random points, many of them on the faces and corners, where polynomials err the most."""
+    """Draw points, many of them on the faces and corners, where polynomials err the most."""
     angles = rng.uniform(0, np.pi, (count, dim))
     return (1.1 * np.cos(angles)).clip(-1, 1)
 
 
 def covering(rng: np.random.Generator, count: int, dim: int) -> Points:
-    """At most `count` points: the finest grid that three quarters allow, and scattered ones."""
+    """Return `count` points: a grid with at most three quarters of them, and scattered ones."""
     side = int((0.75 * count) ** (1 / dim))
     if side % 2 == 0:
         side -= 1  # so that the grid holds the centre
     line = np.sin(np.linspace(-np.pi / 2, np.pi / 2, side)) if side > 1 else np.zeros(1)
     points = grid([line] * dim)
     return np.concatenate([points, scattered(rng, count - len(points), dim)])
-
-
-class Peaks(NamedTuple):
-    """The pairs with the largest errors, worst first."""
-
-    errors: Float[np.ndarray, " peaks"]
-    xs: Points
-    ys: Points
-
-
-class LowRank(Protocol):
-    """An approximation κ(x, y) ≈ Σᵣ aᵣ(x) bᵣ(y)."""
-
-    def left(self, xs: Points) -> Float[np.ndarray, "d_out xs terms"]:
-        """aᵣ(x)."""
-        ...
-
-    def right(self, ys: Points) -> Float[np.ndarray, "d_out terms ys"]:
-        """bᵣ(y)."""
-        ...
-
-
-def peaks(
-    kernel: Sampled, approximation: LowRank, points: Points, rng: np.random.Generator
-) -> Peaks:
-    """The largest errors over all pairs of the points, and then between the points near those."""
-
-    def worst_pairs(xs: Points, ys: Points) -> Peaks:
-        """The worst of the xs, each with its worst partner."""
-        right = approximation.right(ys)
-        errors = []
-        partners = []
-        for rows in _blocks(len(xs)):
-            misses = lengths(kernel(xs[rows], ys) - approximation.left(xs[rows]) @ right)
-            errors.append(misses.max(1))
-            partners.append(misses.argmax(1))
-        errors = np.concatenate(errors)
-        partners = np.concatenate(partners)
-        worst = np.argsort(-errors)[:_PEAKS]
-        return Peaks(errors[worst], xs[worst], ys[partners[worst]])
-
-    def around(centres: Points, radius: float) -> Points:
-        moves = radius * rng.uniform(-1, 1, (_BLOCK // _PEAKS, *centres.shape))
-        moves[0] = 0
-        return (centres + moves).clip(-1, 1).reshape(-1, kernel.dim)
-
-    found = worst_pairs(points, points)
-    for radius in np.geomspace(0.5, 1e-4, 24):
-        found = worst_pairs(around(found.xs, radius), around(found.ys, radius))
-    return found
