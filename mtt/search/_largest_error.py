@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import (
     check_finite,
     describe,
@@ -58,7 +58,7 @@ class Domain(NamedTuple):
         return jnp.where(points < low, low, jnp.where(points > high, high, points))
 
 
-@unrounded
+@highest_precision
 def largest_error(
     model: MeasureMap,
     target: MeasureMap,

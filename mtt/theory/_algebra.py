@@ -12,7 +12,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import (
     AnyArray,
     check_counts,
@@ -105,13 +105,13 @@ class Expression(InContextMap):
         f = query_function(Expression._answer, mu.dim, self, keys, mu.weights)
         return f, mu.with_points(f(mu.points))
 
-    @unrounded
+    @highest_precision
     def _features(self, x: Points) -> Float[Array, "m heads 1"]:
         """Return ℓ(x) = ⟨a, x⟩ + b for every factor, each as a head of its own."""
         a = self.a[...].reshape(-1, self.in_dim)
         return (x @ a.T + self.b[...].ravel())[..., None]
 
-    @unrounded
+    @highest_precision
     def _answer(
         self, keys: Float[Array, "n heads 1"], weights: Float[Array, " n"], x: Points, times: Times
     ) -> Points:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt.maps import (
     MLP,
     Attention,
@@ -88,9 +88,9 @@ class Compiled(Chain):
 
     __str__ = __repr__
 
-    trajectory = unrounded(Chain.trajectory)
+    trajectory = highest_precision(Chain.trajectory)
 
-    @unrounded
+    @highest_precision
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Γ(μ, ·) and ν = f♯μ, by a scan, so that XLA compiles only one block."""
         layers = self.layers
@@ -99,7 +99,7 @@ class Compiled(Chain):
         all_but_last = start + 2 * len(blocks) == len(layers) - 1
         if not (all_but_last and _alike(blocks)):
             f, nu = super().condition(mu, key)
-            return query_function(_unrounded_call, mu.dim, f), nu
+            return query_function(_call_in_highest_precision, mu.dim, f), nu
 
         first, nu = Chain(*layers[:start]).condition(mu)
         leaves = [jax.tree.leaves(block) for block in blocks]
@@ -108,8 +108,8 @@ class Compiled(Chain):
         return query_function(_answer, mu.dim, first, middle, last), nu
 
 
-@unrounded
-def _unrounded_call(f: Function, x: Points, times: Times) -> Points:
+@highest_precision
+def _call_in_highest_precision(f: Function, x: Points, times: Times) -> Points:
     return f(x, times)
 
 
@@ -147,7 +147,7 @@ def _through_blocks(
 
 
 @jax.jit
-@unrounded
+@highest_precision
 def _answer(first: Function, middle: Function, last: Function, x: Points, times: Times) -> Points:
     """Apply the first layers, the stacked blocks and the last layer to queries."""
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import check_positive
 from mtt.maps import MLP, InContextMap
 from mtt.measure import Measure
@@ -29,7 +29,7 @@ _MOST_PARAMETERS = 50_000_000
 _MARGIN = 2.0**-20  # of the box's side; on its very faces a ReLU would have no derivative
 
 
-@unrounded
+@highest_precision
 def compile_integral(
     kernel: IntegralKernel,
     low: ArrayLike,

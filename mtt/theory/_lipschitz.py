@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import (
     as_key,
     describe,
@@ -70,7 +70,7 @@ def lipschitz(model: Predictor, mu: Measure, *, seed: int | PRNGKeyArray = 0) ->
 
 
 @jax.jit(static_argnames=("signature", "iterations"))
-@unrounded
+@highest_precision
 def spectral_norm(
     signature: Signature,
     model: Predictor,

@@ -20,15 +20,12 @@ from mtt.transport._sinkhorn._coupling import entropic_map
 from mtt.transport._sliced import sliced_wasserstein
 from mtt.transport._wasserstein import wasserstein
 
-cost = squared_distance
-
 __all__ = [
     "ConvergenceWarning",
     "Coupling",
     "Unconverged",
     "check_order",
     "compress",
-    "cost",
     "cumulative",
     "energy_distance",
     "entropic_map",

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import as_key, check_counts
 from mtt.measure import (
     Measure,
@@ -75,7 +75,7 @@ def compress(mu: Measure, size: int, *, key: PRNGKeyArray | int | None = None) -
 
 
 @jit_solver
-@unrounded
+@highest_precision
 def kmeans(mu: Measure, key: PRNGKeyArray, size: int, steps: int) -> Compression:
     """Run `compress` on checked arguments, with at most `steps` of Lloyd's steps."""
     x, a = normalised_atoms(mu, jnp.result_type(mu.points, jnp.float32))

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, NoReturn, overload
 import jax
 import jax.numpy as jnp
 
-from mtt._jax import unrounded, with_derivative_of
+from mtt._jax import highest_precision, with_derivative_of
 from mtt._util import check_counts, check_positive, float_array
 from mtt.measure import Measure, positive
 from mtt.transport._convergence import FOR_HIGHER_DERIVATIVES, warn_if_pairs_are_slow, warn_or_nan
@@ -103,7 +103,7 @@ def sinkhorn_divergence(
 
 
 @jit_solver
-@unrounded
+@highest_precision
 def _divergence(
     mu: Measure, nu: Measure, relative_epsilon: Scalar, max_iterations: int
 ) -> tuple[Scalar, Flag]:

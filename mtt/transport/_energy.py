@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from mtt._jax import unrounded, with_derivative_of
+from mtt._jax import highest_precision, with_derivative_of
 from mtt._util import BLOCK, in_blocks
 from mtt.measure import Measure, heaviest, positive, power_of_two
 from mtt.transport._convergence import warn_if_pairs_are_slow
@@ -73,7 +73,7 @@ def energy_distance(mu: Measure, nu: Measure, *, unbiased: bool = False) -> Scal
     return _energy_distance(mu, nu, bool(unbiased))
 
 
-@unrounded
+@highest_precision
 def self_pairing_bias(mu: Measure) -> Scalar:
     """Return what `energy_distance(mu, nu, unbiased=True)` subtracts on account of μ."""
     x, a, _, _, unit, _ = Pair.of(mu, mu).in_safe_units()
@@ -81,7 +81,7 @@ def self_pairing_bias(mu: Measure) -> Scalar:
 
 
 @jit_solver
-@unrounded
+@highest_precision
 def _energy_distance(mu: Measure, nu: Measure, unbiased: bool) -> Scalar:
     pair = Pair.of(mu, nu).in_safe_units()
     if mu.dim == 1:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt.measure import coarse_part
 from mtt.transport._costs import power, relative_power
 
@@ -119,7 +119,7 @@ def projected(x: Float[Array, "n d"], line: Float[Array, " d"]) -> Float[Array, 
 
 
 @projected.defjvp
-@unrounded
+@highest_precision
 def _projected_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt.measure import Measure, frame, positive
 from mtt.transport._costs import Columns, Rows, Scalar
 
@@ -21,7 +21,7 @@ _ITERATIONS = 25  # at each ε
 _STEEPEST = 35.0  # in units of ε. With no entry of the kernel below e⁻³⁵, no scaling overflows.
 
 
-@unrounded
+@highest_precision
 def rough_plan(mu: Measure, nu: Measure) -> Plan:
     """Return a plan for the cost |x − y|², with no gradient. The measures must be `sanitised`."""
     mu, nu = jax.lax.stop_gradient((mu, nu))

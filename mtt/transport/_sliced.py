@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import as_key, check_counts
 from mtt.measure import Measure
 from mtt.transport._costs import Scalar, jit_solver, power, relative_power
@@ -51,7 +51,7 @@ def sliced_wasserstein(
 
 
 @jit_solver
-@unrounded
+@highest_precision
 def _sliced(mu: Measure, nu: Measure, lines: Float[Array, "directions d"], p: float) -> Scalar:
     x, a, y, b, unit, _ = Pair.of(mu, nu).in_safe_units()
     lines = (lines / jnp.linalg.norm(lines, axis=-1, keepdims=True)).astype(x.dtype)

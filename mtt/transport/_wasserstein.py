@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
-from mtt._jax import call_either, unrounded
+from mtt._jax import call_either, highest_precision
 from mtt._util import check_counts, is_eager, is_traced, placed_like
 from mtt.measure import Measure, unchecked
 from mtt.transport._convergence import FOR_HIGHER_DERIVATIVES, warn_if_pairs_are_slow, warn_or_nan
@@ -142,7 +142,7 @@ def _by_pot(mu: Measure, nu: Measure, p: float) -> Scalar:
 
 
 @jit_solver
-@unrounded
+@highest_precision
 def _on_a_line(mu: Measure, nu: Measure, p: float) -> Scalar:
     x, a, y, b, unit, _ = Pair.of(mu, nu).in_safe_units()
     return unit * line_distance(x, a, y, b, p)

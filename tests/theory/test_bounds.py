@@ -45,6 +45,11 @@ def test_other_ways_to_read_the_context_do_not_pass():
     assert "Centre is neither" in str(check_bounds(Centre(), in_dim=3))
 
 
+def test_every_part_of_a_block_is_checked():
+    block = mtt.Block(None, Centre(), None, cross=mtt.Attention(2, 1, 2, 1, rngs=nnx.Rngs(0)))
+    assert list(check_bounds(block, in_dim=2).violations) == ["model.cross", "model.mlp"]
+
+
 def test_the_trainable_model_has_just_the_theorems_width():
     model = fixed_width(3, 2, depth=3, hidden=5, rngs=nnx.Rngs(0))
     layers = [layer for layer in model.layers if isinstance(layer, mtt.Attention)]

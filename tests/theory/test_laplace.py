@@ -29,7 +29,7 @@ def test_it_is_stable_at_any_sharpness_and_ignores_dead_atoms(offset):
 
 def test_the_mean_the_variance_and_the_extremes():
     mu, z = Measure(POINTS, WEIGHTS), POINTS @ A
-    value, slope = jax.value_and_grad(laplace, 2)(mu, A, 0.0)
+    value, slope = jax.jit(jax.value_and_grad(laplace, 2))(mu, A, 0.0)
     assert_close([value, slope], [WEIGHTS @ z, np.cov(z, aweights=WEIGHTS, ddof=0)])
     assert_close(laplace(mu, A, [-1e4, 1e4]), [z.min(), z.max()])
 
@@ -48,10 +48,13 @@ def test_it_is_one_scalar_head(kernel):
     assert_close(head(mu, x)[:, 1], laplace(mu, A, x[:, 0]))
 
 
+gradients_of = jax.jit(jax.grad(lambda y, w, a, c: laplace(Measure(y, w), a, c), range(4)))
+
+
 @pytest.mark.parametrize("c", [0.0, -2.5, 1e4])
 def test_gradients(c, float64):
     inputs = [POINTS.astype(float), WEIGHTS, A, np.array(c)]
-    gradients = jax.grad(lambda y, w, *ac: laplace(Measure(y, w), *ac), (0, 1, 2, 3))(*inputs)
+    gradients = gradients_of(*inputs)
     for i, (value, gradient) in enumerate(zip(inputs, gradients, strict=True)):
         direction = np.random.default_rng(i).normal(size=value.shape)
         slope = derivative(lambda z, i=i: exact(*inputs[:i], z, *inputs[i + 1 :]), value, direction)

@@ -110,7 +110,7 @@ def test_derivatives_hold_the_cells_fixed():
         small, cost = compress(Measure(x, [1, 3, 4, 0]), 2)
         return cost**2, small.mean()[0]
 
-    of_cost, of_mean = jax.jacrev(moments)(np.array([[0], [4], [100], [np.nan]]))
+    of_cost, of_mean = jax.jit(jax.jacrev(moments))(np.array([[0], [4], [100], [np.nan]]))
     assert_close(of_cost.ravel(), [-0.75, 0.75, 0, 0])
     assert_close(of_mean.ravel(), [0.125, 0.375, 0.5, 0])
 

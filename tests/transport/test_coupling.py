@@ -82,9 +82,10 @@ def test_the_entropic_plan_and_its_potentials(name):
 @pytest.mark.parametrize("name", ["default", "cosine", "cubed"])
 def test_the_default_epsilon_gives_the_least_cost_within_two_percent(name):
     cost, matrix = COSTS[name]
-    coupling = jax.jit(lambda mu, nu: optimal_transport(mu, nu, cost=cost))(
-        padded(X, A), padded(Y, B)
-    )
+    solve = functools.partial(optimal_transport, cost=cost)
+    # One cost leaves jit. The others run as plain calls, whose programs other tests share.
+    solve = jax.jit(solve) if name == "cosine" else functools.partial(solve, exact=False)
+    coupling = solve(padded(X, A), padded(Y, B))
     assert coupling.cost == pytest.approx(ot.emd2(A, B, matrix(X, Y)), rel=0.02)
     assert_close(coupling.plan[:N, :M], entropic_plan(matrix(X, Y), float(coupling.epsilon)), 5e-4)
 
@@ -105,21 +106,34 @@ def test_a_huge_cost_forbids_a_move_and_blurs_no_other(exact):
         return ((x - y) ** 2).sum() + 1e12 * (x[0] * y[0] < -1)
 
     C = squared(X, Y) + 1e3 * (np.outer(X[:, 0], Y[:, 0]) < -1)
-    coupling = optimal_transport(Measure(X, A), Measure(Y, B), cost=cost, exact=exact)
+    coupling = optimal_transport(padded(X, A), padded(Y, B), cost=cost, exact=exact)
     assert coupling.cost == pytest.approx(ot.emd2(A, B, C), rel=0.02)
 
 
 @pytest.mark.slow
 def test_the_gradient_of_the_cost_at_the_default_epsilon():
-    mu, nu = Measure(X, A), Measure(Y, B)
+    mu, nu = padded(X, A), padded(Y, B)
     epsilon = float(optimal_transport(mu, nu, exact=False).epsilon)
-    gradient = jax.grad(lambda x: optimal_transport(mu.with_points(x), nu).cost)(mu.points)
+    slope = jax.jit(jax.grad(lambda x: optimal_transport(mu.with_points(x), nu).cost))
+    gradient = slope(mu.points)[:N]
 
     def cost(x):
         return (squared(x, Y) * entropic_plan(squared(x, Y), epsilon)).sum()
 
     direction = np.random.default_rng(0).normal(size=X.shape)
     assert_close((gradient * direction).sum(), derivative(cost, X, direction), 2e-3)
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_plain_call_evaluates_the_matrix_of_a_cost_once(exact):
+    calls = []
+
+    def cost(x, y):
+        calls.append(1)
+        return ((x - y) ** 2).sum()
+
+    optimal_transport(padded(X, A), padded(Y, B), cost=cost, exact=exact)
+    assert len(calls) == 1
 
 
 def test_an_exact_coupling_can_enter_jit():

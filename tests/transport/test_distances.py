@@ -50,6 +50,22 @@ def pair(x, a, y, b):
     return Measure(x, a), Measure(y, b)
 
 
+@functools.cache
+def at_order(p):
+    return in_jax if p == 2 else functools.partial(in_jax, p=p)
+
+
+@functools.cache
+def value_and_gradients(distance):
+    """In x, a, y and b. Tests share its programs by keeping to 8 or to 100 atoms."""
+    return jax.jit(jax.value_and_grad(lambda *arrays: distance(*pair(*arrays)), range(4)))
+
+
+def padded_to(size, *arrays):
+    """Points and weights, with dead atoms at the origin."""
+    return [np.r_[array, np.zeros((size - len(array), *np.shape(array)[1:]))] for array in arrays]
+
+
 KINDS = (
     "one law,two laws,heavy tails,clusters,balanced clusters,nearly equal,reweighted,very uneven"
 )
@@ -110,7 +126,7 @@ def test_the_other_distances_scale_and_shift(distance, degree, scale, offset):
 )
 def test_known_answers(flat, x, a, y, b, squared):
     direction = [0.6, 0.8] if flat else [1]
-    mu, nu = pair(np.outer(x, direction), a, np.outer(y, direction), b)
+    mu, nu = pair(*padded_to(100, np.outer(x, direction), a, np.outer(y, direction), b))
     assert in_jax(mu, nu) ** 2 == pytest.approx(squared, rel=0.005 if flat else 1e-6)
     assert wasserstein(mu, nu, exact=True) ** 2 == pytest.approx(squared, rel=1e-6)
     assert sinkhorn_divergence(mu, nu) == pytest.approx(squared, rel=0.005)
@@ -128,10 +144,9 @@ def test_a_dirac_mass_against_itself(distance):
     ("distance", "bound"), list(zip(DISTANCES, [1e-4, 1e-6, 1e-6, 1e-30], strict=True))
 )
 def test_equal_measures_give_nothing_negative(distance, bound):
-    both = jax.jit(jax.value_and_grad(distance))
     for seed in range(4):
-        mu = Measure(*clouds("one law", seed)[:2])
-        value, gradient = both(mu, mu)
+        x, a, _, _ = clouds("one law", seed)
+        value, gradient = value_and_gradients(distance)(x, a, x, a)
         assert 0 <= value < bound
         chex.assert_tree_all_finite(gradient)
 
@@ -150,14 +165,14 @@ def test_rounding_never_stops_the_solve_between_equal_measures_short():
     "distance",
     [
         *DISTANCES,
-        *(pytest.param(functools.partial(in_jax, p=p), marks=pytest.mark.slow) for p in (1, 8)),
+        *(pytest.param(at_order(p), marks=pytest.mark.slow) for p in (1, 8)),
     ],
     ids=["W2", "divergence", "sliced", "default", "W1", "W8"],
 )
 def test_padding_changes_no_value_and_spoils_no_gradient(distance, dim):
-    x, a, y, b = clouds("two laws", 1, dim=dim)
+    x, a, y, b = clouds("two laws", 1, n=95, dim=dim)
     expected = float(distance(*pair(x, a, y, b)))
-    both = jax.jit(jax.value_and_grad(lambda *arrays: distance(*pair(*arrays)), range(4)))
+    both = value_and_gradients(distance)
     for junk in (0, -1e3, 1e6, 1e20, np.inf, np.nan):
         extra = np.full((5, dim), junk)
         value, gradient = both(
@@ -228,7 +243,8 @@ def test_the_divergence_is_its_definition(kind):
 
 
 def check_gradients(ours, oracle, arrays, tolerance):
-    gradients = jax.grad(lambda *arrays: ours(*pair(*arrays)), range(4))(*arrays)
+    _, gradients = value_and_gradients(ours)(*padded_to(8, *arrays))
+    gradients = [np.asarray(gradient)[: len(arrays[0])] for gradient in gradients]
     for i, gradient in enumerate(gradients):
 
         def along(value, i=i):
@@ -272,7 +288,6 @@ def test_gradients_of_wasserstein_in_the_plane():
 
 @pytest.mark.parametrize("p", [1, 2])
 def test_the_gradient_in_the_points_is_the_optimal_plans(p):
-    both = jax.jit(jax.value_and_grad(lambda mu, nu: in_jax(mu, nu, p)))
     for seed in range(100):
         x, a, y, b = clouds("one law", seed, n=8)
         a, b = (w / w.sum() if seed % 2 else np.full(8, 1 / 8) for w in (a, b))
@@ -280,8 +295,8 @@ def test_the_gradient_in_the_points_is_the_optimal_plans(p):
         plan = ot.emd(a, b, distances**p)
         pulls = (plan * distances ** (p - 2))[..., None] * (x[:, None] - y)
         expected = pulls.sum(1) * linear_program(x, a, y, b, p) ** (1 - p)
-        value, gradient = both(*pair(x, a, y, b))
-        assert np.linalg.norm(gradient.points - expected) < 0.01 * np.linalg.norm(expected), seed
+        value, (gradient, *_) = value_and_gradients(at_order(p))(x, a, y, b)
+        assert np.linalg.norm(gradient - expected) < 0.01 * np.linalg.norm(expected), seed
         assert value == pytest.approx(linear_program(x, a, y, b, p), rel=0.02)
 
 
@@ -295,19 +310,20 @@ def test_jit_of_grad_of_vmap_over_numpy_constants(distance):
 
     shifts = jnp.array([0.0, 1.0, -2.0])
     batched = jax.jit(jax.grad(lambda shifts: jax.vmap(one)(shifts).sum()))(shifts)
-    assert_close(batched, [jax.grad(one)(shift) for shift in shifts], 1e-3)
+    each = (value_and_gradients(distance)(x + shift, a, y, b) for shift in shifts.tolist())
+    expected = [in_x.sum() for _, (in_x, *_) in each]
+    assert_close(batched, expected, 1e-3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["one law", "heavy tails", "clusters", "reweighted"])
 def test_sinkhorns_gradient_is_within_two_percent_or_says_that_it_may_not_be(kind):
-    slope = jax.grad(functools.partial(in_jax, return_converged=True), has_aux=True)
     certified = 0
     for seed in range(4):
-        mu, nu = pair(*clouds(kind, seed))
-        expected = jax.grad(wasserstein)(mu, nu).points
-        gradient, converged = slope(mu, nu)
-        error = np.linalg.norm(gradient.points - expected) / np.linalg.norm(expected)
+        _, (expected, *_) = value_and_gradients(wasserstein)(*clouds(kind, seed))
+        value, (gradient, *_) = value_and_gradients(in_jax)(*clouds(kind, seed))
+        converged = not np.isnan(value)
+        error = np.linalg.norm(gradient - expected) / np.linalg.norm(expected)
         assert error < 0.02 or not converged, seed
         certified += bool(converged)
     assert certified

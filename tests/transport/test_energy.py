@@ -13,6 +13,7 @@ import mtt
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(9, 3)), 1 + 2 * RNG.normal(size=(7, 3))
 A, B = RNG.dirichlet(np.ones(9)), RNG.dirichlet(np.ones(7))
+value_and_gradient = jax.jit(jax.value_and_grad(mtt.energy_distance))
 
 
 def definition(x, a, y, b):
@@ -33,7 +34,7 @@ def test_far_atoms_of_equal_mass_leave_the_distance_of_the_rest(code):
     y += 0.3
     a = np.full(225, 0.9 / 225)
     mu, nu = (mtt.Measure(np.r_[z, np.tile(code, (25, 1))]) for z in (x, y))
-    value, gradient = jax.value_and_grad(mtt.energy_distance)(mu, nu)
+    value, gradient = value_and_gradient(mu, nu)
     assert value == pytest.approx(definition(x, a, y, a), rel=1e-5)
     shift = np.array([1e-4, 0])
     slope = (definition(x + shift, a, y, a) - definition(x - shift, a, y, a)) / 2e-4
@@ -74,7 +75,7 @@ def test_on_a_line_the_gradient_is_that_in_the_plane():
         mu, nu = mtt.Measure(x * columns, a), mtt.Measure(Y[:, :1] * columns, B)
         return mtt.energy_distance(mu, nu, unbiased=True)
 
-    both = jax.value_and_grad(energy, (0, 1))
+    both = jax.jit(jax.value_and_grad(energy, (0, 1)))
     x = jnp.asarray(np.r_[X[:1], X[:1], Y[:1], X[3:]][:, :1])  # with ties
     a = jnp.asarray(A).at[2].set(0)
     jax.tree.map(assert_close, both(x, a, np.ones(1)), both(x, a, np.array([0.6, 0.8])))
@@ -99,7 +100,7 @@ def test_between_small_samples_it_prefers_the_true_spread_where_w2_does_not():
 def test_the_gradient_is_right_and_is_finite_where_atoms_coincide():
     x = np.r_[X[:1], X[:1], Y[:1], X[3:]]
     loss = jax.grad(lambda x, a: mtt.energy_distance(mtt.Measure(x, a), mtt.Measure(Y, B)), (0, 1))
-    in_points, in_weights = loss(jnp.asarray(x), jnp.asarray(A))
+    in_points, in_weights = jax.jit(loss)(jnp.asarray(x), jnp.asarray(A))
 
     def slope(dx, da):
         ends = [(x + h * dx, (A + h * da) / (A + h * da).sum()) for h in (1e-6, -1e-6)]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import BLOCK, float_array, in_blocks
 from mtt.measure import Measure
 from mtt.transport._costs import CostFunction, Point, distances_from
@@ -160,7 +160,7 @@ def _dense(moves: SparsePlan, mu: HostMeasure, nu: HostMeasure) -> Matrix:
 
 
 @jax.jit
-@unrounded
+@highest_precision
 def _image_of_nearest(
     sources: Measure, images: Float[Array, "n d"], x: Float[Array, "k d"]
 ) -> Array:

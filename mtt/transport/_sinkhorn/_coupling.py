@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt._util import BLOCK, in_blocks
 from mtt.kernels import peak, softmax, tilt
 from mtt.measure import Measure
@@ -44,12 +44,12 @@ class EntropicCoupling(Coupling):
     _blur: Scalar
 
     @property
-    @unrounded
+    @highest_precision
     def plan(self) -> Float[Array, "n m"]:
         return self._mu.weights[:, None] * self._for_each(self._shares, self._mu.points)
 
     @property
-    @unrounded
+    @highest_precision
     def potentials(self) -> Potentials:
         b = self._nu.weights
 
@@ -65,7 +65,7 @@ class EntropicCoupling(Coupling):
         return balanced(f + row, g + column, self._mu.weights, b)
 
     @property
-    @unrounded
+    @highest_precision
     def cost(self) -> Scalar:
         def cost_from(x: Point) -> Scalar:
             return self._shares(x) @ self._ground.costs(x, self._nu.points)
@@ -76,7 +76,7 @@ class EntropicCoupling(Coupling):
     def epsilon(self) -> Scalar:
         return self._in_user_units(self._blur)
 
-    @unrounded
+    @highest_precision
     def map(self, x: ArrayLike) -> Float[Array, "*k d"]:
         def image(x: Point) -> Point:
             return self._ground.barycentre(x, self._shares(x), self._nu.points)
@@ -106,7 +106,7 @@ class EntropicCoupling(Coupling):
         return self._ground.unit * (self._ground.unit * core)  # unit² alone could overflow
 
 
-@unrounded
+@highest_precision
 def entropic_coupling(
     mu: Measure,
     nu: Measure,

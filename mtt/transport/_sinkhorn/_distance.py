@@ -5,7 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from mtt._jax import unrounded
+from mtt._jax import highest_precision
 from mtt.measure import Measure
 from mtt.transport._costs import Flag, Scalar, jit_solver, power
 from mtt.transport._pair import Pair
@@ -21,7 +21,7 @@ MOST_PAIRS_FOR_A_GRADIENT = 2**16  # a larger plan takes Sinkhorn too long to sh
 
 
 @jit_solver
-@unrounded
+@highest_precision
 def sinkhorn_distance(
     mu: Measure, nu: Measure, p: float, max_iterations: int
 ) -> tuple[Scalar, Flag]:
@@ -32,7 +32,7 @@ def sinkhorn_distance(
     return value, solved.solution.converged | ~jnp.isfinite(value)
 
 
-@unrounded
+@highest_precision
 def sinkhorn_distance_and_gradient(
     mu: Measure, nu: Measure, p: float, max_iterations: int
 ) -> tuple[Scalar, Flag, tuple[Measure, Measure]]:
