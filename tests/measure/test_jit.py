@@ -9,7 +9,7 @@ from helpers import compilations
 from oracles import assert_close
 
 import mtt
-from mtt import jit
+from mtt.measure import jit
 
 
 def cloud(size, dim=2):
