@@ -1,7 +1,7 @@
-"""The classical forms, on a matrix X of n tokens as rows, (n, d).
+"""The usual notation for transformers, in which the context is a matrix X of n tokens, (n, d).
 
-Each is the measure-theoretic form at μ = (1/n) Σ δ(xᵢ). Row i has time i, so a causal map gets
-the usual triangular mask.
+Each function is the measure-theoretic form at μ = (1/n) Σ δ(xᵢ). Row i has time i, so a causal map
+gets the usual triangular mask.
 """
 
 import numpy as np
@@ -15,6 +15,7 @@ __all__ = ["G", "MAtt", "T"]
 
 
 def _empirical(X: ArrayLike) -> Measure:
+    """Make the measure that has an equally heavy atom at each row, whose time is its index."""
     tokens = real_array(X, "X")
     if tokens.ndim != 2:
         raise ValueError(f"X must have shape (n, d), with a token in each row, got {tokens.shape}.")
@@ -24,7 +25,7 @@ def _empirical(X: ArrayLike) -> Measure:
 def G(
     gamma: InContextMap, X: ArrayLike, x: ArrayLike, *, times: ArrayLike | None = None
 ) -> Float[Array, "*m d_out"]:
-    """G_θ(X, x): what the tokens X make of the queries x.
+    """Compute G_θ(X, x), the output at the queries x in the context of the tokens X.
 
     Args:
         gamma: Any in-context map.
@@ -44,7 +45,7 @@ def G(
 
 
 def MAtt(gamma: Attention, X: ArrayLike) -> Float[Array, "n d"]:
-    """Multi-head self-attention with its skip connection. Row i is G_θ(X, xᵢ).
+    """Compute multi-head self-attention with its skip connection. Row i is G_θ(X, xᵢ).
 
     Args:
         gamma: One attention layer.
@@ -64,7 +65,7 @@ def MAtt(gamma: Attention, X: ArrayLike) -> Float[Array, "n d"]:
 
 
 def T(model: InContextMap, X: ArrayLike) -> Float[Array, "n d_out"]:
-    """The whole transformer. Row i is Λ(μ, xᵢ).
+    """Apply a whole transformer to the tokens. Row i of the result is Λ(μ, xᵢ).
 
     Args:
         model: Any in-context map.

@@ -1,4 +1,4 @@
-"""Tries the laws of in-context maps on a map of your own."""
+"""Tests whether a map of your own obeys the laws of in-context maps."""
 
 from collections.abc import Iterator
 from typing import NamedTuple, final
@@ -47,6 +47,7 @@ class LawError(AssertionError, ValueError):
 
 
 class _Input(NamedTuple):
+    """A context and its queries, as arrays on the host."""
     points: np.ndarray
     weights: np.ndarray
     times: np.ndarray | None
@@ -54,16 +55,18 @@ class _Input(NamedTuple):
     query_times: np.ndarray | None
 
     def atoms(self, index: np.ndarray) -> "_Input":
+        """Select some of the atoms."""
         times = None if self.times is None else self.times[index]
         return self._replace(points=self.points[index], weights=self.weights[index], times=times)
 
     def queries(self, index: np.ndarray) -> "_Input":
+        """Select some of the queries."""
         times = None if self.query_times is None else self.query_times[index]
         return self._replace(x=self.x[index], query_times=times)
 
 
 class _Case(NamedTuple):
-    """Two arrays that a law makes equal, and the input that gave the first."""
+    """Two arrays that a law says are equal, and the input that gave the first."""
 
     law: str
     change: str
@@ -120,6 +123,7 @@ def check_map(
 
 
 def _without_zeros(gamma: InContextMap, rng: np.random.Generator) -> InContextMap:
+    """Copy the map, with small random values in place of each parameter that is all zeros."""
     def nonzero(array: Array) -> Array:
         if np.any(array):
             return array
@@ -132,6 +136,7 @@ def _without_zeros(gamma: InContextMap, rng: np.random.Generator) -> InContextMa
 def _random_input(
     dim: int, causal: bool, domain: tuple[ArrayLike, ArrayLike], rng: np.random.Generator
 ) -> _Input:
+    """Draw a context whose last atom is dead, and queries."""
     low, high = (np.asarray(corner, float) for corner in domain)
     points, x = rng.uniform(low, high, (2, _ATOMS, dim)).round(4)
     weights = rng.integers(1, 10, _ATOMS).astype(float)
@@ -145,6 +150,7 @@ def _random_input(
 
 @jax.jit
 def _apply(gamma: InContextMap, given: _Input) -> tuple[Array, Measure]:
+    """Return the map's answers to the queries, and its pushforward."""
     mu = Measure(given.points, given.weights, times=given.times)
     with written_in_jax("A map runs", "fit and evaluate need that too."):
         f, nu = condition(gamma, mu, None)
@@ -152,7 +158,7 @@ def _apply(gamma: InContextMap, given: _Input) -> tuple[Array, Measure]:
 
 
 def _cases(gamma: InContextMap, spare: _Input, rng: np.random.Generator) -> Iterator[_Case]:
-    """`spare` ends in a dead atom. Without that atom, it is the input that others must match."""
+    """Yield the cases of each law. They compare changes of `spare` with it, less its dead atom."""
     live = np.arange(_ATOMS - 1)
     plain = spare.atoms(live)
     y, nu = _apply(gamma, plain)
@@ -199,6 +205,7 @@ def _cases(gamma: InContextMap, spare: _Input, rng: np.random.Generator) -> Iter
 
 
 def _judge(gamma: InContextMap, case: _Case, tolerance: float) -> None:
+    """Raise a `LawError` if the two arrays of a case differ by more than rounding."""
     found = np.asarray(case.found, float)
     expected = np.asarray(case.expected, float)
     if expected.ndim and found.shape != expected.shape:

@@ -1,4 +1,4 @@
-"""Primitives, lowering and sharding internals: all that a release of JAX can break."""
+"""All of mtt's code that uses JAX's internals, and that a new release of JAX can therefore break."""
 
 from mtt._jax._batching import anywhere
 from mtt._jax._collectives import announce, announcements, detected_coordinator, listen_only_on

@@ -1,4 +1,4 @@
-"""Tools for an enclosing `vmap`."""
+"""Helpers for code that runs under `vmap`, and for the batching rules of primitives."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ Axes = Sequence[int | None]  # each argument's mapped axis, if it has one
 
 
 def batch_in_front(arrays: Sequence[Array], axes: Axes) -> list[Array]:
-    """The arguments of a batching rule, each with the mapped axis first."""
+    """Move the mapped axis of each argument to the front, and broadcast those that have none."""
     pairs = list(zip(arrays, axes, strict=True))
     size = next(array.shape[axis] for array, axis in pairs if axis is not None)
 
@@ -24,14 +24,16 @@ def batch_in_front(arrays: Sequence[Array], axes: Axes) -> list[Array]:
 
 
 def anywhere(condition: Bool[Array, "..."]) -> Bool[Array, ""]:
-    """Whether any entry is true, in any example of an enclosing `vmap`.
+    """Tell whether any entry is true, in any example of an enclosing `vmap`.
 
-    Given a condition that differs between examples, `lax.cond` would run both of its branches.
+    Use it as the predicate of `lax.cond`, which runs both branches if its predicate differs between
+    the examples.
     """
     return _anywhere.bind(condition.any())
 
 
 def _batch(conditions: Sequence[Array], axes: Axes) -> tuple[Array, None]:
+    """Reduce over the mapped axis too, so that the result is not mapped."""
     return anywhere(*conditions), None
 
 

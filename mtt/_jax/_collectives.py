@@ -1,4 +1,4 @@
-"""What processes need of JAX's distributed runtime, and JAX has no public name for."""
+"""The parts of JAX's distributed runtime that mtt needs, and that have no public name."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import jax.extend.backend
 
 
 def detected_coordinator(timeout: int) -> str | None:
-    """The host:port of process 0, if JAX can tell it from Slurm, Open MPI or a TPU pod."""
+    """Return the host:port of process 0, if JAX detects Slurm, Open MPI or a TPU pod."""
     from jax._src.clusters import ClusterEnv
 
     detect = ClusterEnv.auto_detect_unset_distributed_params
@@ -16,7 +16,10 @@ def detected_coordinator(timeout: int) -> str | None:
 
 
 def listen_only_on(address: Callable[[], str]) -> None:
-    """Let CPUs exchange arrays at `address()`. JAX takes the machine's name, and has no setting.
+    """Make this process's CPUs exchange arrays at `address()` alone.
+
+    By default JAX listens at the machine's host name, and it has no setting for that. So this
+    registers a CPU back end with JAX's public hook for back ends.
 
     Raises:
         RuntimeError: If JAX has already started its back ends.
@@ -36,7 +39,7 @@ def listen_only_on(address: Callable[[], str]) -> None:
 
 
 def announce(key: str, value: str) -> None:
-    """Leave a note with the coordinator, without waiting for any other process."""
+    """Store a value with the coordinator, without waiting for any other process."""
     from jax._src.distributed import global_state
 
     if global_state.client:
@@ -44,7 +47,7 @@ def announce(key: str, value: str) -> None:
 
 
 def announcements(prefix: str) -> list[tuple[str, str]]:
-    """The keys that start so, and their values."""
+    """Return the keys with this prefix that any process has announced, and their values."""
     from jax._src.distributed import global_state
 
     return global_state.client.key_value_dir_get(prefix) if global_state.client else []

@@ -1,4 +1,4 @@
-"""`jit` for programs that a user waits for."""
+"""Settings of the compiler, which shorten the wait on a CPU and avoid its deadlocks."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def quick_options() -> dict[str, bool | int]:
-    """What halves the time that XLA takes to compile mtt's programs for a CPU.
+    """Return XLA's options that halve the time to compile for a CPU.
 
     A model's heavy work is in C++ and in matrix products, so it runs as fast.
     """
@@ -30,7 +30,10 @@ def quick_options() -> dict[str, bool | int]:
 def quick_jit(
     f: Callable[Arguments, T], static_argnums: int | tuple[int, ...] = (), most: int | None = None
 ) -> Callable[Arguments, T]:
-    """`jax.jit`, with `quick_options` for an outermost call whose arrays have at `most` entries."""
+    """Like `jax.jit`, with `quick_options` unless an argument has more than `most` entries.
+
+    Only an outermost call gets the options, as JAX refuses them on a nested one.
+    """
     inner = jax.jit(f, static_argnums=static_argnums)
 
     @functools.cache  # not yet, as asking for the back end would start it
@@ -54,10 +57,11 @@ quick_if_small = functools.partial(quick_jit, most=4096)
 
 
 def for_several_cpus(compiled: Callable[Arguments, T]) -> Callable[Arguments, T]:
-    """Avoids two deadlocks of jaxlib 0.10, in programs that exchange arrays between CPUs.
+    """Wrap a program that exchanges arrays between CPUs, to avoid two deadlocks of jaxlib 0.10.
 
-    One comes when many calls are under way. The other is in a program that was read from the cache
-    on disk, whose exchanges each device may then start in an order of its own.
+    One comes when many calls are under way, so each call waits for its result. The other comes in
+    a program that was read from the cache on disk, whose exchanges each device may start in an
+    order of its own. So the program is never written there.
     """
 
     @functools.wraps(compiled)

@@ -12,7 +12,7 @@ from mtt._jax._batching import Axes
 
 
 def is_differentiated(x: Array) -> Bool[Array, ""]:
-    """Whether an enclosing `jvp` or `grad` moves x, even from outside a `jit`."""
+    """Tell whether an enclosing `jvp` or `grad` differentiates in x, even from outside a `jit`."""
     return _flag.bind(x) > 0
 
 

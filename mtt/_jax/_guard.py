@@ -1,4 +1,4 @@
-"""An identity that repairs its gradient.
+"""An identity function that repairs the gradient that flows through it.
 
 It is a primitive, because `custom_vjp` would rule out `jvp` and Hessians.
 """
@@ -18,7 +18,7 @@ Repair = Callable[[Array], Array]
 def guard_gradient(
     x: Float[Array, "*shape"], where: Bool[Array, "..."], repair: Repair
 ) -> Float[Array, "*shape"]:
-    """The identity. In reverse mode, the marked entries of its gradient pass through `repair`."""
+    """Return x. In reverse mode, pass the entries of its gradient at `where` through `repair`."""
     return _guard.bind(x, jnp.broadcast_to(where, x.shape), repair=repair)
 
 

@@ -27,35 +27,39 @@ _numbers = itertools.count()
 
 
 class Implementations(Protocol):
-    """Two ways to the same arrays. It must be hashable, and equal only if it computes the same."""
+    """Two ways to compute the same arrays: one in NumPy on the host, and one in JAX.
+
+    It must be hashable, and equal to another only if both compute the same.
+    """
 
     def shapes(self, *arrays: Array) -> Arrays:
-        """Any arrays of the results' types, from a function that is quick to trace."""
+        """Return any arrays of the results' types, by a function that is quick to trace."""
         ...
 
     def prefers_host(self, *shapes: tuple[int, ...]) -> bool:
-        """Whether arrays of these shapes go to the host, where a program may call it."""
+        """Tell whether arrays of these shapes should go to the host, if a program may call it."""
         ...
 
     def on_host(self, *arrays: np.ndarray) -> Sequence[ArrayLike]:
-        """In NumPy alone. A call to JAX from within a program can wait for ever for a thread."""
+        """Compute in NumPy alone. A call to JAX from within a program can deadlock."""
         ...
 
     def in_jax(self, *arrays: Array) -> Arrays:
-        """For any program that does not call the host."""
+        """Compute in JAX, for a program that does not call the host."""
         ...
 
     def refuse_derivative(self) -> None:
-        """Raise the error that says why there is none."""
+        """Raise an error that says why the function has no derivative."""
         ...
 
 
 def call_either(implementations: Implementations, *arrays: Array) -> Arrays:
-    """Call the implementation that suits the program. It works under `vmap`."""
+    """Call the implementation that suits the program that is being built. It works under `vmap`."""
     return _either.bind(*varying(arrays), implementations=implementations, batch_axes=0)
 
 
 def _mapped(f: Callable[..., Arrays], batch_axes: int) -> Callable[..., Arrays]:
+    """Map f over so many leading axes."""
     for _ in range(batch_axes):
         f = jax.vmap(f)
     return f
@@ -67,6 +71,7 @@ def _compiled(*arrays: Array, implementations: Implementations, batch_axes: int)
 
 
 def _run(*arrays: Array, implementations: Implementations, batch_axes: int) -> Arrays:
+    """Evaluate the primitive outside any program, by compiling one for it alone."""
     with jax.disable_jit(False):  # only a lowering can choose
         return _compiled(*arrays, implementations=implementations, batch_axes=batch_axes)
 
@@ -95,6 +100,7 @@ def _lower(
     implementations: Implementations,
     batch_axes: int,
 ) -> Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]:
+    """Lower the primitive to a Python callback if it may and prefers to, and otherwise to JAX."""
     inputs: Sequence[Any] = context.avals_in
     outputs: Sequence[Any] = context.avals_out
     shapes = [aval.shape[batch_axes:] for aval in inputs]
@@ -139,6 +145,7 @@ def has_unnamed_callback(text: str) -> bool:
 
 
 def _may_call_host(context: mlir.LoweringRuleContext) -> bool:
+    """Tell whether the program is for one CPU device, and is not being exported."""
     module = context.module_context
     is_for_cpu = tuple(module.platforms) == ("cpu",)
     return is_for_cpu and not module.lowering_parameters.for_export and not is_partitioned(context)

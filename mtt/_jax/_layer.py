@@ -1,4 +1,4 @@
-"""Ties a layer to its two derivatives, so that reverse mode takes the shortcuts of both passes."""
+"""Ties a linear layer to its two derivatives, so that both passes of a gradient can use C++."""
 
 from collections.abc import Hashable, Sequence
 
@@ -12,7 +12,9 @@ from mtt._jax._shortcut import Arrays, Definition, Plain, batch_plainly, with_sh
 
 
 def define_layer(value: Definition, jvp: Definition, vjp: Definition) -> Plain:
-    """The layer f(x, matrix, bias, form=), which acts on each row of x and adds its bias last.
+    """Build the function f(x, matrix, bias, form=) of a layer, from its value and its derivatives.
+
+    The layer must act on each row of x alone, and add its bias last.
 
     Args:
         value: The layer itself.

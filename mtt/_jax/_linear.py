@@ -23,25 +23,25 @@ Tangent = Array | ad.Zero
 
 
 class LinearMap(Protocol[Point, Result]):
-    """A hashable family of linear maps, one at each point. Its methods take any batch axes."""
+    """A hashable family of linear maps, one at each point. Its methods accept any batch axes."""
 
     def like_result(self, point: Point) -> Result:
-        """Leaves of the point that have the shapes and the types of the result's."""
+        """Return leaves of the point that have the shapes and the dtypes of the result."""
         ...
 
     def apply(self, point: Point, vectors: Sequence[Array]) -> Result:
-        """The map's value, in a form that JAX can differentiate."""
+        """Apply the map at this point to the vectors, in a way that JAX can differentiate."""
         ...
 
     def transpose(self, point: Point, cotangent: Result, wanted: Sequence[bool]) -> Sequence[Array]:
-        """The cotangent of each vector. Those that are not wanted may hold anything."""
+        """Return the cotangent of each vector. Those that are not wanted may hold anything."""
         ...
 
 
 def apply_linear(
     linear: LinearMap[Point, Result], point: Point, vectors: Sequence[Array]
 ) -> Result:
-    """`linear.apply(point, vectors)`, which reverse mode transposes with `linear.transpose`.
+    """Compute `linear.apply(point, vectors)`, and use `linear.transpose` in reverse mode.
 
     The point and the result are pytrees.
     """
@@ -61,6 +61,7 @@ class _Call(Generic[Point, Result]):
 def _unflatten(
     arrays: Sequence[Array], call: _Call[Point, Result]
 ) -> tuple[Point, Sequence[Array]]:
+    """Split the primitive's arguments into the point and the vectors."""
     count = call.structure.num_leaves
     return jax.tree.unflatten(call.structure, arrays[:count]), arrays[count:]
 
@@ -99,12 +100,12 @@ def _batch(
 
 
 def instantiated(tangents: Sequence[Tangent]) -> tuple[Array, ...]:
-    """The tangents, with arrays in place of JAX's symbolic zeros."""
+    """Replace JAX's symbolic zeros among the tangents by arrays."""
     return tuple(ad.instantiate_zeros(tangent) for tangent in tangents)
 
 
 def where_unknown(arguments: Sequence[object], cotangents: Sequence[Array]) -> list[Array | None]:
-    """What a transpose rule returns: a cotangent for just the arguments that are solved for."""
+    """Keep the cotangents of just the arguments that are solved for, as a transpose rule must."""
     return [
         cotangent if ad.is_undefined_primal(argument) else None
         for argument, cotangent in zip(arguments, cotangents, strict=True)

@@ -17,7 +17,7 @@ _BLOCK = 64
 def bounded_loop(
     body: Callable[[Int[Array, ""], Tree], Tree], start: Tree, count: Int[Array, ""], bound: int
 ) -> Tree:
-    """`fori_loop(0, count, body, start)` with a reverse derivative, for a count up to `bound`.
+    """Run `fori_loop(0, count, body, start)` with a reverse derivative, for a count up to `bound`.
 
     A gradient stores one state for each block of rounds, and those within a single block. Under
     `vmap` every example runs to the largest count, so the body must do nothing past its own.
@@ -38,7 +38,7 @@ def bounded_loop(
 
 @jax.custom_jvp
 def with_derivative_of(value: Array, twin: Array) -> Array:
-    """`value`, with the derivative of `twin`. If none is taken, XLA does not compute the twin."""
+    """Return `value`, with the derivative of `twin`. If none is taken, XLA drops the twin."""
     return value
 
 

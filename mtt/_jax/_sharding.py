@@ -12,12 +12,12 @@ Tree = TypeVar("Tree")
 
 
 def automatic(mesh: Mesh) -> Mesh:
-    """The same mesh, on which XLA decides how arrays are split, and their types do not say."""
+    """Return the same mesh with automatic axes, along which XLA decides how arrays are split."""
     return Mesh(mesh.devices, mesh.axis_names, axis_types=(AxisType.Auto,) * mesh.devices.ndim)
 
 
 def on_automatic_axes(f: Callable[..., Tree], *arrays: PyTree, kept: int = 0) -> Tree:
-    """f, with explicit axes made automatic, as JAX refuses to guess how a result is split.
+    """Call f with any explicit axes made automatic, where JAX would refuse to guess a sharding.
 
     Each result is split as the first array is along its first `kept` axes, and otherwise whole.
     """
@@ -34,18 +34,18 @@ def on_automatic_axes(f: Callable[..., Tree], *arrays: PyTree, kept: int = 0) ->
 
 
 def split_like(model: Array, array: Array) -> Array:
-    """The array, split as the model is along any explicit axes."""
+    """Reshard the array as `model` is sharded, if that has explicit axes."""
     sharding = jax.typeof(model).sharding
     return jax.reshard(array, sharding) if sharding.mesh.explicit_axes else array
 
 
 def largest_along(axes: tuple[Hashable, ...], x: Array) -> Array:
-    """Under `shard_map`, the largest of the values on the devices along these axes, if any."""
+    """Under `shard_map`, return the largest x on the devices along these axes, if there are any."""
     return varying(jax.lax.pmax(x, axes), like=x) if axes else x
 
 
 def is_partitioned(context: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA will split the program that is being lowered. It cannot split a call to C++."""
+    """Tell whether XLA will split this program between devices. It cannot split a call to C++."""
     devices: Any = context.module_context.axis_context  # one of several private classes
     if not hasattr(devices, "manual_axes"):
         return getattr(devices, "num_devices", 1) > 1

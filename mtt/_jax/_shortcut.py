@@ -1,4 +1,4 @@
-"""A plain function of rows, with a shortcut in C++.
+"""Primitives that are defined by a plain JAX function of rows, and that may call C++ instead.
 
 The plain function gives the derivatives, and the program on every platform. Whether to take the
 shortcut is decided when the program is lowered, as only then are its platform and its mesh known.
@@ -42,7 +42,7 @@ class Definition(NamedTuple):
 
 
 def with_shortcut(definition: Definition) -> Primitive:
-    """A primitive that is the plain function in every respect, and calls C++ where that pays."""
+    """Make a primitive that acts as the plain function does, and calls C++ where that is quicker."""
     plain = jax.jit(definition.plain, static_argnames="form")
 
     def abstract(*avals: AbstractValue, form: Hashable) -> Sequence[AbstractValue]:
@@ -69,7 +69,7 @@ def with_shortcut(definition: Definition) -> Primitive:
 def batch_plainly(
     plain: Plain, arrays: Arrays, axes: Axes, form: Hashable
 ) -> tuple[Arrays, list[int]]:
-    """The batching rule that maps the plain function."""
+    """Batch a primitive by mapping its plain function."""
     results = jax.vmap(functools.partial(plain, form=form), tuple(axes))(*arrays)
     return results, [0] * len(results)
 
@@ -81,6 +81,7 @@ def _lower(
     *operands: mlir.ir.Value,
     form: Hashable,
 ) -> Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]:
+    """Lower to the call to C++ if the program allows it, and otherwise to the plain function."""
     # Examples and atoms may each be split between devices, so they must stay two axes.
     if is_partitioned(context):
         split = definition.split_on_cpu or definition.plain
@@ -103,7 +104,7 @@ def _lower(
 def _as_rows(
     primitive: Primitive, shapes: Sequence[tuple[int, ...]], form: Hashable, *arrays: Array
 ) -> Arrays:
-    """The primitive on one axis of rows, with its results put into the given shapes."""
+    """Apply the primitive with all leading axes flattened into rows, and restore their shapes."""
     rows = math.prod(arrays[0].shape[:-1])
     flat = [x.reshape(rows, x.shape[-1]) if x.ndim > 2 else x for x in arrays]
     results = primitive.bind(*flat, form=form)

@@ -13,12 +13,12 @@ BLOCK = 2**20  # entries of a matrix to hold at once
 
 
 def ceil_div(n: int, d: int) -> int:
-    """⌈n / d⌉."""
+    """Return ⌈n / d⌉."""
     return -(-n // d)
 
 
 def in_blocks(f: Callable[..., _Result], rows: int, *arrays: Shaped[Array, "n ..."]) -> _Result:
-    """`vmap`, over at most so many rows at a time, in the gradient too."""
+    """Like `vmap`, but over at most `rows` rows at a time, in the backward pass too."""
     n = len(arrays[0])
     blocks = ceil_div(n, max(rows, 1))
     if blocks <= 1:

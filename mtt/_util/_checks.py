@@ -27,21 +27,22 @@ Numbers = ArrayLike | npt.ArrayLike  # what a user may pass for an array, nested
 
 
 def is_traced(*trees: PyTree) -> bool:
-    """Whether any leaf cannot be read: a tracer, or an array that is partly on other hosts."""
+    """Tell whether any leaf cannot be read: a tracer, or an array that is partly on other hosts."""
     return any(is_tracer(leaf) or _is_remote(leaf) for leaf in jax.tree.leaves(trees))
 
 
 def _is_remote(x: object) -> bool:
+    """Tell whether this is an array of which other hosts hold a part."""
     return isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
 
 
 def numpy_for(*trees: PyTree) -> ModuleType:
-    """NumPy where it can serve, as JAX would compile anew for each shape. Otherwise `jax.numpy`."""
+    """Return `jax.numpy` if any leaf is traced, and otherwise NumPy, which compiles nothing."""
     return jnp if is_traced(trees) else np
 
 
 def describe(value: object) -> str:
-    """What arrived, in a few words for an error message."""
+    """Describe a value in a few words, for an error message."""
     shape = getattr(value, "shape", None) if hasattr(value, "dtype") else None
     if is_key(value) and not shape:
         return "a random key"
@@ -54,7 +55,7 @@ def describe(value: object) -> str:
 
 
 def accepts(f: Callable[..., object], name: str) -> bool:
-    """Whether f has a parameter of this name."""
+    """Tell whether f has a parameter of this name."""
     try:
         return name in inspect.signature(f).parameters
     except (TypeError, ValueError):
@@ -62,7 +63,7 @@ def accepts(f: Callable[..., object], name: str) -> bool:
 
 
 def wants_times(f: Callable[..., object]) -> bool:
-    """Whether f has a parameter `times` that is free to take those of the queries."""
+    """Tell whether f has a parameter `times` whose default, if it has one, is `None`."""
     if not accepts(f, "times"):
         return False
     parameter = inspect.signature(f).parameters["times"]
@@ -70,7 +71,7 @@ def wants_times(f: Callable[..., object]) -> bool:
 
 
 def takes_queries(f: Callable[..., object]) -> bool:
-    """Whether a target or a model is called as f(mu, x), and not as f(mu)."""
+    """Tell whether a target or a model is called as f(mu, x), and not as f(mu)."""
     try:
         signature = inspect.signature(f)
         parameters = signature.parameters.values()
@@ -83,7 +84,7 @@ def takes_queries(f: Callable[..., object]) -> bool:
 
 @contextlib.contextmanager
 def written_in_jax(what: str, otherwise: str) -> Iterator[None]:
-    """Explain the errors that come of tracing a user's NumPy code."""
+    """Turn the errors that come from tracing a user's NumPy code into one that gives the cure."""
     try:
         yield
     except (TypeError, IndexError) as error:
@@ -98,7 +99,7 @@ def written_in_jax(what: str, otherwise: str) -> Iterator[None]:
 
 
 def real_array(value: object, name: str) -> AnyArray:
-    """An array of real numbers. Input from the host stays there, at its own precision."""
+    """Convert to an array of real numbers. Input from the host stays there, at its precision."""
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has masked entries. Fill them, and give those atoms weight 0.")
     try:
@@ -120,7 +121,7 @@ def real_array(value: object, name: str) -> AnyArray:
 
 
 def to_jax(array: AnyArray, dtype: DTypeLike | None = None) -> Array:
-    """A JAX array. A constant stays concrete inside `jit`, so that it can still be checked."""
+    """Convert to a JAX array. A constant stays concrete inside `jit`, so it can still be checked."""
     if not isinstance(array, np.ndarray):
         return jnp.asarray(array, dtype)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=") if dtype is None else dtype)
@@ -129,7 +130,7 @@ def to_jax(array: AnyArray, dtype: DTypeLike | None = None) -> Array:
 
 
 def float_array(value: object, name: str) -> Array:
-    """A JAX array of floats."""
+    """Convert to a JAX array of floats, or raise a `ValueError` that uses this name."""
     array = real_array(value, name)
     if jnp.issubdtype(array.dtype, jnp.floating):
         return to_jax(array)
@@ -137,7 +138,7 @@ def float_array(value: object, name: str) -> Array:
 
 
 def first(bad: np.ndarray) -> tuple[int, ...]:
-    """The index of the first true entry."""
+    """Return the index of the first true entry."""
     return tuple(int(i) for i in np.argwhere(bad)[0])
 
 
@@ -178,6 +179,7 @@ def check_counts(least: int = 1, **values: object) -> None:
 
 
 def _is_count(value: object, least: int) -> bool:
+    """Tell whether this is an integer, other than a bool, of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         return False
     return int(value) >= least
@@ -196,7 +198,7 @@ def check_positive(**values: object) -> None:
 
 
 def check_motion(speed: object, start_mass: object) -> None:
-    """Refuse a C or a σ that no context of Theorem 2 can have."""
+    """Refuse a speed C or a starting mass σ that no context of the causal theorem can have."""
     if not (isinstance(speed, numbers.Real) and float(speed) >= 0):
         raise ValueError(f"speed must be a number of at least 0, got {describe(speed)}.")
     if not (isinstance(start_mass, numbers.Real) and 0 < float(start_mass) <= 1):
@@ -222,14 +224,14 @@ def check_mesh(mesh: object, axis: str | None = None) -> None:
 
 
 def is_key(value: object) -> bool:
-    """Whether this is a random key, or stands for one in what `eval_shape` returns."""
+    """Tell whether this is a random key, or stands for one in what `eval_shape` returns."""
     if not isinstance(value, jax.Array | jax.ShapeDtypeStruct):
         return False
     return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def as_key(seed: object, name: str = "seed") -> PRNGKeyArray:
-    """An integer or a key, as a key."""
+    """Convert an integer seed, a raw key or a typed key to a typed key."""
     if is_key(seed):
         return cast(PRNGKeyArray, seed)
     if _is_raw_key(seed):
@@ -242,7 +244,7 @@ def as_key(seed: object, name: str = "seed") -> PRNGKeyArray:
 
 
 def _is_raw_key(value: object) -> bool:
-    """Whether this could come from `jax.random.PRNGKey`."""
+    """Tell whether this could come from `jax.random.PRNGKey`."""
     if not isinstance(value, AnyArray) or value.dtype != np.uint32:
         return False
     return value.shape == jax.random.PRNGKey(0).shape

@@ -1,4 +1,4 @@
-"""Tells of a quadratic call that would keep its user waiting, before it starts."""
+"""Warns of a quadratic call that would take very long, before it starts."""
 
 import os
 

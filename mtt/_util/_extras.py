@@ -1,11 +1,11 @@
-"""The packages that only some users need."""
+"""Imports the optional packages, which only some users need."""
 
 import importlib
 from types import ModuleType
 
 
 class MissingExtra(ImportError):
-    """A package of an extra is not installed."""
+    """An optional package is needed, and is not installed."""
 
 
 def require(package: str, purpose: str, extra: str) -> ModuleType:

@@ -1,4 +1,4 @@
-"""Files that are whole at every moment, and folders that have one writer."""
+"""Atomic writes of files, and locks that give a folder one writer."""
 
 import contextlib
 import hashlib
@@ -18,7 +18,7 @@ _FAILED = "Nothing was lost, but mtt could not write"
 
 @contextlib.contextmanager
 def writing_to(path: Path) -> Iterator[None]:
-    """Say what could not be written. The system names a draft, or no file at all."""
+    """Name this path in any `OSError`, which would otherwise name a temporary file or none."""
     try:
         yield
     except OSError as error:
@@ -29,7 +29,7 @@ def writing_to(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file, which takes the place of `path` in one step once it is on the disk."""
+    """Yield a temporary file, which atomically replaces `path` once it is on the disk."""
     path = path.resolve()  # a link stays a link
     draft = path.with_name(DRAFT + secrets.token_hex(8))
     try:
@@ -43,13 +43,13 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Replace a text file in one step."""
+    """Write a text file atomically."""
     with replacing(path) as file:
         file.write(text.encode())
 
 
 def read_json(path: Path) -> Json:
-    """What a JSON file holds."""
+    """Read a JSON file, or raise a `ValueError` that says it is damaged."""
     try:
         return json.loads(path.read_bytes())
     except ValueError as error:
@@ -57,7 +57,7 @@ def read_json(path: Path) -> Json:
 
 
 def fingerprint(path: object) -> str | None:
-    """A checksum of a file's contents, if this is the path of a file."""
+    """Return the SHA-256 of a file's contents, or `None` if this is not the path of a file."""
     if not (isinstance(path, str | os.PathLike) and Path(path).expanduser().is_file()):
         return None
     with Path(path).expanduser().open("rb") as file:
@@ -65,7 +65,7 @@ def fingerprint(path: object) -> str | None:
 
 
 def others(folder: Path) -> list[Path]:
-    """What a folder holds besides its lock and the drafts that a killed process left."""
+    """List what a folder holds, apart from its lock and a killed process's temporary files."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file. Choose a folder.")
     entries = sorted(folder.iterdir()) if folder.exists() else []
@@ -74,7 +74,7 @@ def others(folder: Path) -> list[Path]:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Be the folder's only writer. The system frees the lock however the process ends."""
+    """Hold the lock of a folder. The system frees it however the process ends."""
     import filelock
 
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Bits of HTML for notebooks and reports. The pictures are plain SVG, and need no matplotlib."""
+"""HTML for notebooks and reports. The pictures are plain SVG, and need no matplotlib."""
 
 import base64
 import html
@@ -14,24 +14,24 @@ _MOST_MARKS = 2000  # keeps a notebook small
 
 
 def elements(tag: str, texts: Iterable[object]) -> str:
-    """Each text, escaped, in an element of its own."""
+    """Escape each text, and wrap it in an element with this tag."""
     return "".join(f"<{tag}>{html.escape(str(text))}</{tag}>" for text in texts)
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
-    """A table whose first column names the rows."""
+    """Build a table whose first column names the rows."""
     body = "".join(f"<tr>{elements('th', row[:1])}{elements('td', row[1:])}</tr>" for row in rows)
     return f"<table><thead><tr>{elements('th', header)}</tr></thead><tbody>{body}</tbody></table>"
 
 
 def image(svg: bytes, description: str) -> str:
-    """As an img element, since Jupyter strips a bare svg from a notebook that is not trusted."""
+    """Embed an SVG in an img element, since Jupyter strips a bare one from an untrusted notebook."""
     data = base64.b64encode(svg).decode()
     return f'<img alt="{html.escape(description)}" src="data:image/svg+xml;base64,{data}">'
 
 
 def atoms(points: Float[np.ndarray, "n d"], weights: Float[np.ndarray, " n"]) -> str:
-    """Stems on a line, or else discs by the first two coordinates, with their weight as area."""
+    """Draw a measure: as stems on a line, or else as discs whose areas are the weights."""
     shown = np.flatnonzero((weights > 0) & np.isfinite(points[:, :2].sum(1) + weights))
     if not len(shown) or not points.shape[1]:
         return ""
@@ -48,6 +48,7 @@ def atoms(points: Float[np.ndarray, "n d"], weights: Float[np.ndarray, " n"]) ->
 
 
 def _stems(points: Float[np.ndarray, " n"], weights: Float[np.ndarray, " n"]) -> str:
+    """Draw a vertical line at each point, with a height in proportion to its weight."""
     places = _placed(points, _WIDTH)
     baseline = _HEIGHT - _MARGIN
     heights = (_HEIGHT - 2 * _MARGIN) * weights / weights.max()
@@ -56,6 +57,7 @@ def _stems(points: Float[np.ndarray, " n"], weights: Float[np.ndarray, " n"]) ->
 
 
 def _discs(points: Float[np.ndarray, "n 2"], weights: Float[np.ndarray, " n"]) -> str:
+    """Draw a disc at each point, with an area in proportion to its weight."""
     places = _placed(points, _HEIGHT)
     indent = (_WIDTH - _HEIGHT) / 2
     total_area = min(600, 80 * len(weights))
@@ -68,7 +70,7 @@ def _discs(points: Float[np.ndarray, "n 2"], weights: Float[np.ndarray, " n"]) -
 
 
 def curve(values: Float[np.ndarray, " steps"], description: str) -> str:
-    """Values in order, averaged in runs, and on a log scale if they are all positive."""
+    """Draw values in order, averaged for each pixel, and on a log scale if all are positive."""
     values = values[np.isfinite(values)]
     if len(values) < 2:
         return ""
@@ -83,13 +85,14 @@ def curve(values: Float[np.ndarray, " steps"], description: str) -> str:
 
 
 def _placed(x: Float[np.ndarray, "n *d"], pixels: int) -> Float[np.ndarray, "n *d"]:
-    """Centred, and scaled alike along every axis to fill the pixels between the margins."""
+    """Convert to pixels: centre the points, and scale all axes alike to fill the picture."""
     x = x - (x.min(0) / 2 + x.max(0) / 2)
     radius = np.abs(x).max() or 1
     return pixels / 2 + (pixels / 2 - _MARGIN) * (x / radius)
 
 
 def _sketch(marks: str, description: str) -> str:
+    """Put SVG marks in a framed picture."""
     svg = (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{_WIDTH}" height="{_HEIGHT}" '
         f'fill="#1f77b4" stroke="#1f77b4"><rect width="100%" height="100%" fill="none" '

@@ -1,4 +1,4 @@
-"""JAX compiles for each shape. So outside `jit`, the host pads rows to one of few sizes."""
+"""Pads rows on the host to one of a few sizes, since JAX compiles a program for each shape."""
 
 from collections.abc import Sequence
 from typing import TypeVar, cast
@@ -22,12 +22,12 @@ _SMALL = 256
 
 
 def next_power_of_two(count: int) -> int:
-    """The least that is at least `count`."""
+    """Return the least power of two that is at least `count`."""
     return 1 << (int(count) - 1).bit_length()
 
 
 def padded_size(count: int) -> int:
-    """64, 128, 256, 384, 512, 768, 1024, 1536, 2048, 2560, … Above 8,192, at most ⅛ is added."""
+    """Round up to 64, 128, 256, 384, 512, 768, 1024, … Above 8,192, at most ⅛ is added."""
     sizes = next((sizes for most, sizes in _GRADES if count <= most), _FINEST)
     step = max(next_power_of_two(count) // (2 * sizes), _FEWEST)
     return step * ceil_div(count, step)
@@ -42,7 +42,7 @@ def padded_sizes(counts: Sequence[int]) -> list[int]:
 
 
 def is_eager(*trees: PyTree) -> bool:
-    """Whether a call on these arrays runs at once, and on one device."""
+    """Tell whether a call on these arrays runs at once, and on one device."""
     if not is_outermost() or not jax.sharding.get_abstract_mesh().empty:
         return False
     shardings = [x.sharding for x in jax.tree.leaves(trees) if isinstance(x, jax.Array)]
@@ -56,7 +56,7 @@ def is_one_stream(key: PRNGKeyArray) -> bool:
 
 
 def padded_rows(array: Rows) -> Rows:
-    """With the last row repeated."""
+    """Repeat the last row, until the array has `padded_size` rows."""
     if array is None or len(array) == padded_size(len(array)):
         return array
     rows = np.minimum(np.arange(padded_size(len(array))), len(array) - 1)
@@ -64,13 +64,13 @@ def padded_rows(array: Rows) -> Rows:
 
 
 def first_rows(array: Array, count: int, axis: int = 0) -> Array:
-    """Without the padding."""
+    """Keep the first `count` entries along an axis. It slices on the host, and compiles nothing."""
     if array.shape[axis] == count:
         return array
     return placed_like(array, np.asarray(array)[(slice(None),) * axis + (slice(count),)])
 
 
 def placed_like(array: Array, values: np.ndarray) -> Array:
-    """The values as a JAX array, on the array's device if that was chosen."""
+    """Put the values on the device that `array` is committed to, or else on the default one."""
     is_placed = isinstance(array, jax.Array) and array.committed
     return jax.device_put(values, array.sharding if is_placed else None)

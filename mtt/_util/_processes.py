@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass
 class _Exchanges:
-    """How many calls of `gather` this process has begun, and how many of them have ended."""
+    """The number of calls of `gather` that this process has begun, and the number that ended."""
 
     begun: int = 0
     ended: int = 0
@@ -33,17 +33,20 @@ exchanges = _Exchanges()
 
 
 def alone() -> bool:
-    """Whether this is the only process."""
+    """Tell whether this is the only process."""
     return jax.process_count() == 1
 
 
 def leads() -> bool:
-    """Whether this is the process that writes logs and manifests."""
+    """Tell whether this is process 0, which writes the logs and the manifests."""
     return jax.process_index() == 0
 
 
 def gather(value: T, purpose: str = "value") -> list[T]:
-    """Each process's value, which must be plain JSON."""
+    """Return the value of every process, in their order. It must be plain JSON.
+
+    The purpose must be the same in all of them, which shows that they are in step.
+    """
     if alone():
         return [value]
     text = json.dumps([purpose, value]).encode()
@@ -60,7 +63,7 @@ def gather(value: T, purpose: str = "value") -> list[T]:
 
 
 def on_each(work: Callable[[], T]) -> T:
-    """Work in every process, and wait for all. If any refuses its input, all do."""
+    """Call `work` in every process, and wait for all. If it refuses its input in any, all raise."""
     try:
         result = work()
     except (ValueError, OSError) as error:
@@ -76,13 +79,13 @@ def on_each(work: Callable[[], T]) -> T:
 
 
 def on_leader(work: Callable[[], T]) -> T:
-    """Work in the leader alone. All get its result, which must be plain JSON."""
+    """Call `work` in process 0 alone. All get its result, which must be plain JSON."""
     results: list[Json] = gather(on_each(work if leads() else lambda: None))
     return results[0]
 
 
 def agree(settings: dict[str, Json]) -> None:
-    """Refuse to go on if the processes were given different jobs."""
+    """Raise a `ValueError` in all processes if any two have different settings."""
     own, *others = gather(settings, ", ".join(settings))
     for index, other in enumerate(others, 1):
         names = [name for name in own if other[name] != own[name]]
@@ -94,7 +97,7 @@ def agree(settings: dict[str, Json]) -> None:
 
 
 def check_shared(folder: Path) -> None:
-    """Refuse an agreed path that is not one folder for all. The leader makes it if need be."""
+    """Create a folder if need be, and refuse it unless every process sees the same one."""
     if alone():
         return
     on_leader(lambda: folder.mkdir(parents=True, exist_ok=True))
@@ -111,7 +114,7 @@ def check_shared(folder: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep all other jobs out of a shared folder."""
+    """Hold the lock of a folder that all processes share, to keep other jobs out of it."""
     with contextlib.ExitStack() as held:
         on_leader(lambda: held.enter_context(locked_here(folder)))
         check_shared(folder)

@@ -6,7 +6,7 @@ __version__ = "0.2.0"
 
 
 def version_of(package: str) -> str:
-    """Also where mtt runs from a folder, or a package is missing."""
+    """Return the version of a package, or "not installed"."""
     if package == "mtt":
         return __version__
     try:

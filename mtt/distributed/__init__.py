@@ -1,4 +1,4 @@
-"""Several devices and several hosts. `fit` and `evaluate` take the mesh as `mesh=`."""
+"""Training on several devices and several hosts. `fit` and `evaluate` take a mesh as `mesh=`."""
 
 from mtt.distributed._hosts import initialize
 from mtt.distributed._layout import Layout as Layout

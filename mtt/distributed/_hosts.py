@@ -113,7 +113,7 @@ def initialize(
 
 
 def _gpus_under_slurm() -> list[int] | None:
-    """This task's GPUs, where JAX's choice is wrong. It takes the one numbered `SLURM_LOCALID`."""
+    """List this task's GPUs if it has its own, where JAX would take only that of `SLURM_LOCALID`."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     tasks = os.environ.get("SLURM_NTASKS")
     if not (visible and tasks) or "JAX_LOCAL_DEVICE_IDS" in os.environ:
@@ -125,7 +125,7 @@ def _gpus_under_slurm() -> list[int] | None:
 
 
 def _setting(given: int | None, name: str, least: int) -> int | None:
-    """An argument, or else its environment variable."""
+    """Return an argument if it was given, and otherwise its environment variable."""
     if given is not None:
         check_counts(least, **{name: given})
         return int(given)
@@ -139,6 +139,7 @@ def _setting(given: int | None, name: str, least: int) -> int | None:
 
 
 def _address(coordinator: object) -> tuple[str, int]:
+    """Split "host:port" into its parts."""
     host, _, port = str(coordinator).rpartition(":")
     if not (host and port.isdecimal() and 0 < int(port) < 2**16):
         raise ValueError(
@@ -148,6 +149,7 @@ def _address(coordinator: object) -> tuple[str, int]:
 
 
 def _is_loopback(host: str) -> bool:
+    """Tell whether only this machine can reach the host."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -155,7 +157,7 @@ def _is_loopback(host: str) -> bool:
 
 
 def _bind_address(coordinator: str) -> str:
-    """Where process 0 listens. JAX's default is every interface, with no authentication."""
+    """Choose where process 0 listens. JAX's default is every interface, with no authentication."""
     host, _ = _address(coordinator)
     if _is_loopback(host):
         return coordinator
@@ -180,7 +182,7 @@ def _check_is_own(address: str) -> None:
 
 
 def _own_address(host: str, port: int) -> str:
-    """This machine's address on the interface that leads to the coordinator."""
+    """Find this machine's address on the interface that leads to the coordinator."""
     if _is_loopback(host):
         return host
     failure = None

@@ -25,14 +25,19 @@ T = TypeVar("T")
 
 
 class Layout(NamedTuple):
-    """One axis of the mesh may split the atoms, and all the others split the batch."""
+    """The roles of a mesh's axes: one may split the atoms, and all the others split the batch.
+
+    Attributes:
+        mesh: The devices. With `None`, everything runs on the default device.
+        atoms: The name of the axis that splits the atoms, if there is one.
+    """
 
     mesh: Mesh | None = None  # with none, all is on the default device
     atoms: str | None = None
 
     @classmethod
     def of(cls, mesh: Mesh | None, model: object = None) -> "Layout":
-        """The axis of the atoms is that of the model's `Ring`, or else the one named "atoms"."""
+        """Choose the layout. The axis of atoms is that of the model's `Ring`, or is named "atoms"."""
         rings = rings_of(model)
         if mesh is None and not rings:
             return cls()
@@ -61,6 +66,7 @@ class Layout(NamedTuple):
 
     @property
     def _batch(self) -> dict[str, int]:
+        """The sizes of the axes that split the batch, by name."""
         sizes = {} if self.mesh is None else self.mesh.shape
         return {name: size for name, size in sizes.items() if name != self.atoms}
 
@@ -78,20 +84,20 @@ class Layout(NamedTuple):
             )
 
     def fitted(self, model: T) -> T:
-        """The model, with its attention on the ring if the atoms are split."""
+        """Return the model with a `Ring` as its kernel if the atoms are split, or else as it is."""
         if self.mesh is None or self.atoms is None or not isinstance(model, nnx.Module):
             return model
         return Model.with_kernel(model, Ring(self.mesh, self.atoms))  # pyright: ignore[reportArgumentType]
 
     def place(self, tree: PyTree) -> PyTree:
-        """Whole arrays on every device."""
+        """Put a whole copy of each array on every device."""
         if self.mesh is None:
             return tree
         whole = NamedSharding(self.mesh, jax.P())
         return jax.tree.map(lambda array: placed(array, whole), tree)
 
     def place_by_atoms(self, batch: PyTree) -> PyTree:
-        """Arrays of shape (batch, atoms, …), split by atoms. `unpadded` restores their size."""
+        """Pad arrays of shape (batch, atoms, …), and split them by atoms. See `unpadded`."""
         assert self.mesh is not None
         sharding = NamedSharding(self.mesh, jax.P(None, self.atoms))
         parts = self.mesh.shape[self.atoms]
@@ -104,13 +110,13 @@ class Layout(NamedTuple):
         return jax.tree.map(place, batch)
 
     def split(self, tree: PyTree) -> PyTree:
-        """Inside `map`, split arrays that have a row for each atom."""
+        """Inside `map`, tell XLA to split arrays that have a row for each atom."""
         if self.mesh is None or self.atoms is None:
             return tree
         return jax.lax.with_sharding_constraint(tree, NamedSharding(self.mesh, jax.P(self.atoms)))
 
     def jit(self, f: Callable[..., T]) -> Callable[..., T]:
-        """Compile a function whose results every device gets whole."""
+        """Compile a function, and give every device the whole of its results."""
         if self.mesh is None:
             return reusing_jit(f)
         whole = NamedSharding(self.mesh, jax.P())
@@ -130,13 +136,13 @@ class Layout(NamedTuple):
         return for_several_cpus(call) if self.mesh.devices.flat[0].platform == "cpu" else call
 
     def local(self, tree: PyTree) -> PyTree:
-        """Whole arrays, as ordinary ones on this process's default device."""
+        """Copy arrays that are whole on every device to this process's default device."""
         return tree if self.mesh is None else jax.tree.map(via_host, tree)
 
     def map(
         self, f: Callable[[PyTree, PyTree], T], shared: PyTree, xs: PyTree, in_turn: bool = False
     ) -> T:
-        """f(shared, x) at each example. A device takes its own all at once, or else `in_turn`."""
+        """Apply f(shared, x) to each example. A device takes its own at once, or else `in_turn`."""
 
         def each(shared: PyTree, xs: PyTree) -> T:
             one = functools.partial(f, shared)
@@ -174,14 +180,14 @@ class Layout(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Padded:
-    """A program's argument must split evenly, though an array within it need not."""
+    """An array that was padded to split evenly, as a program's arguments must, and its true size."""
 
     array: jax.Array
     size: int = dataclasses.field(metadata={"static": True})
 
 
 def unpadded(tree: PyTree) -> PyTree:
-    """Under `jit`, what `Layout.place_by_atoms` was given."""
+    """Under `jit`, remove the padding that `Layout.place_by_atoms` added."""
 
     def is_padded(part: object) -> bool:
         return isinstance(part, _Padded)
@@ -193,7 +199,7 @@ def unpadded(tree: PyTree) -> PyTree:
 
 
 def without_set_mesh(f: Callable[Arguments, T]) -> Callable[Arguments, T]:
-    """For a function that takes its mesh as an argument, and returns arrays that are on none."""
+    """Decorate a function that takes its mesh as an argument, so that it ignores `jax.set_mesh`."""
 
     @functools.wraps(f)
     def wrapped(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:
@@ -204,10 +210,11 @@ def without_set_mesh(f: Callable[Arguments, T]) -> Callable[Arguments, T]:
 
 
 def all_devices(most: int | None = None) -> Mesh | None:
-    """A mesh that splits the batch between all the devices, if there are several."""
+    """Return a mesh that splits the batch between all devices, or `None` if there is only one."""
     devices = jax.devices()[:most]
     return Mesh(np.array(devices), ("batch",)) if len(devices) > 1 else None
 
 
 def _describe(mesh: Mesh) -> str:
+    """Describe a mesh for an error message."""
     return f"the mesh {dict(mesh.shape)} of the devices {mesh.device_ids.ravel().tolist()}"

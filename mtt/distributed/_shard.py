@@ -1,4 +1,4 @@
-"""Splits a measure by its atoms."""
+"""Splits the atoms of a measure between devices."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -14,16 +14,20 @@ from mtt.measure import Measure, unchecked
 
 
 def shard(mu: Measure, mesh: Mesh, axis: str = "atoms") -> Measure:
-    """The same measure or batch, with an equal share of its atoms on each device along `axis`.
+    """Split a measure or a batch, so that each device along `axis` has an equal share of atoms.
 
-    Dead copies of the last atom pad it to a multiple of their number. Inside `jit` this is a
-    constraint, so a measure that is computed there need never be whole on any device. If you use
+    Use it with `mtt.kernels.Ring` for a measure that is too large for one device. Atoms of weight
+    zero pad it to a multiple of the number of devices. Inside `jit` this is a sharding constraint,
+    so a measure that is computed there need never be whole on any device. If you use
     `jax.set_mesh`, call this inside it.
 
     Args:
         mu: A measure, or a batch of them.
         mesh: The devices.
         axis: The name of the axis that splits the atoms.
+
+    Returns:
+        The same measure, on the mesh.
 
     >>> import jax
     >>> import mtt
@@ -58,7 +62,7 @@ def shard(mu: Measure, mesh: Mesh, axis: str = "atoms") -> Measure:
 
 
 def _batch_spec(mu: Measure, other_axes: set[str]) -> list[str | None]:
-    """A batch that is split along other axes of the mesh stays so."""
+    """Name the mesh axis of each batch axis, so that a batch that is already split stays so."""
     spec: list[str | None] = [None] * len(mu.batch_shape)
     sharding = getattr(mu.weights, "sharding", None)
     if isinstance(sharding, NamedSharding):
@@ -69,7 +73,7 @@ def _batch_spec(mu: Measure, other_axes: set[str]) -> list[str | None]:
 
 
 def placed(array: Numbers, sharding: NamedSharding) -> jax.Array:
-    """An array that every process holds, on a mesh. Each copies only its own devices' parts."""
+    """Put an array that every process holds on a mesh. Each copies only its own devices' parts."""
 
     def put(whole: np.ndarray) -> jax.Array:
         return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)
@@ -78,7 +82,7 @@ def placed(array: Numbers, sharding: NamedSharding) -> jax.Array:
 
 
 def via_host(array: Numbers, put: Callable[[np.ndarray], jax.Array] = jnp.asarray) -> jax.Array:
-    """An array or a key, copied to the host and put back: by default, on the default device."""
+    """Copy an array or a key to the host, and `put` it back: by default, on the default device."""
     if isinstance(array, jax.Array) and is_key(array):
         bits = via_host(jax.random.key_data(array), put)
         return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(array))

@@ -1,4 +1,4 @@
-"""`attend`: checks the arrays, and chooses a kernel."""
+"""`attend`, which checks the arrays of attention and hands them to a kernel."""
 
 import functools
 import math
@@ -59,18 +59,24 @@ def attend(
     *,
     return_log_mass: bool = False,
 ) -> Averages | tuple[Averages, LogMasses]:
-    """Weighted attention: Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k) vⱼ / Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k), for each head.
+    """Compute softmax attention in which each key also has a weight.
 
-    A key of weight zero affects no value, whatever it holds. A query that sees no mass gets zero.
-    Batch axes broadcast, and half precision is computed in float32.
+    For each query q and each head, with keys of size k, the result is
+
+        Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k) vⱼ / Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k)
+
+    Equal weights give the usual dot-product attention. Use this function to write a layer of your
+    own. A key of weight zero affects no value, whatever it holds, and a query that sees no mass
+    gets zero. Batch axes broadcast, and half precision is computed in float32.
 
     Args:
-        q: Queries, (*batch, m, H, k).
-        k: Keys, (*batch, n, H, k).
-        v: Values, (*batch, n, H, d_head).
+        q: The queries, (*batch, m, H, k), where H is the number of heads.
+        k: The keys, (*batch, n, H, k).
+        v: The values, (*batch, n, H, d_head).
         weights: The keys' weights, (*batch, n). They need not sum to 1.
-        query_times: (*batch, m). A query sees the keys whose time is at most its own.
-        key_times: (*batch, n). Give both kinds of time, or neither.
+        query_times: For causal attention, (*batch, m). A query sees the keys whose time is at most
+            its own.
+        key_times: The keys' times, (*batch, n). Give both kinds of time, or neither.
         kernel: One of `mtt.kernels`. The default is the scalar kernel for many keys of size 1,
             and otherwise the fused kernel wherever it can run.
         return_log_mass: Whether to return log ∫ exp(⟨q, k⟩/√k) dμ too, where μ is the visible
@@ -107,6 +113,7 @@ def attend(
 def _warn_if_slow(
     q: Queries, k: Keys, v: Values, batch: tuple[int, ...], causal: bool, kernel: Kernel | None
 ) -> None:
+    """Warn if the call takes quadratic time, and so very long."""
     m, heads, key_dim = q.shape[-3:]
     if key_dim == 1 and not causal and isinstance(kernel, Scalar | None):
         return  # the series is linear
@@ -116,7 +123,7 @@ def _warn_if_slow(
 
 
 def warn_if_attention_is_slow(m: int, n: int, heads: int, size: int, devices: int = 1) -> None:
-    """For m queries and n atoms, where a head's key and value together have this size."""
+    """Warn if m queries and n atoms take very long. `size` is that of a key plus a value."""
     if not all(isinstance(count, int) for count in (m, n, heads)):
         return  # the shapes are symbolic
     warn_if_slow(
@@ -129,6 +136,7 @@ def warn_if_attention_is_slow(m: int, n: int, heads: int, size: int, devices: in
 
 
 def _both_times(query_times: Numbers | None, key_times: Numbers | None) -> Times:
+    """Convert the times of the queries and of the keys, which must come together."""
     if query_times is None and key_times is None:
         return None
     if query_times is None or key_times is None:
@@ -138,7 +146,7 @@ def _both_times(query_times: Numbers | None, key_times: Numbers | None) -> Times
 
 
 def _in_range(given: Numbers) -> Weights:
-    """Checked weights. Those from the host are rescaled there, as they may not fit a float32."""
+    """Check the weights, and rescale those from the host, as they may not fit a float32."""
     weights = real_array(given, "weights")
     check_weights(weights)
     if isinstance(weights, np.ndarray) and weights.ndim:
@@ -192,6 +200,7 @@ def _attend(
     kernel: Kernel,
     wants_log: bool,
 ) -> Averages | tuple[Averages, LogMasses]:
+    """Give the arrays one batch shape and one dtype, and call the kernel."""
     dtype = jnp.result_type(q, k, v)
     shape = (*batch, *q.shape[-3:-1], v.shape[-1])
     if not wants_log and math.prod(shape) == 0:

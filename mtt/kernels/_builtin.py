@@ -27,7 +27,9 @@ class Default(OnePass):
 @final
 @dataclass(frozen=True)
 class Dense(OnePass):
-    """The formula as it is written. It holds all m × n logits at once.
+    """Attention by the plain formula, which holds all m × n logits at once.
+
+    It is the reference for the other kernels. Its memory is quadratic, so use it on few atoms.
 
     >>> import jax.numpy as jnp
     >>> import mtt

@@ -36,7 +36,7 @@ def with_scalar_keys(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
 
 
 def fastest(inputs: Inputs, wants_log: bool, panels: int = 0) -> Attended:
-    """Attend in C++ wherever it can run, and otherwise in JAX. With `panels`, by the series."""
+    """Attend in C++ wherever it can run, and otherwise in JAX. With `panels`, use the series."""
     if not runs_natively(inputs.q):
         return in_jax(inputs, wants_log, panels)
     native = functools.partial(natively, Native.fastest(panels))

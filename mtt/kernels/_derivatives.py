@@ -29,7 +29,7 @@ from mtt.kernels._types import (
 
 
 class Gradients(NamedTuple):
-    """The gradients of a number in the inputs."""
+    """The gradients of a scalar with respect to the inputs of attention."""
 
     dq: Queries
     dk: Keys
@@ -38,7 +38,7 @@ class Gradients(NamedTuple):
 
 
 class Softmax(NamedTuple):
-    """The averages, each query's largest logit, and its total mass relative to that."""
+    """What a forward pass keeps: the averages, each query's peak, and its mass over exp(peak)."""
 
     out: Averages
     peak: PerHead
@@ -46,34 +46,34 @@ class Softmax(NamedTuple):
 
 
 class Passes(Protocol):
-    """A hashable value that computes attention in three ways."""
+    """A hashable value with a forward pass, a backward pass, and the same in plain JAX."""
 
     def forward(self, inputs: Inputs) -> Softmax:
-        """The value. It is never differentiated."""
+        """Compute attention. JAX never differentiates this method."""
         ...
 
     def log_sum(self, known: Softmax) -> PerHead:
-        """log Σⱼ wⱼ exp(sⱼ), from the peak and the mass. It is never differentiated."""
+        """Compute log Σⱼ wⱼ exp(sⱼ) from the peak and the mass. It is never differentiated."""
         ...
 
     def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
-        """The gradients of the value's inner product with g. They are never differentiated."""
+        """Pull the cotangent g back to the inputs. JAX never differentiates this method."""
         ...
 
     def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
-        """The value, in a form that JAX can differentiate."""
+        """Compute attention in a way that JAX can differentiate."""
         ...
 
 
 def differentiable(passes: Passes, inputs: Inputs, wants_log: bool) -> Attended:
-    """The value, with all its derivatives."""
+    """Compute attention by these passes, with derivatives of every order in both modes."""
     passes = _AtPrecision(passes, jax.default_matmul_precision.value)
     value, _ = _forward(passes, wants_log, inputs)
     return value
 
 
 class _AtPrecision(NamedTuple):
-    """Derivatives are traced after the call, and must keep the precision of its products."""
+    """Passes that keep the call's matmul precision, although derivatives are traced later."""
 
     passes: Passes
     precision: str | None
@@ -97,12 +97,13 @@ class _AtPrecision(NamedTuple):
 def _plain(
     passes: Passes, times: Times, wants_log: bool
 ) -> Callable[[Queries, Keys, Values, Weights], Attended]:
+    """Return the plain pass as a function of just the inputs that have a derivative."""
     return lambda q, k, v, w: passes.plain(Inputs(q, k, v, w, times), wants_log)
 
 
 @dataclass(frozen=True)
 class _Derivative:
-    """(dq, dk, dv, dw) ↦ the change of the value, at a point whose softmax is known."""
+    """The linear map from (dq, dk, dv, dw) to the change of the result, at a known softmax."""
 
     passes: Passes
     wants_log: bool
@@ -127,6 +128,7 @@ class _Derivative:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _forward(passes: Passes, wants_log: bool, inputs: Inputs) -> tuple[Attended, Softmax]:
+    """Run the forward pass, and return also what the backward pass needs."""
     known = passes.forward(inputs)
     log_sum = passes.log_sum(known) if wants_log else None
     return Attended(known.out, log_sum), known
@@ -148,6 +150,7 @@ def _forward_jvp(
 def _backward(
     passes: Passes, wants_dw: bool, inputs: Inputs, known: Softmax, g: Attended
 ) -> Gradients:
+    """Run the backward pass. Its own derivative goes through the plain pass."""
     return passes.backward(inputs, known, g, wants_dw)
 
 

@@ -1,4 +1,4 @@
-"""The accelerators' own attention, with the weights folded into the keys."""
+"""The kernel that calls the flash attention of GPUs and TPUs."""
 
 from dataclasses import dataclass
 from typing import final

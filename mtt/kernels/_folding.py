@@ -1,4 +1,4 @@
-"""Weights and times, for an attention routine that knows neither.
+"""Expresses weights and times for an attention routine that knows neither.
 
 w exp⟨q, k⟩ = exp⟨(q, 1), (k, log w)⟩, so the weights become coordinates of the keys. Times become
 positions in one sequence, so that a triangular mask hides the future.
@@ -24,7 +24,7 @@ _DEAD = -(2.0**120)
 
 
 def folded(routine: Routine, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-    """Weighted attention through `routine`, which gets one batch axis and whole blocks of atoms."""
+    """Compute weighted attention by `routine`, which gets one batch axis and whole blocks."""
     shape = (*q.shape[:-1], v.shape[-1])
     q, k, v = (array.reshape(-1, *array.shape[-3:]) for array in (q, k, v))
     w = w.reshape(len(q), -1)
@@ -35,7 +35,7 @@ def folded(routine: Routine, q: Queries, k: Keys, v: Values, w: Weights, times: 
 
 
 def log_columns(w: Weights, live: Bool[Array, "*batch n"]) -> Float[Array, "*batch n 2"]:
-    """log w less its maximum, as a bfloat16 number and what that number misses."""
+    """Split log w − max log w into two columns: its bfloat16 rounding, and the remainder."""
     log = jnp.where(live, jnp.log(jnp.where(live, w, 1)), _DEAD)
     largest = jax.lax.stop_gradient(log.max(-1, keepdims=True))
     log = jnp.where(live, log - largest, _DEAD)
@@ -53,7 +53,10 @@ def _merged(
     query_times: Array,
     key_times: Array,
 ) -> Averages:
-    """Sort keys and queries together by time. A query's place holds a dead key, and vice versa."""
+    """Attend causally, with keys and queries sorted by time into one sequence.
+
+    A query's position holds a dead key, and a key's position holds a query that is dropped.
+    """
     m = q.shape[1]
     n = k.shape[1]
     # The sort is stable, so a key stays ahead of a query with the same time.
@@ -71,11 +74,12 @@ def _merged(
 def _weighted(
     routine: Routine, q: Queries, k: Keys, v: Values, w: Weights, causal: bool
 ) -> Averages:
+    """Fold the weights into the keys, and call the routine on arrays that are safe for it."""
     m = q.shape[1]
     q, k, v, w = (_pad(array, 0, _shortfall(array.shape[1])) for array in (q, k, v, w))
 
     def seen(flags: Bool[Array, "B n H 1"]) -> Array:
-        """Whether each query sees a flagged key."""
+        """Tell for each query whether it sees a flagged key."""
         reached = True
         if causal:
             first = jnp.argmax(flags, axis=1, keepdims=True)
@@ -103,13 +107,13 @@ def _weighted(
 
 
 def _shortfall(length: int) -> int:
-    """The padding up to whole blocks. Large blocks are worth it once they add little."""
+    """Return the padding that makes whole blocks, which are larger for a long sequence."""
     block = 128 if length <= 2048 else 512
     return -length % block
 
 
 def _pad(array: Array, before: int, after: int) -> Array:
-    """Add atoms that are zero, in weight as in all else."""
+    """Add atoms before and after, whose weights and all other entries are zero."""
     padding = [(0, 0)] * array.ndim
     padding[1] = (before, after)
     return jnp.pad(array, padding)

@@ -1,4 +1,4 @@
-"""What every kernel implements."""
+"""`Kernel`, the interface of every way to compute attention."""
 
 import abc
 from typing import TypeVar
@@ -27,7 +27,7 @@ _HEAVY = 2.0**64  # larger weights might add up to more than a float32
 
 
 class Kernel(abc.ABC):
-    """A way to compute `mtt.attend`: `Dense`, `Tiled`, `Fused`, `Scalar`, `Flash` or `Ring`.
+    """The base class of the ways to compute `mtt.attend`.
 
     A kernel of your own is a frozen dataclass that implements `average`. This one asks a GPU not
     to round its products:
@@ -48,7 +48,7 @@ class Kernel(abc.ABC):
 
     @abc.abstractmethod
     def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
-        """Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k) vⱼ / Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k), for each query and head.
+        """Compute Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k) vⱼ / Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k), for each query and head.
 
         `mtt.attend` calls it under `jax.jit`, with the kernel as a static argument. The arrays
         are checked and not empty. They share one batch shape, and q, k, v and w share one float
@@ -75,7 +75,7 @@ class Kernel(abc.ABC):
     def average_and_log_mass(
         self, q: Queries, k: Keys, v: Values, w: Weights, times: Times
     ) -> tuple[Averages, LogMasses]:
-        """`average`, and the log-mass log(Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k) / Σⱼ wⱼ) over the visible keys.
+        """Return `average`, and the log-mass log(Σⱼ wⱼ exp(⟨q, kⱼ⟩/√k) / Σⱼ wⱼ) of visible keys.
 
         The log-mass is −∞ where a query sees no mass. Unless a kernel overrides this method, it
         comes from a second pass, through the default kernel.
@@ -85,16 +85,16 @@ class Kernel(abc.ABC):
         return self.average(q, k, v, w, times), log_mass
 
     def _receive(self, arrays: Tree) -> Tree:
-        """The arrays, on devices that this kernel can take them from."""
+        """Move the arrays, if need be, to devices that this kernel can take them from."""
         return arrays
 
 
 class OnePass(Kernel):
-    """A kernel that finds the log-mass on its way to the average."""
+    """A kernel that finds the average and the log-mass in the same pass."""
 
     @abc.abstractmethod
     def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        """The pass."""
+        """Run the pass, which returns the log of its sum too if `wants_log`."""
 
     def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
         return self._attend(Inputs(q, k, v, w, times), wants_log=False).out
@@ -119,7 +119,7 @@ def _log_mass(attended: Attended, log_total: Float[Array, "*batch #m 1 1"]) -> L
 
 
 def _log_visible_weight(inputs: Inputs) -> Float[Array, "*batch #m 1 1"]:
-    """log Σⱼ wⱼ, over the keys that each query sees."""
+    """Compute log Σⱼ wⱼ, over the keys that each query sees."""
     unit = jnp.where(inputs.w.max(-1, keepdims=True) > _HEAVY, _HEAVY, 1)
     w = inputs.w / unit
     if inputs.times is None:
@@ -130,7 +130,7 @@ def _log_visible_weight(inputs: Inputs) -> Float[Array, "*batch #m 1 1"]:
 
 
 def _weight_until(w: Float[Array, " n"], query_times: Array, key_times: Array) -> Array:
-    """The weight of the keys whose time is at most each query's."""
+    """Sum the weights of the keys whose time is at most each query's."""
     order = jnp.argsort(key_times)
     running = jnp.cumulative_sum(w[order], include_initial=True)
     seen = jnp.searchsorted(key_times[order], query_times, side="right")

@@ -32,7 +32,7 @@ class _Form(NamedTuple):
 
 
 def fuses(entries: int) -> bool:
-    """Whether a matrix of this size is small enough for the shortcut."""
+    """Tell whether a matrix with so many entries is small enough for the C++."""
     return 0 < entries <= _LARGEST_MATRIX
 
 
@@ -45,7 +45,16 @@ def layer(
     epsilon: float = 0,
     widths: Sequence[int] | None = None,
 ) -> list[Float[Array, "m _"]]:
-    """before(x) @ matrix + bias, cut into columns of the given widths."""
+    """Compute before(x) @ matrix + bias, and cut it into blocks of columns of these widths.
+
+    Args:
+        x: The rows.
+        matrix: The layer's matrix.
+        bias: The layer's bias. The default is zero.
+        before: What to do to each row first. "standardise" is a layer norm with no parameters.
+        epsilon: The number that "standardise" adds to the variance.
+        widths: The number of columns in each result. The default is one result with all of them.
+    """
     if bias is None:
         bias = _zero_bias(matrix)
     dtype = jnp.result_type(x, matrix, bias)
@@ -56,6 +65,7 @@ def layer(
 
 
 def _apply(x: Array, matrix: Array, bias: Array, *, form: _Form) -> Arrays:
+    """Compute the layer in plain JAX."""
     z = _before(x, form)
     *cuts, _ = itertools.accumulate(form.widths)
     with jax.default_matmul_precision(form.precision):
@@ -63,6 +73,7 @@ def _apply(x: Array, matrix: Array, bias: Array, *, form: _Form) -> Arrays:
 
 
 def _before(x: Array, form: _Form) -> Array:
+    """Apply the step that comes before the product."""
     if form.before == "gelu":
         return jax.nn.gelu(x)
     if form.before == "standardise":
@@ -71,7 +82,7 @@ def _before(x: Array, form: _Form) -> Array:
 
 
 def _standardise(x: Float[Array, "m a"], epsilon: float) -> Float[Array, "m a"]:
-    """(x − mean) / √(variance + ε), in each row."""
+    """Compute (x − mean) / √(variance + ε) in each row."""
     # The squares of half-precision numbers overflow too soon.
     precise = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     variance = precise.var(-1, keepdims=True)  # in two passes, to survive a large offset
@@ -80,25 +91,26 @@ def _standardise(x: Float[Array, "m a"], epsilon: float) -> Float[Array, "m a"]:
 
 
 def _zero_bias(matrix: Float[Array, "a b"]) -> Float[Array, " b"]:
+    """Return a bias of zeros that suits the matrix."""
     return jnp.zeros_like(matrix, shape=matrix.shape[1])
 
 
 def _push(x: Array, matrix: Array, dx: Array, dmatrix: Array, db: Array, *, form: _Form) -> Arrays:
-    """The tangents of the outputs, which do not depend on the bias."""
+    """Compute the tangents of the outputs, which do not depend on the bias."""
     apply = functools.partial(_apply, form=form)
     _, tangents = jax.jvp(apply, (x, matrix, jnp.zeros_like(db)), (dx, dmatrix, db))
     return tangents
 
 
 def _pull(x: Array, matrix: Array, *cotangents: Array, form: _Form) -> Arrays:
-    """The gradients in x, the matrix and the bias."""
+    """Compute the gradients in x, the matrix and the bias."""
     apply = functools.partial(_apply, form=form)
     _, pullback = jax.vjp(apply, x, matrix, _zero_bias(matrix))
     return pullback(list(cotangents))
 
 
 def _pull_afresh(x: Array, matrix: Array, *cotangents: Array, form: _Form) -> Arrays:
-    """`_pull`, without the memory for what came before the product in the forward pass.
+    """Like `_pull`, but compute the step before the product again, to save its memory.
 
     XLA would store that, to compute it only once. On a CPU it sees through a barrier, but not into
     a branch. The other branch is for a matrix of NaNs, whose gradients are of no use. The sums over
@@ -117,7 +129,7 @@ def _pull_afresh(x: Array, matrix: Array, *cotangents: Array, form: _Form) -> Ar
 
 
 def _shortcut(x: Array, matrix: Array, *_: Array, form: _Form) -> Attributes | None:
-    """What the C++ needs to know, if it suits these shapes."""
+    """Return the attributes of the call to C++, or `None` if it does not suit these arrays."""
     suits = x.dtype == jnp.float32 and x.size > 0 and fuses(matrix.size)
     if not suits or library().problem:
         return None

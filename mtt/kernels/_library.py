@@ -21,6 +21,7 @@ class Library(NamedTuple):
 
 
 def _locate() -> Path | None:
+    """Find the file of the compiled library, if it was built."""
     candidates = [Path(__file__).with_name(_FILE)]
     # An editable install keeps what it built in site-packages, away from the source.
     for distribution in importlib.metadata.distributions(name="mtt"):
@@ -30,7 +31,7 @@ def _locate() -> Path | None:
 
 @functools.cache
 def library() -> Library:
-    """Load the library, once."""
+    """Load the library and register its functions with XLA, on the first call alone."""
     path = _locate()
     if path is None:
         return Library(

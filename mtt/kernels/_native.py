@@ -1,4 +1,4 @@
-"""The C++ kernel."""
+"""The passes of attention in C++, which `Fused` and the default kernel call on a CPU."""
 
 import functools
 import math
@@ -18,18 +18,19 @@ from mtt.kernels._types import Attended, Inputs, PerHead, Queries, log_of
 
 
 def runs_natively(q: Queries) -> bool:
-    """Whether the C++ can take these queries, if they are on a CPU."""
+    """Tell whether the C++ can take these queries, if they are on a CPU."""
     return q.dtype == jnp.float32 and not library().problem
 
 
 def in_jax(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
+    """Compute in plain JAX what the C++ does: the series if `panels`, and otherwise all pairs."""
     if panels:
         return series(inputs, panels, wants_log)
     return portable(inputs, wants_log)
 
 
 class Native(NamedTuple):
-    """The passes in C++. Their logits are in base 2."""
+    """The passes in C++, whose logits are in base 2. With `panels`, they sum the series."""
 
     instruction_set: str
     panels: int = 0
@@ -38,7 +39,7 @@ class Native(NamedTuple):
 
     @classmethod
     def fastest(cls, panels: int = 0) -> "Native":
-        """On this CPU's best instructions."""
+        """Return the passes on this CPU's fastest instruction set."""
         return cls(library().instruction_sets[0], panels)
 
     def forward(self, inputs: Inputs) -> Softmax:
@@ -68,6 +69,7 @@ class Native(NamedTuple):
         *more: Array,
         **flags: bool,
     ) -> Sequence[Array]:
+        """Call a function of the library, whose float32 results have these shapes."""
         causal = inputs.times is not None
         if inputs.times is None:
             unused = jnp.zeros((*inputs.w.shape[:-1], 1), jnp.int32)
@@ -81,13 +83,14 @@ class Native(NamedTuple):
 
 
 def natively(passes: Native, inputs: Inputs, wants_log: bool) -> Attended:
+    """Attend in C++, with all derivatives."""
     if inputs.times is not None:  # here, so that both passes share one ranking
         inputs = inputs._replace(times=_as_int32(*inputs.times))
     return differentiable(passes, inputs, wants_log)
 
 
 def _as_int32(query_times: Array, key_times: Array) -> tuple[Int[Array, "..."], Int[Array, "..."]]:
-    """Integer times that hide the same keys from each query."""
+    """Replace times by their ranks, which hide the same keys from each query."""
     if query_times.dtype == jnp.int32:
         return query_times, key_times
 

@@ -61,7 +61,7 @@ class Ring(OnePass):
         return jax.tree.map(unpin, arrays)
 
     def _log_total(self, inputs: Inputs) -> PerHead:
-        """The weights lie on all the devices, so one head whose logits are 0 adds them up."""
+        """Sum the weights on all devices, by attention with one head whose logits are 0."""
         q, k, _, w, times = inputs
         no_query = jnp.zeros_like(q[..., :1, :1])
         if times is None:  # all queries see the same
@@ -102,14 +102,14 @@ class Ring(OnePass):
 
 
 class _Visit(NamedTuple, Generic[Tree]):
-    """What a device has worked out so far, and the block of keys that it holds now."""
+    """A device's result so far, and the block of keys that it holds now."""
 
     state: Tree
     block: KeyBlock
 
 
 class _RingPasses(NamedTuple):
-    """The passes as one device sees them. Each has every block of keys visit its queries."""
+    """The passes on one device of the ring. In each, every block of keys visits its queries."""
 
     axis: str
 
@@ -145,6 +145,7 @@ class _RingPasses(NamedTuple):
         return by_platform(inputs, wants_log, on_cpu, elsewhere)
 
     def _in_two_rounds(self, local: InTiles, inputs: Inputs, wants_log: bool) -> Attended:
+        """Attend in plain JAX, with one round for the peak and one for the sums."""
         empty = _empty_softmax(inputs)
 
         # The peak comes first. A merge would lose the derivative in the weights of an empty block.
@@ -162,7 +163,7 @@ class _RingPasses(NamedTuple):
     def _circulate(
         self, visit: Callable[[Tree, Inputs], Tree], state: Tree, inputs: Inputs
     ) -> Tree:
-        """Fold `visit` over the blocks. The next one can travel while this one is worked on."""
+        """Fold `visit` over all blocks of keys. The next can travel while this one is in use."""
         query_times, key_times = inputs.times or (None, None)
         own_block = KeyBlock(inputs.k, inputs.v, inputs.w, key_times)
 
@@ -177,6 +178,7 @@ class _RingPasses(NamedTuple):
         return end.state
 
     def _pass_on(self, arrays: Tree) -> Tree:
+        """Send the arrays to the next device, and return those of the one before."""
         size = jax.lax.axis_size(self.axis)
         if size == 1:
             return arrays
@@ -185,7 +187,7 @@ class _RingPasses(NamedTuple):
 
 
 def _with_local_kernel(work: Callable[..., Tree], *arrays: Inputs | Softmax | Attended) -> Tree:
-    """work(local, *arrays), on the kernel of the platform that the program is lowered for."""
+    """Call work(local, *arrays), with the passes of the platform that the program is lowered for."""
     on_cpu = Native.fastest() if runs_natively(arrays[0][0]) else ON_CPU
     return jax.lax.platform_dependent(
         *arrays,
@@ -195,7 +197,7 @@ def _with_local_kernel(work: Callable[..., Tree], *arrays: Inputs | Softmax | At
 
 
 def _empty_softmax(inputs: Inputs) -> Softmax:
-    """The softmax over no keys."""
+    """Return the softmax over no keys, from which a merge starts."""
     rows = inputs.q.shape[:-1]
     out = jnp.zeros((*rows, inputs.v.shape[-1]), inputs.q.dtype)
     mass = jnp.zeros((*rows, 1), inputs.q.dtype)
@@ -203,7 +205,7 @@ def _empty_softmax(inputs: Inputs) -> Softmax:
 
 
 def _merge(a: Softmax, b: Softmax, exp: Callable[[Array], Array]) -> Softmax:
-    """Attention over a mixture: the mean of attention over its parts, weighted by their masses."""
+    """Combine attention over two sets of keys, as the mean of both weighted by their masses."""
     peak = jnp.maximum(a.peak, b.peak)
     shift = jnp.where(peak == -jnp.inf, 0, peak)
     mass_a = a.mass * exp(a.peak - shift)

@@ -23,7 +23,7 @@ _MASKED = -(2.0**41)
 
 
 def on_any_platform(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
-    """The routine of the platform that the program is lowered for."""
+    """Call the routine of the platform that the program is lowered for."""
     routines = {"tpu": splash, "default": stand_in}
     if has_cuda():  # every branch is traced, and cuDNN's asks the GPU what it can do
         routines["cuda"] = cudnn
@@ -35,7 +35,7 @@ def on_any_platform(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
 
 
 def has_cuda() -> bool:
-    """Whether this process has an NVIDIA GPU."""
+    """Tell whether this process has an NVIDIA GPU."""
     try:
         return bool(jax.devices("cuda"))
     except RuntimeError:
@@ -43,7 +43,7 @@ def has_cuda() -> bool:
 
 
 def cudnn(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
-    """cuDNN's flash attention. It wants keys and values of one size, a multiple of 8."""
+    """Call cuDNN's flash attention, which needs keys and values of one size, a multiple of 8."""
     size = max(k.shape[-1], v.shape[-1])
     k, log_weights = jnp.split(k, [k.shape[-1] - COLUMNS], axis=-1)
     k = jnp.concatenate([k, jnp.maximum(log_weights, _MASKED)], axis=-1)
@@ -53,7 +53,7 @@ def cudnn(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
 
 
 def splash(q: Queries, k: Keys, v: Values, causal: bool, interpret: bool = False) -> Averages:
-    """Splash attention. It wants the heads first, and is written for vectors of 128 lanes."""
+    """Call splash attention, which needs the heads first, and sizes that are multiples of 128."""
     from mtt.kernels._splash import splash_kernel  # Pallas is slow to import
 
     attend = splash_kernel(q.shape[1], k.shape[1], causal, interpret)
@@ -66,7 +66,7 @@ def splash(q: Queries, k: Keys, v: Values, causal: bool, interpret: bool = False
 
 
 def stand_in(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
-    """The tiled kernel on the same rounded numbers, summing in float32 as the others do."""
+    """Call the tiled kernel on the same rounded numbers. It sums in float32, as the others do."""
     dtype = q.dtype
     q, k, v = (array.astype(jnp.float32) for array in (q, k, v))
     places = jnp.broadcast_to(jnp.arange(k.shape[1]), k.shape[:2])
@@ -77,7 +77,7 @@ def stand_in(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
 
 
 def in_bfloat16(routine: Routine, q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
-    """The routine on rounded arrays, with the same derivatives on every platform."""
+    """Call a routine on arrays rounded to bfloat16, with the same derivatives on every platform."""
     rounded = [array.astype(jnp.bfloat16) for array in (q, k, v)]
     return cast(Array, _call(routine, causal, *rounded)).astype(q.dtype)
 
@@ -112,7 +112,7 @@ def _run(routine: Routine, one_pass: Callable[..., Tree], *arrays: PyTree) -> Tr
 
 @jax.custom_jvp
 def _underivable(arrays: PyTree) -> PyTree:
-    """The identity. A second derivative fails here, and not deep inside the routine."""
+    """Return the arrays. A second derivative fails here, and not deep inside the routine."""
     return arrays
 
 
@@ -123,7 +123,7 @@ def _refuse(*_: object) -> NoReturn:
 
 @custom_vmap
 def _mapped_alike(arrays: PyTree) -> PyTree:
-    """The identity. Under `vmap` it maps all arrays on their first axis, as cuDNN's rule needs."""
+    """Return the arrays. Under `vmap`, map all of them on their first axis, as cuDNN needs."""
     return arrays
 
 
@@ -142,8 +142,10 @@ def _map_all(size: int, in_batched: list[PyTree], arrays: PyTree) -> tuple[PyTre
 
 
 def _round_up(size: int, multiple: int) -> int:
+    """Round a size up to a multiple."""
     return size + -size % multiple
 
 
 def _widen(array: Array, size: int) -> Array:
+    """Pad the last axis with zeros to this size."""
     return jnp.pad(array, [(0, 0), (0, 0), (0, 0), (0, size - array.shape[-1])])

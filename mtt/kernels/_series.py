@@ -32,7 +32,7 @@ Rows = Float[Array, "atoms d_head"]
 
 @highest_precision
 def series(inputs: Inputs, most: int, wants_log: bool) -> Attended:
-    """Attend with at most `most` panels in each head. A dead key that is NaN is left out."""
+    """Attend by the series, with at most `most` panels a head. Dead keys that are NaN are dropped."""
     q, k, v, w = inputs.qkvw
     head = functools.partial(_head, most=most, wants_log=wants_log)
     heads = jax.vmap(head, in_axes=(1, 1, 1, None), out_axes=1)
@@ -42,6 +42,7 @@ def series(inputs: Inputs, most: int, wants_log: bool) -> Attended:
 
 
 def _head(q: Line, k: Line, v: Rows, w: Line, most: int, wants_log: bool) -> Attended:
+    """Attend in one head: by the series if the panels suffice, and otherwise over all pairs."""
     span = _span(*jax.lax.stop_gradient((q, k)))
     panels = _panels(jax.lax.stop_gradient(q), span.radius, most)
 
@@ -68,6 +69,7 @@ class _Span(NamedTuple):
 
 
 def _span(q: Line, k: Line) -> _Span:
+    """Find an interval that holds the finite keys."""
     finite = jnp.isfinite(k)
     low = jnp.where(finite.any(), k.min(where=finite, initial=jnp.inf), 0)
     high = jnp.where(finite, k, low).max()
@@ -86,6 +88,7 @@ class _Panels(NamedTuple):
 
 
 def _panels(q: Line, radius: Float[Array, ""], most: int) -> _Panels:
+    """Assign each query to a panel, and find the centres of the occupied panels."""
     reach = _REACH * most
     slots = min(most, len(q))
     place = jnp.where(jnp.isfinite(q), jnp.round(q * (radius / 2)), 0)
@@ -100,7 +103,7 @@ def _panels(q: Line, radius: Float[Array, ""], most: int) -> _Panels:
 
 
 def _powers(x: Line) -> Float[Array, "atoms terms"]:
-    """1, x, x², …, by repeated squaring."""
+    """Compute 1, x, x², … by repeated squaring."""
     r = np.arange(_TERMS[x.dtype.name])
     bits = range(len(r).bit_length())
     factors = [jnp.where((r >> bit) & 1, x[:, None] ** 2**bit, 1) for bit in bits]
@@ -108,13 +111,14 @@ def _powers(x: Line) -> Float[Array, "atoms terms"]:
 
 
 class _Moments(NamedTuple):
-    """Under each centre's attention: the averages of (v, 1) zʳ / r!, and any log Σ w exp(c k)."""
+    """For each centre c, the attention averages of (v, 1) zʳ / r!, and any log Σ w exp(c k)."""
 
     averages: Float[Array, "panels d_head+1 terms"]
     log_sum: Float[Array, " panels"] | None
 
 
 def _moments(k: Line, v: Rows, w: Line, span: _Span, panels: _Panels, wants_log: bool) -> _Moments:
+    """Compute the moments of each panel, by attention with the centres as queries."""
     absent = (w == 0) & jnp.isnan(k)
     k = jnp.where(absent, span.low, k)
     v = jnp.where(absent[:, None], 0, v)

@@ -1,4 +1,4 @@
-"""Sums and maxima over tiles of keys, which can skip the tiles that cannot matter."""
+"""Sums and maxima over tiles of keys, which skip the tiles that cannot change the result."""
 
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
@@ -16,22 +16,22 @@ Wanted = Bool[Array, "tiles *batch n"] | None  # with none, no tile is skipped a
 
 
 def needed(w: Weights) -> Bool[Array, "*batch n"]:
-    """The keys that cannot be skipped: the live ones, and all if the derivative in w is wanted."""
+    """Mark the keys that may not be skipped: the live ones, or all if w is differentiated."""
     return (w != 0) | is_differentiated(w)
 
 
 def max_over(term: Callable[[Tile], Array], tiles: Tile, wanted: Wanted) -> Array:
-    """The largest `term(tile)`, over the tiles in which any key is wanted."""
+    """Take the maximum of `term(tile)` over the tiles in which any key is wanted."""
     return _fold(term, _larger, -jnp.inf, tiles, wanted)
 
 
 def sum_over(term: Callable[[Tile], Term], tiles: Tile, wanted: Wanted) -> Term:
-    """The sum of `term(tile)`, over the tiles in which any key is wanted."""
+    """Sum `term(tile)` over the tiles in which any key is wanted."""
     return _fold(term, _add, 0, tiles, wanted)
 
 
 class _Running(NamedTuple, Generic[Term]):
-    """The result so far, and what rounding has lost of it."""
+    """The result so far, and the part of it that rounding has lost."""
 
     value: Term
     lost: Term
@@ -44,6 +44,7 @@ def _fold(
     tiles: Tile,
     wanted: Wanted,
 ) -> Term:
+    """Combine the terms of the tiles in a loop. A tile that is skipped gives `neutral`."""
     first_tile = jax.tree.map(lambda array: array[0], tiles)
     shapes = jax.eval_shape(term, first_tile)
 
@@ -67,11 +68,12 @@ def _fold(
 
 
 def _larger(running: _Running[Array], term: Array) -> _Running[Array]:
+    """Take a term into a running maximum."""
     return running._replace(value=jnp.maximum(running.value, term))
 
 
 def _add(running: _Running[Term], term: Term) -> _Running[Term]:
-    """Kahan's summation, as a plain sum drifts over thousands of tiles."""
+    """Add a term by Kahan's summation, as a plain sum drifts over thousands of tiles."""
 
     def rounding_error(gain: Array, new: Array, old: Array) -> Array:
         return gain - (new - old)

@@ -19,12 +19,12 @@ _SMALL = 2.0**-60  # below this, a weight's derivative would underflow along wit
 
 
 def ordinary(k: Keys, v: Values) -> Bool[Array, "*batch n H"]:
-    """Where a key and its value are small enough that a zero weight hides them."""
+    """Mark each key that, like its value, is small enough for a zero weight to hide it."""
     return (jnp.abs(k) <= _LARGE).all(-1) & (jnp.abs(v) <= _LARGE).all(-1)
 
 
 def clean(k: Keys, v: Values, w: Weights, times: Times) -> tuple[Keys, Values]:
-    """Remove what a zero weight or a mask could not hide, because 0 × NaN is NaN."""
+    """Zero the keys and values that a zero weight or a mask cannot hide, as 0 × NaN is NaN."""
     keep = (ordinary(k, v) | (w != 0)[..., None])[..., None]
     k = jnp.where(keep, k, 0)
     v = jnp.where(keep, v, 0)
@@ -36,7 +36,7 @@ def clean(k: Keys, v: Values, w: Weights, times: Times) -> tuple[Keys, Values]:
 
 
 def logits(q: Queries, k: Keys, times: Times) -> Logits:
-    """⟨q, k⟩/√k, and −∞ where the key is later than the query."""
+    """Compute ⟨q, k⟩/√k, with −∞ where the key is later than the query."""
     s = jnp.einsum("...mhk,...nhk->...hmn", q / math.sqrt(q.shape[-1]), k)
     if times is None:
         return s
@@ -46,13 +46,13 @@ def logits(q: Queries, k: Keys, times: Times) -> Logits:
 
 
 def peak(s: Float[Array, "... n"], w: Float[Array, "... n"]) -> Float[Array, "... 1"]:
-    """The largest of s + log w. It cancels in the softmax, so it has no gradient."""
+    """Find the largest s + log w. It cancels in the softmax, so it has no gradient."""
     s, w = jax.lax.stop_gradient((s, w))
     return (s + jnp.log(w)).max(-1, keepdims=True)
 
 
 def tilt(s: Float[Array, "... n"], w: Float[Array, "... n"], shift: Array) -> Float[Array, "... n"]:
-    """w exp(s − shift), where the shift is the peak."""
+    """Compute w exp(s − shift) without overflow, where the shift is the peak."""
     # Through log w, the derivative at w = 0 would be NaN. So w stays a factor, and only a constant
     # of about its size joins the exponent. Just dead keys can reach the cap.
     size = jax.lax.stop_gradient(jnp.where(w == 0, 1, jnp.maximum(w, _SMALL)))
@@ -62,13 +62,13 @@ def tilt(s: Float[Array, "... n"], w: Float[Array, "... n"], shift: Array) -> Fl
 
 
 def softmax(s: Float[Array, "... n"], w: Float[Array, " n"]) -> Float[Array, "... n"]:
-    """w exp(s), scaled to sum to 1."""
+    """Compute the weighted softmax, which is w exp(s) scaled to sum to 1."""
     p = tilt(s, w, peak(s, w))
     return p / p.sum(-1, keepdims=True)
 
 
 def integrals(s: Logits, v: Values, w: Weights, shift: PerQuery) -> tuple[Array, PerQuery]:
-    """The numerator Σ w exp(s) v and the denominator Σ w exp(s), both over exp(shift)."""
+    """Compute the numerator Σ w exp(s − shift) v and the denominator Σ w exp(s − shift)."""
     p = tilt(s, w[..., None, None, :], shift)
     return jnp.einsum("...hmn,...nhd->...hmd", p, v), p.sum(-1, keepdims=True)
 
@@ -76,13 +76,13 @@ def integrals(s: Logits, v: Values, w: Weights, shift: PerQuery) -> tuple[Array,
 def quotient(
     numerator: Float[Array, "... d"], mass: Float[Array, "... 1"]
 ) -> Float[Array, "... d"]:
-    """The weighted average. A query that sees no mass gets zero."""
+    """Divide the numerator by the mass. A query that sees no mass gets zero."""
     empty = mass == 0
     return jnp.where(empty, 0, numerator / jnp.where(empty, 1, mass))
 
 
 def attended(numerator: Array, mass: Array, shift: Array, wants_log: bool) -> Attended:
-    """From the two integrals over exp(shift)."""
+    """Finish a pass, from the numerator, the mass and the shift that both were computed with."""
     log_sum = shift + log_of(mass) if wants_log else None
     return Attended(quotient(numerator, mass), log_sum)
 
@@ -98,5 +98,5 @@ def dense(inputs: Inputs, wants_log: bool) -> Attended:
 
 
 def swap_heads(arrays: Tree) -> Tree:
-    """Between the axes of the logits, (H, m), and those of the output, (m, H)."""
+    """Swap between the order of axes in the logits, (H, m), and that in the output, (m, H)."""
     return jax.tree.map(lambda array: array.swapaxes(-3, -2), arrays)

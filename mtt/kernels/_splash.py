@@ -16,7 +16,7 @@ _BLOCK = 512  # atoms, at most
 
 
 def splash_kernel(m: int, n: int, causal: bool, interpret: bool) -> library.SplashAttentionKernel:
-    """For m queries and n keys, in whole blocks. If it is causal, m is n."""
+    """Build the kernel for m queries and n keys, in whole blocks. If it is causal, m equals n."""
     rows, columns = math.gcd(m, _BLOCK), math.gcd(n, _BLOCK)
     by_rows = by_columns = MaskInfo(None, None, None, None, None)
     if causal:
@@ -44,7 +44,7 @@ def splash_kernel(m: int, n: int, causal: bool, interpret: bool) -> library.Spla
 
 
 def triangle(n: int, block: int) -> tuple[MaskInfo, MaskInfo]:
-    """The causal mask, for the passes that go along rows of blocks, and along columns."""
+    """Describe the causal mask, for the passes along rows of blocks and for those along columns."""
     count = n // block
     i, j = np.indices((count, count))[:, None]
     visible = (np.sign(i - j) + 1).astype(np.int8)  # none of the block, some or all

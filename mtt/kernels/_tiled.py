@@ -1,4 +1,4 @@
-"""Attention in linear memory, in plain JAX."""
+"""The passes of attention in plain JAX, which take one tile of logits at a time."""
 
 import functools
 from collections.abc import Callable
@@ -38,13 +38,13 @@ Tree = TypeVar("Tree")
 
 
 class Pass(Protocol):
-    """Attention in any one way."""
+    """A function that computes attention."""
 
     def __call__(self, inputs: Inputs, wants_log: bool) -> Attended: ...
 
 
 class InTiles(NamedTuple):
-    """The passes of attention in plain JAX. Arrays have the axes of the output."""
+    """The passes for one size of tile. Their arrays have the axes of the output, (m, H)."""
 
     queries: int
     keys: int
@@ -53,7 +53,7 @@ class InTiles(NamedTuple):
     exp = staticmethod(jnp.exp)
 
     def attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        """In a form that JAX can differentiate."""
+        """Compute attention in a way that JAX can differentiate."""
 
         def attend(tile: _Tile) -> Attended:
             # The peak comes first, in a pass of its own. The second pass is then a plain sum,
@@ -65,11 +65,11 @@ class InTiles(NamedTuple):
         return self._by_tile(attend, inputs)
 
     def peak(self, inputs: Inputs) -> PerHead:
-        """Each query's largest logit."""
+        """Find each query's largest logit."""
         return self._by_tile(lambda tile: swap_heads(tile.peak()), inputs)
 
     def integrals(self, inputs: Inputs, shift: PerHead) -> tuple[Averages, PerHead]:
-        """The numerator and the denominator, both over exp(shift)."""
+        """Compute the numerator and the denominator of attention, both divided by exp(shift)."""
 
         def sums(tile: _Tile, shift: PerHead) -> tuple[Averages, PerHead]:
             return swap_heads(tile.integrals(swap_heads(shift)))
@@ -99,7 +99,7 @@ class InTiles(NamedTuple):
         return Gradients(*pullback((g_numerator, g_mass)))
 
     def _by_tile(self, f: Callable[..., Tree], inputs: Inputs, *per_query: Array) -> Tree:
-        """f(tile, *its rows of per_query) for each tile of queries, put together again."""
+        """Call f on each tile of queries, with its rows of `per_query`, and join the results."""
         q, k, v, w, times = inputs
         k, v = clean(k, v, w, times)
         query_times, key_times = times or (None, None)
@@ -131,7 +131,7 @@ ON_CPU = InTiles(256, 256, skips=True)
 
 
 def by_platform(inputs: Inputs, wants_log: bool, on_cpu: Pass, elsewhere: Pass) -> Attended:
-    """The platform is known only when the program is lowered, which may be for export."""
+    """Choose a pass when the program is lowered, as only then is its platform known."""
     return jax.lax.platform_dependent(
         inputs,
         cpu=functools.partial(on_cpu, wants_log=wants_log),
@@ -140,7 +140,7 @@ def by_platform(inputs: Inputs, wants_log: bool, on_cpu: Pass, elsewhere: Pass) 
 
 
 def portable(inputs: Inputs, wants_log: bool, on_cpu: Pass | None = None) -> Attended:
-    """Attend in plain JAX, on tiles unless the logits are few. A CPU may have a way of its own."""
+    """Attend in plain JAX, in tiles unless the logits are few. `on_cpu` replaces that on a CPU."""
     if inputs.q.shape[-3] * inputs.k.shape[-3] > ON_CPU.queries * ON_CPU.keys:
         return by_platform(inputs, wants_log, on_cpu or ON_CPU.attend, ON_ACCELERATORS.attend)
     if on_cpu is None:
@@ -149,7 +149,7 @@ def portable(inputs: Inputs, wants_log: bool, on_cpu: Pass | None = None) -> Att
 
 
 class KeyBlock(NamedTuple):
-    """Some atoms of the context, as attention sees them."""
+    """The keys, values, weights and times of some atoms of the context."""
 
     k: Keys
     v: Values
@@ -157,14 +157,14 @@ class KeyBlock(NamedTuple):
     times: Real[Array, "*batch n"] | None
 
     def seen_by(self, q: Queries, query_times: Real[Array, "*batch m"] | None) -> Inputs:
-        """The inputs of attention from some queries to this block."""
+        """Return the inputs of attention from these queries to this block."""
         if query_times is None or self.times is None:
             return Inputs(q, self.k, self.v, self.w, None)
         return Inputs(q, self.k, self.v, self.w, (query_times, self.times))
 
 
 class _Tile(NamedTuple):
-    """One tile of queries, against all the tiles of keys."""
+    """One tile of queries, with all the tiles of keys."""
 
     q: Queries
     times: Real[Array, "*batch m"] | None

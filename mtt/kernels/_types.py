@@ -1,4 +1,4 @@
-"""One pass for the averages and, if asked, the log-masses: the frame of the kernels."""
+"""The arrays that go into a pass of attention, and those that come out."""
 
 from typing import NamedTuple
 
@@ -26,18 +26,21 @@ class Inputs(NamedTuple):
 
     @property
     def qkvw(self) -> tuple[Queries, Keys, Values, Weights]:
-        """Those that have a derivative."""
+        """The inputs that have a derivative."""
         return self.q, self.k, self.v, self.w
 
 
 class Attended(NamedTuple):
-    """The averages, and if it was asked for, log Σⱼ wⱼ exp(sⱼ) with the weights as they came."""
+    """The result of a pass: the averages, and if it was asked for, log Σⱼ wⱼ exp(sⱼ).
+
+    Here sⱼ are the logits, and the weights wⱼ are not normalised.
+    """
 
     out: Averages
     log_sum: PerHead | None
 
 
 def log_of(mass: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """The logarithm. Where there is no mass it is −∞, with a derivative of zero."""
+    """Take the logarithm of a mass. Where it is 0 the result is −∞, with a derivative of zero."""
     empty = mass == 0
     return jnp.where(empty, -jnp.inf, jnp.log(jnp.where(empty, 1, mass)))

@@ -31,7 +31,7 @@ _CAPACITY = 8192  # leaves room for those late steps
 
 
 class Roles(NamedTuple):
-    """What each point means for the steps."""
+    """The part that each point plays in choosing the steps."""
 
     leads: Bool[Array, " m"]
     slack: Float[Array, " m"]  # the multiple of the tolerance beyond which it is given up
@@ -39,14 +39,14 @@ class Roles(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Step i goes from `times[i]` to `times[i + 1]`."""
+    """The accepted steps. Step i goes from `times[i]` to `times[i + 1]`."""
 
     times: Float[Array, " capacity"]
     taken: Int[Array, ""]
 
 
 class Solution(NamedTuple):
-    """The path ends with the points at s = 1."""
+    """The points at each stop, the last of which is s = 1, and the steps that led there."""
 
     path: Path
     given_up: Float[Array, " m"]  # when each point was, or else infinity
@@ -54,6 +54,7 @@ class Solution(NamedTuple):
 
 
 class _State(NamedTuple):
+    """What the loop carries: the points z at time s, and the size h of the next step."""
     solution: Solution
     z: Points
     residue: Points  # what rounding has left out of z, or short steps far from 0 would be lost
@@ -65,7 +66,7 @@ class _State(NamedTuple):
 def solve(
     v: Velocity, start: Points, roles: Roles, stops: int, in_step: tuple[Hashable, ...] = ()
 ) -> Solution:
-    """The points at 1 or at all `STOPS` times. Devices along the axes `in_step` share the steps."""
+    """Find the points at `stops` times, 1 or `STOPS`. Devices along `in_step` share their steps."""
     import diffrax
 
     # Tsit5 has larger coefficients, which magnify the rounding of points far from the origin.
@@ -80,7 +81,7 @@ def solve(
         return largest_along(in_step, values.max())
 
     def tried(state: _State, end: Time) -> Trial:
-        """For a derivative, it is tried from nudged points too, and the larger error counts."""
+        """Try a step. For a derivative, try it from nudged points too, and take the larger error."""
         z, s = state.z, state.s
 
         def once(is_nudged: Array, found: tuple[Points, Points]) -> tuple[Points, Points]:
@@ -96,6 +97,7 @@ def solve(
         return Trial(z, move, error, end - s, ends_the_flow=end == 1)
 
     def attempt(state: _State) -> _State:
+        """Try one step, accept or reject it, and choose the size of the next."""
         (path, given_up, steps), z, residue, scales, s, h = state
         shortest = _shortest_step(s, steps.taken)
         is_shortest = h <= shortest
@@ -144,7 +146,7 @@ def solve(
 
 
 def retrace(v: Velocity, start: Points, steps: Steps, stops: int) -> Path:
-    """The path of `solve`, up to rounding, from the steps that it took."""
+    """Take the steps of `solve` again, which gives its path up to rounding, with derivatives."""
     import diffrax
 
     # The last stage lies at the end of the step, and serves only to estimate the error.
@@ -160,21 +162,21 @@ def retrace(v: Velocity, start: Points, steps: Steps, stops: int) -> Path:
 
 
 def _shortest_step(s: Time, count: Int[Array, ""]) -> Time:
-    """What s can resolve, until the steps run out."""
+    """Return the shortest step allowed: the resolution of s, until the steps run out."""
     floats = jnp.finfo(s.dtype)
     resolution = jnp.maximum(2 * floats.eps * s, floats.eps**3)
     return jnp.where(count < MOST_STEPS, resolution, _LATE_STEP)
 
 
 def _end_of_step(s: Time, h: Time) -> Time:
-    """The end of the first of the equal steps, none longer than h, that lead to the next stop."""
+    """Cut the way to the next stop into equal steps of at most h, and return the first one's end."""
     stop = (jnp.floor(s * STOPS) + 1) / STOPS
     count = jnp.ceil((stop - s) / h)
     return jnp.where(count > 1, s + (stop - s) / count, stop)
 
 
 def _recorded(path: Path, s: Time, z: Points) -> Path:
-    """With z in the place of every stop after s."""
+    """Write z into the path at every stop after s."""
     stops = len(path)
     is_ahead = jnp.arange(1, stops + 1) >= jnp.minimum(jnp.floor(s * stops) + 1, stops)
     return jnp.where(is_ahead[:, None, None], z, path)

@@ -1,4 +1,4 @@
-"""A trained map at every atom of a huge measure, from a small context."""
+"""Applies a trained map to every atom of a huge measure, with a small context in its place."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -29,7 +29,7 @@ _BLOCK = 8192  # queries
 
 
 class Approximation(NamedTuple):
-    """Nearly 𝒯(μ), and an estimate of the mean distance of its atoms from the true ones."""
+    """An approximate pushforward, and an estimate of its atoms' mean distance from the true ones."""
 
     measure: Measure
     error: float
@@ -38,7 +38,7 @@ class Approximation(NamedTuple):
 def push_by_coreset(
     model: InContextMap, mu: Measure, size: int = 1024, *, key: PRNGKeyArray | int | None = None
 ) -> Approximation:
-    """Nearly `model.push(mu)`, in time and memory linear in the atoms, for a model that is trained.
+    """Approximate `model.push(mu)` for a trained model, in time and memory linear in the atoms.
 
     A coreset μ̃ of `size` weighted atoms stands in for the context, and every atom y of μ moves to
     Λ(μ̃, y). It returns (measure, error), where the error estimates ∫ |Λ(μ̃, y) − Λ(μ, y)| dμ(y).
@@ -99,18 +99,19 @@ def push_by_coreset(
 
 
 def _blocks(points: Points) -> list[Points]:
+    """Cut the points into blocks of queries."""
     return np.split(points, np.arange(_BLOCK, len(points), _BLOCK))
 
 
 def _in_one_block(f: Callable[[Points], Array], x: Points) -> Points:
-    """The last block is filled, so that one program serves all."""
+    """Answer a block of queries. A short block is padded, so that one program serves all."""
     return np.asarray(f(np.pad(x, [(0, _BLOCK - len(x)), (0, 0)], "edge")))[: len(x)]
 
 
 def best_coreset(
     answer: Answer, points: Points, weights: Weights, size: int, rng: np.random.Generator
 ) -> tuple[Measure, float]:
-    """The context of `size` atoms, on the host, that gives the best answers, and their error."""
+    """Choose, on the host, the context of `size` atoms with the best answers. Add their error."""
     weights = weights / weights.sum(dtype=float)
     whole = Ragged(np.array([0, len(points)]), points, weights)
     strata = Strata(points, weights)

@@ -15,11 +15,15 @@ from mtt.measure import Measure, jit
 
 @final
 class Dropout(InContextMap):
-    """Given a key, zeroes each coordinate with probability `rate`, and scales up the others.
+    """Dropout as an in-context map: zeroes each coordinate with probability `rate`.
 
-    The mask is drawn from the key and the atom's time, never from its row. So the output still
-    depends on the measure alone, and atoms without times share one mask. With no key, this is the
-    identity: `fit` passes a key, and `evaluate` does not.
+    The other coordinates are divided by 1 − rate. The mask is drawn from the key and the atom's
+    time, never from its row. So the output still depends on the measure alone, and atoms without
+    times share one mask. With no key this is the identity: `fit` passes a key, and `evaluate` does
+    not.
+
+    Args:
+        rate: The probability of a zero, at least 0 and below 1.
 
     >>> import jax
     >>> import numpy as np
@@ -53,7 +57,7 @@ def check_rate(rate: float, name: str) -> None:
 
 
 def drop(rate: float, key: PRNGKeyArray | None, x: Points, times: Times) -> Points:
-    """What `Dropout` does to rows."""
+    """Apply dropout to rows, with one mask for each time."""
     if key is None or rate == 0:
         return x
 

@@ -1,4 +1,4 @@
-"""Depth as time: the flow of a field that is an in-context map."""
+"""`Flow`, the continuous-depth limit of a residual stack of in-context maps."""
 
 import functools
 import numbers
@@ -106,7 +106,10 @@ class Flow(InContextMap):
         self.time_dependent = time_dependent
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """f holds μ₀ alone, and moves its atoms again in each call. So batch your queries."""
+        """Return f = Γ(μ, ·) and the measure at time T.
+
+        f moves the atoms again in each call, so give it all your queries at once.
+        """
         mu = as_context(mu)
         return self._function(mu, key), mu.with_points(self._solve(mu, key).end.atoms)
 
@@ -118,11 +121,11 @@ class Flow(InContextMap):
         times: ArrayLike | None = None,
         key: PRNGKeyArray | None = None,
     ) -> Float[Array, "*m d"]:
-        """x(T). The queries' `times` are for a causal field, and are not the time of the flow."""
+        """Move the queries x to time T. Their `times` are for a causal field, not for the flow."""
         return self._function(as_context(mu), key)(x, times)
 
     def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
-        """μₜ at t = T / k, 2T / k, …, T, where k is `steps`, or else 16."""
+        """Return μₜ at t = T / k, 2T / k, …, T, where k is `steps`, or else 16."""
         mu = as_context(mu)
         path = self._solve(mu, key, keep=True).path
         assert path is not None
@@ -131,12 +134,12 @@ class Flow(InContextMap):
     def velocity(
         self, mu: Measure, t: ArrayLike = 0.0, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "n d"]:
-        """The field at the atoms of μ and the time t, before any projection onto the sphere."""
+        """Evaluate the field at the atoms of μ and time t, before any projection on the sphere."""
         _, nu = self._field_at(float_array(t, "t"), mu, key)
         return nu.points
 
     def given(self, c: PyTree) -> "Flow":
-        """The flow of the field under the condition c."""
+        """Return the flow of the field under the condition c."""
         if not self.takes_condition():
             raise unwanted(self, c)
         if self.time_dependent:
@@ -153,15 +156,18 @@ class Flow(InContextMap):
         return not wants_time_alone
 
     def _field_at(self, t: Time, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
+        """Condition the field at time t on μ."""
         field = given_if_taken(self.field, t[None]) if self.time_dependent else self.field
         f, nu = condition(field, mu, key)
         _check_dimension(self.field, mu, nu)
         return f, nu
 
     def _function(self, mu: Measure, key: PRNGKeyArray | None) -> Function:
+        """Return Γ(μ, ·), which solves the equation when it is called."""
         return query_function(Flow._answer, mu.dim, self, mu, key)
 
     def _answer(self, mu: Measure, key: PRNGKeyArray | None, x: Points, times: Times) -> Points:
+        """Move queries along with the atoms of μ."""
         queries = self._solve(mu, key, x, times).end.queries
         assert queries is not None
         return queries
@@ -174,6 +180,7 @@ class Flow(InContextMap):
         times: Times = None,
         keep: bool = False,
     ) -> Solution:
+        """Solve the equation, and raise if that fails. With `keep`, record the atoms' path."""
         if self.sphere:
             _check_directions(mu, x)
         if is_one_program(self.field):
@@ -189,7 +196,7 @@ class Flow(InContextMap):
 
 @final
 class AwaitingTime(InContextMap):
-    """A field that has its condition c, and still takes the time."""
+    """A time-dependent field that has been given its condition c, and still needs the time."""
 
     def __init__(self, field: InContextMap, c: PyTree) -> None:
         self.field = field
@@ -225,6 +232,7 @@ def _integrate(
 def _solution(
     flow: Flow, mu: Measure, key: PRNGKeyArray | None, x: Points | None, times: Times, keep: bool
 ) -> Solution:
+    """Write down the equation of the flow, and solve it in equal or in adaptive steps."""
     arrays = jax.tree.leaves((flow, mu.points, x))
     dtype = jnp.result_type(
         *(a for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)), "float32"
@@ -250,12 +258,12 @@ def _solution(
 
 
 def _shared_axes(flow: Flow) -> tuple[Hashable, ...]:
-    """Under `shard_map`, devices that exchange atoms in a ring must all take the same steps."""
+    """Name the axes of a `shard_map` whose devices must take the same steps, as a ring's must."""
     return tuple(jax.sharding.get_abstract_mesh().manual_axes) if rings_of(flow) else ()
 
 
 def _on_sphere(z: Particles, weights: Float[Array, " n"]) -> Particles:
-    """Padding is often at the origin, which has no direction. Such a dead atom joins a live one."""
+    """Project the points on the sphere. A dead atom that has no direction joins a live one."""
     places = jax.lax.stop_gradient(z.atoms)
     sizes = jnp.square(places).sum(-1)
     is_lost = (weights == 0) & ~((sizes > 0) & (sizes < jnp.inf))
@@ -264,21 +272,23 @@ def _on_sphere(z: Particles, weights: Float[Array, " n"]) -> Particles:
 
 
 def _direction(x: Points) -> Points:
+    """Scale each row to length 1."""
     x /= jax.lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True))  # or a square might overflow
     return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
 
 
 def _tangent(x: Points, v: Points) -> Points:
-    """v − ⟨v, x⟩ x, for x on the sphere."""
+    """Project v on the sphere's tangent space at x, as v − ⟨v, x⟩ x."""
     return v - (v * x).sum(-1, keepdims=True) * x
 
 
 def _covariates(field: InContextMap) -> int:
-    """Those of the field's networks. It is 0 if the field takes its condition in its own way."""
+    """Count the covariates of the field's networks, or give 0 if it has its own `given`."""
     return max(getattr(part, "covariates", 0) for part in parts_of(field))
 
 
 def _check_room_for_time(field: InContextMap, c: Array) -> None:
+    """Refuse a condition that leaves none of the network's covariates for the time."""
     if _covariates(field) == c.size:
         raise ValueError(
             f"The field takes the time and then the {c.size} numbers of the condition, so its "
@@ -287,12 +297,14 @@ def _check_room_for_time(field: InContextMap, c: Array) -> None:
 
 
 def _check_equal_steps(steps: int, method: object) -> None:
+    """Refuse a bad number of steps, or an unknown method."""
     check_counts(steps=steps)
     if not isinstance(method, str) or method not in TABLEAUS:
         raise ValueError(f"method must be one of {list(TABLEAUS)}, got {describe(method)}.")
 
 
 def _checked_duration(duration: object) -> float:
+    """Convert the duration to a float, which must be finite and not traced."""
     is_number = isinstance(duration, numbers.Real) or getattr(duration, "shape", None) == ()
     if not is_number or is_traced(duration) or not np.isfinite(np.asarray(duration, float)):
         raise ValueError(
@@ -303,6 +315,7 @@ def _checked_duration(duration: object) -> float:
 
 
 def _check_dimension(field: InContextMap, mu: Measure, nu: Measure) -> None:
+    """Refuse a field that changes the dimension."""
     if nu.dim != mu.dim:
         raise ValueError(
             f"A field gives each point a velocity, so it must keep the dimension, but this "
@@ -311,6 +324,7 @@ def _check_dimension(field: InContextMap, mu: Measure, nu: Measure) -> None:
 
 
 def _check_directions(mu: Measure, x: Points | None) -> None:
+    """Refuse a live atom or a query at the origin, which has no place on the sphere."""
     if is_traced(mu, x):
         return
     points = np.asarray(mu.points)[np.asarray(mu.weights) != 0]
@@ -320,6 +334,7 @@ def _check_directions(mu: Measure, x: Points | None) -> None:
 
 
 def _check_success(flow: Flow, failure: Time) -> None:
+    """Raise an error that says when the flow failed, if it did and that is known."""
     if is_traced(failure) or np.isinf(failure):
         return
     if flow.steps is None:

@@ -27,7 +27,7 @@ class Particles(NamedTuple):
 
 
 class Equation(NamedTuple):
-    """ż = velocity(t, z), from `start` at t = 0 to t = `duration`."""
+    """The equation ż = velocity(t, z), from `start` at t = 0 to t = `duration`."""
 
     velocity: Callable[[Time, Particles], Particles]
     placed: Callable[[Particles], Particles]  # puts the points back on the sphere, if there is one
@@ -36,7 +36,7 @@ class Equation(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """Where the flow ends. What has failed is NaN."""
+    """The result of a flow, in which each point that has failed is NaN."""
 
     end: Particles
     path: Float[Array, "steps n d"] | None  # of the atoms, if it was asked for
@@ -46,7 +46,7 @@ class Solution(NamedTuple):
 def in_equal_steps(
     equation: Equation, weights: Float[Array, " n"], steps: int, tableau: Tableau, keep: bool
 ) -> Solution:
-    """A failure is a step that leaves the finite numbers."""
+    """Solve the equation in equal steps. It fails if a step leaves the finite numbers."""
     velocity, placed, start, duration = equation
     dtype = start.atoms.dtype
     h = duration / steps
@@ -73,7 +73,7 @@ def in_adaptive_steps(
     keep: bool,
     in_step: tuple[Hashable, ...],
 ) -> Solution:
-    """A failure is a live atom or a query that misses the tolerance.
+    """Solve with error control. It fails if a live atom or a query misses the tolerance.
 
     Under `shard_map`, the devices along the axes `in_step` all take the same steps.
     """
@@ -108,7 +108,7 @@ def in_adaptive_steps(
     path = with_derivative_of(marks * path, marks * twin)
 
     def placed(z: Points) -> Particles:
-        """A dead atom that was given up joins a live one."""
+        """Split the rows, and move each dead atom that was given up onto a live one."""
         atoms, queries = parted(z)
         live_point = heaviest(jax.lax.stop_gradient(atoms), mu.weights)
         atoms = jnp.where((is_dead & is_lost)[:n, None], live_point, atoms)
@@ -127,7 +127,7 @@ def _with_a_second_try(
     stops: int,
     in_step: tuple[Hashable, ...],
 ) -> tuple[Path, Path, Float[Array, " m"]]:
-    """The path, its twin that has derivatives, and when each point was given up.
+    """Return the path, its twin that has derivatives, and the time when each point was given up.
 
     A query keeps its answer if the steps of the live atoms suit it too. The other queries are
     solved again beside a copy of the atoms, and help to choose those steps. The two tries are a
@@ -143,7 +143,7 @@ def _with_a_second_try(
         return retried, solution
 
     def retrace(solution: _adaptive.Solution) -> Path:
-        """The riders that were given up stay where they are, as they might overflow."""
+        """Retrace a try. Riders that were given up stay where they are, as they might overflow."""
         is_out = (~roles.leads & (solution.given_up < jnp.inf))[:, None]
 
         def of_the_rest(s: Time, z: Points) -> Points:
@@ -163,11 +163,12 @@ def _with_a_second_try(
 
 
 def _joined(z: Particles) -> Points:
+    """Put the atoms and the queries in one matrix."""
     return jnp.concatenate(jax.tree.leaves(z))
 
 
 def _seen_by_all(mu: Measure, causal: bool) -> Float[Array, " n"]:
-    """The weights of the atoms that may set the tolerance. In a causal field, no later one may."""
+    """Weigh the atoms that may set the tolerance. In a causal field, only the earliest may."""
     if not causal or mu.times is None:
         return mu.weights
     return jnp.where(mu.times == _earliest(mu.times, mu.weights != 0), mu.weights, 0)
@@ -176,7 +177,7 @@ def _seen_by_all(mu: Measure, causal: bool) -> Float[Array, " n"]:
 def _see_any(
     atoms: Bool[Array, " n"], mu: Measure, query_times: Times, causal: bool, count: int
 ) -> Bool[Array, " count"]:
-    """Whether each atom, and then each query, depends on any of these atoms."""
+    """Tell for each atom, and then for each query, whether it depends on any of these atoms."""
     if not causal or mu.times is None:
         return jnp.full(count, atoms.any())
     earliest = _earliest(mu.times, atoms)
@@ -186,15 +187,17 @@ def _see_any(
 
 
 def _earliest(times: Array, among: Bool[Array, " n"]) -> Array:
+    """Return the earliest of the marked times."""
     return jnp.where(among, times, times[jnp.argmax(among)]).min()
 
 
 def _are_finite(atoms: Points, weights: Float[Array, " n"]) -> Array:
+    """Tell whether all live atoms are finite."""
     return (jnp.isfinite(atoms).all(-1) | (weights == 0)).all()
 
 
 def _stays_finite(start: Particles, now: Particles, weights: Float[Array, " n"]) -> Array:
-    """False if the flow is to blame: NaN that came in with the atoms or a query just goes out."""
+    """Tell whether all points are still finite, apart from any that NaN in the input explains."""
     finite = _are_finite(now.atoms, weights)
     if start.queries is not None and now.queries is not None:
         finite &= (jnp.isfinite(now.queries).all(-1) | ~jnp.isfinite(start.queries).all(-1)).all()

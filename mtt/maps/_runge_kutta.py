@@ -17,8 +17,9 @@ Time = Float[Array, ""]
 
 
 class Tableau(NamedTuple):
-    """kᵢ = v(t + cᵢh, x + h Σⱼ aᵢⱼkⱼ), with cᵢ = Σⱼ aᵢⱼ, and the step is x + h Σᵢ bᵢkᵢ.
+    """The Butcher tableau of an explicit method.
 
+    Stage i is kᵢ = v(t + cᵢh, x + h Σⱼ aᵢⱼkⱼ), with cᵢ = Σⱼ aᵢⱼ, and the step is x + h Σᵢ bᵢkᵢ.
     `a` starts at the row of the second stage, as that of the first is empty.
     """
 
@@ -36,7 +37,7 @@ TABLEAUS: dict[Method, Tableau] = {
 def step(
     v: Callable[[Time, State], State], t: Time, x: State, h: Time | float, tableau: Tableau
 ) -> State:
-    """From x at time t to time t + h. The stages are a loop, so that v is compiled once."""
+    """Step from x at time t to time t + h. The stages are a loop, so that v is compiled once."""
     stages = len(tableau.b)
     rows = np.array([[*row, *[0] * (stages - len(row))] for row in ([], *tableau.a, tableau.b)])
     matrix = jnp.asarray(rows, t.dtype)
@@ -47,7 +48,7 @@ def step(
     # Or a gradient would lift attention's masks out of this loop, and store their n² entries.
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def stage(slopes: State, i: Array) -> tuple[State, None]:
-        """`slopes` holds, for each row of the matrix, its sum over the stages so far."""
+        """Add stage i to `slopes`, which holds for each row of the matrix its sum so far."""
         k = v(t + matrix[i].sum() * h, moved(slopes, i))
         column = matrix[:, i, None, None]
         return jax.tree.map(lambda slopes, k: slopes + column * k, slopes, k), None

@@ -23,7 +23,7 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Trial(NamedTuple):
-    """A step from z to z + move. Its length h is a share of the duration."""
+    """A step that is being tried, from z to z + move. Its length h is a share of the duration."""
 
     z: Float[Array, "n d"]
     move: Float[Array, "n d"]
@@ -33,28 +33,28 @@ class Trial(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """What the errors are measured against."""
+    """The sizes that the errors are measured against."""
 
     start: Float[Array, "n d"]
     reach: Float[Array, "n d"]  # the furthest that each coordinate has been from its start
     largest: Float[Array, ""]  # the most that any coordinate's typical size has been
 
     def after(self, trial: Trial, weights: Float[Array, " n"]) -> "Scales":
-        """The scales once this step has been taken."""
+        """Return the scales once this step has been taken."""
         reach = self.reach_after(trial.z, trial.move)
         return Scales(self.start, reach, self.largest_with(trial.z, weights))
 
     def largest_with(self, z: Float[Array, "n d"], weights: Float[Array, " n"]) -> Array:
-        """The largest typical size, with that at z."""
+        """Update the largest typical size with the points z."""
         return jnp.maximum(self.largest, _typical(jnp.abs(z), weights).max())
 
     def reach_after(self, z: Float[Array, "n d"], move: Float[Array, "n d"]) -> Array:
-        """The reach, with a step from z."""
+        """Update the reach with a step from z."""
         return jnp.maximum(self.reach, jnp.abs(z - self.start + move))
 
 
 def _relative_tolerance(dtype: DTypeLike) -> float:
-    """The error of a step, as a share of the distance that a point has moved."""
+    """Return the error allowed in a step, as a share of the distance that a point has moved."""
     return 1e-8 if jnp.dtype(dtype) == jnp.float64 else 1e-6
 
 
@@ -65,7 +65,7 @@ def error_ratios(
     scales: Scales,
     slack: Slack = 1,
 ) -> Float[Array, " n"]:
-    """For each point, the error of a step over what is allowed. It is never NaN."""
+    """Divide each point's error in a step by what is allowed. The result is never NaN."""
     z, move, error, h, ends_the_flow = trial
     size = _size(z, weights)
     allowed, with_rounding = _allowed(z, move, weights, scales, slack)
@@ -82,7 +82,7 @@ def error_ratios(
 
 
 def nudge(z: Float[Array, "n d"], weights: Float[Array, " n"], scales: Scales) -> Array:
-    """A small move in no special direction, which a step must carry along to within 1 in 256.
+    """Make a small move in no special direction, which a step must carry to within 1 in 256.
 
     Points that have merged or come to rest show no error, however long the step. Their derivatives
     still need short steps, and a nudged copy shows how short.
@@ -100,7 +100,7 @@ def _allowed(
     scales: Scales,
     slack: Slack,
 ) -> tuple[Array, Array]:
-    """The error of any step, and that of a short one.
+    """Return the error that is allowed in any step, and the larger one allowed in a short step.
 
     The second has room for a coordinate that is zero but for the rounding of larger terms.
     """
@@ -116,11 +116,12 @@ def _allowed(
 
 
 def _size(z: Float[Array, "n d"], weights: Float[Array, " n"]) -> Float[Array, "n d"]:
+    """Give each coordinate a size: its own, plus the typical one of its column."""
     return jnp.abs(z) + _typical(jnp.abs(z), weights)
 
 
 def _typical(sizes: Float[Array, "n d"], weights: Float[Array, " n"]) -> Float[Array, " d"]:
-    """The geometric mean of each column's positive entries, which outliers hardly move."""
+    """Take the geometric mean of each column's positive entries, which outliers hardly move."""
     counted = (sizes > 0) & (sizes < jnp.inf)
     shares = jnp.where(counted, weights[:, None], 0)
     total = shares.sum(0)

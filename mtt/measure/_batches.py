@@ -1,4 +1,4 @@
-"""Several measures together: as a batch, or as a mixture."""
+"""Combines several measures, into a batch or into a mixture."""
 
 from collections.abc import Iterable, Mapping
 
@@ -14,7 +14,7 @@ from mtt.measure._times import check_rounding
 
 
 def alike(measures: Iterable[Measure]) -> list[Measure]:
-    """A non-empty list of measures on one space, all with times or all without."""
+    """List the measures, and check that they lie in one space and that all or none have times."""
     if isinstance(measures, Measure) and not measures.batch_shape:
         raise ValueError(f"Expected several measures, got {measures}. Pass a list, as in [mu, nu].")
     if isinstance(measures, Mapping) and not all(isinstance(key, Measure) for key in measures):
@@ -37,7 +37,7 @@ def alike(measures: Iterable[Measure]) -> list[Measure]:
 
 
 def _check_mixed_times(times: list[Array]) -> None:
-    """Beside real times, integer ones become real too, and must survive the rounding."""
+    """Check that integer times survive becoming floats, as they do beside real times."""
     whole = [i for i, t in enumerate(times) if jnp.issubdtype(t.dtype, jnp.integer)]
     if len(whole) == len(times) or is_traced(times):
         return
@@ -46,10 +46,17 @@ def _check_mixed_times(times: list[Array]) -> None:
 
 
 def stack(measures: Iterable[Measure], *, size: int | None = None) -> Measure:
-    """Batch measures of any sizes, for `jax.vmap`.
+    """Combine measures of any sizes into one batch, for `jax.vmap`.
 
-    Each is padded to `size` atoms, by default the largest size, with dead copies of a live atom.
-    A fixed `size` lets one compiled function serve every batch.
+    Each measure is padded with atoms of weight zero, which repeat one of its real atoms.
+
+    Args:
+        measures: Measures of one dimension. All or none of them must have times.
+        size: The number of atoms to pad to. The default is that of the largest measure. A fixed
+            size lets one compiled function serve every batch.
+
+    Returns:
+        A `Measure` whose arrays have a leading axis, with an entry for each measure.
 
     >>> import mtt
     >>> mtt.stack([mtt.Measure([[1], [3]]), mtt.Measure([[5]])]).weights.tolist()
@@ -66,7 +73,11 @@ def stack(measures: Iterable[Measure], *, size: int | None = None) -> Measure:
 
 
 def mixture(measures: Iterable[Measure], weights: Numbers | None = None) -> Measure:
-    """Σᵢ λᵢ μᵢ. The proportions λ are equal by default, and are scaled to sum to 1.
+    """Form the mixture Σᵢ λᵢ μᵢ, which has the atoms of all the measures.
+
+    Args:
+        measures: The μᵢ, of one dimension. All or none of them must have times.
+        weights: The proportions λᵢ, which are scaled to sum to 1. By default they are equal.
 
     >>> import mtt
     >>> mtt.mixture([mtt.Measure([[0], [2]]), mtt.Measure([[5]])], [1, 3]).weights.tolist()

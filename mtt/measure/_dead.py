@@ -18,19 +18,19 @@ ORDINARY = 2.0**20
 
 
 def saturation(dtype: DTypeLike) -> float:
-    """Where the derivative in a zero weight stops growing. It leaves room to add many of them."""
+    """Return the cap on the derivative in a zero weight, which leaves room to add many such."""
     return float(jnp.finfo(dtype).max) ** 0.9
 
 
 def heaviest(points: Shaped[Array, "*batch n d"], weights: Float[Array, "*batch n"]) -> Array:
-    """The point of the heaviest atom, which is live, with shape (*batch, 1, d)."""
+    """Return the point of the heaviest atom, which is live, with shape (*batch, 1, d)."""
     index = jnp.argmax(weights, axis=-1)[..., None, None]
     take = functools.partial(jnp.take_along_axis, axis=-2)
     return on_automatic_axes(take, points, index, kept=weights.ndim - 1)
 
 
 def largest(points: Float[Array, "*batch n d"], weights: Float[Array, "*batch n"]) -> Array:
-    """The largest finite live coordinate in absolute value, as a constant (*batch, 1, 1)."""
+    """Return the largest finite |coordinate| of a live atom, (*batch, 1, 1), with no gradient."""
     sizes = jnp.abs(jax.lax.stop_gradient(points))
     counted = (weights != 0)[..., None] & (sizes < jnp.inf)
     return jnp.where(counted, sizes, 0).max(axis=(-2, -1), keepdims=True)
@@ -57,7 +57,7 @@ def map_atoms(
     weights: Float[Array, " n"],
     times: Real[Array, " n"] | None,
 ) -> Shaped[Array, "n *shape"]:
-    """f(point, time) at each atom, where f may be singular at a dead one, as the norm is at 0."""
+    """Apply f(point, time) to each atom. f may be singular at a dead one, as the norm is at 0."""
     dead = weights == 0
     points = finite_gradient(points, dead[:, None])
     first_point = points[0]
@@ -77,10 +77,11 @@ def map_atoms(
 
 
 def finite_gradient(x: Float[Array, "*shape"], dead: Bool[Array, "..."]) -> Float[Array, "*shape"]:
-    """The identity. Where `dead`, its reverse-mode gradient saturates and is never NaN."""
+    """Return x. Where `dead`, its reverse-mode gradient is capped, and is never NaN."""
     return guard_gradient(x, dead, _saturate)
 
 
 def _saturate(gradient: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Replace NaN by 0, and clip the rest to the cap."""
     bound = saturation(gradient.dtype)
     return jnp.clip(jnp.where(jnp.isnan(gradient), 0, gradient), -bound, bound)

@@ -11,7 +11,10 @@ from mtt.measure._rounding import positive
 
 
 class Frame(NamedTuple):
-    """x ↦ (x − mean) / scale, where the mean is anchor + correction."""
+    """The change of coordinates x ↦ (x − mean) / scale.
+
+    The mean is kept as anchor + correction, so that it stays accurate far from the origin.
+    """
 
     anchor: Float[Array, " d"]
     correction: Float[Array, " d"]
@@ -21,7 +24,7 @@ class Frame(NamedTuple):
         return (x - self.anchor - self.correction) / self.scale
 
     def extended(self, dim: int) -> "Frame":
-        """The frame for points of this dimension, which leaves their further coordinates alone."""
+        """Extend the frame to points of this dimension, whose further coordinates it leaves alone."""
         further = 0, dim - len(self.anchor)
         scales = jnp.broadcast_to(self.scale, self.anchor.shape)
         return Frame(
@@ -32,7 +35,10 @@ class Frame(NamedTuple):
 
 
 def frame(mu: Measure) -> Frame:
-    """The scale is the root mean square of the centred coordinates, and 1 for a Dirac mass."""
+    """Return the coordinates in which μ has mean 0 and spread 1.
+
+    The scale is the root mean square of the centred coordinates, and 1 for a Dirac mass.
+    """
     mu = sanitised(mu)
     y, anchor, correction = centred(mu)
     unit = positive(largest(y, mu.weights).squeeze())  # so that no square leaves the float range

@@ -124,14 +124,17 @@ class _Call(NamedTuple):
 
 
 def _is_whole(x: object) -> bool:
+    """Tell whether the search for measures stops at this part of the arguments."""
     return isinstance(x, Measure | nnx.Module | QueryFunction)
 
 
 def _is_one_measure(x: object) -> bool:
+    """Tell whether this is a measure that can be padded."""
     return isinstance(x, Measure) and not x.batch_shape and x.size > 0
 
 
 def _is_function(x: object) -> bool:
+    """Tell whether this is the function Γ(μ, ·) of an in-context map."""
     return isinstance(x, QueryFunction)
 
 
@@ -242,12 +245,14 @@ def _result_of(function: Callable[..., object], packed: Packed) -> PyTree:
 
 
 def _condition_again(condition: Packed, packed: Packed, x: Queries, times: Times) -> Queries:
+    """Answer queries by calling `condition` again. XLA drops the part that pushes μ."""
     call: _Call = unpack(packed)
     f, _ = unpack(condition)(*call.arguments, **call.keywords)
     return as_query_function(f, x.shape[-1])(x, times)
 
 
 def _with_padded_queries(x: object) -> object:
+    """If this part of a result is a function Γ(μ, ·), make it pad its queries and compile."""
     if not isinstance(x, QueryFunction):
         return x
     return query_function(_answer_padded, x.dim, x)

@@ -46,15 +46,23 @@ _SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 @final
 @dataclass(frozen=True, init=False, eq=False, repr=False)
 class Measure:
-    """μ = Σⱼ wⱼ δ(yⱼ), as a pytree of points, weights and optional times.
+    """A probability measure with finitely many atoms, μ = Σⱼ wⱼ δ(yⱼ).
 
-    An atom of weight zero is *dead*: it affects no value, whatever its point holds. Leading axes
-    make a batch of measures, as `mtt.stack` builds for `jax.vmap`.
+    Use it for a sample, a point cloud, a histogram or a set of tokens. It is an immutable pytree of
+    points, weights and optional times, so it passes through `jax.jit`, `jax.grad` and `jax.vmap`.
+
+    An atom of weight zero is called *dead*. It affects no value, whatever its point holds, and so
+    serves as padding. Leading axes make a batch of measures, such as `mtt.stack` builds.
 
     Args:
-        points: (*batch, n, d).
-        weights: (*batch, n), non-negative, and uniform by default. They are scaled to sum to 1.
-        times: (*batch, n), integer or real. Causal maps need them.
+        points: The places yⱼ of the atoms, (*batch, n, d).
+        weights: Their weights wⱼ, (*batch, n). They must not be negative, and are scaled to sum
+            to 1. By default they are equal.
+        times: An integer or real time for each atom, (*batch, n). Causal maps need them.
+
+    Raises:
+        ValueError: If the shapes disagree, if the weights are negative, not finite or all zero, or
+            if a live point is not finite. Traced values cannot be checked.
 
     >>> import mtt
     >>> mu = mtt.Measure([[0, 0], [4, 8]], [3, 1])
@@ -75,7 +83,10 @@ class Measure:
 
     @classmethod
     def from_image(cls, image: Numbers) -> "Measure":
-        """The pixels of a (*batch, rows, columns) image, upright on [−1, 1]², by intensity.
+        """Make a measure of an image, with an atom at each pixel and the intensities as weights.
+
+        Args:
+            image: Non-negative intensities, (*batch, rows, columns). It stands upright on [−1, 1]².
 
         >>> import mtt
         >>> mtt.Measure.from_image([[0, 5], [0, 0]]).mean().tolist()
@@ -93,7 +104,11 @@ class Measure:
 
     @classmethod
     def from_histogram(cls, counts: Numbers, edges: Sequence[Numbers] | AnyArray) -> "Measure":
-        """One atom at the centre of each bin, from `np.histogram` or `np.histogramdd`.
+        """Make a measure of a histogram, with an atom at the centre of each bin.
+
+        Args:
+            counts: The count in each bin, from `np.histogram` or `np.histogramdd`.
+            edges: The edges of the bins, as the same call returns them.
 
         >>> import mtt
         >>> mtt.Measure.from_histogram([1, 3], [0, 2, 4]).mean().tolist()
@@ -118,7 +133,10 @@ class Measure:
 
     @classmethod
     def from_npz(cls, path: str | os.PathLike[str]) -> "Measure":
-        """A measure or a batch, from a file of the arrays `points`, and any `weights` and `times`.
+        """Read a measure or a batch from an `.npz` file.
+
+        Args:
+            path: A file that holds the array `points`, and may hold `weights` and `times`.
 
         >>> import numpy as np
         >>> import mtt
@@ -146,11 +164,15 @@ class Measure:
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
-        """The leading axes of a batch, and () for one measure."""
+        """The shape of the leading axes of a batch, or () for one measure."""
         return self.points.shape[:-2]
 
     def integrate(self, f: PointFunction) -> Array:
-        """∫ f dμ, where f takes one point.
+        """Compute the integral ∫ f dμ = Σⱼ wⱼ f(yⱼ).
+
+        Args:
+            f: A function of one point, (d,), that is written in `jax.numpy` and returns an array.
+                If it has a parameter `times`, it gets the atom's time too.
 
         >>> import mtt
         >>> mtt.Measure([[1], [3]]).integrate(lambda y: y[0] ** 2).item()
@@ -159,15 +181,15 @@ class Measure:
         return _each(lambda mu: _weighted_mean(mu.weights, _images(mu, f)), padded(self))
 
     def mean(self) -> Float[Array, "*batch d"]:
-        """∫ y dμ(y)."""
+        """Compute the mean ∫ y dμ(y)."""
         return _each(_mean, padded(self))
 
     def covariance(self) -> Float[Array, "*batch d d"]:
-        """∫ (y − m)(y − m)ᵀ dμ(y), where m is the mean."""
+        """Compute the covariance matrix ∫ (y − m)(y − m)ᵀ dμ(y), where m is the mean."""
         return _each(_covariance, padded(self))
 
     def sample(self, key: PRNGKeyArray | int, n: int) -> Float[Array, "*batch n d"]:
-        """Draw n independent points from μ, with a key or an integer."""
+        """Draw n independent points from μ, with replacement. The key may be an integer seed."""
         check_counts(least=0, n=n)
 
         def draw(mu: Measure, key: PRNGKeyArray) -> Array:
@@ -181,15 +203,19 @@ class Measure:
         return _each(draw, self, keys)
 
     def push(self, f: PointFunction) -> "Measure":
-        """f♯μ: move each atom by f, which takes one point, and keep its weight and time.
+        """Compute the pushforward f♯μ, in which each atom moves by f and keeps its weight and time.
 
         For a function of all the rows at once, `mu.with_points(f(mu.points))` is quicker.
+
+        Args:
+            f: A function from one point, (d,), to another, (d′,), that is written in `jax.numpy`.
+                If it has a parameter `times`, it gets the atom's time too.
         """
         images = _each(lambda mu: _images(mu, f), padded(self))
         return self.with_points(first_rows(images, self.size, len(self.batch_shape)))
 
     def with_points(self, points: Numbers) -> "Measure":
-        """The same weights and times on new points, (*batch, n, d′)."""
+        """Return a measure with the same weights and times on new points, (*batch, n, d′)."""
         moved = float_array(points, "points")
         if moved.shape[:-1] != self.weights.shape:
             raise ValueError(
@@ -199,7 +225,7 @@ class Measure:
         return unchecked(moved, self.weights, self.times)
 
     def __getitem__(self, index: _AxisIndex | tuple[_AxisIndex, ...]) -> "Measure":
-        """Some of the measures in a batch."""
+        """Select measures from a batch, as NumPy indexes the leading axes of an array."""
         if not self.batch_shape:
             raise ValueError("Only a batch can be indexed. For one measure's atoms, use mu.points.")
         # NumPy refuses an index that is out of range, where JAX would clamp it.
@@ -241,7 +267,7 @@ class Measure:
 
 
 def _summary(points: Float[np.ndarray, "n d"], weights: Float[np.ndarray, " n"]) -> list[str]:
-    """What a measure's `repr` says of its values."""
+    """List what a measure's `repr` says of its values."""
     parts = []
     live = weights != 0
     if not live.all():
@@ -256,13 +282,14 @@ def _summary(points: Float[np.ndarray, "n d"], weights: Float[np.ndarray, " n"])
 
 
 def _fill(mu: Measure, *arrays: object) -> Measure:
+    """Set the fields of a frozen measure."""
     for field, array in zip(fields(Measure), arrays, strict=True):
         object.__setattr__(mu, field.name, array)
     return mu
 
 
 def unchecked(points: object, weights: object, times: object) -> Measure:
-    """A measure from arrays that are taken as they are."""
+    """Make a measure of these arrays as they are, with no check and no normalisation."""
     return _fill(object.__new__(Measure), points, weights, times)
 
 
@@ -272,6 +299,7 @@ def rows_as_atoms(x: Float[Array, "m d"], times: Real[Array, " m"] | None = None
 
 
 def _flatten(mu: Measure) -> tuple[list[tuple[object, PyTree]], None]:
+    """List the arrays of a measure with their names, for JAX's pytrees."""
     names = [field.name for field in fields(mu)]
     return [(jax.tree_util.GetAttrKey(name), getattr(mu, name)) for name in names], None
 
@@ -293,7 +321,7 @@ def check_measure(mu: object, name: str = "mu") -> None:
 
 
 def sanitised(mu: Measure) -> Measure:
-    """The same measure, with no dead atom that could turn a value or a gradient into NaN."""
+    """Return the same measure, with no dead atom that could turn a value or a gradient into NaN."""
     if is_eager(mu) and not mu.batch_shape:
         return _sanitised_at_once(mu)
     weights = _dead.finite_gradient(mu.weights, mu.weights == 0)
@@ -302,7 +330,7 @@ def sanitised(mu: Measure) -> Measure:
 
 
 def _sanitised_at_once(mu: Measure) -> Measure:
-    """With no gradient to guard, and no program for this size."""
+    """Sanitise a concrete measure, without compiling a program for its size."""
     points = mu.points
     if not (np.abs(np.asarray(mu.weights)) >= np.finfo(np.float32).tiny).all():
         wide = padded(mu)
@@ -311,7 +339,7 @@ def _sanitised_at_once(mu: Measure) -> Measure:
 
 
 def with_size(mu: Measure, size: int) -> Measure:
-    """Padded with dead copies of the heaviest atom, on the host unless it is traced."""
+    """Pad a measure to this size with dead copies of its heaviest atom, on the host if it can."""
     xp = numpy_for(mu)
     mu = jax.tree.map(xp.asarray, mu)
     own = xp.arange(size) < mu.size
@@ -321,7 +349,7 @@ def with_size(mu: Measure, size: int) -> Measure:
 
 
 def padded(mu: Measure, size: int | None = None) -> Measure:
-    """Outside `jit`, the same measure at one of few sizes, so that a new size compiles nothing."""
+    """Outside `jit`, pad a measure to one of a few sizes, so that a new size compiles nothing."""
     if not is_eager(mu) or mu.batch_shape:
         return mu
     size = size or padded_size(mu.size)
@@ -338,7 +366,7 @@ def _each(f: Callable[..., Array], mu: Measure, *arguments: Array) -> Array:
 
 
 def _images(mu: Measure, f: Callable[..., Numbers]) -> Array:
-    """f at each atom, which is passed its time too if f has a parameter `times`."""
+    """Apply f to each atom, and pass the atom's time too if f has a parameter `times`."""
     if not callable(f) or (hasattr(f, "condition") and accepts(f, "mu")):
         raise ValueError(
             f"f must be a function of one point, got {describe(f)}. "
@@ -357,6 +385,7 @@ def _images(mu: Measure, f: Callable[..., Numbers]) -> Array:
 
 @highest_precision
 def _weighted_mean(weights: Float[Array, " n"], values: Float[Array, "n *shape"]) -> Array:
+    """Average values by weight, leaving out those of dead atoms that are not finite."""
     dead = weights == 0
     hidden = dead.reshape(-1, *[1] * (values.ndim - 1)) & ~jnp.isfinite(values)
     weights = _dead.finite_gradient(weights, dead)
@@ -365,9 +394,9 @@ def _weighted_mean(weights: Float[Array, " n"], values: Float[Array, "n *shape"]
 
 
 def centred(mu: Measure) -> tuple[Float[Array, "n d"], Float[Array, " d"], Float[Array, " d"]]:
-    """The points less their mean, and the mean as a float plus a correction.
+    """Return the points less their mean, and the mean as the sum of an anchor and a correction.
 
-    The points near that float lose no digit to it, so this stays accurate far from the origin.
+    Points near the anchor lose no digit when it is subtracted, so this is accurate far from 0.
     """
     mu = sanitised(mu)
     # The clip makes a constant coordinate exactly 0.
@@ -378,6 +407,7 @@ def centred(mu: Measure) -> tuple[Float[Array, "n d"], Float[Array, " d"], Float
 
 @jax.jit
 def _mean(mu: Measure) -> Float[Array, " d"]:
+    """Compute the mean of one measure."""
     mu = sanitised(mu)
     shares = mu.weights / accurate_sum(mu.weights)
     return accurate_sum(shares[:, None] * mu.points)
@@ -386,6 +416,7 @@ def _mean(mu: Measure) -> Float[Array, " d"]:
 @jax.jit
 @highest_precision
 def _covariance(mu: Measure) -> Float[Array, "d d"]:
+    """Compute the covariance matrix of one measure."""
     mu = sanitised(mu)
     y, _, _ = centred(mu)
     return on_automatic_axes(jnp.matmul, y.T * (mu.weights / mu.weights.sum()), y)

@@ -1,4 +1,4 @@
-"""Many measures of any sizes, as flat arrays on the host."""
+"""Holds many measures of different sizes without padding, as flat arrays on the host."""
 
 import functools
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ Indices = Int[np.ndarray, " count"]
 
 
 class Draw(NamedTuple):
-    """For each of some measures, the rows and the weights of a version of one common size."""
+    """The atoms that were drawn for a batch: their rows in a `Ragged`, and their weights."""
 
     rows: Int[np.ndarray, "count size"]
     weights: Float[np.ndarray, "count size"]
@@ -24,7 +24,10 @@ class Draw(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Ragged:
-    """The atoms of one measure after those of another, each at its own size and precision."""
+    """Many measures, with the atoms of each after those of the last.
+
+    Measure i has the rows from `starts[i]` up to `starts[i + 1]`.
+    """
 
     starts: Int[np.ndarray, " measures+1"]
     points: Float[np.ndarray, "n d"]
@@ -34,7 +37,7 @@ class Ragged:
 
     @staticmethod
     def of(measures: "Iterable[Measure] | Ragged") -> "Ragged":
-        """From measures on one space, as a sequence or a batch."""
+        """Concatenate measures on one space, which come as a sequence or as a batch."""
         if isinstance(measures, Ragged):
             return measures
         if (
@@ -60,12 +63,12 @@ class Ragged:
 
     @functools.cached_property
     def sizes(self) -> Int[np.ndarray, " measures"]:
-        """Each measure's number of atoms."""
+        """The number of atoms in each measure."""
         return np.diff(self.starts)
 
     @functools.cached_property
     def live_sizes(self) -> Int[np.ndarray, " measures"]:
-        """Each measure's number of live atoms."""
+        """The number of live atoms in each measure."""
         return np.add.reduceat(self.shares != 0, self.starts[:-1], dtype=int)
 
     @functools.cached_property
@@ -76,7 +79,7 @@ class Ragged:
 
     @functools.cached_property
     def owners(self) -> Int[np.ndarray, " n"]:
-        """Each row's measure."""
+        """The index of the measure that each row belongs to."""
         return np.repeat(np.arange(len(self)), self.sizes)
 
     @functools.cached_property
@@ -88,32 +91,33 @@ class Ragged:
 
     @functools.cached_property
     def _mass_before(self) -> Float[np.ndarray, " n+1"]:
+        """The sum of the weights before each row, over all measures."""
         return np.concatenate([[0], self.shares.cumsum(dtype=float)])
 
     def span(self, index: int | np.integer) -> slice:
-        """A measure's rows."""
+        """Return the slice of the rows of one measure."""
         return slice(self.starts[index], self.starts[index + 1])
 
     def rows(self, indices: Indices) -> Int[np.ndarray, " rows"]:
-        """The rows of some measures, one after another."""
+        """Return the rows of these measures, one measure after another."""
         sizes = self.sizes[indices]
         offsets = self.starts[indices] - _starts(sizes)[:-1]
         return np.arange(sizes.sum()) + np.repeat(offsets, sizes)
 
     def split(self, values: Shaped[np.ndarray, "n *shape"]) -> list[np.ndarray]:
-        """A value for each row, as an array for each measure."""
+        """Split an array with a value for each row into an array for each measure."""
         return np.split(values, self.starts[1:-1])
 
     def mean(self, values: Float[np.ndarray, "n k"]) -> Float[np.ndarray, "measures k"]:
-        """The integral of some values against each measure."""
+        """Average values by weight within each measure."""
         return np.add.reduceat(self.shares[:, None] * values, self.starts[:-1])
 
     def centred(self, values: Float[np.ndarray, "n k"]) -> Float[np.ndarray, "n k"]:
-        """Each row's values, less their mean in its measure."""
+        """Subtract from each row's values their mean in its measure."""
         return values - self.mean(values)[self.owners]
 
     def sample(self, indices: Indices, size: int, rng: np.random.Generator) -> Draw:
-        """Versions of one size of some measures, which they equal in expectation.
+        """Draw `size` atoms for each of these measures, which equal the measure in expectation.
 
         A measure whose live atoms fit is whole, and padded with dead copies of its heaviest atom.
         A larger one gets a draw from each of `size` equal slices of its mass, which varies less
@@ -141,10 +145,11 @@ class Ragged:
         return Draw(rows, weights)
 
     def batch(self, draw: Draw) -> Measure:
-        """A draw as a batch of measures, still on the host."""
+        """Gather the atoms of a draw into a batch of measures, which stays on the host."""
         times = None if self.times is None else self.times[draw.rows]
         return unchecked(self.points[draw.rows], draw.weights, times)
 
 
 def _starts(sizes: Int[np.ndarray, " count"]) -> Int[np.ndarray, " count+1"]:
+    """Return the first row of each measure, followed by the number of rows."""
     return np.concatenate([[0], sizes.cumsum()])

@@ -1,4 +1,4 @@
-"""Cuts a large measure into small regions, so that a few atoms from each can stand in for it."""
+"""Stratified sampling: cuts a large measure into cells, and lets a few atoms stand for each."""
 
 import heapq
 import itertools
@@ -15,6 +15,7 @@ Weights = Float[np.ndarray, " n"]
 
 
 class _Cell(NamedTuple):
+    """A cell that waits in a heap to be split, the most urgent first."""
     urgency: float  # less the variance that one draw from it would add to the mean
     number: int  # which breaks ties
     rows: Int[np.ndarray, " count"]
@@ -22,17 +23,17 @@ class _Cell(NamedTuple):
 
 
 class Cells(NamedTuple):
-    """Each cell's mass, and the measure within it."""
+    """A partition of a measure: the mass of each cell, and the measure within it."""
 
     masses: Weights
     inside: Ragged
 
     def members(self, rng: np.random.Generator) -> Measure:
-        """A random atom of each cell, with the cell's mass. Its integrals have no bias."""
+        """Draw one atom from each cell, with the cell's mass. Its integrals are unbiased."""
         return unchecked(self._drawn(rng), self.masses, None)
 
     def mirrored(self, rng: np.random.Generator) -> Measure:
-        """A random atom of each cell, and its mirror image in the cell's mean.
+        """Draw one atom from each cell, and add its mirror image in the cell's mean.
 
         Each pair has its cell's mean, and on average its covariance. That is far more accurate if
         the cells are small, but it hides any skew within them.
@@ -42,12 +43,13 @@ class Cells(NamedTuple):
         return unchecked(np.concatenate([drawn, images]), np.tile(self.masses / 2, 2), None)
 
     def _drawn(self, rng: np.random.Generator) -> Points:
+        """Draw one point from each cell."""
         draw = self.inside.sample(np.arange(len(self.masses)), 1, rng)
         return self.inside.points[draw.rows[:, 0]]
 
 
 class Strata:
-    """A partition of the live atoms, which is refined where sampling would err most."""
+    """A partition of the live atoms, which is refined where sampling has the most variance."""
 
     def __init__(self, points: Points, weights: Weights) -> None:
         self._points = points
@@ -56,7 +58,7 @@ class Strata:
         self._heap = [self._cell(np.flatnonzero(self._weights))]
 
     def cells(self, count: int) -> Cells:
-        """Refine it to so many cells, or until each holds a single point."""
+        """Refine the partition to `count` cells, or until each holds a single point."""
         while len(self._heap) < count and self._heap[0].urgency < 0:
             cell = heapq.heappop(self._heap)
             heapq.heappush(self._heap, self._cell(cell.rows[cell.below]))
@@ -69,6 +71,7 @@ class Strata:
         return Cells(masses, Ragged(starts, self._points.take(rows, axis=0), shares))
 
     def _cell(self, rows: Int[np.ndarray, " count"]) -> _Cell:
+        """Make a cell of these rows, and plan its split across its widest coordinate."""
         weights = self._weights[rows]
         mass = weights.sum()
         offsets = self._points.take(rows, axis=0).astype(float)

@@ -1,4 +1,4 @@
-"""Times, kept so that rounding neither shows a query its future nor hides its past."""
+"""Converts times so that rounding neither shows a query its future nor hides its past."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from mtt._util import Numbers, is_traced, real_array, to_jax, warn
 
 
 def time_array(value: object, name: str) -> Array:
-    """A JAX array of times. Whole numbers stay exact, and rounding may not change their order."""
+    """Convert times to a JAX array. Whole numbers stay exact, and no two times may merge."""
     array = real_array(value, name)
     if not isinstance(array, np.ndarray):
         return array
@@ -21,7 +21,7 @@ def time_array(value: object, name: str) -> Array:
 
 
 def _needs_integers(times: np.ndarray) -> bool:
-    """Whether these are floats, such as timestamps, that JAX would round and an int32 would not."""
+    """Tell whether these are floats, such as timestamps, that an int32 holds and JAX would round."""
     if times.dtype.kind != "f" or not (np.abs(times.astype(np.float64)) < 2.0**31).all():
         return False
     rounded = times.astype(jax.dtypes.canonicalize_dtype(times.dtype))
@@ -54,7 +54,7 @@ def check_rounding(array: np.ndarray, name: str) -> None:
 
 
 def comparable(query_times: Array, key_times: Array) -> tuple[Array, Array]:
-    """The times in one dtype, in which no key comes to look earlier than it is."""
+    """Cast both kinds of time to one dtype, in which no key looks earlier than it is."""
     kinds = {query_times.dtype.kind, key_times.dtype.kind}
     if kinds == {"u"}:
         least = jnp.uint32
@@ -67,7 +67,7 @@ def comparable(query_times: Array, key_times: Array) -> tuple[Array, Array]:
 
 
 def _rounded(times: Array, dtype: np.dtype, up: bool) -> Array:
-    """Rounding integers to the nearest float could show a query its future."""
+    """Cast times, rounding up or down. Rounding to nearest could show a query its future."""
     cast = times.astype(dtype)
     if times.dtype.kind not in "iu" or times.dtype == dtype:
         return cast
@@ -83,7 +83,7 @@ def _rounded(times: Array, dtype: np.dtype, up: bool) -> Array:
 
 
 def warn_if_the_past_underflows(weights: Numbers, times: Array, dtype: DTypeLike) -> None:
-    """A causal query weighs its past alone, so atoms that are light beside later ones matter."""
+    """Warn if the earliest weights round to zero, since a causal query may see only those."""
     if is_traced(weights, times):
         return
     w = np.asarray(weights, np.float64)

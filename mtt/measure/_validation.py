@@ -27,7 +27,7 @@ from mtt.measure._times import time_array, warn_if_the_past_underflows
 def checked(
     points: Numbers, weights: Numbers | None, times: Numbers | None
 ) -> tuple[Array, Array, Array | None]:
-    """Points as floats, weights that sum to 1, and times, or else a `ValueError`."""
+    """Return the points as floats, weights that sum to 1, and the times, or raise `ValueError`."""
     given = real_array(points, "points")
     points = float_array(given, "points")
     if points.size == 0:
@@ -59,7 +59,7 @@ def checked(
 
 
 def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
-    """The arrays in an `.npz` file. Pickled objects are refused, as they could run code."""
+    """Read the arrays in an `.npz` file. Pickled objects are refused, as they could run code."""
     with open(os.path.expanduser(path), "rb") as file:
         try:
             arrays = np.lib.npyio.NpzFile(file)  # pyright: ignore[reportArgumentType]
@@ -71,7 +71,7 @@ def read_npz(path: str | os.PathLike[str]) -> dict[str, np.ndarray]:
 def normalised(
     weights: Numbers | None, shape: tuple[int, ...], owner: str, dtype: DTypeLike = float
 ) -> Float[Array, "*batch n"]:
-    """Weights of the given shape that sum to 1, and are uniform if `weights` is `None`."""
+    """Check weights of this shape, and scale them to sum to 1. `None` gives equal weights."""
     weights = np.ones(shape) if weights is None else real_array(weights, "weights")
     if weights.shape != shape:
         raise ValueError(f"{owner} need weights of shape {shape}, got {weights.shape}.")
@@ -93,6 +93,7 @@ def normalised(
 
 @jax.jit
 def _normalise(weights: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
+    """Scale traced weights to sum to 1, without overflow and with finite gradients."""
     dead = weights == 0
     # Traced weights cannot be refused. A negative one becomes NaN, so that it does not go unseen.
     any_negative = weights.min(-1) < 0
@@ -105,6 +106,7 @@ def _normalise(weights: Float[Array, "*batch n"]) -> Float[Array, "*batch n"]:
 
 
 def _check_live_are_finite(rows: Array, weights: Array, name: str) -> None:
+    """Refuse a live atom whose point or time is NaN or infinite."""
     if is_traced(rows, weights):
         return
     values = np.asarray(rows)
@@ -119,7 +121,7 @@ def _check_live_are_finite(rows: Array, weights: Array, name: str) -> None:
 
 
 def _warn_if_blurred(given: np.ndarray, rounded: np.ndarray, live: np.ndarray) -> None:
-    """Far from the origin, rounding to float32 can erase the shape of a measure in a column."""
+    """Warn if rounding to float32 has erased the spread of a column that is far from the origin."""
     exact = np.where(live[..., None], given, np.nan).astype(np.float64)
     errors = np.nanmax(np.abs(rounded - exact), -2)
     sizes = np.nanmax(np.abs(exact), -2)
