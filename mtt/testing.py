@@ -48,6 +48,7 @@ class LawError(AssertionError, ValueError):
 
 class _Input(NamedTuple):
     """A context and its queries, as arrays on the host."""
+
     points: np.ndarray
     weights: np.ndarray
     times: np.ndarray | None
@@ -124,6 +125,7 @@ def check_map(
 
 def _without_zeros(gamma: InContextMap, rng: np.random.Generator) -> InContextMap:
     """Copy the map, with small random values in place of each parameter that is all zeros."""
+
     def nonzero(array: Array) -> Array:
         if np.any(array):
             return array

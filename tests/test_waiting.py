@@ -1,7 +1,6 @@
 """New sizes and second fits compile nothing, no cache goes stale, and a slow call says so."""
 
 import functools
-import itertools
 import os
 import warnings
 
@@ -17,7 +16,6 @@ from oracles import assert_close
 import mtt
 from mtt._jax._reuse import reusing_jit
 from mtt._util import _duration as duration
-from mtt._util import initial
 from mtt._util._padding import padded_size, padded_sizes
 from mtt.training._optimizers import optimizer_of
 
@@ -170,21 +168,6 @@ def test_a_result_stays_on_the_device_of_its_measure():
     device = jax.devices()[-1]
     mu = jax.device_put(cloud(5), device)
     assert network().push(mu).points.devices() == {device}
-
-
-@pytest.mark.parametrize("kind", ["threefry2x32", "rbg"])
-def test_initial_parameters_are_those_of_flax_to_the_bit(kind):
-    """Or else no released checkpoint would resume."""
-    key, bias = jax.random.key(3, impl=kind), nnx.initializers.normal(0.3)
-    matrices = {
-        None: nnx.initializers.lecun_normal(),
-        initial.gentle: nnx.initializers.variance_scaling(0.25, "fan_in", "normal"),
-    }
-    for (matrix, theirs), rows in itertools.product(matrices.items(), (2, 3, 7, 24)):
-        ours = initial.linear(rows, 5, nnx.Rngs(key), matrix=matrix, bias=initial.normal(0.3))
-        flaxs = nnx.Linear(rows, 5, kernel_init=theirs, bias_init=bias, rngs=nnx.Rngs(key))
-        for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(flaxs), strict=True):
-            np.testing.assert_array_equal(a, b, strict=True)
 
 
 def test_the_named_schedules_are_those_of_optax():

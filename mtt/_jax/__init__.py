@@ -1,20 +1,19 @@
-"""All of mtt's code that uses JAX's internals, and that a new release of JAX can therefore break."""
+"""All of mtt's code that uses JAX's internals, which a new release of JAX can break."""
 
 from mtt._jax._batching import anywhere
 from mtt._jax._collectives import announce, announcements, detected_coordinator, listen_only_on
-from mtt._jax._compiling import for_several_cpus, quick_if_small, quick_jit, quick_options
+from mtt._jax._compiling import for_several_cpus, quick_jit, quick_options
 from mtt._jax._differentiated import is_differentiated
 from mtt._jax._guard import guard_gradient
 from mtt._jax._host import call_either
 from mtt._jax._layer import define_layer
 from mtt._jax._linear import apply_linear
 from mtt._jax._loops import bounded_loop, with_derivative_of
-from mtt._jax._precision import highest_precision, unrounded
+from mtt._jax._precision import highest_precision
 from mtt._jax._reuse import reusing_jit
 from mtt._jax._sharding import automatic, largest_along, on_automatic_axes, split_like, varying
 from mtt._jax._shortcut import Arrays, Attributes, Definition
 from mtt._jax._static import Packed, pack, unpack
-from mtt._jax._summary import mend_tabulate
 from mtt._jax._tracers import current_program, is_outermost, is_tracer
 
 __all__ = [
@@ -40,16 +39,13 @@ __all__ = [
     "is_tracer",
     "largest_along",
     "listen_only_on",
-    "mend_tabulate",
     "on_automatic_axes",
     "pack",
-    "quick_if_small",
     "quick_jit",
     "quick_options",
     "reusing_jit",
     "split_like",
     "unpack",
-    "unrounded",
     "varying",
     "with_derivative_of",
 ]

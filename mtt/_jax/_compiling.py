@@ -52,10 +52,6 @@ def quick_jit(
     return call
 
 
-# For a program whose own loops do the work, and which at a large size repays a full optimisation.
-quick_if_small = functools.partial(quick_jit, most=4096)
-
-
 def for_several_cpus(compiled: Callable[Arguments, T]) -> Callable[Arguments, T]:
     """Wrap a program that exchanges arrays between CPUs, to avoid two deadlocks of jaxlib 0.10.
 

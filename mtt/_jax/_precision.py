@@ -22,6 +22,3 @@ def highest_precision(f: Callable[Arguments, T]) -> Callable[Arguments, T]:
             return f(*arguments, **keywords)
 
     return call
-
-
-unrounded = highest_precision

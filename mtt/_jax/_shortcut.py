@@ -42,7 +42,7 @@ class Definition(NamedTuple):
 
 
 def with_shortcut(definition: Definition) -> Primitive:
-    """Make a primitive that acts as the plain function does, and calls C++ where that is quicker."""
+    """Make a primitive that acts as the plain function does, and calls C++ where that pays."""
     plain = jax.jit(definition.plain, static_argnames="form")
 
     def abstract(*avals: AbstractValue, form: Hashable) -> Sequence[AbstractValue]:

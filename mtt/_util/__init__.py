@@ -23,9 +23,7 @@ from mtt._util._checks import (
     is_traced,
     numpy_for,
     real_array,
-    takes_queries,
     to_jax,
-    wants_times,
     written_in_jax,
 )
 from mtt._util._duration import warn_if_slow
@@ -44,14 +42,12 @@ from mtt._util._files import (
 from mtt._util._padding import (
     first_rows,
     is_eager,
-    is_one_stream,
     next_power_of_two,
     padded_rows,
     padded_size,
     padded_sizes,
     placed_like,
 )
-from mtt._util._renamed import share_method
 from mtt._util._version import __version__, version_of
 from mtt._util._warn import warn
 
@@ -82,7 +78,6 @@ __all__ = [
     "initial",
     "is_eager",
     "is_key",
-    "is_one_stream",
     "is_traced",
     "locked",
     "markup",
@@ -98,11 +93,8 @@ __all__ = [
     "real_array",
     "replacing",
     "require",
-    "share_method",
-    "takes_queries",
     "to_jax",
     "version_of",
-    "wants_times",
     "warn",
     "warn_if_slow",
     "write_text",

@@ -62,26 +62,6 @@ def accepts(f: Callable[..., object], name: str) -> bool:
         return False
 
 
-def wants_times(f: Callable[..., object]) -> bool:
-    """Tell whether f has a parameter `times` whose default, if it has one, is `None`."""
-    if not accepts(f, "times"):
-        return False
-    parameter = inspect.signature(f).parameters["times"]
-    return parameter.default is None or parameter.default is parameter.empty
-
-
-def takes_queries(f: Callable[..., object]) -> bool:
-    """Tell whether a target or a model is called as f(mu, x), and not as f(mu)."""
-    try:
-        signature = inspect.signature(f)
-        parameters = signature.parameters.values()
-        keywords = [p.name for p in parameters if p.kind is p.KEYWORD_ONLY]
-        signature.bind(None, **dict.fromkeys(keywords))  # as in f(mu)
-    except (TypeError, ValueError):
-        return True
-    return any(p.name == "x" or p.kind is p.VAR_POSITIONAL for p in parameters)
-
-
 @contextlib.contextmanager
 def written_in_jax(what: str, otherwise: str) -> Iterator[None]:
     """Turn the errors that come from tracing a user's NumPy code into one that gives the cure."""
@@ -121,7 +101,7 @@ def real_array(value: object, name: str) -> AnyArray:
 
 
 def to_jax(array: AnyArray, dtype: DTypeLike | None = None) -> Array:
-    """Convert to a JAX array. A constant stays concrete inside `jit`, so it can still be checked."""
+    """Convert to a JAX array. A constant stays concrete inside `jit`, so it can be checked."""
     if not isinstance(array, np.ndarray):
         return jnp.asarray(array, dtype)
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("=") if dtype is None else dtype)

@@ -25,7 +25,7 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
 
 
 def image(svg: bytes, description: str) -> str:
-    """Embed an SVG in an img element, since Jupyter strips a bare one from an untrusted notebook."""
+    """Embed an SVG in an img element, since Jupyter strips a bare one from untrusted notebooks."""
     data = base64.b64encode(svg).decode()
     return f'<img alt="{html.escape(description)}" src="data:image/svg+xml;base64,{data}">'
 

@@ -6,11 +6,10 @@ from typing import TypeVar, cast
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, PyTree
 
 from mtt._jax import is_outermost
 from mtt._util._blocks import ceil_div
-from mtt._util._checks import is_key
 
 Rows = TypeVar("Rows", Array, Array | None)
 
@@ -47,12 +46,6 @@ def is_eager(*trees: PyTree) -> bool:
         return False
     shardings = [x.sharding for x in jax.tree.leaves(trees) if isinstance(x, jax.Array)]
     return not any(isinstance(x, NamedSharding) or x.num_devices > 1 for x in shardings)
-
-
-def is_one_stream(key: PRNGKeyArray) -> bool:
-    """Whether a longer draw with this key starts with the numbers of a shorter one."""
-    is_threefry = is_key(key) and jax.random.key_impl(key) == "threefry2x32"
-    return is_threefry and jax.config.jax_threefry_partitionable  # pyright: ignore[reportAttributeAccessIssue]
 
 
 def padded_rows(array: Rows) -> Rows:

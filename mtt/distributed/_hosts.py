@@ -113,7 +113,7 @@ def initialize(
 
 
 def _gpus_under_slurm() -> list[int] | None:
-    """List this task's GPUs if it has its own, where JAX would take only that of `SLURM_LOCALID`."""
+    """List this task's GPUs if it has its own, where JAX would take that of `SLURM_LOCALID`."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     tasks = os.environ.get("SLURM_NTASKS")
     if not (visible and tasks) or "JAX_LOCAL_DEVICE_IDS" in os.environ:

@@ -37,7 +37,7 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, mesh: Mesh | None, model: object = None) -> "Layout":
-        """Choose the layout. The axis of atoms is that of the model's `Ring`, or is named "atoms"."""
+        """Choose the layout. Atoms are split along the axis of the model's `Ring`, or "atoms"."""
         rings = rings_of(model)
         if mesh is None and not rings:
             return cls()
@@ -69,19 +69,6 @@ class Layout(NamedTuple):
         """The sizes of the axes that split the batch, by name."""
         sizes = {} if self.mesh is None else self.mesh.shape
         return {name: size for name, size in sizes.items() if name != self.atoms}
-
-    def check_batch(self, batch_size: int) -> None:
-        """Refuse a batch of which some devices would get more than others."""
-        parts = math.prod(self._batch.values())
-        extra = batch_size % parts
-        if extra:
-            sizes = [size for size in (batch_size - extra, batch_size - extra + parts) if size]
-            raise ValueError(
-                f"A batch of {batch_size} cannot be split between the {parts} devices along "
-                f"{' and '.join(map(repr, self._batch))}. Pass batch_size="
-                f"{' or '.join(map(str, sizes))}, or leave out pad_batch, or split the atoms with "
-                "an axis named 'atoms'."
-            )
 
     def fitted(self, model: T) -> T:
         """Return the model with a `Ring` as its kernel if the atoms are split, or else as it is."""
@@ -199,7 +186,7 @@ def unpadded(tree: PyTree) -> PyTree:
 
 
 def without_set_mesh(f: Callable[Arguments, T]) -> Callable[Arguments, T]:
-    """Decorate a function that takes its mesh as an argument, so that it ignores `jax.set_mesh`."""
+    """Decorate a function that takes its mesh as an argument, to ignore `jax.set_mesh`."""
 
     @functools.wraps(f)
     def wrapped(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> T:

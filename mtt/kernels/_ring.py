@@ -187,7 +187,7 @@ class _RingPasses(NamedTuple):
 
 
 def _with_local_kernel(work: Callable[..., Tree], *arrays: Inputs | Softmax | Attended) -> Tree:
-    """Call work(local, *arrays), with the passes of the platform that the program is lowered for."""
+    """Call work(local, *arrays), with the passes for the platform that the program will run on."""
     on_cpu = Native.fastest() if runs_natively(arrays[0][0]) else ON_CPU
     return jax.lax.platform_dependent(
         *arrays,

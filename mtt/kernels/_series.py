@@ -32,7 +32,7 @@ Rows = Float[Array, "atoms d_head"]
 
 @highest_precision
 def series(inputs: Inputs, most: int, wants_log: bool) -> Attended:
-    """Attend by the series, with at most `most` panels a head. Dead keys that are NaN are dropped."""
+    """Attend by the series, with up to `most` panels a head. A dead key that is NaN is dropped."""
     q, k, v, w = inputs.qkvw
     head = functools.partial(_head, most=most, wants_log=wants_log)
     heads = jax.vmap(head, in_axes=(1, 1, 1, None), out_axes=1)

@@ -55,6 +55,7 @@ class Solution(NamedTuple):
 
 class _State(NamedTuple):
     """What the loop carries: the points z at time s, and the size h of the next step."""
+
     solution: Solution
     z: Points
     residue: Points  # what rounding has left out of z, or short steps far from 0 would be lost
@@ -81,7 +82,7 @@ def solve(
         return largest_along(in_step, values.max())
 
     def tried(state: _State, end: Time) -> Trial:
-        """Try a step. For a derivative, try it from nudged points too, and take the larger error."""
+        """Try a step. For a derivative, try nudged points too, and take the larger error."""
         z, s = state.z, state.s
 
         def once(is_nudged: Array, found: tuple[Points, Points]) -> tuple[Points, Points]:
@@ -169,7 +170,7 @@ def _shortest_step(s: Time, count: Int[Array, ""]) -> Time:
 
 
 def _end_of_step(s: Time, h: Time) -> Time:
-    """Cut the way to the next stop into equal steps of at most h, and return the first one's end."""
+    """Cut the way to the next stop into equal steps of at most h, and return the first end."""
     stop = (jnp.floor(s * STOPS) + 1) / STOPS
     count = jnp.ceil((stop - s) / h)
     return jnp.where(count > 1, s + (stop - s) / count, stop)

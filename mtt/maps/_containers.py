@@ -37,8 +37,8 @@ def is_one_program(model: nnx.Module) -> bool:
 
 def _allows_compiling(gamma: Any) -> bool:
     """Tell whether a map's `condition` is decorated, and the functions that it holds are fixed."""
-    attributes = vars(gamma).values()
-    functions = [x for x in attributes if callable(x) and not isinstance(x, nnx.Module)]
+    callables = filter(callable, vars(gamma).values())
+    functions = [f for f in callables if not isinstance(f, nnx.Module | nnx.Variable)]
     return isinstance(type(gamma).condition, Jitted) and all(map(_is_fixed, functions))
 
 
@@ -46,7 +46,8 @@ def _is_fixed(f: Callable[..., object]) -> bool:
     """Tell whether a function cannot change: it is decorated, or is one of JAX's activations."""
     if isinstance(f, functools.partial):
         return _is_fixed(f.func)
-    return isinstance(f, Jitted) or any(f is known for known in _ACTIVATIONS)
+    # A class only builds parts, and those are checked on their own.
+    return isinstance(f, Jitted | type) or any(f is known for known in _ACTIVATIONS)
 
 
 def rings_of(model: object) -> list[Ring]:

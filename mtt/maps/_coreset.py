@@ -29,7 +29,7 @@ _BLOCK = 8192  # queries
 
 
 class Approximation(NamedTuple):
-    """An approximate pushforward, and an estimate of its atoms' mean distance from the true ones."""
+    """An approximate pushforward, and its atoms' estimated mean distance from the true ones."""
 
     measure: Measure
     error: float

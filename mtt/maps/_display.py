@@ -14,12 +14,12 @@ _MOST_PARTS = 16  # rows
 
 
 def count(module: nnx.Module) -> int:
-    """The number of parameters."""
+    """Count the parameters of a module."""
     return sum(math.prod(jnp.shape(x)) for x in jax.tree.leaves(nnx.state(module, nnx.Param)))
 
 
 def call_of(value: object) -> str:
-    """A model in one line, as the call that would build it. `nnx.display` shows its arrays."""
+    """Write a model in one line, as the call that would build it."""
     if not isinstance(value, nnx.Module):
         return getattr(value, "__name__", repr(value))
     links = _links(value)
@@ -35,7 +35,7 @@ def call_of(value: object) -> str:
 
 
 def html(model: nnx.Module) -> str:
-    """The model's line of text, above a row for each of its parts."""
+    """Show the model's line of text, above a table with a row for each of its parts."""
     rows = [(name, type(part).__name__, f"{count(part):,}") for name, part in _parts(model)]
     if len(rows) > _MOST_PARTS:
         rows[_MOST_PARTS - 1 : -1] = [("…", "", "")]
@@ -44,12 +44,12 @@ def html(model: nnx.Module) -> str:
 
 
 def _links(value: object) -> tuple[nnx.Module, ...] | None:
-    """The layers, if this is a `Chain`."""
+    """Return the layers of a `Chain`, or `None` for anything else."""
     return getattr(value, "_links", None)
 
 
 def _parts(module: nnx.Module, prefix: str = "") -> Iterator[tuple[str, nnx.Module]]:
-    """The modules that a model holds, by their paths. Chains and lists are opened."""
+    """Yield the modules that a model holds, with their paths. Chains and lists are opened."""
     links = _links(module)
     attributes: dict[str, object] = vars(module) if links is None else {"layers": links}
     for name, part in attributes.items():

@@ -46,9 +46,11 @@ from mtt.measure import Measure, heaviest, jit, rows_as_atoms
 
 @final
 class Flow(InContextMap):
-    """The map (μ₀, x) ↦ x(T), where ẋ = field(μₜ, x) and the atoms of μₜ move in the same way.
+    """A neural ODE whose velocity depends on the whole measure, as an in-context map.
 
-    So μₜ solves ∂μ/∂t + div(μ field(μ, ·)) = 0, and a query rides along and adds no mass.
+    It takes (μ₀, x) to x(T), where ẋ = field(μₜ, x) and the atoms of μₜ move in the same way. So μₜ
+    solves ∂μ/∂t + div(μ field(μ, ·)) = 0, and a query moves along and adds no mass. Use it for a
+    population that changes continuously, or as the limit of a very deep residual network.
 
     The flow chooses its own steps, with diffrax's Dormand–Prince method of order 5. It keeps the
     error of each step near a millionth of the points' scale, in whatever units they have. If it
@@ -284,7 +286,8 @@ def _tangent(x: Points, v: Points) -> Points:
 
 def _covariates(field: InContextMap) -> int:
     """Count the covariates of the field's networks, or give 0 if it has its own `given`."""
-    return max(getattr(part, "covariates", 0) for part in parts_of(field))
+    maps = [part for part in parts_of(field) if isinstance(part, InContextMap)]
+    return max(getattr(gamma, "covariates", 0) for gamma in maps)
 
 
 def _check_room_for_time(field: InContextMap, c: Array) -> None:

@@ -24,7 +24,7 @@ class Frame(NamedTuple):
         return (x - self.anchor - self.correction) / self.scale
 
     def extended(self, dim: int) -> "Frame":
-        """Extend the frame to points of this dimension, whose further coordinates it leaves alone."""
+        """Extend the frame to this dimension, leaving the further coordinates as they are."""
         further = 0, dim - len(self.anchor)
         scales = jnp.broadcast_to(self.scale, self.anchor.shape)
         return Frame(

@@ -16,6 +16,7 @@ Weights = Float[np.ndarray, " n"]
 
 class _Cell(NamedTuple):
     """A cell that waits in a heap to be split, the most urgent first."""
+
     urgency: float  # less the variance that one draw from it would add to the mean
     number: int  # which breaks ties
     rows: Int[np.ndarray, " count"]

@@ -21,7 +21,7 @@ def time_array(value: object, name: str) -> Array:
 
 
 def _needs_integers(times: np.ndarray) -> bool:
-    """Tell whether these are floats, such as timestamps, that an int32 holds and JAX would round."""
+    """Tell whether these floats, such as timestamps, fit an int32 and JAX would round them."""
     if times.dtype.kind != "f" or not (np.abs(times.astype(np.float64)) < 2.0**31).all():
         return False
     rounded = times.astype(jax.dtypes.canonicalize_dtype(times.dtype))

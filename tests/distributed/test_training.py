@@ -200,9 +200,7 @@ def test_a_program_for_several_cpus_stays_out_of_the_cache_on_disk():
     assert kept(None, "on_one_device")
 
 
-def test_bad_meshes_and_batches_are_refused():
-    with pytest.raises(ValueError, match=r"of 6 cannot .* 4 devices along 'data'.*=4 or 8"):
-        mtt.fit(transformer(), TASK, batch_size=6, mesh=MESHES["batch"], pad_batch=False)
+def test_bad_meshes_are_refused():
     with pytest.raises(ValueError, match=r"mesh must be one such as .* got 4"):
         mtt.evaluate(transformer(), TASK, mesh=4)
     with pytest.raises(

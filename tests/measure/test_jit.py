@@ -9,7 +9,7 @@ from helpers import compilations
 from oracles import assert_close
 
 import mtt
-from mtt.measure import jit
+from mtt import jit
 
 
 def cloud(size, dim=2):
