@@ -41,7 +41,7 @@ from mtt.models import (
     Reweighting,
     Transformer,
 )
-from mtt.saving import load, register, save
+from mtt.saving import load, register, save, upgrade_pickle
 from mtt.tasks import Dataset, Example, Task
 from mtt.training import FitResult, FlowMatching, Progress, Supervised, fit, soap
 from mtt.transport import (
@@ -121,6 +121,7 @@ __all__ = [
     "tasks",
     "testing",
     "theory",
+    "upgrade_pickle",
     "wasserstein",
     "write_table",
 ]

@@ -8,6 +8,7 @@ from mtt.maps._ensemble import Ensemble
 from mtt.maps._flow import AwaitingTime, Flow
 from mtt.maps._pointwise import MLP, Pointwise
 from mtt.maps._recoded import Recoded
+from mtt.maps._units import Units
 from mtt.saving import add_pickled, add_saved
 
 add_saved("Attention", Attention, "token_dim heads key_dim value_dim causal skip bias")
@@ -16,6 +17,7 @@ add_saved("Flow", Flow, "field duration steps method sphere time_dependent")
 add_saved("AwaitingTime", AwaitingTime, "field c")
 add_saved("Ensemble", Ensemble, "members")
 add_saved("Recoded", Recoded, "body code")
+add_saved("Units", Units, "in_dim out_dim covariate_dim space standardized residual")
 add_saved("Pointwise", Pointwise, "fn")
 add_saved("MLP", MLP, "in_dim out_dim hidden activation skip")
 add_saved("Dropout", Dropout, "rate")

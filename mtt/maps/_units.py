@@ -51,7 +51,7 @@ class Units(nnx.Module):
     Args:
         in_dim: The dimension of the points.
         out_dim: The dimension of the outputs.
-        covariates: The length of the network's vector of covariates.
+        covariate_dim: The length of the network's vector of covariates.
         space: How many leading coordinates distance is measured in. They share one scale, so that
             distances keep their proportions.
         standardized: How many leading coordinates the network standardises for each measure by
@@ -80,18 +80,21 @@ class Units(nnx.Module):
         in_dim: int,
         out_dim: int,
         *,
-        covariates: int = 0,
+        covariate_dim: int = 0,
         space: int = 0,
         standardized: int = 0,
         residual: bool = False,
     ) -> None:
         check_counts(in_dim=in_dim, out_dim=out_dim)
-        check_counts(least=0, covariates=covariates, space=space, standardized=standardized)
+        check_counts(least=0, covariate_dim=covariate_dim, space=space, standardized=standardized)
+        self.in_dim = in_dim
+        self.out_dim = out_dim
+        self.covariate_dim = covariate_dim
         self.space = space
         self.standardized = standardized
         self.residual = residual
         self.points = Scaling(in_dim)
-        self.covariates = Scaling(covariates) if covariates else None
+        self.covariates = Scaling(covariate_dim) if covariate_dim else None
         self.outputs = Scaling(out_dim)
         self.is_set = Constant(jax.device_put(np.float32(0)))  # `jax.grad` refuses a boolean leaf
 

@@ -144,7 +144,7 @@ def _normal(outputs: Float[Array, "*m both"], body: InContextMap) -> Normal:
 def _output_scales(body: InContextMap, out_dim: int) -> list[Float[Array, " both"]]:
     """List the output scales of the body's networks. `fit` sets only that of the last."""
     units = [part for part in parts_of(body) if isinstance(part, Units) and not part.residual]
-    return [x.outputs.scale[...] for x in units if x.outputs.scale.shape == (out_dim,)]
+    return [x.outputs.scale[...] for x in units if x.out_dim == out_dim]
 
 
 @jit

@@ -119,7 +119,7 @@ class Network(InContextMap):
         self.units = Units(
             in_dim,
             out_dim,
-            covariates=covariates,
+            covariate_dim=covariates,
             space=space,
             standardized=standardized,
             residual=residual,

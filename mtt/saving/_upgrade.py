@@ -145,7 +145,7 @@ class _FindsOld:
             raise ValueError(
                 f"it needs {module}.{name}, which cannot be imported ({error}). Install that "
                 "module or put it on PYTHONPATH. If a script or a notebook defines it, call "
-                "mtt.saving.upgrade_pickle(old, new) there."
+                "mtt.upgrade_pickle(old, new) there."
             ) from None
 
 

@@ -65,7 +65,7 @@ def _guesses(units: Units, examples: list[Example]) -> Iterator[Guess]:
     if not targets:
         return
     dim = targets[0].values.shape[1]
-    out_dim = units.outputs.scale.shape[0]
+    out_dim = units.out_dim
     y = examples[0].y
     may_be_classes = not isinstance(y, Measure) and not jnp.issubdtype(y.dtype, jnp.floating)
     # Further outputs, such as those for error bars, keep their units.

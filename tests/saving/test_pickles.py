@@ -116,7 +116,7 @@ def test_float64_is_kept_also_by_an_upgrade(tmp_path):
     with jax.enable_x64():
         model = mtt.Attention.from_weights(*np.full((4, 1, 1, 1), 0.1))
         (tmp_path / "a.pkl").write_bytes(pickle.dumps(model))
-    mtt.saving.upgrade_pickle(tmp_path / "a.pkl", tmp_path / "b.pkl")
+    mtt.upgrade_pickle(tmp_path / "a.pkl", tmp_path / "b.pkl")
     with jax.enable_x64():
         assert pickle.loads((tmp_path / "b.pkl").read_bytes()).Q[...].item() == 0.1
 

@@ -82,7 +82,8 @@ def network_problem(name):
     if name == "decoder":
         embedding = mtt.sequence.Embedding(4, vocabulary=3, rngs=nnx.Rngs(8))
         ids = np.arange(20).reshape(4, 5) ** 2 % 3
-        return mtt.sequence.Decoder(embedding, **options), mtt.tasks.teacher_forcing(ids)
+        decoder = mtt.sequence.Decoder(embedding, **options)
+        return decoder, mtt.tasks.teacher_forcing(decoder, ids)
     kind = mtt.Transformer if name == "transformer" else mtt.GeometricTransformer
     points = 3 + np.arange(32).reshape(4, 4, 2) ** 2 % 7 / 2
     data = mtt.Dataset(mtt.Measure(points), 9 - points[..., ::-1], holdout=[3])

@@ -270,7 +270,7 @@ def answers(results):
 def upgraded(path):
     """What an old pickle holds, after `mtt upgrade`."""
     with tempfile.TemporaryDirectory() as folder:
-        mtt.saving.upgrade_pickle(path, Path(folder, "new.pkl"))
+        mtt.upgrade_pickle(path, Path(folder, "new.pkl"))
         return pickle.loads(Path(folder, "new.pkl").read_bytes())
 
 
