@@ -9,32 +9,32 @@ import polars as pl
 from mtt._util import describe
 from mtt.runs._question import Condition, Given, one_hot
 from mtt.runs._values import class_names, classes_in, numbered, per_group
-from mtt.tables import Cells, Groups, are_numbers, listed, locate, numbers
+from mtt.tables import Groups, RawTable, column_names, is_number, listed, parse_numbers
 
 _ONE_VALUE = "A condition is one value for each group. If it parts the group, add it to the group."
 
 
-def settled(cells: Cells, name: str) -> Condition:
+def settled(cells: RawTable, name: str) -> Condition:
     """It holds numbers if most of its values are numbers, so that a typing error is found."""
     if cells.columns[name].dtype.is_numeric():
         return Condition(name)
     text = cells.text(name)
-    if are_numbers(text.unique()).mean() > 0.5:
+    if is_number(text.unique()).mean() > 0.5:
         return Condition(name)
     return Condition(name, classes_in(class_names(text), name))
 
 
-def covariates(cells: Cells, condition: Condition, groups: Groups) -> Given:
+def covariates(cells: RawTable, condition: Condition, groups: Groups) -> Given:
     """Those of each group."""
     name, classes = condition
     if classes is None:
-        values = numbers(cells, [name])[name]
+        values = parse_numbers(cells, [name])[name]
         return per_group(cells, name, groups, values, "condition", _ONE_VALUE)[:, None]
     text = class_names(cells.text(name), classes)
     places = numbered(text, classes)
     if places.min() < 0:
         index = int(places.argmin())
-        raise cells.fault(index, name, unseen(text[index], classes))
+        raise cells.error(index, name, unseen(text[index], classes))
     return one_hot(per_group(cells, name, groups, places, "condition", _ONE_VALUE), classes)
 
 
@@ -63,7 +63,9 @@ def chosen_values(given: object, conditions: tuple[Condition, ...]) -> dict[str,
         )
     if given and not conditions:
         raise ValueError("This run was trained without conditions, so none can be given.")
-    places = locate(list(given), [name for name, _ in conditions], "What the run is given")
+    places = column_names.find(
+        list(given), [name for name, _ in conditions], "What the run is given"
+    )
     return {
         conditions[place].name: None if values is None else _encoded(conditions[place], values)
         for place, values in zip(places, given.values(), strict=True)

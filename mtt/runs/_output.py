@@ -5,21 +5,27 @@ import polars as pl
 
 from mtt.runs._data import Targets
 from mtt.runs._question import Question
-from mtt.tables import Cells, Groups, folded, frame_of, free_name, key_columns, locate, long_frame
+from mtt.tables import Groups, RawTable, column_names
 
 Named = dict[str, pl.Series | np.ndarray]
 
 
-def kept_columns(cells: Cells, names: tuple[str, ...] | None) -> dict[str, pl.Series]:
+def kept_columns(cells: RawTable, names: tuple[str, ...] | None) -> dict[str, pl.Series]:
     """The unused columns with these names, or all of them. The used ones are kept in any case."""
     kept = cells.others
     if names is not None:
-        used = {folded(name) for name in cells.columns} - {folded(name) for name in kept}
+        used = {column_names.normalize(name) for name in cells.columns} - {
+            column_names.normalize(name) for name in kept
+        }
         header = [*kept, *cells.columns]
-        spare = [name for name in names if folded(name) not in used and name not in cells.columns]
-        kept = {header[i]: kept[header[i]] for i in locate(spare, header, cells.table)}
+        spare = [
+            name
+            for name in names
+            if column_names.normalize(name) not in used and name not in cells.columns
+        ]
+        kept = {header[i]: kept[header[i]] for i in column_names.find(spare, header, cells.name)}
     return {
-        name: cells.unescaped(column) if column.dtype == pl.String else column
+        name: cells.unescape(column) if column.dtype == pl.String else column
         for name, column in kept.items()
     }
 
@@ -36,15 +42,15 @@ def prediction_frame(
 
     def of_groups(owners: np.ndarray) -> Named:
         given = {name: column.gather(owners) for name, column in conditions.items()}
-        return {**key_columns(inputs, owners), **given}
+        return {**inputs.key_columns(owners), **given}
 
     if question.kind == "measure":
-        atoms = long_frame(y).to_dict()
+        atoms = y.to_frame().to_dict()
         points = {name: atoms[name] for name in atoms if name not in question.columns.group}
-        frame = frame_of(_beside(of_groups(inputs.owners), points))
+        frame = pl.DataFrame(_beside(of_groups(inputs.owners), points))
         if kept is None:
             return frame
-        return frame_of(_beside(frame[np.argsort(inputs.order)].to_dict(), kept))
+        return pl.DataFrame(_beside(frame[np.argsort(inputs.order)].to_dict(), kept))
     if question.kind == "label" and kept is None:
         known = of_groups(np.arange(len(inputs)))
     else:
@@ -56,14 +62,17 @@ def prediction_frame(
         y = y[owners if question.kind == "label" else as_given]
 
     found = y.T if question.classes is None else [np.array(question.classes, object)[y].tolist()]
-    taken = {folded(name) for name in kept or {}}
-    names = [f"predicted {x}" if x in known or folded(x) in taken else x for x in question.targets]
-    return frame_of(_beside(known, dict(zip(names, map(pl.Series, found), strict=True))))
+    taken = {column_names.normalize(name) for name in kept or {}}
+    names = [
+        f"predicted {x}" if x in known or column_names.normalize(x) in taken else x
+        for x in question.targets
+    ]
+    return pl.DataFrame(_beside(known, dict(zip(names, map(pl.Series, found), strict=True))))
 
 
 def _beside(first: Named | dict[str, pl.Series], second: dict[str, pl.Series]) -> Named:
     """Both, with no column lost to another of its name."""
     both: Named = {**first}
     for name, column in second.items():
-        both[free_name(name, both)] = column
+        both[column_names.make_unique(name, both)] = column
     return both

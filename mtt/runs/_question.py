@@ -6,16 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from mtt.tables import (
-    Columns,
-    Compensation,
-    Names,
-    check_distinct,
-    checked_cofactor,
-    checked_compensation,
-    listed,
-    names_of,
-)
+from mtt.tables import Columns, Compensation, Names, check_cytometry_options, column_names, listed
 
 Kind = Literal["rows", "label", "measure"]
 Table = object  # the path of a file, or a frame of any library
@@ -82,8 +73,11 @@ def question_of(
     compensate: bool = False,
 ) -> Question:
     """From a user's arguments."""
-    targets, labels = names_of(target, "target"), names_of(label, "label")
-    conditions, relations = names_of(given, "given"), names_of(related, "related")
+    targets, labels = column_names.as_tuple(target, "target"), column_names.as_tuple(label, "label")
+    conditions, relations = (
+        column_names.as_tuple(given, "given"),
+        column_names.as_tuple(related, "related"),
+    )
     if len(labels) > 1:
         raise ValueError(several_labels(labels))
     if len(relations) > 1:
@@ -96,23 +90,24 @@ def question_of(
     if not columns.group:
         raise ValueError("Name at least one group column, which tells the measures apart.")
     of_rows = {"points": columns.points, "weight": columns.weights, "target": targets}
-    check_distinct(**of_rows, label=labels, given=conditions)
-    check_distinct(**of_rows, related=relations)
-    check_distinct(group=columns.group, target=targets)
+    column_names.check_distinct(**of_rows, label=labels, given=conditions)
+    column_names.check_distinct(**of_rows, related=relations)
+    column_names.check_distinct(group=columns.group, target=targets)
 
     kind: Kind = "measure"
     if targets:
         kind = "rows"
     elif labels:
         kind = "label"
+    arcsinh, compensate = check_cytometry_options(arcsinh, compensate)
     return Question(
         columns,
         kind,
         targets or labels,
         given=tuple(map(Condition, conditions)),
         related=next(iter(relations), None),
-        arcsinh=checked_cofactor(arcsinh),
-        compensate=checked_compensation(compensate),
+        arcsinh=arcsinh,
+        compensate=compensate,
     )
 
 

@@ -11,7 +11,7 @@ from mtt.runs._data import Data
 from mtt.runs._given import covariates, settled
 from mtt.runs._question import Condition, Given, Question, Table
 from mtt.runs._values import are_codes, are_words, numbered, per_group, target_classes
-from mtt.tables import Cells, Groups, compressed, grouped, likenesses, listed, numbers, read_cells
+from mtt.tables import Groups, RawTable, fuzzy_keys, listed, parse_numbers, read_columns
 
 _ONE_LABEL = "A label is one value for each group, and a target one for each row."
 _ONE_FAMILY = "A column of related groups has one value for each group."
@@ -38,7 +38,7 @@ def read_data(
         wanted += question.given_names
     optional = _distinct([*question.given_names, *related])
     compensate = question.compensation(trained)
-    cells = read_cells(table, _distinct(wanted), optional=optional, compensate=compensate)
+    cells = read_columns(table, _distinct(wanted), optional=optional, compensate=compensate)
     if related and question.related not in cells.columns:
         notes.append(
             f"The table has no column {question.related!r}, so the verdict takes its groups to be "
@@ -46,10 +46,10 @@ def read_data(
         )
     if question.kind == "measure":
         data = _with_measures(question, cells, target_table, notes, trained)
-        data = data._replace(y=compressed(data.y, question.arcsinh))
+        data = data._replace(y=data.y.arcsinh(question.arcsinh))
     else:
         data = _with_columns(question, cells, classify, notes, trained)
-    return data._replace(inputs=compressed(data.inputs, question.arcsinh))
+    return data._replace(inputs=data.inputs.arcsinh(question.arcsinh))
 
 
 def _distinct(names: Iterable[str]) -> list[str]:
@@ -57,14 +57,16 @@ def _distinct(names: Iterable[str]) -> list[str]:
 
 
 def _with_columns(
-    question: Question, cells: Cells, classify: bool | None, notes: list[str], trained: bool
+    question: Question, cells: RawTable, classify: bool | None, notes: list[str], trained: bool
 ) -> Data:
     columns, kind, targets = question[:3]
     guess = classify is None and kind == "label"
     if classify is None:
         classify = len(targets) == 1 and are_words(cells, targets[0])
-    values = numbers(cells, [*columns.points, *(() if classify else targets)], columns.weights)
-    inputs = grouped(cells, columns, values)
+    values = parse_numbers(
+        cells, [*columns.points, *(() if classify else targets)], columns.weights
+    )
+    inputs = Groups.from_table(cells, columns, values)
     if guess and not classify:
         classify = are_codes(values[targets[0]][inputs.order[inputs.starts[:-1]]])
     if classify:
@@ -81,17 +83,17 @@ def _with_columns(
 
 
 def _with_measures(
-    question: Question, cells: Cells, target_table: Table, notes: list[str], trained: bool
+    question: Question, cells: RawTable, target_table: Table, notes: list[str], trained: bool
 ) -> Data:
     """A condition in the target table parts a group into several targets."""
     columns = question.columns
-    inputs = grouped(cells, columns)
+    inputs = Groups.from_table(cells, columns)
     families = _families(question, cells, inputs)
     # Only the conditions stay in memory while the second table is read.
     for name in {*columns.names} - {*question.given_names}:
         del cells.columns[name]
 
-    others = read_cells(
+    others = read_columns(
         target_table,
         columns.names,
         "The frame of targets",
@@ -102,7 +104,7 @@ def _with_measures(
     of_inputs = [c for c in question.given if c.name not in others.columns]
     for name, _ in of_inputs:
         if name not in cells.columns:
-            raise ValueError(f"Neither {cells.table} nor {others.table} has a column {name!r}.")
+            raise ValueError(f"Neither {cells.name} nor {others.name} has a column {name!r}.")
     parting = [name for name, _ in of_targets if name not in columns.group]
     for name in parting:
         if name in cells.columns:
@@ -110,9 +112,9 @@ def _with_measures(
             per_group(cells, name, inputs, own.to_numpy(), "condition", _NO_TARGETS)
             notes.append(f"Both tables have the column {name!r}. That of the targets is used.")
 
-    targets = grouped(others, columns._replace(group=(*columns.group, *parting)))
+    targets = Groups.from_table(others, columns._replace(group=(*columns.group, *parting)))
     is_strict = bool(question.given) and not trained
-    owners, used = _matched(inputs, targets, others.table, notes, is_strict)
+    owners, used = _matched(inputs, targets, others.name, notes, is_strict)
     if len(used) < len(targets):  # the rest must not count as classes
         others, targets = _only(others, targets.take(used))
     else:
@@ -125,7 +127,7 @@ def _with_measures(
     return _data(question, inputs, targets, given, families[owners])
 
 
-def _only(cells: Cells, groups: Groups) -> tuple[Cells, Groups]:
+def _only(cells: RawTable, groups: Groups) -> tuple[RawTable, Groups]:
     """The cells of these groups alone."""
     return cells.take(groups.order), replace(groups, order=np.arange(len(groups.order)))
 
@@ -158,21 +160,21 @@ def _matched(
 
 
 def _conditions(
-    conditions: Iterable[Condition], cells: Cells, groups: Groups, trained: bool
+    conditions: Iterable[Condition], cells: RawTable, groups: Groups, trained: bool
 ) -> Conditions:
     if not trained:
         conditions = [settled(cells, name) for name, _ in conditions]
     return {c.name: (c, covariates(cells, c, groups)) for c in conditions}
 
 
-def _families(question: Question, cells: Cells, inputs: Groups) -> Int[np.ndarray, " groups"]:
+def _families(question: Question, cells: RawTable, inputs: Groups) -> Int[np.ndarray, " groups"]:
     """Values that look alike, as 7 and 7.0 do, are one family."""
     name = question.related
     if name is None or name not in cells.columns:
         return np.arange(len(inputs))
     text = cells.text(name)
     values = tuple(text.unique().sort())
-    _, codes = np.unique(likenesses((value,) for value in values), return_inverse=True)
+    _, codes = np.unique(fuzzy_keys((value,) for value in values), return_inverse=True)
     return per_group(
         cells, name, inputs, codes.ravel()[numbered(text, values)], "value", _ONE_FAMILY
     )

@@ -12,7 +12,7 @@ from mtt.runs._given import as_column, covariates, unseen
 from mtt.runs._question import Condition, Given
 from mtt.runs._ranges import ROUNDING
 from mtt.runs._run import Run
-from mtt.tables import Cells, Groups, free_name, listed
+from mtt.tables import Groups, RawTable, column_names, listed
 
 
 class Scenario(NamedTuple):
@@ -23,7 +23,7 @@ class Scenario(NamedTuple):
 
 
 def scenarios(
-    run: Run, cells: Cells, inputs: Groups, chosen: dict[str, Given | None]
+    run: Run, cells: RawTable, inputs: Groups, chosen: dict[str, Given | None]
 ) -> list[Scenario]:
     """Every combination of the chosen values, beside those that the table holds."""
     options: list[list[Given]] = []
@@ -43,7 +43,7 @@ def scenarios(
         columns = {}
         for condition, values in zip(run.question.given, parts, strict=True):
             if condition.name in chosen or condition.name not in inputs.columns.group:
-                columns[free_name(condition.name, inputs.columns.names)] = as_column(
+                columns[column_names.make_unique(condition.name, inputs.columns.names)] = as_column(
                     condition, values
                 )
         return Scenario(np.hstack([np.empty((len(inputs), 0)), *parts]), columns)

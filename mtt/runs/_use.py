@@ -27,15 +27,12 @@ from mtt.saving import load
 from mtt.tables import (
     Groups,
     Names,
-    check_path,
-    compressed,
-    expanded,
-    files_of,
-    grouped,
-    likenesses,
-    names_of,
-    numbers,
-    read_cells,
+    check_output_path,
+    column_names,
+    fuzzy_keys,
+    parse_numbers,
+    read_columns,
+    source_files,
     write_frame,
 )
 
@@ -78,7 +75,7 @@ def predict_table(
 
     layout = Layout.of(mesh)
     folder, saved = _finished(run)
-    file = None if out is None else check_path(out)
+    file = None if out is None else check_output_path(out)
     if file is not None and (folder.holds(file) or _is_same(file, table)):
         raise ValueError(
             f"The predictions would replace {file}, which they need. Choose another name."
@@ -88,16 +85,18 @@ def predict_table(
             f"The predictions would replace {file}, which trained the run. Choose another name."
         )
     question, columns = saved.question, saved.question.columns
-    names = None if isinstance(keep, bool) else names_of(keep, "keep")
+    names = None if isinstance(keep, bool) else column_names.as_tuple(keep, "keep")
     keeps = keep is True or bool(names)
     chosen = chosen_values(given, question.given)
     optional = [name for name in question.given_names if name not in chosen]
     compensate = question.compensation(trained=True)
-    cells = read_cells(table, columns.names, others=keeps, optional=optional, compensate=compensate)
+    cells = read_columns(
+        table, columns.names, others=keeps, optional=optional, compensate=compensate
+    )
     kept = kept_columns(cells, names) if keeps else None
-    values = numbers(cells, columns.points, columns.weights)
-    as_read = grouped(cells, columns, values)
-    inputs = compressed(as_read, question.arcsinh)
+    values = parse_numbers(cells, columns.points, columns.weights)
+    as_read = Groups.from_table(cells, columns, values)
+    inputs = as_read.arcsinh(question.arcsinh)
     all_scenarios = scenarios(saved, cells, inputs, chosen)
     del cells
     warn_of_strays(inputs, saved.ranges, saved.plan.x)
@@ -109,7 +108,7 @@ def predict_table(
         if saved.plan.head == "reweighting":  # whose points must not be rounded there and back
             predicted = replace(as_read, shares=predicted.shares)
         elif question.kind == "measure":
-            predicted = expanded(predicted, question.arcsinh)
+            predicted = predicted.undo_arcsinh(question.arcsinh)
         predicted = decided(question, predicted)
         frames.append(prediction_frame(question, inputs, values, predicted, conditions, kept))
     frame = pl.concat(frames)
@@ -161,10 +160,10 @@ def evaluate_table(
 
 
 def _count_trained_on(inputs: Groups, run: Run) -> int:
-    used = set(likenesses(run.split["train"] + run.split["validation"]))
+    used = set(fuzzy_keys(run.split["train"] + run.split["validation"]))
     held_out = set(run.split["test"])  # which may only look like one that was used
     names = list(dict.fromkeys(inputs.names))
-    keys = zip(names, likenesses(names), strict=True)
+    keys = zip(names, fuzzy_keys(names), strict=True)
     return sum(likeness in used and key not in held_out for key, likeness in keys)
 
 
@@ -179,4 +178,4 @@ def _finished(path: str | os.PathLike[str]) -> tuple[Folder, Run]:
 
 
 def _is_same(file: Path, table: Table) -> bool:
-    return any(file.resolve() == source.resolve() for source in files_of(table))
+    return any(file.resolve() == source.resolve() for source in source_files(table))

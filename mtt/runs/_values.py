@@ -4,21 +4,21 @@ import numpy as np
 import polars as pl
 from jaxtyping import Int, Shaped
 
-from mtt.tables import Cells, Groups, are_numbers, listed, standard_spelling
+from mtt.tables import Groups, RawTable, canonical_spelling, is_number, listed
 
 _MOST_WHOLE_CLASSES = 20
 _MOST_CLASSES = 10_000
 
 
-def are_words(cells: Cells, name: str) -> bool:
+def are_words(cells: RawTable, name: str) -> bool:
     """Whether no cell is a number. A column of both kinds is refused."""
     if cells.columns[name].dtype.is_numeric():
         return False
     text = cells.text(name)
-    numeric = are_numbers(text)
+    numeric = is_number(text)
     if numeric.any() and not numeric.all():
         index = int(numeric.argmin())
-        raise cells.fault(
+        raise cells.error(
             index,
             name,
             f"{text[index]!r:.80} is not a number, though other cells are. Correct it, or choose "
@@ -45,9 +45,9 @@ def class_names(text: pl.Series, known: tuple[str, ...] | None = None) -> pl.Ser
 
 def _respelled(found: list[str], known: tuple[str, ...]) -> dict[str, str]:
     """For each class, the run's own spelling of it, as of a date that came through Parquet."""
-    theirs = dict(zip(standard_spelling(pl.Series(known)), known, strict=True))
+    theirs = dict(zip(canonical_spelling(pl.Series(known)), known, strict=True))
     theirs |= dict(zip(known, known, strict=True))
-    pairs = zip(found, standard_spelling(pl.Series(found)), strict=True)
+    pairs = zip(found, canonical_spelling(pl.Series(found)), strict=True)
     return {name: theirs.get(name, theirs.get(standard, name)) for name, standard in pairs}
 
 
@@ -69,7 +69,7 @@ def numbered(text: pl.Series, classes: tuple[str, ...]) -> Int[np.ndarray, " n"]
 
 
 def target_classes(
-    cells: Cells, name: str, known: tuple[str, ...] | None, notes: list[str]
+    cells: RawTable, name: str, known: tuple[str, ...] | None, notes: list[str]
 ) -> tuple[tuple[str, ...], Int[np.ndarray, " n"]]:
     """The classes, and each row's number among them. One that a run never met gets −1."""
     text = class_names(cells.text(name), known)
@@ -87,7 +87,7 @@ def target_classes(
 
 
 def per_group(
-    cells: Cells,
+    cells: RawTable,
     name: str,
     groups: Groups,
     values: Shaped[np.ndarray, "n *k"],
@@ -103,10 +103,10 @@ def per_group(
         group = groups.owners[row]
         index = int(groups.order[row])
         first = int(groups.order[firsts[group]])
-        raise cells.fault(
+        raise cells.error(
             index,
             name,
             f"the group {groups.names[group]} has the {what} {cells.columns[name][index]!r} here, "
-            f"and {cells.columns[name][first]!r} in {cells.place(first, name)}. {rule}",
+            f"and {cells.columns[name][first]!r} in {cells.location(first, name)}. {rule}",
         )
     return values[firsts]

@@ -1,57 +1,49 @@
-"""Long tables, with a row for each atom, as measures."""
+"""Reads a long table, which has a row for each atom, as measures, and writes measures back.
 
+Reading has three steps, which `read_table` runs in order:
+
+1. `read_columns` finds the named columns in a file or a frame, and returns a `RawTable`. Each
+   format has its own reader: `_csv`, `_excel`, `_frames`, `_anndata` and `_fcs`.
+2. `parse_numbers` turns columns into finite numbers.
+3. `Groups.from_table` sorts the rows by their keys, which gives a measure for each group.
+"""
+
+from mtt.tables import _column_names as column_names
 from mtt.tables import _saved as _saved
-from mtt.tables._arcsinh import checked_cofactor, compressed, expanded
-from mtt.tables._cells import Cells
-from mtt.tables._compensation import Compensation, checked_compensation
-from mtt.tables._grouping import grouped
-from mtt.tables._groups import Columns, Groups, Key
-from mtt.tables._keys import likenesses, standard_spelling
-from mtt.tables._names import (
-    NUMBER,
-    Names,
-    check_distinct,
-    folded,
-    free_name,
-    listed,
-    locate,
-    names_of,
-)
-from mtt.tables._numbers import are_numbers, numbers
-from mtt.tables._output import check_path, frame_of, key_columns, long_frame, write_frame
-from mtt.tables._sources import files_of, read_cells
-from mtt.tables._table import read_table, write_table
+from mtt.tables._column_names import Names, listed
+from mtt.tables._cytometry import Compensation, check_cytometry_options
+from mtt.tables._groups import Columns, Groups
+from mtt.tables._keys import Key, canonical_spelling, fuzzy_keys
+from mtt.tables._numbers import is_number, parse_numbers
+from mtt.tables._raw_table import RawTable
+from mtt.tables._read import read_columns, read_table, source_files
+from mtt.tables._write import check_output_path, write_frame, write_table
 
 __all__ = [
-    "NUMBER",
-    "Cells",
     "Columns",
     "Compensation",
     "Groups",
     "Key",
     "Names",
-    "are_numbers",
-    "check_distinct",
-    "check_path",
-    "checked_cofactor",
-    "checked_compensation",
-    "compressed",
-    "expanded",
-    "files_of",
-    "folded",
-    "frame_of",
-    "free_name",
-    "grouped",
-    "key_columns",
-    "likenesses",
+    "RawTable",
+    "canonical_spelling",
+    "check_cytometry_options",
+    "check_output_path",
+    "column_names",
+    "fuzzy_keys",
+    "is_number",
     "listed",
-    "locate",
-    "long_frame",
-    "names_of",
-    "numbers",
-    "read_cells",
+    "parse_numbers",
+    "read_columns",
     "read_table",
-    "standard_spelling",
+    "source_files",
     "write_frame",
     "write_table",
 ]
+
+# Old names, until runs/_fit.py, runs/_setup.py and cli/_example.py have switched.
+from polars import DataFrame as frame_of  # noqa: F401
+
+from mtt.tables._numbers import NUMBER  # noqa: F401
+
+files_of, check_path = source_files, check_output_path

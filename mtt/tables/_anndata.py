@@ -1,4 +1,4 @@
-"""AnnData as a table, with a row for each observation."""
+"""Reads and writes AnnData as a table, with a row for each observation."""
 
 import sys
 import tempfile
@@ -13,9 +13,10 @@ import polars as pl
 from scipy import sparse
 
 from mtt._util import require
-from mtt.tables._arrays import from_numpy, from_pandas
-from mtt.tables._cells import Cells, check_size, chosen
-from mtt.tables._names import Others, folded
+from mtt.tables._column_names import normalize
+from mtt.tables._frames import from_numpy, from_pandas
+from mtt.tables._raw_table import RawTable, check_size
+from mtt.tables._selection import Selection
 
 if TYPE_CHECKING:
     from anndata import AnnData
@@ -23,19 +24,19 @@ if TYPE_CHECKING:
 _INDEX = "obs_names"
 
 
-def library() -> ModuleType:
-    """The package anndata."""
+def require_anndata() -> ModuleType:
+    """Import anndata, or raise an error that says how to install it."""
     return require("anndata", "An .h5ad file", "anndata")
 
 
 def is_anndata(source: object) -> TypeGuard["AnnData"]:
-    """Nobody can hold one without having imported its package."""
+    """Return whether this is an AnnData. If it is, its package has been imported already."""
     return isinstance(source, getattr(sys.modules.get("anndata"), "AnnData", ()))
 
 
-def read_h5ad(path: Path, wanted: Sequence[str], others: Others) -> Cells:
-    """The same as from the object in memory."""
-    anndata = library()
+def read_h5ad(path: Path, selection: Selection) -> RawTable:
+    """Read an `.h5ad` file into memory, and select its columns as `read_anndata` does."""
+    anndata = require_anndata()
     check_size(str(path), size=path.stat().st_size)
     try:
         with warnings.catch_warnings():
@@ -47,12 +48,12 @@ def read_h5ad(path: Path, wanted: Sequence[str], others: Others) -> Cells:
         raise
     except Exception as error:  # HDF5, and each part of the format, has errors of its own
         raise ValueError(f"{path} is not a whole .h5ad file: {error}") from None
-    return from_anndata(data, wanted, str(path), others)
+    return read_anndata(data, selection, str(path))
 
 
-def from_anndata(data: "AnnData", wanted: Sequence[str], table: str, others: Others) -> Cells:
-    """The columns are those of `obs`, the variables of `X`, and X_pca1, X_pca2, … of `obsm`."""
-    check_size(table, data.n_obs)
+def read_anndata(data: "AnnData", selection: Selection, name: str) -> RawTable:
+    """Read the selected columns from `obs`, `X` and `obsm`, whose X_pca gives X_pca1, X_pca2, …."""
+    check_size(name, data.n_obs)
     if data.isbacked:
         data = data.to_memory()
     index = data.obs_names.to_series()
@@ -60,38 +61,36 @@ def from_anndata(data: "AnnData", wanted: Sequence[str], table: str, others: Oth
     if index.name is not None and index.name not in (_INDEX, *data.obs.columns):
         names.append(str(index.name))
     annotations = [*names, *map(str, data.obs.columns)]
-    blocks = [_Block([name], index.to_frame()) for name in names]
+    blocks = [_Block([alias], index.to_frame()) for alias in names]
     blocks.append(_Block(annotations[len(names) :], data.obs))
     x = data.X  # which a view builds anew at each access
     if x is not None:
         blocks.append(_Block(list(map(str, data.var_names)), x))
-    blocks += _obsm_blocks(data, {folded(name) for block in blocks for name in block.names})
-    header = [name for block in blocks for name in block.names]
+    blocks += _obsm_blocks(data, {normalize(x) for block in blocks for x in block.names})
+    header = [column for block in blocks for column in block.names]
 
-    def read(positions: list[int]) -> Iterator[pl.Series]:
-        columns: dict[int, pl.Series] = {}
-        start = 0
-        for block in blocks:
-            inside = [i for i in positions if start <= i < start + len(block.names)]
-            if inside:
-                found = block.columns([i - start for i in inside])
-                columns.update(zip(inside, found, strict=True))
-            start += len(block.names)
-        return (columns[position] for position in positions)
-
-    if others is True:  # thousands of sparse genes would not fit in a frame
-        others = tuple(annotations)
-    return chosen(header, wanted, table, others, read)
+    positions = selection.locate(header, name)
+    # Only the annotations count as other columns, as thousands of sparse genes would not fit.
+    others = {key: i for key, i in positions.others.items() if i < len(annotations)}
+    positions = positions._replace(others=others)
+    columns: dict[int, pl.Series] = {}
+    start = 0
+    for block in blocks:
+        inside = [i for i in positions.all if start <= i < start + len(block.names)]
+        if inside:
+            columns.update(zip(inside, block.columns([i - start for i in inside]), strict=True))
+        start += len(block.names)
+    return positions.table(name, (columns[i] for i in positions.all))
 
 
 class _Block(NamedTuple):
-    """Some columns, which are stored together."""
+    """Columns that are stored in one matrix."""
 
     names: list[str]
     matrix: Any  # a pandas frame, or a dense or a sparse array
 
     def columns(self, positions: list[int]) -> Iterable[pl.Series]:
-        """All at once, because each slice of a sparse matrix passes over the whole of it."""
+        """Read columns all at once, because each slice of a sparse matrix passes over all of it."""
         if hasattr(self.matrix, "iloc"):
             return (from_pandas(self.matrix.iloc[:, position]) for position in positions)
         if sparse.issparse(self.matrix):
@@ -101,24 +100,24 @@ class _Block(NamedTuple):
 
 
 def _obsm_blocks(data: "AnnData", taken: set[str]) -> Iterator[_Block]:
-    """Each array's columns by number. Those of a frame go by their own names too."""
+    """Yield the arrays of `obsm` with numbered columns, and its frames by their names too."""
     matrices: dict[str, Any] = dict(data.obsm)
     for key, matrix in matrices.items():
         if getattr(matrix, "ndim", None) == 2 and hasattr(matrix, "shape"):
             names = [f"{key}{j + 1}" for j in range(matrix.shape[1])]
-            taken.update(map(folded, names))
+            taken.update(map(normalize, names))
             yield _Block(names, matrix)
     for key, matrix in matrices.items():
         if hasattr(matrix, "iloc"):
             # A protein often has the name of its gene.
-            names = [f"{key}_{x}" if folded(x) in taken else x for x in map(str, matrix.columns)]
-            taken.update(map(folded, names))
+            names = [f"{key}_{x}" if normalize(x) in taken else x for x in map(str, matrix.columns)]
+            taken.update(map(normalize, names))
             yield _Block(names, matrix)
 
 
 def write_h5ad(frame: pl.DataFrame, points: Sequence[str], file: BinaryIO) -> None:
-    """The points become `X`, and all other columns `obs`."""
-    anndata = library()
+    """Write a frame as AnnData, with the columns of the points in `X` and the rest in `obs`."""
+    anndata = require_anndata()
     import pandas as pd
 
     columns = frame.to_dict()
@@ -128,7 +127,7 @@ def write_h5ad(frame: pl.DataFrame, points: Sequence[str], file: BinaryIO) -> No
         x = np.stack([columns.pop(name).to_numpy() for name in variables], 1)
     names = columns.pop(_INDEX, pl.Series(range(len(frame)))).cast(pl.String)
     obs = pd.DataFrame(
-        {_checked(name): _annotation(column) for name, column in columns.items()},
+        {_check_obs_name(name): _obs_column(column) for name, column in columns.items()},
         index=pd.Index(names.to_list(), dtype=object),
     )
     var = pd.DataFrame(index=pd.Index(variables, dtype=object))
@@ -139,7 +138,8 @@ def write_h5ad(frame: pl.DataFrame, points: Sequence[str], file: BinaryIO) -> No
         file.write(draft.read_bytes())
 
 
-def _annotation(column: pl.Series) -> object:
+def _obs_column(column: pl.Series) -> object:
+    """Convert a column to numbers or categories, which `obs` can store."""
     import pandas as pd
 
     if column.dtype.is_decimal():
@@ -151,7 +151,8 @@ def _annotation(column: pl.Series) -> object:
     return pd.Categorical(text.to_list(), categories)
 
 
-def _checked(name: str) -> str:
+def _check_obs_name(name: str) -> str:
+    """Return a column's name, or raise a `ValueError` if HDF5 cannot store it."""
     if "/" in name or name in (".", "_index"):
         raise ValueError(
             f"An .h5ad file cannot have a column {name!r} in its obs. Rename it, or write a "

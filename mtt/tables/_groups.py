@@ -1,21 +1,25 @@
-"""A table's measures, by their group keys."""
+"""The finished table: its rows as numbers, sorted into a measure for each group."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, final
 
 import numpy as np
+import polars as pl
 from jaxtyping import Int
 
 from mtt.measure import Indices, Measure, Ragged
-from mtt.tables._names import Names, check_distinct, free_name, names_of
+from mtt.tables._column_names import Names, as_tuple, check_distinct, make_unique
+from mtt.tables._keys import Key, canonical_keys
+from mtt.tables._numbers import Column, parse_numbers
+from mtt.tables._raw_table import RawTable
 
-Key = tuple[str, ...]
+_SLICE_ROWS = 2**19
 
 
 class Columns(NamedTuple):
-    """The names of the columns that make the measures."""
+    """The names of the columns that hold the keys, the coordinates and the weights."""
 
     group: tuple[str, ...]
     points: tuple[str, ...]
@@ -23,10 +27,10 @@ class Columns(NamedTuple):
 
     @classmethod
     def of(cls, group: Names, points: Names, weight: str | None) -> "Columns":
-        """From a user's arguments."""
-        weights = names_of(weight, "weight")
+        """Check a user's arguments, each of which may be one name or several."""
+        weights = as_tuple(weight, "weight")
         columns = cls(
-            names_of(group, "group"), names_of(points, "points"), next(iter(weights), None)
+            as_tuple(group, "group"), as_tuple(points, "points"), next(iter(weights), None)
         )
         if not columns.points or len(weights) > 1:
             raise ValueError("A table needs at least one column of points, and at most one weight.")
@@ -35,48 +39,110 @@ class Columns(NamedTuple):
 
     @property
     def weights(self) -> tuple[str, ...]:
-        """The weight's column, if there is one."""
+        """The name of the weights as a tuple, which is empty if there are none."""
         return () if self.weight is None else (self.weight,)
 
     @property
     def names(self) -> tuple[str, ...]:
-        """All the columns."""
+        """The names of all the columns."""
         return *self.group, *self.points, *self.weights
-
-    def weighted(self) -> "Columns":
-        """With a free name for the weight, if it has none."""
-        name = free_name("weight", set(map(str.casefold, self.names)))
-        return self._replace(weight=self.weight or name)
 
 
 @final
 @dataclass(frozen=True, repr=False, eq=False)
 class Groups(Ragged, Mapping[Key, Measure]):
-    """A mapping from group key to measure. It holds float64, and makes each measure on demand."""
+    """A read-only mapping from a group's key to its measure, as `read_table` returns it.
+
+    The atoms of all groups are stored in float64, one group after another. A `Measure` is made
+    only when it is looked up.
+
+    Attributes:
+        columns: The names of the columns that the measures came from.
+        names: Each group's key, in its canonical spelling.
+        order: For each atom, the index of its row in the table.
+        spellings: Each group's key, as the table spells it.
+    """
 
     columns: Columns
     names: list[Key]
-    order: Int[np.ndarray, " n"]  # each row's index in the table
-    spellings: list[Key]  # the keys as the table has them
+    order: Int[np.ndarray, " n"]
+    spellings: list[Key]
+
+    @classmethod
+    def from_table(
+        cls, table: RawTable, columns: Columns, values: dict[str, Column] | None = None
+    ) -> "Groups":
+        """Sort a table's rows into groups, which keep the order of their first rows.
+
+        Args:
+            table: A table that has the columns.
+            columns: The roles of the columns.
+            values: The result of `parse_numbers` for the points and the weight, if it is known.
+        """
+        values = values or parse_numbers(table, columns.points, columns.weights)
+        keys, spellings, sizes, order = _group_rows(table, columns.group)
+        starts = np.concatenate([[0], sizes.cumsum()])
+        points = np.stack([values[name] for name in columns.points], 1).take(order, 0)
+
+        if columns.weight is None:
+            shares = np.ones(len(order))
+        else:
+            _check_not_negative(table, columns.weight, values[columns.weight])
+            shares = values[columns.weight].take(order)
+        largest = np.maximum.reduceat(shares, starts[:-1])
+        if not largest.all():
+            group = int(largest.argmin())
+            cause = f"all weights of the group {keys[group]} are zero."
+            row = int(order[starts[group]])
+            raise table.error(row, columns.weights[0], f"{cause} Make one positive, or remove it.")
+        shares /= np.repeat(largest, sizes)  # so that no sum overflows
+        shares /= np.repeat(np.add.reduceat(shares, starts[:-1]), sizes)
+        return cls(starts, points, shares, columns, keys, order, spellings)
 
     @functools.cached_property
     def numbers(self) -> dict[Key, int]:
-        """Each key's place, in either spelling."""
+        """The index of each group, by either spelling of its key."""
         return {key: i for keys in (self.spellings, self.names) for i, key in enumerate(keys)}
 
     def take(self, groups: Indices) -> "Groups":
-        """Some of the groups."""
+        """Select groups by their indices."""
         rows = self.rows(groups)
-        starts = np.concatenate([[0], self.sizes[groups].cumsum()])
         return replace(
             self,
-            starts=starts,
+            starts=np.concatenate([[0], self.sizes[groups].cumsum()]),
             points=self.points[rows],
             shares=self.shares[rows],
             names=[self.names[i] for i in groups],
             order=self.order[rows],
             spellings=[self.spellings[i] for i in groups],
         )
+
+    def arcsinh(self, cofactor: float | None) -> "Groups":
+        """Map each coordinate x to arcsinh(x / cofactor). With `None`, nothing changes."""
+        if cofactor is None:
+            return self
+        return replace(self, points=np.arcsinh(self.points / cofactor))
+
+    def undo_arcsinh(self, cofactor: float | None) -> "Groups":
+        """Map each coordinate x to cofactor · sinh(x). With `None`, nothing changes."""
+        if cofactor is None:
+            return self
+        return replace(self, points=cofactor * np.sinh(self.points))
+
+    def key_columns(self, groups: Indices) -> dict[str, pl.Series]:
+        """Return the group columns, with a row for each of these indices of groups."""
+        parts = zip(*self.spellings, strict=True)
+        return {
+            name: pl.Series(values=part, dtype=pl.String).gather(groups)
+            for name, part in zip(self.columns.group, parts, strict=True)
+        }
+
+    def to_frame(self) -> pl.DataFrame:
+        """Return a long table, with a row for each atom and weights that sum to 1 in each group."""
+        taken = set(map(str.casefold, self.columns.names))
+        weight = self.columns.weight or make_unique("weight", taken)
+        points = dict(zip(self.columns.points, self.points.T, strict=True))
+        return pl.DataFrame({**self.key_columns(self.owners), **points, weight: self.shares})
 
     def __getitem__(self, key: Key) -> Measure:
         if key not in self.numbers:
@@ -99,3 +165,35 @@ class Groups(Ragged, Mapping[Key, Measure]):
         return (
             f"<{len(self):,} measures on ({points}) by ({group}), from {len(self.points):,} rows>"
         )
+
+
+def _group_rows(
+    table: RawTable, names: Sequence[str]
+) -> tuple[list[Key], list[Key], Indices, Indices]:
+    """Return each group's key in both spellings, its size, and the rows sorted by group."""
+    if not names:
+        return [()], [()], np.array([table.height]), np.arange(table.height)
+    frame = pl.DataFrame({str(i): table.text(name) for i, name in enumerate(names)})
+    # Slices fit the cache, so grouping them first takes less time and memory than one group_by.
+    slices = frame.with_row_index().iter_slices(_SLICE_ROWS)
+    pieces = pl.concat(map(_indices_by_key, slices))
+    groups = _indices_by_key(pieces.drop("index").with_row_index())
+    rows = pieces["index"].gather(groups["index"].reshape((-1,)))
+    ends = groups["index"].list.len().to_numpy().astype(int).cumsum()
+    sizes = np.add.reduceat(rows.list.len().to_numpy(), np.r_[0, ends[:-1]], dtype=int)
+    order = rows.reshape((-1,)).to_numpy().astype(int)
+    distinct = groups.drop("index")
+    return canonical_keys(distinct, names, table.name), distinct.rows(), sizes, order
+
+
+def _indices_by_key(frame: pl.DataFrame) -> pl.DataFrame:
+    """Collect the column "index" into a list for each distinct key, in the order of first rows."""
+    return frame.group_by(pl.exclude("index"), maintain_order=True).agg("index")
+
+
+def _check_not_negative(table: RawTable, name: str, weights: Column) -> None:
+    """Raise a `ValueError` that names the first negative weight."""
+    if weights.min() < 0:
+        index = int((weights < 0).argmax())
+        cause = f"the weight {weights[index]:g} is negative. To leave a row out, give it weight 0."
+        raise table.error(index, name, cause)

@@ -1,4 +1,4 @@
-"""Finds a table's header, below any titles, by the names of the wanted columns."""
+"""Finds the header of a text file or a sheet, between any titles and any rows of units."""
 
 import itertools
 import re
@@ -6,23 +6,27 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from mtt._util import warn
-from mtt.tables._dialect import ALIGNED, DELIMITED, Dialect, Row, as_name
-from mtt.tables._names import NUMBER, folded
+from mtt.tables._column_names import normalize
+from mtt.tables._csv_lines import Row
+from mtt.tables._numbers import NUMBER
 
-SEARCHED = 200  # rows
+SEARCHED_ROWS = 200
+MAX_UNIT_ROWS = 8
+
 _COMMENT = "^(#|//)"  # which NumPy and laser scanners put before a header
+_STARTS_AS_NUMBER = re.compile(r"(?!1/[^\W\d])[<>≤≥~+\-−$€£ ]*[.,]?\d")  # 5, <0.1 or 5%, not 1/s
+_ANY_NUMBER = re.compile(r"[+\-−]?[\d.,' ]*\d\.?(e[+-]?\d+)?")  # with either decimal mark
+_MISSING = re.compile(r"(?i)|[-–—?.]+|#.*|[+-]?(inf|infinity|nan)|<?n[./]?[ad]\.?>?|null|none")
+_NO_VALUE = re.compile(r"|-|[(\[].*[)\]]|units?:?")
 
 
 class Score(NamedTuple):
-    """How much a row looks like the header. The earlier fields count first."""
+    """How much a row looks like the header. Scores compare field by field."""
 
-    names: int
+    names: int  # how many of the required names the row has
     has_several_cells: bool
-    earliness: int  # counts only with no name to go by
+    earliness: int  # counts only for a row with none of the names
     cells: int
-
-
-NO_HEADER = Score(-1, False, 0, 0)
 
 
 class Header(NamedTuple):
@@ -31,56 +35,74 @@ class Header(NamedTuple):
     score: Score
     cells: Row
     above: list[Row]
-    units: int = 0  # how many rows below it give units, and no data
+    unit_rows: int = 0  # how many rows below it give units, and no data
 
     @property
     def names(self) -> Row:
-        """Without the empty cells at the end."""
-        return trimmed(self.cells)
+        """The cells, without the empty ones at the end."""
+        return trim(self.cells)
 
     @property
-    def number(self) -> int:
-        """Its row, as a spreadsheet counts."""
+    def row_number(self) -> int:
+        """The number of the header's row, counted from 1."""
         return len(self.above) + 1
 
     @property
-    def last(self) -> int:
-        """The last row before the data."""
-        return self.number + self.units
+    def data_start(self) -> int:
+        """The number of rows before the data."""
+        return self.row_number + self.unit_rows
 
-    def warn_of_rows_left_out(self, table: str) -> None:
-        """Titles are passed over, but what could be data is not dropped in silence."""
-        if self.units:
-            rows = f"row {self.last} has"
-            if self.units > 1:
-                rows = f"rows {self.number + 1} to {self.last} have"
+    def with_unit_rows(self, below: Iterable[Row]) -> "Header":
+        """Extend the header over the rows in which instruments give long names and units.
+
+        Such rows hold no number, and have words above the first numbers. So does a row of data
+        with a typing error. The last of them must therefore also have no key in a column of text.
+        """
+        rows = [list(map(normalize, row)) for row in itertools.islice(below, MAX_UNIT_ROWS)]
+        numeric = (i for i, row in enumerate(rows) if any(map(_STARTS_AS_NUMBER.match, row)))
+        first = next(numeric, 0)
+        names = list(map(normalize, self.names))
+        for count in range(first, 0, -1):
+            if _gives_units(rows[count - 1], names, rows[first]):
+                return self._replace(unit_rows=count)
+        return self
+
+    def warn_of_skipped_rows(self, table: str) -> None:
+        """Warn of the rows of units, and of a row above the header that could be data."""
+        if self.unit_rows:
+            rows = f"row {self.data_start} has"
+            if self.unit_rows > 1:
+                rows = f"rows {self.row_number + 1} to {self.data_start} have"
             warn(
                 f"{table}: {rows} no number, as names or units below the header have none. The "
-                f"data are read from row {self.last + 1} on."
+                f"data are read from row {self.data_start + 1} on."
             )
         width = len(self.names)
         for number, row in enumerate(self.above, 1):
             numeric = any(re.fullmatch(NUMBER, cell.strip().replace(",", ".")) for cell in row)
-            if numeric and len(trimmed(row)) == width:
+            if numeric and len(trim(row)) == width:
                 warn(
                     f"{table}, row {number} looks like data, but lies above the header in row "
-                    f"{self.number}. All rows above the header are left out."
+                    f"{self.row_number}. All rows above the header are left out."
                 )
                 return
 
 
-def trimmed(row: Row) -> Row:
-    """Without the empty cells at its end."""
+_NO_HEADER = Header(Score(-1, False, 0, 0), [], [])
+
+
+def trim(row: Row) -> Row:
+    """Drop the empty cells at the end of a row."""
     end = max((i + 1 for i, cell in enumerate(row) if cell.strip()), default=0)
     return row[:end]
 
 
-def best_header(rows: Iterable[Row], wanted: Sequence[str]) -> Header:
-    """The first row that has the most of the wanted names, and of cells."""
-    names = set(map(folded, wanted))
-    best = Header(NO_HEADER, [], [])
+def find_header(rows: Iterable[Row], required: Sequence[str]) -> Header:
+    """Return the first row that has all the required names, or else the one that scores best."""
+    names = set(map(normalize, required))
+    best = _NO_HEADER
     above: list[Row] = []
-    for row in itertools.islice(rows, SEARCHED):
+    for row in itertools.islice(rows, SEARCHED_ROWS):
         score = _score(row, names, len(above))
         if score > best.score:
             best = Header(score, row, above.copy())
@@ -90,51 +112,50 @@ def best_header(rows: Iterable[Row], wanted: Sequence[str]) -> Header:
     return best
 
 
-def _score(row: Row, names: set[str], index: int) -> Score:
-    cells = [folded(cell) for cell in row if cell.strip()]
-    found = len(names.intersection(cells))
-    return Score(found, len(cells) > 1, 0 if found else -index, len(cells))
+def find_aligned_header(rows: Iterable[Row], required: Sequence[str]) -> Header:
+    """Find the header of columns that are aligned by spaces.
 
-
-def readings(text: str, wanted: Sequence[str]) -> list[tuple[Dialect, Header]]:
-    """The dialect that shows the most of the wanted names, or both aligned ones if they tie."""
-
-    def rows(dialect: Dialect) -> Iterable[Row]:
-        return (list(map(as_name, row)) for row, _ in dialect.rows(text))
-
-    delimited = [(dialect, best_header(rows(dialect), wanted)) for dialect in DELIMITED]
-    best = max(delimited, key=lambda reading: reading[1].score)
-    score = best[1].score
-    if score.names == len(set(map(folded, wanted))):
-        return [best]
-    aligned = [(dialect, _aligned_header(rows(dialect), wanted)) for dialect in ALIGNED]
-    most = max(header.score[:2] for _, header in aligned)
-    if most <= score[:2]:
-        return [best]
-    return [(dialect, header) for dialect, header in aligned if header.score[:2] == most]
-
-
-def _aligned_header(rows: Iterable[Row], wanted: Sequence[str]) -> Header:
-    """Spaces part a title's words too, and those may be names. A header has data below it."""
-    names = set(map(folded, wanted))
-    first = list(itertools.islice(rows, SEARCHED + 1))
+    Spaces also split a title into words, which may be the required names. So the header must be
+    followed by a row of its own width, and by no row that has as many of the names.
+    """
+    names = set(map(normalize, required))
+    first = list(itertools.islice(rows, SEARCHED_ROWS + 1))
     filled = [index for index, row in enumerate(first) if any(row)]
-    best = Header(NO_HEADER, [], [])
+    best = _NO_HEADER
     for place, index in enumerate(filled):
         row = _without_comment_mark(first[index], names)
         score = _score(row, names, index)
         below = [first[i] for i in filled[place + 1 : place + 4]]
         is_title = any(_score(other, names, 0).names >= max(score.names, 1) for other in below)
-        fits = any(len(other) - len(row) in (0, 1) for other in below)
+        fits = any(len(other) - len(row) in (0, 1) for other in below)  # 1 for a row name
         if fits and not is_title and score[:3] > best.score[:3]:
             best = Header(score, row, first[:index])
     return best
 
 
+def _score(row: Row, names: set[str], index: int) -> Score:
+    """Score the row at `index` as a header."""
+    cells = [normalize(cell) for cell in row if cell.strip()]
+    found = len(names.intersection(cells))
+    return Score(found, len(cells) > 1, 0 if found else -index, len(cells))
+
+
 def _without_comment_mark(row: Row, names: set[str]) -> Row:
-    if folded(row[0]) in names:
+    """Drop a leading # or //, unless it belongs to a required name."""
+    if normalize(row[0]) in names:
         return row
     first = re.sub(_COMMENT, "", row[0]).strip()
     if first == row[0]:
         return row
     return [first, *row[1:]] if first else row[1:]
+
+
+def _gives_units(row: Row, names: Row, data: Row) -> bool:
+    """Return whether a row has a word above some number of `data`, and no value above its text."""
+    has_unit = False
+    for cell, name, value in itertools.zip_longest(row, names, data, fillvalue=""):
+        if _ANY_NUMBER.fullmatch(value):
+            has_unit |= not _MISSING.fullmatch(cell)
+        elif value and cell != name and not _NO_VALUE.fullmatch(cell):
+            return False
+    return has_unit

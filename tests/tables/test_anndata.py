@@ -12,7 +12,7 @@ from scipy import sparse
 
 import mtt
 from mtt.cli import main
-from mtt.tables._sources import read_cells
+from mtt.tables import read_columns
 
 X = np.arange(12, dtype="f").reshape(4, 3) ** 2
 
@@ -38,7 +38,7 @@ def test_anndata_reads_from_obs_x_and_obsm(matrix, source, tmp_path):
 
 
 def test_keeping_all_of_an_anndata_keeps_its_annotations():
-    others = read_cells(annotated(), ["CD3"], others=True).others
+    others = read_columns(annotated(), ["CD3"], others=True).others
     assert (list(others), others["obs_names"].to_list()) == (["obs_names", "donor"], list("wxyz"))
 
 

@@ -16,7 +16,7 @@ from oracles import assert_close
 from run_tables import SAVED_FLOW
 
 import mtt
-from mtt.tables._sources import read_cells
+from mtt.tables import read_columns
 
 REAL = Path(__file__).parents[3] / "shared" / "data" / "fcs"
 needs_real_files = pytest.mark.skipif(not REAL.is_dir(), reason="needs ../shared/data/fcs")
@@ -316,7 +316,7 @@ def test_a_folder_needs_only_the_named_channels_in_every_file(plate):
         assert_close(mtt.read_table(plate, group="file", points=points)["C3",].points, X[:, 1:])
     with pytest.raises(ValueError, match=r"C3\.fcs has no column 'FSC-A'"):
         mtt.read_table(plate, group="file", points="FSC-A")
-    kept = read_cells(plate, ["CD4"], others=True).others
+    kept = read_columns(plate, ["CD4"], others=True).others
     assert kept["Further"].to_list() == [None] * 6 + X[:, 0].tolist()
 
 

@@ -13,7 +13,7 @@ import pytest
 from table_files import workbook, zipped
 
 import mtt
-from mtt.tables import _dialect, _grouping
+from mtt.tables import _groups
 
 WORDS = ["a", "NA", "007", "Côte", "€5", "“q”", "ß", "µg", "7.0", "it's", "ÄÖÜ"]
 PHRASES = ["New Zealand", "a,b", "a;b", 'a "b" c', '5"', "x|y", "C:\\"]
@@ -84,11 +84,9 @@ def read(tmp_path):
     return read
 
 
-@pytest.mark.parametrize("block", [1, 40, 10**6])
-def test_every_dialect_gives_the_same_measures(block, read, monkeypatch):
-    monkeypatch.setattr(_dialect, "_BLOCK", block)
-    monkeypatch.setattr(_grouping, "_SLICE", 1 + block // 10)
-    for seed in range(block, block + 150):
+def test_every_dialect_gives_the_same_measures(read, monkeypatch):
+    for seed in range(300):
+        monkeypatch.setattr(_groups, "_SLICE_ROWS", [1, 5, 100][seed % 3])
         data, expected = draw(seed)
         assert read(data) == expected, seed
 

@@ -16,7 +16,7 @@ from table_files import workbook, zipped
 from xopen import xopen
 
 import mtt
-from mtt.tables import _cells, _dialect, _files
+from mtt.tables import _raw_table, _unpack, read_columns
 
 CLEAN = "land,year,age,people\nCôte,007,2.5,1200\nNA,1950,-1,0.5\nCôte,007,10,3600\n"
 COLUMNS = {"group": ["land", "year"], "points": ["age"], "weight": "people"}
@@ -76,6 +76,7 @@ def read(tmp_path):
         'People, by age; "thousands"\n\nage\n' + CLEAN,
         CLEAN.replace("land,year,age,people", " Land,YEAR ,\u00a0Age,people  "),
         "".join(f'"a,\nb",{line},5" disk\n' for line in CLEAN.splitlines()),
+        "".join(f'"C:\\",{line},5"\n' for line in CLEAN.splitlines()),
         FROM_R,
         "\n".join(
             f"{i or ''}\t{x}".lstrip() for i, x in enumerate(CLEAN.replace(",", "\t").splitlines())
@@ -122,8 +123,21 @@ def test_an_exact_name_goes_before_one_in_another_case(read):
     ]
 
 
-def test_rows_keep_their_numbers_across_chunks(read, monkeypatch):
-    monkeypatch.setattr(_dialect, "_BLOCK", 10_000)
+def test_an_optional_column_is_read_if_the_table_has_it(tmp_path):
+    (tmp_path / "a.csv").write_text(CLEAN, encoding="utf-8")
+    for source in (tmp_path / "a.csv", pl.DataFrame(FRAME)):
+        table = read_columns(source, ["age"], optional=["Year", "absent", "AGE"], others=True)
+        assert (list(table.columns), list(table.others)) == (["age", "Year"], ["land", "people"])
+        assert table.text("Year").to_list() == FRAME["year"]
+
+
+@pytest.mark.parametrize("key", ["€5", "ÄÖÜ", "°C", "東京"])
+def test_valid_utf_8_is_never_taken_for_another_encoding(key, read):
+    table = read(f'{key},x,note\n{key},1.00,5" disk\n', group=key, points="x", weight=None)
+    assert list(table) == [(key,)]
+
+
+def test_rows_keep_their_numbers_in_a_long_file(read):
     text = "Title\n" + CLEAN + "\nNA,1950,3,1\n" * 9000
     assert read(text)["NA", "1950"].size == 9001
     with pytest.raises(ValueError, match="row 18006, column 'age': 'old' is not a finite number"):
@@ -166,6 +180,7 @@ def test_rows_keep_their_numbers_across_chunks(read, monkeypatch):
         ("land\tyear\tage\tpeople\tz\na\t1\t2\t1.200\t2,5\n", "'1.200' could be 1.2 or 1200"),
         ("land;year;age;people;z\na;1;2;1,200;2.5\n", "'1,200' could be 1200 or 1.2"),
         ("country,1950,1955\nNew Zealand,NA,NA\n", "Its columns are 'country', '1950', '1955'"),
+        (workbook([*ROWS, ["a", "1", None, 1]]), "row 5, column 'age': .* or holds an error"),
         ("", "is empty"),
         ("land,year,age,people\n\n", "a header, but no rows"),
         (b"PK\x03\x04...", "a workbook"),
@@ -215,19 +230,19 @@ def test_a_frames_missing_value_is_named(frame, column, values):
         mtt.read_table(frame(FRAME | {column: values}), **COLUMNS)
 
 
-@pytest.mark.parametrize("limit", ["MOST_ROWS", "MOST_BYTES"])
+@pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_BYTES"])
 def test_a_table_past_the_limit_is_refused(limit, read, monkeypatch):
-    monkeypatch.setattr(_cells, limit, 2)
+    monkeypatch.setattr(_raw_table, limit, 2)
     with pytest.raises(ValueError, match="is too large"):
         read(CLEAN)
 
 
 def test_the_limit_holds_once_unpacked_and_costs_little_memory(read, monkeypatch):
-    monkeypatch.setattr(_files, "_MOST_HELD", 2**20)
+    monkeypatch.setattr(_unpack, "_MAX_BUFFERED_BYTES", 2**20)
     long_row = CLEAN + " " * 60_000_000
     packed = gzip.compress(long_row.encode(), 1), zipped({"a.csv": long_row})
     assert contents(read(gzip.compress((CLEAN + " " * 2**21).encode()))) == EXPECTED
-    monkeypatch.setattr(_cells, "MOST_BYTES", 50_000_000)
+    monkeypatch.setattr(_raw_table, "MAX_BYTES", 50_000_000)
     for data in packed:
         tracemalloc.start()
         with pytest.raises(ValueError, match="is too large"):

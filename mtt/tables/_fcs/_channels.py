@@ -1,4 +1,4 @@
-"""An FCS file's channels: how each is stored, and how its stored numbers become values."""
+"""Decodes an FCS file's channels, from their stored bytes to values on a linear scale."""
 
 import math
 from typing import NamedTuple
@@ -13,7 +13,7 @@ _FLOAT_BITS = {"F": 32, "D": 64}
 
 
 class Channel(NamedTuple):
-    """One number of each event, which the standard calls a parameter."""
+    """One measurement of each event, which the standard calls a parameter."""
 
     prefix: str  # of its keywords, such as $P3
     detector: str  # its $PnN
@@ -22,8 +22,8 @@ class Channel(NamedTuple):
     places: list[int]  # of its bytes in an event, from the least significant one
 
 
-def channels_of(keywords: Keywords) -> list[Channel]:
-    """In the order in which an event holds them."""
+def parse_channels(keywords: Keywords) -> list[Channel]:
+    """Return the channels in the order in which an event stores them."""
     mode = keywords.text("$MODE").upper()
     if mode not in ("", "L"):
         raise unsupported(f"the $MODE {mode!r:.40}, of histograms and not of events")
@@ -32,7 +32,7 @@ def channels_of(keywords: Keywords) -> list[Channel]:
     for number in range(1, keywords.count("$PAR") + 1):
         prefix = f"$P{number}"
         kind = (keywords.text(f"{prefix}DATATYPE") or keywords.required("$DATATYPE")).upper()
-        width = _width(keywords, prefix, kind)
+        width = _byte_width(keywords, prefix, kind)
         places = [offset + place for place in _byte_order(keywords, width)]
         detector = keywords.text(f"{prefix}N") or f"P{number}"  # FCS 2.0 requires no name
         channels.append(Channel(prefix, detector, keywords.text(f"{prefix}S"), kind == "I", places))
@@ -42,8 +42,8 @@ def channels_of(keywords: Keywords) -> list[Channel]:
     return channels
 
 
-def _width(keywords: Keywords, prefix: str, kind: str) -> int:
-    """In bytes."""
+def _byte_width(keywords: Keywords, prefix: str, kind: str) -> int:
+    """Return the number of bytes in which a channel stores each value."""
     if kind == "A":
         raise unsupported("events as ASCII text ($DATATYPE A)")
     if kind != "I" and kind not in _FLOAT_BITS:
@@ -57,7 +57,7 @@ def _width(keywords: Keywords, prefix: str, kind: str) -> int:
 
 
 def _byte_order(keywords: Keywords, width: int) -> list[int]:
-    """$BYTEORD gives each stored byte's significance. A plain order holds for every width."""
+    """Return the offsets of a value's bytes, least significant first, as $BYTEORD gives them."""
     written = keywords.required("$BYTEORD")
     ranks = [rank.strip() for rank in written.split(",")]
     ascending = [str(rank + 1) for rank in range(len(ranks))]
@@ -73,9 +73,9 @@ def _byte_order(keywords: Keywords, width: int) -> list[int]:
 def scale_values(
     events: UInt8[np.ndarray, "n bytes"], channel: Channel, keywords: Keywords
 ) -> Float[np.ndarray, " n"]:
-    """A channel's values on a linear scale, as they were before the instrument's amplifier."""
+    """Return a channel's values on a linear scale, with the amplifier's gain or decades undone."""
     prefix = channel.prefix
-    stored = _stored(events, channel)
+    stored = _stored_values(events, channel)
     if channel.is_integer:  # floats are linear, whatever their $PnE and $PnR say
         (span,) = keywords.numbers(f"{prefix}R", 1)
         if span:  # the bits above the range may hold the instrument's flags
@@ -93,8 +93,8 @@ def scale_values(
     return stored.astype(float) / (gain or 1)
 
 
-def _stored(events: UInt8[np.ndarray, "n bytes"], channel: Channel) -> np.ndarray:
-    """The numbers as the file holds them."""
+def _stored_values(events: UInt8[np.ndarray, "n bytes"], channel: Channel) -> np.ndarray:
+    """Return a channel's numbers as the file stores them."""
     places, kind = channel.places, "u" if channel.is_integer else "f"
     width = len(places)
     if width in (1, 2, 4, 8) and sorted(places) in (places, places[::-1]):  # NumPy has such a type

@@ -1,4 +1,4 @@
-"""The HEADER of an FCS file, which says where its other segments lie."""
+"""Parses the HEADER of an FCS file, which says where its other segments lie."""
 
 import mmap
 import re
@@ -11,43 +11,44 @@ HEADER = re.compile(rb"FCS(\d\.\d) {4}([ \d]{8})([ \d]{8})(.{8})(.{8})", re.DOTA
 _VERSIONS = "2.0", "3.0", "3.1", "3.2"
 
 
-class Unreadable(ValueError):
-    """Why an FCS file cannot be read, in words that follow the file's name."""
+class FCSError(ValueError):
+    """An FCS file cannot be read. The message is to follow the file's name."""
 
 
-def damaged(cause: str) -> Unreadable:
-    """The error for a file that is cut short, or that contradicts itself."""
-    return Unreadable(f"is not a whole FCS file: {cause}. Copy or export it again.")
+def damaged(cause: str) -> FCSError:
+    """Return the error for a file that is cut short, or that contradicts itself."""
+    return FCSError(f"is not a whole FCS file: {cause}. Copy or export it again.")
 
 
-def unsupported(layout: str) -> Unreadable:
-    """The error for a layout that the standard allows, and that mtt does not read."""
-    return Unreadable(f"has {layout}, which mtt does not read. Export it as FCS 3.1, with floats.")
+def unsupported(layout: str) -> FCSError:
+    """Return the error for a layout that the standard allows, but mtt does not read."""
+    return FCSError(f"has {layout}, which mtt does not read. Export it as FCS 3.1, with floats.")
 
 
 class Segment(NamedTuple):
-    """The places of a segment's first and last bytes. Zero stands for one that is not given."""
+    """The offsets of a segment's first and last bytes. Zero stands for one that is not given."""
 
     first: int
     last: int
 
     @classmethod
     def of(cls, first: str | bytes, last: str | bytes) -> "Segment":
-        """From the offsets as they are written, which may be blank."""
+        """Parse two offsets, which may be blank."""
         return cls(*(int(x) if _is_offset(x.strip()) else 0 for x in (first, last)))
 
 
 def _is_offset(text: str | bytes) -> bool:
+    """Return whether the text is a whole number of a sensible length."""
     return text.isascii() and text.isdigit() and len(text) < 100
 
 
 def is_fcs(contents: Contents) -> bool:
-    """Whether these bytes begin an FCS file."""
+    """Return whether these bytes begin with an FCS header."""
     return HEADER.match(contents) is not None
 
 
-def segments(contents: Contents) -> tuple[Segment, Segment]:
-    """Where the HEADER puts TEXT and DATA."""
+def parse_header(contents: Contents) -> tuple[Segment, Segment]:
+    """Return where the HEADER places the TEXT and the DATA segments."""
     header = HEADER.match(contents)
     if header is None:
         raise damaged("it does not begin with an FCS header")

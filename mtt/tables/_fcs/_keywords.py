@@ -1,4 +1,4 @@
-"""The TEXT segment of an FCS file: keywords and their values, between delimiters."""
+"""Parses the TEXT segment of an FCS file, which holds keywords and their values."""
 
 import math
 import re
@@ -15,39 +15,39 @@ _DECISIVE = re.compile(
 
 
 class Keywords:
-    """A file's keywords, in upper case. A fault in one counts only when that one is asked for."""
+    """A file's keywords, in upper case. A bad value is an error only when it is looked up."""
 
     def __init__(self, segment: bytes) -> None:
         self._values: dict[str, list[str]] = {}
-        for keyword, value in _pairs(segment):
-            self._values.setdefault(_decoded(keyword).upper(), []).append(_decoded(value))
+        for keyword, value in _split_pairs(segment):
+            self._values.setdefault(_decode(keyword).upper(), []).append(_decode(value))
 
     def supplement(self, segment: bytes) -> None:
         """Add the keywords of a supplemental TEXT segment, which never overrule the first."""
         self._values = Keywords(segment)._values | self._values
 
     def text(self, keyword: str) -> str:
-        """The value, which is empty if the file has none."""
+        """Return a keyword's value, or "" if the file has none."""
         values = list(dict.fromkeys(filter(None, self._values.get(keyword, []))))
         if len(values) > 1:
             raise damaged(f"it gives {keyword} as both {values[0]!r:.40} and {values[1]!r:.40}")
         return next(iter(values), "")
 
     def required(self, keyword: str) -> str:
-        """The value of a keyword without which the events cannot be read."""
+        """Return the value of a keyword without which the events cannot be read."""
         if not self.text(keyword):
             raise damaged(f"it lacks the keyword {keyword}")
         return self.text(keyword)
 
     def count(self, keyword: str) -> int:
-        """The value of such a keyword, as a whole number."""
+        """Return the value of a required keyword as a whole number."""
         value = self.required(keyword)
         if not re.fullmatch(r"[0-9]{1,30}", value):
             raise damaged(f"its {keyword} is {value!r:.40}, and not a whole number")
         return int(value)
 
     def numbers(self, keyword: str, count: int) -> list[float]:
-        """So many numbers from 0 up, between commas. They are zeros if the file has none."""
+        """Return a value as `count` numbers that are not negative, or as zeros if it is absent."""
         value = self.text(keyword)
         if value.upper() in _ABSENT:
             return [0.0] * count
@@ -59,15 +59,15 @@ class Keywords:
 
 
 def as_number(text: str) -> float:
-    """The number, or NaN."""
+    """Parse a float, or return NaN."""
     try:
         return float(text)
     except ValueError:
         return math.nan
 
 
-def _pairs(segment: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The first byte is the delimiter.
+def _split_pairs(segment: bytes) -> Iterator[tuple[bytes, bytes]]:
+    """Yield the keywords and values of a segment, whose first byte is its delimiter.
 
     In a value, a doubled delimiter stands for one. Straight after a keyword it encloses an empty
     value, which the standard forbids and many instruments write.
@@ -93,8 +93,8 @@ def _pairs(segment: bytes) -> Iterator[tuple[bytes, bytes]]:
     yield keyword, value
 
 
-def _decoded(word: bytes) -> str:
-    """FCS 3.1 prescribes UTF-8. Older files hold their computer's own code page."""
+def _decode(word: bytes) -> str:
+    """Decode UTF-8, which FCS 3.1 prescribes, or else the Latin-1 of older instruments."""
     try:
         return word.decode().strip()
     except UnicodeDecodeError:

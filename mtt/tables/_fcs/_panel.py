@@ -1,16 +1,16 @@
-"""The names by which the channels of several FCS files become the columns of one table."""
+"""Names the channels of several FCS files, so that they become the columns of one table."""
 
 import collections
 from collections.abc import Sequence
 from pathlib import Path
 
 from mtt._util import warn
+from mtt.tables._column_names import normalize
 from mtt.tables._fcs._channels import Channel
-from mtt.tables._names import folded
 
 
-def with_markers(panels: list[list[Channel]]) -> list[list[Channel]]:
-    """A blank marker, as an unstained control has, is the one on which the other files agree."""
+def fill_blank_markers(panels: list[list[Channel]]) -> list[list[Channel]]:
+    """Fill each blank marker, as of an unstained control, if the other files agree on it."""
     markers = collections.defaultdict(set)
     for panel in panels:
         for channel in panel:
@@ -29,33 +29,34 @@ def with_markers(panels: list[list[Channel]]) -> list[list[Channel]]:
     return list(map(filled, panels))
 
 
-def column_names(panel: list[Channel], asked: Sequence[str]) -> list[str]:
-    """A channel goes by its marker, unless that is blank or shared, or its detector is named."""
-    asked_for = set(map(folded, asked))
+def channel_names(panel: list[Channel], asked: Sequence[str]) -> list[str]:
+    """Name each channel by its marker, unless that is blank or shared, or its detector is asked."""
+    asked_for = set(map(normalize, asked))
     uses = collections.Counter(name for c in panel for name in {c.detector, c.marker})
 
     def name(channel: Channel) -> str:
         is_clear = channel.marker and uses[channel.marker] == 1
-        if is_clear and folded(channel.detector) not in asked_for:
+        if is_clear and normalize(channel.detector) not in asked_for:
             return channel.marker
         return channel.detector
 
     return list(map(name, panel))
 
 
-def warn_of_two_meanings(name: str, channels: dict[Path, Channel]) -> None:
-    """One name may be another detector in another file, or another marker."""
+def warn_of_panel_mismatch(name: str, channels: dict[Path, Channel]) -> None:
+    """Warn if a column stands for different detectors or markers in different files."""
     (first, ours), *rest = channels.items()
     for file, theirs in rest:
-        markers = {folded(ours.marker), folded(theirs.marker)} - {""}
-        if folded(ours.detector) != folded(theirs.detector) or len(markers) > 1:
+        markers = {normalize(ours.marker), normalize(theirs.marker)} - {""}
+        if normalize(ours.detector) != normalize(theirs.detector) or len(markers) > 1:
             warn(
-                f"{first.parent}: the column {name!r} is {_in_words(ours)} in {first.name}, but "
-                f"{_in_words(theirs)} in {file.name}. They are read as one column, though their "
+                f"{first.parent}: the column {name!r} is {_describe(ours)} in {first.name}, but "
+                f"{_describe(theirs)} in {file.name}. They are read as one column, though their "
                 "values may not be comparable."
             )
             return
 
 
-def _in_words(channel: Channel) -> str:
+def _describe(channel: Channel) -> str:
+    """Name a channel's detector and marker for a message."""
     return f"{channel.detector} ({channel.marker})" if channel.marker else channel.detector

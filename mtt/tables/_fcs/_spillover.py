@@ -1,13 +1,13 @@
-"""Compensation, which takes out the light that each dye spills into the other detectors."""
+"""Fluorescence compensation, which removes the light that each dye spills into other detectors."""
 
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from mtt.tables._compensation import FLAG
+from mtt.tables._cytometry import COMPENSATE_OPTION
 from mtt.tables._fcs._channels import Channel
-from mtt.tables._fcs._header import Unreadable
+from mtt.tables._fcs._header import FCSError
 from mtt.tables._fcs._keywords import Keywords, as_number
 
 _KEYWORDS = "$SPILLOVER", "$SPILL", "SPILLOVER", "SPILL", "$COMP"
@@ -19,19 +19,19 @@ class Spillover(NamedTuple):
     positions: list[int]  # of its channels in the file
     matrix: Float[np.ndarray, "k k"]
 
-    def undone(self, measured: Float[np.ndarray, "k n"]) -> Float[np.ndarray, "k n"]:
-        """The compensated values of its channels."""
+    def compensate(self, measured: Float[np.ndarray, "k n"]) -> Float[np.ndarray, "k n"]:
+        """Return the true values of the matrix's channels, from the measured ones."""
         return np.linalg.inv(self.matrix).T @ measured
 
 
-def spillover_of(keywords: Keywords, channels: list[Channel]) -> Spillover | None:
-    """The file's matrix, which is written as k, the names of k channels, and k × k numbers."""
+def parse_spillover(keywords: Keywords, channels: list[Channel]) -> Spillover | None:
+    """Return the file's matrix, which is written as k, k names of channels and k × k numbers."""
     keyword = next((name for name in _KEYWORDS if keywords.text(name).strip("0,")), None)
     if keyword is None:
         return None
 
-    def unusable(cause: str) -> Unreadable:
-        return Unreadable(
+    def unusable(cause: str) -> FCSError:
+        return FCSError(
             f"has a spillover matrix, {keyword}, that cannot be applied: {cause}. Export "
             "compensated values instead."
         )
@@ -48,7 +48,7 @@ def spillover_of(keywords: Keywords, channels: list[Channel]) -> Spillover | Non
         raise unusable("some of its entries are not numbers")
 
     if names:
-        positions = [_position(name, channels) for name in names]
+        positions = [_find_channel(name, channels) for name in names]
     elif not matrix.diagonal().any():
         # So FCS 3.0 records what the instrument has subtracted already.
         return Spillover([], np.eye(0))
@@ -63,8 +63,8 @@ def spillover_of(keywords: Keywords, channels: list[Channel]) -> Spillover | Non
     return Spillover(positions, matrix)
 
 
-def _position(name: str, channels: list[Channel]) -> int:
-    """The standard names a channel by its detector, and some writers by marker or by number."""
+def _find_channel(name: str, channels: list[Channel]) -> int:
+    """Return the position of the one channel with this detector, marker or number, or else -1."""
     detectors = [channel.detector for channel in channels]
     markers = [channel.marker for channel in channels]
     numbers = [str(position + 1) for position in range(len(channels))]
@@ -74,12 +74,13 @@ def _position(name: str, channels: list[Channel]) -> int:
     return -1
 
 
-def unapplied(keywords: Keywords, channels: list[Channel]) -> list[str]:
-    """A note for a file that is read without its matrix, unless that would change nothing."""
+def uncompensated_notes(keywords: Keywords, channels: list[Channel]) -> list[str]:
+    """Return a warning for a file that is read without its matrix, if that would change values."""
     try:
-        spillover = spillover_of(keywords, channels)
-    except Unreadable as cause:
+        spillover = parse_spillover(keywords, channels)
+    except FCSError as cause:
         return [str(cause)]
     if spillover is None or np.array_equal(spillover.matrix, np.eye(len(spillover.matrix))):
         return []
-    return [f"has a spillover matrix, which was not applied. To apply it, read or fit with {FLAG}."]
+    remedy = f"To apply it, read or fit with {COMPENSATE_OPTION}."
+    return [f"has a spillover matrix, which was not applied. {remedy}"]

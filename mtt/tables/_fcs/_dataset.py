@@ -1,4 +1,4 @@
-"""The first data set of an FCS file, checked against its own header before any event is read."""
+"""Locates the events of an FCS file, and checks them against its keywords before any is read."""
 
 import re
 from typing import NamedTuple
@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import UInt8
 
-from mtt.tables._fcs._channels import Channel, channels_of
+from mtt.tables._fcs._channels import Channel, parse_channels
 from mtt.tables._fcs._header import (
     HEADER,
     HEADER_SIZE,
     Contents,
+    FCSError,
     Segment,
-    Unreadable,
     damaged,
-    segments,
+    parse_header,
 )
 from mtt.tables._fcs._keywords import Keywords
 
@@ -22,8 +22,8 @@ _PADDING = re.compile(rb"[\0 0]*+")  # with the eight zeros that stand for no ch
 _NO_EVENTS = "holds no events. Remove it."
 
 
-class DataSet(NamedTuple):
-    """All that is needed to read the events."""
+class Dataset(NamedTuple):
+    """The layout of the first data set of a file."""
 
     keywords: Keywords
     channels: list[Channel]
@@ -32,41 +32,42 @@ class DataSet(NamedTuple):
     notes: list[str]  # for the user, in words that follow the file's name
 
     def events(self, contents: Contents) -> UInt8[np.ndarray, "n bytes"]:
-        """Each event's bytes, which are not copied."""
+        """Return a view of the contents with a row of bytes for each event."""
         size = _event_size(self.channels)
         return np.frombuffer(contents, np.uint8, self.total * size, self.start).reshape(-1, size)
 
 
-def data_set_of(contents: Contents) -> DataSet:
-    """Raises `Unreadable` unless the keywords and the bytes agree."""
-    text, in_header = segments(contents)
+def parse_dataset(contents: Contents) -> Dataset:
+    """Parse a file's first data set, or raise `FCSError` if its keywords and bytes disagree."""
+    text, in_header = parse_header(contents)
     keywords = Keywords(contents[text.first : text.last + 1])
-    notes = _supplement(keywords, contents, delimiter=contents[text.first])
-    channels = channels_of(keywords)
+    notes = _read_supplement(keywords, contents, delimiter=contents[text.first])
+    channels = parse_channels(keywords)
     size = _event_size(channels)
     claimed = keywords.count("$TOT") if keywords.text("$TOT") else None  # FCS 2.0 may lack it
     if claimed == 0:
-        raise Unreadable(_NO_EVENTS)
+        raise FCSError(_NO_EVENTS)
     in_text = Segment.of(keywords.text("$BEGINDATA"), keywords.text("$ENDDATA"))
     data = _data_segment(in_header, in_text, text, size, claimed)
-    total = _checked_total(contents, data, size, claimed)
+    total = _count_events(contents, data, size, claimed)
 
     if keywords.text("$NEXTDATA").strip("0"):
         notes.append("has more than one data set, and only the first is read.")
     elif HEADER.search(contents, max(data.first + total * size, text.last)):
-        raise Unreadable(
+        raise FCSError(
             "holds a second FCS file after the first, as if two files were joined. Copy or export "
             "each of them on its own."
         )
-    return DataSet(keywords, channels, data.first, total, notes)
+    return Dataset(keywords, channels, data.first, total, notes)
 
 
 def _event_size(channels: list[Channel]) -> int:
+    """Return the number of bytes in one event."""
     return sum(len(channel.places) for channel in channels)
 
 
-def _supplement(keywords: Keywords, contents: Contents, delimiter: int) -> list[str]:
-    """Add the supplemental keywords, or say that they are lost."""
+def _read_supplement(keywords: Keywords, contents: Contents, delimiter: int) -> list[str]:
+    """Add the supplemental keywords, and return a warning if they are cut off."""
     first, last = Segment.of(keywords.text("$BEGINSTEXT"), keywords.text("$ENDSTEXT"))
     if not 0 < first < last:
         return []
@@ -80,7 +81,7 @@ def _supplement(keywords: Keywords, contents: Contents, delimiter: int) -> list[
 def _data_segment(
     in_header: Segment, in_text: Segment, text: Segment, size: int, claimed: int | None
 ) -> Segment:
-    """HEADER and TEXT both place DATA. Where they differ, the one that fits the events is right."""
+    """Locate DATA. If HEADER and TEXT disagree, the offsets that fit the events are used."""
 
     def is_free(data: Segment) -> bool:
         is_apart = data.first > text.last or data.last <= text.first
@@ -103,15 +104,15 @@ def _data_segment(
     return max(best)
 
 
-def _checked_total(contents: Contents, data: Segment, size: int, claimed: int | None) -> int:
-    """The number of events. Whatever else DATA holds must be padding."""
+def _count_events(contents: Contents, data: Segment, size: int, claimed: int | None) -> int:
+    """Return the number of events, and check that the rest of DATA is padding."""
     end = min(data.last + 1, len(contents))
     held = max(end - data.first, 0) // size
     total = (data.last + 1 - data.first) // size if claimed is None else claimed
     if total > held:
         raise damaged(f"it claims {total:,} events, but holds only {held:,}")
     if not total:
-        raise Unreadable(_NO_EVENTS)
+        raise FCSError(_NO_EVENTS)
     spare = data.first + total * size
     if end - spare > 1 and not _PADDING.fullmatch(contents, spare, end):
         raise damaged(

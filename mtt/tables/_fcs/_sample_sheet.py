@@ -5,15 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from mtt.tables._cells import Cells
+from mtt.tables._column_names import listed
 from mtt.tables._fcs._files import SUFFIX
-from mtt.tables._names import listed
+from mtt.tables._raw_table import RawTable
 
+SAMPLE_SHEET = "samples.csv"
 FILE = "file"  # the column that holds each file's name
 
 
-def rows_of(sheet: Cells, files: list[Path], names: list[str], is_whole_folder: bool) -> Cells:
-    """The sheet's row for each file, which it may name with or without the suffix."""
+def match_rows(
+    sheet: RawTable, files: list[Path], names: list[str], is_whole_folder: bool
+) -> RawTable:
+    """Return the sheet's row for each file, which it may name with or without the suffix."""
     listed_names = sheet.text(FILE).to_list()
     owners = dict(zip(names, files, strict=True)) | {file.name: file for file in files}
     rows = collections.defaultdict(list)
@@ -23,12 +26,12 @@ def rows_of(sheet: Cells, files: list[Path], names: list[str], is_whole_folder: 
     for file in files:
         if len(rows[file]) != 1:
             raise ValueError(
-                f"{sheet.table} needs one row for {file.name}, and has {len(rows[file])}."
+                f"{sheet.name} needs one row for {file.name}, and has {len(rows[file])}."
             )
     absent = [listed_names[row] for row in rows[None]]
     if absent and is_whole_folder:
         raise ValueError(
-            f"{sheet.table} lists FCS files that are not in its folder: {listed(absent, 5)}. Add "
+            f"{sheet.name} lists FCS files that are not in its folder: {listed(absent, 5)}. Add "
             "those files, or remove their rows."
         )
     return sheet.take(np.array([rows[file][0] for file in files]))
