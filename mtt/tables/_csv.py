@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import charset_normalizer
@@ -19,6 +19,7 @@ from mtt.tables._header import (
     MAX_UNIT_ROWS,
     SEARCHED_ROWS,
     Header,
+    Score,
     find_aligned_header,
     find_header,
     trim,
@@ -122,11 +123,8 @@ def read_csv(text: str, selection: Selection, name: str) -> RawTable:
 def _find_body(text: str, selection: Selection, name: str) -> _Body:
     """Split the text by the first likely delimiter with which the rows fit the header."""
     misfitting = []
-    for delimiter, header in _sniff(text, selection.required):
-        if not header.names:
-            raise ValueError(f"{name} is empty.")
-        selection.locate(header.names, name)  # a missing column is the first thing to report
-        body = _split(text, delimiter, header, name)
+    for delimiter in _sniff_delimiters(text, selection.required):
+        body = _split(text, delimiter, selection, name)
         if body.may_have_row_names or not body.misfits.any():
             for other in misfitting:
                 _warn_of_split_words(other, name)
@@ -135,29 +133,41 @@ def _find_body(text: str, selection: Selection, name: str) -> _Body:
     return min(misfitting, key=lambda body: body.misfits.sum())
 
 
-def _sniff(text: str, required: Sequence[str]) -> list[tuple[str, Header]]:
-    """Return the delimiter that shows the most required names, with the header that it gives.
+def _sniff_delimiters(text: str, required: Sequence[str]) -> list[str]:
+    """Return the delimiter with which the first lines show the most required names.
 
     In aligned columns a single space may or may not separate cells. If both readings show as many
     names, both are returned.
     """
     head = next(_FIRST_LINES.finditer(text))[0]
-    present = [delimiter for delimiter in DELIMITERS if delimiter == "," or delimiter in head]
-    delimited = [(x, find_header(Lines.of(head, x).rows(), required)) for x in present]
-    best = max(delimited, key=lambda candidate: candidate[1].score)
-    score = best[1].score
-    if score.names == len(set(map(normalize, required))):
+
+    def scores(delimiters: Iterable[str]) -> dict[str, Score]:
+        return {x: _header(Lines.of(head, x), x, required).score for x in delimiters}
+
+    delimited = scores(x for x in DELIMITERS if x == "," or x in head)
+    best = max(delimited, key=delimited.__getitem__)
+    if delimited[best].names == len(set(map(normalize, required))):
         return [best]
-    aligned = [(x, find_aligned_header(Lines.of(head, x).rows(), required)) for x in ALIGNED]
-    most = max(header.score[:2] for _, header in aligned)
-    if most <= score[:2]:
+    aligned = scores(ALIGNED)
+    most = max(score[:2] for score in aligned.values())
+    if most <= delimited[best][:2]:
         return [best]
-    return [(delimiter, header) for delimiter, header in aligned if header.score[:2] == most]
+    return [delimiter for delimiter, score in aligned.items() if score[:2] == most]
 
 
-def _split(text: str, delimiter: str, header: Header, name: str) -> _Body:
+def _header(lines: Lines, delimiter: str, required: Sequence[str]) -> Header:
+    """Find the header among the first lines."""
+    find = find_aligned_header if delimiter in ALIGNED else find_header
+    return find(lines[: SEARCHED_ROWS + 1].rows(), required)
+
+
+def _split(text: str, delimiter: str, selection: Selection, name: str) -> _Body:
     """Split the text into lines, and keep those that hold data."""
     lines = Lines.of(text, delimiter)
+    header = _header(lines, delimiter, selection.required)
+    if not header.names:
+        raise ValueError(f"{name} is empty.")
+    selection.locate(header.names, name)  # a missing column is the first thing to report
     below = header.row_number
     header = header.with_unit_rows(lines[below : below + MAX_UNIT_ROWS].rows())
     check_size(name, len(lines) - header.data_start)

@@ -181,6 +181,10 @@ def test_rows_keep_their_numbers_in_a_long_file(read):
         ("land;year;age;people;z\na;1;2;1,200;2.5\n", "'1,200' could be 1200 or 1.2"),
         ("country,1950,1955\nNew Zealand,NA,NA\n", "Its columns are 'country', '1950', '1955'"),
         (workbook([*ROWS, ["a", "1", None, 1]]), "row 5, column 'age': .* or holds an error"),
+        (
+            '"Title\n' + CLEAN + "a,1,1,1\n" * 300 + 'a,1,1,1"\n' + "a,1,1,1\n" * 2,
+            "no column 'land'",
+        ),
         ("", "is empty"),
         ("land,year,age,people\n\n", "a header, but no rows"),
         (b"PK\x03\x04...", "a workbook"),
