@@ -1,7 +1,7 @@
 """The transformer block, from which the plain, the geometric and the sequence models are built."""
 
 import functools
-from typing import final
+from typing import Any, final
 
 import jax
 from flax import nnx
@@ -61,6 +61,14 @@ class Block(InContextMap):
     >>> block.push(mtt.Measure(np.eye(8))).points.shape
     (8, 8)
     """
+
+    # The parts may be of any class, so a type checker should not limit what is read from them.
+    mixer: Any
+    mixer_norm: Any
+    cross: Any
+    cross_norm: Any
+    mlp: Any
+    mlp_norm: Any
 
     def __init__(
         self,
