@@ -9,6 +9,7 @@ functions as it always does.
 
 import collections
 import functools
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -107,9 +108,17 @@ def _built(description: Description) -> nnx.Module:
         object.__setattr__(blank, "__class__", entry.code)
         return blank
     draws = any(parameter.name == "rngs" for parameter in parameters_of(entry.code))
+    if draws and not objects:
+        return nnx.clone(_without_values(json.dumps(architecture)))
     if draws and all(is_builtin(type(x)) and isinstance(x, nnx.Module) for x in objects):
         return nnx.eval_shape(lambda *given: construct(architecture, given), *objects)
     return construct(architecture, objects)  # a user's code may need to read its arrays
+
+
+@functools.lru_cache(maxsize=32)
+def _without_values(architecture: str) -> nnx.Module:
+    """Build a model with shapes for arrays. Tracing its constructor is most of a pickle's cost."""
+    return nnx.eval_shape(lambda: construct(json.loads(architecture)))
 
 
 def _fill_missing_arrays(model: nnx.Module, description: Description) -> None:

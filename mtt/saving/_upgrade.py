@@ -6,6 +6,7 @@ objects inside a user's lists, classes and pipelines too.
 """
 
 import collections
+import copyreg
 import functools
 import importlib.util
 import io
@@ -19,9 +20,9 @@ import jax
 
 from mtt._util import replacing
 from mtt.saving import _release
-from mtt.saving._pickling import Reduced, describe_call, unpickle_model
+from mtt.saving._pickling import Description, Reduced, describe_call, reduce_model, unpickle_model
 from mtt.saving._records import UNVERSIONED, record_named, unpickle_record
-from mtt.saving._registry import entry_named
+from mtt.saving._registry import entry_named, entry_of
 
 
 def upgrade_pickle(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> None:
@@ -86,6 +87,7 @@ class _Old:
     """Stands for an object of mtt 0.1. Each of that version's classes gets its own subclass."""
 
     name: ClassVar[str]
+    subclass: ClassVar[type | None]  # a user's, if the object is an instance of that
     fields: dict[str, Any]
 
     def __new__(cls, *values: object) -> Self:
@@ -107,13 +109,22 @@ class _Old:
         arguments = {key: fields[key] for key in entry.attributes or () if key in fields}
         description = describe_call(1, name, arguments)
         description["parts"] = _release.parts_among(fields)
+        if self.subclass is not None:
+            return _as_subclass, (description, self.subclass)
         return unpickle_model, (description,)
 
 
+def _as_subclass(description: Description, subclass: type) -> object:
+    """Build a model as mtt's own class, and then make it an instance of a user's subclass."""
+    model = unpickle_model(description)
+    object.__setattr__(model, "__class__", subclass)
+    return model
+
+
 @functools.cache
-def _old_class(name: str) -> type[_Old]:
-    """Return the class that stands for the one of this name."""
-    return type(name, (_Old,), {"name": name})
+def _old_class(name: str, subclass: type | None = None) -> type[_Old]:
+    """Return the class that stands for the one of this name, or for a user's subclass of it."""
+    return type(name, (_Old,), {"name": name, "subclass": subclass})
 
 
 def _old_object(name: str, fields: dict[str, Any]) -> _Old:
@@ -140,13 +151,19 @@ class _FindsOld:
         if module.partition(".")[0] == "mtt" and module != "mtt.saving":
             return _stand_in(module, name)
         try:
-            return super().find_class(module, name)  # pyright: ignore[reportAttributeAccessIssue]
+            found = super().find_class(module, name)  # pyright: ignore[reportAttributeAccessIssue]
         except (ImportError, AttributeError) as error:
             raise ValueError(
                 f"it needs {module}.{name}, which cannot be imported ({error}). Install that "
                 "module or put it on PYTHONPATH. If a script or a notebook defines it, call "
                 "mtt.upgrade_pickle(old, new) there."
             ) from None
+        for base in found.__mro__ if isinstance(found, type) else ():
+            entry = entry_of(base)
+            # A chain has the attributes that it had, so its subclasses can restore themselves.
+            if entry and copyreg.dispatch_table.get(base) is reduce_model and entry.name != "Chain":
+                return _old_class(entry.name, found)
+        return found
 
 
 def _stand_in(module: str, old_name: str) -> object:
@@ -170,12 +187,14 @@ class _Describer(pickle.Pickler):
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, type) and issubclass(value, _Old):
-            return _todays_class, (value.name,)
+            return _todays_class, (value.name, value.subclass)
         return NotImplemented
 
 
-def _todays_class(name: str) -> object:
-    """Return the class that is saved or pickled under this name."""
+def _todays_class(name: str, subclass: type | None) -> object:
+    """Return the user's subclass, or else the class that is saved or pickled under this name."""
+    if subclass is not None:
+        return subclass
     if entry := entry_named(name):
         return entry.code
     if record := record_named(name):

@@ -4,6 +4,7 @@ import functools
 import io
 import json
 import pickle
+import warnings
 
 import chex
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 import stored_examples as stored
 from flax import nnx
+from sklearn.exceptions import InconsistentVersionWarning
 from stored_examples import FIRST, RELEASE
 
 import mtt
@@ -37,7 +39,9 @@ def from_pickle():
 
 @functools.cache
 def results():
-    return stored.upgraded(RELEASE / "results.pkl")
+    # The pipeline holds a Ridge, which warns if another version of scikit-learn pickled it.
+    with warnings.catch_warnings(action="ignore", category=InconsistentVersionWarning):
+        return stored.upgraded(RELEASE / "results.pkl")
 
 
 def models_in(zoo, pen, *_):
@@ -66,6 +70,12 @@ def test_an_upgraded_pickle_keeps_ties_edits_and_kernels():
     assert first.mlp.layers[0].kernel is second.mlp.layers[0].kernel
     assert first.mlp.activation is stored.squash
     assert first.mixer.kernel == mtt.kernels.Tiled(2, 3)
+
+
+def test_a_users_subclass_of_a_network_is_upgraded_as_that_network():
+    model, cls, expected = stored.upgraded(RELEASE / "subclass.pkl")
+    assert (type(model), cls, model.tag) == (stored.Tagged, stored.Tagged, "mine")
+    np.testing.assert_allclose(jax.jit(stored.prediction)(model), expected, atol=2e-5)
 
 
 def test_an_upgraded_model_is_saved_to_a_folder_without_a_skeleton(tmp_path):

@@ -77,6 +77,14 @@ class Scaled(mtt.InContextMap):
         return f, mu.with_points(f(mu.points, mu.times))
 
 
+class Tagged(mtt.ContextFree):
+    """A user's subclass of one of mtt's networks."""
+
+    def __init__(self):
+        super().__init__(2, 2, width=4, depth=1, hidden=3, rngs=nnx.Rngs(0))
+        self.tag = "mine"
+
+
 def first_models(seed=0):
     """The networks that 41c574d has, in each of their structures."""
     rngs = nnx.Rngs(seed)
@@ -285,6 +293,7 @@ def record_release():
     mtt.save(registered, RELEASE / "registered")
     mtt.save(pen, RELEASE / "skeleton")
     record_edited()
+    record_subclass()
     (RELEASE / "models.pkl").write_bytes(pickle.dumps([registered, pen, pen.edited]))
     np.savez(RELEASE / "models.npz", **predictions(registered.by_name() | pen.by_name()))
     record_results()
@@ -295,6 +304,12 @@ def record_edited():
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         mtt.save(users_models()["edited"], folder)
         (RELEASE / "edited.json").write_bytes(Path(folder, "model.json").read_bytes())
+
+
+def record_subclass():
+    model = perturbed(Tagged())
+    points = np.asarray(prediction(model))
+    (RELEASE / "subclass.pkl").write_bytes(pickle.dumps([model, Tagged, points]))
 
 
 def record_results():
