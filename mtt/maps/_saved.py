@@ -5,10 +5,11 @@ from mtt.maps._base import Chain
 from mtt.maps._coreset import Approximation
 from mtt.maps._dropout import Dropout
 from mtt.maps._ensemble import Ensemble
+from mtt.maps._fit_defaults import FitDefaults
 from mtt.maps._flow import AwaitingTime, Flow
 from mtt.maps._pointwise import MLP, Pointwise
 from mtt.maps._recoded import Recoded
-from mtt.maps._units import Units
+from mtt.maps._units import Constant, Scaling, Units
 from mtt.saving import add_pickled, add_saved
 
 add_saved("Attention", Attention, "token_dim heads key_dim value_dim causal skip bias")
@@ -23,3 +24,6 @@ add_saved("MLP", MLP, "in_dim out_dim hidden activation skip")
 add_saved("Dropout", Dropout, "rate")
 
 add_pickled("Approximation", Approximation)
+add_pickled("Constant", Constant)
+add_pickled("FitDefaults", FitDefaults)
+add_pickled("Scaling", Scaling)

@@ -1,6 +1,5 @@
 """The names under which this package's classes are saved and pickled. They must never change."""
 
-from mtt.maps import FitDefaults
 from mtt.models._block import Block
 from mtt.models._error_bars import ErrorBars, Normal
 from mtt.models._geometric import GeometricTransformer
@@ -42,5 +41,4 @@ add_saved("Reweighting", Reweighting, "body")
 add_saved("Readout", Readout, "body then")
 add_saved("ErrorBars", ErrorBars, "body")
 
-add_pickled("FitDefaults", FitDefaults)
 add_pickled("Normal", Normal)

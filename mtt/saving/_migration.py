@@ -83,7 +83,6 @@ def added_arrays(version: int, model: nnx.Module) -> dict[str, np.ndarray]:
     return {
         f"{prefix}units/{name}": np.full(like.shape, _NEUTRAL_UNITS[name.split("/")[-1]], "float32")
         for prefix, network in _modules(model, *_NETWORKS)
-        if hasattr(network, "units")
         for name, like in named_arrays(network.units).items()
     }
 

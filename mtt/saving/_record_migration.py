@@ -29,13 +29,17 @@ def _report(fields: Fields, make: Make) -> Fields:
     return fields | {"_own": own, "_resized": resized, "_predictions": predictions}
 
 
+def _comparison(fields: Fields, make: Make) -> Fields:
+    """Drop the list of better baselines, which the figures and the verdict tell."""
+    return {name: value for name, value in fields.items() if name != "beaten_by"}
+
+
 def _dataset(fields: Fields, make: Make) -> Fields:
     """Rename a data set's attributes."""
     return {
         "train": fields["train"],
         "test": fields["test"],
         "examples": fields["_examples"],
-        "target": None,
         "has_exact_targets": fields.get("_is_exact", False),
     }
 
@@ -64,6 +68,7 @@ def _example(fields: Fields, make: Make) -> Fields:
 
 # For a record's name and version, the step to the next version. Without one, the fields stay.
 MIGRATIONS: dict[tuple[str, int], Callable[[Fields, Make], Fields]] = {
+    ("Comparison", 0): _comparison,
     ("Dataset", 0): _dataset,
     ("Example", 0): _example,
     ("Report", 0): _report,

@@ -10,6 +10,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from flax import nnx
+
 from mtt.saving._record_migration import MIGRATIONS, Fields
 
 UNVERSIONED = 0  # the version of all that mtt 0.1 pickled
@@ -33,7 +35,7 @@ def add_pickled(name: str, cls: type, fields: str = "", version: int = 1) -> Non
 
     Args:
         name: The name in the pickle. It must never change.
-        cls: A named tuple, a dataclass, or any class that keeps its state in attributes.
+        cls: A named tuple, a flax variable, or any class that keeps its state in attributes.
         fields: The attributes to pickle, separated by spaces. By default, all are pickled.
         version: Raise it when the fields change, and add a step to `_record_migration.py`.
     """
@@ -70,6 +72,8 @@ def _reduce(
     """Tell `pickle` and `copy` how to make an instance again."""
     if names:
         fields = {field: getattr(instance, field) for field in names}
+    elif isinstance(instance, nnx.Variable):
+        fields = {"value": instance.get_value()}
     elif isinstance(instance, tuple):
         fields = instance._asdict()  # pyright: ignore[reportAttributeAccessIssue]
     else:
@@ -85,7 +89,7 @@ def unpickle_record(name: str, version: int, fields: Fields) -> Any:
     for step in range(version, record.version):
         if (name, step) in MIGRATIONS:
             fields = MIGRATIONS[name, step](fields, unpickle_record)
-    if issubclass(record.cls, tuple):
+    if issubclass(record.cls, tuple | nnx.Variable):
         return record.cls(**fields)
     instance = object.__new__(record.cls)  # its constructor would check or normalise once more
     vars(instance).update(fields)

@@ -91,6 +91,12 @@ def test_the_networks_of_the_first_version_predict_the_same():
     assert_as_recorded({name: found[name] for name in pen.by_name()}, FIRST / "expected.npz")
 
 
+def test_a_pickle_of_format_3_holds_the_model_of_its_folder():
+    folder = stored.SAVED / "format-3"
+    pickled = pickle.loads((folder / "model.pkl").read_bytes())
+    chex.assert_trees_all_equal(pickled, mtt.load(folder))
+
+
 def test_a_skeleton_is_checked_inside_an_old_block():
     manifest = json.loads((RELEASE / "edited.json").read_text())
     skeleton = nnx.clone(from_folders()[1].edited)
@@ -133,6 +139,7 @@ def test_the_other_objects_keep_their_values():
     assert found["unfitted"].get_params() == mtt.sklearn.MeasureClassifier(steps=7).get_params()
     assert found["comparison"].figures["mean target"] == {"MAE": 2.0}
     assert found["comparison"].verdict == "win"
+    assert found["comparison"].notes == ["A note."]
     np.testing.assert_array_equal(found["measure"].weights, stored.MU.weights)
     assert found["normal"].deviation.tolist() == [2]
     assert found["task"].target == mtt.tasks.MeanShift(0.5)

@@ -1,10 +1,11 @@
 """Tiny examples of everything that older versions of mtt stored, and how to question each.
 
 To write them again, put this folder on the path with that version of mtt, and call
-`record_release()` for release 0.1.0 (e1cb4e9), or `record_first()` for 41c574d.
+`record_release()` for release 0.1.0 (e1cb4e9), `record_first()` for 41c574d, or `record_format_3()`.
 """
 
 import functools
+import json
 import pickle
 import tempfile
 import warnings
@@ -286,6 +287,26 @@ def record_first():
     pen = perturbed(Pen(first_models()))
     mtt.save(pen, FIRST / "skeleton")
     np.savez(FIRST / "expected.npz", **predictions(pen.by_name()))
+
+
+def record_format_3():
+    """A folder and a pickle of a model with units and with a block of the user's own making."""
+    rngs = nnx.Rngs(0)
+    network = mtt.GeometricTransformer(2, 4, width=4, depth=1, heads=1, covariates=1, rngs=rngs)
+    network.units.points.set(np.array([0.5, -0.5]), np.array([2, 2]))
+    network.units.outputs.set(np.arange(4) / 4, np.arange(1, 5) / 2)
+    block = mtt.Block(
+        mtt.Attention(4, skip=False, rngs=rngs),
+        mtt.MLP(4, 4, 3, rngs=rngs),
+        nnx.RMSNorm(4, rngs=rngs),
+        residual=mtt.Residual(norm_first=False),
+    )
+    model = perturbed(mtt.Readout(block @ network.given([0.5])))
+    folder, mu = SAVED / "format-3", mtt.Measure(MU.points[:3], [1, 2, 5], times=[0, 1, 2])
+    mtt.save(model, folder)
+    (folder / "model.pkl").write_bytes(pickle.dumps(model))
+    expected = {"points": model.body.push(mu).points.tolist(), "output": model(mu).tolist()}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
 def record_release():
