@@ -44,6 +44,7 @@ def current_training(training: Json, parts: dict[str, np.ndarray], folder: Path)
 
 
 def _from_revision_1(training: Json, parts: dict[str, np.ndarray], folder: Path) -> Json:
+    """Give an entry of revision 1 the fields of revision 2, without its hash of the data."""
     settings = {name: x for name, x in training["settings"].items() if name != "data set"}
     if not settings and not RUN.is_in(folder.parent):  # a run's settings are in its run.json
         settings = training["settings"]

@@ -35,6 +35,14 @@ def upgrade_pickle(old: str | os.PathLike[str], new: str | os.PathLike[str]) -> 
         old: The pickle, which is never changed. It may hold models, estimators and results, also
             inside other objects. A file of `joblib.dump` will do if it is not compressed.
         new: The file to write, which must not exist. It appears whole or not at all.
+
+    >>> import pickle
+    >>> from pathlib import Path
+    >>> import mtt
+    >>> _ = Path("old.pkl").write_bytes(pickle.dumps({"cells": mtt.Measure([[0], [2]])}))
+    >>> mtt.upgrade_pickle("old.pkl", "new.pkl")
+    >>> pickle.loads(Path("new.pkl").read_bytes())
+    {'cells': Measure(2 atoms in ℝ¹, mean [1.])}
     """
     old, new = Path(old).expanduser(), Path(new).expanduser()
     if new.exists():

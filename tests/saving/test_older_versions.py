@@ -101,7 +101,7 @@ def test_a_skeleton_is_checked_inside_an_old_block():
     manifest = json.loads((RELEASE / "edited.json").read_text())
     skeleton = nnx.clone(from_folders()[1].edited)
     assert saving.mismatch(manifest, skeleton) is None
-    skeleton.blocks.layers[0].mlp.activation = jax.nn.gelu
+    skeleton.blocks.layers[1].mlp.activation = jax.nn.relu
     assert saving.mismatch(manifest, skeleton).startswith("at activation, it has")
 
 

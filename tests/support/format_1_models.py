@@ -71,6 +71,7 @@ def bundle():
     return Bundle([geometric(), dosed, waves, roberta])
 
 
+@jax.jit
 def outputs(model):
     placed, dosed, waves, roberta = model.parts
     days = mtt.Measure(MU.points, times=1_699_920_000.0 + 86_400 * np.arange(3))
