@@ -70,7 +70,13 @@ def check_task(task: object, name: str = "task") -> None:
 def for_example(model: Predictor, example: Example) -> Predictor:
     """Return the model under the example's condition, if the example has one."""
     if example.given is not None:
-        return under_condition(model, example.given)
+        conditional = under_condition(model, example.given)
+        if not _can_predict(conditional):
+            raise ValueError(
+                f"{type(model).__name__}.given must return the model under that condition, "
+                f"got {describe(conditional)}."
+            )
+        return conditional
     if not _can_predict(model):
         raise ValueError(
             f"This {type(model).__name__} has no __call__, and the example has no condition for "

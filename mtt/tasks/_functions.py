@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jaxtyping import PRNGKeyArray, PyTree
 
-from mtt._util import describe, warn
+from mtt._util import warn
 from mtt.maps import is_causal, unwanted
 from mtt.measure import Measure
 
@@ -81,13 +81,7 @@ def under_condition(f: Function, c: PyTree) -> Function:
     """Return `f.given(c)` for a model, and for a plain function, f with c bound."""
     given = getattr(f, "given", None)
     if callable(given):
-        conditional = given(c)
-        if not callable(conditional):
-            raise ValueError(
-                f"{type(f).__name__}.given must return the model under that condition, "
-                f"got {describe(conditional)}."
-            )
-        return conditional
+        return given(c)  # pyright: ignore[reportReturnType]
     name = _condition_parameter(f)
     if name is None:
         raise unwanted(f, c)
