@@ -274,6 +274,44 @@ def test_programs_that_differ_only_within_are_told_apart():
     assert calls == [1, 2]
 
 
+def test_a_program_that_calls_our_own_solver_on_the_host_is_reused():
+    def distance(p):
+        return reusing_jit(lambda mu, nu: mtt.wasserstein(mu, nu, p=p, exact=True))(mu, nu)
+
+    mu, nu = mtt.Measure([[0, 0], [0, 0]]), mtt.Measure([[3, 4], [0, 1]])
+    assert_close(distance(1), 3)
+    assert_close(distance(2), 13**0.5)
+    with compilations() as names:
+        assert_close(distance(1), 3)
+    assert names == []
+
+
+def test_programs_that_differ_only_in_what_they_print_are_told_apart(capsys):
+    for word in ("one", "two"):
+        reusing_jit(lambda x, word=word: jax.debug.print(word + " {}", x))(1)
+    jax.effects_barrier()
+    assert capsys.readouterr().out.split() == ["one", "1", "two", "1"]
+
+
+def test_a_network_with_a_users_mixer_runs_it_as_plain_python():
+    sizes = []
+
+    class Reads(mtt.Mixer):
+        def __init__(self, *_, **__):
+            pass
+
+        def summarize(self, mu):
+            sizes.append(len(np.asarray(mu.points)))
+            return mu.mean()
+
+        def answer(self, mean, x, times=None):
+            return x - mean
+
+    model = mtt.Transformer(2, 2, width=8, depth=1, mixer=Reads, rngs=nnx.Rngs(0))
+    assert np.isfinite(model.push(cloud(5)).points).all()
+    assert sizes == [5]
+
+
 def huge(size=10**7):
     like = jax.ShapeDtypeStruct((size, 2), "f"), jax.ShapeDtypeStruct((size,), "f")
     return jax.eval_shape(mtt.Measure, *like)

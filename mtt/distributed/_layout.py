@@ -167,7 +167,7 @@ class Layout(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Padded:
-    """An array that was padded to split evenly, as a program's arguments must, and its true size."""
+    """An array that is padded to split evenly, as a program's arguments must, and its own size."""
 
     array: jax.Array
     size: int = dataclasses.field(metadata={"static": True})

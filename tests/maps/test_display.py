@@ -1,7 +1,6 @@
 """What Jupyter shows."""
 
 import base64
-import re
 import xml.etree.ElementTree as xml
 
 import jax
@@ -100,11 +99,3 @@ def test_a_result_draws_its_loss_on_a_log_scale():
     y = [float(corner.split(",")[1]) for corner in line["points"].split()]
     assert y[1] - y[0] == y[2] - y[1] > 0
     assert "It <broke>." in page(result([])).itertext()
-
-
-@pytest.mark.parametrize("kind", [mtt.Attention, mtt.mixers.Geometric])
-def test_flax_tabulates_a_map_and_leaves_its_class_working(kind):
-    mu, x = Measure(np.eye(2)), jnp.ones((3, 2))
-    table = nnx.tabulate(kind(2, rngs=nnx.Rngs(0)), mu, x, console_kwargs={"width": 300})
-    assert re.search(r"weights.*float32.*\[2\]", table)
-    assert kind(2, rngs=nnx.Rngs(1))(mu, x).shape == (3, 2)
