@@ -82,7 +82,7 @@ def test_an_error_names_the_users_measure():
 
 
 def test_a_changed_model_gives_its_new_answer():
-    model, mu = nnx.clone(network()), cloud(5)
+    model, mu = mtt.DeepSets(2, 2, width=8, depth=1, rngs=nnx.Rngs(0)), cloud(5)
     before = model.push(mu).points
     model.output.bias[...] += 1
     assert_close(model.push(mu).points, before + 1)

@@ -71,7 +71,8 @@ def test_a_model_lists_its_parts_with_all_its_parameters():
     rows = {name: (kind, int(count)) for name, kind, count in cells(model)[1:]}
     assert rows["output"] == ("Linear", 8 * 3 + 3)
     assert rows["blocks.layers[1]"][0] == "Block"
-    assert sum(n for _, n in rows.values()) == sum(x.size for x in jax.tree.leaves(model))
+    parameters = jax.tree.leaves(nnx.state(model, nnx.Param))
+    assert sum(n for _, n in rows.values()) == sum(x.size for x in parameters)
     assert "<lambda>" in page(mtt.Pointwise(lambda x: x)).findtext("code")
     deep = cells(mtt.Chain(*(mtt.Pointwise(jnp.sin) for _ in range(40))))
     assert len(deep) < 20
