@@ -72,10 +72,11 @@ class Example:
             fields["_alias"] = "points"
         if isinstance(self.y, list):
             fields["y"] = as_arrays(self.y, "An example's y")
-        if not hasattr(self.y, "shape"):
+        shape = getattr(self.y, "shape", None)
+        if shape is None:
             fields["per_query"] = None
         elif self.per_query is None:
-            fields["per_query"] = self.y.shape[:1] == (self.queries.size,)
+            fields["per_query"] = shape[:1] == (self.queries.size,)
 
     @property
     def queries(self) -> Measure:
