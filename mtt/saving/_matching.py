@@ -68,7 +68,7 @@ def _differences(saved: Json, given: Json, where: str) -> Iterator[str]:
         case {"foreign": "Block", "parts": ours}, {"module": "Block", "arguments": theirs}:
             # Before format 3 a block had no name, and its shared parts were not marked as such.
             for old_name, node in ours.items():
-                name = MOVED_IN_BLOCK.get(old_name, old_name)
+                name = MOVED_IN_BLOCK.get(old_name) or old_name
                 if theirs.get(name) and "same_as" not in theirs[name]:
                     yield from _differences(node, theirs[name], name)
         case {"foreign": _}, _:

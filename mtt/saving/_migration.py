@@ -94,7 +94,8 @@ def apply_format_1_settings(model: nnx.Module) -> None:
         if any(is_instance(layer, "Chain") for layer in chain.layers):
             entry = entry_named("Chain")
             assert entry is not None
-            entry.code.__init__(chain, *_innermost_layers(chain))
+            plain_chain: Any = entry.code
+            plain_chain.__init__(chain, *_innermost_layers(chain))
     for name, settings in FORMAT_1_SETTINGS.items():
         for _, module in _modules(model, name):
             for setting, value_in in settings.items():

@@ -26,7 +26,7 @@ from mtt.saving._migration import added_arrays, apply_format_1_settings
 from mtt.saving._registry import entry_named, entry_of, is_builtin
 
 Description = dict[str, Any]
-Reduced = tuple[Callable[..., object], tuple[object, ...]]
+Reduced = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 def reduce_model(model: nnx.Module) -> Reduced:

@@ -7,7 +7,7 @@ Users enter theirs with `register`. Each package of mtt enters its own in its `_
 import functools
 import inspect
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar, overload
+from typing import NamedTuple, TypeVar, cast, overload
 
 from flax import nnx
 
@@ -79,7 +79,7 @@ def _register(name: str, code: T) -> T:
     if isinstance(code, type) and entry_of(code) is None:
         remember_calls(code)
     add(Entry(name, code))
-    return code
+    return cast(T, code)
 
 
 def _check_entry(name: str, code: Code) -> None:

@@ -4,6 +4,8 @@ import functools
 import io
 import json
 import pickle
+import subprocess
+import sys
 import warnings
 
 import chex
@@ -128,6 +130,15 @@ def test_estimators_and_results_answer_the_same():
     assert_as_recorded(stored.answers(results()), RELEASE / "results.npz")
 
 
+def test_a_new_process_finds_the_estimators_by_itself(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(results()["unfitted"]))
+    program = "import pickle, sys; print(pickle.load(open(sys.argv[1], 'rb')))"
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program, tmp_path / "a.pkl"], text=True
+    )
+    assert printed.strip() == "MeasureClassifier(steps=7)"
+
+
 def test_a_file_of_joblibs_is_upgraded_too():
     regressor = stored.upgraded(RELEASE / "regressor.joblib")
     expected = results()["regressor"].predict(stored.BAGS)
@@ -147,6 +158,20 @@ def test_the_other_objects_keep_their_values():
     assert found["example"].per_query
     assert found["example"].queries_are_atoms
     assert found["function"] is mtt.energy_distance
+
+
+def test_old_objects_have_the_attributes_that_new_ones_have():
+    found, data = results(), mtt.Dataset([stored.NU] * 2, [1.0, 2.0], holdout=0)
+    pairs = [
+        (found["task"], mtt.Task(found["task"].sample, found["task"].target)),
+        (found["settings"][0], mtt.Supervised()),
+        (found["settings"][1], mtt.FitDefaults()),
+        (found["comparison"], mtt.Comparison({}, 0, [])),
+        (found["example"], mtt.Example(stored.NU, stored.NU.points)),
+        (found["data"][0], data),
+    ]
+    for old, new in pairs:
+        assert vars(old).keys() == vars(new).keys(), type(new)
 
 
 def test_an_old_data_set_gives_its_old_report():

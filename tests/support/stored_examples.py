@@ -1,7 +1,8 @@
 """Tiny examples of everything that older versions of mtt stored, and how to question each.
 
 To write them again, put this folder on the path with that version of mtt, and call
-`record_release()` for release 0.1.0 (e1cb4e9), `record_first()` for 41c574d, or `record_format_3()`.
+`record_release()` for release 0.1.0 (e1cb4e9), `record_first()` for 41c574d, or
+`record_format_3()`.
 """
 
 import functools
