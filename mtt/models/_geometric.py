@@ -33,7 +33,7 @@ class GeometricTransformer(Network):
         out_dim: The dimension of the output.
         width: The dimension of the tokens.
         depth: The number of blocks.
-        heads: The number of heads in each block. They start with reaches from wide to narrow.
+        heads: The number of heads in each block. Their bandwidths start from wide to narrow.
         space: The number of leading coordinates in which distance is measured, by default all.
         hidden: The width of each block's MLP. The default, 4/3 × width, gives it as many
             parameters as that of `Transformer`.
