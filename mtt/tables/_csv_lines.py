@@ -130,8 +130,8 @@ def _repair_quotes(text: str, delimiter: str) -> str:
 
     # Whole runs of lines that need no repair are one match, so a large file takes few calls.
     # No group is possessive, because Python before 3.11.5 matches those wrongly.
-    unquoted_lines = r'[^"]*[\r\n]'
-    standard_line = rf'(?:[^"\r\n]++|{start}(?:"[^"\r\n]*+")+{end})*[\r\n]'
+    standard_cell = rf'{start}(?:"[^"\r\n]*+")+{end}'
+    standard_lines = rf'(?:[^"]*+{standard_cell}){{0,10000}}[^"]*[\r\n]'
     escaped = r'"(?P<escaped>(?:[^"\\\r\n]|\\.)*)"'  # R writes a quote in a cell as \"
     doubled = r'"(?P<doubled>(?:[^"]++|"")*)"'  # the standard writes it as ""
     if delimiter in ALIGNED:  # where a space after \" would seem to end a standard cell
@@ -139,7 +139,7 @@ def _repair_quotes(text: str, delimiter: str) -> str:
     else:
         quoted = f" *(?:{doubled}|{escaped}) *"
     pattern = (
-        rf"(?P<standard>(?<![^\r\n])(?:{unquoted_lines}|{standard_line}){{1,1000}})"
+        rf"(?P<standard>(?<![^\r\n]){standard_lines})"
         rf"|{start}{quoted}{end}"
         r'|"'
     )
