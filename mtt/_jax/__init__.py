@@ -14,7 +14,7 @@ from mtt._jax._reuse import reusing_jit
 from mtt._jax._sharding import automatic, largest_along, on_automatic_axes, split_like, varying
 from mtt._jax._shortcut import Arrays, Attributes, Definition
 from mtt._jax._static import Packed, pack, unpack
-from mtt._jax._tracers import current_program, is_outermost, is_tracer
+from mtt._jax._tracers import current_program, current_trace, is_outermost, is_tracer
 
 __all__ = [
     "Arrays",
@@ -29,6 +29,7 @@ __all__ = [
     "bounded_loop",
     "call_either",
     "current_program",
+    "current_trace",
     "define_layer",
     "detected_coordinator",
     "for_several_cpus",

@@ -11,9 +11,14 @@ def is_tracer(value: object) -> bool:
     return isinstance(value, Tracer)
 
 
+def current_trace() -> object:
+    """Return what interprets operations now. Each `jit`, loop, `vmap` or `grad` has its own."""
+    return find_top_trace(())
+
+
 def is_outermost() -> bool:
     """Tell whether no transformation is under way, so that operations run at once."""
-    return type(find_top_trace(())).__name__ == "EvalTrace"
+    return type(current_trace()).__name__ == "EvalTrace"
 
 
 def current_program() -> object | None:

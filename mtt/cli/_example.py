@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 from mtt._util import check_counts
-from mtt.tables import check_path, frame_of, write_frame
+from mtt.tables import check_output_path, write_frame
 
 _SAMPLES = 300
 _KINDS = {"resting": (0, 0), "growing": (2, 0), "active": (1, 1.5)}  # their centres
@@ -21,7 +22,7 @@ def example(out: Path = Path("cells.csv"), seed: int = 0) -> int:
         out: A new .csv, .tsv, .parquet, .npz or .h5ad file.
         seed: Decides the cells.
     """
-    file = check_path(out)
+    file = check_output_path(out)
     if file.exists():
         raise FileExistsError(f"{file} exists. Remove it, or choose another name with --out.")
     check_counts(least=0, seed=seed)
@@ -32,7 +33,7 @@ def example(out: Path = Path("cells.csv"), seed: int = 0) -> int:
     offset, gain = rng.uniform(10, 20, (_SAMPLES, 2)), rng.uniform(0.5, 2, (_SAMPLES, 1))
     size, glow = (offset[owners] + gain[owners] * true).round(2).T
     samples, names = [f"S{i:03}" for i in owners], np.array([*_KINDS])[kinds].tolist()
-    frame = frame_of({"sample": samples, "size": size, "glow": glow, "kind": names})
+    frame = pl.DataFrame({"sample": samples, "size": size, "glow": glow, "kind": names})
     write_frame(frame, file, ["size", "glow"])
     print(f"Wrote {len(owners):,} cells in {_SAMPLES} samples to {file}.")
     return 0

@@ -16,7 +16,7 @@ from mtt.runs._request import Request
 from mtt.runs._run import Run
 from mtt.runs._setup import planned
 from mtt.saving import check_sharable, held
-from mtt.tables import Columns, Names, files_of
+from mtt.tables import Columns, Names, source_files
 from mtt.training import ForeignCheckpoint
 
 _OVERWRITE = "replace that run with --overwrite (in Python, overwrite=True)."
@@ -137,7 +137,7 @@ def fit_table(
     notes: list[str] = []
     classify = None if loss is None else loss == "cross-entropy"
     data = processes.on_each(lambda: read_data(question, table, target_table, classify, notes))
-    sources = files_of(table) + files_of(target_table)
+    sources = source_files(table) + source_files(target_table)
     files = [checksum for checksum in map(fingerprint, sources) if checksum]
     run = planned(data, request, notes, files)
     processes.agree(request._asdict() | {"table": run.data, "overwrite": bool(overwrite)})

@@ -1,6 +1,5 @@
 """Settles a run before anything is written: its split, its plan, and its choices in words."""
 
-import re
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from mtt.runs._request import Request
 from mtt.runs._run import Run
 from mtt.runs._split import Folds, Split, split_of
 from mtt.saving import digest
-from mtt.tables import NUMBER, Groups, listed
+from mtt.tables import Groups, is_number, listed
 
 _FAR = 1000  # typical distances from the median
 
@@ -134,7 +133,7 @@ def _other_reading(data: Data, request: Request) -> list[str]:
     if request.loss or len(question.targets) != 1:
         return []
     if question.classes is not None:
-        numeric = all(re.fullmatch(NUMBER, name) for name in question.classes)
+        numeric = is_number(question.classes).all()
         return ["If they are amounts, and no classes, choose the loss squared."] if numeric else []
     codes = (data.y == data.y.round()).all() and len(np.unique(data.y)) <= 50
     return ["If they are codes of classes, choose the loss cross-entropy."] if codes else []

@@ -40,10 +40,3 @@ __all__ = [
     "write_frame",
     "write_table",
 ]
-
-# Old names, until runs/_fit.py, runs/_setup.py and cli/_example.py have switched.
-from polars import DataFrame as frame_of  # noqa: F401
-
-from mtt.tables._numbers import NUMBER  # noqa: F401
-
-files_of, check_path = source_files, check_output_path

@@ -4,19 +4,22 @@ The inputs are watched and not read off the examples, since other layers or the 
 change them on their way to the network.
 """
 
+import itertools
 from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
+from mtt._jax import current_trace, reusing_jit
 from mtt._util import is_traced
 from mtt.maps import Units
 from mtt.measure import Measure
 from mtt.tasks import Example
 from mtt.training._moments import Rows, moments, usable
 from mtt.training._objectives import Objective, value_of
+from mtt.transport import watched
 
 Calls = list[tuple[Example, PRNGKeyArray]]
 Covariates = Float[Array, " covariates"] | None
@@ -28,17 +31,19 @@ _HALF_WIDTH = 3**0.5  # in standard deviations; a uniform column then spans [−
 class _Inputs(NamedTuple):
     """What a network received in one call."""
 
-    network: int  # its place among those that are watched
+    network: ArrayLike  # its place among those that are watched
     mu: Measure
     covariates: Covariates
 
 
 class _Reached(Exception):
-    """Ends the objective at the first network, whose `_Inputs` are the argument."""
+    """Ends the objective at a network. Its arguments are the `_Inputs` and the current trace."""
 
 
 class _Watcher(Units):
-    """Stands in for a network's units, and reports the first inputs that have values."""
+    """Stands in for a network's units, and reports what the network receives."""
+
+    condition = None  # a map is compiled as a whole only if every `condition` in it is compiled
 
     def __init__(self, units: Units, network: int) -> None:
         for name, value in vars(units).items():
@@ -47,9 +52,9 @@ class _Watcher(Units):
         self.network = network
 
     def context(self, mu: Measure, c: Covariates = None) -> tuple[Measure, Covariates]:
-        if is_traced(mu, c):
-            return super().context(mu, c)
-        raise _Reached(_Inputs(self.network, mu, c))
+        if jax.config.values["jax_disable_jit"] and is_traced(mu, c):
+            return super().context(mu, c)  # a call with values may follow
+        raise _Reached(_Inputs(self.network, mu, c), current_trace())
 
 
 def new_networks(model: nnx.Module) -> list[nnx.Module]:
@@ -70,7 +75,7 @@ def set_input_units(model: nnx.Module, objective: Objective, calls: Calls) -> Un
         seen = _first_inputs(model, networks, objective, calls)
         if not seen:
             break
-        first = seen[0].network
+        first = int(np.asarray(seen[0].network))
         last = _units_of(networks[first])
         _adapt(last, [inputs for inputs in seen if inputs.network == first])
         last.freeze()
@@ -90,15 +95,21 @@ def _first_inputs(
     originals = list(map(_units_of, networks))
     for place, network in enumerate(networks):
         network.units = _Watcher(originals[place], place)  # pyright: ignore[reportAttributeAccessIssue]
-    seen = []
-    for example, key in calls:
+
+    def until_reached(model: nnx.Module, example: Example, key: PRNGKeyArray) -> _Inputs | None:
         try:
-            with jax.disable_jit():  # so that the inputs have values
-                value_of(objective, model, example, key)
+            value_of(objective, model, example, key)
         except _Reached as reached:
-            seen.append(reached.args[0])
-        else:
-            break
+            inputs, trace = reached.args
+            return inputs if trace is current_trace() or not is_traced(inputs) else None
+        return None
+
+    # Inside a loop, such as a flow's, the inputs have values only if that loop runs in Python.
+    run = reusing_jit(lambda model, *call: watched(until_reached)(model, *call)[0])
+    if run(model, *calls[0]) is None:
+        run = jax.disable_jit()(until_reached)
+    seen = list(itertools.takewhile(bool, (run(model, *call) for call in calls)))
+
     for network, units in zip(networks, originals, strict=True):
         network.units = units  # pyright: ignore[reportAttributeAccessIssue]
     return seen
