@@ -10,6 +10,7 @@ import shutil
 
 import jax
 import numpy as np
+from flax import nnx
 import pytest
 
 import mtt
@@ -18,7 +19,13 @@ import mtt
 def randomised(model, seed=0):
     """The model with noise on every parameter, so that no initial zero or one hides a fault."""
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda x: x + 0.2 * rng.normal(size=x.shape).astype(x.dtype), model)
+
+    def perturbed(leaf):
+        if isinstance(leaf, nnx.Variable) and not isinstance(leaf, nnx.Param):  # such as units
+            return leaf
+        return jax.tree.map(lambda x: x + 0.2 * rng.normal(size=x.shape).astype(x.dtype), leaf)
+
+    return jax.tree.map(perturbed, model, is_leaf=lambda leaf: isinstance(leaf, nnx.Variable))
 
 
 def array_shapes(f, *arguments):
