@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from mtt._jax import on_automatic_axes, reusing_jit, split_like, varying
+from mtt._jax import current_program, on_automatic_axes, reusing_jit, split_like, varying
 from mtt._util import (
     check_counts,
     describe,
@@ -191,6 +191,9 @@ class Flow(InContextMap):
             integrate = reusing_jit(functools.partial(_integrate, keep=keep))
         queries = None if x is None else rows_as_atoms(x, times)
         with written_in_jax("The field of a flow runs", "Branch with jnp.where."):
+            if current_program() is not None and not self.sphere:
+                # XLA drops this call. It shows `fit` the field's input, which a loop would hide.
+                self.velocity(mu, key=key)
             solution = integrate(self, mu, key, queries)
         _check_success(self, solution.failure)
         return solution
