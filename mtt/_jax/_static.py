@@ -20,8 +20,8 @@ class Packed:
 def pack(tree: PyTree) -> Packed:
     """Separate the arrays of a pytree from its structure and its other leaves."""
     leaves, structure = jax.tree.flatten(tree)
-    arrays = [leaf if _is_numeric(leaf) else None for leaf in leaves]
     others = tuple(None if _is_numeric(leaf) else _Static(leaf) for leaf in leaves)
+    arrays = [None if other else leaf for leaf, other in zip(leaves, others, strict=True)]
     return Packed(arrays, (structure, others))
 
 

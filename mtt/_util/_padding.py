@@ -57,9 +57,11 @@ def padded_rows(array: Rows) -> Rows:
 
 
 def first_rows(array: Array, count: int, axis: int = 0) -> Array:
-    """Keep the first `count` entries along an axis. It slices on the host, and compiles nothing."""
+    """Keep the first `count` entries along an axis. On one device, this compiles nothing."""
     if array.shape[axis] == count:
         return array
+    if not is_eager(array):  # a `Ring` has split it between devices
+        return jax.lax.slice_in_dim(array, 0, count, axis=axis)
     return placed_like(array, np.asarray(array)[(slice(None),) * axis + (slice(count),)])
 
 

@@ -28,18 +28,30 @@ def jit_with_parts(condition: Method) -> Method:
 def is_one_program(model: nnx.Module) -> bool:
     """Tell whether the model may be padded and compiled as a whole.
 
-    Each in-context map in it must allow that. It must also have no ring, since a program with
-    several can deadlock on CPUs when it is read from JAX's cache on disk.
+    Each in-context map in it must have a decorated `condition`, and hold only fixed functions. It
+    must also have no ring, since a program with several can deadlock on CPUs when it is read from
+    JAX's cache on disk.
     """
-    maps = [part for _, part in nnx.iter_modules(model) if hasattr(part, "condition")]
-    return all(map(_allows_compiling, maps)) and not rings_of(model)
+    is_map = hasattr(model, "condition")
+    if is_map and not isinstance(getattr(type(model), "condition", None), Jitted):
+        return False
+
+    def allows(part: object) -> bool:
+        if isinstance(part, nnx.Module):
+            return is_one_program(part)
+        if isinstance(part, nnx.Variable):
+            return True
+        if callable(part):
+            return not is_map or _is_fixed(part)
+        return not isinstance(part, Ring)
+
+    # This runs in every call, and `nnx.iter_modules` would take longer than a small model does.
+    return all(map(allows, jax.tree.leaves(list(vars(model).values()), is_leaf=_is_part)))
 
 
-def _allows_compiling(gamma: Any) -> bool:
-    """Tell whether a map's `condition` is decorated, and the functions that it holds are fixed."""
-    callables = filter(callable, vars(gamma).values())
-    functions = [f for f in callables if not isinstance(f, nnx.Module | nnx.Variable)]
-    return isinstance(type(gamma).condition, Jitted) and all(map(_is_fixed, functions))
+def _is_part(x: object) -> bool:
+    """Tell whether `is_one_program` looks at this as a whole."""
+    return isinstance(x, nnx.Module) or callable(x)
 
 
 def _is_fixed(f: Callable[..., object]) -> bool:

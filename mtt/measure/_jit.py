@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import types
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
@@ -81,11 +82,19 @@ class Jitted:
             raise ValueError(f"mtt.jit takes a function or a model, got {describe(f)}.")
         functools.update_wrapper(self, f, updated=())
         self.__wrapped__ = f
+        self._optimize_above = optimize_above
         function, self._bound = _unbound(f)
         self._program = _program_of(function, optimize_above)
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str | tuple[type, tuple[object, ...]]:
+        """Pickle a decorated function by its name, and any other by what was wrapped."""
+        name = getattr(self, "__name__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return type(self), (self.__wrapped__, self._optimize_above)
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
         if jax.config.jax_disable_jit:  # pyright: ignore[reportAttributeAccessIssue]
@@ -151,22 +160,23 @@ class _Program:
         self._atom_axes: dict[Hashable, AtomAxes | None] = {}
 
     def __call__(self, call: _Call) -> PyTree:
-        packed = pack(call)
-        if not is_eager(packed):
-            on_mesh_of_cpus = is_outermost() and jax.default_backend() == "cpu"
-            return unpack((for_several_cpus(self._run) if on_mesh_of_cpus else self._run)(packed))
+        if not is_outermost():
+            return unpack(self._run(pack(call)))
         measures = call.measures()
         sizes = [mu.size for mu in measures]
-        if padded_sizes(sizes) == sizes:
-            return unpack(self._run(packed))
-
         padded_call = pack(call.padded_to(padded_sizes(sizes)))
-        kind = _kind_of_call(packed, measures)
+        if not is_eager(padded_call):  # on a mesh
+            run = for_several_cpus(self._run) if jax.default_backend() == "cpu" else self._run
+            return unpack(run(pack(call)))
+        if padded_sizes(sizes) == sizes:
+            return unpack(self._run(padded_call))
+
+        kind = _kind_of_call(padded_call, measures)
         if kind not in self._atom_axes:
-            self._atom_axes[kind] = self._find_atom_axes(packed, padded_call, sizes)
+            self._atom_axes[kind] = self._find_atom_axes(pack(call), padded_call, sizes)
         atom_axes = self._atom_axes[kind]
         if atom_axes is None:
-            return unpack(self._run(packed))
+            return unpack(self._run(pack(call)))
         return _without_padding(unpack(self._run(padded_call)), atom_axes, sizes)
 
     def _find_atom_axes(self, call: Packed, padded: Packed, sizes: list[int]) -> AtomAxes | None:

@@ -204,6 +204,12 @@ def test_no_exchange_stands_in_a_branch():
     assert not exchanges_in_branches(gradient.lower(model, mu).compile())
 
 
+def test_a_layer_on_a_ring_takes_a_measure_that_is_not_split():
+    layer = mtt.Attention(2, 1, 2, rngs=nnx.Rngs(0))
+    mu = mtt.Measure(np.arange(10).reshape(5, 2) / 10)
+    assert_close(layer.with_kernel(RING).push(mu).points, layer.push(mu).points)
+
+
 def test_a_ring_is_a_value_and_is_not_saved(tmp_path):
     assert len({RING, Ring(mesh_of(atoms=4)), Ring(mesh_of(atoms=2))}) == 2
     mtt.save(mtt.Transformer(2, 2, width=8, depth=1, kernel=RING, rngs=nnx.Rngs(0)), tmp_path)

@@ -1,5 +1,7 @@
 """`mtt.jit` gives what the plain call gives, and compiles once for many sizes."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -117,6 +119,16 @@ def test_it_works_under_transformations_on_batches_and_on_meshes():
         assert_same(result, expected)
     gradient = jax.grad(lambda points: f(mu.with_points(points)).sum())(mu.points)
     assert_close(gradient, np.tile(1 - 8 * np.asarray(mu.weights)[:, None], 2))
+
+
+@jit
+def decorated(mu):
+    return mu.mean()
+
+
+def test_it_can_be_pickled():
+    assert pickle.loads(pickle.dumps(decorated)) is decorated
+    assert_close(pickle.loads(pickle.dumps(jit(mtt.Measure.mean)))(cloud(3)), cloud(3).mean())
 
 
 def test_an_error_is_raised_once_and_names_the_callers_measure():
