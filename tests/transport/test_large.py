@@ -104,6 +104,7 @@ def test_the_divergence_and_its_gradients_are_those_of_stored_costs(monkeypatch,
     (expected, _), stored = solve()
     request.getfixturevalue("streamed")
     (value, converged), gradients = solve()
+    assert (gradients[0].points != stored[0].points).any()  # so it did not reuse the first program
     assert converged
     assert value == pytest.approx(float(expected), rel=1e-5)
     for ours, theirs in zip(*map(jax.tree.leaves, (gradients, stored)), strict=True):

@@ -127,19 +127,19 @@ def entropic_coupling(
     a, b = mu.weights, nu.weights
     if epsilon is not None:
         costs = ground.matrix(mu, nu)
-        epsilon = jnp.asarray(epsilon, a.dtype) / ground.unit / ground.unit
+        blur = jnp.asarray(epsilon, a.dtype) / ground.unit / ground.unit
         # Beyond this range ε would be 0 or ∞ to the solver, and the plan no longer changes there.
         widest = float(jnp.finfo(a.dtype).max) ** 0.8
-        epsilon = epsilon.clip(1 / widest, widest)
-        g, converged = _solve_at(epsilon, costs, a, b, max_iterations)
+        blur = blur.clip(1 / widest, widest)
+        g, converged = _solve_at(blur, costs, a, b, max_iterations)
     elif isinstance(ground, SquaredEuclidean):
-        ground, g, epsilon, converged = _solve_squared(ground, mu, nu, max_iterations)
+        ground, g, blur, converged = _solve_squared(ground, mu, nu, max_iterations)
         costs = ground.matrix(mu, nu)
     else:
         costs = ground.matrix(mu, nu)
-        g, epsilon, converged = _solve_matrix(costs.cost, a, b, max_iterations)
-    g, misplaced = _with_implicit_derivative(g, costs, a, b, epsilon)
-    return EntropicCoupling(ground, mu, nu, g, epsilon), converged & (misplaced <= rounding)
+        g, blur, converged = _solve_matrix(costs.cost, a, b, max_iterations)
+    g, misplaced = _with_implicit_derivative(g, costs, a, b, blur)
+    return EntropicCoupling(ground, mu, nu, g, blur), converged & (misplaced <= rounding)
 
 
 def entropic_map(mu: Measure, nu: Measure, epsilon: float, x: Points) -> Points:

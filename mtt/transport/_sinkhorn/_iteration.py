@@ -73,7 +73,7 @@ def solve_symmetric(
     if isinstance(costs, StreamedCosts):
         solution = _averaged_steps(solution, a, tolerance)
     else:
-        weights = (_without_negligible(a),) * 2
+        weights = _without_negligible(a), _without_negligible(a)
         kernel = _gibbs_kernel(costs, *weights, epsilon)
         df, dg, _ = run_sinkhorn(kernel, weights, weights, relaxation=0.5, parallel=True)
         solution = solution.absorb(epsilon * df, epsilon * dg)
