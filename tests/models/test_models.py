@@ -22,12 +22,12 @@ def small(network=mtt.Transformer, out_dim=2, **options):
 
 
 @pytest.mark.parametrize("network", [mtt.Transformer, mtt.DeepSets, mtt.ContextFree])
-def test_a_network_holds_only_floats_and_trains_them_all(network):
+def test_a_network_holds_only_floats_and_trains_all_its_parameters(network):
     model = small(network, 3, octaves=2)
     chex.assert_shape(call(model, MU, X), (6, 3))
     gradient = jax.jit(jax.grad(lambda model: jnp.sin(model(MU, X)).sum()))(model)
     chex.assert_trees_all_equal_shapes_and_dtypes(gradient, model)
-    assert all(leaf.any() for leaf in jax.tree.leaves(gradient))
+    assert all(leaf.any() for leaf in jax.tree.leaves(nnx.state(gradient, nnx.Param)))
 
 
 def test_a_residual_model_starts_as_the_identity():
@@ -138,6 +138,7 @@ def test_repr():
 
 def test_derivatives_of_a_batch_agree_with_flax():
     model = randomised(mtt.ContextFree(2, 2, width=4, depth=1, rngs=nnx.Rngs(0)))
+    other = randomised(model, 1)
 
     def in_flax(model, x):
         h, (block,) = model.embedding(x), model.blocks.layers
@@ -148,7 +149,8 @@ def test_derivatives_of_a_batch_agree_with_flax():
         def loss(model, x):
             return jnp.sin(jax.vmap(forward, (None, 0))(model, x)).sum()
 
-        x, ensemble = np.stack([POINTS, X]), jax.tree.map(lambda p: jnp.stack([p, -p]), model)
+        x = np.stack([POINTS, X])
+        ensemble = jax.tree.map(lambda *p: jnp.stack(p), model, other)
         return jax.vmap(jax.grad(loss), (0, None))(ensemble, x), jax.hessian(loss, 1)(model, x)
 
     ours = jax.jit(lambda: derivatives(lambda model, x: model(MU, x)))()
