@@ -95,19 +95,18 @@ def test_a_solve_that_stops_early_says_so(streamed):
 def test_the_divergence_and_its_gradients_are_those_of_stored_costs(monkeypatch, request):
     monkeypatch.setattr(_divergence, "_MASS_TOLERANCE", 1e-5)  # so that no stop comes early
 
-    def solve():
-        divergence = functools.partial(
-            mtt.sinkhorn_divergence, relative_epsilon=0.05, return_converged=True
-        )
-        return jax.jit(jax.value_and_grad(divergence, (0, 1), has_aux=True))(*clouds("two laws"))
-
-    (expected, _), stored = solve()
+    divergence = functools.partial(
+        mtt.sinkhorn_divergence, relative_epsilon=0.05, return_converged=True
+    )
+    solve = jax.jit(jax.value_and_grad(divergence, (0, 1), has_aux=True))
+    mu, nu = clouds("two laws")
+    (expected, _), stored = solve(mu, mtt.stack([nu], size=M + 1)[0])  # a program of its own
     request.getfixturevalue("streamed")
-    (value, converged), gradients = solve()
-    assert (gradients[0].points != stored[0].points).any()  # so it did not reuse the first program
+    (value, converged), gradients = solve(mu, nu)
     assert converged
     assert value == pytest.approx(float(expected), rel=1e-5)
     for ours, theirs in zip(*map(jax.tree.leaves, (gradients, stored)), strict=True):
+        theirs = theirs[: len(ours)]
         assert_close(ours / abs(theirs).max(), theirs / abs(theirs).max(), 5e-4)
 
 

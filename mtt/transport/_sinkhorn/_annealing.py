@@ -144,7 +144,7 @@ def solve_to_tolerance(
 def solve_for_gradient(solved: Solution, a: Rows, b: Columns, max_iterations: int) -> Solution:
     """Solve a stored problem again, until the plan itself is near an optimal one.
 
-    A plan whose cost is within 2% can still blend unlike matchings, which spoils its gradient.
+    A plan whose cost is within 2% can still give atoms other partners, which spoils its gradient.
     """
     plan_cost = column_sums(solved, a, b).cost.sum()
     epsilon = jnp.clip(_SHARP_EPSILON * plan_cost, _smallest_epsilon(a), solved.epsilon)

@@ -117,8 +117,8 @@ def entropic_coupling(
 ) -> tuple[EntropicCoupling, Flag]:
     """Solve at this ε, or else at one that puts the plan's cost within 2% of the least.
 
-    The 2% are of the part of the cost that the plan decides. A part that every plan pays, such as
-    the squared distance between the means, would otherwise excuse a blurred plan.
+    What every plan must pay, such as the squared distance between the means, is subtracted first.
+    A large shift would otherwise excuse a blurred plan.
 
     Returns:
         The coupling, and whether it converged and misplaces at most `rounding` of the mass.
