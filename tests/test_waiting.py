@@ -17,7 +17,7 @@ import mtt
 from mtt._jax._reuse import reusing_jit
 from mtt._util import _duration as duration
 from mtt._util._padding import padded_size, padded_sizes
-from mtt.training._optimizers import optimizer_of
+from mtt.training._optimizers import DefaultOptimizer, optimizer_of
 
 
 def cloud(size, seed=0, timed=False):
@@ -177,8 +177,9 @@ def test_the_named_schedules_are_those_of_optax():
         "soap": optax.join_schedules([up, down], [2]),
     }
     for name, schedule in schedules.items():
-        ours = optimizer_of(name, 0.1, mtt.FitDefaults(), first=0, steps=40)
-        theirs = optimizer_of(name, schedule, mtt.FitDefaults(), first=0, steps=40)
+        default = DefaultOptimizer.of(mtt.FitDefaults(), fine_tuning_rate=None)
+        ours = optimizer_of(name, 0.1, default, first=0, steps=40)()
+        theirs = optimizer_of(name, schedule, default, first=0, steps=40)()
 
         def updates(optimizer):
             def step(state, _):

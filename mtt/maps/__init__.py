@@ -16,7 +16,7 @@ from mtt.maps._base import (
     is_causal,
     parts_of,
 )
-from mtt.maps._containers import jit_with_parts, rings_of
+from mtt.maps._containers import is_one_program, jit_with_parts, rings_of
 from mtt.maps._coreset import LARGER, Answer, best_coreset, push_by_coreset
 from mtt.maps._display import count
 from mtt.maps._dropout import Dropout, check_rate, drop
@@ -77,6 +77,7 @@ __all__ = [
     "fold",
     "given_if_taken",
     "is_causal",
+    "is_one_program",
     "jit_with_parts",
     "parts_of",
     "push_by_coreset",

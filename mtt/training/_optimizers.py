@@ -1,6 +1,5 @@
 """The optimisers that `fit` knows by name, and how it chooses one."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +10,8 @@ import numpy as np
 import optax
 from flax import nnx
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, ArrayLike, Float, PyTree
+from jax.tree_util import Partial
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from mtt._util import check_positive, describe, warn
 from mtt.maps import FitDefaults, OptimizerName
@@ -19,6 +19,9 @@ from mtt.training._soap import soap
 
 Rate = float | optax.Schedule | None
 Optimizer = optax.GradientTransformation
+# It is a pytree too. The numbers of a default schedule are its leaves, so that a compiled step
+# takes them as arguments, and serves any rate and any number of steps.
+OptimizerBuilder = Callable[[], Optimizer]
 
 
 def norm(tree: PyTree) -> Float[Array, ""]:
@@ -73,6 +76,20 @@ class _Named(NamedTuple):
         """Build the optimiser."""
         return optax.chain(_in_units_of_first_gradient(), self.rule(schedule))
 
+    def with_default_schedule(
+        self, peak: Float[Array, ""], first: Int[Array, ""], steps: Int[Array, ""]
+    ) -> Optimizer:
+        """Build it for `steps` steps after the `first`, with a warm-up to `peak` and a decay."""
+
+        def schedule(count: ArrayLike) -> Array:
+            warmup = steps // self.warmup
+            step = jnp.maximum(count - first, 0)
+            warming = (step + 1) / (warmup + 1)
+            decaying = jnp.asarray(self.decay((step - warmup) / (steps - warmup)))
+            return (peak * jnp.where(step < warmup, warming, decaying)).astype(jnp.float32)
+
+        return self.with_schedule(schedule)
+
 
 _NAMED: dict[OptimizerName, _Named] = {
     "adamw": _Named(_clipped_adamw, 3e-3, 10, optax.cosine_decay_schedule(1.0, 1)),
@@ -124,15 +141,16 @@ class DefaultOptimizer(NamedTuple):
 
 def optimizer_of(
     given: object, learning_rate: Rate, default: DefaultOptimizer, first: int, steps: int
-) -> Optimizer:
-    """Return the user's optimiser, or build a named one for `steps` steps after the `first`."""
+) -> OptimizerBuilder:
+    """Choose the user's optimiser, or a named one for `steps` steps after the `first`."""
     if given is None or isinstance(given, str):
         name = FitDefaults(given).optimizer or default.name  # pyright: ignore[reportArgumentType]
         if callable(learning_rate):
-            return _NAMED[name].with_schedule(learning_rate)
+            return Partial(lambda: _NAMED[name].with_schedule(learning_rate))
         peak = default.peak_rate(name) if learning_rate is None else learning_rate
         check_positive(learning_rate=peak)
-        return _with_default_schedule(name, float(peak), first, int(steps))
+        numbers = jax.device_put((np.float32(peak), np.int32(first), np.int32(steps)))
+        return Partial(_NAMED[name].with_default_schedule, *numbers)
     if isinstance(given, optax.MultiSteps):
         given = given.gradient_transformation()
     if not isinstance(given, Optimizer):
@@ -144,26 +162,7 @@ def optimizer_of(
         raise ValueError(
             "learning_rate is for the default optimiser, or a named one. Set the rate in your own."
         )
-    return given
-
-
-@functools.lru_cache(maxsize=32)  # two fits can share a program only if they share this object
-def _with_default_schedule(name: OptimizerName, peak: float, first: int, steps: int) -> Optimizer:
-    """Build a named optimiser whose rate warms up linearly to `peak`, and then decays to zero."""
-    named = _NAMED[name]
-    # Python's numbers would be written into the program, so each rate would need its own.
-    peaks = np.array([peak])
-    counts = np.array([first, steps // named.warmup, steps])
-
-    def schedule(count: ArrayLike) -> Array:
-        start, warmup, length = jnp.asarray(counts)
-        step = jnp.maximum(count - start, 0)
-        warming = (step + 1) / (warmup + 1)
-        decaying = jnp.asarray(named.decay((step - warmup) / (length - warmup)))
-        share = jnp.where(step < warmup, warming, decaying)
-        return (jnp.asarray(peaks)[0] * share).astype(jnp.float32)
-
-    return named.with_schedule(schedule)
+    return Partial(lambda: given)
 
 
 def some_rates(learning_rate: Rate, steps: int) -> list[str]:

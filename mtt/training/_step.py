@@ -16,7 +16,7 @@ from mtt.evaluation import Code, measure_fault
 from mtt.tasks import Example, by_atoms, with_harmless_padding
 from mtt.training._batches import Batch, keys_of
 from mtt.training._objectives import Objective, Scalar, Value, value_of
-from mtt.training._optimizers import Optimizer, norm
+from mtt.training._optimizers import OptimizerBuilder, norm
 from mtt.transport import Unconverged, watched
 
 # Arrays cross `jit` as flat lists, because walking a module takes longer than a small step does.
@@ -36,7 +36,15 @@ class StepMetrics(NamedTuple):
     unconverged: tuple[Unconverged, Unconverged]  # in drawing the examples, and in the objective
 
 
-CompiledStep = Callable[[State, Constants, Batch, PRNGKeyArray, int], tuple[State, StepMetrics]]
+class Fixed(NamedTuple):
+    """The arguments that all the steps of one `fit` share."""
+
+    constants: Constants
+    optimizer: OptimizerBuilder
+    key: PRNGKeyArray
+
+
+CompiledStep = Callable[[State, Fixed, Batch, int], tuple[State, StepMetrics]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,6 @@ class Step:
 
     layout: Layout
     objective: Objective
-    optimizer: Optimizer
     batch_size: int
     pads_examples: bool  # a data set does, and its padding may hold anything
     graph: nnx.GraphDef  # of the model as it lies on the mesh
@@ -53,11 +60,11 @@ class Step:
     constants_structure: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
 
     def update(
-        self, state: State, constants: Constants, batch: Batch, key: PRNGKeyArray, index: int
+        self, state: State, fixed: Fixed, batch: Batch, index: int
     ) -> tuple[State, StepMetrics]:
         """Take the gradient of the batch's mean loss, and let the optimiser follow it."""
         parameters, optimizer_state = jax.tree.unflatten(self.state_structure, state)
-        _, keys = keys_of(key, index, self.batch_size)
+        _, keys = keys_of(fixed.key, index, self.batch_size)
         examples = unpadded(batch.examples)
 
         @watched
@@ -70,7 +77,7 @@ class Step:
             return value, measure_fault(example)
 
         def mean_loss(parameters: PyTree) -> tuple[Scalar, tuple[Value, Code, Unconverged]]:
-            arrays = jax.tree.leaves(parameters), constants
+            arrays = jax.tree.leaves(parameters), fixed.constants
             (values, faults), unconverged = self.layout.map(
                 on_one_example, arrays, (examples, keys)
             )
@@ -78,7 +85,7 @@ class Step:
 
         (loss, details), grad = jax.value_and_grad(mean_loss, has_aux=True)(parameters)
         values, faults, unconverged = details
-        updates, optimizer_state = optax.with_extra_args_support(self.optimizer).update(
+        updates, optimizer_state = optax.with_extra_args_support(fixed.optimizer()).update(
             grad,
             optimizer_state,
             parameters,
@@ -112,11 +119,9 @@ class Step:
             example = with_harmless_padding(example)
         return by_atoms(example, self.layout.split)
 
-    def compiled(self) -> CompiledStep:
-        """Compile `update`. It is traced anew unless the objective says that it `is_pure`."""
-        if getattr(self.objective, "is_pure", False):
-            return _traced_once(self)
-        return self.layout.jit(self.update)
+    def compiled(self, is_pure: bool) -> CompiledStep:
+        """Compile `update`. Unless it `is_pure`, trace it anew, as a user's code may change."""
+        return _traced_once(self) if is_pure else self.layout.jit(self.update)
 
 
 @functools.lru_cache(maxsize=8)

@@ -12,11 +12,13 @@ from jaxtyping import PRNGKeyArray
 
 from mtt.distributed import Layout
 from mtt.evaluation import FAULTS, Code, array_fault, predict, refusal, target_fault
+from mtt.maps import Model, is_one_program, parts_of
+from mtt.saving import is_builtin
 from mtt.tasks import Dataset, Example, with_harmless_padding
 from mtt.training._batches import Batches, blame_on_exploring, keys_of
-from mtt.training._objectives import Objective
-from mtt.training._optimizers import Optimizer
-from mtt.training._step import State, Step, StepMetrics
+from mtt.training._objectives import Objective, Supervised
+from mtt.training._optimizers import OptimizerBuilder
+from mtt.training._step import Fixed, State, Step, StepMetrics
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -35,7 +37,7 @@ class Trainer(Generic[M]):
         model: M,
         batches: Batches,
         objective: Objective,
-        optimizer: Optimizer,
+        optimizer: OptimizerBuilder,
         key: PRNGKeyArray,
         layout: Layout,
         optimizer_state: optax.OptState | None = None,
@@ -43,13 +45,13 @@ class Trainer(Generic[M]):
         self.layout = layout
         self.objective = objective
         self.batches = batches
-        self._key = layout.place(key)
+        self._key, self._optimizer = layout.place((key, optimizer))
         self._graph, parameters, constants = nnx.split(model, nnx.Param, ...)
         # An array that memory could not hold raises here, and would abort the process in NumPy.
         parameters = layout.local(jax.block_until_ready(parameters))
         self._parameters_structure = jax.tree.structure(parameters)
 
-        fresh = optimizer.init(parameters)
+        fresh = optimizer().init(parameters)
         if optimizer_state is None:
             optimizer_state = fresh
         elif _outline(optimizer_state) != _outline(fresh):
@@ -64,19 +66,18 @@ class Trainer(Generic[M]):
         self.definition = Step(
             layout=layout,
             objective=objective,
-            optimizer=optimizer,
             batch_size=batches.size,
             pads_examples=isinstance(batches.task, Dataset),
             graph=nnx.graphdef(layout.fitted(model)),
             state_structure=structure,
             constants_structure=jax.tree.structure(constants),
         )
-        self._compiled = self.definition.compiled()
+        self._compiled = self.definition.compiled(_is_pure(model, objective, optimizer))
 
     def step(self, state: State, index: int) -> tuple[State, StepMetrics]:
         """Return the next state, and the metrics of this one."""
-        batch = self.batches.for_devices(index)
-        return self._compiled(state, self.constants, batch, self._key, index)
+        fixed = Fixed(self.constants, self._optimizer, self._key)
+        return self._compiled(state, fixed, self.batches.for_devices(index), index)
 
     def use_constants_of(self, model: M) -> None:
         """Take the arrays that are not trained from this model. Nothing compiles again."""
@@ -126,6 +127,16 @@ class Trainer(Generic[M]):
         """Return sentences on where a faulty example came from, to add to its report."""
         drawing_keys, _ = keys_of(self.layout.local(self._key), index, self.batches.size)
         return blame_on_exploring(self.batches.task, drawing_keys[row])
+
+
+def _is_pure(model: nnx.Module, objective: Objective, optimizer: OptimizerBuilder) -> bool:
+    """Tell whether a step reads nothing but its settings and its arguments."""
+    has_default_schedule = bool(jax.tree.leaves(optimizer))
+    if not isinstance(objective, Supervised):
+        return has_default_schedule and getattr(objective, "is_pure", False)
+    models = [part for part in parts_of(model) if isinstance(part, Model) or part is model]
+    is_fixed = all(is_builtin(type(part)) for part in models) and is_one_program(model)
+    return has_default_schedule and objective.loss is None and is_fixed
 
 
 def _outline(optimizer_state: optax.OptState) -> tuple[object, list[tuple[int, ...]]]:

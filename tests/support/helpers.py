@@ -10,8 +10,8 @@ import shutil
 
 import jax
 import numpy as np
-from flax import nnx
 import pytest
+from flax import nnx
 
 import mtt
 
