@@ -4,7 +4,6 @@ The inputs are watched and not read off the examples, since other layers or the 
 change them on their way to the network.
 """
 
-import itertools
 from typing import NamedTuple
 
 import jax
@@ -108,7 +107,12 @@ def _first_inputs(
     run = reusing_jit(lambda model, *call: watched(until_reached)(model, *call)[0])
     if run(model, *calls[0]) is None:
         run = jax.disable_jit()(until_reached)
-    seen = list(itertools.takewhile(bool, (run(model, *call) for call in calls)))
+    seen = []
+    for call in calls:
+        inputs = run(model, *call)
+        if inputs is None:
+            break
+        seen.append(inputs)
 
     for network, units in zip(networks, originals, strict=True):
         network.units = units  # pyright: ignore[reportAttributeAccessIssue]

@@ -46,7 +46,7 @@ def _in_units_of_first_gradient() -> Optimizer:
     in whatever unit the loss has.
     """
 
-    def init(parameters: optax.Params) -> GradientUnit:
+    def init(params: optax.Params) -> GradientUnit:
         return GradientUnit(jax.device_put(np.float32(0)))
 
     def update(

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import polars as pl
 import pytest
+from flax import nnx
 from run_tables import FLAGS, SAVED_RUN, clouds, histograms
 
 import mtt
@@ -143,7 +144,7 @@ def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path, monkeypatch):
     command = [*FIT, "--steps", "300", "--members", "1", "--out", "done", "--overwrite"]
     assert [main(command), main(command)] == [130, 0]
     assert main(["predict", "done", "before.csv", "--out", "after.csv"]) == 1
-    kept = jax.tree.leaves(mtt.load("done").body.layers[1])
+    kept = jax.tree.leaves(nnx.state(mtt.load("done").body.layers[1], nnx.Param))
     chex.assert_trees_all_equal(kept, seen[2])
     lines = pl.read_ndjson("done/metrics.jsonl", infer_schema_length=None)
     assert lines["step"].to_list() == list(range(1, 301))
