@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from jaxtyping import PyTree
 
-from mtt.maps import Chain, Flow, Mixer, Pointwise
+from mtt.maps import Chain, InContextMap, Mixer, Pointwise
 from mtt.measure import Measure
-from mtt.models import Given, Head
 from mtt.tasks import MeasureFunction
 
 
@@ -36,12 +35,9 @@ def input_dim(model: object) -> int | None:
         return input_dim(model.layers[0]) if model.layers else None
     if isinstance(model, Pointwise):
         return getattr(model.fn, "in_features", None)
-    if isinstance(model, Head):
-        return input_dim(model.body)
-    if isinstance(model, Flow):
-        return input_dim(model.field)
-    if isinstance(model, Given):
-        return model.network.in_dim
+    for name in ("body", "field", "network"):  # in a head, a flow, or a network under a condition
+        if isinstance(getattr(model, name, None), InContextMap) and not hasattr(model, "in_dim"):
+            return input_dim(getattr(model, name))
     if isinstance(model, Mixer) and model.token_dim is not None:
         return model.token_dim
     return getattr(model, "in_dim", None)
