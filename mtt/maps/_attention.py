@@ -2,9 +2,8 @@
 
 from typing import final
 
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import PRNGKeyArray
 
-from mtt.kernels import attend
 from mtt.maps._base import Conditioned
 from mtt.maps._function import Points, Times, query_function
 from mtt.maps._fusion import RowFunction
@@ -47,11 +46,6 @@ class Attention(MultiHead):
     (7, 3)
     """
 
-    def summarize(self, mu: Measure) -> Context:
-        """Return the keys Kʰy and the values Vʰy of the atoms, with their weights and times."""
-        keys, values = self.project("KV", mu.points)
-        return Context(keys, values, mu.weights, mu.times)
-
     def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
         """Return Γ_θ(μ, x), given the summary of μ."""
         return self.answer_after(None, summary, x, times)
@@ -73,12 +67,3 @@ class Attention(MultiHead):
         points = self.join_heads(mu.points, self.attend(queries, context, mu.times), norm)
         f = query_function(Attention.answer_after, mu.dim, self, norm, context)
         return f, mu.with_points(points)
-
-    def attend(
-        self, queries: Float[Array, "m H k"], context: Context, times: Times
-    ) -> Float[Array, "m H d_head"]:
-        """Return each head's average of the values, ∫ Vʰy dμₓʰ(y), for the queries Qʰx."""
-        keys, values, weights, key_times = context
-        if not self.causal:
-            times = key_times = None
-        return attend(queries, keys, values, weights, times, key_times, self.kernel)

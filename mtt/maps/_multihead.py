@@ -6,13 +6,14 @@ from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PyTree
 
 from mtt._util import check_counts, check_rngs, float_array, initial
-from mtt.kernels import Kernel, check_kernel
+from mtt.kernels import Kernel, attend, check_kernel
 from mtt.maps._function import Points, Times
 from mtt.maps._fusion import HeadMatrices, RowFunction, applied, for_each_head, sum_over_heads
 from mtt.maps._mixer import CompiledMixer
+from mtt.measure import Measure
 
 
 class Context(NamedTuple):
@@ -112,11 +113,25 @@ class MultiHead(CompiledMixer):
             setattr(gamma, name, nnx.Param(matrices))
         return gamma
 
+    def summarize(self, mu: Measure) -> PyTree:
+        """Return a `Context` of the atoms' keys Kʰy and values Vʰy, with weights and times."""
+        keys, values = self.project("KV", mu.points)
+        return Context(keys, values, mu.weights, mu.times)
+
     def project(
         self, names: str, x: Points, norm: RowFunction = None
     ) -> list[Float[Array, "m H _"]]:
         """Return Mʰ norm(x) for each matrix M in `names`, such as "QKV", in one pass over x."""
         return for_each_head([self._stack(name) for name in names], x, norm)
+
+    def attend(
+        self, queries: Float[Array, "m H k"], context: Context, times: Times
+    ) -> Float[Array, "m H d_head"]:
+        """Return each head's softmax average of the values, ∫ Vʰy dμₓʰ(y), for these queries."""
+        keys, values, weights, key_times = context
+        if not self.causal:
+            times = key_times = None
+        return attend(queries, keys, values, weights, times, key_times, self.kernel)
 
     def join_heads(
         self, x: Points, heads: Float[Array, "m H d_head"], norm: RowFunction = None

@@ -99,9 +99,8 @@ class Inducing(SpatialMixer):
         self.places = nnx.data(None)
         if space:
             places = _spread(rngs.params(), heads * inducing, space)
-            self.places = nnx.Param(
-                places.ravel() / _PLACE_RATE
-            )  # a vector, which SOAP does not turn
+            # They are stored as a vector, which SOAP does not rotate.
+            self.places = nnx.Param(places.ravel() / _PLACE_RATE)
         draw = initial.normal(0.1 if space else 1.0)  # without places, only these tell them apart
         self.own_queries = nnx.Param(draw(rngs.params(), (inducing, heads * self.key_dim)))
         self.own_keys = nnx.Param(draw(rngs.params(), (inducing, heads * self.key_dim)))

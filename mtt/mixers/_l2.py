@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mtt._jax import highest_precision
-from mtt.kernels import attend
 from mtt.maps import Context, MultiHead, Points, Times
 from mtt.measure import Measure
 from mtt.mixers._centre import live_centre, precise
@@ -48,12 +47,10 @@ class L2(MultiHead):
     @highest_precision
     def answer(self, summary: Summary, x: Points, times: Times = None) -> Points:
         """Return Γ(μ, x). The logit 2⟨q, k⟩ − |k|² is −|q − k|², up to a constant for each x."""
-        centre, (keys, values, weights, key_times) = summary
+        centre, context = summary
         (q,) = self.project("Q", x - centre)
         q += (self.Q[...] - self.K[...]) @ centre[0]  # so that q − k = Qx − Ky
         queries = jnp.concatenate([2 * q, -jnp.ones_like(q[..., :1])], axis=-1)
         queries *= math.sqrt((self.key_dim + 1) / self.key_dim)  # `attend` divides by √(k + 1)
-        if not self.causal:
-            times = key_times = None
-        heads = attend(queries, keys, values, weights, times, key_times, self.kernel)
-        return self.join_heads(x, heads.astype(values.dtype))
+        heads = self.attend(queries, context, times)
+        return self.join_heads(x, heads.astype(context.values.dtype))

@@ -8,12 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from mtt._util import check_counts, check_rngs, initial
-from mtt.maps import (
-    CompiledMixer,
-    Points,
-    Times,
-    affine,
-)
+from mtt.maps import CompiledMixer, Points, Times, affine
 from mtt.measure import Measure
 
 

@@ -11,7 +11,7 @@ from mtt._jax import on_automatic_axes
 from mtt._util import BLOCK, in_blocks
 from mtt.kernels import warn_if_attention_is_slow
 from mtt.maps import Context, MultiHead, Points, Times
-from mtt.measure import Measure, comparable, positive
+from mtt.measure import comparable, positive
 
 
 @final
@@ -33,11 +33,6 @@ class Sigmoid(MultiHead):
     >>> half_the_mean(mtt.Measure([[2], [6]]), [0]).tolist()
     [2.0]
     """
-
-    def summarize(self, mu: Measure) -> Context:
-        """Return the keys Kʰy and the values Vʰy of the atoms, with their weights and times."""
-        keys, values = self.project("KV", mu.points)
-        return Context(keys, values, mu.weights, mu.times if self.causal else None)
 
     def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
         """Return Γ(μ, x), given the summary of μ."""

@@ -104,9 +104,8 @@ class Sinkhorn(MultiHead):
     def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
         """Return Γ(μ, x), given the summary of μ."""
         (q,) = self.project("Q", x)
-        keys, values, weights, _ = summary
-        heads = attend(_queries(precise(q, keys)), keys, values, weights, kernel=self.kernel)
-        return self.join_heads(x, heads.astype(values.dtype))
+        heads = self.attend(_queries(precise(q, summary.keys)), summary, None)
+        return self.join_heads(x, heads.astype(summary.values.dtype))
 
 
 @jax.jit(static_argnames=("iterations", "kernel"))

@@ -160,9 +160,8 @@ class SpatialMixer(CompiledMixer):
         self, context: Context, q: PerHead, x: PerHead, gamma: Float[Array, "H 1"], times: Times
     ) -> Averages:
         """Attend from the places x, with the logits s = ⟨q, k⟩/√k − γ|x − y|²."""
-        nearness = joined(
-            2 * x, -_ones_column(x), -squared_norm(x)
-        )  # times (y, |y|², 1), this is −|x − y|²
+        # The product of this with (y, |y|², 1) is −|x − y|².
+        nearness = joined(2 * x, -_ones_column(x), -squared_norm(x))
         queries = joined(q / math.sqrt(self.key_dim), gamma * nearness)
         # bfloat16 would blur the distances, and save no time, as the log-mass takes a full pass.
         kernel = None if isinstance(self.kernel, Flash) else self.kernel

@@ -82,9 +82,7 @@ class Tokenizer:
 
 
 @functools.lru_cache(maxsize=8)
-def _compiled(
-    definition: str,
-) -> Any:  # the library is optional, and its class depends on its version
+def _compiled(definition: str) -> Any:  # the optional library's class depends on its version
     """Build the library's own tokenizer from a definition, with padding and truncation off."""
     library = require("tokenizers", "Text", "pretrained")
     try:
