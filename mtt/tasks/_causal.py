@@ -7,10 +7,10 @@ from typing import ClassVar, final
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PyTree, Real
 
-from mtt._util import BLOCK, describe, float_array, in_blocks
+from mtt._util import BLOCK, float_array, in_blocks
 from mtt.maps import Points, Times, as_context, query_function
 from mtt.measure import Measure, comparable, unchecked
-from mtt.tasks._functions import takes_condition, takes_queries, under_condition
+from mtt.tasks._functions import check_function, takes_condition, takes_queries, under_condition
 
 _MOST_AT_ONCE = 32  # queries; each takes as much memory as one whole call of the target
 
@@ -40,11 +40,7 @@ class Causal:
     causal: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        if isinstance(self.target, type) or not callable(self.target):
-            raise ValueError(
-                "target must be a function of (mu, x), or an instance such as mtt.tasks.Whiten(), "
-                f"got {describe(self.target)}."
-            )
+        check_function(self.target, "target", "(mu, x)", "Whiten")
         if not takes_queries(self.target):
             raise ValueError("A causal target has a value at each query. Write it as f(mu, x).")
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from jaxtyping import PRNGKeyArray, PyTree
 
-from mtt._util import warn
+from mtt._util import describe, warn
 from mtt.maps import is_causal, unwanted
 from mtt.measure import Measure
 
@@ -61,6 +61,15 @@ class MeasureFunction(NamedTuple):
         if self.takes_times:
             keywords["times"] = queries.times
         return self.function(mu, queries.points, **keywords)
+
+
+def check_function(f: object, name: str, of: str, instance: str, advice: str = "") -> None:
+    """Refuse what cannot be called, and a class that was passed in place of its instance."""
+    if isinstance(f, type) or not callable(f):
+        raise ValueError(
+            f"{name} must be a function of {of}, or an instance such as mtt.tasks.{instance}(), "
+            f"got {describe(f)}.{advice}"
+        )
 
 
 def takes_queries(f: Function) -> bool:

@@ -12,6 +12,7 @@ from mtt._util import accepts, check_counts, check_motion, describe
 from mtt.measure import Measure, sanitised, unchecked
 from mtt.tasks._example import Example, as_queries
 from mtt.tasks._exploring import corners
+from mtt.tasks._functions import check_function
 
 Drawn = Measure | tuple[Measure, ArrayLike | Measure] | Example
 
@@ -55,11 +56,7 @@ class Moving:
     fewest_tracks: int = 1
 
     def __post_init__(self) -> None:
-        if isinstance(self.sampler, type) or not callable(self.sampler):
-            raise ValueError(
-                "sampler must be a function of a key, or an instance such as "
-                f"mtt.tasks.UniformBoxes(), got {describe(self.sampler)}."
-            )
+        check_function(self.sampler, "sampler", "a key", "UniformBoxes")
         check_motion(self.speed, self.start_mass)
         check_counts(fewest_tracks=self.fewest_tracks)
         if self.speed == float("inf"):

@@ -17,7 +17,7 @@ from mtt._util import accepts, describe, is_traced, real_array, written_in_jax
 from mtt.measure import Measure, check_measure
 from mtt.tasks._example import Example, as_arrays, as_queries, with_harmless_padding
 from mtt.tasks._exploring import explored_if
-from mtt.tasks._functions import takes_queries
+from mtt.tasks._functions import check_function, takes_queries
 from mtt.tasks._labelling import global_randomness, label
 
 _REMEDY = "To vary the size, give atoms weight 0. For examples made in NumPy, use mtt.Dataset."
@@ -60,9 +60,10 @@ class Task:
     explore: float = 0.0
 
     def __post_init__(self) -> None:
-        _check_function(self.sample, "sample")
+        advice = " For a finite set of examples, use mtt.Dataset."
+        check_function(self.sample, "sample", "a key", "UniformBoxes", advice)
         if self.target is not None:
-            _check_function(self.target, "target")
+            check_function(self.target, "target", "(mu, x) or of mu", "Whiten", advice)
         try:
             inspect.signature(self.sample).bind(None)
         except TypeError as error:
@@ -142,14 +143,6 @@ class Task:
                 "has a target too. Leave one of them out."
             )
         return example
-
-
-def _check_function(f: object, name: str) -> None:
-    if not callable(f) or isinstance(f, type):
-        raise ValueError(
-            f"{name} must be a function, or an instance such as mtt.tasks.Whiten(), got "
-            f"{describe(f)}. For a finite set of examples, use mtt.Dataset."
-        )
 
 
 def _as_example(drawn: object, needs_queries: bool) -> Example:
