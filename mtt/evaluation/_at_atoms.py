@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -17,13 +16,6 @@ from mtt.saving import digest
 
 _ROWS_PER_CALL = 8192
 _SIZES = np.array([32, 128, 512, 2048, _ROWS_PER_CALL])  # few, so that few programs serve all
-
-
-class _Pieces(NamedTuple):
-    """The queries of one call. Each piece is a run of rows from one measure, its owner."""
-
-    owners: Indices
-    rows: Int[np.ndarray, "count m"]
 
 
 @highest_precision
@@ -98,8 +90,11 @@ def _answer(
     return _answers(layout)(model, batch, queries, c)[0]
 
 
-def _calls(measures: Ragged) -> Iterator[_Pieces]:
-    """Cut all the rows into calls of a few shapes, which are padded by repeating the last row."""
+def _calls(measures: Ragged) -> Iterator[tuple[Indices, Int[np.ndarray, "count m"]]]:
+    """Cut all the rows into calls of a few shapes, which are padded by repeating the last row.
+
+    A call is a batch of pieces, each a run of rows from one measure. Yield their owners and rows.
+    """
     fitting = _SIZES[np.searchsorted(_SIZES[:-1], measures.sizes)]
     for m in np.unique(fitting):
         members = np.flatnonzero(fitting == m)
@@ -111,7 +106,7 @@ def _calls(measures: Ragged) -> Iterator[_Pieces]:
         for start in range(0, len(owners), count):
             pieces = np.minimum(start + np.arange(count), len(owners) - 1)
             rows = np.minimum(firsts[pieces, None] + np.arange(m), lasts[pieces, None])
-            yield _Pieces(owners[pieces], rows)
+            yield owners[pieces], rows
 
 
 @functools.cache

@@ -1,10 +1,11 @@
 """`evaluate`: measures a model's errors on a task or a data set."""
 
+import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import ArrayLike, PRNGKeyArray, PyTree
@@ -25,8 +26,8 @@ from mtt.evaluation._other_methods import are_predictions, results_of_prediction
 from mtt.evaluation._outcome import Predictor, check_model, check_task
 from mtt.evaluation._report import Report
 from mtt.measure import Ragged
-from mtt.search import worst_case, worst_causal_case
-from mtt.tasks import Dataset, Moving, Task, generator_for
+from mtt.search import WorstCase, WorstCausalCase, worst_case, worst_causal_case
+from mtt.tasks import Dataset, Moving, Task, generator_for, with_harmless_padding
 from mtt.transport import check_order
 
 _UNUSED_STEP = 2**32 - 1  # fit never gets this far, so it never draws these examples
@@ -87,11 +88,7 @@ def evaluate(
 
     if isinstance(task, Dataset):
         return _on_held_out(model, task, p, key, search, layout)
-    model = cast(Predictor, model)
-    report = _on_fresh(model, task, count, sizes, p, key, layout)
-    if search:
-        return _with_search(report, model, task, key)
-    return report
+    return _on_fresh(cast(Predictor, model), task, count, sizes, p, key, search, layout)
 
 
 def evaluation_key(seed: int | PRNGKeyArray) -> PRNGKeyArray:
@@ -110,9 +107,13 @@ def _on_held_out(
     is_model = not are_predictions(model)
     if is_model:
         name = type(model).__name__
-        step = EvaluationStep(cast(Predictor, model), None, layout, omitted)
-        chunks = data.examples.chunks(data.test, rng)
-        results = gathered([step.on_stored(batch, places, key) for places, batch in chunks])
+        step = EvaluationStep(cast(Predictor, model), with_harmless_padding, None, layout, omitted)
+        results = gathered(
+            [
+                step(batch, jnp.broadcast_to(key, len(places)), places)
+                for places, batch in data.examples.chunks(data.test, rng)
+            ]
+        )
     else:
         name = "Predictions"
         results = results_of_predictions(model, data, rng, omitted)
@@ -132,13 +133,18 @@ def _on_fresh(
     sizes: Iterable[int] | None,
     p: float,
     key: PRNGKeyArray,
+    search: bool,
     layout: Layout,
 ) -> Report:
     """Evaluate a model on fresh examples, at the sampler's own size and at others."""
     omitted: dict[str, str] = {}
-    step = EvaluationStep(model, task, layout, omitted)
-    keys = jax.random.split(key, (count, 2))
-    own = step.on_draws(keys, None)
+    draw_keys, domain_keys = jax.random.split(key, (count, 2)).T
+
+    def at_size(n: int | None) -> StepOutput:
+        step = EvaluationStep(model, functools.partial(task.draw, n=n), task, layout, omitted)
+        return step(draw_keys, domain_keys, np.arange(count))
+
+    own = at_size(None)
     if count > 1 and _all_alike(own):
         warn(
             f"All {count} examples are the same, so these metrics say nothing of other measures. "
@@ -150,8 +156,10 @@ def _on_fresh(
     elif sizes is None:
         size = own.weights.shape[-1]
         sizes = [max(size // 4, 1), 4 * size]
-    resized = {int(n): gathered([step.on_draws(keys, int(n))]) for n in sizes}
-    return _report(type(model).__name__, gathered([own]), resized, p, omitted, with_ott=True)
+    resized = {int(n): gathered([at_size(int(n))]) for n in sizes}
+    found = _search(model, task, key, own, omitted) if search else None
+    name = type(model).__name__
+    return _report(name, gathered([own]), resized, p, omitted, with_ott=True, found=found)
 
 
 def _all_alike(output: StepOutput) -> bool:
@@ -160,29 +168,25 @@ def _all_alike(output: StepOutput) -> bool:
     return all((array == array[0]).all() for array in arrays)
 
 
-def _with_search(report: Report, model: Predictor, task: Task, key: PRNGKeyArray) -> Report:
-    """Add the worst input that gradient ascent finds, or else the reason why there is none."""
-
-    def without(cause: str) -> Report:
-        return replace(report, omitted=report.omitted | {"searched_error": cause})
-
-    if task.domain is None or task.target is None or "domain_error" not in report._own.ready:
-        return without(
-            report.omitted.get("domain_error", "the target is not numbers at each query")
-        )
+def _search(
+    model: Predictor, task: Task, key: PRNGKeyArray, own: StepOutput, omitted: dict[str, str]
+) -> WorstCase | WorstCausalCase | None:
+    """Find the worst input by gradient ascent, or else note in `omitted` why there is none."""
+    if task.domain is None or task.target is None or own.on_domain is None:
+        cause = omitted.get("domain_error", "the target is not numbers at each query")
+        omitted["searched_error"] = cause
+        return None
     example = jax.eval_shape(task.draw, key)
     if example.given is not None:
-        return without("the search does not vary a condition")
+        omitted["searched_error"] = "the search does not vary a condition"
+        return None
     low, high = (np.broadcast_to(corner, example.mu.dim) for corner in task.domain)
-    if isinstance(task.sample, Moving):
-        speed, start_mass = task.sample.speed, task.sample.start_mass
-        found = worst_causal_case(
-            model, task.target, low, high, speed=speed, start_mass=start_mass, seed=key
-        )
-    else:
-        found = worst_case(model, task.target, low, high, seed=key)
-    ready = report._own.ready | {"searched_error": found.error}
-    return replace(report, _own=report._own._replace(ready=ready), worst_case=found)
+    if not isinstance(task.sample, Moving):
+        return worst_case(model, task.target, low, high, seed=key)
+    speed, start_mass = task.sample.speed, task.sample.start_mass
+    return worst_causal_case(
+        model, task.target, low, high, speed=speed, start_mass=start_mass, seed=key
+    )
 
 
 def _report(
@@ -192,6 +196,7 @@ def _report(
     p: float,
     omitted: dict[str, str],
     with_ott: bool,
+    found: WorstCase | WorstCausalCase | None = None,
 ) -> Report:
     """Compute the metrics at the task's own sizes and at each other one."""
 
@@ -212,6 +217,8 @@ def _report(
         return LazyMetrics({name: float(value) for name, value in metrics.items()}, for_ott), errors
 
     metrics, errors = score(own)
+    if found is not None:
+        metrics.ready["searched_error"] = found.error
     by_size = {n: score(resized[n], f" at n = {n}")[0] for n in sorted(resized)}
     if "mean_error" in metrics.ready and "relative_mse" not in metrics.ready:
         omitted["relative_mse"] = "the targets do not vary"
@@ -219,7 +226,7 @@ def _report(
     drawn = own.pairs if own.scores is None else own.scores
     title = _title(name, own.atoms)
     atoms = float(own.atoms.mean())
-    return Report(metrics, by_size, omitted, p, title, atoms, errors, drawn, by_column=by_column)
+    return Report(metrics, by_size, omitted, p, title, atoms, errors, drawn, found, by_column)
 
 
 def _title(name: str, atoms: np.ndarray) -> str:

@@ -23,11 +23,8 @@ from mtt.evaluation._outcome import (
 from mtt.maps import as_pytree
 from mtt.measure import Indices, Measure
 from mtt.saving import digest
-from mtt.tasks import Example, Moving, Task, by_atoms, corners, label, with_harmless_padding
-from mtt.transport import Unconverged, report, watched
-
-# Makes one example, and a key for its queries on the domain, from one entry of a step's inputs.
-ExampleOf = Callable[[PyTree], tuple[Example, PRNGKeyArray]]
+from mtt.tasks import Example, Moving, Task, by_atoms, corners, label
+from mtt.transport import report, watched
 
 _DOMAIN_QUERIES = 256
 
@@ -43,56 +40,44 @@ class StepOutput(NamedTuple):
     checksum: Float[Array, ""]  # of the context's points, to tell whether the examples differ
 
 
-Compiled = Callable[[PyTree, PyTree], tuple[StepOutput, Unconverged]]  # of the model and inputs
-
-
 class EvaluationStep:
-    """Evaluates a model on batches. It notes in `omitted` what it cannot measure, and why."""
+    """Evaluates a model on batches. It notes in `omitted` what it cannot measure, and why.
+
+    `example_of` makes an example from its source, which is a key for a task, and a stored example
+    for a data set. Each device takes one example at a time, which bounds the memory.
+    """
 
     def __init__(
-        self, model: Predictor, task: Task | None, layout: Layout, omitted: dict[str, str]
+        self,
+        model: Predictor,
+        example_of: Callable[[PyTree], Example],
+        task: Task | None,
+        layout: Layout,
+        omitted: dict[str, str],
     ) -> None:
+        @watched
+        def one(model: Predictor, entry: PyTree) -> StepOutput:
+            source, key = entry
+            return self._measure(model, by_atoms(example_of(source), layout.split), key)
+
         self._model = model
+        self._example_of = example_of
         self._task = task
         self._layout = layout
         self._omitted = omitted
-        self._on_stored = self._compile(_stored)
+        self._step = layout.jit(lambda model, inputs: layout.map(one, model, inputs, in_turn=True))
 
-    def on_draws(self, keys: PRNGKeyArray, n: int | None) -> StepOutput:
-        """Evaluate on a fresh example of n atoms for each pair of keys."""
-        task = self._task
-        assert task is not None
+    def __call__(self, sources: PyTree, keys: PRNGKeyArray, numbers: Indices) -> StepOutput:
+        """Evaluate a batch, with a key for each example's queries on the domain.
 
-        def drawn(pair: PRNGKeyArray) -> tuple[Example, PRNGKeyArray]:
-            return task.draw(pair[0], n), pair[1]
-
-        return self._run(self._compile(drawn), drawn, keys, np.arange(len(keys)))
-
-    def on_stored(self, batch: Example, numbers: Indices, key: PRNGKeyArray) -> StepOutput:
-        """Evaluate on a data set's examples, which error messages call by these numbers."""
-        inputs = batch, jnp.broadcast_to(key, len(numbers))
-        return self._run(self._on_stored, _stored, inputs, numbers)
-
-    def _compile(self, example_of: ExampleOf) -> Compiled:
-        """Compile the step. Each device takes one example at a time, which bounds the memory."""
-        layout = self._layout
-
-        @watched
-        def one(model: Predictor, entry: PyTree) -> StepOutput:
-            example, key = example_of(entry)
-            return self._measure(model, by_atoms(example, layout.split), key)
-
-        return layout.jit(lambda model, inputs: layout.map(one, model, inputs, in_turn=True))
-
-    def _run(
-        self, compiled: Compiled, example_of: ExampleOf, inputs: PyTree, numbers: Indices
-    ) -> StepOutput:
-        """Run the step, and raise an error for a faulty example or one that the model refuses."""
+        A faulty example, or one that the model refuses, raises an error that gives its number.
+        """
+        inputs = sources, keys
         layout = self._layout
         model = as_pytree(layout.fitted(self._model))
         if layout.spans_hosts:
             processes.agree({"model": digest(model), "seed, count or data set": digest(inputs)})
-        output, unconverged = jax.tree.map(np.asarray, compiled(*layout.place((model, inputs))))
+        output, unconverged = jax.tree.map(np.asarray, self._step(*layout.place((model, inputs))))
         report(unconverged)
         if output.fault.any():
             row = np.flatnonzero(output.fault)[0]
@@ -100,8 +85,8 @@ class EvaluationStep:
 
         row = _first_with_nan(output)
         if row is not None:
-            entry = jax.tree.map(lambda x: jnp.asarray(x[row]), inputs)
-            cause = refusal(lambda: _scored(predict(self._model, example_of(entry)[0])))
+            source = jax.tree.map(lambda x: jnp.asarray(x[row]), sources)
+            cause = refusal(lambda: _scored(predict(self._model, self._example_of(source))))
             if cause:
                 raise ValueError(f"The model refuses example {numbers[row]}. {cause}")
         return output
@@ -168,11 +153,6 @@ class EvaluationStep:
         rows = predict(model, label(self._task.target, Example(example.mu, x, given=example.given)))
         assert isinstance(rows, Rows)
         return Scores.of(rows)
-
-
-def _stored(entry: tuple[Example, PRNGKeyArray]) -> tuple[Example, PRNGKeyArray]:
-    example, key = entry
-    return with_harmless_padding(example), key
 
 
 def _scored(outcome: Rows | MeasurePair) -> Scores | MeasurePair:
