@@ -29,7 +29,6 @@ from mtt._util._checks import (
 from mtt._util._duration import warn_if_slow
 from mtt._util._extras import MissingExtra, require
 from mtt._util._files import (
-    DRAFT,
     Json,
     fingerprint,
     locked,
@@ -53,7 +52,6 @@ from mtt._util._warn import warn
 
 __all__ = [
     "BLOCK",
-    "DRAFT",
     "AnyArray",
     "Json",
     "MissingExtra",

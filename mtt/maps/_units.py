@@ -31,9 +31,11 @@ class Scaling(nnx.Module):
         return (shift + scale * y).astype(y.dtype)
 
     def set(self, shift: Float[np.ndarray, " d"], scale: Float[np.ndarray, " d"]) -> None:
-        """Replace the two arrays. They are held in float32, or in float64 if JAX allows that."""
-        self.shift = Constant(jax.device_put(np.asarray(shift, float)))
-        self.scale = Constant(jax.device_put(np.asarray(scale, float)))
+        """Replace the two arrays. They are float32, unless that would round the shift too much."""
+        needs_float64 = (np.abs(shift) > 1e5 * scale).any() and jax.config.values["jax_enable_x64"]
+        dtype = np.float64 if needs_float64 else np.float32
+        self.shift = Constant(jax.device_put(np.asarray(shift, dtype)))
+        self.scale = Constant(jax.device_put(np.asarray(scale, dtype)))
 
 
 class Units(nnx.Module):

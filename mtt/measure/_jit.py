@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
+import numpy as np
 from flax import nnx
 from jaxtyping import PyTree
 
@@ -47,7 +48,10 @@ def jit(f: F, *, optimize_above: int | None = None) -> F:
     the compiled function, and cuts the results back to your own sizes.
 
     So f must depend on the measure alone, and ignore atoms of weight zero: write `mu.mean()`, and
-    not `mu.points.mean(0)`. Arrays are not padded, so pass values that belong to the atoms as a
+    not `mu.points.mean(0)`. An array in the result must have a row for each atom, in the atoms'
+    order, or a shape that does not depend on their number. Return reordered atoms as a measure.
+
+    Arrays are not padded, so pass values that belong to the atoms as a
     measure, `mu.with_points(values)`. On batches, on a mesh, and under `jax.jit`, `jax.grad` or
     `jax.vmap`, f is compiled without padding.
 
@@ -177,7 +181,11 @@ class _Program:
         atom_axes = self._atom_axes[kind]
         if atom_axes is None:
             return unpack(self._run(pack(call)))
-        return _without_padding(unpack(self._run(padded_call)), atom_axes, sizes)
+        padded_result = unpack(self._run(padded_call))
+        result = _without_padding(padded_result, atom_axes, sizes)
+        if _live_atoms(result) != _live_atoms(padded_result):  # f has sorted or resampled them
+            return unpack(self._run(pack(call)))
+        return result
 
     def _find_atom_axes(self, call: Packed, padded: Packed, sizes: list[int]) -> AtomAxes | None:
         """Trace the call with and without padding, and see which axes of the result grow.
@@ -239,6 +247,12 @@ def _without_padding(result: PyTree, atom_axes: AtomAxes, sizes: list[int]) -> P
         for axis, measure in axes.items():
             leaves[index] = first_rows(leaves[index], sizes[measure], axis)
     return jax.tree.unflatten(structure, leaves)
+
+
+def _live_atoms(result: PyTree) -> list[int]:
+    """Count the atoms that have mass, in each measure of a result."""
+    parts = jax.tree.leaves(result, is_leaf=_is_whole)
+    return [np.count_nonzero(np.asarray(x.weights)) for x in parts if isinstance(x, Measure)]
 
 
 def _result_of(function: Callable[..., object], packed: Packed) -> PyTree:

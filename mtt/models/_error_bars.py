@@ -134,27 +134,29 @@ def _normal(outputs: Float[Array, "*m both"], body: InContextMap) -> Normal:
             f"but its body has out_dim={outputs.shape[-1]}. Build the body with twice the target's "
             "length."
         )
-    scales = _output_scales(body, outputs.shape[-1])
+    scale = _output_scale(body, outputs.shape[-1])
     if outputs.ndim == 2:
         # As a measure the rows are padded, so that a new number of queries compiles nothing.
-        return _halves_of_points(rows_as_atoms(outputs), scales)
-    return _halves(outputs, scales)
+        return _halves_of_points(rows_as_atoms(outputs), scale)
+    return _halves(outputs, scale)
 
 
-def _output_scales(body: InContextMap, out_dim: int) -> list[Float[Array, " both"]]:
-    """List the output scales of the body's networks. `fit` sets only that of the last."""
-    units = [part for part in parts_of(body) if isinstance(part, Units) and not part.residual]
-    return [x.outputs.scale[...] for x in units if x.out_dim == out_dim]
+def _output_scale(body: InContextMap, out_dim: int) -> Float[Array, " both"] | None:
+    """Return the scale of the outputs of the body's last network, if it has one."""
+    units = [part for part in parts_of(body) if isinstance(part, Units)]
+    if not units or units[-1].residual or units[-1].out_dim != out_dim:
+        return None
+    return units[-1].outputs.scale[...]
 
 
 @jit
-def _halves_of_points(rows: Measure, scales: list[Float[Array, " both"]]) -> Normal:
-    return _halves(rows.points, scales)
+def _halves_of_points(rows: Measure, scale: Float[Array, " both"] | None) -> Normal:
+    return _halves(rows.points, scale)
 
 
-def _halves(outputs: Float[Array, "*m both"], scales: list[Float[Array, " both"]]) -> Normal:
+def _halves(outputs: Float[Array, "*m both"], scale: Float[Array, " both"] | None) -> Normal:
     mean, spread = jnp.split(outputs, 2, axis=-1)
     deviation = jax.nn.softplus(spread) + _LEAST_DEVIATION
-    for scale in scales:  # a standard deviation has the unit of its mean
+    if scale is not None:  # a standard deviation has the unit of its mean
         deviation *= jax.lax.stop_gradient(scale[: mean.shape[-1]]).astype(deviation.dtype)
     return Normal(mean, deviation)

@@ -1,6 +1,5 @@
 """Settles a run before anything is written: its split, its plan, and its choices in words."""
 
-
 import numpy as np
 
 from mtt.runs._data import Data

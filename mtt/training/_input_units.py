@@ -63,24 +63,26 @@ def new_networks(model: nnx.Module) -> list[nnx.Module]:
     return [network for network in networks if not np.asarray(_units_of(network).is_set[...])]
 
 
-def set_input_units(model: nnx.Module, objective: Objective, calls: Calls) -> Units | None:
+def set_input_units(model: nnx.Module, objective: Objective, calls: Calls) -> list[Units]:
     """Set and freeze the units of each new network, in the order in which they are called.
 
     Returns:
-        The units of the last of them, or `None` if the objective reached none.
+        The units of those that the objective reached, in that order.
     """
-    last = None
+    reached = []
     while networks := new_networks(model):
         seen = _first_inputs(model, networks, objective, calls)
         if not seen:
             break
         first = int(np.asarray(seen[0].network))
-        last = _units_of(networks[first])
-        _adapt(last, [inputs for inputs in seen if inputs.network == first])
-        last.freeze()
+        units = _units_of(networks[first])
+        pairs = zip(seen, (example for example, _ in calls), strict=False)
+        _adapt(units, [pair for pair in pairs if pair[0].network == first])
+        units.freeze()
+        reached.append(units)
     for network in networks:
         _units_of(network).freeze()
-    return last
+    return reached
 
 
 def _units_of(network: nnx.Module) -> Units:
@@ -119,9 +121,9 @@ def _first_inputs(
     return seen
 
 
-def _adapt(units: Units, seen: list[_Inputs]) -> None:
+def _adapt(units: Units, seen: list[tuple[_Inputs, Example]]) -> None:
     """Centre each column of the points and the covariates, and scale it to about [−1, 1]."""
-    mean, spread = moments([Rows.of(inputs.mu) for inputs in seen], _TAIL)
+    mean, spread = moments([rows for pair in seen for rows in _points(*pair)], _TAIL)
     if units.space:
         shared = np.hypot.reduce(spread[: units.space]) / units.space**0.5
         spread[: units.space] = shared or np.abs(mean[: units.space]).max()
@@ -132,7 +134,20 @@ def _adapt(units: Units, seen: list[_Inputs]) -> None:
     if units.residual:  # until the targets say better, a point moves about as far as they spread
         units.outputs.set(np.zeros_like(scale), scale)
 
-    covariates = [Rows.one(inputs.covariates) for inputs in seen if inputs.covariates is not None]
+    covariates = [
+        Rows.one(inputs.covariates) for inputs, _ in seen if inputs.covariates is not None
+    ]
     if covariates and units.covariates is not None:
         mean, spread = moments(covariates, _TAIL)
         units.covariates.set(mean, usable(_HALF_WIDTH * spread, mean))
+
+
+def _points(inputs: _Inputs, example: Example) -> list[Rows]:
+    """List a network's atoms, and the example's queries if its atoms came through unchanged."""
+    atoms, own_atoms = Rows.of(inputs.mu), Rows.of(example.mu)
+    live = own_atoms.weights > 0
+    same_shape = atoms.values.shape == own_atoms.values.shape
+    if not (same_shape and np.array_equal(atoms.values[live], own_atoms.values[live])):
+        return [atoms]
+    queries = Rows.of(example.queries)
+    return [atoms, queries] if queries.values.shape[1] == inputs.mu.dim else [atoms]

@@ -5,8 +5,10 @@ a logit or a log-rate. So each guess is tried on the objective, and kept only if
 near it.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,43 +22,95 @@ Guess = tuple[Columns, Columns]  # a shift and a scale
 _NEAR, _FAR = 4, 8  # in scales; between these two shifts of the output, the loss must rise
 _BESIDE = 3  # targets that are this much smaller than their displacements are no moved queries
 _SMALL_MOVE = 30  # the last guess for a flow is that atoms move so much less than they spread
+_ALIKE = 0.05  # two rises of the loss count as alike down to this ratio
 _ROUNDING = 1e-3  # a smaller relative rise may come from rounding alone
 
 
-def set_output_units(units: Units, examples: list[Example], loss: Callable[[], float]) -> None:
-    """Keep the first guess that the loss confirms, or else the units as they are.
+def set_output_units(
+    networks: list[Units], examples: list[Example], loss: Callable[[], float]
+) -> None:
+    """Give the last network the first guess that the loss confirms, if there is one.
+
+    Each guess is also tried on all the networks that are like it, as in an ensemble.
 
     Args:
-        units: Those of the model's last network.
+        networks: The units of the model's new networks, in the order in which it calls them.
         examples: Some training examples.
         loss: Computes the model's mean loss on those examples, with the units as they then are.
     """
-    old_shift = np.asarray(units.outputs.shift[...], float)
-    old_scale = np.asarray(units.outputs.scale[...], float)
-    columns = np.arange(len(old_shift))
-    # A displacement in standardised coordinates is scaled for each measure already.
-    first = units.standardized if units.residual else 0
+    last = networks[-1]
+    alike = [x for x in networks if (x.out_dim, x.residual) == (last.out_dim, last.residual)]
+    groups = [[last], alike] if len(alike) > 1 else [[last]]
+    for guess, group in itertools.product(_guesses(last, examples), groups):
+        trial = _Trial(group, loss)
+        if trial.keeps_for_all_columns(guess) or trial.keeps(guess):
+            return
+        trial.undo()
 
-    def loss_at(guess: Guess, offset: float) -> float:
-        shift, scale = (np.pad(part, (0, len(columns) - len(part))) for part in guess)
-        is_guessed = (first <= columns) & (scale > 0)
-        units.outputs.set(
-            np.where(is_guessed, shift + offset * scale, old_shift),
-            np.where(is_guessed, scale, old_scale),
+
+class _Trial:
+    """Tries a guess on the output units of some networks."""
+
+    def __init__(self, group: list[Units], loss: Callable[[], float]) -> None:
+        self._group = group
+        self._loss = loss
+        self._old = [jax.device_get((x.outputs.shift[...], x.outputs.scale[...])) for x in group]
+        self._old_loss = loss()
+
+    def keeps(self, guess: Guess) -> bool:
+        """Set the guess on the leading columns, and tell whether the loss confirms it."""
+        rise = self._rise(guess)
+        if not rise:
+            return False
+        worsening = self._loss_at(guess, 0) - self._old_loss
+        return not worsening > min(rise, abs(self._old_loss))
+
+    def keeps_for_all_columns(self, guess: Guess) -> bool:
+        """Likewise, for several outputs for each column of the target, such as its quantiles.
+
+        The further outputs must matter to the loss as the first do, which error bars do not.
+        """
+        shift, scale = guess
+        copies, rest = divmod(self._group[0].out_dim, len(scale))
+        if copies == 1 or rest:
+            return False
+        is_first = np.arange(copies * len(scale)) < len(scale)
+        for spread_out in [np.tile] if len(scale) == 1 else [np.tile, np.repeat]:
+            whole = spread_out(shift, copies), spread_out(scale, copies)
+            rises = self._rise(whole, is_first), self._rise(whole, ~is_first) / (copies - 1)
+            if min(rises) > _ALIKE * max(rises) and self.keeps(whole):
+                return True
+        return False
+
+    def undo(self) -> None:
+        """Restore the units from before the trial."""
+        for units, old in zip(self._group, self._old, strict=True):
+            units.outputs.set(*old)
+
+    def _rise(self, guess: Guess, shifted: np.ndarray | bool = True) -> float:
+        """Shift these columns away from the guess on both sides, and return the lesser rise.
+
+        It is 0 unless the loss rises on both sides, so that its minimum lies between them.
+        """
+        near, far = (
+            np.array([self._loss_at(guess, side * offset * shifted) for side in (-1, 1)])
+            for offset in (_NEAR, _FAR)
         )
-        return loss()
-
-    old = old_shift, old_scale
-    for guess in _guesses(units, examples):
-        near = np.array([loss_at(guess, -_NEAR), loss_at(guess, _NEAR)])
-        far = np.array([loss_at(guess, -_FAR), loss_at(guess, _FAR)])
         with np.errstate(invalid="ignore"):  # a loss may be infinite, and NaN confirms nothing
             rises = far - near
-            before = loss_at(old, 0)
-            is_worse = loss_at(guess, 0) - before > min(rises.min(), abs(before))
-        if (rises > _ROUNDING * np.abs(near)).all() and not is_worse:
-            return
-    units.outputs.set(*old)
+        return rises.min() if (rises > _ROUNDING * np.abs(near)).all() else 0
+
+    def _loss_at(self, guess: Guess, offset: np.ndarray | float) -> float:
+        """Set the guess on the leading columns, shift it by so many scales, and return the loss."""
+        shift, scale = guess
+        shift = shift + offset * scale
+        for units, (old_shift, old_scale) in zip(self._group, self._old, strict=True):
+            # A displacement in standardised coordinates is scaled for each measure already.
+            columns = slice(units.standardized if units.residual else 0, len(scale))
+            new_shift, new_scale = old_shift.astype(float), old_scale.astype(float)
+            new_shift[columns], new_scale[columns] = shift[columns], scale[columns]
+            units.outputs.set(new_shift, new_scale)
+        return self._loss()
 
 
 def _guesses(units: Units, examples: list[Example]) -> Iterator[Guess]:
@@ -67,9 +121,8 @@ def _guesses(units: Units, examples: list[Example]) -> Iterator[Guess]:
     dim = targets[0].values.shape[1]
     out_dim = units.out_dim
     y = examples[0].y
-    may_be_classes = not isinstance(y, Measure) and not jnp.issubdtype(y.dtype, jnp.floating)
-    # Further outputs, such as those for error bars, keep their units.
-    if dim > out_dim or (dim < out_dim and may_be_classes):
+    is_whole = not isinstance(y, Measure) and not jnp.issubdtype(y.dtype, jnp.floating)
+    if dim > out_dim or (is_whole and dim == 1 < out_dim and _are_labels(targets, out_dim)):
         return
 
     mean, spread = moments(targets)
@@ -94,6 +147,11 @@ def _velocities(mean: Columns, spread: Columns) -> Iterator[Guess]:
     """Guess the units of a displacement, and then those of a velocity over an unknown time."""
     yield mean, usable(spread, mean)
     yield 0 * mean, usable(np.hypot(mean, spread), mean)
+
+
+def _are_labels(targets: list[Rows], classes: int) -> bool:
+    values = np.concatenate([rows.values[rows.weights > 0] for rows in targets])
+    return bool(((values >= 0) & (values < classes)).all())
 
 
 def _target_of(example: Example) -> Rows | None:

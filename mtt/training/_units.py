@@ -21,7 +21,7 @@ def set_units(trainer: Trainer) -> None:
         trainer.use_constants_of(model)
         return sum(float(trainer.step(trainer.start, step)[1].loss) for step in steps)
 
-    last = set_input_units(model, trainer.objective, calls)
-    if last is not None:
-        set_output_units(last, [example for example, _ in calls], loss)
+    reached = set_input_units(model, trainer.objective, calls)
+    if reached:
+        set_output_units(reached, [example for example, _ in calls], loss)
     trainer.use_constants_of(model)

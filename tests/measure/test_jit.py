@@ -147,3 +147,13 @@ def test_an_error_is_raised_once_and_names_the_callers_measure():
         jit(lambda mu, values: mu.weights @ values)(cloud(3), np.ones(3))
     with pytest.raises(ValueError, match="takes a function or a model, got 3"):
         jit(3)
+
+
+def test_a_measure_whose_atoms_are_sorted_loses_none():
+    def in_order(mu):
+        order = jnp.argsort(mu.points[:, 0])
+        return mtt.Measure(mu.points[order], mu.weights[order])
+
+    nu = mtt.jit(in_order)(mtt.Measure([[1], [3], [2]], [1, 1, 2]))
+    np.testing.assert_array_equal(nu.points[:, 0], [1, 2, 3])
+    np.testing.assert_allclose(nu.weights, [0.25, 0.5, 0.25])

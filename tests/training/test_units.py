@@ -154,6 +154,43 @@ def test_error_bars_learn_the_noise(scale):
     assert np.median(deviations) == pytest.approx(0.2 * scale, rel=0.25)
 
 
+def test_error_bars_take_the_units_of_whole_numbers():
+    counts = (5e4 + 5e3 * POINTS[..., :1]).astype(int)
+    model = fit(mtt.ErrorBars(network(mtt.ContextFree)), dataset(targets=counts))
+    shift, scale = arrays(model.body.units.outputs)
+    np.testing.assert_allclose([shift, scale], [[5e4, 0], [5e3 * 2**0.5, 1]], rtol=0.2)
+
+
+@pytest.mark.parametrize(("shift", "scale"), [(500, 40), (0, 1e-4)])
+def test_each_quantile_takes_the_unit_of_the_target(shift, scale):
+    def pinball(model, example, key):
+        errors = example.y - model.push(example.mu).points
+        levels = jnp.array([0.1, 0.9])
+        return jnp.maximum(levels * errors, (levels - 1) * errors).mean()
+
+    data = dataset(targets=shift + scale * CENTRED[..., :1])
+    found = arrays(fit(network(mtt.ContextFree), data, objective=pinball).units.outputs)
+    np.testing.assert_allclose(found, [[shift] * 2, [scale] * 2], atol=0.2 * scale)
+
+
+def test_the_members_of_an_ensemble_all_take_the_unit_of_the_target():
+    class Pair(mtt.Model):
+        def __init__(self):
+            self.members = nnx.List([network(mtt.ContextFree), network(mtt.ContextFree)])
+
+        def __call__(self, mu, x):
+            return sum(member(mu, x) for member in self.members) / 2
+
+    for member in fit(Pair(), dataset(targets=500 + 40 * CENTRED)).members:
+        np.testing.assert_allclose(arrays(member.units.outputs), [[500] * 2, [40] * 2], rtol=0.2)
+
+
+def test_queries_count_beside_narrow_atoms():
+    queries = np.random.default_rng(1).uniform(-1, 1, (64, 8, 2))
+    model = fit(network(), dataset(1e-3 * POINTS, np.sin(queries), queries=queries))
+    np.testing.assert_allclose(arrays(model.units.points)[1], 0.5**0.5, rtol=0.2)
+
+
 def test_a_readout_learns_from_covariates_in_any_units():
     doses = np.random.default_rng(1).normal(3e4, 1e3, (64, 1))
     model = mtt.Readout(network(mtt.DeepSets, 1, covariates=1))
