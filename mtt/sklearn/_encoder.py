@@ -69,6 +69,7 @@ class Encoder(Model):
         body = GeometricTransformer(
             dim, _FEATURES, width=width, depth=depth, heads=heads, space=space, rngs=rngs
         )
+        body.units.freeze()  # the shapes are standardised already
         # Without the activation, the integrals would span only `width` dimensions.
         then = MLP(_FEATURES, size, 2 * _FEATURES, rngs=rngs)
         self.correction = Readout(Pointwise(jax.nn.gelu) @ body, then)

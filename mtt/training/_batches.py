@@ -53,13 +53,21 @@ class Batches:
         self._seed = np.asarray(jax.random.key_data(key)).tolist()
         self._layout = layout
         self._picks: dict[int, Int[np.ndarray, "steps size"]] = {}
-        self._draw = layout.jit(self._from_task)
+        self._compiled_draw = layout.jit(self.draw)
 
-    def for_devices(self, step: int) -> Batch:
-        """Return a step's batch, as the training step takes it."""
+    @property
+    def is_drawn_in_step(self) -> bool:
+        """Whether the training step must call `draw` itself, so that no device holds all of it.
+
+        On one device, drawing is a program of its own, which any model can reuse.
+        """
+        return isinstance(self.task, Task) and self._layout.mesh is not None
+
+    def for_devices(self, step: int) -> Batch | None:
+        """Return a step's batch as the training step takes it, or `None` if that draws it."""
         layout = self._layout
         if isinstance(self.task, Task):
-            return self._draw(self._placed_key, step)
+            return None if self.is_drawn_in_step else self._compiled_draw(self._placed_key, step)
         examples = self._from_dataset(step)
         if layout.atoms is not None:
             examples = by_atoms(examples, layout.place_by_atoms, layout.place)
@@ -68,7 +76,7 @@ class Batches:
     def one_by_one(self, step: int) -> list[Example]:
         """Return a step's examples, each on this process's default device."""
         if isinstance(self.task, Task):
-            examples = self._layout.local(self.for_devices(step).examples)
+            examples = self._layout.local(self._compiled_draw(self._placed_key, step).examples)
         else:
             examples = self._from_dataset(step)
 
@@ -79,16 +87,17 @@ class Batches:
 
         return [jax.tree.map(functools.partial(row, index=i), examples) for i in range(self.size)]
 
-    def _from_task(self, key: PRNGKeyArray, step: int) -> Batch:
+    def draw(self, key: PRNGKeyArray, step: int) -> Batch:
+        """Under `jit`, draw a step's examples from the task."""
         task, layout = self.task, self._layout
         assert isinstance(task, Task)
 
         @watched
-        def draw(_: None, key: PRNGKeyArray) -> Example:
+        def one(_: None, key: PRNGKeyArray) -> Example:
             return by_atoms(task.draw(key, training=True), layout.split)
 
         drawing_keys, _ = keys_of(key, step, self.size)
-        return Batch(*layout.map(draw, None, drawing_keys))
+        return Batch(*layout.map(one, None, drawing_keys))
 
     def _from_dataset(self, step: int) -> Example:
         data = self.task

@@ -51,8 +51,6 @@ class _Watcher(Units):
         self.network = network
 
     def context(self, mu: Measure, c: Covariates = None) -> tuple[Measure, Covariates]:
-        if jax.config.values["jax_disable_jit"] and is_traced(mu, c):
-            return super().context(mu, c)  # a call with values may follow
         raise _Reached(_Inputs(self.network, mu, c), current_trace())
 
 

@@ -44,7 +44,7 @@ class Fixed(NamedTuple):
     key: PRNGKeyArray
 
 
-CompiledStep = Callable[[State, Fixed, Batch, int], tuple[State, StepMetrics]]
+CompiledStep = Callable[[State, Fixed, Batch | None, int], tuple[State, StepMetrics]]
 
 
 @dataclass(frozen=True)
@@ -54,17 +54,21 @@ class Step:
     layout: Layout
     objective: Objective
     batch_size: int
+    draw: Callable[[PRNGKeyArray, int], Batch] | None  # if the step draws its own batch
     pads_examples: bool  # a data set does, and its padding may hold anything
     graph: nnx.GraphDef  # of the model as it lies on the mesh
     state_structure: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
     constants_structure: PyTreeDef  # pyright: ignore[reportInvalidTypeForm]
 
-    def update(
-        self, state: State, fixed: Fixed, batch: Batch, index: int
+    def training_step(
+        self, state: State, fixed: Fixed, batch: Batch | None, index: int
     ) -> tuple[State, StepMetrics]:
         """Take the gradient of the batch's mean loss, and let the optimiser follow it."""
         parameters, optimizer_state = jax.tree.unflatten(self.state_structure, state)
         _, keys = keys_of(fixed.key, index, self.batch_size)
+        if batch is None:
+            assert self.draw is not None
+            batch = self.draw(fixed.key, index)
         examples = unpadded(batch.examples)
 
         @watched
@@ -120,10 +124,14 @@ class Step:
         return by_atoms(example, self.layout.split)
 
     def compiled(self, is_pure: bool) -> CompiledStep:
-        """Compile `update`. Unless it `is_pure`, trace it anew, as a user's code may change."""
-        return _traced_once(self) if is_pure else self.layout.jit(self.update)
+        """Compile the step. Unless it `is_pure`, trace it anew, as a user's code may change."""
+        return (
+            _traced_once(self)
+            if is_pure and self.draw is None
+            else self.layout.jit(self.training_step)
+        )
 
 
 @functools.lru_cache(maxsize=8)
 def _traced_once(step: Step) -> CompiledStep:
-    return step.layout.jit(step.update)
+    return step.layout.jit(step.training_step)

@@ -67,6 +67,7 @@ class Trainer(Generic[M]):
             layout=layout,
             objective=objective,
             batch_size=batches.size,
+            draw=batches.draw if batches.is_drawn_in_step else None,
             pads_examples=isinstance(batches.task, Dataset),
             graph=nnx.graphdef(layout.fitted(model)),
             state_structure=structure,

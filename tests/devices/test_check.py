@@ -56,6 +56,7 @@ def test_the_race_with_cudnn_runs_on_a_stand_in(monkeypatch):
         jax.nn, "dot_product_attention", lambda *qkv, implementation, **rest: xla(*qkv, **rest)
     )
     monkeypatch.setattr(_routines, "has_cuda", lambda: True)
+    monkeypatch.setattr(_speed, "has_cuda", lambda: True)
     check, _ = (x for x in _speed.speed_checks(tiny=True) if "cuDNN" in x.name)
     assert check.row().verdict in ("met", "missed")
 

@@ -22,7 +22,7 @@ from meshes import mesh_of
 
 import mtt
 from mtt.kernels import Tiled
-from mtt.training import _loop, _step
+from mtt.training import _loop, _trainer
 from mtt.training._signals import deferred
 
 MU, NU = map(mtt.Measure, np.random.default_rng(0).normal(size=(2, 9, 2)))
@@ -158,7 +158,7 @@ def far_ahead(monkeypatch):
 
 
 def test_training_reads_only_when_something_is_due(far_ahead, monkeypatch):
-    step, get, sent, read_at = _step.Trainer.step, jax.device_get, [], []
+    step, get, sent, read_at = _trainer.Trainer.step, jax.device_get, [], []
 
     class Unreadable:
         def __init__(self, reading):
@@ -173,7 +173,7 @@ def test_training_reads_only_when_something_is_due(far_ahead, monkeypatch):
         read_at.append(sent[-1])
         return get([x.reading for x in readings])
 
-    monkeypatch.setattr(_step.Trainer, "step", send)
+    monkeypatch.setattr(_trainer.Trainer, "step", send)
     monkeypatch.setattr(jax, "device_get", read)
     result = mtt.fit(line(), DOUBLE, 250, every=130, callback=lambda _: None, progress=False)
     assert read_at == [0, 100, 130, 230, 250]

@@ -14,7 +14,7 @@ from run_tables import SMALL, histograms
 
 import mtt
 from mtt.distributed._layout import Layout
-from mtt.training import _batches, _step
+from mtt.training import _batches, _step, _trainer
 
 MESHES = {
     "batch": mesh_of(data=4),
@@ -105,9 +105,11 @@ def compiled_step(task, mesh):
     model, key = transformer(), jax.random.key(0)
     layout = Layout.of(mesh, model)
     batches = _batches.Batches(task, 12, key, layout)
-    trainer = _step.Trainer(model, batches, mtt.Supervised(), optax.adam(1e-3), key, layout)
+    optimizer = jax.tree_util.Partial(lambda: optax.adam(1e-3))
+    trainer = _trainer.Trainer(model, batches, mtt.Supervised(), optimizer, key, layout)
     step = trainer._compiled.__wrapped__
-    return step.lower(trainer.start, batches.stored(0), key, 0).compile()
+    fixed = _step.Fixed(trainer.constants, optimizer, key)
+    return step.lower(trainer.start, fixed, batches.for_devices(0), 0).compile()
 
 
 def centring(n):
@@ -140,7 +142,7 @@ def test_no_device_holds_a_whole_measure_in_a_step(mesh, stored, n):
 
 @pytest.mark.slow
 def test_a_checkpoint_of_one_mesh_resumes_on_another(tmp_path, monkeypatch):
-    step, taken, right = _step.Trainer.step, [], on_one_device("rows", steps=12)
+    step, taken, right = _trainer.Trainer.step, [], on_one_device("rows", steps=12)
 
     def interrupted(self, state, index):
         taken.append(index)
@@ -148,7 +150,7 @@ def test_a_checkpoint_of_one_mesh_resumes_on_another(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         return step(self, state, index)
 
-    monkeypatch.setattr(_step.Trainer, "step", interrupted)
+    monkeypatch.setattr(_trainer.Trainer, "step", interrupted)
     with pytest.warns(RuntimeWarning, match="interrupted"):
         fit("rows", MESHES["batch"], 12, checkpoints=tmp_path)
     result = fit("rows", MESHES["both"], 12, checkpoints=tmp_path)

@@ -104,5 +104,7 @@ def test_a_layer_swapped_into_a_model_is_used():
     model = mtt.MLP(3, 2, (), rngs=nnx.Rngs(0))
     mu = mtt.Measure(np.eye(3))
     before = model.push(mu).points
-    model.layers[0] = Doubling(3, 2, rngs=nnx.Rngs(0))
+    doubling = Doubling(3, 2, rngs=nnx.Rngs(0))
+    nnx.update(doubling, nnx.state(model.layers[0]))
+    model.layers[0] = doubling
     assert_close(model.push(mu).points, 2 * before)

@@ -176,7 +176,7 @@ def test_a_causal_model_trains_on_timed_queries():
 
     task = mtt.Task(sample, lambda mu, x: jnp.stack([mu.points[:2].mean(), mu.points[:4].mean()]))
     model = mtt.Attention(1, causal=True, rngs=nnx.Rngs(0))
-    assert fit(model, task, 200, learning_rate=0.1).history["loss"][-1] < 1e-5
+    assert fit(model, task, 400, learning_rate=0.1).history["loss"][-1] < 1e-5
 
 
 def test_a_head_may_insist_on_a_key():

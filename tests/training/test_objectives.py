@@ -165,17 +165,18 @@ def test_going_on_keeps_the_batch_size_the_seed_and_the_mesh():
     assert_same(mtt.fit(half, FRESH, 2, progress=False), fit(task=FRESH, steps=4, **options))
 
 
-def test_the_default_optimiser_goes_on_with_its_moments_and_a_new_schedule():
+def test_a_named_optimiser_goes_on_with_its_moments_and_a_new_schedule():
     def descent(a, state, steps):
         rates = optax.warmup_cosine_decay_schedule(0.1 / 2, 0.1, 1, steps)
-        adam = optax.chain(optax.clip_by_global_norm(1), optax.scale_by_adam())
+        adam = optax.chain(optax.clip_by_global_norm(4), optax.scale_by_adam())
+        # The first gradient has the norm 4.
         state = adam.init(a) if state is None else state
         for step in range(steps):
             direction, state = adam.update(2 * (a - 2), state)
             a -= rates(step) * (direction + 1e-4 * a)
         return a, state
 
-    result = fit(fit(steps=10, optimizer=None, learning_rate=0.1), steps=10)
+    result = fit(fit(steps=10, optimizer="adamw", learning_rate=0.1), steps=10)
     assert_close(result.model.a[...], descent(*descent(jnp.zeros(()), None, 10), 10)[0])
 
 

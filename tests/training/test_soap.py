@@ -180,7 +180,8 @@ def test_a_model_states_its_defaults_and_the_arguments_win():
     options = {"optimizer": "soap", "learning_rate": 0.05, "objective": mtt.Supervised(root=True)}
     np.testing.assert_array_equal(losses(model), losses(Line(), **options))
     plain = losses(model, optimizer="adamw", objective=mtt.Supervised())
-    np.testing.assert_array_equal(plain, losses(Line()))
+    np.testing.assert_array_equal(plain, losses(Line(), optimizer="adamw"))
+    np.testing.assert_array_equal(losses(Line()), losses(Line(), optimizer="soap"))
 
 
 @pytest.mark.parametrize(
