@@ -125,11 +125,9 @@ class Step:
 
     def compiled(self, is_pure: bool) -> CompiledStep:
         """Compile the step. Unless it `is_pure`, trace it anew, as a user's code may change."""
-        return (
-            _traced_once(self)
-            if is_pure and self.draw is None
-            else self.layout.jit(self.training_step)
-        )
+        if is_pure and self.draw is None:
+            return _traced_once(self)
+        return self.layout.jit(self.training_step)
 
 
 @functools.lru_cache(maxsize=8)
