@@ -45,7 +45,8 @@ def normal(deviation: float) -> Initializer:
     def draw(key: PRNGKeyArray, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Array:
         size = math.prod(shape)
         length = next((length for length in _LENGTHS if length >= size), size)
-        numbers = jax.random.normal(key, (length,), dtype)
+        # An array that memory could not hold raises here, and would abort the process in NumPy.
+        numbers = jax.block_until_ready(jax.random.normal(key, (length,), dtype))
         entries = numpy_for(numbers).asarray(numbers)[:size]
         return jax.device_put(deviation * entries.reshape(shape))
 

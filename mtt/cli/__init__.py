@@ -18,7 +18,6 @@ from mtt.cli._info import info
 from mtt.cli._tables import evaluate, fit, predict
 from mtt.cli._upgrade import upgrade
 from mtt.distributed import abandon
-from mtt.runs import several_labels
 
 __all__ = ["main"]
 
@@ -80,6 +79,8 @@ def _check_label(arguments: Sequence[str]) -> None:
     rest = arguments[arguments.index("--label") + 1 :]
     labels = list(itertools.takewhile(lambda word: not word.startswith("-"), rest))
     if len(labels) > 1:
+        from mtt.runs import several_labels
+
         raise ValueError(several_labels(labels))
 
 

@@ -3,10 +3,8 @@
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 
 from mtt._util import check_counts
-from mtt.tables import check_output_path, write_frame
 
 _SAMPLES = 300
 _KINDS = {"resting": (0, 0), "growing": (2, 0), "active": (1, 1.5)}  # their centres
@@ -22,6 +20,10 @@ def example(out: Path = Path("cells.csv"), seed: int = 0) -> int:
         out: A new .csv, .tsv, .parquet, .npz or .h5ad file.
         seed: Decides the cells.
     """
+    import polars as pl  # the commands that read no table must run without it
+
+    from mtt.tables import check_output_path, write_frame
+
     file = check_output_path(out)
     if file.exists():
         raise FileExistsError(f"{file} exists. Remove it, or choose another name with --out.")

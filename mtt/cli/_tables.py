@@ -6,7 +6,6 @@ from typing import Literal
 
 from mtt._util import processes
 from mtt.distributed import all_devices, initialize
-from mtt.runs import evaluate_table, fit_table, predict_table
 
 Loss = Literal["squared", "absolute", "cross-entropy", "w1", "w2", "sinkhorn", "energy"]
 
@@ -83,6 +82,8 @@ def fit(
     arguments = dict(locals())
     if arguments.pop("distributed"):
         initialize()
+    from mtt.runs import fit_table  # the commands that read no table must run without polars
+
     scores = fit_table(**arguments, mesh=all_devices())
     if processes.leads():
         print(scores)
@@ -109,6 +110,8 @@ def predict(
         keep: Copy these unused columns too, and write a row for each of the table's, in its order.
         keep_all: The same for all the unused columns.
     """
+    from mtt.runs import predict_table
+
     frame = predict_table(
         run, table, out=out, given=_by_column(given), keep=keep_all or keep, mesh=all_devices()
     )
@@ -132,5 +135,7 @@ def evaluate(run: Path, table: Path, /, target_table: Path | None = None) -> int
         table: A table with the run's columns, its target or label included.
         target_table: The true measures, if the run predicts measures.
     """
+    from mtt.runs import evaluate_table
+
     print(evaluate_table(run, table, target_table=target_table, mesh=all_devices()))
     return 0

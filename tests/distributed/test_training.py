@@ -145,9 +145,10 @@ def test_a_checkpoint_of_one_mesh_resumes_on_another(tmp_path, monkeypatch):
     step, taken, right = _trainer.Trainer.step, [], on_one_device("rows", steps=12)
 
     def interrupted(self, state, index):
-        taken.append(index)
-        if len(taken) == 8:
-            raise KeyboardInterrupt
+        if state is not self.start:  # as it is in the steps that set the units
+            taken.append(index)
+            if len(taken) == 7:
+                raise KeyboardInterrupt
         return step(self, state, index)
 
     monkeypatch.setattr(_trainer.Trainer, "step", interrupted)

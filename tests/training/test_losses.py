@@ -88,7 +88,7 @@ def paired():
     ("make", "error"), [(lambda: mtt.Task(fresh_samples), 0.1), (subsampled, 0.1), (paired, 1e-3)]
 )
 def test_other_sources_of_samples_keep_their_spread(make, error):
-    model = fit(mtt.Pushforward(Stretch()), make(), 120, batch_size=4, learning_rate=0.05).model
+    model = fit(mtt.Pushforward(Stretch()), make(), 240, batch_size=4, learning_rate=0.05).model
     assert model.body.a[...] == pytest.approx(2, rel=error)
 
 
