@@ -13,6 +13,7 @@ from mtt.cli import _cache, main
 from mtt.kernels import _library
 
 
+@pytest.mark.slow
 def test_importing_mtt_loads_nothing_slow_and_starts_no_back_end():
     program = (
         "import mtt, sys, jax; jax.config.update('jax_num_cpu_devices', 2); print(*sys.modules)"
@@ -75,12 +76,14 @@ def test_the_demo_refuses_a_foreign_folder_before_it_trains(tmp_path, capsys):
     assert not printed.out
 
 
+@pytest.mark.slow
 def test_importing_mtt_changes_no_setting_of_jax():
     program = "import jax; before = dict(jax.config.values); import mtt\n"
     program += "assert all(jax.config.values[name] == x for name, x in before.items())"
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variable", "value", "kept_in"),
     [

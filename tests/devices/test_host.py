@@ -56,6 +56,7 @@ def in_loops(jaxpr, inside=False):
             yield from in_loops(part, inside or equation.primitive.name in ("scan", "while"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("kind", ["default", "tiled", "ring"])
 def test_attention_has_no_branch_on_an_accelerator(kind, causal):
@@ -71,6 +72,7 @@ def test_a_branch_would_be_noticed():
     assert branches(lowered(*attention(mtt.kernels.Tiled()), platform="cpu")) > 0
 
 
+@pytest.mark.slow
 def test_scalar_heads_branch_once_in_each_pass():
     assert branches(lowered(*attention(None, size=1))) == 2
 
@@ -109,6 +111,7 @@ def sample(key):
     return mtt.Measure(jax.random.normal(key, (9, 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "objective",
     [
@@ -125,6 +128,7 @@ def test_fit_tells_once_of_a_solve_that_did_not_converge(objective):
     assert len(caught) == 1
 
 
+@pytest.mark.slow
 def test_a_solve_in_a_users_own_loop_cannot_warn_and_so_gives_nan():
     def objective(model, example, key):
         return jax.lax.map(lambda nu: hasty(model.push(example.mu), nu), mtt.stack([NU])).sum()
@@ -133,6 +137,7 @@ def test_a_solve_in_a_users_own_loop_cannot_warn_and_so_gives_nan():
         mtt.fit(line(), mtt.Task(sample), 1, batch_size=2, objective=objective, progress=False)
 
 
+@pytest.mark.slow
 def test_a_targets_solve_is_reported_wherever_it_runs():
     def target(mu, x):
         return x * hasty(mu, NU)

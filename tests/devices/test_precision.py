@@ -141,6 +141,7 @@ def precisions(f):
     return {"precision = [HIGHEST, HIGHEST]" in product for product in products}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROMISES)
 def test_no_product_is_rounded_on_a_gpu(name):
     compiled()
@@ -152,6 +153,7 @@ def values(f):
     return jax.jit(lambda x, w: f(mtt.Measure(x, w)))(X, W)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PROMISES)
 def test_rounding_changes_no_value(name):
     compiled()
@@ -185,6 +187,7 @@ def test_jaxs_setting_chooses_for_a_network_and_for_its_gradient():
         assert precisions(in_full) == {True}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROUNDINGS)
 def test_rounding_changes_no_figure_of_a_report(name):
     task = mtt.Task(tasks.GaussianMixtures(dim=2, atoms=9), tasks.MeanShift())

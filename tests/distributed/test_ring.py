@@ -33,6 +33,7 @@ def dtype(request):
         yield request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("times", [None, "integer", "real"])
 @pytest.mark.parametrize("dead", [[], [4, 5, 6, 7], [0, 1, 2, 3, 5, 8, 9, 10, 11, 12], range(13)])
 def test_values_and_gradients_are_numpys_with_empty_shards_and_times(dtype, times, dead):
@@ -43,6 +44,7 @@ def test_values_and_gradients_are_numpys_with_empty_shards_and_times(dtype, time
     check(RING, g, q, k, v, w, *pair * bool(times), tolerance=2e-5 if dtype == "float32" else 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("devices", "m", "n"), [(1, 5, 6), (3, 1, 2), (2, 601, 1101)])
 def test_any_number_of_devices_and_of_atoms(dtype, devices, m, n):
     check(Ring(mesh_of(ring=devices), axis="ring"), *arrays(m, n, dtype))
@@ -166,6 +168,7 @@ def test_no_device_holds_all_the_atoms_in_either_pass(option, native, monkeypatc
         assert_close(actual, right)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("in_force", [True, False])
 def test_a_model_on_a_sharded_measure(kind, in_force):

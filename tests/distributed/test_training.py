@@ -73,6 +73,7 @@ CASES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "mesh"), CASES)
 def test_the_losses_are_those_on_one_device(name, mesh):
     result, right = fit(name, MESHES[mesh]), on_one_device(name)
@@ -179,6 +180,7 @@ def test_a_table_trains_alike_on_any_number_of_devices(tmp_path, mesh):
     np.testing.assert_allclose(outcome(tmp_path / "a", mesh), outcome(tmp_path / "b", None), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_batch_that_the_mesh_does_not_divide_is_padded():
     result, right = (
         mtt.fit(transformer(), TASK, 150, batch_size=6, mesh=mesh, progress=False)

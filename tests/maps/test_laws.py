@@ -111,6 +111,7 @@ def check_only_the_measure_counts(model, seed):
     return np.abs(moved - expected).max()
 
 
+@pytest.mark.slow
 @given(seed=seeds)
 def test_law_1_the_output_depends_on_the_measure_alone(model, seed):
     assert check_only_the_measure_counts(model, seed) > 1e-3

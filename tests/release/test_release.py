@@ -29,6 +29,7 @@ def test_every_name_and_every_argument_is_still_there():
                 assert now[path][place] == [name, kind], path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", released.PROBLEMS)
 def test_an_unfinished_checkpoint_resumes(name, tmp_path):
     folder = shutil.copytree(RECORDS / f"checkpoint-{name}", tmp_path / "checkpoint")
@@ -37,6 +38,7 @@ def test_an_unfinished_checkpoint_resumes(name, tmp_path):
     np.testing.assert_allclose(losses[::10], LOSSES[name], rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", released.NETWORKS)
 def test_a_network_trains_on_with_its_own_optimiser_and_units(name, tmp_path):
     folder = shutil.copytree(RECORDS / f"checkpoint-{name}", tmp_path / "checkpoint")

@@ -37,6 +37,7 @@ def tables(tmp_path, monkeypatch):
     treated(8)[1].write_csv("spare.csv")
 
 
+@pytest.mark.slow
 def test_the_default_is_a_flow_that_keeps_the_spread_and_folds_give_the_figures(tmp_path):
     settings = SMALL | {"width": 16, "steps": 250, "folds": 2}
     with compilations() as names:

@@ -84,6 +84,7 @@ def test_a_class_for_each_group_and_users_text_stays_text(tmp_path):
     assert re.search("never met.*'new'.*36 of these groups", " ".join(renamed.notes))
 
 
+@pytest.mark.slow
 def test_a_measure_on_the_same_points_is_reweighted(tmp_path):
     before, after = histograms()
     result = mtt.fit_table(

@@ -90,6 +90,7 @@ def test_a_far_value_in_training_gets_a_note(run, capsys):
     assert "'seconds' holds 999999, so far from its other values" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "size", "finished"),
     [

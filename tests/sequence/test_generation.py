@@ -43,6 +43,7 @@ def lists(arrays):
     return [array.tolist() for array in arrays]
 
 
+@pytest.mark.slow
 def test_the_cache_changes_nothing_through_any_kernel(kernel):
     model = build("decoder")
     expected = uncached(lambda _, ids: logits_of(model, ids), PROMPTS, STEPS)

@@ -45,6 +45,7 @@ def test_each_family_matches_transformers(name):
     assert_close(outputs(from_pretrained(REFERENCES / name)), EXPECTED[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "pad"), [("roberta", 1), ("xlm-roberta", 1), ("bert", 0), ("distilbert", 0)]
 )
@@ -57,6 +58,7 @@ def test_the_padding_id_is_passed_over(name, pad):
     assert_close(model.pool(ids)[1], EXPECTED[name].mean(0))
 
 
+@pytest.mark.slow
 def test_the_padding_id_never_has_weight():
     model, ids = from_pretrained(REFERENCES / "roberta"), np.r_[1, IDS, 1]
     assert_close(model.encode(ids, np.ones(10))[1:-1], EXPECTED["roberta"])
@@ -89,6 +91,7 @@ def test_older_names_of_tensors(name, copy):
     assert_close(outputs(from_pretrained(str(copy(name, older)))), EXPECTED[name])
 
 
+@pytest.mark.slow
 def test_a_column_of_texts_is_a_batch():
     lm, texts = from_pretrained(REFERENCES / "gpt2"), ["badge", "cab"]
     for column in (pl.Series(texts), pd.Series(texts, index=[5, 3])):

@@ -23,6 +23,7 @@ def test_attention_equals_flaxs_weights():
     assert_close(sequence.attention(model, IDS).weights, expected[1].mean(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "index", "atoms"), [("encoder", 1, IDS), ("decoder", 4, OTHER), (None, 5, IDS)]
 )

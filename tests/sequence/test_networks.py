@@ -38,6 +38,7 @@ def test_attention_with_biases_equals_flaxs_on_each_way_to_multiply(width, m):
     assert_close(jax.jit(lambda f: f(mtt.Measure(context), x))(layer), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("future", [7.0, np.nan, np.inf])
 def test_no_future_atom_reaches_an_earlier_output(kernel_or_default, future):
     """Irregular times, out of order and with a tie."""
@@ -117,6 +118,7 @@ def with_dropout(model, ids, weights, times, key):
     return f(IDS[:, None], np.arange(7)), nu.points
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["encoder", "decoder"])
 def test_with_dropout_a_model_is_still_a_function_of_the_measure(name):
     model, places = build(name), np.arange(7)
@@ -161,6 +163,7 @@ def test_dropout_drops_its_rate_independently_for_each_time():
     assert (stamps[0] != stamps[1]).any()
 
 
+@pytest.mark.slow
 def test_other_precisions(float64):
     model, expected = build("decoder"), in_flax(build("decoder"), IDS)[0]
     for dtype, tolerance in ((jnp.float64, 2e-5), (jnp.bfloat16, 0.05)):

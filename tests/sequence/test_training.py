@@ -80,6 +80,7 @@ def test_a_pooled_encoder_learns_where_in_an_image_a_spot_is():
     assert mtt.evaluate(model, data)["accuracy"] == pytest.approx(1)
 
 
+@pytest.mark.slow
 def test_fit_and_evaluate_name_an_id_that_only_shows_under_jit():
     model = small(sequence.Encoder, embedding(), 1)
     measures = [sequence.tokens([1, 2])] * 19 + [sequence.tokens([1, V])]

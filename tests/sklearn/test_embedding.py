@@ -47,6 +47,7 @@ def embedding():
     return MeasureEmbedding(**SMALL).fit(X)
 
 
+@pytest.mark.slow
 def test_distances_between_new_clouds_are_w2_in_their_units(embedding):
     new = needles(16, 1)
     true = np.array([exact(*pair) for pair in itertools.combinations(new, 2)])
@@ -61,6 +62,7 @@ def test_distances_between_new_clouds_are_w2_in_their_units(embedding):
     assert embedding.relative_error_ == pytest.approx(error, rel=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e12])
 def test_shifts_scalings_and_dirac_masses_are_exact(embedding, scale):
     x = np.random.default_rng(0).normal(size=(9, 2))
@@ -72,6 +74,7 @@ def test_shifts_scalings_and_dirac_masses_are_exact(embedding, scale):
         assert found == pytest.approx(true, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_it_reads_the_measure_and_not_its_list_of_atoms(embedding):
     x = np.random.default_rng(0).normal(size=(5, 2))
     weighted = mtt.Measure(np.r_[x, [[np.nan, 0]]], [2, 1, 1, 1, 1, 0])
@@ -128,6 +131,7 @@ def test_the_bias_of_compression_is_taken_out(dim):
     assert mended < 0.03 < raw
 
 
+@pytest.mark.slow
 def test_it_works_in_scikit_learns_tools(embedding):
     np.testing.assert_array_equal(
         pickle.loads(pickle.dumps(embedding)).transform(X[:3]), embedding.transform(X[:3])
@@ -140,6 +144,7 @@ def test_it_works_in_scikit_learns_tools(embedding):
     assert cross_val_score(pipeline, X, is_steep, cv=2).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_dirac_masses_alone_in_many_dimensions():
     rng = np.random.default_rng(0)
     points = rng.normal(size=(12, 1, 2)) @ rng.normal(size=(2, 20))
@@ -164,6 +169,7 @@ def test_bad_settings_are_named(settings, count, message):
         MeasureEmbedding(**settings).fit(X[:count])
 
 
+@pytest.mark.slow
 def test_bad_clouds_are_named(embedding):
     with pytest.raises(NotFittedError):
         MeasureEmbedding().transform(X)

@@ -58,6 +58,7 @@ def test_influence_is_the_slope_towards_each_atom_and_finds_the_witness(classifi
     np.testing.assert_allclose(influences[1], (up - down) / 0.006, atol=0.01)
 
 
+@pytest.mark.slow
 def test_folds_share_one_compilation_in_a_pipeline():
     x, y = bags(dim=10)  # which has noise, of another size in each fold, and several members
     pipeline = make_pipeline(

@@ -55,6 +55,7 @@ def errors_at_diracs(model, kernel, low, high, side):
     return np.linalg.norm(values - kernel(points, points[:, None], np), axis=-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_the_tolerance_holds_on_another_grid_and_grid_error_is_about_the_worst(name):
     kernel, low, high, tolerance = CASES[name]

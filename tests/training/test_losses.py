@@ -36,6 +36,7 @@ def normal(count, n, dim, seed):
     return np.random.default_rng(seed).normal(size=(count, n, dim))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dim", "atoms", "target_atoms", "unit"),
     [

@@ -255,6 +255,7 @@ def test_a_call_that_goes_on_resumes_too(tmp_path):
     assert_same(fit(half, FRESH, 8, checkpoints=tmp_path / "second"), unbroken())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [{"batch": 4}, {"batch": 2, "atoms": 2}])
 def test_all_of_it_works_on_a_mesh(sizes, tmp_path):
     mesh = mesh_of(**sizes)

@@ -199,6 +199,7 @@ def test_a_readout_learns_from_covariates_in_any_units():
     assert prediction.item() == pytest.approx(3.1e-5, abs=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("head", ["residual", "pushforward", "flow"])
 def test_measures_move_in_any_units(head):
     points = 1e-4 * (50 + POINTS)

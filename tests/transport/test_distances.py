@@ -140,6 +140,7 @@ def test_a_dirac_mass_against_itself(distance):
     chex.assert_tree_all_finite(gradient)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("distance", "bound"), list(zip(DISTANCES, [1e-4, 1e-6, 1e-6, 1e-30], strict=True))
 )
@@ -160,6 +161,7 @@ def test_rounding_never_stops_the_solve_between_equal_measures_short():
         assert value < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dim", [1, 2])
 @pytest.mark.parametrize(
     "distance",
@@ -329,6 +331,7 @@ def test_sinkhorns_gradient_is_within_two_percent_or_says_that_it_may_not_be(kin
     assert certified
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("distance", [in_jax, sinkhorn_divergence])
 def test_a_solve_that_stops_early_says_so(distance):
     mu, nu = pair(*clouds("clusters", 7))

@@ -20,6 +20,7 @@ def definition(x, a, y, b):
     return 2 * a @ cdist(x, y) @ b - a @ cdist(x, x) @ a - b @ cdist(y, y) @ b
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-20, 0), (1e25, 0), (1, 1e4)])
 def test_weighted_measures_at_any_scale_with_a_dead_atom(scale, offset):
     x, y = ((scale * z + offset).astype("f") for z in (X, Y))
