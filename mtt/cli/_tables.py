@@ -1,6 +1,5 @@
 """`mtt fit`, `mtt predict` and `mtt evaluate`."""
 
-import inspect
 from pathlib import Path
 from typing import Literal
 
@@ -8,8 +7,6 @@ from mtt._util import processes
 from mtt.distributed import all_devices, initialize
 
 Loss = Literal["squared", "absolute", "cross-entropy", "w1", "w2", "sinkhorn", "energy"]
-
-_DEFAULT = {name: p.default for name, p in inspect.signature(fit_table).parameters.items()}
 
 
 def fit(
@@ -29,7 +26,7 @@ def fit(
     head: Literal["reweighting", "pushforward", "flow"] | None = None,
     loss: Loss | None = None,
     steps: int | None = None,
-    seed: int = _DEFAULT["seed"],
+    seed: int = 0,
     holdout: float | None = None,
     folds: int | None = None,
     max_atoms: int | None = None,
@@ -39,7 +36,7 @@ def fit(
     members: int | None = None,
     width: int | None = None,
     depth: int | None = None,
-    heads: int = _DEFAULT["heads"],
+    heads: int = 4,
     overwrite: bool = False,
     distributed: bool = False,
 ) -> int:

@@ -1,3 +1,4 @@
+import inspect
 import os
 import re
 import subprocess
@@ -9,7 +10,7 @@ import pytest
 from oracles import assert_close
 
 import mtt
-from mtt.cli import _cache, main
+from mtt.cli import _cache, _tables, main
 from mtt.kernels import _library
 
 
@@ -126,3 +127,9 @@ def test_the_cache_is_trimmed_once_and_not_on_each_write(limit, kept, tmp_path, 
     assert sorted(os.listdir(folder)) == [*(f"{age}-cache" for age in range(kept)), "mine.txt"]
     assert settings["jax_compilation_cache_dir"] == str(folder)
     assert settings["jax_compilation_cache_max_size"] == -1  # or JAX scans it on each write
+
+
+@pytest.mark.parametrize("name", ["seed", "heads"])
+def test_the_command_has_the_defaults_of_the_function(name):
+    command, function = (inspect.signature(f).parameters for f in (_tables.fit, mtt.fit_table))
+    assert command[name].default == function[name].default
