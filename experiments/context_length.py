@@ -63,7 +63,8 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
     for name, network in protocol.NETWORKS.items():
         for seed in range(config.seeds):
             model = network(2, 1, width=32, depth=2, rngs=nnx.Rngs(seed))
-            model = protocol.trained(model, task, config.steps, seed)
+            optimizer = "soap" if name == "Geometric" else "adamw"
+            model = protocol.trained(model, task, config.steps, seed, optimizer=optimizer)
             answers = [protocol.each(model, mu, x) for mu, x, _ in problems]
             score(f"{name}, own", answers, empirical)
             score(f"{name}, total", answers, limits)

@@ -89,6 +89,7 @@ def classifier(network: Any, data: mtt.Dataset, config: Config, seed: int) -> mt
     """A network of this kind, trained on distorted digits."""
     rngs, width = nnx.Rngs(seed), config.width
     body = network(2, width, width=width, depth=config.depth, octaves=config.octaves, rngs=rngs)
+    body.units.freeze()  # the octaves suit the spacing of the pixels on this square
     model = Distorted(mtt.Readout(body, mtt.MLP(width, 10, rngs=rngs)), config)
     options = {"optimizer": config.optimizer, "learning_rate": config.learning_rate}
     if config.muon:

@@ -86,6 +86,7 @@ class Embedding(mtt.Model):
         body = mtt.GeometricTransformer(
             2, SIZE, width=config.width, depth=config.depth, octaves=config.octaves, rngs=rngs
         )
+        body.units.freeze()  # the octaves suit the square on which the images lie
         then = mtt.MLP(SIZE, SIZE, 2 * SIZE, skip=True, rngs=rngs)
         self.readout = mtt.Readout(mtt.Pointwise(jax.nn.gelu) @ body, then)
         self.atoms = config.atoms

@@ -118,7 +118,7 @@ def reordered(state: SoapState, leaves: list[Array], order: list[int]) -> SoapSt
 
     def moved(moments: _Moments, old_owners: np.ndarray, owners: np.ndarray) -> _Moments:
         rows = np.empty_like(owners)
-        rows[owners.argsort(stable=True)] = np.take(order, old_owners).argsort(stable=True)
+        rows[owners.argsort(kind="stable")] = np.take(order, old_owners).argsort(kind="stable")
         return jax.tree.map(lambda stack: np.asarray(stack)[rows], moments)
 
     return state._replace(moments=list(map(moved, state.moments, before, after)))
