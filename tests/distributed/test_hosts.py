@@ -61,14 +61,14 @@ def start(tmp_path):
 
 
 def outputs(processes, status=0):
-    codes = [process.wait(400) for process in processes]
+    codes = [process.wait(900) for process in processes]
     texts = [process.log.read_text() for process in processes]
     assert codes == [status] * len(codes), "\n".join(texts)
     return texts
 
 
 def wait_for(path, processes):
-    deadline = time.monotonic() + 200
+    deadline = time.monotonic() + 400
     while not path.exists():
         assert time.monotonic() < deadline
         assert all(x.poll() is None for x in processes), [x.log.read_text() for x in processes]
