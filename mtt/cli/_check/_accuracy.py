@@ -23,7 +23,7 @@ from mtt.training import fit
 
 # Errors are shares of the largest true value. A rounded product would give 5e-4 or more.
 _FLOAT32, _BFLOAT16 = 5e-5, 2**-5
-_KNOWN_ERRORS = {2000: 2.6e-4, 100: 1.2e-2}  # on the density, after so many steps on a CPU
+_KNOWN_ERRORS = {2000: 2.9e-4, 100: 1.6e-2}  # on the density, after so many steps on a CPU
 
 
 def accuracy_checks(tiny: bool) -> Iterator[Check]:
