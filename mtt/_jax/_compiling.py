@@ -27,18 +27,16 @@ def quick_options() -> dict[str, bool | int]:
     return options
 
 
-def quick_jit(
-    f: Callable[Arguments, T], static_argnums: int | tuple[int, ...] = (), most: int | None = None
-) -> Callable[Arguments, T]:
+def quick_jit(f: Callable[Arguments, T], most: int | None = None) -> Callable[Arguments, T]:
     """Like `jax.jit`, with `quick_options` unless an argument has more than `most` entries.
 
     Only an outermost call gets the options, as JAX refuses them on a nested one.
     """
-    inner = jax.jit(f, static_argnums=static_argnums)
+    inner = jax.jit(f)
 
     @functools.cache  # not yet, as asking for the back end would start it
     def outermost() -> Callable[Arguments, T]:
-        return jax.jit(f, static_argnums=static_argnums, compiler_options=quick_options())
+        return jax.jit(f, compiler_options=quick_options())
 
     def is_small(tree: object) -> bool:
         # With no bound, a model need not be walked in every call.

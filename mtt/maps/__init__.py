@@ -22,7 +22,7 @@ from mtt.maps._display import count
 from mtt.maps._dropout import Dropout, check_rate, drop
 from mtt.maps._ensemble import Ensemble
 from mtt.maps._fit_defaults import FitDefaults, OptimizerName
-from mtt.maps._flow import AwaitingTime, Flow
+from mtt.maps._flow import Flow
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._fusion import RowFunction, affine, affines, applied, times_rows
 from mtt.maps._mixer import CompiledMixer, Mixer, check_context, check_query_times, checked_answer
@@ -37,7 +37,6 @@ __all__ = [
     "MLP",
     "Answer",
     "Attention",
-    "AwaitingTime",
     "Chain",
     "CompiledMixer",
     "Conditioned",

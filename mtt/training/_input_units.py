@@ -103,7 +103,7 @@ def _first_inputs(
             return inputs if trace is current_trace() or not is_traced(inputs) else None
         return None
 
-    # Inside a loop, such as a flow's, the inputs have values only if that loop runs in Python.
+    # Inside a loop, such as a rollout, the inputs have values only if that loop runs in Python.
     run = reusing_jit(lambda model, *call: watched(until_reached)(model, *call)[0])
     if run(model, *calls[0]) is None:
         run = jax.disable_jit()(until_reached)

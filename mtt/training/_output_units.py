@@ -41,8 +41,12 @@ def set_output_units(
     last = networks[-1]
     alike = [x for x in networks if (x.out_dim, x.residual) == (last.out_dim, last.residual)]
     groups = [[last], alike] if len(alike) > 1 else [[last]]
-    for guess, group in itertools.product(_guesses(last, examples), groups):
-        trial = _Trial(group, loss)
+    guesses = list(_guesses(last, examples))
+    if not guesses:
+        return
+    old_loss = loss()
+    for guess, group in itertools.product(guesses, groups):
+        trial = _Trial(group, loss, old_loss)
         if trial.keeps_for_all_columns(guess) or trial.keeps(guess):
             return
         trial.undo()
@@ -51,11 +55,11 @@ def set_output_units(
 class _Trial:
     """Tries a guess on the output units of some networks."""
 
-    def __init__(self, group: list[Units], loss: Callable[[], float]) -> None:
+    def __init__(self, group: list[Units], loss: Callable[[], float], old_loss: float) -> None:
         self._group = group
         self._loss = loss
         self._old = [jax.device_get((x.outputs.shift[...], x.outputs.scale[...])) for x in group]
-        self._old_loss = loss()
+        self._old_loss = old_loss
 
     def keeps(self, guess: Guess) -> bool:
         """Set the guess on the leading columns, and tell whether the loss confirms it."""
