@@ -11,10 +11,11 @@ from mtt._jax._linear import apply_linear
 from mtt._jax._loops import bounded_loop, with_derivative_of
 from mtt._jax._precision import highest_precision
 from mtt._jax._reuse import reusing_jit
+from mtt._jax._sending import send_to_host
 from mtt._jax._sharding import automatic, largest_along, on_automatic_axes, split_like, varying
 from mtt._jax._shortcut import Arrays, Attributes, Definition
 from mtt._jax._static import Packed, pack, unpack
-from mtt._jax._tracers import current_program, current_trace, is_outermost, is_tracer
+from mtt._jax._tracers import belongs_to, current_program, current_trace, is_outermost, is_tracer
 
 __all__ = [
     "Arrays",
@@ -26,6 +27,7 @@ __all__ = [
     "anywhere",
     "apply_linear",
     "automatic",
+    "belongs_to",
     "bounded_loop",
     "call_either",
     "current_program",
@@ -45,6 +47,7 @@ __all__ = [
     "quick_jit",
     "quick_options",
     "reusing_jit",
+    "send_to_host",
     "split_like",
     "unpack",
     "varying",

@@ -16,6 +16,11 @@ def current_trace() -> object:
     return find_top_trace(())
 
 
+def belongs_to(tree: object, trace: object) -> bool:
+    """Tell whether this trace may return these values, as no transformation inside it made them."""
+    return all(leaf._trace is trace for leaf in jax.tree.leaves(tree) if isinstance(leaf, Tracer))
+
+
 def is_outermost() -> bool:
     """Tell whether no transformation is under way, so that operations run at once."""
     return type(current_trace()).__name__ == "EvalTrace"

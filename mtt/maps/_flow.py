@@ -157,6 +157,12 @@ class Flow(InContextMap):
         wants_time_alone = isinstance(self.field, AwaitingTime) or _covariates(self.field) == 1
         return not wants_time_alone
 
+    def _start(self, mu: Measure) -> Measure:
+        """Return the measure that the field sees first."""
+        if not self.sphere:
+            return mu
+        return mu.with_points(_on_sphere(Particles(mu.points, None), mu.weights).atoms)
+
     def _field_at(self, t: Time, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
         """Condition the field at time t on μ."""
         field = given_if_taken(self.field, t[None]) if self.time_dependent else self.field
@@ -191,9 +197,9 @@ class Flow(InContextMap):
             integrate = reusing_jit(functools.partial(_integrate, keep=keep))
         queries = None if x is None else rows_as_atoms(x, times)
         with written_in_jax("The field of a flow runs", "Branch with jnp.where."):
-            if current_program() is not None and not self.sphere:
+            if current_program() is not None:
                 # XLA drops this call. It shows `fit` the field's input, which a loop would hide.
-                self.velocity(mu, key=key)
+                self.velocity(self._start(mu), key=key)
             solution = integrate(self, mu, key, queries)
         _check_success(self, solution.failure)
         return solution

@@ -20,8 +20,15 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, mu: Measure) -> "Rows":
-        """Take the atoms of a measure."""
-        return cls(np.asarray(mu.points, float), np.asarray(mu.weights, float))
+        """Take the atoms of a measure, or of all the measures in a batch."""
+        points = np.asarray(mu.points, float).reshape(-1, mu.dim)
+        return cls(points, np.asarray(mu.weights, float).ravel())
+
+    @classmethod
+    def each(cls, vectors: Float[ArrayLike, "*batch d"]) -> "Rows":
+        """Take a vector as a row, or each vector of a batch."""
+        values = np.asarray(vectors, float).reshape(-1, np.shape(vectors)[-1])
+        return cls(values, np.ones(len(values)))
 
     @classmethod
     def one(cls, values: ArrayLike) -> "Rows":

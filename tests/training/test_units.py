@@ -131,6 +131,67 @@ def test_each_network_takes_the_units_of_what_reaches_it():
     assert_identity(second.units.outputs)  # the last layer has the targets' units already
 
 
+def _looped(f):
+    def twice(mu):
+        def step(mu, _):
+            return mu.with_points(0 * f(mu)), f(mu)  # the second step shows the network only zeros
+
+        return jax.lax.scan(step, mu, length=2)[1][0]
+
+    return twice
+
+
+def _differentiated(f):
+    return lambda mu: jax.jvp(lambda x: f(mu.with_points(x)), [mu.points], [0 * mu.points])[0]
+
+
+WRAPPERS = {
+    "checkpoint": jax.checkpoint,
+    "scan": _looped,
+    "jvp": _differentiated,
+    "vmap": lambda f: lambda mu: jax.vmap(f)(mtt.stack([mu, mu])).mean(0),
+    "cond": lambda f: lambda mu: jax.lax.cond(mu.mean()[0] > 480, f, lambda mu: mu.points, mu),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_network_takes_its_units_inside_a_users_transformation(wrapper):
+    def objective(model, example, key):
+        predict = WRAPPERS[wrapper](lambda mu: model.push(mu).points)
+        return ((predict(example.mu) - example.y) ** 2).mean()
+
+    data = dataset(500 + 40 * POINTS, 3e4 + 2e3 * CENTRED)
+    units = fit(network(mtt.ContextFree), data, objective=objective).units
+    np.testing.assert_allclose(arrays(units.points), [[500] * 2, [40 * 6**0.5] * 2], rtol=0.25)
+    np.testing.assert_allclose(arrays(units.outputs), [[3e4] * 2, [2e3] * 2], rtol=0.2)
+
+
+@pytest.mark.parametrize("loop", [jax.vmap, lambda f: functools.partial(jax.lax.map, f)])
+def test_a_series_of_covariates_is_never_magnified(loop):
+    doses = jnp.linspace(1e-3, 1, 9)[:, None]
+
+    def objective(model, example, key):
+        return loop(lambda dose: model.given(dose).push(example.mu).mean())(doses).var()
+
+    model = fit(network(mtt.ContextFree, covariates=1), dataset(), objective=objective)
+    assert 0.8 < np.abs(model.units.covariates(doses)).max() < 1.1
+
+
+@pytest.mark.parametrize("case", ["potential", "sphere"])
+def test_watching_needs_no_host_if_the_context_comes_from_outside(case, monkeypatch):
+    def potential(model, example, key):
+        gradient = jax.grad(lambda x: model(example.mu, x).sum())
+        return ((jax.vmap(gradient)(example.mu.points) - example.y) ** 2).mean()
+
+    monkeypatch.delattr(jax.debug, "callback")  # it fails under JAX_PLATFORMS=cuda
+    body = network(mtt.ContextFree)
+    if case == "sphere":
+        body, shift = fit(mtt.Flow(body, steps=1, sphere=True), dataset(500 + POINTS)).field, 0.707
+    else:
+        body, shift = fit(body, dataset(500 + POINTS), objective=potential), 500
+    np.testing.assert_allclose(arrays(body.units.points)[0], shift, rtol=0.01)
+
+
 @pytest.mark.parametrize(
     ("targets", "loss"),
     [

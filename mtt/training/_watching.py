@@ -1,0 +1,128 @@
+"""Finds out what a network receives while the objective runs.
+
+The inputs are watched and not read off the examples, since other layers or the objective may
+change them on their way to the network.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mtt._jax import belongs_to, current_trace, reusing_jit, send_to_host
+from mtt.maps import Units
+from mtt.measure import Measure
+from mtt.tasks import Example
+from mtt.training._objectives import Objective, value_of
+from mtt.transport import watched
+
+Call = tuple[Example, PRNGKeyArray]
+Covariates = Float[Array, "*batch covariates"] | None
+
+
+class Inputs(NamedTuple):
+    """What a network received in one call. Under a user's `vmap`, both are batches."""
+
+    mu: Measure
+    covariates: Covariates
+
+
+Seen = list[tuple[Inputs, Example]]
+
+
+def units_of(network: nnx.Module) -> Units:
+    """Return the units that a network holds."""
+    return vars(network)["units"]
+
+
+def watch_first(
+    networks: list[nnx.Module], model: nnx.Module, objective: Objective, calls: list[Call]
+) -> tuple[nnx.Module | None, Seen]:
+    """Find which of the model's networks the objective calls first, and what that one receives."""
+    first = None
+
+    def until_reached(model: nnx.Module, example: Example, key: PRNGKeyArray) -> Inputs | None:
+        nonlocal first
+        try:
+            value_of(objective, model, example, key)
+        except _Reached as reached:
+            first, inputs = reached.args
+            return inputs if belongs_to(inputs, current_trace()) else None
+        return None
+
+    run = reusing_jit(lambda model, *call: watched(until_reached)(model, *call)[0])
+    with contextlib.ExitStack() as stack:
+        for network in networks:
+            stack.enter_context(_watching(network, functools.partial(_stop, network)))
+        seen = [(run(model, example, key), example) for example, key in calls]
+    if first is not None and seen[0][0] is None:
+        return first, _watch_by_callback(first, model, objective, calls)
+    return first, [(inputs, example) for inputs, example in seen if inputs is not None]
+
+
+def _watch_by_callback(
+    network: nnx.Module, model: nnx.Module, objective: Objective, calls: list[Call]
+) -> Seen:
+    """Watch a network inside a user's loop, `vmap`, `grad` or `checkpoint`.
+
+    No value can be returned from there. A callback always works, but compiles in each `fit`.
+    """
+    places = itertools.count()
+    received: dict[int, Inputs] = {}  # the first from each place where the network is called
+
+    def report(inputs: Inputs) -> None:
+        send_to_host(functools.partial(received.setdefault, next(places)), inputs)
+
+    @jax.jit
+    def run(model: nnx.Module, example: Example, key: PRNGKeyArray) -> None:
+        watched(functools.partial(value_of, objective))(model, example, key)
+
+    seen = []
+    with _watching(network, report):
+        for example, key in calls:
+            run(model, example, key)
+            jax.effects_barrier()
+            if received:  # a branch may skip the network
+                seen.append((received[min(received)], example))
+            received.clear()
+    return seen
+
+
+class _Reached(Exception):
+    """Ends the objective at a network. Its arguments are that network and its `Inputs`."""
+
+
+def _stop(network: nnx.Module, inputs: Inputs) -> None:
+    raise _Reached(network, inputs)
+
+
+class _Watcher(Units):
+    """Stands in for a network's units, and reports what the network receives."""
+
+    condition = None  # a map is compiled as a whole only if every `condition` in it is compiled
+
+    def __init__(self, units: Units, report: Callable[[Inputs], None]) -> None:
+        for name, value in vars(units).items():
+            if not name.startswith("_pytree"):
+                setattr(self, name, value)
+        self.report = report
+
+    def context(self, mu: Measure, c: Covariates = None) -> tuple[Measure, Covariates]:
+        self.report(Inputs(mu, c))
+        return super().context(mu, c)
+
+
+@contextlib.contextmanager
+def _watching(network: nnx.Module, report: Callable[[Inputs], None]) -> Iterator[None]:
+    """Have a network report its inputs, for the length of a `with` block."""
+    units = units_of(network)
+    vars(network)["units"] = _Watcher(units, report)
+    try:
+        yield
+    finally:
+        vars(network)["units"] = units
