@@ -171,11 +171,13 @@ def _split(text: str, delimiter: str, selection: Selection, name: str) -> _Body:
     below = header.row_number
     header = header.with_unit_rows(lines[below : below + MAX_UNIT_ROWS].rows())
     check_size(name, len(lines) - header.data_start)
-    filled = header.data_start + np.flatnonzero(~lines[header.data_start :].is_empty())
-    if not len(filled):
+    rows = lines[header.data_start :]
+    is_filled = ~rows.is_empty()
+    if not is_filled.any():
         raise ValueError(f"{name} has a header, but no rows.")
     has_quoted_header = lines[below - 1 : below].matches('^".*"$').item()
-    return _Body(delimiter, header, has_quoted_header, lines[filled], filled + 1)
+    row_numbers = header.data_start + np.flatnonzero(is_filled) + 1
+    return _Body(delimiter, header, has_quoted_header, rows.where(is_filled), row_numbers)
 
 
 def _has_row_names(body: _Body, name: str) -> bool:

@@ -55,6 +55,10 @@ class Lines:
     def __getitem__(self, rows: slice | Int[np.ndarray, " k"]) -> "Lines":
         return replace(self, text=self.text[rows])
 
+    def where(self, is_kept: Bool[np.ndarray, " n"]) -> "Lines":
+        """Return the rows that are marked. If all are, nothing is copied."""
+        return replace(self, text=self.text.filter(is_kept))
+
     def matches(self, pattern: str) -> Bool[np.ndarray, " n"]:
         """Return which lines contain a regular expression."""
         return self.text.str.contains(pattern).to_numpy()
@@ -77,8 +81,10 @@ class Lines:
 
     def widths(self) -> Int[np.ndarray, " n"]:
         """Count the cells of each row."""
-        unquoted = self.without_quoted_cells().text
-        return unquoted.str.count_matches(self.separator, literal=True).to_numpy() + 1
+        quoted_separator = rf'^[^"]*(?:"[^"]*"[^"]*)*"[^"]*[{self.separator}]'
+        # Emptying the quoted cells copies all the text, and is seldom needed.
+        lines = self.without_quoted_cells() if self.matches(quoted_separator).any() else self
+        return lines.text.str.count_matches(self.separator, literal=True).to_numpy() + 1
 
     def parse(self, positions: Sequence[int]) -> list[pl.Series]:
         """Parse the columns at these positions as text. `unmask` must be applied to them."""
