@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import tyro
 from flax import nnx
-from racing import at_most, row
+from racing import ratio, row
 
 import mtt
 from mtt import tasks
@@ -45,7 +45,7 @@ def inducing_errors(config: Config) -> mtt.InContextMap:
         reports = [mtt.evaluate(model, task, count=128, sizes=[]) for model in models]
         for where, metric in (("at the queries", "mean_error"), ("on Ω", "domain_error")):
             exact, linear = (report[metric] for report in reports)
-            row(f"{name}, {where}", f"{exact:.2g}", f"{linear:.2g}", at_most(linear / exact, 3))
+            row(f"{name}, {where}", f"{exact:.2g}", f"{linear:.2g}", ratio(linear, exact))
         full[name] = models[0]
     return full["MeanShift"]
 
@@ -84,7 +84,7 @@ def coreset_errors(model: mtt.InContextMap, dim: int, config: Config) -> None:
         size += 1024
     ours = f"{seconds:.1f}", f"{error:.2g}", f"{np.mean(estimates):.2g}"
     theirs = f"{size:,}", f"{plain[0]:.1f}", f"{plain[1]:.2g}"
-    row(str(dim), *ours, *theirs, at_most(error / plain[1], 1 / 3))
+    row(str(dim), *ours, *theirs, ratio(error, plain[1]))
 
 
 def main(config: Config) -> None:

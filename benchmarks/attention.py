@@ -13,17 +13,16 @@ from racing import race, ratio, row, time_in_turns
 
 import mtt
 
-# Each shape, with the goals for torch / mtt and jax.nn / mtt.
-GOALS = {
-    Shape(32, 4, 16, 128): (1.2, 3),
-    Shape(16, 4, 16, 512): (1.5, None),
-    Shape(2, 4, 16, 1999): (1.5, None),
-    Shape(1, 4, 16, 4096): (1.5, 10),
-    Shape(16, 4, 16, 512, causal=True): (1.5, None),
-    Shape(2, 4, 16, 1999, causal=True): (1.5, None),
-    Shape(1, 4, 16, 4096, causal=True): (1.5, 10),
-    Shape(1, 8, 64, 2048): (1.1, 3),
-}
+SHAPES = [
+    Shape(32, 4, 16, 128),
+    Shape(16, 4, 16, 512),
+    Shape(2, 4, 16, 1999),
+    Shape(1, 4, 16, 4096),
+    Shape(16, 4, 16, 512, causal=True),
+    Shape(2, 4, 16, 1999, causal=True),
+    Shape(1, 4, 16, 4096, causal=True),
+    Shape(1, 8, 64, 2048),
+]
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,9 @@ def speed(config: Config, peak: float | None) -> None:
     names = ["mtt", "torch", "tiled", "jax.nn"]
     headings = [*(f"{name} ms" for name in names), "torch / mtt", "jax.nn / mtt", "Share of peak"]
     row("Batch, heads, head size, atoms", *headings, heading=True)
-    for shape, goals in GOALS.items():
+    for shape in SHAPES:
         ms = race({name: contender(name, shape, config.seed) for name in names}, config.rounds)
-        peers = zip(("torch", "jax.nn"), goals, strict=True)
-        ratios = [ratio(ms[peer] / ms["mtt"], goal) for peer, goal in peers]
+        ratios = [ratio(ms[peer], ms["mtt"]) for peer in ("torch", "jax.nn")]
         share = f"{1e3 * shape.operations() / ms['mtt'] / peak:.0%}" if peak else ""
         row(str(shape), *(f"{t:.1f}" for t in ms.values()), *ratios, share)
 

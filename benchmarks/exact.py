@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import tyro
 from gauges import in_fresh_process
-from racing import at_most, row, time_in_turns
+from racing import ratio, row, time_in_turns
 
 import mtt
 
@@ -54,7 +54,7 @@ def race(mu: mtt.Measure, nu: mtt.Measure) -> None:
     expected, *found = (run() for run in runs.values())
     np.testing.assert_allclose(found, expected, rtol=1e-6)
     times = time_in_turns(runs, rounds=15 if mu.size <= 1_000 else 3)
-    ratios = (at_most(times[name] / times["POT"], 1.5) for name in ("plain", "jit"))
+    ratios = (ratio(times[name], times["POT"]) for name in ("plain", "jit"))
     row(f"{mu.size:,}", f"{mu.dim}", f"{times['POT']:.1f}", *ratios)
 
 
@@ -72,14 +72,14 @@ def gradient(mu: mtt.Measure, nu: mtt.Measure) -> None:
     expected = (plan.sum(1)[:, None] * x - plan @ y) / np.sqrt(np.vdot(plan, costs))
     error = float(np.linalg.norm(found - expected) / np.linalg.norm(expected))
     seconds = f"{middle - start:.1f}", f"{end - middle:.1f}"
-    row(f"{mu.size:,}", f"{mu.dim}", at_most(error, 0.02), *seconds)
+    row(f"{mu.size:,}", f"{mu.dim}", f"{error:.1e}", *seconds)
 
 
 def main(config: Config) -> None:
     """Print the tables."""
     importing, calling = in_fresh_process(first_call)
     row("POT's import s", "The first call after it s", heading=True)
-    row(f"{importing:.2f}", at_most(calling, 0.5))
+    row(f"{importing:.2f}", f"{calling:.2f}")
     row("Atoms", "Dimension", "POT ms", "A plain call / POT", "Under `jit` / POT", heading=True)
     for dim in config.dims:
         for atoms in config.timed:

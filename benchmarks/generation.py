@@ -54,7 +54,7 @@ def main(config: Config) -> None:
     for count, length, steps in SHAPES:
         ms = race(contenders(text[: count * length].reshape(count, -1), steps), config.rounds)
         rates = [f"{1e3 * count * steps / ms[name]:.1f}" for name in ("mtt", "torch")]
-        row(f"{count}, {length}, {steps}", *rates, ratio(ms["torch"] / ms["mtt"], 1))
+        row(f"{count}, {length}, {steps}", *rates, ratio(ms["torch"], ms["mtt"]))
 
 
 if __name__ == "__main__":

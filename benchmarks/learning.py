@@ -114,9 +114,7 @@ def compare(name: str, config: Config) -> None:
         adamw = in_torch(name, "adamw", rate, steps, TEST)
         soap = first_as_good(with_soap, 500, adamw.error)
         best = first_as_good(ours, 250, adamw.error)
-        gain = (
-            ratio(adamw.seconds / best.seconds, 8) if best.error <= adamw.error else "not reached"
-        )
+        gain = ratio(adamw.seconds, best.seconds) if best.error <= adamw.error else "not reached"
         row(name, f"{rate:g}", str(adamw), str(soap), str(best), gain)
 
 

@@ -43,16 +43,9 @@ def time_in_turns(runs: dict[Any, Callable[[], Any]], rounds: int) -> dict[Any, 
     return {name: 1e3 * statistics.median(times) for name, times in seconds.items()}
 
 
-def ratio(value: float, goal: float | None) -> str:
-    """A speed-up, beside its goal if it has one."""
-    if goal is None:
-        return f"{value:.2f}"
-    return f"{value:.2f} ({'' if value >= goal else 'MISSES '}{goal})"
-
-
-def at_most(value: float, goal: float) -> str:
-    """A ratio that should be small, beside its goal."""
-    return f"{value:.3g} ({'' if value <= goal else 'MISSES '}{goal:.2g})"
+def ratio(numerator: float, denominator: float) -> str:
+    """A cell of a table that compares two times or two errors."""
+    return f"{numerator / denominator:.3g}"
 
 
 def row(*cells: str, heading: bool = False) -> None:

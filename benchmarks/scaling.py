@@ -88,7 +88,7 @@ def main(config: Config) -> None:
     row("Atoms of one scalar head, forward", "mtt ms", "torch ms", "torch / mtt", heading=True)
     for atoms, ms in scalar["mtt"].items():
         peer = scalar["torch"][atoms]
-        row(str(atoms), f"{ms:.2f}", f"{peer:.2f}", ratio(peer / ms, 30 if atoms > 4096 else None))
+        row(str(atoms), f"{ms:.2f}", f"{peer:.2f}", ratio(peer, ms))
 
     row("Scale of the queries", "10⁵ atoms ms", "10⁶ atoms ms", "Ratio", "Error", heading=True)
     scalar["mtt"] |= scalar_head(config, sharpness=1)

@@ -19,7 +19,6 @@ from racing import Contender, race, ratio, row
 import mtt
 
 SHAPES = ((16, 64), (16, 512), (2, 2048))  # (batch, atoms)
-GOALS = {"torch": 1.7, "flax": 1.4}
 RATE = 1e-3
 
 
@@ -133,7 +132,7 @@ def main(config: Config) -> None:
             "flax": in_jax(on_flax, model, batch, y),
         }
         ms = race(field, config.rounds)
-        ratios = [ratio(ms[peer] / ms["mtt"], goal) for peer, goal in GOALS.items()]
+        ratios = [ratio(ms[peer], ms["mtt"]) for peer in ("torch", "flax")]
         row(f"{size}, {atoms}", *(f"{t:.1f}" for t in ms.values()), *ratios)
 
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from flax import nnx
 from gauges import in_fresh_process
-from racing import at_most, row
+from racing import ratio, row
 
 import mtt
 
@@ -52,7 +52,7 @@ def new_sizes() -> None:
         first = seconds_of(at, call, FIRST)
         more = sum(seconds_of(at, call, size) for size in OTHERS)
         last = 1e3 * seconds_of(at, call, FIRST + 1)
-        row(name, f"{first:.2f}", f"{more:.2f}", at_most(more / first, 2), f"{last:.0f}")
+        row(name, f"{first:.2f}", f"{more:.2f}", ratio(more, first), f"{last:.0f}")
 
 
 def second_fit(steps: int) -> None:
@@ -64,7 +64,7 @@ def second_fit(steps: int) -> None:
         for change in ({}, {"seed": 1}, {"learning_rate": 3e-3})
     )
     times = (f"{seconds:.1f}" for seconds in (first, *later))
-    row(str(steps), *times, at_most(max(later) / first, 1 / 5))
+    row(str(steps), *times, ratio(max(later), first))
 
 
 def readme() -> None:

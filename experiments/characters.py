@@ -85,7 +85,7 @@ def main(config: Config) -> None:
     new = model.generate(prompt, config.window - len(prompt), key=config.seed, top_p=0.9)
     print("A sample:", repr("".join(alphabet[[*prompt, *new]])))
     if not loss < baseline:
-        sys.exit("The decoder misses the goal of a loss below the trigram model's.")
+        sys.exit("The decoder's loss is not below the trigram model's.")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import mtt
 from mtt import sequence
 
 DIGITS, START, STOP = 10, 10, 11
-GOAL = 0.99
+LEARNT = 0.99  # the share of held-out strings that a model which has learnt the task reverses
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def exact_match(model: sequence.EncoderDecoder, sources: list[tuple[int, ...]]) 
 
 
 def main(config: Config) -> None:
-    """Print the table, and fail if no kind of position reaches the goal."""
+    """Print the table, and fail if no kind of position learns the task."""
     rng, (low, high) = np.random.default_rng(config.seed), config.lengths
     drawn = distinct(rng, config.tests + config.examples, low, high)
     tests = {f"{low} to {high}, held out": drawn[: config.tests]}
@@ -83,8 +83,8 @@ def main(config: Config) -> None:
         cells = [positions, *(f"{score:.1%}" for score in scores), f"{seconds:.0f}"]
         print("|", " | ".join(cells), "|", flush=True)
         best = max(best, scores[0])
-    if best < GOAL:
-        sys.exit(f"The best exact match, {best:.1%}, misses the goal of {GOAL:.0%}.")
+    if best < LEARNT:
+        sys.exit(f"No model learnt the task: the best exact match is {best:.1%}.")
 
 
 if __name__ == "__main__":
