@@ -6,9 +6,11 @@ A sequence is a measure whose atoms have times. With uniform weights, these are 
 from mtt.sequence import _saved as _saved
 from mtt.sequence._atoms import patches, tokens
 from mtt.sequence._attention import attention
+from mtt.sequence._decoder import Decoder
 from mtt.sequence._embedding import Embedding
+from mtt.sequence._encoder import Encoder
+from mtt.sequence._encoder_decoder import EncoderDecoder
 from mtt.sequence._influence import influence
-from mtt.sequence._models import Decoder, Encoder, EncoderDecoder
 from mtt.sequence._positions import sinusoids
 from mtt.sequence._pretrained import from_pretrained
 from mtt.sequence._tokenizer import Tokenizer

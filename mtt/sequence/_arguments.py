@@ -11,8 +11,8 @@ from mtt._util import Numbers, describe
 from mtt.maps import InContextMap, Model
 from mtt.measure import Measure, check_measure
 from mtt.sequence._embedding import Embedding
+from mtt.sequence._encoder_decoder import EncoderDecoder
 from mtt.sequence._inputs import SequenceLike, as_measure, ids_of, unpadded_weights
-from mtt.sequence._models import EncoderDecoder
 
 
 def output_of(model: Model, measures: list[Measure]) -> PyTree:

@@ -16,8 +16,8 @@ from mtt.kernels import Kernel, attend, clean, logits, peak, quotient, tilt
 from mtt.maps import Attention, Model
 from mtt.measure import Measure, unchecked
 from mtt.sequence._arguments import measures_for, output_of
+from mtt.sequence._encoder_decoder import EncoderDecoder
 from mtt.sequence._inputs import SequenceLike, padded
-from mtt.sequence._models import EncoderDecoder
 
 Part = Literal["cross", "encoder", "decoder"]
 T = TypeVar("T")

@@ -12,8 +12,9 @@ from mtt._util import Numbers, describe, is_traced
 from mtt.maps import Model, is_causal
 from mtt.measure import Measure
 from mtt.sequence._arguments import measures_for, output_of, total_weight
+from mtt.sequence._decoder import Decoder
+from mtt.sequence._encoder_decoder import EncoderDecoder
 from mtt.sequence._inputs import SequenceLike, padded
-from mtt.sequence._models import Decoder, EncoderDecoder
 
 _SLIGHT = 1e-12  # a weight that stands for the limit from above
 

@@ -11,9 +11,10 @@ from flax import nnx
 from mtt.kernels import Kernel
 from mtt.maps import Attention
 from mtt.sequence._config import Config, parse_config
+from mtt.sequence._decoder import Decoder
 from mtt.sequence._embedding import Embedding
+from mtt.sequence._encoder import Encoder
 from mtt.sequence._files import Files, read_object
-from mtt.sequence._models import Decoder, Encoder
 from mtt.sequence._tensors import Affine, Tensors
 from mtt.sequence._tokenizer import Tokenizer
 

@@ -1,8 +1,10 @@
 """The names under which this package's classes are saved and pickled. They must never change."""
 
 from mtt.saving import add_pickled, add_saved
+from mtt.sequence._decoder import Decoder
 from mtt.sequence._embedding import Embedding
-from mtt.sequence._models import Decoder, Encoder, EncoderDecoder
+from mtt.sequence._encoder import Encoder
+from mtt.sequence._encoder_decoder import EncoderDecoder
 from mtt.sequence._stack import Stack, exact_gelu
 from mtt.sequence._tokenizer import Tokenizer
 
