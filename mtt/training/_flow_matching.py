@@ -1,19 +1,30 @@
 """`FlowMatching`: trains the field of a flow without solving its equation."""
 
 from dataclasses import dataclass
-from typing import final
+from typing import Protocol, final, runtime_checkable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from mtt._util import describe
 from mtt.evaluation import for_example
-from mtt.maps import Flow, Model
+from mtt.maps import Model
 from mtt.measure import Measure, sanitised
 from mtt.tasks import Example
 from mtt.training._measure_losses import Scalar
 from mtt.transport import rough_plan
+
+
+@runtime_checkable
+class _Flow(Protocol):
+    """What flow matching asks of a model. `mtt.Flow` has it."""
+
+    duration: float
+
+    def velocity(
+        self, mu: Measure, t: ArrayLike, *, key: PRNGKeyArray | None
+    ) -> Float[Array, "n d"]: ...
 
 
 @final
@@ -63,20 +74,20 @@ def _partners(mu: Measure, nu: Measure, key: PRNGKeyArray) -> Float[Array, "n d"
     return nu.points[jax.random.categorical(key, jnp.log(rough_plan(mu, nu)))]
 
 
-def _flow_of(model: Model, example: Example) -> Flow:
+def _flow_of(model: Model, example: Example) -> _Flow:
     """Find and check the flow to train, under the example's condition."""
-    flow = model if isinstance(model, Flow) else getattr(model, "body", model)
-    if not isinstance(flow, Flow):
+    flow = model if isinstance(model, _Flow) else getattr(model, "body", model)
+    if not isinstance(flow, _Flow):
         raise ValueError(
             f"FlowMatching trains an mtt.Flow, got a {type(flow).__name__}. Build the field with "
             "covariates=1, and pass mtt.Flow(field, time_dependent=True)."
         )
-    if flow.sphere or not flow.duration:
+    if getattr(flow, "sphere", False) or not flow.duration:
         raise ValueError(
             "FlowMatching follows straight paths for some time, so the flow needs sphere=False and "
             "a duration other than 0."
         )
-    return for_example(flow, example)  # pyright: ignore[reportReturnType]
+    return for_example(flow, example)  # pyright: ignore[reportArgumentType, reportReturnType]
 
 
 def _ends_of(example: Example) -> tuple[Measure, Measure]:
