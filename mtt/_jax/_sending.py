@@ -11,7 +11,7 @@ from jaxtyping import Array, PyTree
 T = TypeVar("T")
 
 
-def send_to_host(receive: Callable[[T], object], values: T) -> None:
+def send_to_host(receive: Callable[[T], None], values: T) -> None:
     """Like `jax.debug.callback`, but under `vmap` it makes one call, with the batch in front."""
 
     @custom_vmap

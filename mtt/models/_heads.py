@@ -126,7 +126,8 @@ class Readout(Head):
 
     Args:
         body: The in-context map Λ.
-        then: The context-free map ρ, such as an `mtt.MLP`. The default is the identity.
+        then: The context-free map ρ, such as an `mtt.ContextFree` network. The default is the
+            identity.
 
     >>> import jax.numpy as jnp
     >>> import mtt

@@ -75,8 +75,11 @@ def _watch_by_callback(
     places = itertools.count()
     received: dict[int, Inputs] = {}  # the first from each place where the network is called
 
+    def receive(place: int, inputs: Inputs) -> None:
+        received.setdefault(place, inputs)
+
     def report(inputs: Inputs) -> None:
-        send_to_host(functools.partial(received.setdefault, next(places)), inputs)
+        send_to_host(functools.partial(receive, next(places)), inputs)
 
     @jax.jit
     def run(model: nnx.Module, example: Example, key: PRNGKeyArray) -> None:
