@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from mtt._util import describe, real_array
-from mtt.maps import Attention, InContextMap, check_map
+from mtt.maps import Attention, InContextMap, require_map
 from mtt.measure import Measure
 
 __all__ = ["G", "MAtt", "T"]
@@ -40,7 +40,7 @@ def G(
     >>> mtt.discrete.G(gamma, np.ones((3, 2)), np.zeros((5, 2))).shape
     (5, 2)
     """
-    check_map(gamma, "gamma")
+    require_map(gamma, "gamma")
     return gamma(_empirical(X), x, times=times)
 
 
@@ -77,5 +77,5 @@ def T(model: InContextMap, X: ArrayLike) -> Float[Array, "n d_out"]:
     >>> mtt.discrete.T(mtt.Transformer(2, 5, rngs=nnx.Rngs(0)), np.ones((3, 2))).shape
     (3, 5)
     """
-    check_map(model, "model")
+    require_map(model, "model")
     return model.push(_empirical(X)).points

@@ -16,6 +16,7 @@ from mtt.measure import Measure
 __all__ = ["LawError", "check_map"]
 
 _ATOMS = 7  # the last is a spare one, so that most cases share one compiled program
+_JITTER = 2e-6  # a relative change of the input that stands for the rounding in a map
 _MEASURE = "law 1 (the output depends on the measure alone)"
 _QUERIES = "law 2 (queries do not see each other)"
 _PUSHFORWARD = "law 3 (𝒯(μ) has the atoms Γ(μ, y) and the weights of μ)"
@@ -74,6 +75,7 @@ class _Case(NamedTuple):
     input: _Input
     found: ArrayLike
     expected: ArrayLike
+    rounding: float = 0.0  # a difference this small counts as none, however small the arrays are
 
 
 def check_map(
@@ -101,6 +103,7 @@ def check_map(
         domain: The corners (low, high) of the box from which the points come.
         trials: The number of random inputs.
         tolerance: The largest change, as a share of the largest output, that counts as rounding.
+            So does any change that jittering the input's last digits would cause.
         seed: Decides the inputs.
 
     >>> from flax import nnx
@@ -140,7 +143,7 @@ def _random_input(
 ) -> _Input:
     """Draw a context whose last atom is dead, and queries."""
     low, high = (np.asarray(corner, float) for corner in domain)
-    points, x = rng.uniform(low, high, (2, _ATOMS, dim)).round(4)
+    points, x = _short(rng.uniform(low, high, (2, _ATOMS, dim)), high - low)
     weights = rng.integers(1, 10, _ATOMS).astype(float)
     weights[-1] = 0
     if not causal:
@@ -148,6 +151,25 @@ def _random_input(
     times = rng.permutation(_ATOMS) // 2
     times[0] = 0  # so that every query sees some mass
     return _Input(points, weights, times, x, rng.permutation(_ATOMS) // 2)
+
+
+def _short(points: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """Round points to four digits of their box's shortest side, so that they print well."""
+    shortest = np.min(sides, where=sides > 0, initial=1)
+    return points.round(4 - int(np.floor(np.log10(shortest))))
+
+
+def _rounding(gamma: InContextMap, given: _Input, rng: np.random.Generator) -> float:
+    """Estimate the map's rounding error, in the units of its output, by jittering its input."""
+
+    def jittered(values: np.ndarray) -> np.ndarray:
+        return values * (1 + _JITTER * rng.uniform(-1, 1, values.shape))
+
+    def output() -> Array:
+        points, weights, x = map(jittered, (given.points, given.weights, given.x))
+        return _apply(gamma, given._replace(points=points, weights=weights, x=x))[0]
+
+    return 2 * float(np.ptp([output() for _ in range(8)], axis=0).max())
 
 
 @jax.jit
@@ -164,11 +186,11 @@ def _cases(gamma: InContextMap, spare: _Input, rng: np.random.Generator) -> Iter
     live = np.arange(_ATOMS - 1)
     plain = spare.atoms(live)
     y, nu = _apply(gamma, plain)
+    yield _Case(_FINITENESS, "is not finite", plain, np.where(np.isfinite(y), 0, np.nan), 0)
+    rounding = _rounding(gamma, plain, rng)
 
     def same(law: str, change: str, changed: _Input) -> _Case:
-        return _Case(law, change, changed, _apply(gamma, changed)[0], y)
-
-    yield _Case(_FINITENESS, "is not finite", plain, np.where(np.isfinite(y), 0, np.nan), 0)
+        return _Case(law, change, changed, _apply(gamma, changed)[0], y, rounding)
 
     yield same(_MEASURE, "changes when the atoms are permuted", plain.atoms(np.roll(live, 1)[::-1]))
     twins = spare.atoms(np.append(live, 0))
@@ -183,12 +205,13 @@ def _cases(gamma: InContextMap, spare: _Input, rng: np.random.Generator) -> Iter
     for i in range(_ATOMS):
         alone = plain.queries(np.array([i]))
         change = "changes when a query is asked without the others"
-        yield _Case(_QUERIES, change, alone, _apply(gamma, alone)[0][0], y[i])
+        yield _Case(_QUERIES, change, alone, _apply(gamma, alone)[0][0], y[i], rounding)
 
     at_atoms = plain._replace(x=plain.points, query_times=plain.times)
     images, _ = _apply(gamma, at_atoms)
     shares = plain.weights / plain.weights.sum()
-    yield _Case(_PUSHFORWARD, "of push is not Γ(μ, ·) at the atoms", at_atoms, nu.points, images)
+    change = "of push is not Γ(μ, ·) at the atoms"
+    yield _Case(_PUSHFORWARD, change, at_atoms, nu.points, images, rounding)
     yield _Case(_PUSHFORWARD, "of push has other weights", plain, nu.weights, shares)
     if plain.times is None or plain.query_times is None:
         return
@@ -203,7 +226,7 @@ def _cases(gamma: InContextMap, spare: _Input, rng: np.random.Generator) -> Iter
         weights=np.where(later, 3 * plain.weights, plain.weights),
     )
     change = f"at times up to {now} changes when later atoms move and gain weight"
-    yield _Case(_CAUSALITY, change, moved, _apply(gamma, moved)[0][past], y[past])
+    yield _Case(_CAUSALITY, change, moved, _apply(gamma, moved)[0][past], y[past], rounding)
 
 
 def _judge(gamma: InContextMap, case: _Case, tolerance: float) -> None:
@@ -214,9 +237,7 @@ def _judge(gamma: InContextMap, case: _Case, tolerance: float) -> None:
         gap = f"It has the shape {found.shape} in place of {expected.shape}."
     else:
         difference = np.abs(found - expected).max()
-        # An output that is zero in exact arithmetic is all rounding, of the size of the input's.
-        scale = max(np.abs(expected).max(), 0.01 * np.abs(case.input.x).max())
-        if difference <= tolerance * scale:
+        if difference <= max(tolerance * np.abs(expected).max(), case.rounding):
             return
         gap = f"It is off by {difference:.3g}."
     points, weights, times, x, query_times = case.input

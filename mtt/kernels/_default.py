@@ -1,4 +1,8 @@
-"""Chooses the quickest pass for the shapes, the dtype and the platform of a call."""
+"""Chooses the quickest pass for the shapes, the dtype and the platform of a call.
+
+"The series" is the expansion of exp(qk) by which scalar heads run in linear time. It splits the
+range of the keys into "panels". docs/kernels.md has the method.
+"""
 
 import functools
 
@@ -30,6 +34,7 @@ def with_scalar_keys(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
     if times is not None:
         return fastest(inputs, wants_log)
     # A dead key would widen the range of the keys, so it stays only for its derivative in w.
+    # Otherwise it becomes NaN, which the series skips.
     stays = (w != 0)[..., None] | (needed(w)[..., None] & ordinary(k, v))
     k = jnp.where(stays[..., None], k, jnp.nan)
     return fastest(inputs._replace(k=k), wants_log, panels)

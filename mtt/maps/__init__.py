@@ -8,13 +8,13 @@ from mtt.maps._base import (
     InContextMap,
     as_context,
     as_pytree,
-    check_map,
     compose,
     condition,
     fold,
     given_if_taken,
     is_causal,
     parts_of,
+    require_map,
 )
 from mtt.maps._containers import is_one_program, jit_with_parts, rings_of
 from mtt.maps._coreset import LARGER, Answer, best_coreset, push_by_coreset
@@ -65,7 +65,6 @@ __all__ = [
     "as_pytree",
     "best_coreset",
     "check_context",
-    "check_map",
     "check_query_times",
     "check_rate",
     "checked_answer",
@@ -81,6 +80,7 @@ __all__ = [
     "parts_of",
     "push_by_coreset",
     "query_function",
+    "require_map",
     "rings_of",
     "times_rows",
     "unwanted",

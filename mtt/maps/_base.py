@@ -65,12 +65,12 @@ class InContextMap(Model):
 
         Blocks and chains call their parts through this method, and the default suits every map.
         A map that begins with a linear layer may override it to fuse the two, as `Attention` and
-        `MLP` do, so that the normalised tokens are never stored.
+        `MLP` do, so that the normalised tokens are never stored. A block does not clean the
+        measure that it gets back, so an override must not make a dead atom NaN or huge.
 
         Args:
             norm: A flax module that acts on each row, or `None` for the identity.
-            mu: A measure that has no dead atom that is NaN or huge. Behind a norm, the result
-                must have none either.
+            mu: A measure that has no dead atom that is NaN or huge.
             key: As for `condition`.
         """
         normed = mu.with_points(applied(norm, mu.points))
@@ -161,7 +161,7 @@ class Chain(InContextMap):
     def __init__(self, *layers: InContextMap) -> None:
         flat: list[InContextMap] = []
         for layer in layers:
-            check_map(layer, "Each side of a composition")
+            require_map(layer, "Each side of a composition")
             if isinstance(layer, Chain) and _only_composes(type(layer)):
                 flat.extend(layer.layers)
             else:
@@ -249,7 +249,7 @@ def given_if_taken(gamma: InContextMap, c: PyTree) -> InContextMap:
     if not gamma.takes_condition():
         return gamma
     conditional = gamma.given(c)
-    check_map(conditional, f"What {type(gamma).__name__}.given returns")
+    require_map(conditional, f"What {type(gamma).__name__}.given returns")
     return conditional
 
 
@@ -279,7 +279,7 @@ def is_causal(model: object) -> bool:
     return any(getattr(part, "causal", False) for part in parts_of(model))
 
 
-def check_map(gamma: object, name: str) -> None:
+def require_map(gamma: object, name: str) -> None:
     """Refuse anything but an in-context map."""
     if not isinstance(gamma, InContextMap):
         raise ValueError(

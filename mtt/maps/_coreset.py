@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._util import as_key, check_counts, is_traced, to_jax
-from mtt.maps._base import InContextMap, check_map, condition
+from mtt.maps._base import InContextMap, condition, require_map
 from mtt.measure import (
     Measure,
     Points,
@@ -70,7 +70,7 @@ def push_by_coreset(
         raise ValueError(
             f"model must be an in-context map, got a {type(model).__name__}. Pass its .body."
         )
-    check_map(model, "model")
+    require_map(model, "model")
     check_measure(mu)
     check_counts(least=2, size=size)
     key = as_key(0 if key is None else key, "key")

@@ -24,11 +24,11 @@ from mtt.maps._base import (
     Conditioned,
     InContextMap,
     as_context,
-    check_map,
     condition,
     given_if_taken,
     is_causal,
     parts_of,
+    require_map,
 )
 from mtt.maps._containers import is_one_program, rings_of
 from mtt.maps._function import Function, Points, Times, query_function
@@ -90,7 +90,7 @@ class Flow(InContextMap):
         sphere: bool = False,
         time_dependent: bool = False,
     ) -> None:
-        check_map(field, "field")
+        require_map(field, "field")
         if steps is not None or method is not None:
             steps = STOPS if steps is None else steps
             method = "rk4" if method is None else method

@@ -13,10 +13,10 @@ from mtt.maps import (
     InContextMap,
     RowFunction,
     as_context,
-    check_map,
     compose,
     given_if_taken,
     jit_with_parts,
+    require_map,
     unwanted,
 )
 from mtt.measure import Measure
@@ -79,10 +79,10 @@ class Block(InContextMap):
         cross: InContextMap | None = None,
         residual: Residual | None = None,
     ) -> None:
-        check_map(mlp, "mlp")
+        require_map(mlp, "mlp")
         for name, layer in (("mixer", mixer), ("cross", cross)):
             if layer is not None:
-                check_map(layer, name)
+                require_map(layer, name)
         if not isinstance(norm, nnx.Module | None) or isinstance(norm, InContextMap):
             raise ValueError(
                 f"norm must be a flax module that acts on rows, such as nnx.LayerNorm, or None, "

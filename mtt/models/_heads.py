@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mtt.kernels import softmax
-from mtt.maps import InContextMap, Model, check_map, given_if_taken, unwanted
+from mtt.maps import InContextMap, Model, given_if_taken, require_map, unwanted
 from mtt.measure import Measure, jit, sanitised, unchecked
 
 
@@ -17,8 +17,9 @@ class Head(Model):
     A subclass defines how `mtt.fit` and `mtt.evaluate` get its prediction, in one of two ways:
 
     - `__call__(mu, *, key=None)` predicts once for the whole measure.
-    - `predict_at(mu, queries, *, key=None)` predicts a row for each query. The queries are a
-      `Measure`, or `None` for the atoms of μ. A `__call__(mu, x)` on rows x is a shorter form.
+    - `__call__(mu, x)` predicts a row for each query in the rows of x. If you need the queries'
+      weights, define `predict_at(mu, queries, *, key=None)` instead. It gets them as a `Measure`,
+      or `None` for the atoms of μ.
 
     The prediction is an array, an `mtt.Prediction`, or for the whole measure a `Measure`. The base
     class passes a condition on to the body, and to any other map that the head holds.
@@ -36,7 +37,7 @@ class Head(Model):
     """
 
     def __init__(self, body: InContextMap) -> None:
-        check_map(body, "body")
+        require_map(body, "body")
         self.body = body
 
     def given(self, c: PyTree) -> Self:
@@ -138,7 +139,7 @@ class Readout(Head):
     def __init__(self, body: InContextMap, then: InContextMap | None = None) -> None:
         super().__init__(body)
         if then is not None:
-            check_map(then, "then")
+            require_map(then, "then")
         self.then = then
 
     def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Float[Array, " d_out"]:

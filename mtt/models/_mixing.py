@@ -7,7 +7,7 @@ from collections.abc import Callable
 from flax import nnx
 
 from mtt._util import describe
-from mtt.maps import InContextMap, check_map
+from mtt.maps import InContextMap, require_map
 from mtt.saving import parameters_of
 
 MixerKind = Callable[..., InContextMap]  # (width, heads, causal=, skip=, kernel=, rngs=)
@@ -44,7 +44,7 @@ def in_full_form(kind: MixerKind) -> MixerKind:
             del keywords["kernel"]
         sizes = (width, heads) if sizes_by_position else ()
         mixer = kind(*sizes, **keywords | fixed)
-        check_map(mixer, "What mixer builds")
+        require_map(mixer, "What mixer builds")
         if options["causal"] and not (takes_causal or getattr(mixer, "causal", False)):
             raise ValueError(
                 f"causal=True needs a causal mixer, and {name} takes no argument causal. Give it "
@@ -80,8 +80,10 @@ def _receivers(name: str, parameters: list[inspect.Parameter]) -> dict[str, str]
         elif may_be_width and "width" not in receives.values():
             receives[p.name] = "width"
         elif p.default is p.empty:
+            taker = next(x for x, argument in receives.items() if argument == "width")
             raise ValueError(
-                f"{name} needs the argument {p.name}, and a block gives only the width, heads, "
-                "causal, skip, kernel and rngs. Set it with functools.partial."
+                f"{name} needs the argument {p.name}. A block gives the width to {taker}, which "
+                "comes first, and otherwise only heads, causal, skip, kernel and rngs. Set other "
+                "arguments with functools.partial."
             )
     return receives

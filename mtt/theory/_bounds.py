@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from mtt._util import check_counts, describe
-from mtt.maps import MLP, Attention, Chain, InContextMap, Pointwise, check_map
+from mtt.maps import MLP, Attention, Chain, InContextMap, Pointwise, require_map
 from mtt.measure import Measure
 from mtt.models import Block, ContextFree, DeepSets, Head, Transformer
 from mtt.search import input_dim
@@ -131,7 +131,7 @@ def check_bounds(model: InContextMap | Head, in_dim: int | None = None) -> Verdi
     if isinstance(model, Head):
         model = model.body
         path = "model.body"
-    check_map(model, "model")
+    require_map(model, "model")
     d = input_dim(model) if in_dim is None else in_dim
     if d is None:
         raise ValueError(f"The first layer of {describe(model)} fixes no dimension. Pass in_dim=.")

@@ -132,6 +132,7 @@ class Trainer(Generic[M]):
 
 def _is_pure(model: nnx.Module, objective: Objective, optimizer: OptimizerBuilder) -> bool:
     """Tell whether a step reads nothing but its settings and its arguments."""
+    # mtt's own schedule holds its numbers as leaves. A user's is a closure, which has none.
     has_default_schedule = bool(jax.tree.leaves(optimizer))
     if not isinstance(objective, Supervised):
         return has_default_schedule and getattr(objective, "is_pure", False)

@@ -171,3 +171,21 @@ def test_the_input_in_the_message_shows_the_fault():
     mu, x = names["mu"], names["x"]
     assert_close(mu.points, caught.value.mu.points)
     assert np.abs(faulty(mu, x) - faulty(Measure(mu.points[:-1], mu.weights[:-1]), x)).max() > 0.01
+
+
+@pytest.mark.parametrize(("centre", "size", "unit"), [(500, 40, 1e-6), (0, 1e-6, 1), (0, 1, 1e9)])
+def test_the_laws_are_judged_alike_in_any_units(centre, size, unit):
+    def answer(mean, x, times=None):
+        return unit * (x - mean)
+
+    domain = centre - size, centre + size
+    check_map(mixer(answer=answer), 2, domain=domain)
+    with pytest.raises(LawError, match="law 1"):
+        check_map(mixer(lambda mu: mu.points.mean(0), answer), 2, domain=domain)
+
+
+def test_an_output_that_is_all_rounding_breaks_no_law():
+    def centred_mean(mu):
+        return mu.weights @ (mu.points - mu.mean())
+
+    check_map(mixer(centred_mean, lambda zero, x, times=None: zero + 0 * x), 2, domain=(460, 540))
