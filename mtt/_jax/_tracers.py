@@ -16,9 +16,10 @@ def current_trace() -> object:
     return find_top_trace(())
 
 
-def belongs_to(tree: object, trace: object) -> bool:
-    """Tell whether this trace may return these values, as no transformation inside it made them."""
-    return all(leaf._trace is trace for leaf in jax.tree.leaves(tree) if isinstance(leaf, Tracer))
+def belongs_to(tree: object, *traces: object) -> bool:
+    """Tell whether every traced value in the tree comes from one of these traces."""
+    tracers = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Tracer)]
+    return all(any(tracer._trace is trace for trace in traces) for tracer in tracers)
 
 
 def is_outermost() -> bool:

@@ -157,11 +157,12 @@ class Flow(InContextMap):
         wants_time_alone = isinstance(self.field, AwaitingTime) or _covariates(self.field) == 1
         return not wants_time_alone
 
-    def _start(self, mu: Measure) -> Measure:
-        """Return the measure that the field sees first."""
-        if not self.sphere:
-            return mu
-        return mu.with_points(_on_sphere(Particles(mu.points, None), mu.weights).atoms)
+    def _show_field_its_input(self, mu: Measure, key: PRNGKeyArray | None) -> None:
+        """Call the field outside the solver's loop, where `fit` can watch it. XLA drops this."""
+        if self.sphere:
+            mu = mu.with_points(_on_sphere(Particles(mu.points, None), mu.weights).atoms)
+        t = 0.0 if key is None else self.duration * jax.random.uniform(key)
+        self.velocity(mu, t, key=key)
 
     def _field_at(self, t: Time, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
         """Condition the field at time t on μ."""
@@ -198,8 +199,7 @@ class Flow(InContextMap):
         queries = None if x is None else rows_as_atoms(x, times)
         with written_in_jax("The field of a flow runs", "Branch with jnp.where."):
             if current_program() is not None:
-                # XLA drops this call. It shows `fit` the field's input, which a loop would hide.
-                self.velocity(self._start(mu), key=key)
+                self._show_field_its_input(mu, key)
             solution = integrate(self, mu, key, queries)
         _check_success(self, solution.failure)
         return solution

@@ -1,12 +1,15 @@
 """The change of units between a user's data and the numbers that a network works with."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
 from mtt._util import check_counts
 from mtt.measure import Measure
+
+_REACH = 4  # in a network's units, where most values lie within [−1, 1]
 
 
 class Constant(nnx.Variable[Array]):
@@ -98,7 +101,8 @@ class Units(nnx.Module):
         self.points = Scaling(in_dim)
         self.covariates = Scaling(covariate_dim) if covariate_dim else None
         self.outputs = Scaling(out_dim)
-        self.is_set = Constant(jax.device_put(np.float32(0)))  # `jax.grad` refuses a boolean leaf
+        self.has_far_values = _flag(False)
+        self.is_set = _flag(False)
 
     def context(
         self, mu: Measure, c: Float[Array, " covariates"] | None = None
@@ -111,6 +115,26 @@ class Units(nnx.Module):
             c = self.covariates(c)
         return mu.with_points(self.points(mu.points)), c
 
+    def tempered(self, z: Float[Array, "*m d"]) -> Float[Array, "*m d"]:
+        """Bring far values within a layer's reach, if the training data has any.
+
+        z is in the network's units. Within ±4 it is unchanged, and beyond that it grows only as
+        its logarithm. So far values keep their order, and do not drown the other columns.
+        """
+        has_far_values = jax.lax.stop_gradient(self.has_far_values[...]) > 0
+        excess = jnp.where(has_far_values, jnp.maximum(jnp.abs(z) / _REACH, 1), 1)
+        return jnp.where(excess > 1, jnp.sign(z) * _REACH * (1 + jnp.log(excess)), z)
+
+    def expect(self, z: Float[np.ndarray, "m d"]) -> None:
+        """Note some training inputs, in the network's units. Far ones turn `tempered` on."""
+        if (np.abs(z) > _REACH).any():
+            self.has_far_values = _flag(True)
+
     def freeze(self) -> None:
         """Keep the present units, so that `fit` leaves them alone."""
-        self.is_set = Constant(jax.device_put(np.float32(1)))
+        self.is_set = _flag(True)
+
+
+def _flag(value: bool) -> Constant:
+    """Hold a truth value as a float, because `jax.grad` refuses a boolean leaf."""
+    return Constant(jax.device_put(np.float32(value)))

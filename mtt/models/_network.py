@@ -204,8 +204,9 @@ class Network(InContextMap):
 
     def _embed(self, c: Covariates, x: Points) -> Points:
         """Return the tokens of points that are already in the network's own units."""
-        features = fourier_features(x, self.octaves)
+        features = fourier_features(self.units.tempered(x), self.octaves)
         if c is not None:
+            c = self.units.tempered(c)
             features = jnp.hstack([features, jnp.broadcast_to(c, (len(x), len(c)))])
         elif self.covariates:
             raise ValueError(

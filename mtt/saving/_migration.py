@@ -47,7 +47,7 @@ MOVED_IN_BLOCK = {
 
 _NETWORKS = "Transformer", "GeometricTransformer", "DeepSets", "ContextFree"
 # These units change nothing. They count as set, so that `fit` leaves a trained network alone.
-_NEUTRAL_UNITS = {"shift": 0, "scale": 1, "is_set": 1}
+_NEUTRAL_UNITS = {"shift": 0, "scale": 1, "has_far_values": 0, "is_set": 1}
 
 
 def current_arrays(

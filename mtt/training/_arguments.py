@@ -67,5 +67,5 @@ class Defaults(NamedTuple):
 
 
 def _has_measures_as_targets(task: Task | Dataset) -> bool:
-    (example,) = Batches(task, 1, jax.random.key(0), Layout()).one_by_one(0)
+    example = Batches(task, 1, jax.random.key(0), Layout()).example(0, 0)
     return isinstance(example.y, Measure)

@@ -54,6 +54,7 @@ class Batches:
         self._layout = layout
         self._picks: dict[int, Int[np.ndarray, "steps size"]] = {}
         self._compiled_draw = layout.jit(self.draw)
+        self._drawn_early: dict[int, Batch] = {}  # by `local`, and kept for their steps
 
     @property
     def is_drawn_in_step(self) -> bool:
@@ -67,25 +68,28 @@ class Batches:
         """Return a step's batch as the training step takes it, or `None` if that draws it."""
         layout = self._layout
         if isinstance(self.task, Task):
-            return None if self.is_drawn_in_step else self._compiled_draw(self._placed_key, step)
+            return None if self.is_drawn_in_step else self._drawn(step)
         examples = self._from_dataset(step)
         if layout.atoms is not None:
             examples = by_atoms(examples, layout.place_by_atoms, layout.place)
         return Batch(examples, {})
 
-    def one_by_one(self, step: int) -> list[Example]:
-        """Return a step's examples, each on this process's default device."""
+    def local(self, step: int) -> Example:
+        """Return a step's batch of examples, whole and in this process."""
         if isinstance(self.task, Task):
-            examples = self._layout.local(self._compiled_draw(self._placed_key, step).examples)
-        else:
-            examples = self._from_dataset(step)
+            self._drawn_early[step] = batch = self._drawn(step)
+            return self._layout.local(batch.examples)
+        return self._from_dataset(step)
 
-        def row(array: Array | np.ndarray, index: int) -> Array:
+    def example(self, step: int, row: int) -> Example:
+        """Return one example of a step, on this process's default device."""
+
+        def pick(array: Array | np.ndarray) -> Array:
             if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
-                return jnp.asarray(array[index])
-            return jax.device_put(np.asarray(array)[index])  # indexing in JAX would compile
+                return jnp.asarray(array[row])
+            return jax.device_put(np.asarray(array)[row])  # indexing in JAX would compile
 
-        return [jax.tree.map(functools.partial(row, index=i), examples) for i in range(self.size)]
+        return jax.tree.map(pick, self.local(step))
 
     def draw(self, key: PRNGKeyArray, step: int) -> Batch:
         """Under `jit`, draw a step's examples from the task."""
@@ -98,6 +102,9 @@ class Batches:
 
         drawing_keys, _ = keys_of(key, step, self.size)
         return Batch(*layout.map(one, None, drawing_keys))
+
+    def _drawn(self, step: int) -> Batch:
+        return self._drawn_early.pop(step, None) or self._compiled_draw(self._placed_key, step)
 
     def _from_dataset(self, step: int) -> Example:
         data = self.task

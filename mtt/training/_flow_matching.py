@@ -17,8 +17,8 @@ from mtt.transport import rough_plan
 
 
 @runtime_checkable
-class _Flow(Protocol):
-    """What flow matching asks of a model. `mtt.Flow` has it."""
+class Flowing(Protocol):
+    """What training asks of a model that moves atoms along a field, as `mtt.Flow` does."""
 
     duration: float
 
@@ -74,10 +74,10 @@ def _partners(mu: Measure, nu: Measure, key: PRNGKeyArray) -> Float[Array, "n d"
     return nu.points[jax.random.categorical(key, jnp.log(rough_plan(mu, nu)))]
 
 
-def _flow_of(model: Model, example: Example) -> _Flow:
+def _flow_of(model: Model, example: Example) -> Flowing:
     """Find and check the flow to train, under the example's condition."""
-    flow = model if isinstance(model, _Flow) else getattr(model, "body", model)
-    if not isinstance(flow, _Flow):
+    flow = model if isinstance(model, Flowing) else getattr(model, "body", model)
+    if not isinstance(flow, Flowing):
         raise ValueError(
             f"FlowMatching trains an mtt.Flow, got a {type(flow).__name__}. Build the field with "
             "covariates=1, and pass mtt.Flow(field, time_dependent=True)."

@@ -1,16 +1,25 @@
 """Sets the units of a network's inputs, from what it receives while the objective runs."""
 
+from typing import NamedTuple
+
 import numpy as np
 from flax import nnx
 
-from mtt.maps import Units
-from mtt.tasks import Example
-from mtt.training._moments import Rows, moments, usable
+from mtt.maps import Units, parts_of
+from mtt.training._flow_matching import Flowing
+from mtt.training._moments import Columns, Rows, moments, usable
 from mtt.training._objectives import Objective
-from mtt.training._watching import Call, Inputs, Seen, units_of, watch_first
+from mtt.training._samples import Sample, targets_of
+from mtt.training._watching import Inputs, Seen, units_of, watch_first
 
-_TAIL = 0.005  # the mass at each end that is clipped, so that a stray value decides no scale
 _HALF_WIDTH = 3**0.5  # in standard deviations; a uniform column then spans [−1, 1]
+
+
+class NewNetwork(NamedTuple):
+    """A network whose units `fit` has set."""
+
+    units: Units
+    duration: float | None  # of the flow whose field it is in, if there is one
 
 
 def new_networks(model: nnx.Module) -> list[nnx.Module]:
@@ -20,35 +29,50 @@ def new_networks(model: nnx.Module) -> list[nnx.Module]:
     return [network for network in networks if not np.asarray(units_of(network).is_set[...])]
 
 
-def set_input_units(model: nnx.Module, objective: Objective, calls: list[Call]) -> list[Units]:
+def set_input_units(
+    model: nnx.Module, objective: Objective, samples: list[Sample]
+) -> list[NewNetwork]:
     """Set and freeze the units of each new network, in the order in which they are called.
 
     Returns:
-        The units of those that the objective reached, in that order.
+        Those that the objective reached, in that order.
     """
     reached = []
     while networks := new_networks(model):
-        first, seen = watch_first(networks, model, objective, calls)
+        first, seen = watch_first(networks, model, objective, samples)
         if first is None:
             break
-        units = units_of(first)
+        network = NewNetwork(units_of(first), _duration_around(first, model))
         if seen:
-            _adapt_to_points(units, seen)
-            _adapt_to_covariates(units, seen)
-            reached.append(units)
-        units.freeze()
-    for network in networks:
-        units_of(network).freeze()
+            _adapt_to_points(network, seen)
+            _adapt_to_covariates(network.units, seen)
+            reached.append(network)
+        network.units.freeze()
+    for unreached in networks:
+        units_of(unreached).freeze()
     return reached
 
 
-def _adapt_to_points(units: Units, seen: Seen) -> None:
-    """Centre each column of the points, and scale it to about [−1, 1]."""
-    mean, spread = moments([rows for pair in seen for rows in _points(*pair)], _TAIL)
+def _duration_around(network: nnx.Module, model: nnx.Module) -> float | None:
+    """Return the duration of the flow that holds this network, if one does."""
+    for flow in parts_of(model):
+        if isinstance(flow, Flowing) and any(part is network for part in parts_of(flow)):
+            return flow.duration
+    return None
+
+
+def _adapt_to_points(network: NewNetwork, seen: Seen) -> None:
+    """Centre each column of the points, and scale its bulk to about [−1, 1]."""
+    units = network.units
+    points = [rows for inputs, sample in seen for rows in _points(inputs, sample)]
+    mean, spread = moments(points, robust=True)
+    if network.duration is not None:
+        spread = np.where(spread > 0, spread, _travel(mean, seen))
     if units.space:
         shared = np.hypot.reduce(spread[: units.space]) / units.space**0.5
         spread[: units.space] = shared or np.abs(mean[: units.space]).max()
     scale = usable(_HALF_WIDTH * spread, mean)
+    _expect(units, points, mean, scale, skipped=units.standardized)
     mean[: units.standardized] = 0
     scale[: units.standardized] = 1
     units.points.set(mean, scale)
@@ -61,17 +85,35 @@ def _adapt_to_covariates(units: Units, seen: Seen) -> None:
     vectors = [Rows.each(inputs.covariates) for inputs, _ in seen if inputs.covariates is not None]
     if not vectors or units.covariates is None:
         return
-    mean, spread = moments(vectors, _TAIL)
+    mean, spread = moments(vectors, robust=True)
     # One that seems constant may be the first of a series, such as a loop's times: magnify none.
-    units.covariates.set(mean, usable(_HALF_WIDTH * spread, np.maximum(np.abs(mean), 1)))
+    scale = usable(_HALF_WIDTH * spread, np.maximum(np.abs(mean), 1))
+    _expect(units, vectors, mean, scale)
+    units.covariates.set(mean, scale)
 
 
-def _points(inputs: Inputs, example: Example) -> list[Rows]:
-    """List a network's atoms, and the example's queries if its atoms came through unchanged."""
-    atoms, own_atoms = Rows.of(inputs.mu), Rows.of(example.mu)
-    live = own_atoms.weights > 0
-    same_shape = atoms.values.shape == own_atoms.values.shape
-    if not (same_shape and np.array_equal(atoms.values[live], own_atoms.values[live])):
-        return [atoms]
-    queries = Rows.of(example.queries)
-    return [atoms, queries] if queries.values.shape[1] == inputs.mu.dim else [atoms]
+def _expect(
+    units: Units, batches: list[Rows], shift: Columns, scale: Columns, skipped: int = 0
+) -> None:
+    """Show the units each input as the network will see it, without the first `skipped` columns."""
+    for rows in batches:
+        z = (rows.live().values - shift) / scale
+        units.expect(z[:, skipped:])
+
+
+def _points(inputs: Inputs, sample: Sample) -> list[Rows]:
+    """List a network's atoms, and the examples' queries if their atoms came through unchanged."""
+    atoms = Rows.of(inputs.mu)
+    is_unchanged = np.array_equal(atoms.live().values, sample.atoms.live().values)
+    if is_unchanged and sample.queries.values.shape[1] == inputs.mu.dim:
+        return [atoms, sample.queries]
+    return [atoms]
+
+
+def _travel(start: Columns, seen: Seen) -> Columns:
+    """Estimate how far a flow takes each column from a constant start, as of particles at rest."""
+    targets = targets_of([sample for _, sample in seen])
+    if not targets or targets[0].values.shape[1] != len(start):
+        return np.zeros_like(start)
+    mean, spread = moments(targets, robust=True)
+    return np.where(spread > 0, np.hypot(mean - start, spread), 0)

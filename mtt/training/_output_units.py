@@ -6,42 +6,38 @@ near it.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from mtt.maps import Units
-from mtt.measure import Measure
-from mtt.tasks import Example
-from mtt.training._moments import Columns, Rows, moments, usable
-
-Guess = tuple[Columns, Columns]  # a shift and a scale
+from mtt.training._guesses import Guess, guesses_for
+from mtt.training._input_units import NewNetwork
+from mtt.training._samples import Sample
 
 _NEAR, _FAR = 4, 8  # in scales; between these two shifts of the output, the loss must rise
-_BESIDE = 3  # targets that are this much smaller than their displacements are no moved queries
-_SMALL_MOVE = 30  # the last guess for a flow is that atoms move so much less than they spread
 _ALIKE = 0.05  # two rises of the loss count as alike down to this ratio
 _ROUNDING = 1e-3  # a smaller relative rise may come from rounding alone
 
 
 def set_output_units(
-    networks: list[Units], examples: list[Example], loss: Callable[[], float]
+    networks: list[NewNetwork], samples: list[Sample], loss: Callable[[], float]
 ) -> None:
     """Give the last network the first guess that the loss confirms, if there is one.
 
     Each guess is also tried on all the networks that are like it, as in an ensemble.
 
     Args:
-        networks: The units of the model's new networks, in the order in which it calls them.
-        examples: Some training examples.
-        loss: Computes the model's mean loss on those examples, with the units as they then are.
+        networks: The model's new networks, in the order in which it calls them.
+        samples: Some batches of training examples.
+        loss: Computes the model's loss on some of those, with the units as they then are.
     """
-    last = networks[-1]
-    alike = [x for x in networks if (x.out_dim, x.residual) == (last.out_dim, last.residual)]
+    every = [network.units for network in networks]
+    last = every[-1]
+    alike = [x for x in every if (x.out_dim, x.residual) == (last.out_dim, last.residual)]
     groups = [[last], alike] if len(alike) > 1 else [[last]]
-    guesses = list(_guesses(last, examples))
+    guesses = list(guesses_for(networks[-1], samples))
     if not guesses:
         return
     old_loss = loss()
@@ -66,8 +62,10 @@ class _Trial:
         rise = self._rise(guess)
         if not rise:
             return False
+        # Far too wide a guess also has a minimum within it, but starts at a far higher loss.
         worsening = self._loss_at(guess, 0) - self._old_loss
-        return not worsening > min(rise, abs(self._old_loss))
+        is_too_wide = worsening > min(rise, abs(self._old_loss))  # never, if the old loss is NaN
+        return not is_too_wide
 
     def keeps_for_all_columns(self, guess: Guess) -> bool:
         """Likewise, for several outputs for each column of the target, such as its quantiles.
@@ -79,6 +77,7 @@ class _Trial:
         if copies == 1 or rest:
             return False
         is_first = np.arange(copies * len(scale)) < len(scale)
+        # The outputs may be ordered as (a, b, a, b), or as (a, a, b, b).
         for spread_out in [np.tile] if len(scale) == 1 else [np.tile, np.repeat]:
             whole = spread_out(shift, copies), spread_out(scale, copies)
             rises = self._rise(whole, is_first), self._rise(whole, ~is_first) / (copies - 1)
@@ -115,65 +114,3 @@ class _Trial:
             new_shift[columns], new_scale[columns] = shift[columns], scale[columns]
             units.outputs.set(new_shift, new_scale)
         return self._loss()
-
-
-def _guesses(units: Units, examples: list[Example]) -> Iterator[Guess]:
-    """List what the output's units may be, with the likeliest first."""
-    targets = [rows for rows in map(_target_of, examples) if rows is not None]
-    if not targets:
-        return
-    dim = targets[0].values.shape[1]
-    out_dim = units.out_dim
-    y = examples[0].y
-    is_whole = not isinstance(y, Measure) and not jnp.issubdtype(y.dtype, jnp.floating)
-    if dim > out_dim or (is_whole and dim == 1 < out_dim and _are_labels(targets, out_dim)):
-        return
-
-    mean, spread = moments(targets)
-    if not units.residual:
-        yield mean, usable(spread, mean)
-
-    target_size = np.hypot.reduce([*mean, *spread])
-    if dim != examples[0].queries.dim or dim != out_dim:
-        return
-    if isinstance(y, Measure):  # no atom has a partner, so any may have to cross either measure
-        start, start_spread = moments([Rows.of(example.mu) for example in examples])
-        yield from _velocities(mean - start, np.maximum(spread, start_spread))
-        yield 0 * mean, usable(start_spread, start) / _SMALL_MOVE
-    elif examples[0].per_query:
-        mean, spread = moments(list(map(_displacement, examples, targets)))
-        is_beside_queries = np.hypot.reduce([*mean, *spread]) < _BESIDE * target_size
-        if units.residual or is_beside_queries:
-            yield from _velocities(mean, spread)
-
-
-def _velocities(mean: Columns, spread: Columns) -> Iterator[Guess]:
-    """Guess the units of a displacement, and then those of a velocity over an unknown time."""
-    yield mean, usable(spread, mean)
-    yield 0 * mean, usable(np.hypot(mean, spread), mean)
-
-
-def _are_labels(targets: list[Rows], classes: int) -> bool:
-    values = np.concatenate([rows.values[rows.weights > 0] for rows in targets])
-    return bool(((values >= 0) & (values < classes)).all())
-
-
-def _target_of(example: Example) -> Rows | None:
-    """Return the target as rows of numbers, if it is a measure or an array of them."""
-    y = example.y
-    if isinstance(y, Measure):
-        return None if y.batch_shape else Rows.of(y)
-    kinds = jnp.floating, jnp.integer, jnp.bool_
-    if not hasattr(y, "dtype") or not any(jnp.issubdtype(y.dtype, kind) for kind in kinds):
-        return None
-    if not example.per_query:
-        return Rows.one(y) if y.size else None
-    weights = Rows.of(example.queries).weights
-    if y.shape[:1] != weights.shape or not y.size:
-        return None
-    return Rows(np.asarray(y, float).reshape(len(weights), -1), weights)
-
-
-def _displacement(example: Example, target: Rows) -> Rows:
-    with np.errstate(invalid="ignore"):  # padding may be infinite
-        return target._replace(values=target.values - Rows.of(example.queries).values)

@@ -100,15 +100,15 @@ class Trainer(Generic[M]):
         parameters = jax.tree.unflatten(self._parameters_structure, leaves)
         return nnx.merge(self._graph, parameters, self._local_constants, copy=True)
 
-    def calls(self, index: int) -> list[tuple[Example, PRNGKeyArray]]:
-        """List the example and the key of each call of the objective in a step."""
+    def keys(self, index: int) -> PRNGKeyArray:
+        """Return the key that the objective gets with each example of a step."""
         _, keys = keys_of(self.layout.local(self._key), index, self.batches.size)
-        return list(zip(self.batches.one_by_one(index), keys, strict=True))
+        return keys
 
     def diagnose(self, index: int, row: int) -> tuple[str | None, str | None]:
         """Explain a loss that is not finite, by a fault in the example or by a refusal of it."""
         model = self.model(self.start)
-        example, key = self.calls(index)[row]
+        example, key = self.batches.example(index, row), self.keys(index)[row]
         if self.definition.pads_examples:
             example = with_harmless_padding(example)
 

@@ -19,20 +19,20 @@ from mtt.maps import Units
 from mtt.measure import Measure
 from mtt.tasks import Example
 from mtt.training._objectives import Objective, value_of
+from mtt.training._samples import Sample
 from mtt.transport import watched
 
-Call = tuple[Example, PRNGKeyArray]
 Covariates = Float[Array, "*batch covariates"] | None
 
 
 class Inputs(NamedTuple):
-    """What a network received in one call. Under a user's `vmap`, both are batches."""
+    """What a network received for a batch of examples. A user's `vmap` adds another axis."""
 
     mu: Measure
     covariates: Covariates
 
 
-Seen = list[tuple[Inputs, Example]]
+Seen = list[tuple[Inputs, Sample]]
 
 
 def units_of(network: nnx.Module) -> Units:
@@ -41,32 +41,39 @@ def units_of(network: nnx.Module) -> Units:
 
 
 def watch_first(
-    networks: list[nnx.Module], model: nnx.Module, objective: Objective, calls: list[Call]
+    networks: list[nnx.Module], model: nnx.Module, objective: Objective, samples: list[Sample]
 ) -> tuple[nnx.Module | None, Seen]:
     """Find which of the model's networks the objective calls first, and what that one receives."""
     first = None
 
-    def until_reached(model: nnx.Module, example: Example, key: PRNGKeyArray) -> Inputs | None:
-        nonlocal first
-        try:
-            value_of(objective, model, example, key)
-        except _Reached as reached:
-            first, inputs = reached.args
-            return inputs if belongs_to(inputs, current_trace()) else None
-        return None
+    @reusing_jit
+    def run(model: nnx.Module, examples: Example, keys: PRNGKeyArray) -> Inputs | None:
+        program = current_trace()
 
-    run = reusing_jit(lambda model, *call: watched(until_reached)(model, *call)[0])
+        @watched
+        def until_reached(example: Example, key: PRNGKeyArray) -> Inputs | None:
+            nonlocal first
+            try:
+                value_of(objective, model, example, key)
+            except _Reached as reached:
+                first, inputs = reached.args
+                return inputs if belongs_to(inputs, program, current_trace()) else None
+            return None
+
+        inputs, _ = jax.vmap(until_reached)(examples, keys)
+        return inputs
+
     with contextlib.ExitStack() as stack:
         for network in networks:
             stack.enter_context(_watching(network, functools.partial(_stop, network)))
-        seen = [(run(model, example, key), example) for example, key in calls]
+        seen = [(run(model, sample.examples, sample.keys), sample) for sample in samples]
     if first is not None and seen[0][0] is None:
-        return first, _watch_by_callback(first, model, objective, calls)
-    return first, [(inputs, example) for inputs, example in seen if inputs is not None]
+        return first, _watch_by_callback(first, model, objective, samples)
+    return first, [(inputs, sample) for inputs, sample in seen if inputs is not None]
 
 
 def _watch_by_callback(
-    network: nnx.Module, model: nnx.Module, objective: Objective, calls: list[Call]
+    network: nnx.Module, model: nnx.Module, objective: Objective, samples: list[Sample]
 ) -> Seen:
     """Watch a network inside a user's loop, `vmap`, `grad` or `checkpoint`.
 
@@ -82,16 +89,16 @@ def _watch_by_callback(
         send_to_host(functools.partial(receive, next(places)), inputs)
 
     @jax.jit
-    def run(model: nnx.Module, example: Example, key: PRNGKeyArray) -> None:
-        watched(functools.partial(value_of, objective))(model, example, key)
+    def run(model: nnx.Module, examples: Example, keys: PRNGKeyArray) -> None:
+        jax.vmap(watched(functools.partial(value_of, objective, model)))(examples, keys)
 
     seen = []
     with _watching(network, report):
-        for example, key in calls:
-            run(model, example, key)
+        for sample in samples:
+            run(model, sample.examples, sample.keys)
             jax.effects_barrier()
             if received:  # a branch may skip the network
-                seen.append((received[min(received)], example))
+                seen.append((received[min(received)], sample))
             received.clear()
     return seen
 

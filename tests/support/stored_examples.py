@@ -296,6 +296,7 @@ def record_format_3():
     network = mtt.GeometricTransformer(2, 4, width=4, depth=1, heads=1, covariates=1, rngs=rngs)
     network.units.points.set(np.array([0.5, -0.5]), np.array([2, 2]))
     network.units.outputs.set(np.arange(4) / 4, np.arange(1, 5) / 2)
+    network.units.expect(np.full((1, 2), 100))
     block = mtt.Block(
         mtt.Attention(4, skip=False, rngs=rngs),
         mtt.MLP(4, 4, 3, rngs=rngs),

@@ -300,6 +300,84 @@ def test_a_stray_value_and_padding_decide_no_scale():
     np.testing.assert_allclose(arrays(units.points), [[0, 0], [3**0.5] * 2], atol=0.15)
 
 
+RARE_RNG = np.random.default_rng(2)
+MANY = RARE_RNG.normal(size=(1000, 1, 2)) + RARE_RNG.normal(size=(1000, 8, 2))
+IS_RARE = RARE_RNG.random((1000, 1)) < 0.03
+
+
+def error_on_many(points, targets, seed=0):
+    data = mtt.Dataset(mtt.Measure(points), targets, holdout=range(800, 1000))
+    model = fit(network(), data, 400, seed=seed)
+    found = jax.jit(jax.vmap(lambda mu: model.push(mu).points))(mtt.Measure(points[800:]))
+    return ((found - targets[800:]) ** 2).mean() / targets.var((0, 1)).mean()
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_what_happens_in_few_examples_is_learnt_from_every_seed(unit, seed):
+    rare = unit * IS_RARE * (1 + 0.1 * MANY[..., 1])
+    points = np.stack([MANY[..., 0], rare], -1)
+    assert error_on_many(points, np.stack([rare, -rare], -1), seed) < 0.1
+
+
+@pytest.mark.parametrize("far", ["a code for missing", "spikes over faint noise"])
+def test_far_values_neither_drown_the_rest_nor_are_lost(far):
+    points = MANY.copy()
+    if far == "a code for missing":
+        points[..., 1] = np.where(IS_RARE, -9999, points[..., 1])
+        targets = np.where(points == -9999, 0, points)
+    else:
+        is_spike = MANY[..., 1] > 3.3
+        points[..., 1] = np.where(is_spike, 1, 1e-4 * MANY[..., 1])
+        targets = np.stack([points[..., 0], 10 * is_spike], -1)
+    assert error_on_many(points, targets) < 0.05
+
+
+def test_far_values_are_tempered_only_if_training_has_some():
+    z = np.float32([-4e6, -4, 0, 3, 4 * np.e])
+    plain, far = (fit(network(), dataset(x)).units for x in (POINTS, np.exp(3 * POINTS)))
+    np.testing.assert_array_equal(plain.tempered(z), z)
+    np.testing.assert_allclose(far.tempered(z), [-4 - 4 * np.log(1e6), -4, 0, 3, 8], rtol=1e-6)
+    slopes = jax.vmap(jax.grad(far.tempered))(z)
+    np.testing.assert_allclose(slopes, [1e-6, 1, 1, 1, 1 / np.e], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("unit", "constant"), [(1e-4, 0), (1, 500)])
+def test_a_constant_target_column_drowns_no_other(unit, constant):
+    assert error_on_many(MANY, MANY * [unit, 0] + [0, constant]) < 0.01
+
+
+def test_a_column_that_varies_by_rounding_alone_is_constant():
+    points = np.float32(POINTS)
+    points[..., 1] = (points[..., 1] + 1) - points[..., 1]
+    assert np.ptp(points[..., 1]) > 0
+    assert arrays(fit(network(), dataset(points)).units.points)[1][1] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("shift", "scale"), [(500, 40), (0, 1e-4)])
+def test_an_objective_without_targets_learns_in_any_units(shift, scale):
+    def to_the_mean(model, example, key):
+        return ((model.push(example.mu).points - example.mu.mean()) ** 2).mean()
+
+    points = shift + scale * POINTS
+    model = fit(network(), dataset(points, None), 300, objective=to_the_mean)
+    found = at_held_out(lambda mu: model.push(mu).points, points)
+    assert (((found - points[48:].mean(1, keepdims=True)) / scale) ** 2).mean() < 0.05
+
+
+@pytest.mark.parametrize("duration", [0.01, -100])
+def test_a_field_takes_units_of_speed_and_time_from_its_flow(duration):
+    at_rest, moved = 1e3 * POINTS * [1, 0], 1e3 * (POINTS * [1, 0] + [5, 0] + CENTRED)
+    field = network(mtt.ContextFree, covariates=1)
+    flow = mtt.Flow(field, duration, steps=1, method="euler", time_dependent=True)
+    units = fit(flow, dataset(at_rest, moved)).field.units
+    speeds = np.multiply(arrays(units.outputs), [[duration], [abs(duration)]])
+    np.testing.assert_allclose(speeds, [[5e3, 0], [1e3, 1e3]], atol=150)
+    middle, half = np.ravel(arrays(units.covariates))
+    assert (middle, half) == pytest.approx((duration / 2, abs(duration) / 2), rel=0.1)
+    assert arrays(units.points)[1][1] == pytest.approx(1e3 * 3**0.5, rel=0.2)
+
+
 def test_a_standardising_network_still_follows_shifts_and_scalings():
     model = network(standardize=True, residual=True)
     model = fit(model, dataset(500 + 40 * POINTS, 500 + 40 * CENTRED), 20)
