@@ -51,7 +51,8 @@ class Units(nnx.Module):
 
     New units are the identity. The network's first `fit` sets them from the training examples, and
     they never change after that. A module of your own gets the same if it holds them as `units`,
-    passes its context through `context`, and converts its queries and outputs as above.
+    passes its context through `context`, and converts its queries and outputs as above. It may
+    also pass the converted points through `tempered`, as mtt's networks do at their first layer.
 
     Args:
         in_dim: The dimension of the points.
