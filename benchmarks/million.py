@@ -55,7 +55,8 @@ def in_mtt(atoms: int, backward: bool) -> Contender:
     program = jax.jit(gradient if backward else images).lower(model, mu).compile()
 
     def read(result: jax.Array | nnx.Module) -> list[np.ndarray]:
-        return jax.tree.leaves(nnx.state(result) if isinstance(result, nnx.Module) else result)
+        is_gradient = isinstance(result, nnx.Module)
+        return jax.tree.leaves(nnx.state(result, nnx.Param) if is_gradient else result)
 
     return Contender(lambda: jax.block_until_ready(program(model, mu)), read)
 
