@@ -141,14 +141,15 @@ def errors(config: Config, name: str, method: Method, seed: int) -> dict[str, fl
 
 
 def draw(table: protocol.Table, targets: tuple[str, ...]) -> Figure:
-    """The mean and the searched errors. A hollow dot is the variant of the full one."""
+    """The mean and the searched errors. A colour is a network, and a cross is AdamW."""
     figure, axes = protocol.panels(2, width=5.2, height=4.2)
     for ax, column in zip(axes, ("Mean, Ω", "Searched"), strict=True):
-        for kind in NEW | BASELINES:
+        for kind, method in (NEW | BASELINES).items():
             cells = [table.get(f"{name}, {kind}", {}).get(column, np.nan) for name in targets]
-            fill = "none" if "," in kind else "full"
+            marker = "x" if method.optimizer == "adamw" else "o"
+            fill = "none" if method.explore else "full"
             means, rows = list(map(np.mean, cells)), range(len(targets))
-            ax.plot(means, rows, "o", color=protocol.colour(kind), fillstyle=fill, label=kind)
+            ax.plot(means, rows, marker, color=protocol.colour(kind), fillstyle=fill, label=kind)
         ax.set(title=column, xlabel="error", xscale="log", ylim=(len(targets) - 0.5, -0.5))
         ax.set_yticks(range(len(targets)), targets)
         ax.grid(axis="y", alpha=0.3)
