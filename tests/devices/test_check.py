@@ -16,7 +16,7 @@ from mtt.cli._check._rows import Check, Found
 from mtt.kernels import _routines
 
 
-def test_a_failure_an_exception_and_a_missed_goal_each_get_a_row(monkeypatch, tmp_path, capsys):
+def test_a_failure_an_exception_and_an_advisory_check_each_get_a_row(monkeypatch, tmp_path, capsys):
     checks = [
         Check("nan", lambda: Found(np.nan), 1),
         Check("crash", lambda: {}["a|b\nc"], 1),
@@ -33,7 +33,7 @@ def test_a_failure_an_exception_and_a_missed_goal_each_get_a_row(monkeypatch, tm
         "| nan | nan | 1 | FAILED |",
         r"| crash | KeyError: 'a\|b\nc' | 1 | FAILED |",
         "| good | 0.5 (more) | 1 | ok |",
-        "| s | 2 | 1 | missed |",
+        "| s | 2 | 1 | over (advisory) |",
     ]
     del checks[:2]
     assert main(command) == 0
@@ -58,7 +58,7 @@ def test_the_race_with_cudnn_runs_on_a_stand_in(monkeypatch):
     monkeypatch.setattr(_routines, "has_cuda", lambda: True)
     monkeypatch.setattr(_speed, "has_cuda", lambda: True)
     check, _ = (x for x in _speed.speed_checks(tiny=True) if "cuDNN" in x.name)
-    assert check.row().verdict in ("met", "missed")
+    assert check.row().verdict in ("ok", "over (advisory)")
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX sees the device")

@@ -16,7 +16,7 @@ def check_device(out: Path = Path("runs/check-device.md"), tiny: bool = False) -
     """Check mtt's values, gradients, training and speed on the device that JAX uses.
 
     The reference is NumPy in float64. The table can be pasted into a bug report. The status is 1 if
-    any check fails. A ratio of times only meets or misses its goal.
+    any check fails. The ratios of times are advisory, and fail only if they cannot be measured.
 
     Args:
         out: The file for the table, which is printed too.

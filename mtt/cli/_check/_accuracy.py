@@ -37,7 +37,7 @@ def accuracy_checks(tiny: bool) -> Iterator[Check]:
     name = f"mean error on the density after {steps:,} steps"
     yield Check(f"{name}, in full precision", lambda: _training(steps, "highest"), limit)
     if jax.default_backend() != "cpu":
-        yield Check(f"{name}, by default", lambda: _training(steps, None), limit, is_goal=True)
+        yield Check(f"{name}, by default", lambda: _training(steps, None), limit, is_advisory=True)
 
 
 def _error(found: ArrayLike, true: ArrayLike) -> float:

@@ -33,7 +33,7 @@ class Check(NamedTuple):
     name: str
     measure: Callable[[], Found]
     limit: float
-    is_goal: bool = False  # it may be missed, and nothing is broken
+    is_advisory: bool = False  # it may exceed its limit, and nothing is broken
 
     def row(self) -> Row:
         """Run it. An exception is a result too, so that the other checks still run."""
@@ -42,6 +42,6 @@ class Check(NamedTuple):
             value, details = self.measure()
         except Exception as error:
             return Row(self.name, f"{type(error).__name__}: {error}"[:_LONGEST], limit, FAILED)
-        good, bad = ("met", "missed") if self.is_goal else ("ok", FAILED)
+        if_over = "over (advisory)" if self.is_advisory else FAILED
         found = f"{value:.3g} ({details})" if details else f"{value:.3g}"
-        return Row(self.name, found, limit, good if value <= self.limit else bad)
+        return Row(self.name, found, limit, "ok" if value <= self.limit else if_over)

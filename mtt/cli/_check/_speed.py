@@ -68,9 +68,9 @@ def speed_checks(tiny: bool) -> Iterator[Check]:
     elif jax.default_backend() == "tpu":
         rivals.append(("flash / jax.nn", Flash(), _Unweighted("xla"), 1.0))
     for what, (make, size) in cases.items():
-        for names, ours, theirs, goal in rivals:
+        for names, ours, theirs, limit in rivals:
             measure = functools.partial(_ratio, functools.partial(make, size), ours, theirs)
-            yield Check(f"time of {what}, {size}: {names}", measure, goal, is_goal=True)
+            yield Check(f"time of {what}, {size}: {names}", measure, limit, is_advisory=True)
 
 
 def _attention(size: _Size, kernel: Kernel | None) -> Call:
