@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from mtt._jax import highest_precision
 from mtt.maps import Context, MultiHead, Points, Times
 from mtt.measure import Measure
-from mtt.mixers._centre import live_centre, precise
+from mtt.mixers._centre import live_centre, precise, zero_if_early
 
 Summary = tuple[Float[Array, "1 d"], Context]
 
@@ -50,6 +50,8 @@ class L2(MultiHead):
         centre, context = summary
         (q,) = self.project("Q", x - centre)
         q += (self.Q[...] - self.K[...]) @ centre[0]  # so that q − k = Qx − Ky
+        if self.causal:
+            q = zero_if_early(q, times, context.weights, context.times)
         queries = jnp.concatenate([2 * q, -jnp.ones_like(q[..., :1])], axis=-1)
         queries *= math.sqrt((self.key_dim + 1) / self.key_dim)  # `attend` divides by √(k + 1)
         heads = self.attend(queries, context, times)

@@ -27,6 +27,7 @@ from mtt.maps import (
     query_function,
 )
 from mtt.measure import Measure, jit, nan_if_infinite
+from mtt.mixers._centre import zero_if_early
 
 Places = Float[Array, "m space"]
 PerHead = Float[Array, "m H _"]
@@ -149,6 +150,7 @@ class SpatialMixer(CompiledMixer):
     def _heads(self, context: Context, q: PerHead, places: Places, times: Times) -> PerHead:
         """Return each head's output: share × (the average of v, the average of √γ (y − x), 1)."""
         x = (places - context.centre)[:, None]
+        x = zero_if_early(x, times, context.weights, context.times)
         gamma = jnp.exp(self.log_gamma[...])[:, None]
         found = self._attend(context, q, x, gamma, times)
         share = jax.nn.sigmoid(found.log_mass)  # Z / (Z + 1)

@@ -227,6 +227,19 @@ def test_law_6_the_future_does_not_reach_the_present(kernel, name, seed, now, fu
     check_the_future_is_unseen(build(name).with_kernel(kernel), seed, now, future)
 
 
+@pytest.mark.parametrize("kind", [mtt.mixers.Geometric, mtt.mixers.L2])
+def test_law_6_a_query_before_every_live_atom_is_left_alone(kernel, kind):
+    model = randomised(kind(DIM, 2, causal=True, kernel=kernel, rngs=nnx.Rngs(0)))
+    _, (points, weights, times), (x, _) = draw(0)
+    times = np.r_[times[:-1] + 1, 0]  # only the dead atom is at time 0
+    query_times = np.arange(N) % 2
+    early = query_times == 0
+    for future in (7.0, 1e20, np.inf, np.nan):
+        y, _ = apply(model, np.full_like(points, future), weights, times, x, query_times)
+        np.testing.assert_array_equal(y[early], x[early])
+    assert np.isnan(y[~early]).all()  # those at the first live time do see it
+
+
 @futures
 def test_law_6_holds_though_later_atoms_choose_steps(seed, now, future):
     check_the_future_is_unseen(build("adaptive flow"), seed, now, future)
