@@ -11,6 +11,8 @@ export JAX_COMPILATION_CACHE_DIR ?= $(abspath $(VENV))/programs
 export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS ?= 0
 # Otherwise the first of several processes would take most of a GPU's memory.
 test test-docs notebooks bench: export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
+# XLA compiles more quickly on huge pages. Only glibc reads this.
+test test-docs notebooks: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 NATIVE := $(wildcard mtt/kernels/native/*)
 
 EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time gaussian lipschitz sinkhorn causal neural-process
