@@ -63,7 +63,7 @@ def in_mtt(atoms: int, backward: bool) -> Contender:
 
 def in_torch(atoms: int, backward: bool) -> Contender:
     """The same."""
-    import inducing_in_torch as peer
+    import geometric_in_torch as peer
     import torch  # pyright: ignore[reportMissingImports]
 
     model, mu = network(32), cloud(atoms)

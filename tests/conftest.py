@@ -1,11 +1,13 @@
 import gc
+import os
 import pathlib
 
 import jax
 import pytest
+from cuda_on_host import CudaOnHost
 
 import mtt
-from mtt.kernels._library import library
+from mtt.kernels._library import cuda_problem, library
 
 collect_ignore = [
     "sequence/record_references.py",  # a script, which needs torch
@@ -18,6 +20,11 @@ KERNELS = {
     "tiled": mtt.kernels.Tiled(queries=5, keys=7),  # small, so that small inputs span many tiles
     **{name: mtt.kernels.Fused(name) for name in library().instruction_sets if ON_CPU},
 }
+ON_HOST = "MTT_CUDA_ON_HOST" in os.environ  # then the CUDA kernel takes the place of all others
+if ON_HOST:
+    KERNELS = {"cuda": CudaOnHost()}
+elif not ON_CPU and not cuda_problem():
+    KERNELS["cuda"] = mtt.kernels.Fused()
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -43,6 +50,9 @@ def kernel_or_default(request):
 
 @pytest.fixture
 def fused():
+    """The fused kernel of the device that JAX uses."""
+    if "cuda" in KERNELS:
+        return KERNELS["cuda"]
     if library().problem or not ON_CPU:
         pytest.skip(f"no fused kernel: {library().problem or 'JAX is not on the CPU'}")
     return mtt.kernels.Fused()

@@ -4,6 +4,7 @@ from mtt._jax._batching import anywhere
 from mtt._jax._collectives import announce, announcements, detected_coordinator, listen_only_on
 from mtt._jax._compiling import for_several_cpus, quick_jit, quick_options
 from mtt._jax._differentiated import is_differentiated
+from mtt._jax._gpu import call_on_gpu
 from mtt._jax._guard import guard_gradient
 from mtt._jax._host import call_either
 from mtt._jax._layer import define_layer
@@ -30,6 +31,7 @@ __all__ = [
     "belongs_to",
     "bounded_loop",
     "call_either",
+    "call_on_gpu",
     "current_program",
     "current_trace",
     "define_layer",

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from mtt._util import version_of
-from mtt.kernels import library
+from mtt.kernels import cuda_problem, library
 
 _PACKAGES = ("mtt", "jax", "jaxlib", "flax", "optax", "ott-jax", "pot", "orbax-checkpoint")
 _DEVICE_FILES = Path("/dev")
@@ -17,7 +17,7 @@ def default_kernel() -> str:
     """The kernel that `kernel=None` gives in float32, and why if it is not the fused one."""
     supported, problem = library()
     if jax.default_backend() != "cpu":
-        problem = f"it is for CPUs, and JAX runs on the {jax.default_backend()}"
+        supported, problem = ("CUDA",), cuda_problem()
     if problem:
         return f"tiled. The fused kernel is not in use: {problem}."
     return f"fused, on {supported[0]}"

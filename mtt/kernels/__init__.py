@@ -12,9 +12,10 @@ from mtt.kernels._kernel import Kernel
 from mtt.kernels._kernel import check_kernel as check_kernel
 from mtt.kernels._layer import fuses as fuses
 from mtt.kernels._layer import layer as layer
+from mtt.kernels._library import cuda_problem as cuda_problem
+from mtt.kernels._library import has_cuda as has_cuda
 from mtt.kernels._library import library as library
 from mtt.kernels._ring import Ring
-from mtt.kernels._routines import has_cuda as has_cuda
 from mtt.kernels._softmax import clean as clean
 from mtt.kernels._softmax import logits as logits
 from mtt.kernels._softmax import peak as peak

@@ -1,11 +1,13 @@
 """The kernels for one device. Each checks its settings, and chooses a pass."""
 
+import functools
 from dataclasses import dataclass
 from typing import final
 
 import jax.numpy as jnp
 
 from mtt._util import check_counts
+from mtt.kernels._cuda import accelerated
 from mtt.kernels._default import MOST_PANELS, by_default, with_scalar_keys
 from mtt.kernels._kernel import REMEDY, OnePass
 from mtt.kernels._library import library
@@ -77,12 +79,14 @@ class Tiled(OnePass):
 @final
 @dataclass(frozen=True)
 class Fused(OnePass):
-    """Attention in C++, on the CPU's vector instructions and XLA's thread pool.
+    """Attention in C++ on a CPU's vector instructions, and in CUDA on an NVIDIA GPU's tensor cores.
 
-    It computes in float32, in memory linear in the atoms, and skips dead and future keys.
+    It computes in float32, in memory linear in the atoms, and skips dead and future keys. On a GPU
+    its products follow `jax.default_matmul_precision`, as JAX's own do. The tiled kernel stands in
+    on an accelerator that the CUDA kernel cannot serve, and for heads of a size above 64.
 
     Args:
-        instruction_set: "avx512", "avx2" or "neon". The default is the CPU's fastest.
+        instruction_set: On a CPU, "avx512", "avx2" or "neon". The default is its fastest.
 
     >>> from flax import nnx
     >>> import mtt
@@ -109,9 +113,8 @@ class Fused(OnePass):
         dtype = inputs.q.dtype
         if dtype != jnp.float32:
             raise ValueError(f"The fused kernel computes in float32, got {dtype}. {REMEDY}")
-        if self.instruction_set is None:
-            return natively(Native.fastest(), inputs, wants_log)
-        return natively(Native(self.instruction_set), inputs, wants_log)
+        native = Native(self.instruction_set) if self.instruction_set else Native.fastest()
+        return by_platform(inputs, wants_log, functools.partial(natively, native), accelerated)
 
 
 @final

@@ -8,10 +8,11 @@ import functools
 
 import jax.numpy as jnp
 
+from mtt.kernels._cuda import accelerated, runs_in_cuda
 from mtt.kernels._native import Native, in_jax, natively, runs_natively
 from mtt.kernels._skipping import needed
 from mtt.kernels._softmax import ordinary
-from mtt.kernels._tiled import by_platform, portable
+from mtt.kernels._tiled import by_platform
 from mtt.kernels._types import Attended, Inputs
 
 MOST_PANELS = 4096
@@ -41,10 +42,11 @@ def with_scalar_keys(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
 
 
 def fastest(inputs: Inputs, wants_log: bool, panels: int = 0) -> Attended:
-    """Attend in C++ wherever it can run, and otherwise in JAX. With `panels`, use the series."""
-    if not runs_natively(inputs.q):
-        return in_jax(inputs, wants_log, panels)
-    native = functools.partial(natively, Native.fastest(panels))
-    if panels:
-        return by_platform(inputs, wants_log, native, functools.partial(in_jax, panels=panels))
-    return portable(inputs, wants_log, on_cpu=native)
+    """Attend in C++ or CUDA wherever they can run, and otherwise in JAX. `panels` is the series."""
+    plain = functools.partial(in_jax, panels=panels)
+    on_cpu = plain
+    if runs_natively(inputs.q):
+        on_cpu = functools.partial(natively, Native.fastest(panels))
+    elif panels or not runs_in_cuda(inputs):
+        return plain(inputs, wants_log)
+    return by_platform(inputs, wants_log, on_cpu, plain if panels else accelerated)

@@ -1,4 +1,4 @@
-"""Finds the compiled library, and registers it with XLA."""
+"""Finds the compiled libraries, and registers them with XLA."""
 
 import ctypes
 import functools
@@ -9,8 +9,9 @@ from typing import NamedTuple
 import jax
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon")  # the fastest first
-_FILE = "libmtt_fused.so"
 _TARGETS = ("mtt_forward", "mtt_backward", "mtt_layer_forward", "mtt_layer_backward")
+_CUDA_TARGETS = ("mtt_cuda_forward", "mtt_cuda_backward")
+_OLDEST_GPU = 8.0  # Ampere's compute capability, the first with tensor cores for float32
 
 
 class Library(NamedTuple):
@@ -20,19 +21,19 @@ class Library(NamedTuple):
     problem: str | None = None
 
 
-def _locate() -> Path | None:
-    """Find the file of the compiled library, if it was built."""
-    candidates = [Path(__file__).with_name(_FILE)]
+def _locate(name: str) -> Path | None:
+    """Find the file of a compiled library, if it was built."""
+    candidates = [Path(__file__).with_name(name)]
     # An editable install keeps what it built in site-packages, away from the source.
     for distribution in importlib.metadata.distributions(name="mtt"):
-        candidates.append(Path(str(distribution.locate_file(f"mtt/kernels/{_FILE}"))))
+        candidates.append(Path(str(distribution.locate_file(f"mtt/kernels/{name}"))))
     return next((path for path in candidates if path.is_file()), None)
 
 
 @functools.cache
 def library() -> Library:
     """Load the library and register its functions with XLA, on the first call alone."""
-    path = _locate()
+    path = _locate("libmtt_fused.so")
     if path is None:
         return Library(
             problem="it was not built when mtt was installed. Install GCC or Clang with C++17, "
@@ -49,3 +50,37 @@ def library() -> Library:
     for name in _TARGETS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(native[name]), platform="cpu")
     return Library(supported)
+
+
+def has_cuda() -> bool:
+    """Tell whether this process has an NVIDIA GPU."""
+    try:
+        return bool(jax.devices("cuda"))
+    except RuntimeError:
+        return False
+
+
+@functools.cache
+def cuda_problem() -> str | None:
+    """Load the CUDA kernel and register it with XLA, or else say why it cannot run here."""
+    if not has_cuda():
+        return "JAX sees no NVIDIA GPU"
+    oldest = min(float(gpu.compute_capability) for gpu in jax.local_devices(backend="cuda"))
+    if oldest < _OLDEST_GPU:
+        return f"it needs a GPU of compute capability {_OLDEST_GPU}, and this one has {oldest}"
+    path = _locate("libmtt_cuda.so")
+    if path is None:
+        return (
+            "it was not built when mtt was installed. Put nvcc from CUDA 12 or later on the PATH, "
+            "then install mtt again; `pip install -v` shows the build"
+        )
+    try:
+        native = ctypes.CDLL(str(path))
+    except OSError as error:
+        return f"its library does not load ({error}). Install mtt again"
+    native.mtt_cuda_problem.restype = ctypes.c_char_p
+    if error := native.mtt_cuda_problem():
+        return f"CUDA says: {error.decode()}. Install mtt again with an nvcc that suits the driver"
+    for name in _CUDA_TARGETS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(native[name]), platform="CUDA")
+    return None

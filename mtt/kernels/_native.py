@@ -1,20 +1,19 @@
 """The passes of attention in C++, which `Fused` and the default kernel call on a CPU."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from mtt._jax import varying
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._library import library
 from mtt.kernels._series import series
 from mtt.kernels._tiled import portable
-from mtt.kernels._types import Attended, Inputs, PerHead, Queries, log_of
+from mtt.kernels._types import Attended, Inputs, PerHead, Queries, integer_times, log_of
 
 
 def runs_natively(q: Queries) -> bool:
@@ -71,11 +70,8 @@ class Native(NamedTuple):
     ) -> Sequence[Array]:
         """Call a function of the library, whose float32 results have these shapes."""
         causal = inputs.times is not None
-        if inputs.times is None:
-            unused = jnp.zeros((*inputs.w.shape[:-1], 1), jnp.int32)
-            times = unused, unused
-        else:
-            times = _as_int32(*inputs.times)
+        unused = jnp.zeros((*inputs.w.shape[:-1], 1), jnp.int32)
+        times = integer_times(inputs.times) or (unused, unused)
         arrays = *inputs.qkvw, *times, *more
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
         call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
@@ -84,20 +80,5 @@ class Native(NamedTuple):
 
 def natively(passes: Native, inputs: Inputs, wants_log: bool) -> Attended:
     """Attend in C++, with all derivatives."""
-    if inputs.times is not None:  # here, so that both passes share one ranking
-        inputs = inputs._replace(times=_as_int32(*inputs.times))
-    return differentiable(passes, inputs, wants_log)
-
-
-def _as_int32(query_times: Array, key_times: Array) -> tuple[Int[Array, "..."], Int[Array, "..."]]:
-    """Replace times by their ranks, which hide the same keys from each query."""
-    if query_times.dtype == jnp.int32:
-        return query_times, key_times
-
-    @functools.partial(jnp.vectorize, signature="(n),(m)->(m)")
-    def rank(ordered: Array, times: Array) -> Array:
-        return jnp.searchsorted(ordered, times, side="right").astype(jnp.int32)
-
-    ordered = jnp.sort(key_times)
-    query_ranks = jnp.where(jnp.isnan(query_times), 0, rank(ordered, query_times))
-    return query_ranks, rank(ordered, key_times)
+    # Here, so that both passes share one ranking.
+    return differentiable(passes, inputs._replace(times=integer_times(inputs.times)), wants_log)

@@ -13,15 +13,16 @@ from jaxtyping import Array
 
 from mtt._jax import automatic, varying
 from mtt._util import check_mesh, is_traced
+from mtt.kernels._cuda import OnGpu, runs_in_cuda
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._kernel import OnePass
 from mtt.kernels._native import Native, runs_natively
-from mtt.kernels._softmax import attended, quotient
-from mtt.kernels._tiled import ON_ACCELERATORS, ON_CPU, InTiles, KeyBlock, by_platform
+from mtt.kernels._softmax import attended
+from mtt.kernels._tiled import ON_ACCELERATORS, ON_CPU, InTiles, KeyBlock, by_platform, merged
 from mtt.kernels._types import Attended, Averages, Inputs, PerHead
 
 Tree = TypeVar("Tree")
-Local = InTiles | Native  # the passes that a device runs on one block
+Local = InTiles | Native | OnGpu  # the passes that a device runs on one block
 
 
 @final
@@ -30,7 +31,7 @@ class Ring(OnePass):
     """Attention with the atoms split between the devices along one axis of a mesh.
 
     Each device keeps its queries, while the blocks of keys and values go round the ring. On each
-    block it runs the fused kernel if it is a CPU, and otherwise the tiled one. So its memory is
+    block it runs the fused kernel where it can, and otherwise the tiled one. So its memory is
     linear in its own share of the atoms, in the backward pass too.
 
     Args:
@@ -114,13 +115,14 @@ class _RingPasses(NamedTuple):
     axis: str
 
     def forward(self, inputs: Inputs) -> Softmax:
-        def merged(local: Local, inputs: Inputs) -> Softmax:
+        def over_all_blocks(local: Local, inputs: Inputs) -> Softmax:
             def visit(so_far: Softmax, block: Inputs) -> Softmax:
-                return _merge(so_far, local.forward(block), local.exp)
+                both = jax.tree.map(lambda *pair: jnp.stack(pair), so_far, local.forward(block))
+                return merged(both, local.exp)
 
             return self._circulate(visit, _empty_softmax(inputs), inputs)
 
-        return _with_local_kernel(merged, inputs)
+        return _with_local_kernel(over_all_blocks, inputs)
 
     def log_sum(self, known: Softmax) -> PerHead:
         return _with_local_kernel(lambda local, known: local.log_sum(known), known)
@@ -189,10 +191,10 @@ class _RingPasses(NamedTuple):
 def _with_local_kernel(work: Callable[..., Tree], *arrays: Inputs | Softmax | Attended) -> Tree:
     """Call work(local, *arrays), with the passes for the platform that the program will run on."""
     on_cpu = Native.fastest() if runs_natively(arrays[0][0]) else ON_CPU
+    first = arrays[0]
+    elsewhere = OnGpu() if isinstance(first, Inputs) and runs_in_cuda(first) else ON_ACCELERATORS
     return jax.lax.platform_dependent(
-        *arrays,
-        cpu=functools.partial(work, on_cpu),
-        default=functools.partial(work, ON_ACCELERATORS),
+        *arrays, cpu=functools.partial(work, on_cpu), default=functools.partial(work, elsewhere)
     )
 
 
@@ -202,14 +204,3 @@ def _empty_softmax(inputs: Inputs) -> Softmax:
     out = jnp.zeros((*rows, inputs.v.shape[-1]), inputs.q.dtype)
     mass = jnp.zeros((*rows, 1), inputs.q.dtype)
     return Softmax(out, jnp.full_like(mass, -jnp.inf), mass)
-
-
-def _merge(a: Softmax, b: Softmax, exp: Callable[[Array], Array]) -> Softmax:
-    """Combine attention over two sets of keys, as the mean of both weighted by their masses."""
-    peak = jnp.maximum(a.peak, b.peak)
-    shift = jnp.where(peak == -jnp.inf, 0, peak)
-    mass_a = a.mass * exp(a.peak - shift)
-    mass_b = b.mass * exp(b.peak - shift)
-    mass = mass_a + mass_b
-    out = quotient(mass_a, mass) * a.out + quotient(mass_b, mass) * b.out
-    return Softmax(out, peak, mass)

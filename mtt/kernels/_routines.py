@@ -13,6 +13,7 @@ from jaxtyping import Array, PyTree
 from mtt.kernels._builtin import Tiled
 from mtt.kernels._folding import COLUMNS, Routine
 from mtt.kernels._kernel import REMEDY
+from mtt.kernels._library import has_cuda
 from mtt.kernels._types import Averages, Keys, Queries, Values
 
 Tree = TypeVar("Tree")
@@ -32,14 +33,6 @@ def on_any_platform(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
         for platform, routine in routines.items()
     }
     return jax.lax.platform_dependent(q, k, v, **branches)
-
-
-def has_cuda() -> bool:
-    """Tell whether this process has an NVIDIA GPU."""
-    try:
-        return bool(jax.devices("cuda"))
-    except RuntimeError:
-        return False
 
 
 def cudnn(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:

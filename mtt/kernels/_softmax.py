@@ -55,10 +55,20 @@ def tilt(s: Float[Array, "... n"], w: Float[Array, "... n"], shift: Array) -> Fl
     """Compute w exp(s − shift) without overflow, where the shift is the peak."""
     # Through log w, the derivative at w = 0 would be NaN. So w stays a factor, and only a constant
     # of about its size joins the exponent. Just dead keys can reach the cap.
-    size = jax.lax.stop_gradient(jnp.where(w == 0, 1, jnp.maximum(w, _SMALL)))
-    exponent = s + jnp.log(size) - jnp.where(shift == -jnp.inf, 0, shift)
+    size = weight_size(w)
+    exponent = s + jnp.log(size) - shift_of(shift)
     cap = math.log(saturation(exponent.dtype))
     return (w / size) * jnp.exp(jnp.minimum(exponent, cap))
+
+
+def weight_size(w: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Return a positive constant of about the size of each weight."""
+    return jax.lax.stop_gradient(jnp.where(w == 0, 1, jnp.maximum(w, _SMALL)))
+
+
+def shift_of(peak: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Return what to subtract from the logits: the peak, or 0 for a query that sees no mass."""
+    return jnp.where(peak == -jnp.inf, 0, peak)
 
 
 def softmax(s: Float[Array, "... n"], w: Float[Array, " n"]) -> Float[Array, "... n"]:

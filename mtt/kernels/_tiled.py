@@ -20,6 +20,7 @@ from mtt.kernels._softmax import (
     logits,
     peak,
     quotient,
+    shift_of,
     swap_heads,
 )
 from mtt.kernels._types import (
@@ -90,23 +91,17 @@ class InTiles(NamedTuple):
                 w = inputs.w  # a constant, so that dead tiles are still skipped
             return self.integrals(Inputs(q, k, v, w, inputs.times), known.peak)
 
-        # The quotient rule, for out = numerator / mass.
-        g_numerator = quotient(g.out, known.mass)
         _, pullback = jax.vjp(sums, *inputs.qkvw)
-        g_mass = -(g_numerator * known.out).sum(-1, keepdims=True)
-        if g.log_sum is not None:
-            g_mass += quotient(g.log_sum, known.mass)
-        return Gradients(*pullback((g_numerator, g_mass)))
+        return Gradients(*pullback(quotient_rule(known, g)))
 
     def _by_tile(self, f: Callable[..., Tree], inputs: Inputs, *per_query: Array) -> Tree:
         """Call f on each tile of queries, with its rows of `per_query`, and join the results."""
         q, k, v, w, times = inputs
         k, v = clean(k, v, w, times)
         query_times, key_times = times or (None, None)
-        batch = w.shape[:-1]
-        axis = len(batch)
+        axis = w.ndim - 1
         # The padding has weight zero, and so is dead.
-        keys, wanted = _cut((KeyBlock(k, v, w, key_times), needed(w)), axis, self.keys)
+        keys, wanted = cut((KeyBlock(k, v, w, key_times), needed(w)), axis, self.keys)
 
         def on_tile(rows: tuple[Queries, Array | None, tuple[Array, ...]]) -> Tree:
             q, query_times, per_query = rows
@@ -116,12 +111,8 @@ class InTiles(NamedTuple):
                 visited = wanted & (keys.times <= latest)
             return f(_Tile(q, query_times, keys, visited if self.skips else None), *per_query)
 
-        def joined(out: Array) -> Array:
-            out = jnp.moveaxis(out, 0, axis).reshape(*batch, -1, *out.shape[-2:])
-            return out[..., : q.shape[axis], :, :]
-
-        query_tiles = _cut((q, query_times, per_query), axis, self.queries)
-        return jax.tree.map(joined, jax.lax.map(on_tile, query_tiles))
+        query_tiles = cut((q, query_times, per_query), axis, self.queries)
+        return uncut(jax.lax.map(on_tile, query_tiles), axis, q.shape[axis])
 
 
 # An accelerator starts several routines for each tile, so its tiles must be large enough to hide
@@ -139,13 +130,38 @@ def by_platform(inputs: Inputs, wants_log: bool, on_cpu: Pass, elsewhere: Pass) 
     )
 
 
-def portable(inputs: Inputs, wants_log: bool, on_cpu: Pass | None = None) -> Attended:
-    """Attend in plain JAX, in tiles unless the logits are few. `on_cpu` replaces that on a CPU."""
-    if inputs.q.shape[-3] * inputs.k.shape[-3] > ON_CPU.queries * ON_CPU.keys:
-        return by_platform(inputs, wants_log, on_cpu or ON_CPU.attend, ON_ACCELERATORS.attend)
-    if on_cpu is None:
+def portable(inputs: Inputs, wants_log: bool) -> Attended:
+    """Attend in plain JAX, in tiles unless the logits are few."""
+    if _are_few(inputs):
         return dense(inputs, wants_log)
-    return by_platform(inputs, wants_log, on_cpu, dense)
+    return by_platform(inputs, wants_log, ON_CPU.attend, ON_ACCELERATORS.attend)
+
+
+def on_accelerators(inputs: Inputs, wants_log: bool) -> Attended:
+    """Attend as `portable` does on an accelerator."""
+    attend = dense if _are_few(inputs) else ON_ACCELERATORS.attend
+    return attend(inputs, wants_log)
+
+
+def _are_few(inputs: Inputs) -> bool:
+    return inputs.q.shape[-3] * inputs.k.shape[-3] <= ON_CPU.queries * ON_CPU.keys
+
+
+def quotient_rule(known: Softmax, g: Attended) -> tuple[Averages, PerHead]:
+    """Pull the cotangent of out = numerator / mass, and any of log(mass), back to those two."""
+    g_numerator = quotient(g.out, known.mass)
+    g_mass = -(g_numerator * known.out).sum(-1, keepdims=True)
+    if g.log_sum is not None:
+        g_mass += quotient(g.log_sum, known.mass)
+    return g_numerator, g_mass
+
+
+def merged(parts: Softmax, exp: Callable[[Array], Array] = jnp.exp) -> Softmax:
+    """Combine attention over the sets of keys on the first axis, by a mean weighted by mass."""
+    peak = parts.peak.max(0)
+    masses = parts.mass * exp(parts.peak - shift_of(peak))
+    mass = masses.sum(0)
+    return Softmax((quotient(masses, mass) * parts.out).sum(0), peak, mass)
 
 
 class KeyBlock(NamedTuple):
@@ -188,10 +204,10 @@ class _Tile(NamedTuple):
         return logits(inputs.q, inputs.k, inputs.times)
 
 
-def _cut(arrays: Tree, axis: int, most: int) -> Tree:
+def cut(arrays: Tree, axis: int, most: int) -> Tree:
     """Cut an axis into equal tiles, padded with zeros, and put the tiles' index first."""
 
-    def cut(array: Array) -> Array:
+    def in_tiles(array: Array) -> Array:
         length = array.shape[axis]
         count = -(-length // most)
         padding = [(0, 0)] * array.ndim
@@ -199,4 +215,14 @@ def _cut(arrays: Tree, axis: int, most: int) -> Tree:
         shape = (*array.shape[:axis], count, -1, *array.shape[axis + 1 :])
         return jnp.moveaxis(jnp.pad(array, padding).reshape(shape), axis, 0)
 
-    return jax.tree.map(cut, arrays)
+    return jax.tree.map(in_tiles, arrays)
+
+
+def uncut(tiles: Tree, axis: int, length: int) -> Tree:
+    """Undo `cut`, for an axis of this length."""
+
+    def joined(array: Array) -> Array:
+        array = jax.lax.collapse(jnp.moveaxis(array, 0, axis), axis, axis + 2)
+        return jax.lax.slice_in_dim(array, 0, length, axis=axis)
+
+    return jax.tree.map(joined, tiles)

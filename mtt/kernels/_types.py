@@ -1,5 +1,6 @@
 """The arrays that go into a pass of attention, and those that come out."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -44,3 +45,18 @@ def log_of(mass: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Take the logarithm of a mass. Where it is 0 the result is −∞, with a derivative of zero."""
     empty = mass == 0
     return jnp.where(empty, -jnp.inf, jnp.log(jnp.where(empty, 1, mass)))
+
+
+def integer_times(times: Times) -> Times:
+    """Replace times by their ranks in int32, which hide the same keys from each query."""
+    if times is None or times[0].dtype == jnp.int32:
+        return times
+
+    @functools.partial(jnp.vectorize, signature="(n),(m)->(m)")
+    def rank(ordered: Array, times: Array) -> Array:
+        return jnp.searchsorted(ordered, times, side="right").astype(jnp.int32)
+
+    query_times, key_times = times
+    ordered = jnp.sort(key_times)
+    query_ranks = jnp.where(jnp.isnan(query_times), 0, rank(ordered, query_times))
+    return query_ranks, rank(ordered, key_times)

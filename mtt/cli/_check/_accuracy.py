@@ -59,6 +59,8 @@ def _kernels(m: int, n: int) -> Iterator[Check]:
     }
     if jax.default_backend() == "cpu":
         chosen |= {f"fused, {name}": kernels.Fused(name) for name in library().instruction_sets}
+    elif not kernels.cuda_problem():
+        chosen["fused, CUDA"] = kernels.Fused()
     for name, kernel in chosen.items():
         limit = _BFLOAT16 if name == "flash" else _FLOAT32
         for causal in (False, True):

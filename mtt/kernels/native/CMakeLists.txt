@@ -39,3 +39,25 @@ else()
 endif()
 
 install(TARGETS mtt_fused LIBRARY DESTINATION mtt/kernels)
+
+# The kernel for NVIDIA GPUs is a library of its own, so that the one above never needs a driver.
+option(MTT_CUDA "Build the CUDA kernel if nvcc is found" ON)
+if(MTT_CUDA)
+  include(CheckLanguage)
+  check_language(CUDA)
+endif()
+if(MTT_CUDA AND CMAKE_CUDA_COMPILER)
+  # Machine code for Ampere, Ada and Hopper. The driver compiles the same PTX for later GPUs.
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12)
+    add_library(mtt_cuda MODULE cuda/entry.cc cuda/attention.cu)
+    set_target_properties(mtt_cuda PROPERTIES
+      PREFIX "lib" SUFFIX ".so" CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden)
+    target_include_directories(mtt_cuda PRIVATE cuda)
+    target_include_directories(mtt_cuda SYSTEM PRIVATE "${JAXLIB}/include")
+    target_compile_options(mtt_cuda PRIVATE
+      "$<$<COMPILE_LANGUAGE:CUDA>:-arch=compute_80;-code=sm_80,sm_90,compute_80;--threads=2>")
+    install(TARGETS mtt_cuda LIBRARY DESTINATION mtt/kernels)
+  endif()
+endif()

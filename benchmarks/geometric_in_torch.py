@@ -1,4 +1,4 @@
-"""`GeometricTransformer(inducing=)` in torch, with the same parameters, as a peer to race.
+"""`GeometricTransformer` in torch, with the same parameters, as a peer to race.
 
 torch's fused attention has no log-mass that can be differentiated. So each call gets one more key,
 of logit 0, whose share tells the mass. No matrix of queries by keys is then stored.
@@ -19,28 +19,41 @@ Parameters = dict[str, Tensor]
 PACE = 0.3  # the inducing atoms' places are their parameters times this
 
 
-def parameters_of(model: nnx.Module) -> Parameters:
+def parameters_of(model: nnx.Module, device: str = "cpu") -> Parameters:
     """By their paths."""
     flat = nnx.to_flat_state(nnx.state(model, nnx.Param))
-    return {
-        ".".join(map(str, path)): torch.tensor(np.asarray(value[...]), requires_grad=True)
-        for path, value in flat
-    }
+    arrays = {".".join(map(str, path)): np.asarray(value[...]) for path, value in flat}
+    return {name: torch.tensor(x, device=device, requires_grad=True) for name, x in arrays.items()}
 
 
 def push(model: mtt.GeometricTransformer, theta: Parameters, x: Tensor, w: Tensor) -> Tensor:
-    """The images of the atoms."""
+    """The images of the atoms: of one measure with inducing atoms, and otherwise of a batch."""
+    mix = _mix_directly if model.inducing is None else _mix_by_inducing
     h = _linear(theta, "embedding", x)
     for index in range(model.depth):
         block = _within(theta, f"blocks.maps.{index}.")
-        h = h + _mix(_within(block, "mixer."), model.heads, x, _soft_norm(h), w)
+        h = h + mix(_within(block, "mixer."), model.heads, x, _soft_norm(h), w)
         normed = _soft_norm(h)
         gated = _linear(block, "mlp.up", normed) * F.silu(_linear(block, "mlp.gate", normed))
         h = h + _linear(block, "mlp.down", gated)
     return _linear(theta, "output", h)
 
 
-def _mix(theta: Parameters, heads: int, x: Tensor, h: Tensor, w: Tensor) -> Tensor:
+def _mix_directly(theta: Parameters, heads: int, x: Tensor, h: Tensor, w: Tensor) -> Tensor:
+    def split(rows: Tensor) -> Tensor:
+        return rows.unflatten(2, (heads, -1)).transpose(1, 2)
+
+    q, k, v = (split(_linear(theta, name, h)) for name in ("query", "key", "value"))
+    gamma = theta["log_gamma"].exp()[:, None, None]
+    y = x[:, None].expand(-1, heads, -1, -1)
+    keys = [k, y, _square(y), torch.ones_like(y[..., :1])]
+    found = _attend_in_batch(_queries(q, y, gamma), keys, [v, y], w.log())
+    means, places, share, _ = found.split([v.shape[-1], x.shape[-1], 1, 1], -1)
+    joined = torch.cat([means, gamma.sqrt() * (places - share * y), share], -1)
+    return joined.transpose(1, 2).flatten(2) @ theta["output.kernel"]
+
+
+def _mix_by_inducing(theta: Parameters, heads: int, x: Tensor, h: Tensor, w: Tensor) -> Tensor:
     def split(rows: Tensor) -> Tensor:
         return rows.unflatten(1, (heads, -1)).transpose(0, 1)
 
@@ -78,14 +91,20 @@ def _queries(q: Tensor, x: Tensor, gamma: Tensor) -> Tensor:
 
 
 def _attend(queries: Tensor, keys: list[Tensor], values: list[Tensor], log_w: Tensor) -> Tensor:
+    keys, values = ([part[None] for part in parts] for parts in (keys, values))
+    return _attend_in_batch(queries[None], keys, values, log_w[None])[0]
+
+
+def _attend_in_batch(q: Tensor, keys: list[Tensor], values: list[Tensor], log_w: Tensor) -> Tensor:
     """share × (the averages, 1), and then 1 − share."""
     one = torch.ones_like(values[0][..., :1])
     v = F.pad(torch.cat([*values, one], -1), (0, 1, 0, 1))
-    v[:, -1, -1] = 1
-    missing = v.shape[-1] - queries.shape[-1]  # the fused kernel wants one size
-    q, k = F.pad(queries, (0, missing)), F.pad(torch.cat(keys, -1), (0, missing, 0, 1))
-    mask = F.pad(log_w, (0, 1))[None, None, None]
-    return F.scaled_dot_product_attention(q[None], k[None], v[None], mask, scale=1)[0]
+    v[..., -1, -1] = 1
+    # The fused kernel wants a multiple of 4 on a GPU, and the size of the values on a CPU.
+    missing = -q.shape[-1] % 4 if q.is_cuda else v.shape[-1] - q.shape[-1]
+    q, k = F.pad(q, (0, missing)), F.pad(torch.cat(keys, -1), (0, missing, 0, 1))
+    mask = F.pad(log_w, (0, 1))[:, None, None]
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=1)
 
 
 def _within(theta: Parameters, prefix: str) -> Parameters:

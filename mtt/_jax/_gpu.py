@@ -1,0 +1,94 @@
+"""A function with a version that calls CUDA, and a plain one for the programs that may not.
+
+An exported program may run where the library is missing, and XLA cannot split a call to it between
+devices. So the choice falls when the program is lowered, as only then is its use known.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from jax.core import AbstractValue
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from jaxtyping import Array, PyTree
+
+from mtt._jax._batching import Axes
+from mtt._jax._sharding import is_partitioned, varying
+
+Tree = TypeVar("Tree")
+Arrays = Sequence[Array]
+
+_PLATFORMS = {"cuda"}
+
+
+def call_on_gpu(cuda: Callable[..., Tree], plain: Callable[..., Tree], *trees: PyTree) -> Tree:
+    """Return cuda(*trees) in a program that may call CUDA, and plain(*trees) in any other.
+
+    Both must give results of the same types. The call works under `vmap`, but has no derivative.
+    """
+    arrays, structure = jax.tree.flatten(varying(trees))
+    precision = jax.default_matmul_precision.value
+    results = _either.bind(*arrays, versions=_Versions(cuda, plain, structure, precision))
+    return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(cuda, *trees)), results)
+
+
+class _Versions(NamedTuple):
+    """Both versions, and what they need to be traced later on flat arrays."""
+
+    cuda: Callable[..., PyTree]
+    plain: Callable[..., PyTree]
+    structure: Any
+    precision: str | None
+    mapped: tuple[Axes, ...] = ()  # the axes of each enclosing `vmap`, from the innermost
+
+    def call(self, version: Callable[..., PyTree], *arrays: Array) -> Arrays:
+        def flat(*arrays: Array) -> Arrays:
+            return jax.tree.leaves(version(*jax.tree.unflatten(self.structure, arrays)))
+
+        with jax.default_matmul_precision(self.precision):
+            return functools.reduce(jax.vmap, self.mapped, flat)(*arrays)
+
+
+@functools.partial(jax.jit, static_argnames="versions")
+def _compiled(*arrays: Array, versions: _Versions) -> Arrays:
+    return _either.bind(*arrays, versions=versions)
+
+
+def _run(*arrays: Array, versions: _Versions) -> Arrays:
+    """Evaluate the primitive outside any program, by compiling one for it alone."""
+    with jax.disable_jit(False):  # only a lowering can choose
+        return _compiled(*arrays, versions=versions)
+
+
+def _abstract(*avals: AbstractValue, versions: _Versions) -> Sequence[AbstractValue]:
+    return jax.make_jaxpr(functools.partial(versions.call, versions.cuda))(*avals).out_avals
+
+
+def _batch(arrays: Arrays, axes: Axes, *, versions: _Versions) -> tuple[Arrays, list[int]]:
+    versions = versions._replace(mapped=(*versions.mapped, tuple(axes)))
+    results = _either.bind(*arrays, versions=versions)
+    return results, [0] * len(results)
+
+
+def _lower(
+    context: mlir.LoweringRuleContext, *operands: mlir.ir.Value, versions: _Versions
+) -> Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]:
+    version = versions.cuda if _may_call_cuda(context) else versions.plain
+    return mlir.lower_fun(functools.partial(versions.call, version))(context, *operands)
+
+
+def _may_call_cuda(context: mlir.LoweringRuleContext) -> bool:
+    """Tell whether the program is for one NVIDIA GPU, and is not being exported."""
+    module = context.module_context
+    is_for_gpu = set(module.platforms) <= _PLATFORMS
+    return is_for_gpu and not module.lowering_parameters.for_export and not is_partitioned(context)
+
+
+_either = Primitive("mtt_cuda_or_plain")
+_either.multiple_results = True
+_either.def_impl(_run)
+_either.def_abstract_eval(_abstract)
+batching.primitive_batchers[_either] = _batch
+mlir.register_lowering(_either, _lower)

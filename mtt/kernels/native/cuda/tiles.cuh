@@ -1,0 +1,176 @@
+// How the rows of one head reach a warp.
+//
+// In each pass a warp owns a few rows of one side, queries or keys, and holds them in registers.
+// The rows of the other side stream by in tiles, which the warps of a block share.
+#pragma once
+
+#include "matrix.cuh"
+
+namespace mtt::cuda {
+
+#ifndef MTT_WARPS
+#define MTT_WARPS 4
+#endif
+constexpr int kThreads = MTT_WARPS * kLanes;  // of a block
+
+// One head's rows, of kWidth entries each.
+template <class T, int kWidth>
+struct Rows {
+  T* data;
+  int stride, count;
+
+  MTT_DEVICE T* operator[](int row) const { return data + Index(row) * stride; }
+};
+
+// The head that this block works on, and the first of the kOwned rows that this warp owns.
+template <int kOwned>
+struct Place {
+  static constexpr int kPerBlock = kOwned * kThreads / kLanes;
+
+  static Index blocks(const Call& call, int rows) {
+    return call.examples * call.heads * ((rows + kPerBlock - 1) / kPerBlock);
+  }
+
+  const Call& call;
+  unsigned example, head;
+  int first;
+
+  MTT_DEVICE Place(const Call& call, int rows) : call(call) {
+    const unsigned per_head = (rows + kPerBlock - 1) / kPerBlock;
+    head = block_index() / per_head % call.heads;
+    example = block_index() / per_head / call.heads;
+    first = block_index() % per_head * kPerBlock + thread_index() / kLanes * kOwned;
+  }
+
+  // Of an array of shape (*batch, count, heads, kWidth).
+  template <int kWidth, class T>
+  MTT_DEVICE Rows<T, kWidth> of_head(const Batched<T>& array, int count) const {
+    return {start_of(array) + head * kWidth, call.heads * kWidth, count};
+  }
+
+  // Of an array of shape (*batch, count).
+  template <class T>
+  MTT_DEVICE Rows<T, 1> of_example(const Batched<T>& array, int count) const {
+    return {start_of(array), 1, count};
+  }
+
+  template <int kWidth>
+  MTT_DEVICE Matrix<kOwned, kWidth> load(Rows<const float, kWidth> rows) const {
+    Matrix<kOwned, kWidth> own;
+    own.for_each([&](int r, int c) {
+      if (first + row_of(r) < rows.count) own[r][c] = rows[first + row_of(r)][column_of(c)];
+    });
+    return own;
+  }
+
+  // The entry of this lane's r-th row, or `beyond` if that is past the end or the array is absent.
+  template <class T>
+  MTT_DEVICE T load(Rows<const T, 1> rows, int r, T beyond) const {
+    return rows.data && first + row_of(r) < rows.count ? *rows[first + row_of(r)] : beyond;
+  }
+
+  template <int kWidth>
+  MTT_DEVICE void store(const Matrix<kOwned, kWidth>& own, Rows<float, kWidth> rows) const {
+    own.for_each([&](int r, int c) {
+      if (first + row_of(r) < rows.count) rows[first + row_of(r)][column_of(c)] = own[r][c];
+    });
+  }
+
+  MTT_DEVICE void store(float x, int r, Rows<float, 1> rows) const {
+    if (lane() % 4 == 0 && first + row_of(r) < rows.count) *rows[first + row_of(r)] = x;
+  }
+
+ private:
+  template <class T>
+  MTT_DEVICE T* start_of(const Batched<T>& array) const {
+    if (!array.broadcast) return array.data + example * array.size;
+    unsigned rest = example, index = 0, stride = 1;
+    for (int axis = 0; axis < call.axes; rest /= call.batch[axis++]) {
+      if (array.broadcast >> axis & 1) continue;
+      index += rest % call.batch[axis] * stride;
+      stride *= call.batch[axis];
+    }
+    return array.data + index * array.size;
+  }
+};
+
+// kCount rows in shared memory.
+template <int kCount, int kWidth>
+class Tile {
+ public:
+  // Starts to copy the rows from `first` on. Those past the end are zero.
+  MTT_DEVICE void fetch(Rows<const float, kWidth> rows, int first) {
+    constexpr int kPieces = kCount * kWidth / 4;  // of 16 bytes
+    MTT_UNROLL for (int round = 0; round < kPieces; round += kThreads) {
+      const unsigned piece = round + thread_index();
+      if (round + kThreads > kPieces && piece >= kPieces) break;
+      const int row = piece / (kWidth / 4), column = piece % (kWidth / 4) * 4;
+      float* to = &entries_[slot(row)][column];
+      if (first + row < rows.count) {
+        start_copy<16>(to, rows[first + row] + column);
+      } else {
+        *reinterpret_cast<float4*>(to) = float4{};
+      }
+    }
+  }
+
+  // The inner products of a's rows with kTaken of these rows, from `first` on.
+  template <bool kPrecise, int kTaken, Order kOrder = Order::kForward, int kRows>
+  MTT_DEVICE Matrix<kRows, kTaken> dots(const Matrix<kRows, kWidth>& a, int first) const {
+    return product<kPrecise, kTaken, kOrder>(a, [&](int i, int row) {
+      const float* pair = &entries_[first + row / 8 * 8 + slot(lane() / 4)][column_of(2 * i)];
+      return *reinterpret_cast<const float2*>(pair);
+    });
+  }
+
+  // The sums of kTaken of these rows, from `first` on, with each row of p as their factors.
+  template <bool kPrecise, int kRows, int kTaken>
+  MTT_DEVICE Matrix<kRows, kWidth> sums(const Matrix<kRows, kTaken>& p, int first) const {
+    return product<kPrecise, kWidth, Order::kForward>(p, [&](int i, int column) {
+      const auto* eight = &entries_[first + 8 * i];
+      return float2{eight[slot(column_of(0))][column], eight[slot(column_of(1))][column]};
+    });
+  }
+
+ private:
+  // With this padding and this order of the rows, no two lanes of either product read one bank.
+  static constexpr int kStride = kWidth % 16 == 8 ? kWidth : kWidth + 8;
+  MTT_DEVICE static int slot(int row) { return row ^ (row >> 2 & 1); }
+
+  alignas(16) float entries_[kCount][kStride];
+};
+
+// One number for each row of a tile.
+template <int kCount, class T>
+struct Column {
+  alignas(8) T entries[kCount];
+
+  MTT_DEVICE T operator[](int row) const { return entries[row]; }
+
+  MTT_DEVICE void fetch(Rows<const T, 1> rows, int first, T beyond) {
+    static_assert(kCount <= kThreads);
+    const int row = thread_index();
+    if (row >= kCount || !rows.data) return;
+    if (first + row < rows.count) {
+      start_copy<4>(&entries[row], rows[first + row]);
+    } else {
+      entries[row] = beyond;
+    }
+  }
+};
+
+// Calls use(tile, offset) for each kStep of `count` rows, while fetch(tile, first) gets the next tile.
+template <int kCount, int kStep, class Tiles, class Fetch, class Use>
+MTT_DEVICE void stream(Tiles (&tiles)[2], int count, Fetch fetch, Use use) {
+  fetch(tiles[0], 0);
+  for (int first = 0, turn = 0; first < count; first += kCount, turn ^= 1) {
+    finish_copies();
+    wait_for_block();  // this tile has arrived, and every warp is done with the other
+    if (first + kCount < count) fetch(tiles[turn ^ 1], first + kCount);
+    _Pragma("unroll 1") for (int offset = 0; offset < kCount; offset += kStep) {
+      if (first + offset < count) use(tiles[turn], offset);
+    }
+  }
+}
+
+}  // namespace mtt::cuda
