@@ -1,4 +1,4 @@
-"""A linear layer, fused with the layer norm or the GELU in front of it.
+"""A linear layer, fused with the norm or the activation in front of it.
 
 The layer and its two derivatives are plain functions. On a CPU, two of them have a shortcut in C++.
 """
@@ -17,7 +17,7 @@ from mtt._jax import Arrays, Attributes, Definition, define_layer, varying
 from mtt.kernels._library import library
 from mtt.measure import nan_if_infinite
 
-Before = Literal["nothing", "standardise", "gelu"]
+Before = Literal["nothing", "standardise", "rms", "gelu", "gate"]
 
 _LARGEST_MATRIX = 2**16  # entries; a larger one leaves the cache, and XLA's product is then quicker
 
@@ -37,7 +37,7 @@ def fuses(entries: int) -> bool:
 
 
 def layer(
-    x: Float[Array, "m a"],
+    x: Float[Array, "m _"],
     matrix: Float[Array, "a b"],
     bias: Float[Array, " b"] | None = None,
     *,
@@ -51,8 +51,10 @@ def layer(
         x: The rows.
         matrix: The layer's matrix.
         bias: The layer's bias. The default is zero.
-        before: What to do to each row first. "standardise" is a layer norm with no parameters.
-        epsilon: The number that "standardise" adds to the variance.
+        before: What to do to each row first. "standardise" is a layer norm with no parameters,
+            and "rms" is that without the centring. With "gate", a row has 2a entries (u, g), and
+            becomes u × silu(g).
+        epsilon: The number that a norm adds to the mean square.
         widths: The number of columns in each result. The default is one result with all of them.
     """
     if bias is None:
@@ -78,6 +80,11 @@ def _before(x: Array, form: _Form) -> Array:
         return jax.nn.gelu(x)
     if form.before == "standardise":
         return _standardise(x, form.epsilon)
+    if form.before == "rms":
+        return _by_root_mean_square(x, form.epsilon)
+    if form.before == "gate":
+        values, gates = jnp.split(x, 2, axis=-1)
+        return values * jax.nn.silu(gates)
     return x
 
 
@@ -88,6 +95,13 @@ def _standardise(x: Float[Array, "m a"], epsilon: float) -> Float[Array, "m a"]:
     variance = precise.var(-1, keepdims=True)  # in two passes, to survive a large offset
     variance = nan_if_infinite(variance)
     return jax.nn.standardize(precise, variance=variance, epsilon=epsilon).astype(x.dtype)
+
+
+def _by_root_mean_square(x: Float[Array, "m a"], epsilon: float) -> Float[Array, "m a"]:
+    """Compute x / √(mean(x²) + ε) in each row."""
+    precise = x.astype(jnp.promote_types(x.dtype, jnp.float32))
+    mean_square = nan_if_infinite((precise * precise).mean(-1, keepdims=True))
+    return (precise * jax.lax.rsqrt(mean_square + epsilon)).astype(x.dtype)
 
 
 def _zero_bias(matrix: Float[Array, "a b"]) -> Float[Array, " b"]:
@@ -121,9 +135,12 @@ def _pull_afresh(x: Array, matrix: Array, *cotangents: Array, form: _Form) -> Ar
         dx, _, _ = _pull(x, matrix, *cotangents, form=form)
         return dx, _before(x, form)
 
+    def nans() -> tuple[Array, Array]:
+        return jnp.full_like(x, jnp.nan), jnp.full_like(x[..., : len(matrix)], jnp.nan)
+
     if form.before == "nothing":
         return _pull(x, matrix, *cotangents, form=form)
-    dx, z = jax.lax.cond(jnp.isnan(matrix).all(), lambda: (jnp.full_like(x, jnp.nan),) * 2, by_rows)
+    dx, z = jax.lax.cond(jnp.isnan(matrix).all(), nans, by_rows)
     _, dmatrix, dbias = _pull(z, matrix, *cotangents, form=form._replace(before="nothing"))
     return dx, dmatrix, dbias
 

@@ -24,10 +24,11 @@ from mtt.maps._ensemble import Ensemble
 from mtt.maps._fit_defaults import FitDefaults, OptimizerName
 from mtt.maps._flow import Flow
 from mtt.maps._function import Function, Points, Times, query_function
-from mtt.maps._fusion import RowFunction, affine, affines, applied, times_rows
+from mtt.maps._fusion import affine, affines, gated, times_rows
 from mtt.maps._mixer import CompiledMixer, Mixer, check_context, check_query_times, checked_answer
 from mtt.maps._model import Model, unwanted
 from mtt.maps._multihead import Context, MultiHead
+from mtt.maps._norms import OnTokens, RowFunction, SoftNorm, applied, deferred, soft_norm
 from mtt.maps._pointwise import MLP, Pointwise, as_attribute
 from mtt.maps._recoded import Recoded
 from mtt.maps._units import Units
@@ -50,11 +51,13 @@ __all__ = [
     "Mixer",
     "Model",
     "MultiHead",
+    "OnTokens",
     "OptimizerName",
     "Points",
     "Pointwise",
     "Recoded",
     "RowFunction",
+    "SoftNorm",
     "Times",
     "Units",
     "affine",
@@ -71,8 +74,10 @@ __all__ = [
     "compose",
     "condition",
     "count",
+    "deferred",
     "drop",
     "fold",
+    "gated",
     "given_if_taken",
     "is_causal",
     "is_one_program",
@@ -82,6 +87,7 @@ __all__ = [
     "query_function",
     "require_map",
     "rings_of",
+    "soft_norm",
     "times_rows",
     "unwanted",
 ]

@@ -6,9 +6,9 @@ from jaxtyping import PRNGKeyArray
 
 from mtt.maps._base import Conditioned
 from mtt.maps._function import Points, Times, query_function
-from mtt.maps._fusion import RowFunction
 from mtt.maps._mixer import check_context, check_query_times
 from mtt.maps._multihead import Context, MultiHead
+from mtt.maps._norms import RowFunction
 from mtt.measure import Measure, jit
 
 

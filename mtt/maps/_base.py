@@ -13,8 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 from mtt._util import describe, is_traced, warn
 from mtt.maps._containers import jit_with_parts
 from mtt.maps._function import Function, Points, Times, query_function
-from mtt.maps._fusion import RowFunction, applied
 from mtt.maps._model import Model, unwanted
+from mtt.maps._norms import RowFunction, applied
 from mtt.measure import Measure, as_query_function, check_measure, sanitised
 
 Conditioned = tuple[Function, Measure]

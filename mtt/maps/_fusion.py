@@ -1,10 +1,10 @@
-"""Linear maps that are fused with the layer norm or the GELU before them.
+"""Linear maps that are fused with the norm or the activation before them.
 
 This file is only about speed. Each function equals the plain formula in its docstring, and falls
 back on that for a layer of another class, or with settings that the fused kernel lacks.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, TypeGuard
 
 import jax
@@ -13,8 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from mtt.kernels import fuses, layer
-
-RowFunction = Callable[[Array], Array] | None  # a norm or an activation; `None` is the identity
+from mtt.maps._norms import LARGEST_TOKEN, RowFunction, SoftNorm, applied
 
 
 class HeadMatrices(NamedTuple):
@@ -22,16 +21,6 @@ class HeadMatrices(NamedTuple):
 
     matrices: Float[Array, "H rows columns"]
     bias: Float[Array, "..."] | None
-
-
-def applied(before: RowFunction, x: Float[Array, "m a"]) -> Float[Array, "m a"]:
-    """Return before(x), with NaN in each row that is too large for a layer norm."""
-    if before is None:
-        return x
-    if isinstance(before, nnx.LayerNorm):  # which returns its bias if the variance overflows
-        precise = jax.lax.stop_gradient(x).astype(jnp.promote_types(x.dtype, jnp.float32))
-        return jnp.where(jnp.isinf(precise.var(-1, keepdims=True)), jnp.nan, before(x))
-    return before(x)
 
 
 def affine(
@@ -45,17 +34,43 @@ def affine(
     return y
 
 
-def affines(linears: Sequence[nnx.Linear], x: Float[Array, "m a"]) -> list[Float[Array, "m _"]]:
-    """Return linear(x) for each layer, in one pass over x if the matrices are small."""
-    plain = all(map(_is_plain_linear, linears))
-    if not (plain and fuses(sum(linear.kernel[...].size for linear in linears))):
+def affines(
+    linears: Sequence[nnx.Linear], x: Float[Array, "m a"], before: RowFunction = None
+) -> list[Float[Array, "m _"]]:
+    """Return linear(before(x)) for each layer, in one pass over x if the matrices are small."""
+    if not _can_join(linears):
+        x = applied(before, x)
         return [affine(linear, x) for linear in linears]
+    widths = [linear.kernel[...].shape[1] for linear in linears]
+    return _product(x, *_joined(linears), before, widths)
+
+
+def gated(
+    up: nnx.Linear, gate: nnx.Linear, down: nnx.Linear, x: Float[Array, "m a"], before: RowFunction
+) -> Float[Array, "m b"]:
+    """Return down(up(h) × silu(gate(h))), where h = before(x)."""
+    if not (_can_join([up, gate]) and _can_join([down])):
+        values, gates = affines([up, gate], x, before)
+        return affine(down, values * jax.nn.silu(gates))
+    (values_and_gates,) = _product(x, *_joined([up, gate]), before)
+    (y,) = layer(values_and_gates, *_joined([down]), before="gate")
+    return y
+
+
+def _can_join(linears: Sequence[nnx.Linear]) -> bool:
+    """Tell whether the fused kernel can take these layers as one."""
+    plain = all(map(_is_plain_linear, linears))
+    return plain and fuses(sum(linear.kernel[...].size for linear in linears))
+
+
+def _joined(linears: Sequence[nnx.Linear]) -> tuple[Float[Array, "a b"], Float[Array, " b"]]:
+    """Return the layers' matrices side by side, and their biases likewise."""
     matrices = [linear.kernel[...] for linear in linears]
     biases = [
         jnp.zeros_like(matrix[0]) if linear.bias is None else linear.bias[...]
         for linear, matrix in zip(linears, matrices, strict=True)
     ]
-    return _product(x, jnp.hstack(matrices), jnp.hstack(biases), widths=list(map(len, biases)))
+    return jnp.hstack(matrices), jnp.hstack(biases)
 
 
 def for_each_head(
@@ -110,6 +125,10 @@ def _product(
     """Return before(x) @ matrix + bias, cut into columns of the given widths."""
     if before is jax.nn.gelu:
         return layer(x, matrix, bias, before="gelu", widths=widths)
+    if isinstance(before, SoftNorm) and fuses(matrix.size):
+        # It is x / √(mean(x²) + c²) times c, and that factor moves into the matrix.
+        scaled = LARGEST_TOKEN * matrix
+        return layer(x, scaled, bias, before="rms", epsilon=LARGEST_TOKEN**2, widths=widths)
     if _is_plain_norm(before) and fuses(matrix.size):
         # The norm's scale and bias move into the matrix, which is much smaller than x.
         assert before.scale is not None

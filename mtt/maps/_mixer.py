@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray, PyTree
 from mtt._util import describe, float_array
 from mtt.maps._base import Conditioned, InContextMap, as_context, check_dimension
 from mtt.maps._function import Points, Times, query_function
-from mtt.maps._fusion import RowFunction, applied
+from mtt.maps._norms import RowFunction, applied
 from mtt.measure import Measure, jit
 
 

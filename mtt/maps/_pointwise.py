@@ -13,7 +13,8 @@ from mtt._util import check_counts, check_rngs, describe, float_array, initial
 from mtt.maps._base import Conditioned, InContextMap, as_context, check_dimension
 from mtt.maps._containers import jit_with_parts
 from mtt.maps._function import Points, Times, query_function
-from mtt.maps._fusion import RowFunction, affine, applied
+from mtt.maps._fusion import affine
+from mtt.maps._norms import RowFunction, applied
 from mtt.maps._model import Model
 from mtt.measure import Measure
 

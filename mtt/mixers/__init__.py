@@ -7,6 +7,5 @@ from mtt.mixers._l2 import L2
 from mtt.mixers._pool import Pool
 from mtt.mixers._sigmoid import Sigmoid
 from mtt.mixers._sinkhorn import Sinkhorn
-from mtt.mixers._spatial import soft_norm as soft_norm
 
 __all__ = ["L2", "Geometric", "Inducing", "Pool", "Sigmoid", "Sinkhorn"]

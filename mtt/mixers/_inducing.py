@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._util import check_counts, initial
 from mtt.kernels import Kernel
+from mtt.maps import soft_norm
 from mtt.measure import Measure
 from mtt.mixers._spatial import (
     Averages,
@@ -19,7 +20,6 @@ from mtt.mixers._spatial import (
     Places,
     SpatialMixer,
     joined,
-    soft_norm,
     squared_norm,
 )
 

@@ -23,16 +23,14 @@ from mtt.maps import (
     applied,
     check_context,
     check_query_times,
-    checked_answer,
+    deferred,
     query_function,
 )
-from mtt.measure import Measure, jit, nan_if_infinite
+from mtt.measure import Measure, jit
 from mtt.mixers._centre import zero_if_early
 
 Places = Float[Array, "m space"]
 PerHead = Float[Array, "m H _"]
-
-_LARGEST_TOKEN = 2.0  # the root-mean-square size that no token exceeds after `soft_norm`
 
 
 class Context(NamedTuple):
@@ -120,23 +118,29 @@ class SpatialMixer(CompiledMixer):
 
     def answer(self, summary: Context, x: Points, times: Times = None) -> Points:
         """Return Γ(μ, x), given the summary of μ."""
-        check_query_times(self, times)
-        places, tokens = self._parts(x)
-        (q,) = self._project([self.query], tokens)
-        return self._moved(places, tokens, self._heads(summary, q, places, times))
+        return self._answer_after(None, summary, x, times)
 
     @jit
     def condition_after(
         self, norm: RowFunction, mu: Measure, key: PRNGKeyArray | None = None
     ) -> Conditioned:
-        """Condition Γ ⋄ norm, with one pass over the atoms for q, k and v."""
+        """Condition Γ ⋄ norm, with one pass over the atoms for the norm, q, k and v."""
         check_context(self, mu)
-        places, tokens = self._parts(applied(norm, mu.points))
-        q, k, v = self._project([self.query, self.key, self.value], tokens)
+        points, before = deferred(norm, mu.points, self.space)
+        places, tokens = self._parts(points)
+        q, k, v = self._project([self.query, self.key, self.value], tokens, before)
         context = self._context(mu, places, k, v)
-        moved = self._moved(places, tokens, self._heads(context, q, places, mu.times))
-        f = query_function(checked_answer, mu.dim, self, norm, context)
+        moved = self._moved(places, tokens, before, self._heads(context, q, places, mu.times))
+        f = query_function(SpatialMixer._answer_after, mu.dim, self, norm, context)
         return f, mu.with_points(moved)
+
+    def _answer_after(self, norm: RowFunction, context: Context, x: Points, times: Times) -> Points:
+        """Return Γ(μ, norm(x))."""
+        check_query_times(self, times)
+        x, before = deferred(norm, x, self.space)
+        places, tokens = self._parts(x)
+        (q,) = self._project([self.query], tokens, before)
+        return self._moved(places, tokens, before, self._heads(context, q, places, times))
 
     def _atoms(
         self, mu: Measure, centre: Places, places: Places, k: PerHead, v: PerHead
@@ -180,11 +184,11 @@ class SpatialMixer(CompiledMixer):
         v, y = jnp.split(averages, [self.value_dim], axis=-1)
         return Averages(v, y, log_mass[..., None])
 
-    def _moved(self, places: Places, tokens: Points, heads: PerHead) -> Points:
+    def _moved(self, places: Places, tokens: Points, before: RowFunction, heads: PerHead) -> Points:
         """Join the heads by the output layer, and lay the result out as points again."""
         step = affine(self.output, jax.lax.collapse(heads, 1))
         if self.skip:
-            step = tokens + step
+            step = applied(before, tokens) + step
         if self.space is None:
             return step
         return joined(places if self.skip else jnp.zeros_like(places), step)
@@ -197,20 +201,16 @@ class SpatialMixer(CompiledMixer):
         places, tokens = jnp.split(points, [self.space], axis=-1)
         return places, tokens
 
-    def _project(self, linears: list[nnx.Linear], tokens: Points) -> list[PerHead]:
-        return list(map(self._per_head, affines(linears, tokens)))
+    def _project(
+        self, linears: list[nnx.Linear], tokens: Points, before: RowFunction = None
+    ) -> list[PerHead]:
+        return list(map(self._per_head, affines(linears, tokens, before)))
 
     def _per_head(self, z: Points) -> PerHead:
         return z.reshape(len(z), self.heads, z.shape[1] // self.heads)
 
     def _for_all_heads(self, z: Points) -> PerHead:
         return jnp.repeat(z[:, None], self.heads, axis=1)
-
-
-def soft_norm(h: Float[Array, "*m d"]) -> Float[Array, "*m d"]:
-    """Return h / √(1 + mean(h²)/4), which is bounded like a layer norm but keeps small tokens."""
-    mean_square = nan_if_infinite((h * h).mean(-1, keepdims=True))
-    return h * jax.lax.rsqrt(1 + mean_square / _LARGEST_TOKEN**2)
 
 
 def joined(*parts: Array) -> Array:

@@ -8,11 +8,11 @@ from flax import nnx
 
 from mtt._util import check_counts
 from mtt.kernels import Kernel
-from mtt.maps import FitDefaults, Points
+from mtt.maps import FitDefaults, Points, SoftNorm
 from mtt.measure import Frame, Measure, frame
 from mtt.mixers import Geometric, Inducing
 from mtt.models._block import Block
-from mtt.models._geometric_parts import GatedMLP, SoftNorm, SpatialResidual
+from mtt.models._geometric_parts import GatedMLP, SpatialResidual
 from mtt.models._network import Covariates, Network, check_causal
 
 # In units of a measure's spread. Hardly any mass lies beyond, where rounding would swamp distances.

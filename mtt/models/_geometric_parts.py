@@ -2,7 +2,6 @@
 
 from typing import final
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import PRNGKeyArray
@@ -12,17 +11,16 @@ from mtt.maps import (
     Conditioned,
     Function,
     InContextMap,
+    OnTokens,
     Points,
     RowFunction,
     Times,
-    affine,
-    affines,
-    applied,
     as_context,
+    deferred,
+    gated,
     query_function,
 )
 from mtt.measure import Measure, jit
-from mtt.mixers import soft_norm
 from mtt.models._residual import Key, Norm, Residual
 
 
@@ -30,7 +28,8 @@ from mtt.models._residual import Key, Norm, Residual
 class SpatialResidual(Residual):
     """The rule h ← h + f(x, norm(h)), which hands each sublayer the places and never moves them.
 
-    The points are split just once, so that XLA can drop the gradient in the places.
+    The points are split just once, and joined again for the sublayer. XLA can then drop the
+    gradient in the places.
     """
 
     def __init__(self, space: int) -> None:
@@ -39,14 +38,14 @@ class SpatialResidual(Residual):
 
     def around(self, layer: InContextMap, norm: Norm, mu: Measure, key: Key) -> Conditioned:
         places, tokens = self._split(mu.points)
-        seen = mu.with_points(jnp.hstack([places, applied(norm, tokens)]))
-        f, update = layer.condition_after(None, seen, key)
+        seen = mu.with_points(jnp.hstack([places, tokens]))
+        f, update = layer.condition_after(OnTokens(self.space, norm), seen, key)
         points = self._moved(places, tokens, update.points)
-        return query_function(SpatialResidual._query, mu.dim, self, norm, f), mu.with_points(points)
+        return query_function(SpatialResidual._query, mu.dim, self, f), mu.with_points(points)
 
-    def _query(self, norm: Norm, layer: Function, points: Points, times: Times) -> Points:
+    def _query(self, layer: Function, points: Points, times: Times) -> Points:
         places, tokens = self._split(points)
-        update = layer(jnp.hstack([places, applied(norm, tokens)]), times)
+        update = layer(jnp.hstack([places, tokens]), times)
         return self._moved(places, tokens, update)
 
     def _moved(self, places: Points, tokens: Points, update: Points) -> Points:
@@ -55,14 +54,6 @@ class SpatialResidual(Residual):
 
     def _split(self, points: Points) -> list[Points]:
         return jnp.split(points, [self.space], axis=1)
-
-
-@final
-class SoftNorm(nnx.Module):
-    """The norm of a geometric block, which bounds large tokens and keeps the size of small ones."""
-
-    def __call__(self, tokens: Points) -> Points:
-        return soft_norm(tokens)
 
 
 @final
@@ -91,7 +82,7 @@ class GatedMLP(InContextMap):
         return f, mu.with_points(self._answer(norm, mu.points))
 
     def _answer(self, norm: RowFunction, x: Points, times: Times = None) -> Points:
-        places, tokens = jnp.split(applied(norm, x), [self.space], axis=1)
-        up, gate = affines([self.up, self.gate], tokens)
-        update = affine(self.down, up * jax.nn.silu(gate))
+        x, before = deferred(norm, x, self.space)
+        places, tokens = jnp.split(x, [self.space], axis=1)
+        update = gated(self.up, self.gate, self.down, tokens, before)
         return jnp.hstack([jnp.zeros_like(places), update])

@@ -1,9 +1,10 @@
 """The names under which this package's classes are saved and pickled. They must never change."""
 
+from mtt.maps import SoftNorm
 from mtt.models._block import Block
 from mtt.models._error_bars import ErrorBars, Normal
 from mtt.models._geometric import GeometricTransformer
-from mtt.models._geometric_parts import GatedMLP, SoftNorm, SpatialResidual
+from mtt.models._geometric_parts import GatedMLP, SpatialResidual
 from mtt.models._heads import Pushforward, Readout, Reweighting
 from mtt.models._network import Given
 from mtt.models._networks import ContextFree, DeepSets, Transformer

@@ -8,7 +8,9 @@ namespace {
 
 LayerInputs inputs(std::string_view before, float epsilon, const Array& x, const Array& matrix) {
   const Before step = before == "standardise" ? Before::kStandardise
+                      : before == "rms"       ? Before::kRms
                       : before == "gelu"      ? Before::kGelu
+                      : before == "gate"      ? Before::kGate
                                               : Before::kNothing;
   return {x.dimensions()[0], matrix.dimensions()[0], matrix.dimensions()[1], step, epsilon,
           x.typed_data(), matrix.typed_data()};

@@ -18,15 +18,20 @@ MTT_INLINE Vec row_mean(Index size, Term term) {
   return splat(total(sum)[0] / size);
 }
 
-// Gives each row mean 0 and variance 1, and keeps the factor that it was scaled by. A pass goes
-// over all the rows, as each step on one row must wait for the last.
-void standardise(const Layer& layer, Index rows, float* block, float* scales) {
+MTT_INLINE bool is_norm(Before before) {
+  return before == Before::kStandardise || before == Before::kRms;
+}
+
+// Gives each row the mean square 1, after centring it if asked, and keeps the factor that it was
+// scaled by. A pass goes over all the rows, as each step on one row must wait for the last.
+void normalise(const Layer& layer, Index rows, float* block, float* scales) {
   const Index last = whole_vectors(layer.in) - 1;
   const auto row = [&](Index i) { return vectors(block + i * layer.in_stride); };
   const Ints inside = lane_numbers() < int(layer.in - last * kLanes);
   for (Index i = 0; i < rows; ++i) {
     Vec* x = row(i);
     x[last] = inside ? x[last] : Vec{};  // the last row in this place may have left NaN there
+    if (layer.before == Before::kRms) continue;
     const Vec mean = row_mean(layer.in, [&](Index c) { return x[c]; });
     for (Index c = 0; c < last; ++c) x[c] -= mean;
     x[last] = inside ? x[last] - mean : Vec{};
@@ -52,17 +57,35 @@ MTT_INLINE Vec gelu(Vec x, Vec& slope) {
   return x * sigmoid;
 }
 
+// value * jax.nn.silu(gate). Beyond 80 on either side, the sigmoid is 0 or 1 in float32.
+MTT_INLINE Vec gated(Vec value, Vec gate, Vec& value_slope, Vec& gate_slope) {
+  gate = at_least(splat(-80), gate);
+  const Vec t = at_most(splat(80), gate), sigmoid = 1 / (1 + exp2(-kLog2e * t));
+  value_slope = gate * sigmoid;
+  gate_slope = value * (sigmoid + t * sigmoid * (1 - sigmoid));
+  return value * value_slope;
+}
+
 // Replaces each row by what the matrix takes. If asked, it keeps what the derivative needs.
 template <bool kKeep>
 void prepare(const Layer& layer, Index rows, float* x, float* kept) {
-  if (layer.before == Before::kStandardise) standardise(layer, rows, x, kept);
-  if (layer.before != Before::kGelu) return;
+  if (layer.before == Before::kNothing) return;
+  if (is_norm(layer.before)) return normalise(layer, rows, x, kept);
+  const Index count = whole_vectors(layer.in), gates = layer.gates / kLanes;
   for (Index i = 0; i < rows; ++i) {
-    const Index row = i * layer.in_stride;
-    for (Index c = 0; c < whole_vectors(layer.in); ++c) {
-      Vec slope;
-      vectors(x + row)[c] = gelu(vectors(x + row)[c], slope);
-      if (kKeep) vectors(kept + row)[c] = slope;
+    Vec* h = vectors(x + i * layer.in_stride);
+    Vec* slopes = kKeep ? vectors(kept + i * layer.in_stride) : nullptr;
+    Vec slope, gate_slope;
+    if (layer.before == Before::kGelu) {
+      for (Index c = 0; c < count; ++c) {
+        h[c] = gelu(h[c], slope);
+        if (kKeep) slopes[c] = slope;
+      }
+    } else {
+      for (Index c = 0; c < count; ++c) {
+        h[c] = gated(h[c], h[gates + c], slope, gate_slope);
+        if (kKeep) slopes[c] = slope, slopes[gates + c] = gate_slope;
+      }
     }
   }
 }
@@ -120,13 +143,17 @@ void layer_backward(const Layer& layer, Index rows, float* x, const LayerGradien
   for (Index i = 0; i < rows; ++i) {
     const Index row = i * layer.in_stride;
     Vec *dx = vectors(grad.dx + row), *h = vectors(x + row);
-    if (layer.before == Before::kStandardise) {
-      const Vec shift = row_mean(layer.in, [&](Index c) { return dx[c]; });
+    if (is_norm(layer.before)) {
+      const bool centred = layer.before == Before::kStandardise;
+      const Vec shift = centred ? row_mean(layer.in, [&](Index c) { return dx[c]; }) : Vec{};
       const Vec stretch = row_mean(layer.in, [&](Index c) { return dx[c] * h[c]; });
       const float scale = grad.scratch[i];
       for (Index c = 0; c < count; ++c) dx[c] = scale * (dx[c] - shift - stretch * h[c]);
-    } else if (layer.before == Before::kGelu) {
-      for (Index c = 0; c < count; ++c) dx[c] *= vectors(grad.scratch + row)[c];
+    } else if (layer.before != Before::kNothing) {
+      const Vec* slopes = vectors(grad.scratch + row);
+      const Index gates = layer.gates / kLanes;
+      for (Index c = 0; gates && c < count; ++c) dx[gates + c] = dx[c] * slopes[gates + c];
+      for (Index c = 0; c < count; ++c) dx[c] *= slopes[c];
     }
   }
 }

@@ -1,4 +1,4 @@
-// A linear layer, with the layer norm or the GELU in front of it, a block of rows at a time.
+// A linear layer, with the norm or the activation in front of it, a block of rows at a time.
 //
 // What lies between the two stays in the cache, and the backward pass computes it again. XLA would
 // store it, and writing to fresh memory costs more than the arithmetic.
@@ -20,15 +20,27 @@ struct Columns {
   Index width;
 };
 
+// Whole registers, and an odd number of cache lines, so that rows do not evict each other.
+inline Index padded(Index size) { return ((size + kMaxLanes - 1) / kMaxLanes | 1) * kMaxLanes; }
+
 struct LayerInputs {
   Index rows, in, out;
   Before before;
   float epsilon;
   const float *x, *matrix;
-};
 
-// Whole registers, and an odd number of cache lines, so that rows do not evict each other.
-inline Index padded(Index size) { return ((size + kMaxLanes - 1) / kMaxLanes | 1) * kMaxLanes; }
+  // With kGate, a row of x has two halves: `in` values, and then their gates.
+  Index halves() const { return before == Before::kGate ? 2 : 1; }
+  Index width() const { return halves() * in; }
+
+  // These two describe a padded copy of a row.
+  Index gates() const { return before == Before::kGate ? (in + kMaxLanes - 1) & -kMaxLanes : 0; }
+  Index stride() const { return padded(gates() + in); }
+
+  Layer layer(const float* matrix, const float* bias) const {
+    return {in, out, stride(), padded(out), gates(), before, epsilon, matrix, bias};
+  }
+};
 
 // The block of rows from `first` on, as far as the array goes.
 inline Upcoming block_of(const float* array, Index width, Index first, Index rows) {
@@ -38,11 +50,14 @@ inline Upcoming block_of(const float* array, Index width, Index first, Index row
 // Calls body(first row, rows, x) on this part's blocks, where x is a padded copy of their input.
 template <class Body>
 void for_each_block(const Tiles& tiles, const LayerInputs& in, Index part, Index parts, Body body) {
-  const Index stride = padded(in.in), end = in.rows * (part + 1) / parts;
+  const Index stride = in.stride(), end = in.rows * (part + 1) / parts;
   const Floats x = Floats::zeros(kLayerRows * stride);
   for (Index first = in.rows * part / parts; first < end; first += kLayerRows) {
     const Index rows = std::min(kLayerRows, end - first);
-    tiles.copy(rows, in.in, {in.x + first * in.in, in.in}, {x, stride}, 1);
+    for (Index half = 0; half < in.halves(); ++half) {
+      const float* from = in.x + first * in.width() + half * in.in;
+      tiles.copy(rows, in.in, {from, in.width()}, {x + half * in.gates(), stride}, 1);
+    }
     body(first, rows, +x);
   }
 }
@@ -54,7 +69,7 @@ void forward_layer(const Tiles& tiles, const LayerInputs& in, const float* bias,
   const Floats matrix = Floats::zeros(in.in * stride), start = Floats::zeros(stride);
   tiles.copy(in.in, in.out, {in.matrix, in.out}, {matrix, stride}, 1);
   std::copy_n(bias, in.out, +start);
-  const Layer layer{in.in, in.out, padded(in.in), stride, in.before, in.epsilon, matrix, start};
+  const Layer layer = in.layer(matrix, start);
 
   team.run([&](Index part) {
     const Floats y(kLayerRows * stride);
@@ -64,7 +79,7 @@ void forward_layer(const Tiles& tiles, const LayerInputs& in, const float* bias,
       for (const auto& [data, width] : outputs) {
         upcoming.push_back(block_of(data, width, first, in.rows));
       }
-      upcoming.insert(upcoming.end(), {block_of(in.x, in.in, first + rows, in.rows), {}});
+      upcoming.insert(upcoming.end(), {block_of(in.x, in.width(), first + rows, in.rows), {}});
       tiles.layer_forward(layer, rows, x, y, upcoming.data());
       const float* from = y;
       for (const auto& [data, width] : outputs) {
@@ -79,10 +94,10 @@ template <class Run>
 void backward_layer(const Tiles& tiles, const LayerInputs& in,
                     const std::vector<Columns<const float>>& cotangents, const Team<Run>& team,
                     float* dx, float* dmatrix, float* dbias) {
-  const Index in_stride = padded(in.in), stride = padded(in.out), size = (in.in + 1) * stride;
+  const Index in_stride = in.stride(), stride = padded(in.out), size = (in.in + 1) * stride;
   const Floats transpose = Floats::zeros(in.out * in_stride), zero = Floats::zeros(in_stride);
   tiles.copy_transposed(in.in, in.out, in.matrix, in.out, transpose, in_stride);
-  const Layer layer{in.in, in.out, in_stride, stride, in.before, in.epsilon, transpose, zero};
+  const Layer layer = in.layer(transpose, zero);
 
   // Each part has a term of dmatrix, with dbias as one more row.
   const Floats terms = Floats::zeros(team.parts * size);
@@ -92,7 +107,8 @@ void backward_layer(const Tiles& tiles, const LayerInputs& in,
     float* term = terms + part * size;
     std::vector<Upcoming> upcoming;
     for_each_block(tiles, in, part, team.parts, [&](Index first, Index rows, float* x) {
-      upcoming = {block_of(dx, in.in, first, in.rows), block_of(in.x, in.in, first + rows, in.rows)};
+      upcoming = {block_of(dx, in.width(), first, in.rows),
+                  block_of(in.x, in.width(), first + rows, in.rows)};
       float* to = g;
       for (const auto& [data, width] : cotangents) {
         tiles.copy(rows, width, {data + first * width, width}, {to, stride}, 1);
@@ -102,7 +118,10 @@ void backward_layer(const Tiles& tiles, const LayerInputs& in,
       upcoming.push_back({});
       tiles.layer_backward(layer, rows, x, {g, pulled, term, term + in.in * stride, scratch},
                            upcoming.data());
-      tiles.copy(rows, in.in, {pulled, in_stride}, {dx + first * in.in, in.in}, 1);
+      for (Index half = 0; half < in.halves(); ++half) {
+        to = dx + first * in.width() + half * in.in;
+        tiles.copy(rows, in.in, {pulled + half * in.gates(), in_stride}, {to, in.width()}, 1);
+      }
     });
   });
   for (Index part = 1; part < team.parts; ++part) {

@@ -139,7 +139,11 @@ MTT_INLINE void product(Index rows, Index steps, Scalars a, Vectors b, Start sta
       product_in_registers<4, Columns>(row, steps, a, b, start, finish);
     }
   }
-  for (; row < rows; ++row) product_in_registers<1, Columns>(row, steps, a, b, start, finish);
+  if (row + 2 <= rows) {
+    product_in_registers<2, Columns>(row, steps, a, b, start, finish);
+    row += 2;
+  }
+  if (row < rows) product_in_registers<1, Columns>(row, steps, a, b, start, finish);
 }
 
 template <int N>

@@ -61,7 +61,7 @@ struct Gradients {
   float* dw;           // (keys): the sum over i of e dp
 };
 
-enum class Before { kNothing, kStandardise, kGelu };
+enum class Before { kNothing, kStandardise, kRms, kGelu, kGate };
 
 // Memory that is needed next. The products ask for it bit by bit, so that it arrives meanwhile.
 struct Upcoming {
@@ -71,6 +71,7 @@ struct Upcoming {
 // y = before(x) matrix + bias. Every row is aligned, and padded with zeros to its stride.
 struct Layer {
   Index in, out, in_stride, out_stride;
+  Index gates;  // with kGate, where they start in a row of x or dx
   Before before;
   float epsilon;
   const float* matrix;  // (in, out_stride), and going backward its transpose, (out, in_stride)
