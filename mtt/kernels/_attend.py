@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from mtt._jax import on_automatic_axes, varying
-from mtt._util import Numbers, check_weights, float_array, real_array, warn_if_slow
+from mtt._jax import highest_precision, on_automatic_axes, varying
+from mtt._util import Numbers, check_counts, check_weights, float_array, real_array, warn_if_slow
 from mtt.kernels._builtin import Default, Scalar
 from mtt.kernels._kernel import Kernel, check_kernel
 from mtt.kernels._ring import Ring
@@ -30,6 +30,7 @@ def attend(
     key_times: Numbers | None = None,
     kernel: Kernel | None = None,
     *,
+    space: int = 0,
     return_log_mass: Literal[False] = False,
 ) -> Averages: ...
 
@@ -44,6 +45,7 @@ def attend(
     key_times: Numbers | None = None,
     kernel: Kernel | None = None,
     *,
+    space: int = 0,
     return_log_mass: Literal[True],
 ) -> tuple[Averages, LogMasses]: ...
 
@@ -57,6 +59,7 @@ def attend(
     key_times: Numbers | None = None,
     kernel: Kernel | None = None,
     *,
+    space: int = 0,
     return_log_mass: bool = False,
 ) -> Averages | tuple[Averages, LogMasses]:
     """Compute softmax attention in which each key also has a weight.
@@ -79,6 +82,9 @@ def attend(
         key_times: The keys' times, (*batch, n). Give both kinds of time, or neither.
         kernel: One of `mtt.kernels`. The default is the scalar kernel for many keys of size 1,
             and otherwise the fused kernel wherever it can run.
+        space: How many leading coordinates of q and k are places x and y. The logit is then
+            ⟨q, k⟩/√k − |x − y|², where q and k are the remaining coordinates. All products are in
+            full precision.
         return_log_mass: Whether to return log ∫ exp(⟨q, k⟩/√k) dμ too, where μ is the visible
             keys with their weights scaled to sum to 1. It is −∞ if a query sees no mass.
 
@@ -101,13 +107,23 @@ def attend(
     w = _in_range(weights)
     times = _both_times(query_times, key_times)
     batch = _batch_shape(q, k, v, w, times)
+    _check_space(space, q.shape[-1])
     if times is not None and not isinstance(weights, jax.Array):
         warn_if_the_past_underflows(weights, times[1], jnp.result_type(w, jnp.float32))
     _warn_if_slow(q, k, v, batch, times is not None, kernel)
     inputs = q, k, v, w, times
     if kernel is not None:
         inputs = kernel._receive(inputs)
-    return _attend(*inputs, batch, kernel or Default(), bool(return_log_mass))
+    return _attend(*inputs, batch, kernel or Default(), int(space), bool(return_log_mass))
+
+
+def _check_space(space: int, size: int) -> None:
+    check_counts(least=0, space=space)
+    if space >= size:
+        raise ValueError(
+            f"space={space} leaves none of the {size} coordinates of q and k for their inner "
+            "product. For a distance alone, append a coordinate of zeros to both."
+        )
 
 
 def _warn_if_slow(
@@ -189,7 +205,7 @@ def _batch_shape(q: Array, k: Array, v: Array, w: Array, times: Times) -> tuple[
         raise mismatch("the batch axes do not broadcast") from None
 
 
-@functools.partial(jax.jit, static_argnames=("batch", "kernel", "wants_log"))
+@functools.partial(jax.jit, static_argnames=("batch", "kernel", "space", "wants_log"))
 def _attend(
     q: Queries,
     k: Keys,
@@ -198,6 +214,7 @@ def _attend(
     times: Times,
     batch: tuple[int, ...],
     kernel: Kernel,
+    space: int,
     wants_log: bool,
 ) -> Averages | tuple[Averages, LogMasses]:
     """Give the arrays one batch shape and one dtype, and call the kernel."""
@@ -222,7 +239,13 @@ def _attend(
         key_times = spread(key_times, 1, key_times.dtype)
         times = query_times, key_times
     inputs = varying((q, k, v, w, times))
-    if not wants_log:
-        return on_automatic_axes(kernel.average, *inputs, kept=q.ndim - 1).astype(dtype)
-    out, log_mass = on_automatic_axes(kernel.average_and_log_mass, *inputs, kept=q.ndim - 1)
+    if space:
+        kernel = kernel._with_places(space)
+    method = kernel.average_and_log_mass if wants_log else kernel.average
+    found = on_automatic_axes(
+        highest_precision(method) if space else method, *inputs, kept=q.ndim - 1
+    )
+    if not isinstance(found, tuple):
+        return found.astype(dtype)
+    out, log_mass = found
     return out[..., : shape[-1]].astype(dtype), log_mass.astype(dtype)

@@ -1,17 +1,16 @@
 """The kernels for one device. Each checks its settings, and chooses a pass."""
 
-import functools
 from dataclasses import dataclass
 from typing import final
 
 import jax.numpy as jnp
 
 from mtt._util import check_counts
-from mtt.kernels._cuda import accelerated
-from mtt.kernels._default import MOST_PANELS, by_default, with_scalar_keys
-from mtt.kernels._kernel import REMEDY, OnePass
+from mtt.kernels._default import MOST_PANELS, by_default, fastest, with_scalar_keys
+from mtt.kernels._kernel import REMEDY, Kernel, OnePass
 from mtt.kernels._library import library
-from mtt.kernels._native import Native, natively
+from mtt.kernels._native import Native
+from mtt.kernels._places import MOST_DIRECT
 from mtt.kernels._softmax import dense
 from mtt.kernels._tiled import InTiles, by_platform
 from mtt.kernels._types import Attended, Inputs
@@ -24,6 +23,22 @@ class Default(OnePass):
 
     def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
         return by_default(inputs, wants_log)
+
+    def _with_places(self, space: int) -> Kernel:
+        if space > MOST_DIRECT:
+            return super()._with_places(space)
+        return _Spatial(None, space)
+
+
+@dataclass(frozen=True)
+class _Spatial(OnePass):
+    """`Default` or `Fused`, on queries and keys that begin with places."""
+
+    instruction_set: str | None
+    space: int
+
+    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
+        return fastest(inputs, wants_log, Native(self.instruction_set, space=self.space))
 
 
 @final
@@ -113,8 +128,12 @@ class Fused(OnePass):
         dtype = inputs.q.dtype
         if dtype != jnp.float32:
             raise ValueError(f"The fused kernel computes in float32, got {dtype}. {REMEDY}")
-        native = Native(self.instruction_set) if self.instruction_set else Native.fastest()
-        return by_platform(inputs, wants_log, functools.partial(natively, native), accelerated)
+        return fastest(inputs, wants_log, Native(self.instruction_set))
+
+    def _with_places(self, space: int) -> Kernel:
+        if space > MOST_DIRECT:
+            return super()._with_places(space)
+        return _Spatial(self.instruction_set, space)
 
 
 @final

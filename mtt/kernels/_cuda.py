@@ -17,91 +17,136 @@ from jaxtyping import Array, Float, PyTree
 from mtt._jax import call_on_gpu, varying
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._library import cuda_problem
+from mtt.kernels._places import MOST_DIRECT, Expanding, expanded
 from mtt.kernels._softmax import clean, shift_of, weight_size
-from mtt.kernels._tiled import ON_ACCELERATORS, cut, merged, on_accelerators, quotient_rule, uncut
-from mtt.kernels._types import Attended, Inputs, PerHead, integer_times, log_of
+from mtt.kernels._tiled import ON_ACCELERATORS, cut, merged, portable, quotient_rule, uncut
+from mtt.kernels._types import Attended, Inputs, Keys, PerHead, Queries, integer_times, log_of
 
 Tree = TypeVar("Tree")
 
 # The sizes of a key and of a value that the kernel is compiled for. Others are padded to these.
-_HEAD_SIZES = ((8, 8), (8, 16), (16, 16), (16, 24), (32, 32), (48, 48), (64, 64))
+_HEAD_SIZES = ((8, 8), (16, 16), (16, 24), (32, 32), (48, 48), (64, 64))
+_SPATIAL_SIZES = ((8, 16), (8, 24), (16, 40))  # the same for a key without its place
+_PLACE = 8  # the coordinates that a place takes up
 # The settings of `jax.default_matmul_precision` under which XLA too rounds products on a GPU.
 _ROUNDING = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32")
 _SHORTEST_PART = 512  # rows
 
 
-def runs_in_cuda(inputs: Inputs) -> bool:
+def runs_in_cuda(inputs: Inputs, space: int = 0) -> bool:
     """Tell whether this process has the CUDA kernel, and whether that can take these arrays."""
-    fits = inputs.q.dtype == jnp.float32 and _padded_sizes(inputs) is not None
+    fits = inputs.q.dtype == jnp.float32 and _Head.of(inputs, space).padded_sizes is not None
     return fits and not cuda_problem()
 
 
-def accelerated(inputs: Inputs, wants_log: bool) -> Attended:
-    """Attend on an accelerator: in CUDA wherever that can run, and otherwise in plain JAX."""
-    if not runs_in_cuda(inputs):
-        return on_accelerators(inputs, wants_log)
+def in_cuda(inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
+    """Attend in CUDA, with all derivatives."""
     # Here, so that both passes share one ranking.
-    return differentiable(OnGpu(), inputs._replace(times=integer_times(inputs.times)), wants_log)
+    inputs = inputs._replace(times=integer_times(inputs.times))
+    return differentiable(OnGpu(space), inputs, wants_log)
 
 
 class OnGpu(NamedTuple):
     """The passes in CUDA. The tiled ones stand in where a program may not call those."""
 
+    space: int = 0  # how many leading coordinates of q and k are places
+
     exp = staticmethod(jnp.exp)
 
     def forward(self, inputs: Inputs) -> Softmax:
-        return call_on_gpu(forward_in_cuda, ON_ACCELERATORS.forward, inputs)
+        return call_on_gpu(self._forward, Expanding(ON_ACCELERATORS, self.space).forward, inputs)
 
     def log_sum(self, known: Softmax) -> PerHead:
         return known.peak + log_of(known.mass)
 
     def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
-        cuda = functools.partial(backward_in_cuda, wants_dw=wants_dw)
-        tiled = functools.partial(ON_ACCELERATORS.backward, wants_dw=wants_dw)
+        passes = self._backward, Expanding(ON_ACCELERATORS, self.space).backward
+        cuda, tiled = (functools.partial(one, wants_dw=wants_dw) for one in passes)
         return call_on_gpu(cuda, tiled, inputs, known, g)
 
     def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
-        return on_accelerators(inputs, wants_log)
+        return portable(expanded(inputs, self.space), wants_log)
+
+    def _forward(self, inputs: Inputs) -> Softmax:
+        head, parts = _Head.of(inputs, self.space), _Parts.of(inputs)
+        q, k, v, w, times = parts.cut(head.packed(inputs))
+        rows = parts.count, *q.shape[1:-1]
+        shapes = [(*rows, v.shape[-1]), (*rows, 1), (*rows, 1)]
+        found = Softmax(*_call("mtt_cuda_forward", head, shapes, q, k, v, jnp.log(w), times))
+        out, peak, mass = merged(found) if parts.n > parts.most else parts.whole(found, parts.m)
+        return Softmax(out[..., : head.value_dim], peak, mass)
+
+    def _backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
+        head, parts = _Head.of(inputs, self.space), _Parts.of(inputs)
+        q, k, v, w, times = parts.cut(head.packed(inputs))
+        g_numerator, g_mass = quotient_rule(known, g)
+        per_query = parts.cut((shift_of(known.peak), _widened(g_numerator, v.shape[-1]), g_mass))
+        # As in `tilt`, just a weight's size joins the exponent, so that dw is right at w = 0.
+        # The kernel skips keys whose size is zero.
+        log_size = jnp.log(jnp.where(wants_dw | (w != 0), weight_size(w), 0))
+
+        like = q.shape, k.shape, v.shape, (*k.shape[:-1], 1)
+        shapes = [(parts.count, *shape[1:]) for shape in like]
+        arrays = q, k, v, jnp.log(w), log_size, per_query, times
+        dq, *per_key = _call("mtt_cuda_backward", head, shapes, *arrays)
+        dk, dv, dw = parts.whole(per_key, parts.n)
+
+        size = weight_size(inputs.w)
+        share = (inputs.w / size)[..., None, None]
+        dk, dv = head.gradient(inputs.k, dk), dv[..., : head.value_dim]
+        return Gradients(
+            head.gradient(inputs.q, parts.whole(dq, parts.m)),
+            jnp.where(share == 0, 0, share * dk),  # a dead key's sums may have overflowed
+            jnp.where(share == 0, 0, share * dv),
+            dw.sum((-2, -1)) / size,  # each head has its own term
+        )
 
 
-def forward_in_cuda(inputs: Inputs) -> Softmax:
-    """Compute attention by a call to the library."""
-    parts = _Parts.of(inputs)
-    q, k, v, w, times = parts.cut(_prepared(inputs))
-    rows = q.shape[1:-1]
-    shapes = [(*rows, v.shape[-1]), (*rows, 1), (*rows, 1)]
-    found = Softmax(*_call("mtt_cuda_forward", parts, shapes, q, k, v, jnp.log(w), times))
-    if parts.n > parts.most:
-        out, peak, mass = merged(found)
-    else:
-        out, peak, mass = (parts.whole(array, parts.m) for array in found)
-    return Softmax(out[..., : inputs.v.shape[-1]], peak, mass)
+class _Head(NamedTuple):
+    """The sizes of a head, and how its rows are laid out for the kernel.
 
+    A query or a key is padded with zeros. Any place follows it, as (x₁, x₂, x₃, 1, 0, 0, 0, 0).
+    """
 
-def backward_in_cuda(inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
-    """Compute the gradients by a call to the library. Unless `wants_dw`, it skips dead keys."""
-    parts = _Parts.of(inputs)
-    q, k, v, w, times = parts.cut(_prepared(inputs))
-    g_numerator, g_mass = quotient_rule(known, g)
-    per_query = parts.cut((shift_of(known.peak), _widened(g_numerator, v.shape[-1]), g_mass))
-    # As in `tilt`, just a weight's size joins the exponent, so that dw is right at w = 0.
-    log_size = jnp.log(jnp.where(wants_dw | (w != 0), weight_size(w), 0))
+    space: int
+    key_dim: int  # without the place
+    value_dim: int
 
-    shapes = [q.shape[1:], k.shape[1:], v.shape[1:], (*k.shape[1:-1], 1)]
-    arrays = q, k, v, jnp.log(w), log_size, per_query, times
-    dq, *per_key = _call("mtt_cuda_backward", parts, shapes, *arrays)
-    dq = parts.whole(dq, parts.m)
-    dk, dv, dw = (parts.whole(array, parts.n) for array in per_key)
+    @classmethod
+    def of(cls, inputs: Inputs, space: int) -> "_Head":
+        return cls(space, inputs.k.shape[-1] - space, inputs.v.shape[-1])
 
-    size = weight_size(inputs.w)
-    share = (inputs.w / size)[..., None, None]
-    dk, dv = (jnp.where(share == 0, 0, share * sums) for sums in (dk, dv))  # they may overflow
-    return Gradients(
-        dq[..., : parts.key_dim] / math.sqrt(parts.key_dim),
-        dk[..., : parts.key_dim] / math.sqrt(parts.key_dim),
-        dv[..., : inputs.v.shape[-1]],
-        dw.sum((-2, -1)) / size,  # each head has its own term
-    )
+    @property
+    def padded_sizes(self) -> tuple[int, int] | None:
+        """The smallest compiled sizes that hold a key and a value, if there are any."""
+        sizes = _SPATIAL_SIZES if self.space else _HEAD_SIZES
+        return next(((K, D) for K, D in sizes if self.key_dim <= K and self.value_dim <= D), None)
+
+    def packed(self, inputs: Inputs) -> Inputs:
+        """Clean the keys and the values, lay out the rows, and make the times integers."""
+        q, k, v, w, times = inputs
+        k, v = clean(k, v, w, times)
+        assert self.padded_sizes is not None
+        key_dim, value_dim = self.padded_sizes
+
+        def laid_out(rows: Queries | Keys) -> Array:
+            if not self.space:
+                return _widened(rows, key_dim)
+            x, rest = jnp.split(rows, [self.space], axis=-1)
+            parts = _widened(rest, key_dim), _widened(x, MOST_DIRECT), jnp.ones_like(x[..., :1])
+            return _widened(jnp.concatenate(parts, axis=-1), key_dim + _PLACE)
+
+        return Inputs(laid_out(q), laid_out(k), _widened(v, value_dim), w, integer_times(times))
+
+    def gradient(self, rows: Queries | Keys, sums: Array) -> Queries | Keys:
+        """Find the gradient of one side's rows, from Σ ds × the packed rows of the other side."""
+        by_product = sums[..., : self.key_dim] / math.sqrt(self.key_dim)
+        if not self.space:
+            return by_product
+        places = sums[..., -_PLACE:]
+        y, total = places[..., : self.space], places[..., MOST_DIRECT, None]
+        by_distance = 2 * (y - total * rows[..., : self.space])  # Σ ds × 2 (y − x)
+        return jnp.concatenate([by_distance, by_product], axis=-1)
 
 
 class _Parts(NamedTuple):
@@ -115,12 +160,10 @@ class _Parts(NamedTuple):
     axis: int  # that of the atoms
     m: int
     n: int
-    key_dim: int
 
     @classmethod
     def of(cls, inputs: Inputs) -> "_Parts":
-        m, _, key_dim = inputs.q.shape[-3:]
-        return cls(inputs.w.ndim - 1, m, inputs.k.shape[-3], key_dim)
+        return cls(inputs.w.ndim - 1, inputs.q.shape[-3], inputs.k.shape[-3])
 
     @property
     def most(self) -> int:
@@ -134,26 +177,11 @@ class _Parts(NamedTuple):
     def cut(self, arrays: Tree) -> Tree:
         return cut(arrays, self.axis, self.most)
 
-    def whole(self, parts: Array, rows: int) -> Array:
+    def whole(self, parts: Tree, rows: int) -> Tree:
         """Join the parts of the long side, or add up the terms that the short side got."""
-        return uncut(parts, self.axis, rows) if rows > self.most else parts.sum(0)
-
-
-def _padded_sizes(inputs: Inputs) -> tuple[int, int] | None:
-    """Find the smallest compiled sizes that hold a key and a value, if there are any."""
-    key_dim, value_dim = inputs.k.shape[-1], inputs.v.shape[-1]
-    return next(((K, D) for K, D in _HEAD_SIZES if key_dim <= K and value_dim <= D), None)
-
-
-def _prepared(inputs: Inputs) -> Inputs:
-    """Clean the keys and the values, pad the heads, and make the times integers."""
-    q, k, v, w, times = inputs
-    k, v = clean(k, v, w, times)
-    sizes = _padded_sizes(inputs)
-    assert sizes is not None
-    key_dim, value_dim = sizes
-    padded = _widened(q, key_dim), _widened(k, key_dim), _widened(v, value_dim)
-    return Inputs(*padded, w, integer_times(times))
+        if rows > self.most:
+            return uncut(parts, self.axis, rows)
+        return jax.tree.map(lambda terms: terms.sum(0), parts)
 
 
 def _widened(array: Float[Array, "*rows _"], size: int) -> Float[Array, "*rows size"]:
@@ -162,12 +190,12 @@ def _widened(array: Float[Array, "*rows _"], size: int) -> Float[Array, "*rows s
 
 
 def _call(
-    name: str, parts: _Parts, shapes: Sequence[tuple[int, ...]], *trees: PyTree
+    name: str, head: _Head, shapes: Sequence[tuple[int, ...]], *trees: PyTree
 ) -> Sequence[Array]:
-    """Call a function of the library, whose float32 results have these shapes in each part."""
+    """Call a function of the library, whose float32 results have these shapes."""
     arrays = jax.tree.leaves(trees)
-    results = [jax.ShapeDtypeStruct((parts.count, *shape), jnp.float32) for shape in shapes]
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
     call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
-    scale = np.float32(1 / math.sqrt(parts.key_dim))
+    scale = np.float32(1 / math.sqrt(head.key_dim))
     precise = jax.default_matmul_precision.value not in _ROUNDING
-    return varying(call(*arrays, scale=scale, precise=precise), like=arrays)
+    return varying(call(*arrays, scale=scale, space=head.space, precise=precise), like=arrays)

@@ -8,8 +8,8 @@ import functools
 
 import jax.numpy as jnp
 
-from mtt.kernels._cuda import accelerated, runs_in_cuda
-from mtt.kernels._native import Native, in_jax, natively, runs_natively
+from mtt.kernels._cuda import in_cuda, runs_in_cuda
+from mtt.kernels._native import Native, natively, runs_natively
 from mtt.kernels._skipping import needed
 from mtt.kernels._softmax import ordinary
 from mtt.kernels._tiled import by_platform
@@ -26,27 +26,26 @@ def by_default(inputs: Inputs, wants_log: bool) -> Attended:
     n = inputs.k.shape[-3]
     if key_dim == 1 and min(m, n) >= _FEWEST_FOR_SERIES:
         return with_scalar_keys(inputs, wants_log, min(m // _QUERIES_PER_PANEL, MOST_PANELS))
-    return fastest(inputs, wants_log)
+    return fastest(inputs, wants_log, Native())
 
 
 def with_scalar_keys(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
     """Attend to keys of size 1 by the series, which takes linear time but cannot be causal."""
     _, k, v, w, times = inputs
     if times is not None:
-        return fastest(inputs, wants_log)
+        return fastest(inputs, wants_log, Native())
     # A dead key would widen the range of the keys, so it stays only for its derivative in w.
     # Otherwise it becomes NaN, which the series skips.
     stays = (w != 0)[..., None] | (needed(w)[..., None] & ordinary(k, v))
     k = jnp.where(stays[..., None], k, jnp.nan)
-    return fastest(inputs._replace(k=k), wants_log, panels)
+    return fastest(inputs._replace(k=k), wants_log, Native(panels=panels))
 
 
-def fastest(inputs: Inputs, wants_log: bool, panels: int = 0) -> Attended:
-    """Attend in C++ or CUDA wherever they can run, and otherwise in JAX. `panels` is the series."""
-    plain = functools.partial(in_jax, panels=panels)
-    on_cpu = plain
-    if runs_natively(inputs.q):
-        on_cpu = functools.partial(natively, Native.fastest(panels))
-    elif panels or not runs_in_cuda(inputs):
-        return plain(inputs, wants_log)
-    return by_platform(inputs, wants_log, on_cpu, plain if panels else accelerated)
+def fastest(inputs: Inputs, wants_log: bool, native: Native) -> Attended:
+    """Compute what `native` describes: in C++ or CUDA wherever they can run, and else in JAX."""
+    has_cuda_kernel = not native.panels and runs_in_cuda(inputs, native.space)
+    if not (has_cuda_kernel or runs_natively(inputs.q)):
+        return native.plain(inputs, wants_log)
+    on_cpu = functools.partial(natively, native) if runs_natively(inputs.q) else native.plain
+    on_gpu = functools.partial(in_cuda, space=native.space)
+    return by_platform(inputs, wants_log, on_cpu, on_gpu if has_cuda_kernel else native.plain)

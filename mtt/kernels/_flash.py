@@ -5,7 +5,7 @@ from typing import final
 
 import jax.numpy as jnp
 
-from mtt.kernels._builtin import Tiled
+from mtt.kernels._builtin import Default, Tiled
 from mtt.kernels._folding import COLUMNS, folded
 from mtt.kernels._kernel import REMEDY, Kernel
 from mtt.kernels._routines import on_any_platform
@@ -49,3 +49,6 @@ class Flash(Kernel):
         if times is not None and more > _LOPSIDED * fewer:
             return Tiled().average(q, k, v, w, times)
         return folded(on_any_platform, q, k, v, w, times)
+
+    def _with_places(self, space: int) -> Kernel:
+        return Default()._with_places(space)  # bfloat16 would blur the distances

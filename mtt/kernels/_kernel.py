@@ -1,12 +1,14 @@
 """`Kernel`, the interface of every way to compute attention."""
 
 import abc
+from dataclasses import dataclass
 from typing import TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mtt.kernels._default import by_default
+from mtt.kernels._places import expanded
 from mtt.kernels._types import (
     Attended,
     Averages,
@@ -87,6 +89,26 @@ class Kernel(abc.ABC):
     def _receive(self, arrays: Tree) -> Tree:
         """Move the arrays, if need be, to devices that this kernel can take them from."""
         return arrays
+
+    def _with_places(self, space: int) -> "Kernel":
+        """Return a kernel for which the first `space` coordinates of q and k are places."""
+        return _Expanded(self, space)
+
+
+@dataclass(frozen=True)
+class _Expanded(Kernel):
+    """A kernel that gets the distance between two places as part of its inner product."""
+
+    kernel: Kernel
+    space: int
+
+    def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
+        return self.kernel.average(*expanded(Inputs(q, k, v, w, times), self.space))
+
+    def average_and_log_mass(
+        self, q: Queries, k: Keys, v: Values, w: Weights, times: Times
+    ) -> tuple[Averages, LogMasses]:
+        return self.kernel.average_and_log_mass(*expanded(Inputs(q, k, v, w, times), self.space))
 
 
 class OnePass(Kernel):

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from mtt._jax import varying
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._library import library
+from mtt.kernels._places import expanded
 from mtt.kernels._series import series
 from mtt.kernels._tiled import portable
 from mtt.kernels._types import Attended, Inputs, PerHead, Queries, integer_times, log_of
@@ -21,25 +22,20 @@ def runs_natively(q: Queries) -> bool:
     return q.dtype == jnp.float32 and not library().problem
 
 
-def in_jax(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
-    """Compute in plain JAX what the C++ does: the series if `panels`, and otherwise all pairs."""
-    if panels:
-        return series(inputs, panels, wants_log)
-    return portable(inputs, wants_log)
-
-
 class Native(NamedTuple):
-    """The passes in C++, whose logits are in base 2. With `panels`, they sum the series."""
+    """The passes in C++, whose logits are in base 2.
 
-    instruction_set: str
+    Attributes:
+        instruction_set: The default is this CPU's fastest.
+        panels: If there are any, the passes sum the series of scalar heads.
+        space: How many leading coordinates of q and k are places.
+    """
+
+    instruction_set: str | None = None
     panels: int = 0
+    space: int = 0
 
     exp = staticmethod(jnp.exp2)
-
-    @classmethod
-    def fastest(cls, panels: int = 0) -> "Native":
-        """Return the passes on this CPU's fastest instruction set."""
-        return cls(library().instruction_sets[0], panels)
 
     def forward(self, inputs: Inputs) -> Softmax:
         rows = inputs.q.shape[:-1]
@@ -58,7 +54,9 @@ class Native(NamedTuple):
         return Gradients(dq, dk, dv, dw.sum((-2, -1)))  # each head has its own term of dw
 
     def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
-        return in_jax(inputs, wants_log, self.panels)
+        if self.panels:
+            return series(inputs, self.panels, wants_log)
+        return portable(expanded(inputs, self.space), wants_log)
 
     def _call(
         self,
@@ -75,7 +73,10 @@ class Native(NamedTuple):
         arrays = *inputs.qkvw, *times, *more
         results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
         call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
-        return varying(call(*arrays, causal=causal, **self._asdict(), **flags), like=arrays)
+        settings = self._replace(
+            instruction_set=self.instruction_set or library().instruction_sets[0]
+        )
+        return varying(call(*arrays, causal=causal, **settings._asdict(), **flags), like=arrays)
 
 
 def natively(passes: Native, inputs: Inputs, wants_log: bool) -> Attended:

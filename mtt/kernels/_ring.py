@@ -190,7 +190,7 @@ class _RingPasses(NamedTuple):
 
 def _with_local_kernel(work: Callable[..., Tree], *arrays: Inputs | Softmax | Attended) -> Tree:
     """Call work(local, *arrays), with the passes for the platform that the program will run on."""
-    on_cpu = Native.fastest() if runs_natively(arrays[0][0]) else ON_CPU
+    on_cpu = Native() if runs_natively(arrays[0][0]) else ON_CPU
     first = arrays[0]
     elsewhere = OnGpu() if isinstance(first, Inputs) and runs_in_cuda(first) else ON_ACCELERATORS
     return jax.lax.platform_dependent(

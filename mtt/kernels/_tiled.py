@@ -132,19 +132,9 @@ def by_platform(inputs: Inputs, wants_log: bool, on_cpu: Pass, elsewhere: Pass) 
 
 def portable(inputs: Inputs, wants_log: bool) -> Attended:
     """Attend in plain JAX, in tiles unless the logits are few."""
-    if _are_few(inputs):
+    if inputs.q.shape[-3] * inputs.k.shape[-3] <= ON_CPU.queries * ON_CPU.keys:
         return dense(inputs, wants_log)
     return by_platform(inputs, wants_log, ON_CPU.attend, ON_ACCELERATORS.attend)
-
-
-def on_accelerators(inputs: Inputs, wants_log: bool) -> Attended:
-    """Attend as `portable` does on an accelerator."""
-    attend = dense if _are_few(inputs) else ON_ACCELERATORS.attend
-    return attend(inputs, wants_log)
-
-
-def _are_few(inputs: Inputs) -> bool:
-    return inputs.q.shape[-3] * inputs.k.shape[-3] <= ON_CPU.queries * ON_CPU.keys
 
 
 def quotient_rule(known: Softmax, g: Attended) -> tuple[Averages, PerHead]:

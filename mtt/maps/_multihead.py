@@ -12,8 +12,8 @@ from mtt._util import check_counts, check_rngs, float_array, initial
 from mtt.kernels import Kernel, attend, check_kernel
 from mtt.maps._function import Points, Times
 from mtt.maps._fusion import HeadMatrices, for_each_head, sum_over_heads
-from mtt.maps._norms import RowFunction, applied
 from mtt.maps._mixer import CompiledMixer
+from mtt.maps._norms import RowFunction, applied
 from mtt.measure import Measure
 
 

@@ -14,8 +14,8 @@ from mtt.maps._base import Conditioned, InContextMap, as_context, check_dimensio
 from mtt.maps._containers import jit_with_parts
 from mtt.maps._function import Points, Times, query_function
 from mtt.maps._fusion import affine
-from mtt.maps._norms import RowFunction, applied
 from mtt.maps._model import Model
+from mtt.maps._norms import RowFunction, applied
 from mtt.measure import Measure
 
 F = TypeVar("F", bound=Callable[..., object])

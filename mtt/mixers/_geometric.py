@@ -9,7 +9,7 @@ from flax import nnx
 from mtt.kernels import Kernel
 from mtt.measure import Measure
 from mtt.mixers._centre import live_centre
-from mtt.mixers._spatial import Context, PerHead, Places, SpatialMixer
+from mtt.mixers._spatial import Context, PerHead, Places, SpatialMixer, sharpness
 
 # The first and the last head's log γ in the plane: they reach across [−1, 1]², and a tenth of it.
 _LOG_GAMMAS = -1.0, 3.5
@@ -70,4 +70,4 @@ class Geometric(SpatialMixer):
 
     def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Context:
         centre = live_centre(mu.with_points(places), self.causal)
-        return self._atoms(mu, centre, places, k, v)
+        return self._atoms(mu, centre, places, k, v, sharpness(self.log_gamma))

@@ -11,15 +11,18 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._util import check_counts, initial
 from mtt.kernels import Kernel
-from mtt.maps import soft_norm
+from mtt.maps import Times, soft_norm
 from mtt.measure import Measure
 from mtt.mixers._spatial import (
     Averages,
     Context,
+    Gamma,
     PerHead,
     Places,
     SpatialMixer,
     joined,
+    ones_column,
+    sharpness,
     squared_norm,
 )
 
@@ -114,13 +117,14 @@ class Inducing(SpatialMixer):
 
     def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Context:
         """Let the inducing atoms attend to μ, and return them as the context for queries."""
-        atoms = self._atoms(mu, jnp.zeros_like(places, shape=(1, places.shape[1])), places, k, v)
+        origin = jnp.zeros_like(places, shape=(1, places.shape[1]))
+        own_gamma = sharpness(self.own_log_gamma)
+        atoms = self._atoms(mu, origin, places, k, v, own_gamma)
         z = self._places()
-        own_gamma = jnp.exp(self.own_log_gamma[...])[:, None]
-        found = self._attend(atoms, self._per_head(self.own_queries[...]), z, own_gamma, None)
+        found = super()._find(atoms, self._per_head(self.own_queries[...]), z, own_gamma, None)
         dv, dk, dy, dz, gain, tightness = self._corrections(found, z, own_gamma)
 
-        gamma = jnp.exp(self.log_gamma[...])[:, None]
+        gamma = sharpness(self.log_gamma)
         volume = jnp.log1p(gamma + own_gamma) * z.shape[-1] / 2  # so that the kernel is near 1
         log_weight = found.log_mass + volume + gain
         z = z + dz / jnp.sqrt(own_gamma)
@@ -131,9 +135,17 @@ class Inducing(SpatialMixer):
         values = joined(found.values + dv, found.places + dy / jnp.sqrt(own_gamma))
         return Context(atoms.centre, keys, values, jnp.ones(self.inducing, keys.dtype), None)
 
-    def _corrections(
-        self, found: Averages, z: PerHead, own_gamma: Float[Array, "H 1"]
-    ) -> list[Array]:
+    def _find(
+        self, context: Context, q: PerHead, x: PerHead, gamma: Gamma, times: Times
+    ) -> Averages:
+        """Attend to the inducing atoms. Each has its own reach r, so the square is expanded."""
+        # The product of this with r (z, |z|², 1) is −r |x − z|².
+        nearness = joined(2 * x, -ones_column(x), -squared_norm(x))
+        queries = joined(q / math.sqrt(self.key_dim), gamma * nearness)
+        queries *= math.sqrt(queries.shape[-1])  # which `attend` divides by
+        return self._attend(context, queries, times, space=0)
+
+    def _corrections(self, found: Averages, z: PerHead, own_gamma: Gamma) -> list[Array]:
         """Return the MLP's changes to value, key, mean place, own place, log-weight and reach."""
         offset = jnp.sqrt(own_gamma) * (found.places - z)
         h = soft_norm(joined(found.values, offset, jax.nn.sigmoid(found.log_mass), z))

@@ -31,6 +31,7 @@ from mtt.mixers._centre import zero_if_early
 
 Places = Float[Array, "m space"]
 PerHead = Float[Array, "m H _"]
+Gamma = Float[Array, "H 1"]
 
 
 class Context(NamedTuple):
@@ -143,42 +144,43 @@ class SpatialMixer(CompiledMixer):
         return self._moved(places, tokens, before, self._heads(context, q, places, times))
 
     def _atoms(
-        self, mu: Measure, centre: Places, places: Places, k: PerHead, v: PerHead
+        self, mu: Measure, centre: Places, places: Places, k: PerHead, v: PerHead, gamma: Gamma
     ) -> Context:
-        """Return the keys (k, y, |y|², 1) and the values (v, y), with y relative to the centre."""
-        y = places - centre
-        keys = joined(k, self._for_all_heads(joined(y, squared_norm(y), _ones_column(y))))
-        values = joined(v, self._for_all_heads(y))
-        return Context(centre, keys, values, mu.weights, mu.times if self.causal else None)
+        """Return the keys (√γ y, k) and the values (v, y), with y relative to the centre."""
+        y = self._for_all_heads(places - centre)
+        times = mu.times if self.causal else None
+        return Context(centre, joined(jnp.sqrt(gamma) * y, k), joined(v, y), mu.weights, times)
 
     def _heads(self, context: Context, q: PerHead, places: Places, times: Times) -> PerHead:
         """Return each head's output: share × (the average of v, the average of √γ (y − x), 1)."""
         x = (places - context.centre)[:, None]
         x = zero_if_early(x, times, context.weights, context.times)
-        gamma = jnp.exp(self.log_gamma[...])[:, None]
-        found = self._attend(context, q, x, gamma, times)
+        gamma = sharpness(self.log_gamma)
+        found = self._find(context, q, x, gamma, times)
         share = jax.nn.sigmoid(found.log_mass)  # Z / (Z + 1)
         offset = jnp.sqrt(gamma) * (found.places - x)
-        return share * joined(found.values, offset, _ones_column(offset))
+        return share * joined(found.values, offset, ones_column(offset))
+
+    def _find(
+        self, context: Context, q: PerHead, x: PerHead, gamma: Gamma, times: Times
+    ) -> Averages:
+        """Attend from the places x to `_atoms`, with the logits s = ⟨q, k⟩/√k − γ|x − y|²."""
+        return self._attend(context, joined(jnp.sqrt(gamma) * x, q), times, space=x.shape[-1])
 
     @highest_precision
-    def _attend(
-        self, context: Context, q: PerHead, x: PerHead, gamma: Float[Array, "H 1"], times: Times
-    ) -> Averages:
-        """Attend from the places x, with the logits s = ⟨q, k⟩/√k − γ|x − y|²."""
-        # The product of this with (y, |y|², 1) is −|x − y|².
-        nearness = joined(2 * x, -_ones_column(x), -squared_norm(x))
-        queries = joined(q / math.sqrt(self.key_dim), gamma * nearness)
+    def _attend(self, context: Context, queries: PerHead, times: Times, space: int) -> Averages:
+        """Call `attend`, and split what it finds."""
         # bfloat16 would blur the distances, and save no time, as the log-mass takes a full pass.
         kernel = None if isinstance(self.kernel, Flash) else self.kernel
         averages, log_mass = attend(
-            queries * math.sqrt(queries.shape[-1]),  # which `attend` divides by
+            queries,
             context.keys,
             context.values,
             context.weights,
             times if self.causal else None,
             context.times,
             kernel,
+            space=space,
             return_log_mass=True,
         )
         v, y = jnp.split(averages, [self.value_dim], axis=-1)
@@ -213,6 +215,11 @@ class SpatialMixer(CompiledMixer):
         return jnp.repeat(z[:, None], self.heads, axis=1)
 
 
+def sharpness(log_gamma: nnx.Param[Array]) -> Gamma:
+    """Return each head's γ, as a column."""
+    return jnp.exp(log_gamma[...])[:, None]
+
+
 def joined(*parts: Array) -> Array:
     """Concatenate arrays along the last axis."""
     return jnp.concatenate(parts, axis=-1)
@@ -223,5 +230,6 @@ def squared_norm(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
     return (x * x).sum(-1, keepdims=True)
 
 
-def _ones_column(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
+def ones_column(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
+    """Return a 1 for each row of x."""
     return jnp.ones((*x.shape[:-1], 1), x.dtype)

@@ -14,7 +14,7 @@ from mtt.kernels._layer import layer
 from mtt.maps._fusion import affine
 
 
-@pytest.mark.parametrize("before", ["nothing", "standardise", "gelu"])
+@pytest.mark.parametrize("before", ["nothing", "standardise", "rms", "gelu", "gate"])
 @pytest.mark.parametrize("sizes", [(1, 1, [1]), (1001, 37, [5, 64, 30])])
 def test_values_and_gradients(sizes, before):
     check_layer(*sizes, before)

@@ -14,8 +14,8 @@ import jax
 import mtt
 from mtt._jax import _gpu
 from mtt.kernels import _cuda, _library
-from mtt.kernels._derivatives import differentiable
 from mtt.kernels._kernel import OnePass
+from mtt.kernels._places import MOST_DIRECT, expanded
 
 ROOT = pathlib.Path(__file__).parents[2]
 FOLDERS = [ROOT / "tests/support/cuda", ROOT / "mtt/kernels/native/cuda"]  # the stand-in first
@@ -51,8 +51,13 @@ def register():
 class CudaOnHost(OnePass):
     """What `Fused` does on a GPU."""
 
+    space: int = 0
+
     def _attend(self, inputs, wants_log):
         register()
-        if inputs.q.dtype != "float32" or _cuda._padded_sizes(inputs) is None:
-            return mtt.kernels.Fused()._attend(inputs, wants_log)
-        return differentiable(_cuda.OnGpu(), inputs, wants_log)
+        if inputs.q.dtype != "float32" or _cuda._Head.of(inputs, self.space).padded_sizes is None:
+            return mtt.kernels.Fused()._attend(expanded(inputs, self.space), wants_log)
+        return _cuda.in_cuda(inputs, wants_log, self.space)
+
+    def _with_places(self, space):
+        return CudaOnHost(space) if space <= MOST_DIRECT else super()._with_places(space)

@@ -4,7 +4,14 @@ import functools
 
 import jax
 import numpy as np
-from oracles import assert_close, attention, attention_gradients, derivative, linear_layer
+from oracles import (
+    assert_close,
+    attention,
+    attention_gradients,
+    derivative,
+    linear_layer,
+    spatial_attention,
+)
 
 import mtt
 from mtt.kernels._layer import layer
@@ -31,9 +38,29 @@ def check(kernel, g, *inputs, tolerance=2e-5):
         assert_close(actual, right, tolerance)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def with_places(kernel, space, g, g_log, q, k, v, w, *times):
+    def attend(*qkvw):
+        return mtt.attend(*qkvw, *times, kernel=kernel, space=space, return_log_mass=True)
+
+    found, pull = jax.vjp(attend, q, k, v, w)
+    return *found, *pull((g, g_log))
+
+
+def check_places(kernel, space, g, *inputs):
+    """A dead key's dw can be huge, and would hide the errors of the rest. So it is scaled."""
+    arguments = space, g, g[..., 0], *inputs
+    *expected, true_dw = spatial_attention(*arguments)
+    *found, dw = with_places(kernel, *arguments)
+    for actual, right in zip(found, expected, strict=True):
+        assert_close(actual, right)
+    size = np.maximum(np.abs(true_dw), np.abs(true_dw[inputs[3] > 0]).max())
+    assert_close(dw / size, true_dw / size, 1e-4)
+
+
 def check_layer(rows, size, widths, before):
     rng = np.random.default_rng(0)
-    shapes = [(rows, size), (size, sum(widths)), (sum(widths),)]
+    shapes = [(rows, 2 * size if before == "gate" else size), (size, sum(widths)), (sum(widths),)]
     inputs = [rng.normal(size=shape).astype("f") for shape in shapes]
     g = rng.normal(size=(rows, sum(widths))).astype("f")
 

@@ -77,6 +77,27 @@ def log_mass_gradients(g, q, k, w, query_times=None, key_times=None):
     )
 
 
+def spatial_attention(space, g, g_log, q, k, v, w, query_times=None, key_times=None):
+    """The averages and log-masses with a distance in the logits, and then their four gradients."""
+    g, g_log, q, k, v, w = f64(g, g_log, q, k, v, w)
+    offsets = k[None, :, :, :space] - q[:, None, :, :space]  # (m, n, H, space)
+    root = np.sqrt(q.shape[-1] - space)
+    logits = np.einsum("mhk,nhk->mnh", q[..., space:], k[..., space:]) / root
+    logits -= (offsets**2).sum(-1)
+    shares = _visible_shares(len(q), w, query_times, key_times)[..., None]
+    logs = logsumexp(logits, b=shares * w[:, None], axis=1)
+    r = shares * np.exp(np.minimum(logits - logs[:, None], 300))
+    out = np.einsum("mnh,n,nhd->mhd", r, w, v)
+    gain = np.einsum("mhd,nhd->mnh", g, v) + (g_log - (g * out).sum(-1))[:, None]
+    ds = r * w[:, None] * gain
+    pull = 2 * ds[..., None] * offsets
+    dq = [pull.sum(1), np.einsum("mnh,nhk->mhk", ds, k[..., space:]) / root]
+    dk = [-pull.sum(0), np.einsum("mnh,mhk->nhk", ds, q[..., space:]) / root]
+    dv = np.einsum("mnh,n,mhd->nhd", r, w, g)
+    dw = (r * gain - shares * g_log[:, None]).sum((0, 2))
+    return out, logs, np.concatenate(dq, -1), np.concatenate(dk, -1), dv, dw
+
+
 def gamma(Q, K, V, W, points, weights, x):
     """Γ_θ(μ, x), one query and one head at a time."""
     Q, K, V, W, points, weights, x = f64(Q, K, V, W, points, weights, x)
@@ -92,6 +113,10 @@ def linear_layer(x, matrix, bias, before, epsilon):
     x, matrix, bias = f64(x, matrix, bias)
     if before == "standardise":
         x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + epsilon)
+    if before == "rms":
+        x = x / np.sqrt((x**2).mean(1, keepdims=True) + epsilon)
+    if before == "gate":
+        x = x[:, : len(matrix)] * x[:, len(matrix) :] * expit(x[:, len(matrix) :])
     if before == "gelu":
         x = x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
     return x @ matrix + bias

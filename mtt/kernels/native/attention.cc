@@ -82,13 +82,14 @@ struct Arguments {
   Array q, k, v, weights;
   Times query_times, key_times;
   bool causal;
+  Index space;
 
   Inputs head(const Layout& at, Index head) const {
     const Index example = head / at.heads;
     return {at.m, at.n, at.key_dim, at.value_dim,
             at.rows(q, head), at.rows(k, head), at.rows(v, head), at.example(weights, example),
             causal ? at.example(query_times, example) : nullptr,
-            causal ? at.example(key_times, example) : nullptr};
+            causal ? at.example(key_times, example) : nullptr, space};
   }
 };
 
@@ -109,9 +110,9 @@ std::vector<Index> heads_left(ffi::ThreadPool& pool, const Layout& at, Index pan
 }
 
 ffi::Error forward(ffi::ThreadPool pool, std::string_view instruction_set, bool causal,
-                   Index panels, Array q, Array k, Array v, Array weights, Times query_times,
-                   Times key_times, Result out, Result peak, Result mass) {
-  const Arguments arguments{q, k, v, weights, query_times, key_times, causal};
+                   Index panels, Index space, Array q, Array k, Array v, Array weights,
+                   Times query_times, Times key_times, Result out, Result peak, Result mass) {
+  const Arguments arguments{q, k, v, weights, query_times, key_times, causal, space};
   const Layout at(out->dimensions(), k.dimensions());
   const auto outputs = [&](Index head) {
     const auto to = [&](Result& array) { return at.rows<float>(*array, head); };
@@ -137,11 +138,11 @@ ffi::Error forward(ffi::ThreadPool pool, std::string_view instruction_set, bool 
 }
 
 ffi::Error backward(ffi::ThreadPool pool, std::string_view instruction_set, bool causal,
-                    Index panels, Array q, Array k, Array v, Array weights, Times query_times,
-                    Times key_times, bool wants_dw, Array out, Array peak, Array mass,
-                    Array cotangent, std::optional<Array> log_cotangent, Result dq, Result dk,
-                    Result dv, Result dw) {
-  const Arguments arguments{q, k, v, weights, query_times, key_times, causal};
+                    Index panels, Index space, Array q, Array k, Array v, Array weights,
+                    Times query_times, Times key_times, bool wants_dw, Array out, Array peak,
+                    Array mass, Array cotangent, std::optional<Array> log_cotangent, Result dq,
+                    Result dk, Result dv, Result dw) {
+  const Arguments arguments{q, k, v, weights, query_times, key_times, causal, space};
   Layout at(dv->dimensions(), k.dimensions());
   at.m = q.dimensions()[at.batch.size()];
   const auto outputs = [&](Index head) {
@@ -199,6 +200,7 @@ auto bind_arguments() {
       .Attr<std::string_view>("instruction_set")
       .Attr<bool>("causal")
       .Attr<Index>("panels")
+      .Attr<Index>("space")
       .Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>()  // q, k, v, weights
       .Arg<Times>().Arg<Times>();
 }

@@ -13,7 +13,8 @@
 
 namespace mtt {
 
-constexpr float kWild = 1e15f, kSmallestBias = -60;  // see _WILD and _SMALL in _softmax.py
+constexpr float kWild = 1e15f, kSmallestBias = -60;  // see _LARGE and _SMALL in _softmax.py
+constexpr float kRootOfLog2e = 1.20112241f;
 constexpr Index kStripe = 192;  // whole tiles on every instruction set
 
 // One head's rows in an array of shape (atoms, heads, dim).
@@ -23,6 +24,7 @@ struct Rows {
   Index stride;
   T* operator[](Index row) const { return data + row * stride; }
   Rows from(Index row) const { return {data ? (*this)[row] : nullptr, stride}; }
+  Rows columns_from(Index column) const { return {data + column, stride}; }
 };
 
 struct Inputs {
@@ -30,9 +32,10 @@ struct Inputs {
   Rows<const float> q, k, v;
   const float* weights;
   const std::int32_t *query_times, *key_times;  // null unless causal
+  Index space = 0;                              // the leading entries of q and k that are places
 
   bool dead(Index j) const { return std::fabs(weights[j]) < FLT_MIN; }
-  float scale() const { return 1 / std::sqrt(float(key_dim)); }
+  float scale() const { return 1 / std::sqrt(float(key_dim - space)); }
 };
 
 // Part `index` of `count` takes every count-th stripe, which balances a causal triangle.
@@ -89,7 +92,7 @@ struct Selection {
 
 struct Packed {
   const Selection queries, keys;
-  const Index m, n, K, D, stride;
+  const Index m, n, K, D, space, stride;
   std::vector<Index> reach;
   Floats q, k, v, bias, share, scratch;
 
@@ -98,11 +101,17 @@ struct Packed {
         keys{tiles, select(in.n, in.key_times, key_part,
                            [&](Index j) { return keep_dead || !in.dead(j); })},
         m(queries.rows.size()), n(keys.rows.size()), K(in.key_dim), D(in.value_dim),
-        stride((K + tiles.lanes - 1) / tiles.lanes * tiles.lanes), reach(m, n),
+        space(in.space), stride((K + (space > 0) + tiles.lanes - 1) / tiles.lanes * tiles.lanes),
+        reach(m, n),
         q(m * K), k(n * stride), v(n * D), bias(n), share(n), scratch(2 * (K + D) * kMaxTile) {
     if (K < stride) std::fill_n(+k, n * stride, 0.0f);
-    queries.pack(in.q, K, {q, K}, kLog2e * in.scale());
-    keys.pack(in.k, K, {k, stride});
+    queries.pack(in.q.columns_from(space), K - space, {q + space, K}, kLog2e * in.scale());
+    keys.pack(in.k.columns_from(space), K - space, {k + space, stride});
+    if (space) {
+      queries.pack(in.q, space, {q, K}, kRootOfLog2e);
+      keys.pack(in.k, space, {k, stride}, kRootOfLog2e);
+      for (Index j = 0; j < n; ++j) k[j * stride + K] = 1;  // for the sum of ds in dq
+    }
     keys.pack(in.v, D, {v, D});
     for (Index j = 0; j < n; ++j) bias[j] = in.weights[keys.rows[j]];
     tiles.logs(n, bias);
@@ -111,7 +120,7 @@ struct Packed {
     if (in.key_times) hide_the_future(in);
   }
 
-  Head head() const { return {m, n, K, D, stride, q, k, v, bias, reach.data(), scratch}; }
+  Head head() const { return {m, n, K, D, space, stride, q, k, v, bias, reach.data(), scratch}; }
 
  private:
   void disarm_dead(const Inputs& in) {
@@ -168,6 +177,12 @@ struct BackwardOutputs {
   Rows<float> dq, dk, dv, dw;
 };
 
+// Turns the sums of ds y, over packed places y, into factor times the gradient of -|x - y|^2 in x.
+// `total` is the sum of ds.
+inline void towards(const float* x, Index space, float total, float factor, float* sums) {
+  for (Index d = 0; d < space; ++d) sums[d] = factor * 2 / kRootOfLog2e * (sums[d] - total * x[d]);
+}
+
 // Writes this part's term of dq for every query, and dk, dv and dw for this part's keys.
 inline void backward_head(const Tiles& tiles, const Inputs& in, Residuals from, Part part,
                           bool wants_dw, BackwardOutputs to) {
@@ -192,6 +207,14 @@ inline void backward_head(const Tiles& tiles, const Inputs& in, Residuals from, 
 
   tiles.backward(packed.head(), {g, delta, out, mass, peak, packed.share, dq, dk, dv, dw});
 
+  for (Index i = 0; in.space && i < m; ++i) {
+    float* sums = dq + i * packed.stride;
+    towards(packed.q + i * K, in.space, sums[K], 1 / in.scale(), sums);
+  }
+  for (Index j = 0; in.space && j < n; ++j) {
+    const float total = packed.share[j] == 0 ? 0 : packed.share[j] * dw[j];
+    towards(packed.k + j * packed.stride, in.space, total, kLog2e, dk + j * K);
+  }
   packed.queries.unpack({dq, packed.stride}, K, to.dq, in.scale());
   packed.keys.unpack({dk, K}, K, to.dk, 1 / kLog2e);
   packed.keys.unpack({dv, D}, D, to.dv);

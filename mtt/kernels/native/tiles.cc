@@ -20,6 +20,37 @@ MTT_INLINE void accumulate(Vec& sum, Vec& lost, Vec decay, Vec term) {
   lost = gain - (sum - before);
 }
 
+// p[row][c] = bias(row, c) - |x - y|^2, for the places x of some rows and y of those in the lanes.
+template <int W, int kSpace, class Bias>
+MTT_INLINE void less_distances(Index rows, Scalars x, const Vec* y, Bias bias, Vec* p) {
+  Vec places[kSpace * W];  // in registers, although p might alias them
+  MTT_UNROLL for (int i = 0; i < kSpace * W; ++i) places[i] = y[i];
+  for (Index row = 0; row < rows; ++row) {
+    Vec logit[W];
+    MTT_UNROLL for (int c = 0; c < W; ++c) logit[c] = bias(row, c);
+    MTT_UNROLL for (int d = 0; d < kSpace; ++d) {
+      MTT_UNROLL for (int c = 0; c < W; ++c) {
+        const Vec difference = x.data[row * x.row_stride + d] - places[d * W + c];
+        logit[c] -= difference * difference;
+      }
+    }
+    MTT_UNROLL for (int c = 0; c < W; ++c) p[row * W + c] = logit[c];
+  }
+}
+
+// Fills p with the logits of some rows of one side, and those of the other that are in the lanes.
+template <int W, class Bias>
+MTT_INLINE void logits(const Head& head, Index rows, Scalars a, const Vec* lanes, Bias bias, Vec* p) {
+  const auto keep = [&](Index row, int c, Vec logit) { p[row * W + c] = logit; };
+  const Index space = head.space;
+  if (space == 0) return product<W>(rows, head.key_dim, a, {lanes, W}, bias, keep);
+  if (space == 1) less_distances<W, 1>(rows, a, lanes, bias, p);
+  if (space == 2) less_distances<W, 2>(rows, a, lanes, bias, p);
+  if (space == 3) less_distances<W, 3>(rows, a, lanes, bias, p);
+  product<W>(rows, head.key_dim - space, {a.data + space, a.row_stride, 1}, {lanes + space * W, W},
+             [&](Index row, int c) { return p[row * W + c]; }, keep);
+}
+
 template <int W>
 void forward_tile(const Head& head, const Averages& result, Index first) {
   const Index count = smaller(W * kLanes, head.queries - first);
@@ -39,10 +70,8 @@ void forward_tile(const Head& head, const Averages& result, Index first) {
 
   for (Index j0 = 0; j0 < seen_by_any; j0 += kBlock) {
     const Index rows = smaller(kBlock, seen_by_any - j0);
-    product<W>(
-        rows, K, {head.k + j0 * head.key_stride, head.key_stride, 1}, {q, W},
-        [&](Index j, int) { return splat(head.bias[j0 + j]); },
-        [&](Index j, int c, Vec logit) { p[j * W + c] = logit; });
+    logits<W>(head, rows, {head.k + j0 * head.key_stride, head.key_stride, 1}, q,
+              [&](Index j, int) { return splat(head.bias[j0 + j]); }, p);
     for (Index j = seen_by_all > j0 ? seen_by_all - j0 : 0; j < rows; ++j) {
       MTT_UNROLL for (int c = 0; c < W; ++c) {
         p[j * W + c] = reach[c] > std::int32_t(j0 + j) ? p[j * W + c] : splat(-kInfinity);
@@ -111,9 +140,7 @@ void backward_tile(const Head& head, const Gradients& grad, Index first, Index f
   for (Index i0 = first_query; i0 < head.queries; i0 += kBlock) {
     const Index rows = smaller(kBlock, head.queries - i0);
     const float *q = head.q + i0 * K, *g = grad.g + i0 * D;
-    product<W>(
-        rows, K, {q, K, 1}, {k, W}, [&](Index, int c) { return bias[c]; },
-        [&](Index i, int c, Vec logit) { p[i * W + c] = logit; });
+    logits<W>(head, rows, {q, K, 1}, k, [&](Index, int c) { return bias[c]; }, p);
     product<W>(rows, D, {g, D, 1}, {v, W}, zero,
                [&](Index i, int c, Vec gain) { ds[i * W + c] = gain; });
     for (Index i = 0; i < rows && head.reach[i0 + i] < first + count; ++i) {

@@ -27,10 +27,12 @@ struct Target {
 };
 
 // One head, packed into contiguous rows. The logit of query i and key j, in base 2, is
-// bias[j] + <q[i], k[j]>. Both sides are sorted by time.
+// bias[j] - |x[i] - y[j]|^2 + <q[i], k[j]>, where the places x and y are the first `space` entries of
+// the rows of q and k, and the inner product is over the rest. Both sides are sorted by time.
 struct Head {
   Index queries, keys, key_dim, value_dim;
-  Index key_stride;    // key_dim, padded with zeros to whole registers
+  Index space;         // at most 3
+  Index key_stride;    // key_dim and, after places, a 1, padded with zeros to whole registers
   const float* q;      // (queries, key_dim)
   const float* k;      // (keys, key_stride)
   const float* v;      // (keys, value_dim)

@@ -26,11 +26,13 @@ constexpr float kSaturation = 79.85f;  // the log of `saturation` in mtt/measure
 #ifndef MTT_BLOCKS
 #define MTT_BLOCKS 1
 #endif
-// What a kernel is compiled for: the sizes of a key and of a value, and the precision.
-template <int kKeySize, int kValueSize, bool kIsPrecise>
+// What a kernel is compiled for: the sizes of a key and of a value, and its kind.
+enum class Kind { kRounded, kPrecise, kSpatial };
+
+template <int kKeySize, int kValueSize, Kind kKind>
 struct Sizes {
-  static constexpr int K = kKeySize, D = kValueSize;
-  static constexpr bool kPrecise = kIsPrecise;
+  static constexpr bool kPrecise = kKind != Kind::kRounded, kSpatial = kKind == Kind::kSpatial;
+  static constexpr int kInner = kKeySize, K = kInner + (kSpatial ? kPlace : 0), D = kValueSize;
   static constexpr int kOwned = K + D <= 40 ? MTT_OWNED : 16;  // rows, by a warp
   static constexpr int kCount = K + D <= 64 ? MTT_COUNT : 32;  // rows of a tile
   static constexpr int kStep = MTT_STEP < kCount ? MTT_STEP : kCount;  // rows of a tile that a warp takes at once
@@ -58,6 +60,40 @@ MTT_DEVICE bool any_row(int offset, Condition condition) {
   return any_lane(found);
 }
 
+// A warp's own queries or keys, and their logits with the rows of a tile.
+template <class S, Order kOrder>
+struct Owned {
+  Matrix<S::kOwned, S::kInner> rows;
+  float4 places[S::kOwned / 8];
+
+  MTT_DEVICE Owned(const Warp<S::kOwned>& warp, Rows<const float, S::K> all)
+      : rows(warp.template load<S::kInner>(all)) {
+    if constexpr (S::kSpatial) {
+      MTT_UNROLL for (int r = 0; r < S::kOwned / 8; ++r) places[r] = warp.place(all, r);
+    }
+  }
+
+  // log_w(r, c) is the log of the key's weight in that entry.
+  template <class LogWeight>
+  MTT_DEVICE auto logits(const Call& call, const Tile<S::kCount, S::K>& tile, int offset,
+                         LogWeight log_w) const {
+    auto s = tile.template dots<S::kPrecise, S::kStep, kOrder>(rows, offset);
+    s.for_each([&](int r, int c) { s[r][c] = fmaf(s[r][c], call.scale, log_w(r, c)); });
+    if constexpr (S::kSpatial) {
+      const auto subtract_square = [&](float float4::*axis) {
+        s.for_each([&](int r, int c) {
+          const float difference = places[r].*axis - tile.place(offset, c).*axis;
+          s[r][c] = fmaf(-difference, difference, s[r][c]);
+        });
+      };
+      subtract_square(&float4::x);
+      subtract_square(&float4::y);
+      if (call.space > 2) subtract_square(&float4::z);
+    }
+    return s;
+  }
+};
+
 template <class S>
 struct KeyTile {
   Tile<S::kCount, S::K> k;
@@ -69,18 +105,18 @@ struct KeyTile {
 // Calls use(logits, tile, offset) for this warp's queries and each step of the keys. A hidden key
 // has the logit -inf, and a step that has no other is skipped.
 template <class S, class Use>
-MTT_DEVICE void for_visible_keys(const Call& call, const Place<S::kOwned>& place, Use use) {
+MTT_DEVICE void for_visible_keys(const Call& call, const Warp<S::kOwned>& warp, Use use) {
   __shared__ KeyTile<S> tiles[2];
-  const auto k = place.template of_head<S::K>(call.k, call.n);
-  const auto v = place.template of_head<S::D>(call.v, call.n);
-  const auto log_w = place.of_example(call.log_w, call.n);
-  const auto key_times = place.of_example(call.key_times, call.n);
+  const auto k = warp.template of_head<S::K>(call.k, call.n);
+  const auto v = warp.template of_head<S::D>(call.v, call.n);
+  const auto log_w = warp.of_example(call.log_w, call.n);
+  const auto key_times = warp.of_example(call.key_times, call.n);
   const bool causal = key_times.data;
 
-  const auto q = place.load(place.template of_head<S::K>(call.q, call.m));
+  const Owned<S, Order::kForward> q(warp, warp.template of_head<S::K>(call.q, call.m));
   int times[S::kOwned / 8], latest = INT_MIN;
   MTT_UNROLL for (int r = 0; r < S::kOwned / 8; ++r) {
-    times[r] = place.load(place.of_example(call.query_times, call.m), r, INT_MIN);
+    times[r] = warp.load(warp.of_example(call.query_times, call.m), r, INT_MIN);
     latest = max(latest, times[r]);
   }
   for (int bits = 4; bits < kLanes; bits *= 2) latest = max(latest, from_partner(latest, bits));
@@ -95,12 +131,10 @@ MTT_DEVICE void for_visible_keys(const Call& call, const Place<S::kOwned>& place
     const auto matters = [&](int j) {
       return tile.log_w[j] != -INFINITY && (!causal || tile.times[j] <= latest);
     };
-    if (place.first >= call.m || !any_row<S::kStep>(offset, matters)) return;
+    if (warp.first >= call.m || !any_row<S::kStep>(offset, matters)) return;
 
-    auto logits = tile.k.template dots<S::kPrecise, S::kStep>(q, offset);
-    logits.for_each([&](int r, int c) {
-      logits[r][c] = fmaf(logits[r][c], call.scale, tile.log_w[offset + column_of(c)]);
-    });
+    const auto of_column = [&](int, int c) { return tile.log_w[offset + column_of(c)]; };
+    auto logits = q.logits(call, tile.k, offset, of_column);
     if (causal) {
       logits.for_each([&](int r, int c) {
         if (tile.times[offset + column_of(c)] > times[r]) logits[r][c] = -INFINITY;
@@ -113,13 +147,13 @@ MTT_DEVICE void for_visible_keys(const Call& call, const Place<S::kOwned>& place
 template <class S>
 __global__ void __launch_bounds__(kThreads, MTT_BLOCKS) averages(const __grid_constant__ Forward call) {
   constexpr int kRows = S::kOwned / 8;  // of this lane
-  const Place<S::kOwned> place(call, call.m);
+  const Warp<S::kOwned> warp(call, call.m);
   Matrix<S::kOwned, S::D> out, lost;
   float peak[kRows], mass[kRows] = {}, lost_mass[kRows] = {};
   MTT_UNROLL for (int r = 0; r < kRows; ++r) peak[r] = -FLT_MAX;
 
   // The online softmax: what was summed under the old peak decays to the new one.
-  for_visible_keys<S>(call, place, [&](auto& p, const KeyTile<S>& tile, int offset) {
+  for_visible_keys<S>(call, warp, [&](auto& p, const KeyTile<S>& tile, int offset) {
     float decay[kRows];
     MTT_UNROLL for (int r = 0; r < kRows; ++r) {
       float top = peak[r], sum = 0;
@@ -139,32 +173,32 @@ __global__ void __launch_bounds__(kThreads, MTT_BLOCKS) averages(const __grid_co
   MTT_UNROLL for (int r = 0; r < kRows; ++r) {
     const float total = row_sum(mass[r]), inverse = total == 0 ? 0 : 1 / total;
     MTT_UNROLL for (float& x : out[r]) x *= inverse;
-    place.store(total == 0 ? -INFINITY : peak[r], r, place.template of_head<1>(call.peak, call.m));
-    place.store(total, r, place.template of_head<1>(call.mass, call.m));
+    warp.store(total == 0 ? -INFINITY : peak[r], r, warp.template of_head<1>(call.peak, call.m));
+    warp.store(total, r, warp.template of_head<1>(call.mass, call.m));
   }
-  place.store(out, place.template of_head<S::D>(call.out, call.m));
+  warp.store(out, warp.template of_head<S::D>(call.out, call.m));
 }
 
 template <class S>
 __global__ void __launch_bounds__(kThreads, MTT_BLOCKS) query_gradient(const __grid_constant__ Backward call) {
   constexpr int kRows = S::kOwned / 8;
-  const Place<S::kOwned> place(call, call.m);
-  const auto g = place.load(place.template of_head<S::D>(call.g, call.m));
+  const Warp<S::kOwned> warp(call, call.m);
+  const auto g = warp.template load<S::D>(warp.template of_head<S::D>(call.g, call.m));
   float peak[kRows], g_mass[kRows];
   MTT_UNROLL for (int r = 0; r < kRows; ++r) {
-    peak[r] = place.load(place.template of_head<1>(call.peak, call.m), r, 0.0f);
-    g_mass[r] = place.load(place.template of_head<1>(call.g_mass, call.m), r, 0.0f);
+    peak[r] = warp.load(warp.template of_head<1>(call.peak, call.m), r, 0.0f);
+    g_mass[r] = warp.load(warp.template of_head<1>(call.g_mass, call.m), r, 0.0f);
   }
 
   Matrix<S::kOwned, S::K> dq;
-  for_visible_keys<S>(call, place, [&](const auto& logits, const KeyTile<S>& tile, int offset) {
+  for_visible_keys<S>(call, warp, [&](const auto& logits, const KeyTile<S>& tile, int offset) {
     auto ds = tile.v.template dots<S::kPrecise, S::kStep>(g, offset);
     ds.for_each([&](int r, int c) {
       ds[r][c] = fast_exp(logits[r][c] - peak[r]) * (ds[r][c] + g_mass[r]);
     });
     dq += tile.k.template sums<S::kPrecise>(ds, offset);
   });
-  place.store(dq, place.template of_head<S::K>(call.dq, call.m));
+  warp.store(dq, warp.template of_head<S::K>(call.dq, call.m));
 }
 
 template <class S>
@@ -180,22 +214,22 @@ template <class S>
 __global__ void __launch_bounds__(kThreads, MTT_BLOCKS) key_gradients(const __grid_constant__ Backward call) {
   constexpr int kRows = S::kOwned / 8;
   __shared__ QueryTile<S> tiles[2];
-  const Place<S::kOwned> place(call, call.n);
-  const auto q = place.template of_head<S::K>(call.q, call.m);
-  const auto g = place.template of_head<S::D>(call.g, call.m);
-  const auto peak = place.template of_head<1>(call.peak, call.m);
-  const auto g_mass = place.template of_head<1>(call.g_mass, call.m);
-  const auto query_times = place.of_example(call.query_times, call.m);
+  const Warp<S::kOwned> warp(call, call.n);
+  const auto q = warp.template of_head<S::K>(call.q, call.m);
+  const auto g = warp.template of_head<S::D>(call.g, call.m);
+  const auto peak = warp.template of_head<1>(call.peak, call.m);
+  const auto g_mass = warp.template of_head<1>(call.g_mass, call.m);
+  const auto query_times = warp.of_example(call.query_times, call.m);
   const bool causal = query_times.data;
 
-  const auto k = place.load(place.template of_head<S::K>(call.k, call.n));
-  const auto v = place.load(place.template of_head<S::D>(call.v, call.n));
+  const Owned<S, Order::kTransposed> k(warp, warp.template of_head<S::K>(call.k, call.n));
+  const auto v = warp.template load<S::D>(warp.template of_head<S::D>(call.v, call.n));
   float log_size[kRows];
   int times[kRows], earliest = INT_MAX;
   bool wanted = false;
   MTT_UNROLL for (int r = 0; r < kRows; ++r) {
-    log_size[r] = place.load(place.of_example(call.log_size, call.n), r, -INFINITY);
-    times[r] = place.load(place.of_example(call.key_times, call.n), r, INT_MAX);
+    log_size[r] = warp.load(warp.of_example(call.log_size, call.n), r, -INFINITY);
+    times[r] = warp.load(warp.of_example(call.key_times, call.n), r, INT_MAX);
     earliest = min(earliest, times[r]);
     wanted |= log_size[r] != -INFINITY;
   }
@@ -218,10 +252,9 @@ __global__ void __launch_bounds__(kThreads, MTT_BLOCKS) key_gradients(const __gr
     const auto sees = [&](int i) { return tile.times[i] >= earliest; };
     if (!wanted || (causal && !any_row<S::kStep>(offset, sees))) return;
 
-    auto e = tile.q.template dots<S::kPrecise, S::kStep, Order::kTransposed>(k, offset);
+    auto e = k.logits(call, tile.q, offset, [&](int r, int) { return log_size[r]; });
     e.for_each([&](int r, int c) {
-      const float logit = fmaf(e[r][c], call.scale, log_size[r]);
-      e[r][c] = fast_exp(fminf(logit - tile.peak[offset + column_of(c)], kSaturation));
+      e[r][c] = fast_exp(fminf(e[r][c] - tile.peak[offset + column_of(c)], kSaturation));
     });
     if (causal) {
       e.for_each([&](int r, int c) {
@@ -239,17 +272,17 @@ __global__ void __launch_bounds__(kThreads, MTT_BLOCKS) key_gradients(const __gr
     dk += tile.q.template sums<S::kPrecise>(ds, offset);
   });
 
-  place.store(dk, place.template of_head<S::K>(call.dk, call.n));
-  place.store(dv, place.template of_head<S::D>(call.dv, call.n));
+  warp.store(dk, warp.template of_head<S::K>(call.dk, call.n));
+  warp.store(dv, warp.template of_head<S::D>(call.dv, call.n));
   MTT_UNROLL for (int r = 0; r < kRows; ++r) {
-    place.store(row_sum(dw[r]), r, place.template of_head<1>(call.dw, call.n));
+    warp.store(row_sum(dw[r]), r, warp.template of_head<1>(call.dw, call.n));
   }
 }
 
 // Starts a pass in which the warps own these many rows of each head.
 template <class S, class Arguments>
 const char* run(void (*kernel)(Arguments), const Arguments& call, int rows, void* stream) {
-  const Index blocks = Place<S::kOwned>::blocks(call, rows);
+  const Index blocks = Warp<S::kOwned>::blocks(call, rows);
   if (blocks > INT_MAX) return "the batch has too many heads for one launch";
   return blocks ? start(kernel, blocks, kThreads, stream, call) : nullptr;
 }
@@ -266,31 +299,36 @@ const char* run(const Backward& call, void* stream) {
 }
 
 // Finds the kernels for the call's sizes, in a list of pairs.
-template <int K, int D, int... kOthers, class Arguments>
+template <Kind kKind, int K, int D, int... kOthers, class Arguments>
 const char* run_one_of(const Arguments& call, void* stream) {
-  if (call.key_dim == K && call.value_dim == D) {
-    return call.precise ? run<Sizes<K, D, true>>(call, stream)
-                        : run<Sizes<K, D, false>>(call, stream);
+  using S = Sizes<K, D, kKind>;
+  if (call.key_dim == S::K && call.value_dim == S::D) return run<S>(call, stream);
+  if constexpr (sizeof...(kOthers) > 0) {
+    return run_one_of<kKind, kOthers...>(call, stream);
+  } else {
+    return "it has no kernel for heads of this size";
   }
-  if constexpr (sizeof...(kOthers) > 0) return run_one_of<kOthers...>(call, stream);
-  return "it has no kernel for heads of this size";
 }
 
-// The sizes of a key and of a value, as in _HEAD_SIZES of mtt/kernels/_cuda.py.
-#ifndef MTT_HEAD_SIZES
-#define MTT_HEAD_SIZES 8, 8, 8, 16, 16, 16, 16, 24, 32, 32, 48, 48, 64, 64
-#endif
+// The sizes are those of _HEAD_SIZES and _SPATIAL_SIZES in mtt/kernels/_cuda.py.
+template <Kind kKind, class Arguments>
+const char* run_without_places(const Arguments& call, void* stream) {
+  return run_one_of<kKind, 8, 8, 16, 16, 16, 24, 32, 32, 48, 48, 64, 64>(call, stream);
+}
+
+template <class Arguments>
+const char* run_any(const Arguments& call, void* stream) {
+  if (call.space) return run_one_of<Kind::kSpatial, 8, 16, 8, 24, 16, 40>(call, stream);
+  if (call.precise) return run_without_places<Kind::kPrecise>(call, stream);
+  return run_without_places<Kind::kRounded>(call, stream);
+}
 
 }  // namespace
 
-const char* launch(const Forward& call, void* stream) {
-  return run_one_of<MTT_HEAD_SIZES>(call, stream);
-}
-
-const char* launch(const Backward& call, void* stream) {
-  return run_one_of<MTT_HEAD_SIZES>(call, stream);
-}
-
+#ifndef MTT_SWEEP
+const char* launch(const Forward& call, void* stream) { return run_any(call, stream); }
+const char* launch(const Backward& call, void* stream) { return run_any(call, stream); }
+#endif
 const char* problem() { return ask_driver(); }
 
 }  // namespace mtt::cuda

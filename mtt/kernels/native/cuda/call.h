@@ -9,6 +9,8 @@ using Index = std::int64_t;
 
 constexpr int kMostAxes = 31;  // of a batch, not counting those of length 1
 
+constexpr int kPlace = 8;
+
 // An array of shape (*batch, atoms, ...). It is broadcast along some axes of the batch, so that
 // vmap copies nothing.
 template <class T>
@@ -18,12 +20,14 @@ struct Batched {
   unsigned broadcast = 0;  // bit i stands for Call::batch[i]
 };
 
-// Attention with the logits scale <q, k> + log_w.
+// Attention with the logits scale <q, k> - |x - y|^2 + log_w. If there are places x and y, they
+// begin the last kPlace coordinates of q and k, which take no part in the inner product.
 struct Call {
   int axes = 0;
   unsigned batch[kMostAxes] = {};  // the last axis first
   Index examples = 1;
   int m, n, heads, key_dim, value_dim;
+  int space;  // the coordinates of a place, at most 3
   float scale;
   bool precise;  // whether products keep the digits of float32, or are rounded to TF32
   Batched<const float> q, k, v, log_w;

@@ -47,6 +47,7 @@ struct Batch {
 
 struct Arguments {
   float scale;
+  Index space;
   bool precise;
   Array q, k, v, log_w;
   Times query_times, key_times;
@@ -70,6 +71,7 @@ struct Arguments {
     call.key_dim = k.dimensions().back();
     call.value_dim = v.dimensions().back();
     call.scale = scale;
+    call.space = space;
     call.precise = precise;
     call.q = batch(q);
     call.k = batch(k);
@@ -89,20 +91,22 @@ struct Arguments {
   }
 };
 
-ffi::Error forward(void* stream, float scale, bool precise, Array q, Array k, Array v, Array log_w,
-                   Times query_times, Times key_times, Result out, Result peak, Result mass) {
+ffi::Error forward(void* stream, float scale, Index space, bool precise, Array q, Array k, Array v,
+                   Array log_w, Times query_times, Times key_times, Result out, Result peak,
+                   Result mass) {
   const Batch batch(out->dimensions());
   Forward call;
   call.out = batch(*out);
   call.peak = batch(*peak);
   call.mass = batch(*mass);
-  const Arguments arguments{scale, precise, q, k, v, log_w, query_times, key_times};
+  const Arguments arguments{scale, space, precise, q, k, v, log_w, query_times, key_times};
   return arguments.submit(call, batch, stream);
 }
 
-ffi::Error backward(void* stream, float scale, bool precise, Array q, Array k, Array v, Array log_w,
-                    Array log_size, Array peak, Array g, Array g_mass, Times query_times,
-                    Times key_times, Result dq, Result dk, Result dv, Result dw) {
+ffi::Error backward(void* stream, float scale, Index space, bool precise, Array q, Array k, Array v,
+                    Array log_w, Array log_size, Array peak, Array g, Array g_mass,
+                    Times query_times, Times key_times, Result dq, Result dk, Result dv,
+                    Result dw) {
   const Batch batch(dq->dimensions());
   Backward call;
   call.log_size = batch(log_size);
@@ -113,7 +117,7 @@ ffi::Error backward(void* stream, float scale, bool precise, Array q, Array k, A
   call.dk = batch(*dk);
   call.dv = batch(*dv);
   call.dw = batch(*dw);
-  const Arguments arguments{scale, precise, q, k, v, log_w, query_times, key_times};
+  const Arguments arguments{scale, space, precise, q, k, v, log_w, query_times, key_times};
   return arguments.submit(call, batch, stream);
 }
 
@@ -121,6 +125,7 @@ auto bind_arguments() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::PlatformStream<void*>>()
       .Attr<float>("scale")
+      .Attr<Index>("space")
       .Attr<bool>("precise")
       .Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>();  // q, k, v, log_w
 }

@@ -24,7 +24,7 @@ struct Rows {
 
 // The head that this block works on, and the first of the kOwned rows that this warp owns.
 template <int kOwned>
-struct Place {
+struct Warp {
   static constexpr int kPerBlock = kOwned * kThreads / kLanes;
 
   static Index blocks(const Call& call, int rows) {
@@ -35,7 +35,7 @@ struct Place {
   unsigned example, head;
   int first;
 
-  MTT_DEVICE Place(const Call& call, int rows) : call(call) {
+  MTT_DEVICE Warp(const Call& call, int rows) : call(call) {
     const unsigned per_head = (rows + kPerBlock - 1) / kPerBlock;
     head = block_index() / per_head % call.heads;
     example = block_index() / per_head / call.heads;
@@ -54,9 +54,10 @@ struct Place {
     return {start_of(array), 1, count};
   }
 
-  template <int kWidth>
-  MTT_DEVICE Matrix<kOwned, kWidth> load(Rows<const float, kWidth> rows) const {
-    Matrix<kOwned, kWidth> own;
+  // The first kColumns of this warp's rows.
+  template <int kColumns, int kWidth>
+  MTT_DEVICE Matrix<kOwned, kColumns> load(Rows<const float, kWidth> rows) const {
+    Matrix<kOwned, kColumns> own;
     own.for_each([&](int r, int c) {
       if (first + row_of(r) < rows.count) own[r][c] = rows[first + row_of(r)][column_of(c)];
     });
@@ -67,6 +68,13 @@ struct Place {
   template <class T>
   MTT_DEVICE T load(Rows<const T, 1> rows, int r, T beyond) const {
     return rows.data && first + row_of(r) < rows.count ? *rows[first + row_of(r)] : beyond;
+  }
+
+  // The place in this lane's r-th row.
+  template <int kWidth>
+  MTT_DEVICE float4 place(Rows<const float, kWidth> rows, int r) const {
+    if (first + row_of(r) >= rows.count) return {};
+    return *reinterpret_cast<const float4*>(rows[first + row_of(r)] + kWidth - kPlace);
   }
 
   template <int kWidth>
@@ -114,9 +122,9 @@ class Tile {
     }
   }
 
-  // The inner products of a's rows with kTaken of these rows, from `first` on.
-  template <bool kPrecise, int kTaken, Order kOrder = Order::kForward, int kRows>
-  MTT_DEVICE Matrix<kRows, kTaken> dots(const Matrix<kRows, kWidth>& a, int first) const {
+  // The inner products of a's rows with the start of kTaken of these rows, from `first` on.
+  template <bool kPrecise, int kTaken, Order kOrder = Order::kForward, int kRows, int kInner>
+  MTT_DEVICE Matrix<kRows, kTaken> dots(const Matrix<kRows, kInner>& a, int first) const {
     return product<kPrecise, kTaken, kOrder>(a, [&](int i, int row) {
       const float* pair = &entries_[first + row / 8 * 8 + slot(lane() / 4)][column_of(2 * i)];
       return *reinterpret_cast<const float2*>(pair);
@@ -130,6 +138,12 @@ class Tile {
       const auto* eight = &entries_[first + 8 * i];
       return float2{eight[slot(column_of(0))][column], eight[slot(column_of(1))][column]};
     });
+  }
+
+  // The place in the row that this lane's c-th column of a product stands for.
+  MTT_DEVICE float4 place(int first, int c) const {
+    const float* row = entries_[first + c / 2 * 8 + slot(column_of(c % 2))];
+    return *reinterpret_cast<const float4*>(row + kWidth - kPlace);
   }
 
  private:

@@ -1,0 +1,160 @@
+"""The CUDA kernel: on the GPU if there is one, and otherwise the same source on the CPU.
+
+With MTT_CUDA_ON_HOST=1 in the environment, it also takes every test that has a `kernel`.
+"""
+
+import functools
+import shutil
+import types
+
+import jax
+import numpy as np
+import pytest
+from cuda_on_host import CudaOnHost
+from kernel_checks import check, check_places, draw, forward_and_backward
+from oracles import assert_close, attention, attention_gradients
+
+import mtt
+from mtt.kernels import _cuda, _library
+
+HAS_GPU = not _library.cuda_problem()
+
+
+@pytest.fixture
+def cuda():
+    if not (HAS_GPU or shutil.which("c++")):
+        pytest.skip("there is neither a GPU nor a compiler")
+    return mtt.kernels.Fused() if HAS_GPU else CudaOnHost()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("key_dim", "value_dim"), _cuda._HEAD_SIZES)
+def test_each_size_of_head(cuda, key_dim, value_dim):
+    check(cuda, *draw(35, 70, heads=1, key_dim=key_dim - 1, value_dim=value_dim))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sizes", _cuda._SPATIAL_SIZES)
+def test_each_size_with_places(cuda, sizes):
+    key_dim, value_dim = sizes
+    space = 1 + _cuda._SPATIAL_SIZES.index(sizes)
+    check_places(cuda, space, *draw(35, 70, 1, key_dim + space, value_dim - 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("m", "n"), [(140, 200), (5, 1100), (1100, 5)])
+def test_times_and_long_runs_of_dead_keys(cuda, m, n):
+    g, q, k, v, w = draw(m, n)
+    w[n // 4 : n // 2] = 0
+    times = np.linspace(-0.1, 1, m, dtype="f"), np.linspace(0, 1, n, dtype="f")
+    check(cuda, g, q, k, v, w, *times)
+
+    pull = jax.vjp(lambda *qkv: mtt.attend(*qkv, w, *times, kernel=cuda), q, k, v)[1]
+    expected = attention_gradients(g, q, k, v, w, *times)
+    for actual, right in zip(pull(g), expected, strict=False):  # dead keys are now skipped
+        assert_close(actual, right)
+
+
+@pytest.mark.slow
+def test_nested_maps_share_what_they_do_not_map(cuda):
+    g, q, k, v, w = draw(9, 17)
+    queries, weights = np.stack([q, -q, 2 * q]), np.stack([w, w[::-1]])
+
+    def passes(q, w):
+        return forward_and_backward(cuda, g, q, k, v, w)
+
+    found = jax.vmap(jax.vmap(passes, (0, None)), (None, 0))(queries, weights)
+    for a, b in np.ndindex(2, 3):
+        inputs = queries[b], k, v, weights[a]
+        expected = attention(*inputs), *attention_gradients(g, *inputs)
+        for actual, right in zip(found, expected, strict=True):
+            assert_close(actual[a, b], right)
+
+
+@pytest.mark.slow
+def test_products_follow_the_precision_of_jax_and_round_without_bias(cuda):
+    g, q, k, v, w = draw(64, 64, key_dim=16, value_dim=16)
+    v = np.exp(v)
+    with jax.default_matmul_precision("default"):
+        found = forward_and_backward(cuda, g, q, k, v, w)
+    expected = attention(q, k, v, w), *attention_gradients(g, q, k, v, w)
+    for actual, right in zip(found, expected, strict=True):
+        assert_close(actual, right, 2**-8)
+    errors = found[0] / expected[0] - 1
+    assert abs(errors.mean()) < 1e-4 < errors.std()  # cutting bits off would lose 7e-4
+
+
+def gradient_step(size=4, space=0, kernel=None):
+    def loss(x):
+        return (mtt.attend(x, x, x, x[:, 0, 0] ** 2, kernel=kernel, space=space) ** 2).sum()
+
+    return jax.jit(jax.grad(loss)), np.random.default_rng(0).normal(size=(12, 1, size)).astype("f")
+
+
+@pytest.fixture
+def as_with_a_gpu(monkeypatch):
+    monkeypatch.setattr(_cuda, "cuda_problem", lambda: None)
+    mtt.kernels._attend._attend.clear_cache()
+    yield
+    mtt.kernels._attend._attend.clear_cache()
+
+
+def test_a_program_for_one_gpu_calls_cuda_unless_it_is_exported(as_with_a_gpu):
+    def lowered(platform, **options):
+        step, x = gradient_step(**options)
+        return step.trace(x).lower(lowering_platforms=(platform,)).as_text()
+
+    for program in lowered("cuda"), lowered("cuda", space=2):
+        assert "@mtt_cuda_forward" in program
+        assert "@mtt_cuda_backward" in program
+    assert "@mtt_cuda" not in lowered("cuda", size=65)
+    assert "@mtt_cuda" not in lowered("tpu")
+    step, x = gradient_step()
+    assert "@mtt_cuda" not in jax.export.export(step, platforms=["cuda"])(x).mlir_module()
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="it needs several devices")
+@pytest.mark.parametrize("space", [0, 2])
+def test_the_tiled_passes_stand_in_where_a_program_is_split(cuda, space):
+    step, x = gradient_step(space=space, kernel=cuda)
+    mesh = jax.make_mesh((2,), ("atoms",), (jax.sharding.AxisType.Auto,))
+    split = jax.device_put(x, jax.NamedSharding(mesh, jax.P("atoms")))
+    assert "@mtt_cuda" in step.lower(x).as_text()
+    assert "@mtt_cuda" not in step.lower(split).as_text()
+    assert_close(step(split), step(x))
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="it needs several devices")
+def test_each_device_of_a_shard_map_calls_cuda(cuda):
+    step, x = gradient_step(kernel=cuda)
+    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
+    specs = {"in_specs": jax.P("batch"), "out_specs": jax.P("batch")}
+    both = jax.jit(jax.shard_map(jax.vmap(step), mesh=mesh, **specs))
+    assert "@mtt_cuda_backward" in both.lower(np.stack([x, 2 * x])).as_text()
+    assert_close(both(np.stack([x, 2 * x])), [step(x), step(2 * x)])
+
+
+def test_a_failed_launch_is_an_error(cuda):
+    mtt.attend(*draw(2, 2)[1:], kernel=cuda)  # which loads the library
+    x, shapes = np.ones((2, 1, 3), "f"), [(2, 1, 3), (2, 1, 1), (2, 1, 1)]
+    call = functools.partial(_cuda._call, "mtt_cuda_forward", _cuda._Head(0, 3, 3), shapes)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="could not start: it has no kernel for"):
+        jax.block_until_ready(call(x, x, x, x[:, 0, 0]))
+
+
+@pytest.mark.parametrize(
+    ("capability", "file", "cause"),
+    [("7.5", None, "this one has 7.5"), ("10.0", None, "Put nvcc"), ("9.0", __file__, "not load")],
+)
+def test_why_the_kernel_cannot_run(monkeypatch, capability, file, cause):
+    gpu = types.SimpleNamespace(compute_capability=capability)
+    monkeypatch.setattr(_library, "has_cuda", lambda: True)
+    monkeypatch.setattr(jax, "local_devices", lambda backend: [gpu])
+    monkeypatch.setattr(_library, "_locate", lambda name: file)
+    assert cause in _library.cuda_problem.__wrapped__()
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
+def test_the_library_is_built_where_there_is_nvcc():
+    # The install falls back to pure Python on any build error, which must not hide one of ours.
+    assert _library._locate("libmtt_cuda.so")
