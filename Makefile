@@ -18,7 +18,7 @@ NATIVE := $(wildcard mtt/kernels/native/*.* mtt/kernels/native/cuda/*)
 EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time gaussian lipschitz sinkhorn causal neural-process
 ON_DATA := ages embedding warm-start
 
-.PHONY: demo check-device check-all test test-docs lint docs serve-docs bench experiments $(EXPERIMENTS) $(ON_DATA) cells bags \
+.PHONY: demo check-device pack check-all test test-docs lint docs serve-docs bench experiments $(EXPERIMENTS) $(ON_DATA) cells bags \
 	theorem sequences tables notebooks lab clean
 .NOTPARALLEL:  # each target uses every core, and some measure time
 
@@ -30,6 +30,9 @@ check-device:
 	@if [ ! -e $(BIN)/python ] && [ -z "$(DEVICE)" ] && $(PYTHON) -c 'import mtt.cli' 2>/dev/null; \
 	then $(PYTHON) -m mtt check-device $(ARGS); \
 	else $(MAKE) $(VENV)/.core && $(BIN)/mtt check-device $(ARGS); fi
+
+pack:
+	.ci/pack $(PYTHON)
 
 test: $(VENV)/.test
 	$(PYTEST) -m "not slow" $(ARGS)
@@ -59,6 +62,8 @@ bench: $(VENV)/.bench
 	$(BIN)/mtt info
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/step.py
+	$(BIN)/python benchmarks/geometric.py
+	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/fitting.py
 	$(BIN)/python benchmarks/learning.py
 	$(BIN)/python benchmarks/waiting.py
@@ -70,6 +75,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/devices.py
+	$(BIN)/python benchmarks/gpu.py
 
 experiments: $(EXPERIMENTS) $(if $(DATA),$(ON_DATA))
 	$(if $(DATA),,@echo "Left out $(ON_DATA), which need DATA=FOLDER. See docs/experiments.md.")

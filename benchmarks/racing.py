@@ -1,8 +1,10 @@
 """Side-by-side timing, shared by the benchmarks."""
 
+import concurrent.futures
+import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +12,9 @@ import numpy as np
 
 jax.config.update("jax_default_matmul_precision", "highest")  # on a GPU, as torch does
 jax.config.update("jax_enable_compilation_cache", False)  # some of the times include compiling
+
+
+Call = Callable[[], Sequence[Any]]  # which returns arrays of JAX or of torch
 
 
 class Contender(NamedTuple):
@@ -41,6 +46,37 @@ def time_in_turns(runs: dict[Any, Callable[[], Any]], rounds: int) -> dict[Any, 
             run()
             seconds[name].append(time.perf_counter() - start)
     return {name: 1e3 * statistics.median(times) for name, times in seconds.items()}
+
+
+def first_results(fields: list[dict[str, Call]]) -> list[dict[str, list[np.ndarray]]]:
+    """Call each contender once. Those in JAX compile side by side, which saves minutes on a GPU."""
+
+    def result(call: Call) -> list[np.ndarray]:
+        return [
+            np.array(x if isinstance(x, jax.Array) else x.detach().cpu().numpy()) for x in call()
+        ]
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        for field in fields:
+            for name, call in field.items():
+                if "torch" not in name:
+                    pool.submit(call)
+    return [{name: result(call) for name, call in field.items()} for field in fields]
+
+
+def time_calls(calls: dict[str, Call], rounds: int) -> dict[str, float]:
+    """Like `time_in_turns`, for calls that do not wait. A GPU gets ten in a row, to stay busy."""
+    count = 1 if jax.default_backend() == "cpu" else 10
+
+    def in_a_row(call: Call) -> None:
+        for _ in range(count - 1):
+            call()
+        first, *_ = jax.block_until_ready(call())
+        if not isinstance(first, jax.Array):
+            first[(0,) * first.ndim].item()  # which waits for torch's stream
+
+    runs = {name: functools.partial(in_a_row, call) for name, call in calls.items()}
+    return {name: ms / count for name, ms in time_in_turns(runs, rounds).items()}
 
 
 def ratio(numerator: float, denominator: float) -> str:

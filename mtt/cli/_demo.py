@@ -3,10 +3,12 @@
 import math
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
 
 from mtt import plot
 from mtt._util import check_counts
@@ -18,11 +20,41 @@ from mtt.measure import Measure
 from mtt.models import GeometricTransformer
 from mtt.saving import check_destination, load, save
 from mtt.tasks import Dataset, EntropicMap, digits
-from mtt.training import fit
+from mtt.training import FitResult, fit
 
 _TRAINING_DIGITS = 1347
 _PICTURED_DIGITS = 8
 _BATCH = 16
+
+
+class DigitTransport(NamedTuple):
+    """The digits, the map that transports each onto the uniform measure, and both as examples."""
+
+    measures: Measure
+    target: EntropicMap
+    data: Dataset
+
+
+def digit_transport() -> DigitTransport:
+    """Load the digits, and solve each one's transport."""
+    measures, labels = digits()
+    target = EntropicMap(Measure.from_image(np.ones((8, 8))), epsilon=0.05)
+    data = Dataset(measures, target, holdout=range(_TRAINING_DIGITS, len(labels)))
+    return DigitTransport(measures, target, data)
+
+
+def trained_on_digits(
+    problem: DigitTransport, steps: int, seed: int, progress: bool
+) -> FitResult[GeometricTransformer]:
+    """Train the demo's model."""
+    model = GeometricTransformer(2, 2, width=32, depth=4, residual=True, rngs=nnx.Rngs(seed))
+    return fit(
+        model, problem.data, steps, batch_size=_BATCH, seed=seed, progress=progress, mesh=_mesh()
+    )
+
+
+def _mesh() -> Mesh:
+    return all_devices(math.gcd(_BATCH, jax.device_count()))
 
 
 def demo(out: Path = Path("runs/demo"), steps: int = 5000, seed: int = 0) -> int:
@@ -38,15 +70,11 @@ def demo(out: Path = Path("runs/demo"), steps: int = 5000, seed: int = 0) -> int
     out = out.expanduser()
     check_destination(out)  # now, and not after the training
     print(f"Kernel: {default_kernel()}\nSolving each digit's transport with ott-jax.", flush=True)
-    measures, labels = digits()
-    target = EntropicMap(Measure.from_image(np.ones((8, 8))), epsilon=0.05)
-    data = Dataset(measures, target, holdout=range(_TRAINING_DIGITS, len(labels)))
+    problem = measures, target, data = digit_transport()
 
     print(f"Training on {len(data.train)} digits.", flush=True)
     start = time.perf_counter()
-    model = GeometricTransformer(2, 2, width=32, depth=4, residual=True, rngs=nnx.Rngs(seed))
-    mesh = all_devices(math.gcd(_BATCH, jax.device_count()))
-    result = fit(model, data, steps, batch_size=_BATCH, seed=seed, mesh=mesh)
+    result = trained_on_digits(problem, steps, seed, progress=True)
     save(result.model, out)
     print(f"Saved to {out} after {time.perf_counter() - start:.0f} s.", flush=True)
     if result.stopped:
@@ -56,7 +84,7 @@ def demo(out: Path = Path("runs/demo"), steps: int = 5000, seed: int = 0) -> int
     print(f"\nMean W2 between predicted and true pushforward, on {len(data.test)} test digits:")
     print(f"{'':<14}{'ott-jax':>9}{'exact':>9}")
     for name, candidate in (("transformer", model), ("identity", Chain())):
-        report = evaluate(candidate, data, mesh=mesh)
+        report = evaluate(candidate, data, mesh=_mesh())
         failures = report.metrics.get("ott_unconverged")
         note = f"  ({failures:.0f} ott-jax solves did not converge)" if failures else ""
         exact = report.metrics.get("wasserstein", math.nan)  # it needs POT

@@ -4,6 +4,7 @@ import functools
 import math
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PyTree
@@ -62,6 +63,7 @@ class MultiHead(CompiledMixer):
         self.skip = skip
         self.bias = bias
         self.kernel = kernel
+        self.product_dtype: str | None = None  # a network's `dtype` sets it
 
         def matrices(rows: int, columns: int, fan_in: int) -> nnx.Param[Array]:
             draw = initial.normal(fan_in**-0.5)
@@ -123,6 +125,8 @@ class MultiHead(CompiledMixer):
         self, names: str, x: Points, norm: RowFunction = None
     ) -> list[Float[Array, "m H _"]]:
         """Return Mʰ norm(x) for each matrix M in `names`, such as "QKV", in one pass over x."""
+        if self.product_dtype is not None:
+            x, norm = applied(norm, x).astype(self.product_dtype), None
         return for_each_head([self._stack(name) for name in names], x, norm)
 
     def attend(
@@ -138,15 +142,16 @@ class MultiHead(CompiledMixer):
         self, x: Points, heads: Float[Array, "m H d_head"], norm: RowFunction = None
     ) -> Points:
         """Return Σₕ Wʰ headₕ, plus the layer's input norm(x) if it has a skip connection."""
+        if self.product_dtype is not None:
+            heads = heads.astype(self.product_dtype)
         update = sum_over_heads(self._stack("W"), heads)
         return applied(norm, x) + update if self.skip else update
 
     def _stack(self, name: str) -> HeadMatrices:
         """Return the matrices of this name, with their biases. The keys never have any."""
-        matrices = getattr(self, name)[...]
-        if self.bias and name != "K":
-            return HeadMatrices(matrices, getattr(self, f"{name}_bias")[...])
-        return HeadMatrices(matrices, None)
+        bias = getattr(self, f"{name}_bias")[...] if self.bias and name != "K" else None
+        stack = HeadMatrices(getattr(self, name)[...], bias)
+        return jax.tree.map(lambda array: array.astype(self.product_dtype or array.dtype), stack)
 
 
 def _sizes_of(theta: dict[str, Array]) -> tuple[int, int, int, int]:

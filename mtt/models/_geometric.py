@@ -5,6 +5,7 @@ from typing import ClassVar, final
 
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
 from mtt._util import check_counts
 from mtt.kernels import Kernel
@@ -47,6 +48,8 @@ class GeometricTransformer(Network):
         covariates: As for `Transformer`.
         inducing: A number of learned atoms, such as 32, through which each block attends. Time is
             then linear in the atoms. See `mtt.mixers.Inducing`.
+        dtype: As for `Transformer`. Distances and averages stay in float32.
+        remat: As for `Transformer`.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
         rngs: The source of the initial parameters.
 
@@ -77,6 +80,8 @@ class GeometricTransformer(Network):
         causal: bool = False,
         covariates: int = 0,
         inducing: int | None = None,
+        dtype: DTypeLike | None = None,
+        remat: bool = False,
         kernel: Kernel | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -118,6 +123,8 @@ class GeometricTransformer(Network):
             residual=residual,
             standardize=standardize,
             covariates=covariates,
+            dtype=dtype,
+            remat=remat,
             space=places,
             standardized=None if standardize_features or not standardize else places,
             # In the units of a narrow measure a query is huge, and only a residual scales it back.

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from mtt._util import check_counts, check_finite, check_rngs, describe, float_array
@@ -28,6 +29,7 @@ from mtt.maps import (
 )
 from mtt.measure import Frame, Measure, frame
 from mtt.models._block import Block
+from mtt.models._large import compute_in, dtype_name, rematerialised
 from mtt.models._layers import input_layer, layer_norm, output_layer
 
 
@@ -88,6 +90,8 @@ class Network(InContextMap):
         residual: bool,
         standardize: bool,
         covariates: int,
+        dtype: DTypeLike | None,
+        remat: bool,
         space: int = 0,
         standardized: int | None = None,
         final_norm: bool = True,
@@ -113,6 +117,8 @@ class Network(InContextMap):
         self.residual = residual
         self.standardize = standardize
         self.covariates = covariates
+        self.dtype = dtype_name(dtype)
+        self.remat = remat
 
         if standardized is None:
             standardized = in_dim if standardize else 0
@@ -126,6 +132,8 @@ class Network(InContextMap):
         )
         self.embedding = input_layer(in_dim * (1 + 2 * octaves) + covariates, width, rngs)
         self.blocks = Chain(*(block(hidden) for _ in range(depth)))
+        if self.dtype is not None:
+            compute_in(self.dtype, self.blocks)
         self.norm = layer_norm(width, rngs) if final_norm else None
         # A residual model starts as the identity.
         self.output = output_layer(width, out_dim, rngs, zero=residual)
@@ -188,7 +196,10 @@ class Network(InContextMap):
         blocks = self.blocks
         if c is not None and self._mixers_take_condition():
             blocks = blocks.given(c)
-        steps = [functools.partial(block.condition_after, None) for block in blocks.layers]
+        if self.remat:
+            steps = [functools.partial(rematerialised, block) for block in blocks.layers]
+        else:
+            steps = [functools.partial(block.condition_after, None) for block in blocks.layers]
         return compose(steps, tokens, key)
 
     def _answer(self, shared: _Shared, blocks: Function, x: Points, times: Times) -> Points:

@@ -3,6 +3,7 @@
 from typing import final
 
 from flax import nnx
+from jax.typing import DTypeLike
 
 from mtt.kernels import Kernel
 from mtt.maps import MLP, Attention, InContextMap
@@ -49,6 +50,11 @@ class Transformer(Network):
             `mixer(width, heads, causal=, skip=False, kernel=, rngs=)`, less any argument that the
             class lacks, and adds the mixer's output to the tokens.
         condition_mixers: Whether `model.given(c)` passes c to each mixer that defines `given`.
+        dtype: With `jnp.bfloat16`, the blocks' linear layers compute in that type, which is faster
+            for a wide network on an accelerator. Parameters, places, the running sum of the
+            tokens, the embedding and the output stay in float32.
+        remat: Whether a gradient runs each block again, in place of storing what is inside it.
+            That saves memory and costs time, and changes no value.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
         rngs: The source of the initial parameters.
 
@@ -79,6 +85,8 @@ class Transformer(Network):
         covariates: int = 0,
         mixer: MixerKind | None = None,
         condition_mixers: bool = True,
+        dtype: DTypeLike | None = None,
+        remat: bool = False,
         kernel: Kernel | None = None,
         rngs: nnx.Rngs,
     ) -> None:
@@ -100,6 +108,8 @@ class Transformer(Network):
             residual=residual,
             standardize=standardize,
             covariates=covariates,
+            dtype=dtype,
+            remat=remat,
             rngs=rngs,
         )
         self.heads = heads
@@ -141,6 +151,8 @@ class DeepSets(Network):
         residual: bool = False,
         standardize: bool = False,
         covariates: int = 0,
+        dtype: DTypeLike | None = None,
+        remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         def build(hidden: int) -> Block:
@@ -157,6 +169,8 @@ class DeepSets(Network):
             residual=residual,
             standardize=standardize,
             covariates=covariates,
+            dtype=dtype,
+            remat=remat,
             rngs=rngs,
         )
 
@@ -186,6 +200,8 @@ class ContextFree(Network):
         octaves: int = 0,
         residual: bool = False,
         covariates: int = 0,
+        dtype: DTypeLike | None = None,
+        remat: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__(
@@ -199,5 +215,7 @@ class ContextFree(Network):
             residual=residual,
             standardize=False,
             covariates=covariates,
+            dtype=dtype,
+            remat=remat,
             rngs=rngs,
         )

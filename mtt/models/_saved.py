@@ -15,21 +15,23 @@ add_saved(
     "Transformer",
     Transformer,
     "in_dim out_dim width depth hidden octaves residual standardize heads causal "
-    "covariates mixer condition_mixers",
+    "covariates mixer condition_mixers dtype remat",
 )
 add_saved(
     "GeometricTransformer",
     GeometricTransformer,
     "in_dim out_dim width depth hidden octaves residual standardize heads space "
-    "causal covariates inducing standardize_features",
+    "causal covariates inducing standardize_features dtype remat",
 )
 add_saved(
     "DeepSets",
     DeepSets,
-    "in_dim out_dim width depth hidden octaves residual standardize covariates",
+    "in_dim out_dim width depth hidden octaves residual standardize covariates dtype remat",
 )
 add_saved(
-    "ContextFree", ContextFree, "in_dim out_dim width depth hidden octaves residual covariates"
+    "ContextFree",
+    ContextFree,
+    "in_dim out_dim width depth hidden octaves residual covariates dtype remat",
 )
 add_saved("Block", Block, "mixer mlp norm cross residual")
 add_saved("Residual", Residual, "norm_first dropout")

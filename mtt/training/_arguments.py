@@ -17,7 +17,7 @@ from mtt.training._measure_losses import transport_loss
 from mtt.training._objectives import Objective, Supervised
 from mtt.training._optimizers import DefaultOptimizer, Rate, fine_tuning_rate_of, stated_defaults
 
-_ALWAYS_KEPT = "objective", "validation", "every", "batch_size", "seed", "mesh"
+_ALWAYS_KEPT = "objective", "validation", "every", "batch_size", "seed", "mesh", "ema"
 
 
 class Arguments(NamedTuple):
@@ -31,6 +31,7 @@ class Arguments(NamedTuple):
     batch_size: int | None
     seed: int | PRNGKeyArray | None
     mesh: Mesh | None
+    ema: float | None
 
     def after(self, earlier: "Arguments", earlier_optimizer: OptimizerName) -> "Arguments":
         """Fill in those that are left out from an earlier call, given its default optimiser."""

@@ -141,7 +141,7 @@ class Checkpoints:
         state = self._state(parts, trainer, old_paths)
         best = None
         if "best_loss" in training:
-            parameters, _ = trainer.as_trees(trainer.start)
+            parameters, *_ = trainer.as_trees(trainer.start)
             leaves = self._leaves(parts, "best", parameters, old_paths)
             best = Best(trainer.layout.place(leaves), training["best_loss"])
         records = _rows(parts.pop("records"), [*RECORDED, *training["recorded"]])
@@ -164,7 +164,7 @@ class Checkpoints:
         trees = trainer.as_trees(trainer.start)
         leaves = self._leaves(parts, "state", trees, old_paths)
         if old_paths is not None:
-            parameters, optimizer_state = jax.tree.unflatten(jax.tree.structure(trees), leaves)
+            parameters, optimizer_state, _ = jax.tree.unflatten(jax.tree.structure(trees), leaves)
             optimizer_state = migrated_optimizer(optimizer_state, parameters, old_paths)
             leaves = list(map(jnp.asarray, jax.tree.leaves((parameters, optimizer_state))))
         return trainer.layout.place(leaves)

@@ -1,6 +1,7 @@
 """`fit` checks its arguments, puts the parts of training together, and runs the loop."""
 
 import math
+import numbers
 import os
 from pathlib import Path
 from typing import TypeVar
@@ -46,6 +47,7 @@ def fit(
     batch_size: int | None = None,
     learning_rate: float | optax.Schedule | None = None,
     optimizer: optax.GradientTransformation | OptimizerName | None = None,
+    ema: float | None = None,
     loss: Loss | None = None,
     objective: Objective | None = None,
     validation: Task | Dataset | None = None,
@@ -70,8 +72,8 @@ def fit(
     Args:
         model: An in-context map or a head. It is left as it is. Or the result of an earlier call,
             to go on from its step and its optimiser's state. That call's optimiser or rate, loss
-            or objective, `batch_size`, `seed`, `mesh`, `validation` and `every` then hold, unless
-            this one gives its own.
+            or objective, `batch_size`, `ema`, `seed`, `mesh`, `validation` and `every` then hold,
+            unless this one gives its own.
         task: The source of examples.
         steps: The number of updates in this call.
         batch_size: The measures in each update. The default is 16.
@@ -81,6 +83,9 @@ def fit(
         optimizer: "soap", "adamw", or any optax optimiser. The two named ones clip gradients,
             warm up and decay to zero. The default is SOAP, or AdamW for a pretrained or a compiled
             model, unless the model has `FitDefaults`.
+        ema: A decay such as 0.99, to return an exponential moving average of the parameters over
+            about the last 1 / (1 − ema) steps. Validation, the callback and checkpoints see that
+            average too. It helps most under a learning rate that does not decay. 0 turns it off.
         loss: `loss(prediction, target)`. It is short for `objective=mtt.Supervised(loss)`.
         objective: `objective(model, example, key)`, on one `Example`. It returns the loss, or
             `(loss, {name: number})`, and the history gets each number's mean over the batch.
@@ -108,7 +113,7 @@ def fit(
     """
     objective = objective_of(objective, loss)
     arguments = Arguments(
-        objective, optimizer, learning_rate, validation, every, batch_size, seed, mesh
+        objective, optimizer, learning_rate, validation, every, batch_size, seed, mesh, ema
     )
     earlier = None
     earlier_best = None
@@ -125,6 +130,7 @@ def fit(
     check_counts(steps=steps, batch_size=batch_size)
     every = math.ceil(steps / 20) if arguments.every is None else arguments.every
     check_counts(every=every)
+    ema = _decay(arguments.ema)
     _check_model(model)
     check_task(task)
     if arguments.validation is not None:
@@ -153,6 +159,8 @@ def fit(
         key,
         layout,
         None if earlier is None else earlier.optimizer_state,
+        ema,
+        None if earlier is None else earlier.latest,
     )
 
     # These settings identify the call, to other processes and to a checkpoint.
@@ -163,6 +171,7 @@ def fit(
             "number of steps": int(steps),
             "batch_size": int(batch_size),
             "learning_rate": some_rates(arguments.learning_rate, steps),
+            "ema": ema,
             "seed": digest(key),
             "model": digest(nnx.state(model)),
             "data set": _digest_of(task),
@@ -179,6 +188,15 @@ def fit(
     ending = Loop(trainer, start, steps, every, validate, callback, store).run(progress)
     _warn_if_idle(ending.position, first)
     return _result(trainer, arguments, defaults, task, ending)
+
+
+def _decay(ema: object) -> float | None:
+    """Check the decay of the average, and return `None` if there is to be no average."""
+    if ema is None:
+        return None
+    if isinstance(ema, bool) or not (isinstance(ema, numbers.Real) and 0 <= float(ema) < 1):
+        raise ValueError(f"ema must be a decay in [0, 1), such as 0.99, got {describe(ema)}.")
+    return float(ema) or None
 
 
 def _check_model(model: object) -> None:
@@ -276,12 +294,13 @@ def _result(
         stopped = f"Training stopped early: {stopped} The model after {end.step} steps is kept."
         warn(stopped, RuntimeWarning)
     best = None if end.best is None else trainer.model(end.best.parameters)
-    _, optimizer_state = trainer.as_trees(end.state)
+    latest, optimizer_state, average = trainer.as_trees(end.state)
     resume_state = ResumeState(
         arguments=arguments,
         default_optimizer=defaults.optimizer.name,
         validates_on_task=arguments.validation is task,
         optimizer_state=optimizer_state,
+        latest=None if average is None else latest,
         records=end.records[: end.step],
         scores=end.scores,
     )

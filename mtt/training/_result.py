@@ -69,6 +69,7 @@ class ResumeState(NamedTuple):
     default_optimizer: OptimizerName
     validates_on_task: bool  # so that validation follows the task, if that changes
     optimizer_state: optax.OptState
+    latest: nnx.State | None  # the last step's parameters, if the model is an average
     records: list[Row]
     scores: list[Row]
 
@@ -81,7 +82,7 @@ class FitResult(Generic[M]):
     Pass it to `fit` in place of a model to go on training with the same optimiser's state.
 
     Attributes:
-        model: The trained model.
+        model: The trained model. With `ema`, it holds the average of the parameters.
         history: The "loss", the "gradient_norm" and the objective's numbers, at each step that
             the model has taken. With validation, "validation_loss" and the like have an entry for
             each step in "validation_step".

@@ -1,6 +1,7 @@
 """One step of training, as a pure function to compile."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from mtt.training._optimizers import OptimizerBuilder, norm
 from mtt.transport import Unconverged, watched
 
 # Arrays cross `jit` as flat lists, because walking a module takes longer than a small step does.
-State = list[Array]  # the parameters, and then the optimiser's state
+State = list[Array]  # the parameters, the optimiser's state, and any average of the parameters
 Constants = list[Array]  # the model's other arrays, such as its units
 
 
@@ -54,6 +55,7 @@ class Step:
     layout: Layout
     objective: Objective
     batch_size: int
+    ema: float | None
     draw: Callable[[PRNGKeyArray, int], Batch] | None  # if the step draws its own batch
     pads_examples: bool  # a data set does, and its padding may hold anything
     graph: nnx.GraphDef  # of the model as it lies on the mesh
@@ -64,7 +66,7 @@ class Step:
         self, state: State, fixed: Fixed, batch: Batch | None, index: int
     ) -> tuple[State, StepMetrics]:
         """Take the gradient of the batch's mean loss, and let the optimiser follow it."""
-        parameters, optimizer_state = jax.tree.unflatten(self.state_structure, state)
+        parameters, optimizer_state, average = jax.tree.unflatten(self.state_structure, state)
         _, keys = keys_of(fixed.key, index, self.batch_size)
         if batch is None:
             assert self.draw is not None
@@ -98,7 +100,12 @@ class Step:
             value_fn=lambda parameters: mean_loss(parameters)[0],
         )
         parameters = optax.apply_updates(parameters, updates)
-        return jax.tree.leaves((parameters, optimizer_state)), StepMetrics(
+        if self.ema is not None:
+            share = _newest_share(self.ema, index)
+            average = jax.tree.map(
+                lambda a, p: a + share.astype(a.dtype) * (p - a), average, parameters
+            )
+        return jax.tree.leaves((parameters, optimizer_state, average)), StepMetrics(
             loss=loss,
             gradient_norm=norm(grad),
             update_norm=norm(updates),
@@ -110,7 +117,7 @@ class Step:
 
     def model(self, parameters: State, constants: Constants) -> nnx.Module:
         """Put the model together from its arrays."""
-        parameters_structure, _ = self.state_structure.children()
+        parameters_structure, *_ = self.state_structure.children()
         return nnx.merge(
             self.graph,
             jax.tree.unflatten(parameters_structure, parameters),
@@ -128,6 +135,15 @@ class Step:
         if is_pure and self.draw is None:
             return _traced_once(self)
         return self.layout.jit(self.training_step)
+
+
+def _newest_share(decay: float, index: int) -> Scalar:
+    """Return the weight of a step in an average over the steps so far, as in Adam's correction.
+
+    The untrained parameters so get no weight, however short the training is.
+    """
+    log_decay = math.log(decay)
+    return math.expm1(log_decay) / jnp.expm1(jnp.float32(index + 1) * log_decay)
 
 
 @functools.lru_cache(maxsize=8)

@@ -26,6 +26,8 @@ M = TypeVar("M", bound=nnx.Module)
 class Trainer(Generic[M]):
     """Maps a state and a step's number to the next state. The same two always give the same.
 
+    To go on from a model that is an average, pass the parameters of its last step as `latest`.
+
     Attributes:
         start: The state before the first step.
         constants: The model's arrays that are not trained.
@@ -41,6 +43,8 @@ class Trainer(Generic[M]):
         key: PRNGKeyArray,
         layout: Layout,
         optimizer_state: optax.OptState | None = None,
+        ema: float | None = None,
+        latest: nnx.State | None = None,
     ) -> None:
         self.layout = layout
         self.objective = objective
@@ -59,7 +63,9 @@ class Trainer(Generic[M]):
                 "The result holds the state of another kind of optimiser, or of another model. "
                 "To start this optimiser afresh, pass result.model."
             )
-        start, structure = jax.tree.flatten((parameters, jax.block_until_ready(optimizer_state)))
+        average = None if ema is None else parameters
+        trees = parameters if latest is None else latest, optimizer_state, average
+        start, structure = jax.tree.flatten(jax.block_until_ready(trees))
         # Weak types would make the second step compile again.
         self.start: State = layout.place([jnp.asarray(x, jnp.result_type(x)) for x in start])
         self.use_constants_of(model)
@@ -67,6 +73,7 @@ class Trainer(Generic[M]):
             layout=layout,
             objective=objective,
             batch_size=batches.size,
+            ema=ema,
             draw=batches.draw if batches.is_drawn_in_step else None,
             pads_examples=isinstance(batches.task, Dataset),
             graph=nnx.graphdef(layout.fitted(model)),
@@ -87,11 +94,12 @@ class Trainer(Generic[M]):
         self.constants = self.layout.place(jax.tree.leaves(self._local_constants))
 
     def parameters(self, state: State) -> State:
-        """Return the model's part of a state."""
-        return state[: self._parameters_structure.num_leaves]
+        """Return the model's part of a state, which with `ema` is the average."""
+        count = self._parameters_structure.num_leaves
+        return state[:count] if self.definition.ema is None else state[-count:]
 
-    def as_trees(self, state: State) -> tuple[nnx.State, optax.OptState]:
-        """Return the parameters and the optimiser's state, as flax and optax hold them."""
+    def as_trees(self, state: State) -> tuple[nnx.State, optax.OptState, nnx.State | None]:
+        """Return the latest parameters, the optimiser's state and any average, as pytrees."""
         return jax.tree.unflatten(self.definition.state_structure, self.layout.local(state))
 
     def model(self, state: State) -> M:

@@ -23,6 +23,7 @@ def test_a_failure_an_exception_and_an_advisory_check_each_get_a_row(monkeypatch
         Check("good", lambda: Found(0.5, "more"), 1),
     ]
     monkeypatch.setattr(_check, "accuracy_checks", lambda tiny: checks)
+    monkeypatch.setattr(_check, "model_checks", lambda tiny: [])
     monkeypatch.setattr(_check, "speed_checks", lambda _: [Check("s", lambda: Found(2), 1, True)])
     command = ["check-device", "--out", str(tmp_path / "new" / "table.md")]
     assert main(command) == 1
@@ -57,7 +58,7 @@ def test_the_race_with_cudnn_runs_on_a_stand_in(monkeypatch):
     )
     monkeypatch.setattr(_routines, "has_cuda", lambda: True)
     monkeypatch.setattr(_speed, "has_cuda", lambda: True)
-    check, _ = (x for x in _speed.speed_checks(tiny=True) if "cuDNN" in x.name)
+    check, _ = (x for x in _speed.speed_checks(tiny=True) if "flash / cuDNN" in x.name)
     assert check.row().verdict in ("ok", "over (advisory)")
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from mtt._util import write_text
 from mtt.cli._check._accuracy import accuracy_checks
+from mtt.cli._check._models import model_checks
 from mtt.cli._check._rows import FAILED, Row
 from mtt.cli._check._speed import speed_checks
 from mtt.cli._info import facts
@@ -36,7 +37,7 @@ def check_device(out: Path = Path("runs/check-device.md"), tiny: bool = False) -
     for name, text in facts().items():
         add(Row(name, text))
     failures = 0
-    for check in [*accuracy_checks(tiny), *speed_checks(tiny)]:
+    for check in [*accuracy_checks(tiny), *model_checks(tiny), *speed_checks(tiny)]:
         row = check.row()
         failures += row.verdict == FAILED
         add(row)

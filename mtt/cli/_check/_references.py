@@ -4,13 +4,14 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import ArrayLike, Float
 
 Points = Float[np.ndarray, "n d"]
 Weights = Float[np.ndarray, " n"]
 Heads = Float[np.ndarray, "atoms H size"]
 Table = Float[np.ndarray, "n m"]
 
+_PROJECTIONS = "query", "key", "value"
 _MISPLACED = 1e-9  # of the mass, at which Sinkhorn's iteration stops
 
 
@@ -29,19 +30,65 @@ class Cloud(NamedTuple):
         return np.cov(self.points.T, aweights=self.weights, ddof=0)
 
 
+def drawn(seed: int, *shape: int) -> np.ndarray:
+    """Uniform in [−1, 1], and the same in float32 as in float64."""
+    return np.random.default_rng(seed).uniform(-1, 1, shape).astype(np.float32).astype(float)
+
+
+def error(found: ArrayLike, true: ArrayLike) -> float:
+    """The largest error, as a share of the largest true value."""
+    return float(np.abs(np.asarray(found, float) - true).max() / np.abs(true).max())
+
+
 def attention(
-    q: Heads, k: Heads, v: Heads, w: Weights, visible: np.ndarray, g: Heads
+    q: Heads, k: Heads, v: Heads, w: Weights, visible: np.ndarray, g: Heads, space: int
 ) -> list[np.ndarray]:
     """The averages, the log-masses, and the gradients of ⟨g, averages⟩ in q, k, v and log w."""
     q, k, v, g = (array.swapaxes(0, 1) for array in (q, k, v, g))
+    (x, q), (y, k) = np.split(q, [space], -1), np.split(k, [space], -1)
     root = math.sqrt(q.shape[-1])
-    p = visible * w * np.exp(q @ k.mT / root)
+    p = visible * w * np.exp(q @ k.mT / root - np.stack(list(map(costs, x, y))))
     log_mass = np.log(p.sum(-1) / (visible * w).sum(-1))
     p /= p.sum(-1, keepdims=True)
     out = p @ v
     ds = p * (g @ v.mT - (g * out).sum(-1, keepdims=True))
-    per_head = out, log_mass, ds @ k / root, ds.mT @ q / root, p.mT @ g
+    dq = np.concatenate([2 * (ds @ y - ds.sum(2)[..., None] * x), ds @ k / root], -1)
+    dk = np.concatenate([2 * (ds.mT @ x - ds.sum(1)[..., None] * y), ds.mT @ q / root], -1)
+    per_head = out, log_mass, dq, dk, p.mT @ g
     return [*(array.swapaxes(0, 1) for array in per_head), ds.sum((0, 1))]
+
+
+def geometric_transformer(theta: dict[str, np.ndarray], mu: Cloud) -> Points:
+    """The images of the atoms under a new `GeometricTransformer`, given its parameters by path."""
+
+    def linear(name: str, h: Points) -> Points:
+        return h @ theta[f"{name}/kernel"] + theta.get(f"{name}/bias", 0)
+
+    def soft_norm(h: Points) -> Points:
+        return h / np.sqrt(1 + np.square(h).mean(1, keepdims=True) / 4)
+
+    def attend(name: str, h: Points) -> Points:
+        gammas = np.exp(theta[f"{name}/log_gamma"])
+        qkv = (np.split(linear(f"{name}/{part}", h), len(gammas), 1) for part in _PROJECTIONS)
+        heads = []
+        for gamma, q, k, v in zip(gammas, *qkv, strict=True):
+            p = mu.weights * np.exp(q @ k.T / math.sqrt(q.shape[1]) - gamma * costs(x, x))
+            mass = p.sum(1, keepdims=True)
+            heads.append(
+                np.hstack([p @ v, math.sqrt(gamma) * (p @ x - mass * x), mass]) / (mass + 1)
+            )
+        return linear(f"{name}/output", np.hstack(heads))
+
+    def mlp(name: str, h: Points) -> Points:
+        gate = linear(f"{name}/gate", h)
+        return linear(f"{name}/down", linear(f"{name}/up", h) * gate / (1 + np.exp(-gate)))
+
+    x = mu.points
+    h = linear("embedding", x)
+    for block in sorted({path.split("/mlp/")[0] for path in theta if "/mlp/" in path}):
+        h = h + attend(f"{block}/mixer", soft_norm(h))
+        h = h + mlp(f"{block}/mlp", soft_norm(h))
+    return linear("output", h)
 
 
 def costs(x: Points, y: Points) -> Table:

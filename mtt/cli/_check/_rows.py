@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 FAILED = "FAILED"
+# Errors are shares of the largest true value. A rounded product would give 5e-4 or more.
+FLOAT32 = 5e-5
 _LONGEST = 200  # characters of an error's message
 
 

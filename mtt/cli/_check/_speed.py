@@ -1,6 +1,8 @@
-"""Attention and a whole step, beside `jax.nn.dot_product_attention`, which has no weights."""
+"""Attention and a whole step, beside `jax.nn` and cuDNN, which get no weights, and torch."""
 
 import functools
+import importlib.util
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -20,6 +22,7 @@ from mtt.kernels import (
     Kernel,
     Keys,
     Queries,
+    Tiled,
     Times,
     Values,
     Weights,
@@ -30,6 +33,7 @@ from mtt.measure import Measure
 from mtt.models import Transformer
 
 Call = Callable[[], object]
+Make = Callable[[Kernel | None], Call]
 
 _ROUNDS = 5
 _HEADS = 4
@@ -59,18 +63,45 @@ class _Unweighted(Kernel):
 def speed_checks(tiny: bool) -> Iterator[Check]:
     """Each is mtt's time over that of its peer, forward plus backward."""
     batch = 1 if jax.default_backend() == "cpu" else 4
-    cases = {"attention": (_attention, _Size(batch, 64 if tiny else 4096, 64))}
-    cases["an Adam step"] = _step, _Size(2 * batch, 64 if tiny else 2048, 16)
-    rivals: list[tuple[str, Kernel | None, Kernel, float]]
-    rivals = [("default / jax.nn", None, _Unweighted("xla"), 1.0)]
-    if has_cuda():
-        rivals.append(("flash / cuDNN", Flash(), _Unweighted("cudnn"), 1.2))
-    elif jax.default_backend() == "tpu":
-        rivals.append(("flash / jax.nn", Flash(), _Unweighted("xla"), 1.0))
-    for what, (make, size) in cases.items():
-        for names, ours, theirs, limit in rivals:
-            measure = functools.partial(_ratio, functools.partial(make, size), ours, theirs)
-            yield Check(f"time of {what}, {size}: {names}", measure, limit, is_advisory=True)
+    heads = _Size(batch, 64 if tiny else 4096, 16)
+    model = _Size(2 * batch, 64 if tiny else 2048, 16)
+    attention, step = functools.partial(_attention, heads), functools.partial(_step, model)
+
+    def race(what: str, make: Make, ours: Kernel | None, theirs: Kernel, limit: float) -> Check:
+        return Check(f"time of {what}", lambda: _ratio(make(ours), make(theirs)), limit, True)
+
+    for what, make in {f"attention, {heads}": attention, f"an Adam step, {model}": step}.items():
+        yield race(f"{what}: default / jax.nn", make, None, _Unweighted("xla"), 1)
+        if has_cuda():
+            yield race(f"{what}: default / tiled", make, None, Tiled(1024, 1024), 1)
+            yield race(f"{what}: default / cuDNN", make, None, _Unweighted("cudnn"), 1.5)
+            yield race(f"{what}: flash / cuDNN", make, Flash(), _Unweighted("cudnn"), 1.2)
+        elif jax.default_backend() == "tpu":
+            yield race(f"{what}: flash / jax.nn", make, Flash(), _Unweighted("xla"), 1)
+    if importlib.util.find_spec("torch") and jax.default_backend() != "tpu":
+        name = f"time of attention, {heads}, in full precision: default / torch"
+        yield Check(name, functools.partial(_beside_torch, heads), 1, is_advisory=True)
+
+
+def _beside_torch(size: _Size) -> Found:
+    """torch takes log w as a mask, and does not round its products."""
+    import torch  # pyright: ignore[reportMissingImports]
+
+    device = "cuda" if has_cuda() else "cpu"
+    if device == "cuda" and not torch.cuda.is_available():
+        return Found(math.nan, "this build of torch has no CUDA")
+    qkv = torch.randn(3, size.batch, _HEADS, size.atoms, size.head, device=device).unbind()
+    qkv = [array.requires_grad_() for array in qkv]
+    mask = torch.rand(size.batch, 1, 1, size.atoms, device=device).log()
+
+    def in_torch() -> object:
+        out = torch.nn.functional.scaled_dot_product_attention(*qkv, mask)
+        dq, *_ = torch.autograd.grad(out.square().sum(), qkv)
+        return dq[0, 0, 0, 0].item()  # which waits for the device
+
+    in_mtt = _attention(size, None)
+    with jax.default_matmul_precision("highest"):
+        return _ratio(lambda: jax.block_until_ready(in_mtt()), in_torch)
 
 
 def _attention(size: _Size, kernel: Kernel | None) -> Call:
@@ -104,9 +135,8 @@ def _step(size: _Size, kernel: Kernel | None) -> Call:
     return functools.partial(step, state, batch)
 
 
-def _ratio(make: Callable[[Kernel | None], Call], ours: Kernel | None, theirs: Kernel) -> Found:
-    """Of the medians, as the two take turns."""
-    calls = make(ours), make(theirs)
+def _ratio(*calls: Call) -> Found:
+    """Of the two calls' median times, as they take turns."""
     jax.block_until_ready([call() for call in calls])
     rounds = [list(map(_seconds, calls)) for _ in range(_ROUNDS)]
     own, peer = map(statistics.median, zip(*rounds, strict=True))

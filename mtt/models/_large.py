@@ -1,0 +1,50 @@
+"""What lets a larger network fit on a device: layers in bfloat16, and blocks that are run again."""
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
+
+from mtt._util import describe
+from mtt.maps import Conditioned, InContextMap, MultiHead, Points, Times, query_function
+from mtt.measure import Measure
+
+Key = PRNGKeyArray | None
+
+
+def dtype_name(dtype: DTypeLike | None) -> str | None:
+    """Return "bfloat16" or `None`, which a saved model can hold, and refuse any other type."""
+    name = getattr(dtype, "__name__", str(dtype))
+    if dtype is None or name == "float32":
+        return None
+    if name == "bfloat16":
+        return name
+    raise ValueError(
+        f"dtype must be jnp.bfloat16 or None, got {describe(dtype)}. Gradients underflow in "
+        "float16, and for float64 it is enough to set jax_enable_x64."
+    )
+
+
+def compute_in(dtype: str, blocks: nnx.Module) -> None:
+    """Make the blocks' linear maps round their factors and their results to this type."""
+    for _, part in nnx.iter_modules(blocks):
+        if isinstance(part, nnx.Linear) and part.dtype is None:
+            part.dtype = dtype
+        elif isinstance(part, MultiHead):
+            part.product_dtype = dtype
+
+
+def rematerialised(block: InContextMap, mu: Measure, key: Key) -> Conditioned:
+    """Condition the block, and keep only its input for the gradient, which runs it again."""
+    nu = jax.checkpoint(lambda mu: block.condition_after(None, mu, key)[1])(mu)
+    return query_function(_answer, mu.dim, block, mu, key), nu
+
+
+def _answer(block: InContextMap, mu: Measure, key: Key, x: Points, times: Times) -> Points:
+    """Answer queries from the block's input. XLA drops the work that only the atoms need."""
+
+    def answer(mu: Measure, x: Points) -> Points:
+        f, _ = block.condition_after(None, mu, key)
+        return f(x, times)
+
+    return jax.checkpoint(answer)(mu, x)
