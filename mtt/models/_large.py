@@ -1,10 +1,14 @@
 """What lets a larger network fit on a device: layers in bfloat16, and blocks that are run again."""
 
+from collections.abc import Callable
+
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import PRNGKeyArray
 
+from mtt._jax import anywhere
 from mtt._util import describe
 from mtt.maps import Conditioned, InContextMap, MultiHead, Points, Times, query_function
 from mtt.measure import Measure
@@ -36,15 +40,30 @@ def compute_in(dtype: str, blocks: nnx.Module) -> None:
 
 def rematerialised(block: InContextMap, mu: Measure, key: Key) -> Conditioned:
     """Condition the block, and keep only its input for the gradient, which runs it again."""
-    nu = jax.checkpoint(lambda mu: block.condition_after(None, mu, key)[1])(mu)
+
+    def push(points: Points) -> Points:
+        _, nu = block.condition_after(None, mu.with_points(points), key)
+        return nu.points
+
+    nu = mu.with_points(_run_again(push, mu.points, mu))
     return query_function(_answer, mu.dim, block, mu, key), nu
 
 
 def _answer(block: InContextMap, mu: Measure, key: Key, x: Points, times: Times) -> Points:
     """Answer queries from the block's input. XLA drops the work that only the atoms need."""
 
-    def answer(mu: Measure, x: Points) -> Points:
+    def answer(x: Points) -> Points:
         f, _ = block.condition_after(None, mu, key)
         return f(x, times)
 
-    return jax.checkpoint(answer)(mu, x)
+    return _run_again(answer, x, mu)
+
+
+def _run_again(f: Callable[[Points], Points], x: Points, mu: Measure) -> Points:
+    """Return f(x), with a gradient that computes f a second time."""
+    f = jax.checkpoint(f)
+    if jax.default_backend() != "cpu":
+        return f(x)
+    # On a CPU, XLA would start all the second runs early, and so save nothing. It cannot move
+    # work out of a branch, and does not know that no weight is −1.
+    return jax.lax.cond(anywhere(mu.weights != -1), f, lambda x: jnp.nan * x, x)
