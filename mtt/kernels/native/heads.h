@@ -180,7 +180,9 @@ struct BackwardOutputs {
 // Turns the sums of ds y, over packed places y, into factor times the gradient of -|x - y|^2 in x.
 // `total` is the sum of ds.
 inline void towards(const float* x, Index space, float total, float factor, float* sums) {
-  for (Index d = 0; d < space; ++d) sums[d] = factor * 2 / kRootOfLog2e * (sums[d] - total * x[d]);
+  for (Index d = 0; d < kMostSpace; ++d) {  // a fixed count, which the compiler unrolls
+    if (d < space) sums[d] = 2 / kRootOfLog2e * factor * (sums[d] - total * x[d]);
+  }
 }
 
 // Writes this part's term of dq for every query, and dk, dv and dw for this part's keys.
@@ -207,9 +209,10 @@ inline void backward_head(const Tiles& tiles, const Inputs& in, Residuals from, 
 
   tiles.backward(packed.head(), {g, delta, out, mass, peak, packed.share, dq, dk, dv, dw});
 
+  const float root = 1 / in.scale();  // this and kLog2e cancel the factors of the unpacking
   for (Index i = 0; in.space && i < m; ++i) {
     float* sums = dq + i * packed.stride;
-    towards(packed.q + i * K, in.space, sums[K], 1 / in.scale(), sums);
+    towards(packed.q + i * K, in.space, sums[K], root, sums);
   }
   for (Index j = 0; in.space && j < n; ++j) {
     const float total = packed.share[j] == 0 ? 0 : packed.share[j] * dw[j];

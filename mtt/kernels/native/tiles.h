@@ -13,6 +13,8 @@ constexpr float kLog2e = 1.44269504f;
 constexpr Index kMaxLanes = 16;
 constexpr Index kMaxTile = 64;
 
+constexpr Index kMostSpace = 3;  // see MOST_DIRECT in _places.py
+
 // Rows in memory. With an `order`, row i is the one at order[i].
 struct Source {
   const float* data;
@@ -31,7 +33,7 @@ struct Target {
 // the rows of q and k, and the inner product is over the rest. Both sides are sorted by time.
 struct Head {
   Index queries, keys, key_dim, value_dim;
-  Index space;         // at most 3
+  Index space;         // at most kMostSpace
   Index key_stride;    // key_dim and, after places, a 1, padded with zeros to whole registers
   const float* q;      // (queries, key_dim)
   const float* k;      // (keys, key_stride)

@@ -47,8 +47,11 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
   Array w = normal(n);
   for (float& x : w) x = x < -0.5 ? 0 : std::exp(x);
   const auto query_times = times(m), key_times = times(n);
+  const Index space = generator() % (std::min(K - 1, mtt::kMostSpace) + 1);
+  const double root = std::sqrt(K - space);
   const mtt::Inputs in{m, n, K, D, {q.data(), K}, {k.data(), K}, {v.data(), D}, w.data(),
-                       causal ? query_times.data() : nullptr, causal ? key_times.data() : nullptr};
+                       causal ? query_times.data() : nullptr, causal ? key_times.data() : nullptr,
+                       space};
 
   Array out(m * D, NAN), peak(m), mass(m), dq(m * K), dk(n * K, NAN), dv(n * D, NAN), dw(n, NAN);
   const mtt::ForwardOutputs outputs{{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}};
@@ -80,7 +83,10 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
     double total = 0;
     for (Index j = 0; j < n; ++j) {
       double logit = 0;
-      for (Index c = 0; c < K; ++c) logit += double(q[i * K + c]) * k[j * K + c] / std::sqrt(K);
+      for (Index c = 0; c < K; ++c) {
+        const double x = q[i * K + c], y = k[j * K + c];
+        logit += c < space ? -(x - y) * (x - y) : x * y / root;
+      }
       e[j] = causal && key_times[j] > query_times[i] ? 0 : std::exp(logit);
       total += w[j] * e[j];
     }
@@ -99,8 +105,9 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
         Dv[j * D + c] += p * g[i * D + c];
       }
       for (Index c = 0; c < K; ++c) {
-        Dq[i * K + c] += p * gain * k[j * K + c] / std::sqrt(K);
-        Dk[j * K + c] += p * gain * q[i * K + c] / std::sqrt(K);
+        const double x = q[i * K + c], y = k[j * K + c];
+        Dq[i * K + c] += p * gain * (c < space ? 2 * (y - x) : y / root);
+        Dk[j * K + c] += p * gain * (c < space ? 2 * (x - y) : x / root);
       }
       if (wants_dw || w[j] > 0) Dw[j] += e[j] / total * gain;
     }
@@ -111,11 +118,18 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
 
 // What the layer's matrix takes from one row.
 std::vector<double> prepared(std::vector<double> x, mtt::Before before) {
+  if (before == mtt::Before::kGate) {
+    const size_t half = x.size() / 2;
+    for (size_t c = 0; c < half; ++c) x[c] *= x[half + c] / (1 + std::exp(-x[half + c]));
+    return {x.begin(), x.begin() + half};
+  }
   double mean = 0, variance = 0;
-  for (double t : x) mean += t / x.size();
+  for (double t : x) mean += before == mtt::Before::kRms ? 0 : t / x.size();
   for (double t : x) variance += (t - mean) * (t - mean) / x.size();
   for (double& t : x) {
-    if (before == mtt::Before::kStandardise) t = (t - mean) / std::sqrt(variance + 0.125);
+    if (before == mtt::Before::kStandardise || before == mtt::Before::kRms) {
+      t = (t - mean) / std::sqrt(variance + 0.125);
+    }
     if (before == mtt::Before::kGelu) {
       t *= (1 + std::tanh(std::sqrt(2 / M_PI) * (t + 0.044715 * t * t * t))) / 2;
     }
@@ -124,16 +138,17 @@ std::vector<double> prepared(std::vector<double> x, mtt::Before before) {
 }
 
 double check_layer(Index m, Index A, Index B, mtt::Before before, Index parts) {
-  const Array x = normal(m * A), matrix = normal(A * B), bias = normal(B), g = normal(m * B);
-  Array y(m * B, NAN), dx(m * A, NAN), dmatrix(A * B, NAN), dbias(B, NAN);
+  const Index X = before == mtt::Before::kGate ? 2 * A : A;
+  const Array x = normal(m * X), matrix = normal(A * B), bias = normal(B), g = normal(m * B);
+  Array y(m * B, NAN), dx(m * X, NAN), dmatrix(A * B, NAN), dbias(B, NAN);
   const mtt::LayerInputs in{m, A, B, before, 0.125, x.data(), matrix.data()};
   forward_layer(mtt::MTT_TILES, in, bias.data(), in_turn(parts), {{y.data(), B}});
   backward_layer(mtt::MTT_TILES, in, {{g.data(), B}}, in_turn(parts), dx.data(), dmatrix.data(),
                  dbias.data());
 
-  std::vector<double> Y(m * B), Dx(m * A), Dmatrix(A * B), Dbias(B);
+  std::vector<double> Y(m * B), Dx(m * X), Dmatrix(A * B), Dbias(B);
   for (Index i = 0; i < m; ++i) {
-    const std::vector<double> row(&x[i * A], &x[i * A] + A), h = prepared(row, before);
+    const std::vector<double> row(&x[i * X], &x[i * X] + X), h = prepared(row, before);
     std::vector<double> dh(A);
     for (Index b = 0; b < B; ++b) {
       Y[i * B + b] = bias[b];
@@ -144,11 +159,11 @@ double check_layer(Index m, Index A, Index B, mtt::Before before, Index parts) {
         dh[a] += g[i * B + b] * double(matrix[a * B + b]);
       }
     }
-    for (Index a = 0; a < A; ++a) {  // by finite differences
+    for (Index a = 0; a < X; ++a) {  // by finite differences
       std::vector<double> moved = row;
       moved[a] += 1e-7;
       moved = prepared(moved, before);
-      for (Index c = 0; c < A; ++c) Dx[i * A + a] += dh[c] * (moved[c] - h[c]) / 1e-7;
+      for (Index c = 0; c < A; ++c) Dx[i * X + a] += dh[c] * (moved[c] - h[c]) / 1e-7;
     }
   }
   return std::max({error(y, Y), error(dx, Dx), error(dmatrix, Dmatrix), error(dbias, Dbias)});
@@ -194,7 +209,9 @@ int main() {
   worst = std::max(worst, check_logs());
   for (Index m : {1, 7, 49, 101}) {
     for (Index A : dims) {
-      for (auto before : {mtt::Before::kNothing, mtt::Before::kStandardise, mtt::Before::kGelu}) {
+      using Before = mtt::Before;
+      for (auto before : {Before::kNothing, Before::kStandardise, Before::kRms, Before::kGelu,
+                          Before::kGate}) {
         const Index B = dims[generator() % 5], parts = 1 + generator() % 3;
         worst = std::max(worst, check_layer(m, A, B, before, parts));
         ++count;

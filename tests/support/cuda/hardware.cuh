@@ -16,6 +16,7 @@
 #include <vector>
 
 #define MTT_DEVICE inline
+#define MTT_SELDOM inline
 #define MTT_UNROLL
 #define __global__
 #define __grid_constant__

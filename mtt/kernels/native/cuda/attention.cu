@@ -111,12 +111,13 @@ MTT_DEVICE void for_visible_keys(const Call& call, const Warp<S::kOwned>& warp, 
   const auto v = warp.template of_head<S::D>(call.v, call.n);
   const auto log_w = warp.of_example(call.log_w, call.n);
   const auto key_times = warp.of_example(call.key_times, call.n);
+  const auto query_times = warp.of_example(call.query_times, call.m);
   const bool causal = key_times.data;
 
   const Owned<S, Order::kForward> q(warp, warp.template of_head<S::K>(call.q, call.m));
   int times[S::kOwned / 8], latest = INT_MIN;
   MTT_UNROLL for (int r = 0; r < S::kOwned / 8; ++r) {
-    times[r] = warp.load(warp.of_example(call.query_times, call.m), r, INT_MIN);
+    times[r] = warp.load(query_times, r, INT_MIN);
     latest = max(latest, times[r]);
   }
   for (int bits = 4; bits < kLanes; bits *= 2) latest = max(latest, from_partner(latest, bits));
@@ -170,11 +171,13 @@ __global__ void __launch_bounds__(kThreads, MTT_BLOCKS) averages(const __grid_co
     });
   });
 
+  const auto peaks = warp.template of_head<1>(call.peak, call.m);
+  const auto masses = warp.template of_head<1>(call.mass, call.m);
   MTT_UNROLL for (int r = 0; r < kRows; ++r) {
     const float total = row_sum(mass[r]), inverse = total == 0 ? 0 : 1 / total;
     MTT_UNROLL for (float& x : out[r]) x *= inverse;
-    warp.store(total == 0 ? -INFINITY : peak[r], r, warp.template of_head<1>(call.peak, call.m));
-    warp.store(total, r, warp.template of_head<1>(call.mass, call.m));
+    warp.store(total == 0 ? -INFINITY : peak[r], r, peaks);
+    warp.store(total, r, masses);
   }
   warp.store(out, warp.template of_head<S::D>(call.out, call.m));
 }
@@ -184,10 +187,12 @@ __global__ void __launch_bounds__(kThreads, MTT_BLOCKS) query_gradient(const __g
   constexpr int kRows = S::kOwned / 8;
   const Warp<S::kOwned> warp(call, call.m);
   const auto g = warp.template load<S::D>(warp.template of_head<S::D>(call.g, call.m));
+  const auto peaks = warp.template of_head<1>(call.peak, call.m);
+  const auto g_masses = warp.template of_head<1>(call.g_mass, call.m);
   float peak[kRows], g_mass[kRows];
   MTT_UNROLL for (int r = 0; r < kRows; ++r) {
-    peak[r] = warp.load(warp.template of_head<1>(call.peak, call.m), r, 0.0f);
-    g_mass[r] = warp.load(warp.template of_head<1>(call.g_mass, call.m), r, 0.0f);
+    peak[r] = warp.load(peaks, r, 0.0f);
+    g_mass[r] = warp.load(g_masses, r, 0.0f);
   }
 
   Matrix<S::kOwned, S::K> dq;
@@ -224,12 +229,14 @@ __global__ void __launch_bounds__(kThreads, MTT_BLOCKS) key_gradients(const __gr
 
   const Owned<S, Order::kTransposed> k(warp, warp.template of_head<S::K>(call.k, call.n));
   const auto v = warp.template load<S::D>(warp.template of_head<S::D>(call.v, call.n));
+  const auto log_sizes = warp.of_example(call.log_size, call.n);
+  const auto key_times = warp.of_example(call.key_times, call.n);
   float log_size[kRows];
   int times[kRows], earliest = INT_MAX;
   bool wanted = false;
   MTT_UNROLL for (int r = 0; r < kRows; ++r) {
-    log_size[r] = warp.load(warp.of_example(call.log_size, call.n), r, -INFINITY);
-    times[r] = warp.load(warp.of_example(call.key_times, call.n), r, INT_MAX);
+    log_size[r] = warp.load(log_sizes, r, -INFINITY);
+    times[r] = warp.load(key_times, r, INT_MAX);
     earliest = min(earliest, times[r]);
     wanted |= log_size[r] != -INFINITY;
   }
@@ -274,9 +281,8 @@ __global__ void __launch_bounds__(kThreads, MTT_BLOCKS) key_gradients(const __gr
 
   warp.store(dk, warp.template of_head<S::K>(call.dk, call.n));
   warp.store(dv, warp.template of_head<S::D>(call.dv, call.n));
-  MTT_UNROLL for (int r = 0; r < kRows; ++r) {
-    warp.store(row_sum(dw[r]), r, warp.template of_head<1>(call.dw, call.n));
-  }
+  const auto dws = warp.template of_head<1>(call.dw, call.n);
+  MTT_UNROLL for (int r = 0; r < kRows; ++r) warp.store(row_sum(dw[r]), r, dws);
 }
 
 // Starts a pass in which the warps own these many rows of each head.

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #define MTT_DEVICE __device__ __forceinline__
+#define MTT_SELDOM static __device__ __noinline__
 #define MTT_UNROLL _Pragma("unroll")
 
 namespace mtt::cuda {

@@ -22,6 +22,17 @@ struct Rows {
   MTT_DEVICE T* operator[](int row) const { return data + Index(row) * stride; }
 };
 
+// The number of an example among those of an array that is broadcast along some axes.
+MTT_SELDOM unsigned own_index(const Call& call, unsigned example, unsigned broadcast) {
+  unsigned index = 0, stride = 1;
+  for (int axis = 0; axis < call.axes; example /= call.batch[axis++]) {
+    if (broadcast >> axis & 1) continue;
+    index += example % call.batch[axis] * stride;
+    stride *= call.batch[axis];
+  }
+  return index;
+}
+
 // The head that this block works on, and the first of the kOwned rows that this warp owns.
 template <int kOwned>
 struct Warp {
@@ -91,13 +102,7 @@ struct Warp {
  private:
   template <class T>
   MTT_DEVICE T* start_of(const Batched<T>& array) const {
-    if (!array.broadcast) return array.data + example * array.size;
-    unsigned rest = example, index = 0, stride = 1;
-    for (int axis = 0; axis < call.axes; rest /= call.batch[axis++]) {
-      if (array.broadcast >> axis & 1) continue;
-      index += rest % call.batch[axis] * stride;
-      stride *= call.batch[axis];
-    }
+    const unsigned index = array.broadcast ? own_index(call, example, array.broadcast) : example;
     return array.data + index * array.size;
   }
 };
