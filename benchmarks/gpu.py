@@ -23,7 +23,6 @@ SHAPES = [
     Shape(1, 4, 16, 32768),
     Shape(4, 8, 64, 2048),
 ]
-TILED = mtt.kernels.Tiled(1024, 1024)  # the tiles that an accelerator has by default
 
 
 @dataclass(frozen=True)
@@ -67,11 +66,11 @@ def attention_field(shape: Shape, seed: int) -> dict[str, Call]:
         return [x.transpose(1, 2) for x in (out, *torch.autograd.grad(out, tensors, cotangent))]
 
     return {
-        "rounded": in_mtt(None, "default"),
-        "tiled, rounded": in_mtt(TILED, "default"),
+        "rounded": in_mtt(mtt.kernels.Fused(), "default"),
+        "tiled, rounded": in_mtt(None, "default"),
         "cuDNN": functools.partial(jax.jit(in_cudnn), *(x.astype(jnp.bfloat16) for x in (g, *qkv))),
-        "precise": in_mtt(None, "highest"),
-        "tiled, precise": in_mtt(TILED, "highest"),
+        "precise": in_mtt(mtt.kernels.Fused(), "highest"),
+        "tiled, precise": in_mtt(None, "highest"),
         "torch": in_torch,
     }
 

@@ -53,7 +53,7 @@ def trained_on_digits(
     )
 
 
-def _mesh() -> Mesh:
+def _mesh() -> Mesh | None:
     return all_devices(math.gcd(_BATCH, jax.device_count()))
 
 

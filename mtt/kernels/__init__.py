@@ -12,6 +12,7 @@ from mtt.kernels._kernel import Kernel
 from mtt.kernels._kernel import check_kernel as check_kernel
 from mtt.kernels._layer import fuses as fuses
 from mtt.kernels._layer import layer as layer
+from mtt.kernels._library import cuda_is_built as cuda_is_built
 from mtt.kernels._library import cuda_problem as cuda_problem
 from mtt.kernels._library import has_cuda as has_cuda
 from mtt.kernels._library import library as library

@@ -1,44 +1,51 @@
 """The kernels for one device. Each checks its settings, and chooses a pass."""
 
+import abc
+import functools
 from dataclasses import dataclass
 from typing import final
 
-import jax.numpy as jnp
-
 from mtt._util import check_counts
+from mtt.kernels._cuda import in_cuda, runs_in_cuda
 from mtt.kernels._default import MOST_PANELS, by_default, fastest, with_scalar_keys
-from mtt.kernels._kernel import REMEDY, Kernel, OnePass
+from mtt.kernels._kernel import Kernel, OnePass
 from mtt.kernels._library import library
-from mtt.kernels._native import Native
+from mtt.kernels._native import Native, natively
 from mtt.kernels._places import MOST_DIRECT
 from mtt.kernels._softmax import dense
 from mtt.kernels._tiled import InTiles, by_platform
 from mtt.kernels._types import Attended, Inputs
 
 
-@final
-@dataclass(frozen=True)
-class Default(OnePass):
-    """The kernel that `kernel=None` stands for."""
+class _Direct(OnePass):
+    """A kernel that can subtract places directly, in C++ or in CUDA."""
 
-    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        return by_default(inputs, wants_log)
+    @abc.abstractmethod
+    def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
+        """Run the pass, on queries and keys whose first `space` coordinates are places."""
 
     def _with_places(self, space: int) -> Kernel:
-        if space > MOST_DIRECT:
-            return super()._with_places(space)
-        return _Spatial(None, space)
+        return _Spatial(self, space) if space <= MOST_DIRECT else super()._with_places(space)
 
 
 @dataclass(frozen=True)
 class _Spatial(OnePass):
-    """`Default` or `Fused`, on queries and keys that begin with places."""
+    """Such a kernel, on queries and keys that begin with places."""
 
-    instruction_set: str | None
+    kernel: _Direct
     space: int
 
     def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        return fastest(inputs, wants_log, Native(self.instruction_set, space=self.space))
+        return self.kernel._attend(inputs, wants_log, self.space)
+
+
+@final
+@dataclass(frozen=True)
+class Default(_Direct):
+    """The kernel that `kernel=None` stands for."""
+
+    def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
+        return by_default(inputs, wants_log, space)
 
 
 @final
@@ -93,12 +100,12 @@ class Tiled(OnePass):
 
 @final
 @dataclass(frozen=True)
-class Fused(OnePass):
+class Fused(_Direct):
     """Attention in C++ on a CPU's vector instructions, and in CUDA on an NVIDIA GPU's tensor cores.
 
     It computes in float32, in memory linear in the atoms, and skips dead and future keys. On a GPU
     its products follow `jax.default_matmul_precision`, as JAX's own do. The tiled kernel stands in
-    on an accelerator that the CUDA kernel cannot serve, and for heads of a size above 64.
+    for float64, on an accelerator that lacks the CUDA kernel, and there for heads larger than 64.
 
     Args:
         instruction_set: On a CPU, "avx512", "avx2" or "neon". The default is its fastest.
@@ -124,16 +131,12 @@ class Fused(OnePass):
                 f"got {self.instruction_set!r}."
             )
 
-    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        dtype = inputs.q.dtype
-        if dtype != jnp.float32:
-            raise ValueError(f"The fused kernel computes in float32, got {dtype}. {REMEDY}")
-        return fastest(inputs, wants_log, Native(self.instruction_set))
-
-    def _with_places(self, space: int) -> Kernel:
-        if space > MOST_DIRECT:
-            return super()._with_places(space)
-        return _Spatial(self.instruction_set, space)
+    def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
+        native = Native(self.instruction_set, space=space)
+        if not runs_in_cuda(inputs, space):
+            return fastest(inputs, wants_log, native)
+        on_gpu = functools.partial(in_cuda, space=space)
+        return by_platform(inputs, wants_log, functools.partial(natively, native), on_gpu)
 
 
 @final

@@ -1,4 +1,4 @@
-"""The passes of attention in CUDA, which `Fused` and the default kernel call on an NVIDIA GPU.
+"""The passes of attention in CUDA, which `Fused` calls on an NVIDIA GPU.
 
 The CUDA code does the quadratic work alone. What is linear in the atoms happens here, where XLA
 fuses it with its neighbours: cleaning, padding, the logs of the weights and the quotient rule.
@@ -33,14 +33,21 @@ _ROUNDING = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F3
 _SHORTEST_PART = 512  # rows
 
 
-def runs_in_cuda(inputs: Inputs, space: int = 0) -> bool:
+def runs_in_cuda(inputs: Inputs, space: int) -> bool:
     """Tell whether this process has the CUDA kernel, and whether that can take these arrays."""
-    fits = inputs.q.dtype == jnp.float32 and _Head.of(inputs, space).padded_sizes is not None
-    return fits and not cuda_problem()
+    return suits_cuda(inputs, space) and not cuda_problem()
 
 
-def in_cuda(inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
+def suits_cuda(inputs: Inputs, space: int) -> bool:
+    """Tell whether the kernel is compiled for such heads, at least with their places expanded."""
+    shapes = jax.eval_shape(functools.partial(expanded, space=space), inputs)
+    return inputs.q.dtype == jnp.float32 and _Head.of(shapes, 0).padded_sizes is not None
+
+
+def in_cuda(inputs: Inputs, wants_log: bool, space: int) -> Attended:
     """Attend in CUDA, with all derivatives."""
+    if _Head.of(inputs, space).padded_sizes is None:
+        inputs, space = expanded(inputs, space), 0
     # Here, so that both passes share one ranking.
     inputs = inputs._replace(times=integer_times(inputs.times))
     return differentiable(OnGpu(space), inputs, wants_log)
@@ -49,9 +56,7 @@ def in_cuda(inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
 class OnGpu(NamedTuple):
     """The passes in CUDA. The tiled ones stand in where a program may not call those."""
 
-    space: int = 0  # how many leading coordinates of q and k are places
-
-    exp = staticmethod(jnp.exp)
+    space: int  # how many leading coordinates of q and k are places
 
     def forward(self, inputs: Inputs) -> Softmax:
         return call_on_gpu(self._forward, Expanding(ON_ACCELERATORS, self.space).forward, inputs)
@@ -70,7 +75,7 @@ class OnGpu(NamedTuple):
     def _forward(self, inputs: Inputs) -> Softmax:
         head, parts = _Head.of(inputs, self.space), _Parts.of(inputs)
         q, k, v, w, times = parts.cut(head.packed(inputs))
-        rows = parts.count, *q.shape[1:-1]
+        rows = parts.number, *q.shape[1:-1]
         shapes = [(*rows, v.shape[-1]), (*rows, 1), (*rows, 1)]
         found = Softmax(*_call("mtt_cuda_forward", head, shapes, q, k, v, jnp.log(w), times))
         out, peak, mass = merged(found) if parts.n > parts.most else parts.whole(found, parts.m)
@@ -86,7 +91,7 @@ class OnGpu(NamedTuple):
         log_size = jnp.log(jnp.where(wants_dw | (w != 0), weight_size(w), 0))
 
         like = q.shape, k.shape, v.shape, (*k.shape[:-1], 1)
-        shapes = [(parts.count, *shape[1:]) for shape in like]
+        shapes = [(parts.number, *shape[1:]) for shape in like]
         arrays = q, k, v, jnp.log(w), log_size, per_query, times
         dq, *per_key = _call("mtt_cuda_backward", head, shapes, *arrays)
         dk, dv, dw = parts.whole(per_key, parts.n)
@@ -171,7 +176,7 @@ class _Parts(NamedTuple):
         return max(2 * min(self.m, self.n), _SHORTEST_PART)
 
     @property
-    def count(self) -> int:
+    def number(self) -> int:
         return -(-max(self.m, self.n) // self.most)
 
     def cut(self, arrays: Tree) -> Tree:

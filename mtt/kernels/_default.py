@@ -8,7 +8,6 @@ import functools
 
 import jax.numpy as jnp
 
-from mtt.kernels._cuda import in_cuda, runs_in_cuda
 from mtt.kernels._native import Native, natively, runs_natively
 from mtt.kernels._skipping import needed
 from mtt.kernels._softmax import ordinary
@@ -20,13 +19,13 @@ _FEWEST_FOR_SERIES = 512  # atoms
 _QUERIES_PER_PANEL = 12  # a panel costs at most as much as this many queries
 
 
-def by_default(inputs: Inputs, wants_log: bool) -> Attended:
+def by_default(inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
     """Attend by the series if there are many keys of size 1, and otherwise by `fastest`."""
     m, _, key_dim = inputs.q.shape[-3:]
     n = inputs.k.shape[-3]
     if key_dim == 1 and min(m, n) >= _FEWEST_FOR_SERIES:
         return with_scalar_keys(inputs, wants_log, min(m // _QUERIES_PER_PANEL, MOST_PANELS))
-    return fastest(inputs, wants_log, Native())
+    return fastest(inputs, wants_log, Native(space=space))
 
 
 def with_scalar_keys(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
@@ -42,10 +41,7 @@ def with_scalar_keys(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
 
 
 def fastest(inputs: Inputs, wants_log: bool, native: Native) -> Attended:
-    """Compute what `native` describes: in C++ or CUDA wherever they can run, and else in JAX."""
-    has_cuda_kernel = not native.panels and runs_in_cuda(inputs, native.space)
-    if not (has_cuda_kernel or runs_natively(inputs.q)):
+    """Compute what `native` describes: in C++ wherever that can run, and otherwise in JAX."""
+    if not runs_natively(inputs.q):
         return native.plain(inputs, wants_log)
-    on_cpu = functools.partial(natively, native) if runs_natively(inputs.q) else native.plain
-    on_gpu = functools.partial(in_cuda, space=native.space)
-    return by_platform(inputs, wants_log, on_cpu, on_gpu if has_cuda_kernel else native.plain)
+    return by_platform(inputs, wants_log, functools.partial(natively, native), native.plain)

@@ -10,6 +10,7 @@ import jax
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon")  # the fastest first
 _TARGETS = ("mtt_forward", "mtt_backward", "mtt_layer_forward", "mtt_layer_backward")
+_CUDA_FILE = "libmtt_cuda.so"
 _CUDA_TARGETS = ("mtt_cuda_forward", "mtt_cuda_backward")
 _OLDEST_GPU = 8.0  # Ampere's compute capability, the first with tensor cores for float32
 
@@ -60,6 +61,11 @@ def has_cuda() -> bool:
         return False
 
 
+def cuda_is_built() -> bool:
+    """Tell whether mtt was installed with its CUDA kernel."""
+    return _locate(_CUDA_FILE) is not None
+
+
 @functools.cache
 def cuda_problem() -> str | None:
     """Load the CUDA kernel and register it with XLA, or else say why it cannot run here."""
@@ -68,7 +74,7 @@ def cuda_problem() -> str | None:
     oldest = min(float(gpu.compute_capability) for gpu in jax.local_devices(backend="cuda"))
     if oldest < _OLDEST_GPU:
         return f"it needs a GPU of compute capability {_OLDEST_GPU}, and this one has {oldest}"
-    path = _locate("libmtt_cuda.so")
+    path = _locate(_CUDA_FILE)
     if path is None:
         return (
             "it was not built when mtt was installed. Put nvcc from CUDA 12 or later on the PATH, "

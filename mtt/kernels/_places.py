@@ -47,8 +47,10 @@ class Expanding(NamedTuple):
 
     def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
         def expand(q: Queries, k: Keys) -> tuple[Queries, Keys]:
-            return expanded(inputs._replace(q=q, k=k), self.space)[:2]
+            q, k, *_ = expanded(inputs._replace(q=q, k=k), self.space)
+            return q, k
 
         (q, k), pullback = jax.vjp(expand, inputs.q, inputs.k)
         dq, dk, dv, dw = self.passes.backward(inputs._replace(q=q, k=k), known, g, wants_dw)
-        return Gradients(*pullback((dq, dk)), dv, dw)
+        dq, dk = pullback((dq, dk))
+        return Gradients(dq, dk, dv, dw)

@@ -13,7 +13,6 @@ from jaxtyping import Array
 
 from mtt._jax import automatic, varying
 from mtt._util import check_mesh, is_traced
-from mtt.kernels._cuda import OnGpu, runs_in_cuda
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._kernel import OnePass
 from mtt.kernels._native import Native, runs_natively
@@ -22,7 +21,7 @@ from mtt.kernels._tiled import ON_ACCELERATORS, ON_CPU, InTiles, KeyBlock, by_pl
 from mtt.kernels._types import Attended, Averages, Inputs, PerHead
 
 Tree = TypeVar("Tree")
-Local = InTiles | Native | OnGpu  # the passes that a device runs on one block
+Local = InTiles | Native  # the passes that a device runs on one block
 
 
 @final
@@ -31,7 +30,7 @@ class Ring(OnePass):
     """Attention with the atoms split between the devices along one axis of a mesh.
 
     Each device keeps its queries, while the blocks of keys and values go round the ring. On each
-    block it runs the fused kernel where it can, and otherwise the tiled one. So its memory is
+    block it runs the fused kernel if it is a CPU, and otherwise the tiled one. So its memory is
     linear in its own share of the atoms, in the backward pass too.
 
     Args:
@@ -191,10 +190,10 @@ class _RingPasses(NamedTuple):
 def _with_local_kernel(work: Callable[..., Tree], *arrays: Inputs | Softmax | Attended) -> Tree:
     """Call work(local, *arrays), with the passes for the platform that the program will run on."""
     on_cpu = Native() if runs_natively(arrays[0][0]) else ON_CPU
-    first = arrays[0]
-    elsewhere = OnGpu() if isinstance(first, Inputs) and runs_in_cuda(first) else ON_ACCELERATORS
     return jax.lax.platform_dependent(
-        *arrays, cpu=functools.partial(work, on_cpu), default=functools.partial(work, elsewhere)
+        *arrays,
+        cpu=functools.partial(work, on_cpu),
+        default=functools.partial(work, ON_ACCELERATORS),
     )
 
 

@@ -170,7 +170,7 @@ class SpatialMixer(CompiledMixer):
     @highest_precision
     def _attend(self, context: Context, queries: PerHead, times: Times, space: int) -> Averages:
         """Call `attend`, and split what it finds."""
-        # bfloat16 would blur the distances, and save no time, as the log-mass takes a full pass.
+        # bfloat16 would blur an expanded distance, and the log-mass takes a full pass anyway.
         kernel = None if isinstance(self.kernel, Flash) else self.kernel
         averages, log_mass = attend(
             queries,

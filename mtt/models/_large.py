@@ -10,7 +10,7 @@ from jaxtyping import PRNGKeyArray
 
 from mtt._jax import anywhere
 from mtt._util import describe
-from mtt.maps import Conditioned, InContextMap, MultiHead, Points, Times, query_function
+from mtt.maps import Conditioned, Function, InContextMap, MultiHead, Points, Times, query_function
 from mtt.measure import Measure
 
 Key = PRNGKeyArray | None
@@ -45,25 +45,20 @@ def rematerialised(block: InContextMap, mu: Measure, key: Key) -> Conditioned:
         _, nu = block.condition_after(None, mu.with_points(points), key)
         return nu.points
 
-    nu = mu.with_points(_run_again(push, mu.points, mu))
-    return query_function(_answer, mu.dim, block, mu, key), nu
+    f, _ = block.condition_after(None, mu, key)  # XLA keeps just the work that queries need
+    return query_function(_answer, mu.dim, f), mu.with_points(_run_again(push, mu.points))
 
 
-def _answer(block: InContextMap, mu: Measure, key: Key, x: Points, times: Times) -> Points:
-    """Answer queries from the block's input. XLA drops the work that only the atoms need."""
-
-    def answer(x: Points) -> Points:
-        f, _ = block.condition_after(None, mu, key)
-        return f(x, times)
-
-    return _run_again(answer, x, mu)
+def _answer(f: Function, x: Points, times: Times) -> Points:
+    return _run_again(lambda x: f(x, times), x)
 
 
-def _run_again(f: Callable[[Points], Points], x: Points, mu: Measure) -> Points:
+def _run_again(f: Callable[[Points], Points], x: Points) -> Points:
     """Return f(x), with a gradient that computes f a second time."""
     f = jax.checkpoint(f)
     if jax.default_backend() != "cpu":
         return f(x)
-    # On a CPU, XLA would start all the second runs early, and so save nothing. It cannot move
-    # work out of a branch, and does not know that no weight is −1.
-    return jax.lax.cond(anywhere(mu.weights != -1), f, lambda x: jnp.nan * x, x)
+    # On a CPU, XLA would start all the second runs early, and so save nothing. But it cannot move
+    # work out of a branch. The other branch is for an input that holds nothing but NaN.
+    dtype = jax.eval_shape(f, x).dtype
+    return jax.lax.cond(anywhere(~jnp.isnan(x)), f, lambda x: x.astype(dtype), x)

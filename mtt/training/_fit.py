@@ -1,7 +1,6 @@
 """`fit` checks its arguments, puts the parts of training together, and runs the loop."""
 
 import math
-import numbers
 import os
 from pathlib import Path
 from typing import TypeVar
@@ -20,6 +19,7 @@ from mtt.maps import OptimizerName
 from mtt.saving import REVISION, digest, first_revision, migrated
 from mtt.tasks import Dataset, Task
 from mtt.training._arguments import Arguments, Defaults
+from mtt.training._averaging import Averaged, averaging, fingerprint
 from mtt.training._batches import Batches
 from mtt.training._checkpoints import Checkpoints, checkpoint_in
 from mtt.training._history import UPDATE_NORM, Best, Position, Row
@@ -130,8 +130,9 @@ def fit(
     check_counts(steps=steps, batch_size=batch_size)
     every = math.ceil(steps / 20) if arguments.every is None else arguments.every
     check_counts(every=every)
-    ema = _decay(arguments.ema)
     _check_model(model)
+    averaged = None if earlier is None else earlier.averaged
+    average, latest = averaging(arguments.ema, model, averaged, first)
     check_task(task)
     if arguments.validation is not None:
         check_validation(arguments.validation, task)
@@ -159,8 +160,8 @@ def fit(
         key,
         layout,
         None if earlier is None else earlier.optimizer_state,
-        ema,
-        None if earlier is None else earlier.latest,
+        average,
+        latest,
     )
 
     # These settings identify the call, to other processes and to a checkpoint.
@@ -171,7 +172,7 @@ def fit(
             "number of steps": int(steps),
             "batch_size": int(batch_size),
             "learning_rate": some_rates(arguments.learning_rate, steps),
-            "ema": ema,
+            "ema": None if average is None else average.decay,
             "seed": digest(key),
             "model": digest(nnx.state(model)),
             "data set": _digest_of(task),
@@ -188,15 +189,6 @@ def fit(
     ending = Loop(trainer, start, steps, every, validate, callback, store).run(progress)
     _warn_if_idle(ending.position, first)
     return _result(trainer, arguments, defaults, task, ending)
-
-
-def _decay(ema: object) -> float | None:
-    """Check the decay of the average, and return `None` if there is to be no average."""
-    if ema is None:
-        return None
-    if isinstance(ema, bool) or not (isinstance(ema, numbers.Real) and 0 <= float(ema) < 1):
-        raise ValueError(f"ema must be a decay in [0, 1), such as 0.99, got {describe(ema)}.")
-    return float(ema) or None
 
 
 def _check_model(model: object) -> None:
@@ -294,14 +286,16 @@ def _result(
         stopped = f"Training stopped early: {stopped} The model after {end.step} steps is kept."
         warn(stopped, RuntimeWarning)
     best = None if end.best is None else trainer.model(end.best.parameters)
-    latest, optimizer_state, average = trainer.as_trees(end.state)
+    model = trainer.model(end.state)
+    latest, optimizer_state, _ = trainer.as_trees(end.state)
+    average = trainer.definition.averaging
     resume_state = ResumeState(
         arguments=arguments,
         default_optimizer=defaults.optimizer.name,
         validates_on_task=arguments.validation is task,
         optimizer_state=optimizer_state,
-        latest=None if average is None else latest,
+        averaged=None if average is None else Averaged(latest, average.since, fingerprint(model)),
         records=end.records[: end.step],
         scores=end.scores,
     )
-    return FitResult(trainer.model(end.state), end.history, stopped, best, resume_state)
+    return FitResult(model, end.history, stopped, best, resume_state)

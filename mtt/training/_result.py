@@ -10,6 +10,7 @@ from flax import nnx
 from mtt._util import markup
 from mtt.maps import OptimizerName
 from mtt.training._arguments import Arguments
+from mtt.training._averaging import Averaged
 from mtt.training._history import History, Position, Row
 from mtt.training._trainer import Trainer
 
@@ -69,7 +70,7 @@ class ResumeState(NamedTuple):
     default_optimizer: OptimizerName
     validates_on_task: bool  # so that validation follows the task, if that changes
     optimizer_state: optax.OptState
-    latest: nnx.State | None  # the last step's parameters, if the model is an average
+    averaged: Averaged | None
     records: list[Row]
     scores: list[Row]
 

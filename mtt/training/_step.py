@@ -1,7 +1,6 @@
 """One step of training, as a pure function to compile."""
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from jaxtyping import Array, Int, PRNGKeyArray, PyTree, PyTreeDef
 from mtt.distributed import Layout, unpadded
 from mtt.evaluation import Code, measure_fault
 from mtt.tasks import Example, by_atoms, with_harmless_padding
+from mtt.training._averaging import Averaging
 from mtt.training._batches import Batch, keys_of
 from mtt.training._objectives import Objective, Scalar, Value, value_of
 from mtt.training._optimizers import OptimizerBuilder, norm
@@ -55,7 +55,7 @@ class Step:
     layout: Layout
     objective: Objective
     batch_size: int
-    ema: float | None
+    averaging: Averaging | None
     draw: Callable[[PRNGKeyArray, int], Batch] | None  # if the step draws its own batch
     pads_examples: bool  # a data set does, and its padding may hold anything
     graph: nnx.GraphDef  # of the model as it lies on the mesh
@@ -100,11 +100,8 @@ class Step:
             value_fn=lambda parameters: mean_loss(parameters)[0],
         )
         parameters = optax.apply_updates(parameters, updates)
-        if self.ema is not None:
-            share = _newest_share(self.ema, index)
-            average = jax.tree.map(
-                lambda a, p: a + share.astype(a.dtype) * (p - a), average, parameters
-            )
+        if self.averaging is not None:
+            average = self.averaging.updated(average, parameters, index)
         return jax.tree.leaves((parameters, optimizer_state, average)), StepMetrics(
             loss=loss,
             gradient_norm=norm(grad),
@@ -135,15 +132,6 @@ class Step:
         if is_pure and self.draw is None:
             return _traced_once(self)
         return self.layout.jit(self.training_step)
-
-
-def _newest_share(decay: float, index: int) -> Scalar:
-    """Return the weight of a step in an average over the steps so far, as in Adam's correction.
-
-    The untrained parameters so get no weight, however short the training is.
-    """
-    log_decay = math.log(decay)
-    return math.expm1(log_decay) / jnp.expm1(jnp.float32(index + 1) * log_decay)
 
 
 @functools.lru_cache(maxsize=8)

@@ -15,6 +15,7 @@ from mtt.evaluation import FAULTS, Code, array_fault, predict, refusal, target_f
 from mtt.maps import Model, is_one_program, parts_of
 from mtt.saving import is_builtin
 from mtt.tasks import Dataset, Example, with_harmless_padding
+from mtt.training._averaging import Averaging
 from mtt.training._batches import Batches, blame_on_exploring, keys_of
 from mtt.training._objectives import Objective, Supervised
 from mtt.training._optimizers import OptimizerBuilder
@@ -43,7 +44,7 @@ class Trainer(Generic[M]):
         key: PRNGKeyArray,
         layout: Layout,
         optimizer_state: optax.OptState | None = None,
-        ema: float | None = None,
+        averaging: Averaging | None = None,
         latest: nnx.State | None = None,
     ) -> None:
         self.layout = layout
@@ -63,7 +64,7 @@ class Trainer(Generic[M]):
                 "The result holds the state of another kind of optimiser, or of another model. "
                 "To start this optimiser afresh, pass result.model."
             )
-        average = None if ema is None else parameters
+        average = None if averaging is None else parameters
         trees = parameters if latest is None else latest, optimizer_state, average
         start, structure = jax.tree.flatten(jax.block_until_ready(trees))
         # Weak types would make the second step compile again.
@@ -73,7 +74,7 @@ class Trainer(Generic[M]):
             layout=layout,
             objective=objective,
             batch_size=batches.size,
-            ema=ema,
+            averaging=averaging,
             draw=batches.draw if batches.is_drawn_in_step else None,
             pads_examples=isinstance(batches.task, Dataset),
             graph=nnx.graphdef(layout.fitted(model)),
@@ -96,7 +97,7 @@ class Trainer(Generic[M]):
     def parameters(self, state: State) -> State:
         """Return the model's part of a state, which with `ema` is the average."""
         count = self._parameters_structure.num_leaves
-        return state[:count] if self.definition.ema is None else state[-count:]
+        return state[:count] if self.definition.averaging is None else state[-count:]
 
     def as_trees(self, state: State) -> tuple[nnx.State, optax.OptState, nnx.State | None]:
         """Return the latest parameters, the optimiser's state and any average, as pytrees."""

@@ -84,7 +84,7 @@ def test_products_follow_the_precision_of_jax_and_round_without_bias(cuda):
     assert abs(errors.mean()) < 1e-4 < errors.std()  # cutting bits off would lose 7e-4
 
 
-def gradient_step(size=4, space=0, kernel=None):
+def gradient_step(kernel, size=4, space=0):
     def loss(x):
         return (mtt.attend(x, x, x, x[:, 0, 0] ** 2, kernel=kernel, space=space) ** 2).sum()
 
@@ -100,23 +100,26 @@ def as_with_a_gpu(monkeypatch):
 
 
 def test_a_program_for_one_gpu_calls_cuda_unless_it_is_exported(as_with_a_gpu):
-    def lowered(platform, **options):
-        step, x = gradient_step(**options)
+    fused = mtt.kernels.Fused()
+
+    def lowered(platform, kernel=fused, **options):
+        step, x = gradient_step(kernel, **options)
         return step.trace(x).lower(lowering_platforms=(platform,)).as_text()
 
-    for program in lowered("cuda"), lowered("cuda", space=2):
+    for program in lowered("cuda"), lowered("cuda", space=2), lowered("cuda", size=40, space=2):
         assert "@mtt_cuda_forward" in program
         assert "@mtt_cuda_backward" in program
     assert "@mtt_cuda" not in lowered("cuda", size=65)
     assert "@mtt_cuda" not in lowered("tpu")
-    step, x = gradient_step()
+    assert "@mtt_cuda" not in lowered("cuda", kernel=None)
+    step, x = gradient_step(fused)
     assert "@mtt_cuda" not in jax.export.export(step, platforms=["cuda"])(x).mlir_module()
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="it needs several devices")
 @pytest.mark.parametrize("space", [0, 2])
 def test_the_tiled_passes_stand_in_where_a_program_is_split(cuda, space):
-    step, x = gradient_step(space=space, kernel=cuda)
+    step, x = gradient_step(cuda, space=space)
     mesh = jax.make_mesh((2,), ("atoms",), (jax.sharding.AxisType.Auto,))
     split = jax.device_put(x, jax.NamedSharding(mesh, jax.P("atoms")))
     assert "@mtt_cuda" in step.lower(x).as_text()
@@ -126,7 +129,7 @@ def test_the_tiled_passes_stand_in_where_a_program_is_split(cuda, space):
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="it needs several devices")
 def test_each_device_of_a_shard_map_calls_cuda(cuda):
-    step, x = gradient_step(kernel=cuda)
+    step, x = gradient_step(cuda)
     mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
     specs = {"in_specs": jax.P("batch"), "out_specs": jax.P("batch")}
     both = jax.jit(jax.shard_map(jax.vmap(step), mesh=mesh, **specs))
@@ -157,4 +160,4 @@ def test_why_the_kernel_cannot_run(monkeypatch, capability, file, cause):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
 def test_the_library_is_built_where_there_is_nvcc():
     # The install falls back to pure Python on any build error, which must not hide one of ours.
-    assert _library._locate("libmtt_cuda.so")
+    assert _library.cuda_is_built()

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from kernel_checks import check, draw
 
 import mtt
 from mtt.kernels import Dense, Fused, Tiled
@@ -53,8 +54,7 @@ def test_bad_settings(fused):
 
 
 def test_the_fused_kernel_does_not_round_float64(fused, float64):
-    with pytest.raises(ValueError, match="computes in float32, got float64"):
-        mtt.attend(**GOOD, kernel=fused)
+    check(fused, *(array.astype("d") for array in draw(9, 17)), tolerance=1e-13)
 
 
 def test_kernels_are_values():

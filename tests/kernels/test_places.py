@@ -27,7 +27,9 @@ def test_values_and_gradients_with_times(kernel):
     check_places(kernel, 2, *draw(70, 45, key_dim=5), np.arange(70), np.arange(45))
 
 
-@pytest.mark.parametrize(("space", "key_dim", "m"), [(1, 2, 9), (3, 16, 1601), (4, 6, 9)])
+@pytest.mark.parametrize(
+    ("space", "key_dim", "m"), [(1, 2, 9), (3, 16, 1601), (2, 30, 9), (4, 6, 9)]
+)
 def test_other_sizes(fused, space, key_dim, m):
     check_places(fused, space, *draw(m, 17, heads=1, key_dim=key_dim))
 

@@ -47,6 +47,25 @@ def test_remat_keeps_less_and_changes_nothing(network):
     assert kept_bytes(again) < kept_bytes(plain) / 2
 
 
+def test_remat_saves_memory_in_the_compiled_program():
+    def temporary_bytes(**options):
+        model = mtt.Transformer(2, 2, width=16, depth=6, rngs=nnx.Rngs(0), **options)
+        gradient = jax.jit(jax.grad(lambda model, mu: model.push(mu).points.sum()))
+        compiled = gradient.lower(model, mtt.Measure(np.ones((1000, 2)))).compile()
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporary_bytes(remat=True) < temporary_bytes() / 2
+
+
+def test_remat_answers_from_the_summary_and_in_the_wider_type(float64):
+    options = {"width": 8, "depth": 1, "inducing": 4, "rngs": nnx.Rngs(0)}
+    f, _ = mtt.GeometricTransformer(2, 2, remat=True, **options).condition(
+        mtt.Measure(np.ones((999, 2)))
+    )
+    assert max(leaf.size for leaf in jax.tree.leaves(f)) < 999
+    assert f(X).dtype == "d"
+
+
 @pytest.mark.parametrize("network", NETWORKS)
 def test_bfloat16_rounds_the_layers_alone(network):
     rounded = build(network, dtype=jnp.bfloat16)

@@ -14,8 +14,7 @@ import jax
 import mtt
 from mtt._jax import _gpu
 from mtt.kernels import _cuda, _library
-from mtt.kernels._kernel import OnePass
-from mtt.kernels._places import MOST_DIRECT, expanded
+from mtt.kernels._builtin import _Direct
 
 ROOT = pathlib.Path(__file__).parents[2]
 FOLDERS = [ROOT / "tests/support/cuda", ROOT / "mtt/kernels/native/cuda"]  # the stand-in first
@@ -48,16 +47,11 @@ def register():
 
 
 @dataclasses.dataclass(frozen=True)
-class CudaOnHost(OnePass):
+class CudaOnHost(_Direct):
     """What `Fused` does on a GPU."""
 
-    space: int = 0
-
-    def _attend(self, inputs, wants_log):
+    def _attend(self, inputs, wants_log, space=0):
         register()
-        if inputs.q.dtype != "float32" or _cuda._Head.of(inputs, self.space).padded_sizes is None:
-            return mtt.kernels.Fused()._attend(expanded(inputs, self.space), wants_log)
-        return _cuda.in_cuda(inputs, wants_log, self.space)
-
-    def _with_places(self, space):
-        return CudaOnHost(space) if space <= MOST_DIRECT else super()._with_places(space)
+        if not _cuda.suits_cuda(inputs, space):
+            return mtt.kernels.Fused()._attend(inputs, wants_log, space)
+        return _cuda.in_cuda(inputs, wants_log, space)

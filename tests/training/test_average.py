@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -32,8 +33,8 @@ def lines():
     return np.array(found)
 
 
-def average(steps):
-    return np.average(lines()[:steps], 0, DECAY ** np.arange(steps)[::-1])
+def average(steps, first=0):
+    return np.average(lines()[first:steps], 0, DECAY ** np.arange(steps - first)[::-1])
 
 
 def test_the_model_the_callback_and_validation_see_the_average():
@@ -50,6 +51,21 @@ def test_a_later_call_goes_on_from_the_last_step_and_not_from_the_average():
     half = fit(steps=5, ema=DECAY)
     assert_close(line(fit(half, 7).model), average(12))
     assert_close(line(fit(half, 7, ema=0).model), lines()[-1])
+
+
+def test_an_average_that_begins_in_a_later_call_holds_only_its_steps():
+    assert_close(line(fit(fit(steps=5), 7, ema=DECAY).model), average(12, first=5))
+
+
+def test_a_model_that_was_changed_is_trained_on_as_it_is():
+    found = []
+    for ema in DECAY, 0:
+        result = fit(steps=5, ema=ema)
+        nnx.update(
+            result.model, jax.tree.map(lambda x: 0 * x + 7, nnx.state(result.model, nnx.Param))
+        )
+        found.append(line(fit(result, 1).model))
+    assert_close(*found)
 
 
 def test_a_checkpoint_holds_the_average_and_resumes(tmp_path):

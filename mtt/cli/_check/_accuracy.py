@@ -45,16 +45,15 @@ def _kernels(m: int, n: int) -> Iterator[Check]:
         for causal in (False, True):
             measure = functools.partial(_attention, kernel, m, n, causal=causal)
             yield Check(f"attention, {name}{', causal' * causal}", measure, limit)
-    cases = {
-        "scalar": functools.partial(_attention, kernels.Scalar(), m, n, size=1),
-        "default, with places": functools.partial(_attention, None, m, n, size=10, space=2),
-        "default, with few queries": functools.partial(_attention, None, 5, 10 * n),
-    }
-    for name, measure in cases.items():
-        yield Check(f"attention, {name}", measure, FLOAT32)
-    if kernels.has_cuda():
-        rounded = functools.partial(_attention, None, m, n, precision="default")
-        yield Check("attention, default, with rounded products", rounded, _TENSORFLOAT32)
+    yield Check("attention, scalar", lambda: _attention(kernels.Scalar(), m, n, size=1), FLOAT32)
+    if library().problem:
+        return
+    fused = functools.partial(_attention, kernels.Fused())
+    yield Check("attention, fused, with places", lambda: fused(m, n, size=10, space=2), FLOAT32)
+    yield Check("attention, fused, with few queries", lambda: fused(5, 10 * n), FLOAT32)
+    if not kernels.cuda_problem():
+        rounded = functools.partial(fused, m, n, precision="default")
+        yield Check("attention, fused, with rounded products", rounded, _TENSORFLOAT32)
 
 
 def _attention(

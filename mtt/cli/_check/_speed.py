@@ -19,14 +19,15 @@ from mtt.cli._check._rows import Check, Found
 from mtt.kernels import (
     Averages,
     Flash,
+    Fused,
     Kernel,
     Keys,
     Queries,
-    Tiled,
     Times,
     Values,
     Weights,
     attend,
+    cuda_problem,
     has_cuda,
 )
 from mtt.measure import Measure
@@ -67,19 +68,22 @@ def speed_checks(tiny: bool) -> Iterator[Check]:
     model = _Size(2 * batch, 64 if tiny else 2048, 16)
     attention, step = functools.partial(_attention, heads), functools.partial(_step, model)
 
-    def race(what: str, make: Make, ours: Kernel | None, theirs: Kernel, limit: float) -> Check:
+    def race(
+        what: str, make: Make, ours: Kernel | None, theirs: Kernel | None, limit: float
+    ) -> Check:
         return Check(f"time of {what}", lambda: _ratio(make(ours), make(theirs)), limit, True)
 
     for what, make in {f"attention, {heads}": attention, f"an Adam step, {model}": step}.items():
         yield race(f"{what}: default / jax.nn", make, None, _Unweighted("xla"), 1)
+        if not cuda_problem():
+            yield race(f"{what}: fused / default", make, Fused(), None, 1)
+            yield race(f"{what}: fused / cuDNN", make, Fused(), _Unweighted("cudnn"), 1.5)
         if has_cuda():
-            yield race(f"{what}: default / tiled", make, None, Tiled(1024, 1024), 1)
-            yield race(f"{what}: default / cuDNN", make, None, _Unweighted("cudnn"), 1.5)
             yield race(f"{what}: flash / cuDNN", make, Flash(), _Unweighted("cudnn"), 1.2)
         elif jax.default_backend() == "tpu":
             yield race(f"{what}: flash / jax.nn", make, Flash(), _Unweighted("xla"), 1)
     if importlib.util.find_spec("torch") and jax.default_backend() != "tpu":
-        name = f"time of attention, {heads}, in full precision: default / torch"
+        name = f"time of attention, {heads}, in full precision: mtt / torch"
         yield Check(name, functools.partial(_beside_torch, heads), 1, is_advisory=True)
 
 
@@ -99,7 +103,7 @@ def _beside_torch(size: _Size) -> Found:
         dq, *_ = torch.autograd.grad(out.square().sum(), qkv)
         return dq[0, 0, 0, 0].item()  # which waits for the device
 
-    in_mtt = _attention(size, None)
+    in_mtt = _attention(size, None if cuda_problem() else Fused())
     with jax.default_matmul_precision("highest"):
         return _ratio(lambda: jax.block_until_ready(in_mtt()), in_torch)
 

@@ -24,7 +24,7 @@ def one(kernel, sizes, causal):
 
 
 def main(path):
-    _library._locate = lambda: Path(path)
+    _library._locate = lambda name: Path(path)
     fused, scalar = mtt.kernels.Fused(), mtt.kernels.Scalar
     cases = [
         (fused, (0, 3, 2, 1, 1), False),
@@ -42,6 +42,7 @@ def main(path):
     with concurrent.futures.ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda case: one(*case), cases))
         layers = [(1, 1, [1], "gelu"), (1001, 19, [3, 70, 1], "standardise"), (0, 2, [2], "gelu")]
+        layers += [(1001, 19, [70], "gate"), (49, 17, [3, 3], "rms")]
         list(pool.map(lambda case: check_layer(*case), layers))
     print(f"{len(cases) + len(layers)} cases")
 

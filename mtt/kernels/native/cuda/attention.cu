@@ -14,18 +14,6 @@ namespace {
 
 constexpr float kSaturation = 79.85f;  // the log of `saturation` in mtt/measure/_dead.py
 
-#ifndef MTT_OWNED
-#define MTT_OWNED 32
-#endif
-#ifndef MTT_STEP
-#define MTT_STEP 32
-#endif
-#ifndef MTT_COUNT
-#define MTT_COUNT 64
-#endif
-#ifndef MTT_BLOCKS
-#define MTT_BLOCKS 1
-#endif
 // What a kernel is compiled for: the sizes of a key and of a value, and its kind.
 enum class Kind { kRounded, kPrecise, kSpatial };
 
@@ -33,9 +21,9 @@ template <int kKeySize, int kValueSize, Kind kKind>
 struct Sizes {
   static constexpr bool kPrecise = kKind != Kind::kRounded, kSpatial = kKind == Kind::kSpatial;
   static constexpr int kInner = kKeySize, K = kInner + (kSpatial ? kPlace : 0), D = kValueSize;
-  static constexpr int kOwned = K + D <= 40 ? MTT_OWNED : 16;  // rows, by a warp
-  static constexpr int kCount = K + D <= 64 ? MTT_COUNT : 32;  // rows of a tile
-  static constexpr int kStep = MTT_STEP < kCount ? MTT_STEP : kCount;  // rows of a tile that a warp takes at once
+  static constexpr int kOwned = K + D <= 40 ? 32 : 16;  // rows, by a warp
+  static constexpr int kCount = K + D <= 64 ? 64 : 32;  // rows of a tile
+  static constexpr int kStep = kLanes;                  // rows of a tile that a warp takes at once
 };
 
 // sum = sum * decay + term, by Kahan's method: plain sums drift by 1e-4 over a million keys.
@@ -146,7 +134,7 @@ MTT_DEVICE void for_visible_keys(const Call& call, const Warp<S::kOwned>& warp, 
 }
 
 template <class S>
-__global__ void __launch_bounds__(kThreads, MTT_BLOCKS) averages(const __grid_constant__ Forward call) {
+__global__ void __launch_bounds__(kThreads, 1) averages(const __grid_constant__ Forward call) {
   constexpr int kRows = S::kOwned / 8;  // of this lane
   const Warp<S::kOwned> warp(call, call.m);
   Matrix<S::kOwned, S::D> out, lost;
@@ -183,7 +171,7 @@ __global__ void __launch_bounds__(kThreads, MTT_BLOCKS) averages(const __grid_co
 }
 
 template <class S>
-__global__ void __launch_bounds__(kThreads, MTT_BLOCKS) query_gradient(const __grid_constant__ Backward call) {
+__global__ void __launch_bounds__(kThreads, 1) query_gradient(const __grid_constant__ Backward call) {
   constexpr int kRows = S::kOwned / 8;
   const Warp<S::kOwned> warp(call, call.m);
   const auto g = warp.template load<S::D>(warp.template of_head<S::D>(call.g, call.m));
@@ -216,7 +204,7 @@ struct QueryTile {
 
 // Here a warp owns keys, so the rows of the logits are keys, and their columns are queries.
 template <class S>
-__global__ void __launch_bounds__(kThreads, MTT_BLOCKS) key_gradients(const __grid_constant__ Backward call) {
+__global__ void __launch_bounds__(kThreads, 1) key_gradients(const __grid_constant__ Backward call) {
   constexpr int kRows = S::kOwned / 8;
   __shared__ QueryTile<S> tiles[2];
   const Warp<S::kOwned> warp(call, call.n);
@@ -331,10 +319,9 @@ const char* run_any(const Arguments& call, void* stream) {
 
 }  // namespace
 
-#ifndef MTT_SWEEP
 const char* launch(const Forward& call, void* stream) { return run_any(call, stream); }
 const char* launch(const Backward& call, void* stream) { return run_any(call, stream); }
-#endif
+
 const char* problem() { return ask_driver(); }
 
 }  // namespace mtt::cuda

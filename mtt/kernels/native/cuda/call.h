@@ -8,8 +8,7 @@ namespace mtt::cuda {
 using Index = std::int64_t;
 
 constexpr int kMostAxes = 31;  // of a batch, not counting those of length 1
-
-constexpr int kPlace = 8;
+constexpr int kPlace = 8;      // the coordinates that a place takes up in a row
 
 // An array of shape (*batch, atoms, ...). It is broadcast along some axes of the batch, so that
 // vmap copies nothing.

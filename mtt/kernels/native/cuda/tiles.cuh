@@ -8,10 +8,7 @@
 
 namespace mtt::cuda {
 
-#ifndef MTT_WARPS
-#define MTT_WARPS 4
-#endif
-constexpr int kThreads = MTT_WARPS * kLanes;  // of a block
+constexpr int kThreads = 4 * kLanes;  // of a block
 
 // One head's rows, of kWidth entries each.
 template <class T, int kWidth>
