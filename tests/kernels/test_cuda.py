@@ -4,6 +4,7 @@ With MTT_CUDA_ON_HOST=1 in the environment, it also takes every test that has a 
 """
 
 import functools
+import re
 import shutil
 import types
 
@@ -11,6 +12,7 @@ import jax
 import numpy as np
 import pytest
 from cuda_on_host import CudaOnHost
+from flax import nnx
 from kernel_checks import check, check_places, draw, forward_and_backward
 from oracles import assert_close, attention, attention_gradients
 
@@ -114,6 +116,17 @@ def test_a_program_for_one_gpu_calls_cuda_unless_it_is_exported(as_with_a_gpu):
     assert "@mtt_cuda" not in lowered("cuda", kernel=None)
     step, x = gradient_step(fused)
     assert "@mtt_cuda" not in jax.export.export(step, platforms=["cuda"])(x).mlir_module()
+
+
+@pytest.mark.slow
+def test_a_geometric_models_gradient_lowers_to_cuda_with_no_square(as_with_a_gpu):
+    kernel = mtt.kernels.Fused()
+    model = mtt.GeometricTransformer(2, 2, depth=1, causal=True, kernel=kernel, rngs=nnx.Rngs(0))
+    batch = mtt.Measure(np.ones((2, 4000, 2)), times=np.ones((2, 4000)))
+    step = jax.jit(jax.grad(lambda model, batch: jax.vmap(model.push)(batch).points.sum()))
+    program = step.trace(model, batch).lower(lowering_platforms=("cuda",)).as_text()
+    assert set(re.findall(r"custom_call @(mtt\w+)", program)) == set(_library._CUDA_TARGETS)
+    assert not re.search(r"\d{3,}x\d{4,}x", program)  # nor a tile of logits
 
 
 @pytest.mark.skipif(jax.device_count() < 2, reason="it needs several devices")
