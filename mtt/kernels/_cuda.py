@@ -35,7 +35,7 @@ _SHORTEST_PART = 512  # rows
 
 def runs_in_cuda(inputs: Inputs, space: int) -> bool:
     """Tell whether this process has the CUDA kernel, and whether that can take these arrays."""
-    return suits_cuda(inputs, space) and not cuda_problem()
+    return not cuda_problem() and suits_cuda(inputs, space)
 
 
 def suits_cuda(inputs: Inputs, space: int) -> bool:

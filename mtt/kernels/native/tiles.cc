@@ -40,7 +40,8 @@ MTT_INLINE void less_distances(Index rows, Scalars x, const Vec* y, Bias bias, V
 
 // Fills p with the logits of some rows of one side, and those of the other that are in the lanes.
 template <int W, class Bias>
-MTT_INLINE void logits(const Head& head, Index rows, Scalars a, const Vec* lanes, Bias bias, Vec* p) {
+MTT_INLINE void logits(const Head& head, Index rows, Scalars a, const Vec* lanes, Bias bias,
+                       Vec* p) {
   const auto keep = [&](Index row, int c, Vec logit) { p[row * W + c] = logit; };
   const Index space = head.space;
   if (space == 0) return product<W>(rows, head.key_dim, a, {lanes, W}, bias, keep);

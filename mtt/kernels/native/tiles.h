@@ -29,8 +29,8 @@ struct Target {
 };
 
 // One head, packed into contiguous rows. The logit of query i and key j, in base 2, is
-// bias[j] - |x[i] - y[j]|^2 + <q[i], k[j]>, where the places x and y are the first `space` entries of
-// the rows of q and k, and the inner product is over the rest. Both sides are sorted by time.
+// bias[j] - |x[i] - y[j]|^2 + <q[i], k[j]>, where the places x and y are the first `space` entries
+// of the rows of q and k, and the inner product is over the rest. Both sides are sorted by time.
 struct Head {
   Index queries, keys, key_dim, value_dim;
   Index space;         // at most kMostSpace

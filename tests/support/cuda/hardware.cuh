@@ -87,7 +87,7 @@ auto exchange(const float (&numbers)[kCount]) {
   return [warp, turn](int lane) { return warp[lane].offered[turn]; };
 }
 
-// Runs threads until none is ready. It returns the state that they share, or kReady if they differ.
+// Runs a warp to the block's next barrier. It returns the lanes' state, or kReady if they differ.
 inline Thread::State run_warp(int first) {
   for (;;) {
     for (block.current = first; block.current < first + 32; ++block.current) {
@@ -166,7 +166,7 @@ inline void multiply_add(float (&sum)[4], const float (&a)[4], const float (&b)[
 
 template <int kBytes>
 void start_copy(void* to, const void* from) {
-  const auto address = [](const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); };
+  const auto address = [](const void* at) { return reinterpret_cast<std::uintptr_t>(at); };
   if ((address(to) | address(from)) % kBytes) std::abort();  // a GPU would fault
   std::memset(to, 0xff, kBytes);
   host::self().copies.push_back({to, from, kBytes});

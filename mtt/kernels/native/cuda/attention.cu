@@ -12,6 +12,7 @@
 namespace mtt::cuda {
 namespace {
 
+constexpr int kStep = kLanes;          // the rows of a tile that a warp takes at once
 constexpr float kSaturation = 79.85f;  // the log of `saturation` in mtt/measure/_dead.py
 
 // What a kernel is compiled for: the sizes of a key and of a value, and its kind.
@@ -23,7 +24,6 @@ struct Sizes {
   static constexpr int kInner = kKeySize, K = kInner + (kSpatial ? kPlace : 0), D = kValueSize;
   static constexpr int kOwned = K + D <= 40 ? 32 : 16;  // rows, by a warp
   static constexpr int kCount = K + D <= 64 ? 64 : 32;  // rows of a tile
-  static constexpr int kStep = kLanes;                  // rows of a tile that a warp takes at once
 };
 
 // sum = sum * decay + term, by Kahan's method: plain sums drift by 1e-4 over a million keys.
@@ -36,16 +36,6 @@ MTT_DEVICE void accumulate(float& sum, float& lost, float decay, float term) {
   } else {
     sum = fmaf(sum, decay, term);
   }
-}
-
-// Tells whether any of a step's rows meets the condition.
-template <int kStep, class Condition>
-MTT_DEVICE bool any_row(int offset, Condition condition) {
-  bool found = false;
-  MTT_UNROLL for (int row = 0; row < kStep; row += kLanes) {
-    found |= condition(offset + (row + lane()) % kStep);
-  }
-  return any_lane(found);
 }
 
 // A warp's own queries or keys, and their logits with the rows of a tile.
@@ -65,7 +55,7 @@ struct Owned {
   template <class LogWeight>
   MTT_DEVICE auto logits(const Call& call, const Tile<S::kCount, S::K>& tile, int offset,
                          LogWeight log_w) const {
-    auto s = tile.template dots<S::kPrecise, S::kStep, kOrder>(rows, offset);
+    auto s = tile.template dots<S::kPrecise, kStep, kOrder>(rows, offset);
     s.for_each([&](int r, int c) { s[r][c] = fmaf(s[r][c], call.scale, log_w(r, c)); });
     if constexpr (S::kSpatial) {
       const auto subtract_square = [&](float float4::*axis) {
@@ -116,11 +106,11 @@ MTT_DEVICE void for_visible_keys(const Call& call, const Warp<S::kOwned>& warp, 
     tile.log_w.fetch(log_w, first, -INFINITY);
     tile.times.fetch(key_times, first, INT_MAX);
   };
-  stream<S::kCount, S::kStep>(tiles, call.n, fetch, [&](const KeyTile<S>& tile, int offset) {
+  stream<S::kCount, kStep>(tiles, call.n, fetch, [&](const KeyTile<S>& tile, int offset) {
     const auto matters = [&](int j) {
       return tile.log_w[j] != -INFINITY && (!causal || tile.times[j] <= latest);
     };
-    if (warp.first >= call.m || !any_row<S::kStep>(offset, matters)) return;
+    if (warp.first >= call.m || !any_lane(matters(offset + lane()))) return;
 
     const auto of_column = [&](int, int c) { return tile.log_w[offset + column_of(c)]; };
     auto logits = q.logits(call, tile.k, offset, of_column);
@@ -134,7 +124,8 @@ MTT_DEVICE void for_visible_keys(const Call& call, const Warp<S::kOwned>& warp, 
 }
 
 template <class S>
-__global__ void __launch_bounds__(kThreads, 1) averages(const __grid_constant__ Forward call) {
+__global__ void __launch_bounds__(kThreads, 1)
+averages(const __grid_constant__ Forward call) {
   constexpr int kRows = S::kOwned / 8;  // of this lane
   const Warp<S::kOwned> warp(call, call.m);
   Matrix<S::kOwned, S::D> out, lost;
@@ -171,7 +162,8 @@ __global__ void __launch_bounds__(kThreads, 1) averages(const __grid_constant__ 
 }
 
 template <class S>
-__global__ void __launch_bounds__(kThreads, 1) query_gradient(const __grid_constant__ Backward call) {
+__global__ void __launch_bounds__(kThreads, 1)
+query_gradient(const __grid_constant__ Backward call) {
   constexpr int kRows = S::kOwned / 8;
   const Warp<S::kOwned> warp(call, call.m);
   const auto g = warp.template load<S::D>(warp.template of_head<S::D>(call.g, call.m));
@@ -185,7 +177,7 @@ __global__ void __launch_bounds__(kThreads, 1) query_gradient(const __grid_const
 
   Matrix<S::kOwned, S::K> dq;
   for_visible_keys<S>(call, warp, [&](const auto& logits, const KeyTile<S>& tile, int offset) {
-    auto ds = tile.v.template dots<S::kPrecise, S::kStep>(g, offset);
+    auto ds = tile.v.template dots<S::kPrecise, kStep>(g, offset);
     ds.for_each([&](int r, int c) {
       ds[r][c] = fast_exp(logits[r][c] - peak[r]) * (ds[r][c] + g_mass[r]);
     });
@@ -204,7 +196,8 @@ struct QueryTile {
 
 // Here a warp owns keys, so the rows of the logits are keys, and their columns are queries.
 template <class S>
-__global__ void __launch_bounds__(kThreads, 1) key_gradients(const __grid_constant__ Backward call) {
+__global__ void __launch_bounds__(kThreads, 1)
+key_gradients(const __grid_constant__ Backward call) {
   constexpr int kRows = S::kOwned / 8;
   __shared__ QueryTile<S> tiles[2];
   const Warp<S::kOwned> warp(call, call.n);
@@ -243,9 +236,8 @@ __global__ void __launch_bounds__(kThreads, 1) key_gradients(const __grid_consta
     tile.g_mass.fetch(g_mass, first, 0.0f);
     tile.times.fetch(query_times, first, INT_MIN);
   };
-  stream<S::kCount, S::kStep>(tiles, call.m, fetch, [&](const QueryTile<S>& tile, int offset) {
-    const auto sees = [&](int i) { return tile.times[i] >= earliest; };
-    if (!wanted || (causal && !any_row<S::kStep>(offset, sees))) return;
+  stream<S::kCount, kStep>(tiles, call.m, fetch, [&](const QueryTile<S>& tile, int offset) {
+    if (!wanted || (causal && !any_lane(tile.times[offset + lane()] >= earliest))) return;
 
     auto e = k.logits(call, tile.q, offset, [&](int r, int) { return log_size[r]; });
     e.for_each([&](int r, int c) {
@@ -258,7 +250,7 @@ __global__ void __launch_bounds__(kThreads, 1) key_gradients(const __grid_consta
     }
     dv += tile.g.template sums<S::kPrecise>(e, offset);
 
-    auto ds = tile.g.template dots<S::kPrecise, S::kStep>(v, offset);
+    auto ds = tile.g.template dots<S::kPrecise, kStep>(v, offset);
     float sum[kRows] = {};
     ds.for_each([&](int r, int c) {
       sum[r] += ds[r][c] = e[r][c] * (ds[r][c] + tile.g_mass[offset + column_of(c)]);

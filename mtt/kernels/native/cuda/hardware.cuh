@@ -52,8 +52,8 @@ inline const char* message(cudaError_t error) {
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }
 
-// This fails if the driver is older than the CUDA that mtt was built with. Unlike a launch, it takes
-// no memory on any GPU.
+// This fails if the driver is older than the CUDA that mtt was built with. Unlike a launch, it
+// takes no memory on any GPU.
 inline const char* ask_driver() {
   int count;
   return message(cudaGetDeviceCount(&count));

@@ -175,7 +175,7 @@ struct Column {
   }
 };
 
-// Calls use(tile, offset) for each kStep of `count` rows, while fetch(tile, first) gets the next tile.
+// Calls use(tile, offset) for each kStep of `count` rows, while fetch(tile, first) gets the next.
 template <int kCount, int kStep, class Tiles, class Fetch, class Use>
 MTT_DEVICE void stream(Tiles (&tiles)[2], int count, Fetch fetch, Use use) {
   fetch(tiles[0], 0);
