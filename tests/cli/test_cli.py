@@ -42,11 +42,13 @@ def test_without_the_library_all_works_and_info_says_why(
     fused, exists, reason, monkeypatch, tmp_path, capsys
 ):
     (tmp_path / "broken.so").write_text("no library")
-    monkeypatch.setattr(_library, "_locate", lambda: tmp_path / "broken.so" if exists else None)
+    monkeypatch.setattr(_library, "_locate", lambda _: tmp_path / "broken.so" if exists else None)
     _library.library.cache_clear()
     try:
         main(["info"])
-        assert re.search(f"^kernel +tiled.*{reason}", capsys.readouterr().out, re.M)
+        printed = capsys.readouterr().out
+        assert re.search(f"^kernel +tiled.*{reason}", printed, re.M)
+        assert exists or re.search("^CUDA kernel .*not built", printed, re.M)
         ones = jax.numpy.ones((317, 1, 1))
         assert_close(mtt.attend(ones, ones, ones, ones[:, 0, 0]), ones)
         with pytest.raises(ValueError, match=reason):
