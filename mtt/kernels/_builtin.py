@@ -106,6 +106,7 @@ class Fused(_Direct):
     It computes in float32, in memory linear in the atoms, and skips dead and future keys. On a GPU
     its products follow `jax.default_matmul_precision`, as JAX's own do. The tiled kernel stands in
     for float64, on an accelerator that lacks the CUDA kernel, and there for heads larger than 64.
+    The CUDA kernel is never the default, and has not yet run on a GPU.
 
     Args:
         instruction_set: On a CPU, "avx512", "avx2" or "neon". The default is its fastest.
