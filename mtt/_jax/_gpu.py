@@ -15,7 +15,7 @@ from jax.interpreters import batching, mlir
 from jaxtyping import Array, PyTree
 
 from mtt._jax._batching import Axes
-from mtt._jax._sharding import is_partitioned, varying
+from mtt._jax._sharding import may_call_out, varying
 
 Tree = TypeVar("Tree")
 Arrays = Sequence[Array]
@@ -75,15 +75,8 @@ def _batch(arrays: Arrays, axes: Axes, *, versions: _Versions) -> tuple[Arrays, 
 def _lower(
     context: mlir.LoweringRuleContext, *operands: mlir.ir.Value, versions: _Versions
 ) -> Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]:
-    version = versions.cuda if _may_call_cuda(context) else versions.plain
+    version = versions.cuda if may_call_out(context, _PLATFORMS) else versions.plain
     return mlir.lower_fun(functools.partial(versions.call, version))(context, *operands)
-
-
-def _may_call_cuda(context: mlir.LoweringRuleContext) -> bool:
-    """Tell whether the program is for one NVIDIA GPU, and is not being exported."""
-    module = context.module_context
-    is_for_gpu = set(module.platforms) <= _PLATFORMS
-    return is_for_gpu and not module.lowering_parameters.for_export and not is_partitioned(context)
 
 
 _either = Primitive("mtt_cuda_or_plain")

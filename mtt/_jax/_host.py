@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, ArrayLike
 
 from mtt._jax._batching import Axes, batch_in_front
-from mtt._jax._sharding import is_partitioned, varying
+from mtt._jax._sharding import may_call_out, varying
 
 Arrays = Sequence[Array]
 
@@ -104,7 +104,7 @@ def _lower(
     inputs: Sequence[Any] = context.avals_in
     outputs: Sequence[Any] = context.avals_out
     shapes = [aval.shape[batch_axes:] for aval in inputs]
-    if not (_may_call_host(context) and implementations.prefers_host(*shapes)):
+    if not (may_call_out(context, {"cpu"}) and implementations.prefers_host(*shapes)):
         return mlir.lower_fun(_mapped(implementations.in_jax, batch_axes))(context, *operands)
 
     def callback(*arrays: np.ndarray) -> Sequence[np.ndarray]:
@@ -142,13 +142,6 @@ def has_unnamed_callback(text: str) -> bool:
     """Tell whether a lowered program calls a Python function that its text does not identify."""
     calls = re.findall(r"custom_call @\w*callback.*", text)
     return any(_NAME not in call for call in calls)
-
-
-def _may_call_host(context: mlir.LoweringRuleContext) -> bool:
-    """Tell whether the program is for one CPU device, and is not being exported."""
-    module = context.module_context
-    is_for_cpu = tuple(module.platforms) == ("cpu",)
-    return is_for_cpu and not module.lowering_parameters.for_export and not is_partitioned(context)
 
 
 _either = Primitive("mtt_either")

@@ -53,6 +53,14 @@ def is_partitioned(context: mlir.LoweringRuleContext) -> bool:
     return any(size > 1 for axis, size in sizes.items() if axis not in devices.manual_axes)
 
 
+def may_call_out(context: mlir.LoweringRuleContext, platforms: set[str]) -> bool:
+    """Tell whether the program is for one device of these platforms, and is not being exported."""
+    module = context.module_context
+    if module.lowering_parameters.for_export or is_partitioned(context):
+        return False
+    return set(module.platforms) <= platforms
+
+
 def varying(tree: Tree, like: PyTree = ()) -> Tree:
     """Under `shard_map`, mark each array as varying wherever one does in `tree` or in `like`.
 

@@ -16,6 +16,7 @@ from mtt.kernels._library import cuda_is_built as cuda_is_built
 from mtt.kernels._library import cuda_problem as cuda_problem
 from mtt.kernels._library import has_cuda as has_cuda
 from mtt.kernels._library import library as library
+from mtt.kernels._places import squared_norm as squared_norm
 from mtt.kernels._ring import Ring
 from mtt.kernels._softmax import clean as clean
 from mtt.kernels._softmax import logits as logits

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Literal, overload
+from collections.abc import Callable
+from typing import Literal, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from mtt.kernels._kernel import Kernel, check_kernel
 from mtt.kernels._ring import Ring
 from mtt.kernels._types import Averages, Keys, LogMasses, Queries, Times, Values, Weights
 from mtt.measure import comparable, finite_gradient, time_array, warn_if_the_past_underflows
+
+Tree = TypeVar("Tree")
 
 _SOFTMAX = 24  # the operations that it is worth, for each query and key
 
@@ -81,7 +84,7 @@ def attend(
             its own.
         key_times: The keys' times, (*batch, n). Give both kinds of time, or neither.
         kernel: One of `mtt.kernels`. The default is the scalar kernel for many keys of size 1,
-            and otherwise the fused kernel wherever it can run.
+            and otherwise the fused kernel on a CPU, or the tiled one on an accelerator.
         space: How many leading coordinates of q and k are places x and y. The logit is then
             ⟨q, k⟩/√k − |x − y|², where q and k are the remaining coordinates. All products are in
             full precision.
@@ -239,13 +242,14 @@ def _attend(
         key_times = spread(key_times, 1, key_times.dtype)
         times = query_times, key_times
     inputs = varying((q, k, v, w, times))
+
+    def run(method: Callable[..., Tree]) -> Tree:
+        method = highest_precision(method) if space else method
+        return on_automatic_axes(method, *inputs, kept=q.ndim - 1)
+
     if space:
         kernel = kernel._with_places(space)
-    method = kernel.average_and_log_mass if wants_log else kernel.average
-    found = on_automatic_axes(
-        highest_precision(method) if space else method, *inputs, kept=q.ndim - 1
-    )
-    if not isinstance(found, tuple):
-        return found.astype(dtype)
-    out, log_mass = found
+    if not wants_log:
+        return run(kernel.average).astype(dtype)
+    out, log_mass = run(kernel.average_and_log_mass)
     return out[..., : shape[-1]].astype(dtype), log_mass.astype(dtype)

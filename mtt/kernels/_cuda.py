@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, PyTree
 
 from mtt._jax import call_on_gpu, varying
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
@@ -20,7 +20,16 @@ from mtt.kernels._library import cuda_problem
 from mtt.kernels._places import MOST_DIRECT, Expanding, expanded
 from mtt.kernels._softmax import clean, shift_of, weight_size
 from mtt.kernels._tiled import ON_ACCELERATORS, cut, merged, portable, quotient_rule, uncut
-from mtt.kernels._types import Attended, Inputs, Keys, PerHead, Queries, integer_times, log_of
+from mtt.kernels._types import (
+    Attended,
+    Inputs,
+    Keys,
+    PerHead,
+    Queries,
+    integer_times,
+    log_of,
+    widened,
+)
 
 Tree = TypeVar("Tree")
 
@@ -85,7 +94,7 @@ class OnGpu(NamedTuple):
         head, parts = _Head.of(inputs, self.space), _Parts.of(inputs)
         q, k, v, w, times = parts.cut(head.packed(inputs))
         g_numerator, g_mass = quotient_rule(known, g)
-        per_query = parts.cut((shift_of(known.peak), _widened(g_numerator, v.shape[-1]), g_mass))
+        per_query = parts.cut((shift_of(known.peak), widened(g_numerator, v.shape[-1]), g_mass))
         # As in `tilt`, just a weight's size joins the exponent, so that dw is right at w = 0.
         # The kernel skips keys whose size is zero.
         log_size = jnp.log(jnp.where(wants_dw | (w != 0), weight_size(w), 0))
@@ -128,7 +137,7 @@ class _Head(NamedTuple):
         return next(((K, D) for K, D in sizes if self.key_dim <= K and self.value_dim <= D), None)
 
     def packed(self, inputs: Inputs) -> Inputs:
-        """Clean the keys and the values, lay out the rows, and make the times integers."""
+        """Clean the keys and the values, and lay out the rows."""
         q, k, v, w, times = inputs
         k, v = clean(k, v, w, times)
         assert self.padded_sizes is not None
@@ -136,12 +145,12 @@ class _Head(NamedTuple):
 
         def laid_out(rows: Queries | Keys) -> Array:
             if not self.space:
-                return _widened(rows, key_dim)
+                return widened(rows, key_dim)
             x, rest = jnp.split(rows, [self.space], axis=-1)
-            parts = _widened(rest, key_dim), _widened(x, MOST_DIRECT), jnp.ones_like(x[..., :1])
-            return _widened(jnp.concatenate(parts, axis=-1), key_dim + _PLACE)
+            parts = widened(rest, key_dim), widened(x, MOST_DIRECT), jnp.ones_like(x[..., :1])
+            return widened(jnp.concatenate(parts, axis=-1), key_dim + _PLACE)
 
-        return Inputs(laid_out(q), laid_out(k), _widened(v, value_dim), w, integer_times(times))
+        return Inputs(laid_out(q), laid_out(k), widened(v, value_dim), w, times)
 
     def gradient(self, rows: Queries | Keys, sums: Array) -> Queries | Keys:
         """Find the gradient of one side's rows, from Σ ds × the packed rows of the other side."""
@@ -187,11 +196,6 @@ class _Parts(NamedTuple):
         if rows > self.most:
             return uncut(parts, self.axis, rows)
         return jax.tree.map(lambda terms: terms.sum(0), parts)
-
-
-def _widened(array: Float[Array, "*rows _"], size: int) -> Float[Array, "*rows size"]:
-    """Pad the last axis with zeros to this size."""
-    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, size - array.shape[-1])])
 
 
 def _call(

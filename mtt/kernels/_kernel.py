@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from mtt.kernels._default import by_default
 from mtt.kernels._places import expanded
+from mtt.kernels._softmax import shift_of
 from mtt.kernels._types import (
     Attended,
     Averages,
@@ -137,7 +138,7 @@ def _log_mass(attended: Attended, log_total: Float[Array, "*batch #m 1 1"]) -> L
     """Turn log Σⱼ wⱼ exp(sⱼ) into the log-mass, for which the weights sum to 1."""
     assert attended.log_sum is not None
     # Where no mass is visible, both logs are −∞.
-    return (attended.log_sum - jnp.where(log_total == -jnp.inf, 0, log_total))[..., 0]
+    return (attended.log_sum - shift_of(log_total))[..., 0]
 
 
 def _log_visible_weight(inputs: Inputs) -> Float[Array, "*batch #m 1 1"]:

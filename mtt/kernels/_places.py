@@ -27,12 +27,13 @@ def expanded(inputs: Inputs, space: int) -> Inputs:
     cleaned, _ = clean(inputs.k, inputs.v, inputs.w, None)  # as squares would spread a NaN
     y, k = jnp.split(cleaned, [space], axis=-1)
     one = jnp.ones_like(x[..., :1])
-    queries = jnp.concatenate([q / math.sqrt(q.shape[-1]), 2 * x, -one, -_square(x)], axis=-1)
-    keys = jnp.concatenate([k, y, _square(y), jnp.ones_like(y[..., :1])], axis=-1)
+    queries = jnp.concatenate([q / math.sqrt(q.shape[-1]), 2 * x, -one, -squared_norm(x)], axis=-1)
+    keys = jnp.concatenate([k, y, squared_norm(y), jnp.ones_like(y[..., :1])], axis=-1)
     return inputs._replace(q=math.sqrt(keys.shape[-1]) * queries, k=keys)  # a kernel divides by it
 
 
-def _square(x: Float[Array, "*rows d"]) -> Float[Array, "*rows 1"]:
+def squared_norm(x: Float[Array, "*rows d"]) -> Float[Array, "*rows 1"]:
+    """Return |x|², as a column."""
     return (x * x).sum(-1, keepdims=True)
 
 

@@ -14,7 +14,7 @@ from mtt.kernels._builtin import Tiled
 from mtt.kernels._folding import COLUMNS, Routine
 from mtt.kernels._kernel import REMEDY
 from mtt.kernels._library import has_cuda
-from mtt.kernels._types import Averages, Keys, Queries, Values
+from mtt.kernels._types import Averages, Keys, Queries, Values, widened
 
 Tree = TypeVar("Tree")
 Pullback = Callable[[Averages], tuple[Array, ...]]
@@ -40,7 +40,7 @@ def cudnn(q: Queries, k: Keys, v: Values, causal: bool) -> Averages:
     size = max(k.shape[-1], v.shape[-1])
     k, log_weights = jnp.split(k, [k.shape[-1] - COLUMNS], axis=-1)
     k = jnp.concatenate([k, jnp.maximum(log_weights, _MASKED)], axis=-1)
-    wide = [_widen(array, _round_up(size, 8)) for array in (q, k, v)]
+    wide = [widened(array, _round_up(size, 8)) for array in (q, k, v)]
     out = jax.nn.dot_product_attention(*wide, scale=1, is_causal=causal, implementation="cudnn")
     return out[..., : v.shape[-1]]
 
@@ -52,7 +52,7 @@ def splash(q: Queries, k: Keys, v: Values, causal: bool, interpret: bool = False
     attend = splash_kernel(q.shape[1], k.shape[1], causal, interpret)
 
     def laid_out(array: Array) -> Array:
-        return _widen(array, _round_up(array.shape[-1], 128)).swapaxes(1, 2)
+        return widened(array, _round_up(array.shape[-1], 128)).swapaxes(1, 2)
 
     out = cast(Array, jax.vmap(attend)(laid_out(q), laid_out(k), laid_out(v)))
     return out.swapaxes(1, 2)[..., : v.shape[-1]]
@@ -137,8 +137,3 @@ def _map_all(size: int, in_batched: list[PyTree], arrays: PyTree) -> tuple[PyTre
 def _round_up(size: int, multiple: int) -> int:
     """Round a size up to a multiple."""
     return size + -size % multiple
-
-
-def _widen(array: Array, size: int) -> Array:
-    """Pad the last axis with zeros to this size."""
-    return jnp.pad(array, [(0, 0), (0, 0), (0, 0), (0, size - array.shape[-1])])

@@ -47,6 +47,11 @@ def log_of(mass: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     return jnp.where(empty, -jnp.inf, jnp.log(jnp.where(empty, 1, mass)))
 
 
+def widened(array: Float[Array, "*rows _"], size: int) -> Float[Array, "*rows size"]:
+    """Pad the last axis with zeros to this size."""
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, size - array.shape[-1])])
+
+
 def integer_times(times: Times) -> Times:
     """Replace times by their ranks in int32, which hide the same keys from each query."""
     if times is None or times[0].dtype == jnp.int32:

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._util import check_counts, initial
-from mtt.kernels import Kernel
+from mtt.kernels import Kernel, squared_norm
 from mtt.maps import Times, soft_norm
 from mtt.measure import Measure
 from mtt.mixers._spatial import (
@@ -23,7 +23,6 @@ from mtt.mixers._spatial import (
     joined,
     ones_column,
     sharpness,
-    squared_norm,
 )
 
 _PLACE_RATE = 0.3  # how fast the places train, relative to other parameters; at 1 they scatter

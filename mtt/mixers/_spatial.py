@@ -225,11 +225,6 @@ def joined(*parts: Array) -> Array:
     return jnp.concatenate(parts, axis=-1)
 
 
-def squared_norm(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
-    """Return |x|², as a column."""
-    return (x * x).sum(-1, keepdims=True)
-
-
 def ones_column(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
     """Return a 1 for each row of x."""
     return jnp.ones((*x.shape[:-1], 1), x.dtype)

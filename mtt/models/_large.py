@@ -6,14 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import PRNGKeyArray
 
 from mtt._jax import anywhere
 from mtt._util import describe
 from mtt.maps import Conditioned, Function, InContextMap, MultiHead, Points, Times, query_function
 from mtt.measure import Measure
-
-Key = PRNGKeyArray | None
+from mtt.models._residual import Key
 
 
 def dtype_name(dtype: DTypeLike | None) -> str | None:

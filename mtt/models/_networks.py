@@ -50,7 +50,7 @@ class Transformer(Network):
             `mixer(width, heads, causal=, skip=False, kernel=, rngs=)`, less any argument that the
             class lacks, and adds the mixer's output to the tokens.
         condition_mixers: Whether `model.given(c)` passes c to each mixer that defines `given`.
-        dtype: With `jnp.bfloat16`, the blocks' linear layers compute in that type, which is faster
+        dtype: With `jnp.bfloat16`, the blocks' linear layers compute in that type, which is meant
             for a wide network on an accelerator. Parameters, places, the running sum of the
             tokens, the embedding and the output stay in float32.
         remat: Whether a gradient runs each block again, in place of storing what is inside it.
