@@ -129,7 +129,7 @@ __all__ = [
 # These need polars or scikit-learn, which are slow to import, so they load on first use.
 # `sklearn` is not in `__all__`, where it would replace a user's own on `from mtt import *`.
 _PACKAGE_OF = {
-    "Comparison": "runs",
+    "Comparison": "sklearn",
     "evaluate_table": "runs",
     "fit_table": "runs",
     "predict_table": "runs",
@@ -139,7 +139,8 @@ _PACKAGE_OF = {
 
 if TYPE_CHECKING:
     from mtt import sklearn as sklearn
-    from mtt.runs import Comparison, evaluate_table, fit_table, predict_table
+    from mtt.runs import evaluate_table, fit_table, predict_table
+    from mtt.sklearn import Comparison
     from mtt.tables import read_table, write_table
 else:
 

@@ -5,7 +5,7 @@ import inspect
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
@@ -76,6 +76,14 @@ def written_in_jax(what: str, otherwise: str) -> Iterator[None]:
             f"{what} under jax.jit, and so must use jax.numpy, with fixed shapes. {otherwise} "
             f"The error was: {str(error).splitlines()[0]}"
         ) from error
+
+
+def listed(values: Sequence[object], most: int = 60) -> str:
+    """Format up to `most` values for a message, and count the rest."""
+    text = ", ".join(f"{value!r:.80}" for value in values[:most])
+    if len(values) > most:
+        text += f" and {len(values) - most:,} more"
+    return text
 
 
 def real_array(value: object, name: str) -> AnyArray:

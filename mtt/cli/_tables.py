@@ -63,13 +63,13 @@ def fit(
         loss: By default squared, cross-entropy, w1 or sinkhorn, as suits the target.
         steps: The number of updates of each network.
         seed: Decides the split, the initial parameters and the batches.
-        holdout: The share of the groups to test on. As many again choose the best checkpoint.
-        folds: Cross-validate instead. By default up to 200 groups get five folds.
+        holdout: A share of the groups to keep out of all training, for the figures alone.
+        folds: The number of folds that decide the blend, by default 5. Each trains a network.
         max_atoms: The most rows of a group in one step.
         scale: A scale for each point column, or a common one, which keeps distances.
         noise: How much training disturbs the points.
         model: The geometric transformer, or the paper's plain one.
-        members: How many networks to train and average.
+        members: How many networks to train and average in each fold.
         width: The dimension of the tokens.
         depth: The number of blocks.
         heads: The attention heads in each block.
@@ -95,6 +95,7 @@ def predict(
     given: tuple[str, ...] = (),
     keep: tuple[str, ...] = (),
     keep_all: bool = False,
+    method: str | None = None,
 ) -> int:
     """Write a run's predictions for a table.
 
@@ -106,11 +107,18 @@ def predict(
             all its classes. By default they come from the table, or else all classes are used.
         keep: Copy these unused columns too, and write a row for each of the table's, in its order.
         keep_all: The same for all the unused columns.
+        method: A row of the run's figures, such as transformer, to use in place of the blend.
     """
     from mtt.runs import predict_table
 
     frame = predict_table(
-        run, table, out=out, given=_by_column(given), keep=keep_all or keep, mesh=all_devices()
+        run,
+        table,
+        out=out,
+        given=_by_column(given),
+        keep=keep_all or keep,
+        method=method,
+        mesh=all_devices(),
     )
     print(f"Wrote {len(frame):,} rows to {out}.")
     return 0
@@ -125,7 +133,7 @@ def _by_column(words: tuple[str, ...]) -> dict[str, list[str] | None]:
 
 
 def evaluate(run: Path, table: Path, /, target_table: Path | None = None) -> int:
-    """Print a run's figures on a table, beside those of its baselines.
+    """Print the figures of a run's blend on a table, and those of each of its methods.
 
     Args:
         run: The folder that mtt fit wrote.

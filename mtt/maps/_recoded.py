@@ -1,10 +1,9 @@
 """A map that rescales its condition before it passes it on."""
 
-from typing import final
+from typing import Protocol, final
 
 import jax.numpy as jnp
-from flax import nnx
-from jaxtyping import ArrayLike, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from mtt._jax import highest_precision
 from mtt._util import float_array
@@ -12,11 +11,20 @@ from mtt.maps._base import Conditioned, InContextMap
 from mtt.measure import Measure
 
 
+class Code(Protocol):
+    """A flax module that maps vectors of one length, as `nnx.Linear` does."""
+
+    @property
+    def in_features(self) -> int: ...
+
+    def __call__(self, c: Array, /) -> ArrayLike: ...
+
+
 @final
 class Recoded(InContextMap):
     """A map whose `given(c)` is `body.given(code(c))`, so that c can be in the user's units."""
 
-    def __init__(self, body: InContextMap, code: nnx.Linear) -> None:
+    def __init__(self, body: InContextMap, code: Code) -> None:
         self.body = body
         self.code = code
 

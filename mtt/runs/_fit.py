@@ -6,16 +6,15 @@ from jax.sharding import Mesh
 
 from mtt._util import fingerprint, processes
 from mtt.distributed import Layout, without_set_mesh
-from mtt.runs._comparison import Comparison
-from mtt.runs._data import Data
 from mtt.runs._folder import Folder
-from mtt.runs._pipeline import Setting, carry_out
+from mtt.runs._pipeline import carry_out
 from mtt.runs._question import Table, question_of
 from mtt.runs._reading import read_data
 from mtt.runs._request import Request
 from mtt.runs._run import Run
 from mtt.runs._setup import planned
 from mtt.saving import check_sharable, held
+from mtt.sklearn import Comparison, Settings, Workspace
 from mtt.tables import Columns, Names, source_files
 from mtt.training import ForeignCheckpoint
 
@@ -55,11 +54,12 @@ def fit_table(
     progress: bool = True,
     mesh: Mesh | None = None,
 ) -> Comparison:
-    """Train a transformer on a table, as `mtt fit` does, and return its held-out figures.
+    """Learn from a table, as `mtt fit` does, and return the held-out figures of each method.
 
-    Give one of `target`, `label` and `target_table`. The same call resumes an unfinished run, and
-    leaves a finished one as it is. `mtt.load(out)` is the model, in the table's units. A setting
-    that is `None` is chosen from the table, and printed.
+    It trains a transformer and simpler methods, and blends them as the estimators of `mtt.sklearn`
+    do. Give one of `target`, `label` and `target_table`. The same call resumes an unfinished run,
+    and leaves a finished one as it is. `mtt.load(out)` is the blend, in the table's units. A
+    setting that is `None` is chosen from the table, and printed.
 
     Args:
         table: A file or a frame, as for `read_table`.
@@ -81,14 +81,13 @@ def fit_table(
             "sinkhorn" or "energy", or on a line the exact "w1" or "w2". A flow takes none.
         steps: The number of updates of each network.
         seed: Decides the split, the initial parameters and the batches.
-        holdout: The share of the groups to test on. As many again choose the best checkpoint.
-        folds: Cross-validate instead, with this many folds, and save a model of all the groups.
-            By default up to 200 groups get five folds, and more have a tenth held out.
+        holdout: A share of the groups to keep out of all training, for the figures alone.
+        folds: The number of folds that decide the blend, by default 5. Each trains a network.
         max_atoms: The most rows of a group in one step. A larger group is subsampled afresh.
         scale: "column" gives each point column its own scale, and "common" keeps distances.
         noise: How much training disturbs the points, in the network's units.
         model: "geometric", or the paper's "plain" transformer.
-        members: How many networks to train and average.
+        members: How many networks to train and average in each fold.
         width: The dimension of the tokens.
         depth: The number of blocks.
         heads: The heads in each block.
@@ -102,19 +101,18 @@ def fit_table(
     >>> import polars as pl
     >>> scores = mtt.fit_table(pl.DataFrame(table), group="well", points="size", label="age",
     ...                        out="runs/ages", folds=2, steps=5, width=4, depth=1, progress=False)
-    >>> list(scores.figures)
-    ['transformer', 'ridge regression', 'kernel machine', 'mean target']
+    >>> scores.shares["ridge regression"], round(scores.figures["blend"]["RMSE"], 2)
+    (1.0, 0.0)
     """
     columns = Columns.of(group, points, weight)
     question = question_of(
         columns, target, label, target_table, given, related, arcsinh, compensate
     )
-    request = Request(
+    settings = Settings(
         head=head,
         loss=loss,
         steps=steps,
         seed=seed,
-        holdout=holdout,
         max_atoms=max_atoms,
         width=width,
         depth=depth,
@@ -124,7 +122,8 @@ def fit_table(
         scale=scale,
         noise=noise,
         members=members,
-    ).checked(question)
+    )
+    request = Request(settings, holdout).checked(question)
     Layout.of(mesh)  # which refuses a bad mesh before anything is written
     folder = Folder(out)
     check_sharable(folder.path.absolute())
@@ -139,8 +138,16 @@ def fit_table(
     data = processes.on_each(lambda: read_data(question, table, target_table, classify, notes))
     sources = source_files(table) + source_files(target_table)
     files = [checksum for checksum in map(fingerprint, sources) if checksum]
-    run = planned(data, request, notes, files)
-    processes.agree(request._asdict() | {"table": run.data, "overwrite": bool(overwrite)})
+    run, setup = planned(data, request, notes, files)
+    processes.agree(request.as_json() | {"table": run.data, "overwrite": bool(overwrite)})
+
+    def resumably(run: Run) -> Comparison:
+        say("\n".join(run.notes))
+        try:
+            return carry_out(run, data, setup, folder, Workspace(mesh, progress))
+        except KeyboardInterrupt as interruption:
+            message = f"{interruption} The same command resumes the run."
+            raise KeyboardInterrupt(message.strip()) from None
 
     with held(folder.path):
         earlier = _earlier_run(folder, run, overwrite)
@@ -151,9 +158,8 @@ def fit_table(
             return folder.results()
         else:
             say(f"Resuming the run in {folder.path}.")
-        setting = Setting(folder, mesh, progress, say)
         try:
-            scores = _resumably(earlier or run, data, setting)
+            scores = resumably(earlier or run)
         except ForeignCheckpoint as error:
             if not overwrite:
                 raise ValueError(
@@ -162,19 +168,9 @@ def fit_table(
                 ) from None
             say("Its checkpoint does not continue this run, so it starts again.")
             processes.on_leader(lambda: folder.start(run))
-            scores = _resumably(run, data, setting)
+            scores = resumably(run)
     say(f"Saved to {folder.path}. The report is {folder.report}.\n")
     return scores
-
-
-def _resumably(run: Run, data: Data, setting: Setting) -> Comparison:
-    setting.say("\n".join(run.notes))
-    try:
-        return carry_out(run, data, setting)
-    except KeyboardInterrupt as interruption:
-        raise KeyboardInterrupt(
-            f"{interruption} The same command resumes the run.".strip()
-        ) from None
 
 
 def _earlier_run(folder: Folder, run: Run, overwrite: bool) -> Run | None:

@@ -9,32 +9,32 @@ import re
 import shutil
 from pathlib import Path
 
-import numpy as np
-
-from mtt._util import others, processes, read_json, replacing, version_of, write_text
-from mtt.maps import Model
+from mtt._util import others, read_json, version_of, write_text
 from mtt.measure import read_npz
-from mtt.runs._comparison import Comparison
-from mtt.runs._kernel_machine import Fitted
+from mtt.runs._earlier import SavedBaselines
+from mtt.runs._models import predictor_in, write_predictor
 from mtt.runs._run import Run
 from mtt.saving import (
     MODEL,
     RUN,
     check_whole,
-    describe_model,
     holds_arrays,
-    named_arrays,
+    load,
+    read_manifest,
     remove_model,
-    write_model,
 )
+from mtt.sklearn import Comparison, Predictor, network_in, of_one_network
 from mtt.training import History, validation_losses
 
 _PACKAGES = "mtt", "jax", "jaxlib", "flax", "optax", "ott-jax", "numpy", "polars"
-_CHECKPOINT = re.compile(r"checkpoint(-fold-\d+)?(-member-\d+)?")
+_CHECKPOINT = re.compile(r"checkpoint(-fold-\d+)?(-member-\d+)?|checkpoint-[a-z-]+-\d+-step-\d+")
 _RESULTS = "results.json"
 _METRICS = "metrics.jsonl"
 _REPORT = "report.html"
+# Only a run that an earlier mtt began keeps its baselines apart from its model. They are in the
+# file if that mtt finished it too, and otherwise in the folder.
 _BASELINES = "baselines.npz"
+_BASELINES_FOLDER = "baselines"
 
 
 class Folder:
@@ -44,12 +44,6 @@ class Folder:
         self.path = Path(path).expanduser()
         self.checkpoint = self.path / "checkpoint"
         self.report = self.path / _REPORT
-
-    def checkpoints(self, members: int, fold: int | None = None) -> list[Path]:
-        """One for each network of the saved model, or of a fold's."""
-        first = "checkpoint" if fold is None else f"checkpoint-fold-{fold}"
-        names = [first, *(f"{first}-member-{member + 1}" for member in range(1, members))]
-        return [self.path / name for name in names]
 
     def _all_checkpoints(self) -> list[Path]:
         return [x for x in others(self.path) if _CHECKPOINT.fullmatch(x.name) and x.exists()]
@@ -79,7 +73,7 @@ class Folder:
         has_arrays = holds_arrays(self.path) or holds_arrays(self.checkpoint)
         trained = has_arrays and (self.path / _METRICS).is_file()
         if not self.started:
-            return trained and (self.path / _BASELINES).is_file()
+            return trained and self.report.is_file()
         contents = (self.path / RUN.file).read_bytes()
         with contextlib.suppress(ValueError, TypeError, LookupError):
             if json.loads(contents)["format_version"] > RUN.version:
@@ -92,11 +86,11 @@ class Folder:
         if not others(self.path):
             return None
         try:
-            self.read()
+            run = self.read()
             if self.finished:
                 check_whole(self.path)
                 self.results()
-                self.baselines()
+                self.other_baselines(run)
             else:
                 for checkpoint in filter(MODEL.is_in, self._all_checkpoints()):
                     check_whole(checkpoint)
@@ -109,6 +103,8 @@ class Folder:
         (self.path / _RESULTS).unlink(missing_ok=True)
         for checkpoint in self._all_checkpoints():
             _remove(checkpoint)
+        if MODEL.is_in(self.path / _BASELINES_FOLDER):
+            _remove(self.path / _BASELINES_FOLDER)
         remove_model(self.path)
         for name in (_METRICS, _REPORT, _BASELINES):
             (self.path / name).unlink(missing_ok=True)
@@ -136,16 +132,16 @@ class Folder:
             lines[step - 1]["validation_loss"] = loss
         write_text(self.path / _METRICS, "".join(json.dumps(line) + "\n" for line in lines))
 
-    def write_model(self, model: Model) -> None:
-        """What `mtt.load` returns of the run."""
-        # An unfinished run may have left one, in any state.
-        processes.on_leader(lambda: remove_model(self.path))
-        write_model(self.path.absolute(), describe_model(model), named_arrays(model))
+    def write_predictor(self, predictor: Predictor, arcsinh: float | None) -> None:
+        """Write what `mtt.load` returns of the run."""
+        write_predictor(self.path, predictor, arcsinh)
 
-    def finish(self, fitted: Fitted, report: str, comparison: Comparison) -> None:
-        """Write all that follows the model, and keep only the first checkpoint."""
-        with replacing(self.path / _BASELINES) as file:
-            np.savez(file, allow_pickle=False, **fitted)
+    def write_baselines(self, baselines: Predictor) -> None:
+        """Write the simple methods of a run that an earlier mtt began."""
+        write_predictor(self.path / _BASELINES_FOLDER, baselines, None)
+
+    def finish(self, report: str, comparison: Comparison) -> None:
+        """Write all that follows the model, and keep only the first network's checkpoint."""
         write_text(self.report, report)
         write_text(
             self.path / _RESULTS, json.dumps(dataclasses.asdict(comparison), indent=1) + "\n"
@@ -162,9 +158,22 @@ class Folder:
         except TypeError as error:
             raise ValueError(f"{self.path / _RESULTS} is damaged or was edited: {error}.") from None
 
-    def baselines(self) -> Fitted:
-        """The fitted baselines."""
-        return read_npz(self.path / _BASELINES)
+    def predictor(self, run: Run) -> Predictor:
+        """Load the fitted methods."""
+        if run.recipe is None or self._has_predictor():
+            return predictor_in(self.path)
+        return of_one_network(network_in(load(self.path)), run.question.schema, *run.recipe)
+
+    def _has_predictor(self) -> bool:
+        return "predictor" in read_manifest(self.path)
+
+    def other_baselines(self, run: Run) -> Predictor | SavedBaselines | None:
+        """Load the simple methods that are no part of the predictor, if there are any."""
+        if run.recipe is None:
+            return None
+        if self._has_predictor():
+            return predictor_in(self.path / _BASELINES_FOLDER)
+        return SavedBaselines(read_npz(self.path / _BASELINES), run.recipe)
 
     def holds(self, path: Path) -> bool:
         """Whether a table written there would replace a file of the run."""

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import polars as pl
 
-from mtt._util import describe
-from mtt.runs._question import Condition, Given, one_hot
+from mtt._util import describe, listed
 from mtt.runs._values import class_names, classes_in, numbered, per_group
-from mtt.tables import Groups, RawTable, column_names, is_number, listed, parse_numbers
+from mtt.sklearn import Condition, Given, one_hot
+from mtt.tables import Groups, RawTable, column_names, is_number, parse_numbers
 
 _ONE_VALUE = "A condition is one value for each group. If it parts the group, add it to the group."
 
@@ -35,7 +35,7 @@ def covariates(cells: RawTable, condition: Condition, groups: Groups) -> Given:
     if places.min() < 0:
         index = int(places.argmin())
         raise cells.error(index, name, unseen(text[index], classes))
-    return one_hot(per_group(cells, name, groups, places, "condition", _ONE_VALUE), classes)
+    return one_hot(per_group(cells, name, groups, places, "condition", _ONE_VALUE), len(classes))
 
 
 def unseen(name: str, classes: Iterable[str]) -> str:
@@ -82,7 +82,7 @@ def _encoded(condition: Condition, values: object) -> Given:
     places = numbered(class_names(pl.Series(texts), classes), classes)
     if places.min() < 0:
         raise ValueError(f"For {name!r}, {unseen(texts[places.argmin()], classes)}")
-    return one_hot(places, classes)
+    return one_hot(places, len(classes))
 
 
 def _number(name: str, text: str) -> float:

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mtt._util import markup
-from mtt.runs._comparison import Comparison
-from mtt.runs._data import Data, Targets
+from mtt.measure import Ragged
 from mtt.runs._run import Run
-from mtt.tables import Groups
-from mtt.training import History, validation_losses
+from mtt.sklearn import Comparison, Examples, Learnt, Predictions
+from mtt.training import History
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,25 +27,27 @@ th, td { padding: 0.2em 0.9em; border-bottom: 1px solid #ccc; text-align: right;
 th:first-child { text-align: left; } img { max-width: 100%; }"""
 
 
-def report(run: Run, history: History, scores: Comparison, shown: Data, predicted: Targets) -> str:
-    """The choices, the figures, the loss curve, and predictions against targets."""
-    groups = "held-out" if scores.figures else "training"
+def report(run: Run, history: History, scores: Comparison, learnt: Learnt) -> str:
+    """Return the page: the choices, the figures, the loss curve, and predictions against targets."""
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>mtt run</title>',
         f"<style>{_STYLE}</style><h1>mtt run</h1><ul>{markup.elements('li', run.notes)}</ul>",
         "<h2>Held-out figures</h2>",
         scores._repr_html_(),
-        f"<h2>Loss</h2>{_image(_draw_loss(history, run.plan.loss), 'The loss curve')}",
-        f"<h2>Predictions against targets, on {groups} groups</h2>",
-        _image(_draw_predictions(shown, predicted), "Predictions against targets"),
+        "<h2>The loss of the first transformer</h2>",
+        _image(_draw_loss(history, learnt.predictor.loss), "The loss curve"),
     ]
-    if run.question.kind == "measure" and shown.inputs.dim > 1:
-        parts.append("<h2>The distribution of each column</h2>")
-        for group in _some_groups(predicted):
-            parts.append(markup.elements("h3", [_title(shown, group)]))
-            parts.append(
-                _image(_draw_marginals(shown, predicted, group), "Each column's distribution")
-            )
+    if learnt.predicted:
+        shown = learnt.held_out
+        predicted = learnt.predicted.get("blend", learnt.predicted["transformer"])
+        parts.append("<h2>Predictions against targets, on held-out groups</h2>")
+        parts.append(_image(_draw_predictions(shown, predicted), "Predictions against targets"))
+        if isinstance(predicted, Ragged) and predicted.dim > 1:
+            parts.append("<h2>The distribution of each column</h2>")
+            for group in _some_groups(predicted):
+                picture = _draw_marginals(shown, predicted, group)
+                parts.append(markup.elements("h3", [_title(shown, group)]))
+                parts.append(_image(picture, "Each column's distribution"))
     return "\n".join([*parts, "</html>\n"])
 
 
@@ -85,54 +86,50 @@ def _draw_loss(history: History, loss: str) -> "Figure":
     starts = np.arange(0, len(losses), len(losses) // 200 + 1)
     counts = np.diff(starts, append=len(losses))
     means = np.add.reduceat(losses, starts) / counts if len(losses) else losses
-    ax.plot(starts + counts, means, linewidth=1, label="training")
-    scores = validation_losses(history)
-    if scores:
-        ax.plot(list(scores), list(scores.values()), "o-", markersize=3, label="validation")
+    ax.plot(starts + counts, means, linewidth=1)
     scale = "log" if len(means) and means.min() > 0 else "linear"
     ax.set(xlabel="step", ylabel=f"{loss} loss, on scaled columns", yscale=scale)
-    ax.legend()
     return figure
 
 
-def _draw_predictions(data: Data, predicted: Targets) -> "Figure":
-    if data.question.kind == "measure":
+def _draw_predictions(data: Examples, predicted: Predictions) -> "Figure":
+    if isinstance(predicted, Ragged):
         return _draw_measures(data, predicted)
-    if data.question.classes is not None:
-        return _draw_confusion(data, predicted, data.question.classes)
+    if data.schema.classes is not None:
+        return _draw_confusion(data, predicted.argmax(1), data.schema.classes)
     return _draw_numbers(data, predicted)
 
 
-def _draw_confusion(data: Data, predicted: np.ndarray, classes: tuple[str, ...]) -> "Figure":
-    weights = data.weights
-    frequencies = np.bincount(data.y, weights, len(classes))
+def _draw_confusion(data: Examples, predicted: np.ndarray, classes: tuple[str, ...]) -> "Figure":
+    y, weights = data.flat_y, data.row_weights
+    frequencies = np.bincount(y, weights, len(classes))
     common = np.sort(np.argsort(-frequencies)[:_MOST_DRAWN_CLASSES])
-    shares = [np.bincount(predicted, weights * (data.y == c), len(classes)) for c in common]
+    shares = [np.bincount(predicted, weights * (y == c), len(classes)) for c in common]
     figure, (ax,) = _panels(1, (4.6 + len(common) / 8, 3.6 + len(common) / 8))
     picture = ax.imshow(np.array(shares)[:, common].T, cmap="Blues", origin="lower", vmin=0)
     figure.colorbar(picture, label="share")
     names = [_text(classes[c]) for c in common]
     ax.set_xticks(range(len(names)), names, rotation=90)
     ax.set_yticks(range(len(names)), names)
-    ax.set(xlabel=_text(data.question.targets[0]), ylabel="predicted")
+    ax.set(xlabel=_text(data.schema.targets[0]), ylabel="predicted")
     return figure
 
 
-def _draw_numbers(data: Data, predicted: np.ndarray) -> "Figure":
-    names = data.question.targets
+def _draw_numbers(data: Examples, predicted: np.ndarray) -> "Figure":
+    names, y = data.schema.targets, data.flat_y
     figure, axes = _panels(min(len(names), _MOST_PANELS), (4.2, 4))
-    rows = np.random.default_rng(0).permutation(np.flatnonzero(data.weights))[:_MOST_DOTS]
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(data.row_weights))[:_MOST_DOTS]
     for i, ax in enumerate(axes):
-        centre = data.y[rows, i].mean()
-        ax.plot(data.y[rows, i], predicted[rows, i], ".", markersize=4, alpha=0.6)
+        centre = y[rows, i].mean()
+        ax.plot(y[rows, i], predicted[rows, i], ".", markersize=4, alpha=0.6)
         ax.axline((centre, centre), slope=1, color="black", linewidth=0.7)
         ax.set(xlabel=_text(names[i]), ylabel="predicted")
     return figure
 
 
-def _draw_measures(data: Data, predicted: Groups) -> "Figure":
+def _draw_measures(data: Examples, predicted: Ragged) -> "Figure":
     """As distribution functions on a line, or else as clouds in the first two columns."""
-    names = [_text(name) for name in data.question.columns.points]
+    names = [_text(name) for name in (data.inputs.columns or ())]
     some = _some_groups(predicted)
     figure, axes = _panels(len(some))
     for ax, group in zip(axes, some, strict=True):
@@ -159,9 +156,9 @@ def _draw_measures(data: Data, predicted: Groups) -> "Figure":
     return figure
 
 
-def _draw_marginals(data: Data, predicted: Groups, group: int) -> "Figure":
+def _draw_marginals(data: Examples, predicted: Ragged, group: int) -> "Figure":
     """A histogram of each column, for one group."""
-    names = data.question.columns.points[:_MOST_MARGINALS]
+    names = (data.inputs.columns or ())[:_MOST_MARGINALS]
     figure, axes = _panels(len(names), (1.9, 1.4), across=6)
     layers = _layers(data, predicted)
     for column, (ax, name) in enumerate(zip(axes, names, strict=True)):
@@ -180,15 +177,16 @@ def _draw_marginals(data: Data, predicted: Groups, group: int) -> "Figure":
     return figure
 
 
-def _layers(data: Data, predicted: Groups) -> list[tuple[str, Groups, str]]:
-    return [("input", data.inputs, "0.7"), ("target", data.y, "C0"), ("predicted", predicted, "C1")]
+def _layers(data: Examples, predicted: Ragged) -> list[tuple[str, Ragged, str]]:
+    inputs, targets = data.inputs.ragged(), data.y.ragged()
+    return [("input", inputs, "0.7"), ("target", targets, "C0"), ("predicted", predicted, "C1")]
 
 
-def _some_groups(groups: Groups) -> list[int]:
+def _some_groups(groups: Ragged) -> list[int]:
     """From all over the table."""
     return np.linspace(0, len(groups) - 1, min(len(groups), _MOST_PANELS)).astype(int).tolist()
 
 
-def _title(data: Data, group: int) -> str:
+def _title(data: Examples, group: int) -> str:
     """The target's key, which holds any condition that parts its group."""
-    return ", ".join(data.y.names[group])
+    return ", ".join(data.y.keys[group])

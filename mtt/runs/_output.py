@@ -3,7 +3,6 @@
 import numpy as np
 import polars as pl
 
-from mtt.runs._data import Targets
 from mtt.runs._question import Question
 from mtt.tables import Groups, RawTable, column_names
 
@@ -34,7 +33,7 @@ def prediction_frame(
     question: Question,
     inputs: Groups,
     values: dict[str, np.ndarray],
-    y: Targets,
+    y: Groups | np.ndarray,
     conditions: dict[str, pl.Series],
     kept: dict[str, pl.Series] | None,
 ) -> pl.DataFrame:
@@ -44,7 +43,7 @@ def prediction_frame(
         given = {name: column.gather(owners) for name, column in conditions.items()}
         return {**inputs.key_columns(owners), **given}
 
-    if question.kind == "measure":
+    if isinstance(y, Groups):
         atoms = y.to_frame().to_dict()
         points = {name: atoms[name] for name in atoms if name not in question.columns.group}
         frame = pl.DataFrame(_beside(of_groups(inputs.owners), points))
@@ -61,7 +60,9 @@ def prediction_frame(
         known = _beside(known, kept or {})
         y = y[owners if question.kind == "label" else as_given]
 
-    found = y.T if question.classes is None else [np.array(question.classes, object)[y].tolist()]
+    found = y.T
+    if question.classes is not None:
+        found = [np.array(question.classes, object)[y.argmax(1)].tolist()]
     taken = {column_names.normalize(name) for name in kept or {}}
     names = [
         f"predicted {x}" if x in known or column_names.normalize(x) in taken else x

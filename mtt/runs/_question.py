@@ -1,33 +1,13 @@
 """What a run is to predict, and from which columns."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-from jaxtyping import Bool, Float, Int
+from mtt._util import listed
+from mtt.sklearn import Condition, Kind, Schema
+from mtt.tables import Columns, Compensation, Names, check_cytometry_options, column_names
 
-from mtt.tables import Columns, Compensation, Names, check_cytometry_options, column_names, listed
-
-Kind = Literal["rows", "label", "measure"]
 Table = object  # the path of a file, or a frame of any library
-Given = Float[np.ndarray, "groups covariates"]  # a number as it is, or a class as zeros and a one
-
-
-def one_hot(places: Int[np.ndarray, " n"], classes: tuple[str, ...]) -> Float[np.ndarray, "n k"]:
-    """Each class as zeros and a one."""
-    return (places[:, None] == np.arange(len(classes))).astype(float)
-
-
-class Condition(NamedTuple):
-    """A column that the model is given."""
-
-    name: str
-    classes: tuple[str, ...] | None = None  # or else it holds numbers
-
-    @property
-    def width(self) -> int:
-        """How many of the model's covariates it takes."""
-        return len(self.classes or [None])
 
 
 class Question(NamedTuple):
@@ -52,9 +32,9 @@ class Question(NamedTuple):
         return tuple(condition.name for condition in self.given)
 
     @property
-    def number_columns(self) -> Bool[np.ndarray, " covariates"]:
-        """Which covariates are numbers, and not part of a class."""
-        return np.array([c.classes is None for c in self.given for _ in range(c.width)], bool)
+    def schema(self) -> Schema:
+        """What an estimator needs to know of it."""
+        return Schema(self.kind, self.targets, self.classes, self.given)
 
     @property
     def as_asked(self) -> "Question":

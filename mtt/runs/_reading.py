@@ -4,14 +4,15 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Int
 
+from mtt._util import listed
 from mtt.measure import Indices
-from mtt.runs._data import Data
+from mtt.runs._data import Data, Relatives
 from mtt.runs._given import covariates, settled
-from mtt.runs._question import Condition, Given, Question, Table
+from mtt.runs._question import Question, Table
 from mtt.runs._values import are_codes, are_words, numbered, per_group, target_classes
-from mtt.tables import Groups, RawTable, fuzzy_keys, listed, parse_numbers, read_columns
+from mtt.sklearn import Condition, Given
+from mtt.tables import Groups, RawTable, fuzzy_keys, parse_numbers, read_columns
 
 _ONE_LABEL = "A label is one value for each group, and a target one for each row."
 _ONE_FAMILY = "A column of related groups has one value for each group."
@@ -79,7 +80,9 @@ def _with_columns(
     else:
         y = per_group(cells, targets[0], inputs, y, "label", _ONE_LABEL)
     given = _conditions(question.given, cells, inputs, trained)
-    return _data(question, inputs, y, given, _families(question, cells, inputs))
+    return _data(
+        question, inputs, y, given, _relatives(question, cells, inputs), np.arange(len(inputs))
+    )
 
 
 def _with_measures(
@@ -88,7 +91,7 @@ def _with_measures(
     """A condition in the target table parts a group into several targets."""
     columns = question.columns
     inputs = Groups.from_table(cells, columns)
-    families = _families(question, cells, inputs)
+    relatives = _relatives(question, cells, inputs)
     # Only the conditions stay in memory while the second table is read.
     for name in {*columns.names} - {*question.given_names}:
         del cells.columns[name]
@@ -124,7 +127,9 @@ def _with_measures(
         given[name] = condition, values[owners]
     if len(owners) > len(inputs):
         inputs = inputs.take(owners)
-    return _data(question, inputs, targets, given, families[owners])
+    return _data(
+        question, inputs, targets, given, None if relatives is None else relatives[owners], owners
+    )
 
 
 def _only(cells: RawTable, groups: Groups) -> tuple[RawTable, Groups]:
@@ -167,17 +172,16 @@ def _conditions(
     return {c.name: (c, covariates(cells, c, groups)) for c in conditions}
 
 
-def _families(question: Question, cells: RawTable, inputs: Groups) -> Int[np.ndarray, " groups"]:
-    """Values that look alike, as 7 and 7.0 do, are one family."""
+def _relatives(question: Question, cells: RawTable, inputs: Groups) -> Relatives | None:
+    """Return each group's related value. Those that look alike, as 7 and 7.0 do, become equal."""
     name = question.related
     if name is None or name not in cells.columns:
-        return np.arange(len(inputs))
+        return None
     text = cells.text(name)
     values = tuple(text.unique().sort())
-    _, codes = np.unique(fuzzy_keys((value,) for value in values), return_inverse=True)
-    return per_group(
-        cells, name, inputs, codes.ravel()[numbered(text, values)], "value", _ONE_FAMILY
-    )
+    distinct, codes = np.unique(fuzzy_keys((value,) for value in values), return_inverse=True)
+    codes = codes.ravel()[numbered(text, values)]
+    return distinct[per_group(cells, name, inputs, codes, "value", _ONE_FAMILY)]
 
 
 def _data(
@@ -185,9 +189,10 @@ def _data(
     inputs: Groups,
     y: Groups | np.ndarray,
     given: Conditions,
-    families: Int[np.ndarray, " examples"],
+    relatives: Relatives | None,
+    owners: Indices,
 ) -> Data:
     in_order = [given[name] for name in question.given_names]
     question = question._replace(given=tuple(condition for condition, _ in in_order))
     values = np.hstack([np.empty((len(inputs), 0)), *(values for _, values in in_order)])
-    return Data(question, inputs, y, values, families)
+    return Data(question, inputs, y, values, relatives, owners)

@@ -1,45 +1,55 @@
-"""Settles a run before anything is written: its split, its plan, and its choices in words."""
+"""Settles a run before anything is written: its split, and its choices in words."""
 
 import numpy as np
 
+from mtt._util import listed
+from mtt.measure import Indices
 from mtt.runs._data import Data
-from mtt.runs._plan import Plan, choose
 from mtt.runs._question import Question
-from mtt.runs._ranges import Ranges
 from mtt.runs._request import Request
 from mtt.runs._run import Run
-from mtt.runs._split import Folds, Split, split_of
 from mtt.saving import digest
-from mtt.tables import Groups, is_number, listed
+from mtt.sklearn import Setup, set_up
+from mtt.tables import Groups, is_number
 
-_FAR = 1000  # typical distances from the median
+_MOST_TESTED = 2000  # families
 
 
-def planned(data: Data, request: Request, notes: list[str], files: list[str]) -> Run:
-    """The run that a request makes of the data. `files` are the checksums of the tables' files."""
-    split, folds = split_of(data, request)
-    train = data.part(split["train"])
-    plan = choose(train, request, notes)
+def planned(data: Data, request: Request, notes: list[str], files: list[str]) -> tuple[Run, Setup]:
+    """Return the run that a request makes of the data. `files` are the tables' checksums."""
+    train, test = _split(data, request)
+    setup = set_up(data.examples().take(train), request.settings)
+    folds = []
+    if setup.folds is not None:
+        folds = [data.keys(train[setup.folds == fold]) for fold in np.unique(setup.folds)]
+    split = {"train": data.keys(train), "test": data.keys(test)}
     words = [
         *_data_in_words(data),
         *_given_in_words(data.question),
         *_other_reading(data, request),
-        *_far_values(train.inputs),
         *notes,
-        *_plan_in_words(data, plan, _split_in_words(data.question, split, folds)),
+        _split_in_words(data.question, len(folds), len(split["test"])),
+        *setup.words,
     ]
+    relatives = [] if data.relatives is None else np.unique(data.relatives[train]).tolist()
     return Run(
-        question=data.question,
-        request=request,
-        data=_checksum(data),
-        plan=plan,
-        split=split,
-        folds=folds,
-        notes=words,
-        files=files,
-        ranges=Ranges.of(train.inputs.points[train.inputs.shares > 0]),
-        given_ranges=Ranges.of(train.given),
-    )
+        data.question, request, _checksum(data), split, folds, relatives, words, files
+    ), setup
+
+
+def _split(data: Data, request: Request) -> tuple[Indices, Indices]:
+    """Return the examples for the estimator, and those that `holdout` keeps from it."""
+    families, share = np.unique(data.families), request.holdout or 0
+    tested = min(max(round(share * len(families)), int(share > 0)), _MOST_TESTED)
+    if tested == len(families):
+        what = "groups" if data.question.related is None else f"values of {data.question.related!r}"
+        raise ValueError(
+            f"holdout={share:g} takes all the {what}, of which there are {len(families)}, and "
+            "leaves none to train on. Check the group columns, or leave holdout out."
+        )
+    order = np.random.default_rng(request.settings.seed).permutation(families)
+    is_tested = np.isin(data.families, order[:tested])
+    return np.flatnonzero(~is_tested), np.flatnonzero(is_tested)
 
 
 def _checksum(data: Data) -> str:
@@ -86,68 +96,24 @@ def _given_in_words(question: Question) -> list[str]:
     ]
 
 
-def _split_in_words(question: Question, split: Split, folds: Folds) -> str:
-    if folds:
-        words = (
-            f"Groups: {len(folds)} folds give the figures, each from a model that never saw it. "
-            f"The model that is saved trains on all {len(split['train']):,}."
-        )
-    else:
-        words = (
-            f"Groups: {len(split['train']):,} to train on, {len(split['validation']):,} to choose "
-            f"the best checkpoint, and {len(split['test']):,} held out for the figures."
-        )
+def _split_in_words(question: Question, folds: int, tested: int) -> str:
+    words = f"Groups: {folds} folds decide the blend." if folds else "Groups: too few for folds."
+    if tested:
+        words += f" Another {tested:,} groups are held out for the figures."
+    elif folds:
+        words += " They also give the figures, each from methods and a blend that never saw it."
     if question.related is not None:
         words += f" Those with the same {question.related} stay together."
     return words
 
 
-def _plan_in_words(data: Data, plan: Plan, groups: str) -> list[str]:
-    loss = plan.loss
-    if loss in ("w1", "w2"):
-        loss += ", which is exact on a line"
-    model = f"{plan.model}, with depth {plan.depth}, width {plan.width} and heads {plan.heads}"
-    if plan.members > 1:
-        model = f"the mean of {plan.members} networks, each {model}"
-    scale = "one scale for all" if plan.scale == "common" else "a scale for each"
-    if plan.squash:
-        scale += ", then tanh"
-    training = f"{plan.steps:,} steps of {plan.optimizer} on {plan.batch_size} groups each"
-    if data.inputs.sizes.max() > plan.max_atoms:
-        training += f", as fresh subsamples of at most {plan.max_atoms:,} rows"
-    if plan.noise:
-        training += f", with noise {plan.noise:.2g}"
-    return [
-        f"Loss: {loss}.",
-        groups,
-        f"Columns: {scale}, and {plan.octaves} octaves of Fourier features.",
-        f"Model: {model}.",
-        f"Training: {training}.",
-    ]
-
-
 def _other_reading(data: Data, request: Request) -> list[str]:
     """Whole numbers may be amounts or codes, so say how to have them read the other way."""
     question = data.question
-    if request.loss or len(question.targets) != 1:
+    if request.settings.loss or len(question.targets) != 1:
         return []
     if question.classes is not None:
         numeric = is_number(question.classes).all()
         return ["If they are amounts, and no classes, choose the loss squared."] if numeric else []
     codes = (data.y == data.y.round()).all() and len(np.unique(data.y)) <= 50
     return ["If they are codes of classes, choose the loss cross-entropy."] if codes else []
-
-
-def _far_values(inputs: Groups) -> list[str]:
-    """A far value sets its column's scale, in which the network can hardly tell the rest apart."""
-    notes = []
-    for name, column in zip(inputs.columns.points, inputs.points[inputs.shares > 0].T, strict=True):
-        values = np.unique(column)
-        distances = np.abs(values - np.median(values))
-        if distances.max() > _FAR * np.median(distances):
-            notes.append(
-                f"The column {name!r} holds {values[distances.argmax()]:.10g}, so far from its "
-                "other values that they will look alike. If it is a code for a missing value, "
-                "remove those rows. Otherwise consider a logarithm."
-            )
-    return notes

@@ -6,24 +6,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
 from jax.sharding import Mesh
 
 from mtt._util import fingerprint, processes
 from mtt.distributed import Layout, without_set_mesh
-from mtt.runs._comparison import Comparison
+from mtt.measure import Ragged
+from mtt.runs._data import Data, samples_of
 from mtt.runs._folder import Folder
 from mtt.runs._given import chosen_values
-from mtt.runs._model import body_of
 from mtt.runs._output import kept_columns, prediction_frame
-from mtt.runs._pipeline import all_predictions
-from mtt.runs._predict import decided, predictions
 from mtt.runs._question import Table
-from mtt.runs._ranges import warn_of_strays
 from mtt.runs._reading import read_data
 from mtt.runs._run import Run
-from mtt.runs._scenarios import check_trained, scenarios
-from mtt.runs._scoring import compare
-from mtt.saving import load
+from mtt.runs._scenarios import scenarios
+from mtt.sklearn import Comparison, compare
 from mtt.tables import (
     Groups,
     Names,
@@ -48,6 +45,7 @@ def predict_table(
     out: str | os.PathLike[str] | None = None,
     given: Mapping[str, object] | None = None,
     keep: bool | Names = False,
+    method: str | None = None,
     mesh: Mesh | None = None,
 ) -> "pl.DataFrame":
     """A run's predictions, as `mtt predict` writes them, under the table's own names and units.
@@ -61,6 +59,7 @@ def predict_table(
             table's column, and without such a column has all its classes.
         keep: Columns that the run does not use, such as an id, to copy into the result. `True`
             copies all. The result then always has the table's rows, in their order.
+        method: A name in the run's figures, such as "transformer", to use in place of the blend.
         mesh: The devices, as for `mtt.fit`.
 
     Returns:
@@ -97,19 +96,18 @@ def predict_table(
     values = parse_numbers(cells, columns.points, columns.weights)
     as_read = Groups.from_table(cells, columns, values)
     inputs = as_read.arcsinh(question.arcsinh)
-    all_scenarios = scenarios(saved, cells, inputs, chosen)
+    predictor, samples = folder.predictor(saved), samples_of(inputs)
+    all_scenarios = scenarios(predictor, cells, inputs, chosen)
     del cells
-    warn_of_strays(inputs, saved.ranges, saved.plan.x)
-    body = body_of(load(folder.path))
+    predictor.check(samples, np.vstack([covariates for covariates, _ in all_scenarios]))
 
     frames = []
     for covariates, conditions in all_scenarios:
-        predicted = predictions(body, question, saved.plan, inputs, covariates, layout)
-        if saved.plan.head == "reweighting":  # whose points must not be rounded there and back
-            predicted = replace(as_read, shares=predicted.shares)
-        elif question.kind == "measure":
-            predicted = predicted.undo_arcsinh(question.arcsinh)
-        predicted = decided(question, predicted)
+        predicted = predictor.predict(samples, covariates, method, layout)
+        if isinstance(predicted, Ragged) and predictor.coding.head == "reweighting":
+            predicted = replace(as_read, shares=predicted.shares)  # whose points were never rounded
+        elif isinstance(predicted, Ragged):
+            predicted = replace(inputs, points=predicted.points).undo_arcsinh(question.arcsinh)
         frames.append(prediction_frame(question, inputs, values, predicted, conditions, kept))
     frame = pl.concat(frames)
     if file is not None:
@@ -125,7 +123,7 @@ def evaluate_table(
     target_table: Table | None = None,
     mesh: Mesh | None = None,
 ) -> Comparison:
-    """A run's figures on all the groups of a table, beside its baselines, as `mtt evaluate` gives.
+    """Score each of a run's methods and their blend on a table, as `mtt evaluate` does.
 
     Args:
         run: The folder that `fit_table` wrote. It knows the columns.
@@ -134,11 +132,11 @@ def evaluate_table(
         mesh: The devices, as for `mtt.fit`.
 
     >>> import mtt
-    >>> mtt.evaluate_table("runs/cells", "other_cells.csv").beaten_by  # doctest: +SKIP
+    >>> mtt.evaluate_table("runs/cells", "other_cells.csv").verdict  # doctest: +SKIP
     """
     layout = Layout.of(mesh)
     folder, saved = _finished(run)
-    question, plan = saved.question, saved.plan
+    question = saved.question
     notes: list[str] = []
     if question.kind == "measure" and target_table is None:
         raise ValueError(f"{folder.path} predicts measures. Give a target table of the true ones.")
@@ -146,21 +144,35 @@ def evaluate_table(
         raise ValueError(f"{folder.path} predicts columns of the table, and takes no target table.")
     classify = question.classes is not None
     data = read_data(question, table, target_table, classify, notes, trained=True)
-    check_trained(saved, data.given)
-    warn_of_strays(data.inputs, saved.ranges, plan.x)
-    seen = _count_trained_on(data.inputs, saved)
-    if seen:
+    examples, predictor = data.examples(), folder.predictor(saved)
+    predictor.check(examples.inputs, examples.given)
+    predicted = predictor.predict_all(examples, layout)
+    if (others := folder.other_baselines(saved)) is not None:
+        predicted |= others.predict_all(examples, layout)
+        predicted.pop("blend", None)  # of those alone, which does not predict
+    notes += _on_overlap(data, saved)
+    return compare(examples, predictor.loss, predicted, notes, predictor.named_shares)
+
+
+def _on_overlap(data: Data, run: Run) -> list[str]:
+    """Say how many of the groups, or of their relatives, took part in training."""
+    notes = []
+    if seen := _count_trained_on(data.inputs, run):
         notes.append(
             f"Training used the keys of {seen:,} of these groups. If they are the same groups, the "
             "figures are not held out."
         )
-    body = body_of(load(folder.path))
-    predicted = all_predictions(body, folder.baselines(), plan, data, layout)
-    return compare(data, plan, predicted, notes)
+    if data.relatives is not None and (is_seen := np.isin(data.relatives, run.relatives)).any():
+        notes.append(
+            f"Training used groups with the same {run.question.related} as "
+            f"{len(data.keys(np.flatnonzero(is_seen))):,} of these groups. So the figures are not "
+            f"held out, and may be far better than on a new {run.question.related}."
+        )
+    return notes
 
 
 def _count_trained_on(inputs: Groups, run: Run) -> int:
-    used = set(fuzzy_keys(run.split["train"] + run.split["validation"]))
+    used = set(fuzzy_keys(run.split["train"] + run.split.get("validation", [])))
     held_out = set(run.split["test"])  # which may only look like one that was used
     names = list(dict.fromkeys(inputs.names))
     keys = zip(names, fuzzy_keys(names), strict=True)

@@ -4,7 +4,8 @@ import numpy as np
 import polars as pl
 from jaxtyping import Int, Shaped
 
-from mtt.tables import Groups, RawTable, canonical_spelling, is_number, listed
+from mtt._util import listed
+from mtt.tables import Groups, RawTable, canonical_spelling, is_number
 
 _MOST_WHOLE_CLASSES = 20
 _MOST_CLASSES = 10_000

@@ -19,21 +19,27 @@ from mtt.saving._folder import (
     remove_model,
     write_model,
 )
+from mtt.saving._holders import add_holder
 from mtt.saving._manifest import MODEL, RUN, TRAINING, Manifest
 from mtt.saving._matching import migrated, mismatch
 from mtt.saving._migration import current_arrays, current_paths
 from mtt.saving._model import load, save
 from mtt.saving._pickling import unpickle_model
+from mtt.saving._record_migration import MIGRATIONS, Fields, Make
 from mtt.saving._records import add_pickled, refuse_old_pickle, unpickle_record
 from mtt.saving._registry import is_builtin, register
 from mtt.saving._upgrade import upgrade_pickle
 
 __all__ = [
+    "MIGRATIONS",
     "MODEL",
     "REVISION",
     "RUN",
     "TRAINING",
+    "Fields",
+    "Make",
     "Manifest",
+    "add_holder",
     "add_pickled",
     "add_saved",
     "arrays_in",

@@ -63,4 +63,4 @@ class Format(NamedTuple):
 
 
 MODEL = Format("mtt", 3, "model.json", "a saved mtt model", indent=1)
-RUN = Format("mtt-run", 3, "run.json", "a run of mtt fit", indent=None)
+RUN = Format("mtt-run", 4, "run.json", "a run of mtt fit", indent=None)

@@ -14,19 +14,21 @@ from mtt.saving._architecture import CUSTOMISED, describe_model, named_arrays
 from mtt.saving._arrays import check_sharable, digest, fits_jax
 from mtt.saving._building import NeedsSkeleton, Unregistered, build_model
 from mtt.saving._folder import arrays_in, check_destination, read_manifest, write_model
+from mtt.saving._holders import Holder, put_together, taken_apart
 from mtt.saving._matching import architecture_mismatch, migrated, shape_mismatch
 from mtt.saving._migration import current_arrays
 
 
-def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
+def save(model: nnx.Module | Holder, path: str | os.PathLike[str]) -> None:
     """Save a model to a folder that is new, empty, or holds a saved model, which is replaced.
 
     The save is atomic. It keeps neither the model's kernel nor any code. Under
     `jax.distributed` every process must call it, with the same model and folder.
 
     Args:
-        model: Any flax module. For code of your own in it, `load` will need a skeleton, unless
-            you have given that code a name with `mtt.register`.
+        model: Any flax module, or a fitted classifier, regressor or transport of `mtt.sklearn`.
+            For code of your own in it, `load` will need a skeleton, unless you have given that
+            code a name with `mtt.register`.
         path: The folder. It is made if need be.
 
     >>> from flax import nnx
@@ -35,6 +37,7 @@ def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
     >>> mtt.load("runs/a").width
     8
     """
+    model, entries = taken_apart(model)
     if not isinstance(model, nnx.Module):
         raise ValueError(
             f"save takes a model and then a path, got {describe(model)} as the model. "
@@ -53,7 +56,7 @@ def save(model: nnx.Module, path: str | os.PathLike[str]) -> None:
     if not processes.alone():
         processes.agree({"model": digest(arrays)})
         processes.check_shared(folder)
-    write_model(folder, architecture, arrays)
+    write_model(folder, architecture, arrays, **entries)
 
 
 def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> Any:
@@ -66,7 +69,7 @@ def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> An
 
     Returns:
         The model, with `kernel=None` unless the skeleton has another. A model that an older mtt
-        saved computes the same function as it did there.
+        saved computes the same function as it did there. A saved estimator comes back as one.
 
     >>> import mtt
     >>> cube = mtt.Pointwise(lambda x: x**3)
@@ -94,7 +97,8 @@ def load(path: str | os.PathLike[str], skeleton: nnx.Module | None = None) -> An
     placeholders = named_arrays(model)
     leaves = [_exactly(folder, name, arrays[name], like) for name, like in placeholders.items()]
     graph, state = nnx.split(model)
-    return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), leaves))
+    model = nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), leaves))
+    return put_together(model, manifest)
 
 
 def _build(folder: Path, architecture: Json) -> nnx.Module:

@@ -31,7 +31,7 @@ def _report(fields: Fields, make: Make) -> Fields:
 
 def _comparison(fields: Fields, make: Make) -> Fields:
     """Drop the list of better baselines, which the figures and the verdict tell."""
-    return {name: value for name, value in fields.items() if name != "beaten_by"}
+    return {name: value for name, value in fields.items() if name != "beaten_by"} | {"shares": {}}
 
 
 def _dataset(fields: Fields, make: Make) -> Fields:

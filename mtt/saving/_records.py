@@ -6,18 +6,15 @@ class, and `_record_migration.py` can bring old fields up to date.
 
 import copyreg
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from flax import nnx
 
 from mtt.saving._record_migration import MIGRATIONS, Fields
+from mtt.saving._registry import look_up
 
 UNVERSIONED = 0  # the version of all that mtt 0.1 pickled
-
-# `import mtt` leaves these out, so they enter their records only once they are imported.
-_LAZY_PACKAGES = "mtt.tables", "mtt.runs", "mtt.sklearn"
 
 
 class _Record(NamedTuple):
@@ -41,7 +38,7 @@ def add_pickled(name: str, cls: type, fields: str = "", version: int = 1) -> Non
     """
     _BY_NAME[name] = _Record(cls, version)
     copyreg.pickle(cls, functools.partial(_reduce, name, version, fields.split()))
-    if (name, UNVERSIONED) in MIGRATIONS:
+    if any(migrated == name for migrated, _ in MIGRATIONS):
         cls.__setstate__ = refuse_old_pickle
 
 
@@ -60,10 +57,7 @@ def is_record(cls: type) -> bool:
 
 def record_named(name: str) -> _Record | None:
     """Return the record with this name, if any package of mtt has entered one."""
-    for package in _LAZY_PACKAGES:
-        if name not in _BY_NAME:
-            importlib.import_module(package)
-    return _BY_NAME.get(name)
+    return look_up(_BY_NAME, name)
 
 
 def _reduce(

@@ -5,6 +5,7 @@ Users enter theirs with `register`. Each package of mtt enters its own in its `_
 """
 
 import functools
+import importlib.util
 import inspect
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar, cast, overload
@@ -17,6 +18,11 @@ from mtt.saving._contents import contents
 
 Code = Callable[..., object]
 T = TypeVar("T", bound=Code)
+Value = TypeVar("Value")
+
+# `import mtt` leaves these out, so they enter their classes only once they are imported. Each
+# needs a library that a bare machine may lack.
+_LAZY_PACKAGES = {"mtt.sklearn": "sklearn", "mtt.tables": "polars"}
 
 
 class Entry(NamedTuple):
@@ -109,7 +115,15 @@ def add(entry: Entry) -> None:
 
 def entry_named(name: str) -> Entry | None:
     """Return the entry with this name, if there is one."""
-    return _BY_NAME.get(name)
+    return look_up(_BY_NAME, name)
+
+
+def look_up(table: dict[str, Value], name: str) -> Value | None:
+    """Find a name in a table that mtt's packages fill, once all that may hold it are imported."""
+    for package in _LAZY_PACKAGES:
+        if name not in table and importlib.util.find_spec(_LAZY_PACKAGES[package]):
+            importlib.import_module(package)
+    return table.get(name)
 
 
 def entry_of(code: object) -> Entry | None:

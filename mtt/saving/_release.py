@@ -51,7 +51,7 @@ FIELDS = {
 }
 
 # These classes are gone. Each becomes a dict of its fields, for the migration of its owner.
-REMOVED = {"Form", "Guesses", "Rows"}
+REMOVED = {"Form", "Guesses", "Plan", "Rows"}
 
 BLOCKS = {"PlainBlock", "SequenceBlock", "GeometricBlock"}
 

@@ -6,22 +6,23 @@ from typing import Self, final
 
 import numpy as np
 from jaxtyping import Float
-from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import check_random_state
 
 from mtt._util import check_counts, describe
 from mtt.measure import Indices
 from mtt.sklearn import _isometry as isometry
+from mtt.sklearn._base import OfMeasures
 from mtt.sklearn._clouds import Clouds
+from mtt.sklearn._data._arguments import Measures, samples_of
 from mtt.sklearn._encoder import Encoder, principal_axes
-from mtt.sklearn._samples import Samples, groups_for, groups_of
 
 _FEWEST_HELD_OUT = 3  # two have one pair, and so no correlation
 _SCORED_PAIRS = 256
 
 
 @final
-class MeasureEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class MeasureEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, OfMeasures):
     """Turns each measure into a vector, so that squared distances approximate W₂².
 
     X is a list with an array (atoms, features), or a `Measure`, for each cloud. No labels are
@@ -80,13 +81,13 @@ class MeasureEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         self.holdout = holdout
         self.random_state = random_state
 
-    def fit(self, X: Samples, y: object = None) -> Self:
+    def fit(self, X: Measures, y: object = None) -> Self:
         """Learn from the distances between the clouds. y is ignored."""
         check_counts(least=4, n_components=self.n_components)
         check_counts(least=2, max_atoms=self.max_atoms)
         check_counts(steps=self.steps, pairs=self.pairs)
-        groups = groups_of(X)
-        clouds = Clouds(groups)
+        samples = samples_of(X)
+        clouds = Clouds(samples.ragged())
         seed = int(check_random_state(self.random_state).randint(2**31))
         rng = np.random.default_rng(seed)
         held_out, known = np.split(rng.permutation(len(clouds)), [self._held_out(len(clouds))])
@@ -95,7 +96,7 @@ class MeasureEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         axes = principal_axes(clouds.means[known] - centre, self.n_components // 2)
         size = self.n_components - axes.shape[1]
         self._isometry = isometry.train(
-            Encoder(groups.dim, size, self.width, self.depth, self.heads, seed),
+            Encoder(samples.dim, size, self.width, self.depth, self.heads, seed),
             clouds,
             known,
             pairs=self.pairs,
@@ -106,15 +107,15 @@ class MeasureEmbedding(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         self._axes = axes
         self._centre = centre
         self._n_features_out = self.n_components
-        self.n_features_in_ = groups.dim
+        self._keep_features(samples)
         self.correlation_ = self.relative_error_ = self.shape_correlation_ = math.nan
         if len(held_out):
             self._score(clouds, isometry.random_pairs(held_out, _SCORED_PAIRS, rng))
         return self
 
-    def transform(self, X: Samples) -> Float[np.ndarray, "clouds n_components"]:
+    def transform(self, X: Measures) -> Float[np.ndarray, "clouds n_components"]:
         """Each cloud's vector, in float64."""
-        clouds = Clouds(groups_for(self, X))
+        clouds = Clouds(self._samples(X).ragged())
         which = np.arange(len(clouds))
         return self._vectors(clouds, which, self._isometry(clouds, which))
 

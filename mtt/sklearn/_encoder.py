@@ -12,9 +12,9 @@ from jaxtyping import Array, Float
 from mtt.maps import MLP, Model, Pointwise
 from mtt.measure import Measure, stack
 from mtt.models import GeometricTransformer, Readout
-from mtt.runs import space_for
 
 _FEATURES = 128  # that are integrated over a shape
+_MOST_SPATIAL = 8  # dimensions; in more, all atoms are about equally far apart
 _MOST_AXES = 32  # of a covariance
 
 
@@ -65,7 +65,7 @@ class Encoder(Model):
 
     def __init__(self, dim: int, size: int, width: int, depth: int, heads: int, seed: int) -> None:
         rngs = nnx.Rngs(seed)
-        space = space_for(dim)
+        space = dim if dim <= _MOST_SPATIAL else 0
         body = GeometricTransformer(
             dim, _FEATURES, width=width, depth=depth, heads=heads, space=space, rngs=rngs
         )

@@ -1,36 +1,127 @@
-"""A class or some numbers for each measure, by the recipe of `mtt fit --label`."""
+"""The estimators: scikit-learn's interface to `learn`."""
 
-from typing import Self, final
+from collections.abc import Mapping
+from typing import Literal, Self, final
 
-import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import ArrayLike, Float
 from scipy.special import softmax
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
+from sklearn.utils import Tags, check_array, column_or_1d
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from mtt._util import next_power_of_two
-from mtt.distributed import Layout
-from mtt.maps import InContextMap
-from mtt.measure import Measure
-from mtt.runs import (
-    Data,
-    Question,
-    Request,
-    body_of,
-    choose,
-    in_users_units,
-    outputs_at_atoms,
-    scaled,
-    train,
-)
-from mtt.sklearn._samples import Samples, groups_for, groups_of
+from mtt._util import Json
+from mtt.sklearn._base import MeasureEstimator, Seed, check_length, weights_of
+from mtt.sklearn._data._arguments import Conditions, Measures, samples_of
+from mtt.sklearn._data._examples import Schema
+from mtt.sklearn._data._samples import Samples
+from mtt.sklearn._influence import influences
 
-_LEAST_PADDED = 32  # atoms
+PerGroup = np.ndarray | list[np.ndarray]  # a list if there is a value for each atom
 
 
-class _MeasureEstimator(BaseEstimator):
+class _OfValues(MeasureEstimator):
+    """An estimator whose targets are a value for each group, or one for each atom."""
+
+    def _by_group(self, values: np.ndarray, samples: Samples) -> PerGroup:
+        if self._predictor.coding.schema.kind == "label":
+            return values
+        return np.split(values, samples.sizes.cumsum()[:-1])
+
+    def _rows(
+        self, X: Measures, given: Conditions, method: str | None
+    ) -> tuple[np.ndarray, Samples]:
+        """Predict a row of numbers or logits for each group, or for each atom."""
+        predicted, samples = self._predict(X, given, method)
+        assert isinstance(predicted, np.ndarray)
+        return predicted, samples
+
+    def _flat(
+        self, y: ArrayLike, samples: Samples, sample_weight: ArrayLike | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the true value and the weight of each row of predictions."""
+        weights = weights_of(sample_weight, len(samples))
+        if self._predictor.coding.schema.kind == "label":
+            return np.asarray(y), weights
+        of_atoms = [
+            weight * atoms.weights for weight, atoms in zip(weights, samples.groups, strict=True)
+        ]
+        return np.concatenate(_of_atoms(y, samples)), np.concatenate(of_atoms)
+
+    def _influences(self, X: Measures, given: Conditions) -> list[Float[np.ndarray, "atoms k"]]:
+        samples, covariates = self._checked(X, given)
+        if self._predictor.coding.schema.kind != "label":
+            raise ValueError(
+                "influence is for one label for each group, not for one for each atom."
+            )
+        return influences(self._predictor, samples, covariates)
+
+
+def _of_atoms(y: ArrayLike, samples: Samples) -> list[np.ndarray]:
+    """Check that y has an array for each group, with a row for each of its atoms."""
+    arrays = [np.asarray(entry) for entry in y]  # pyright: ignore[reportGeneralTypeIssues]
+    check_length(arrays, len(samples), "y")
+    for i, (array, size) in enumerate(zip(arrays, samples.sizes, strict=True)):
+        if array.shape != (size, *arrays[0].shape[1:]):
+            raise ValueError(
+                f"X[{i}] has {size} atoms, so with a target for each atom y[{i}] must have the "
+                f"shape {(int(size), *arrays[0].shape[1:])}, got {array.shape}."
+            )
+    return arrays
+
+
+def _is_per_atom(y: ArrayLike, samples: Samples) -> bool:
+    """A table (groups, k) holds labels. So does a list of rows, unless they match the groups."""
+    if np.ndim(y if hasattr(y, "shape") else 0) == 2 or not hasattr(y, "__iter__"):
+        return False
+    shapes = [np.shape(entry) for entry in y]  # pyright: ignore[reportGeneralTypeIssues]
+    if len(set(shapes)) != 1:
+        return bool(shapes)
+    return len(shapes[0]) > 1 or all(shapes[0] == (size,) for size in samples.sizes)
+
+
+@final
+class MeasureClassifier(ClassifierMixin, _OfValues):
+    """Predicts a class for each measure, such as a sample of cells, or for each of its atoms.
+
+    X is a list with an array (atoms, features), a frame or a `Measure` for each group. The
+    estimator fits a transformer and several simpler methods on folds of the groups. Their
+    predictions for groups that they did not see decide how each is calibrated and how much it
+    counts. A setting that is `None` is chosen from the data, as `mtt fit` does.
+
+    Args:
+        steps: The number of updates of each network.
+        width: The dimension of the transformer's tokens.
+        depth: The number of its blocks.
+        heads: The heads in each block.
+        folds: The number of folds, by default 5.
+        members: How many networks to train and average in each fold.
+        noise: The strength s of dropout on the features, which keeps each with chance 1 / (1 + s²).
+        max_atoms: The most atoms of a group in one step of the transformer.
+        scale: "column" gives each feature its own scale, and "common" keeps distances.
+        model: "geometric", or the paper's "plain" transformer.
+        class_weight: A weight for each class, or "balanced" to make all classes count the same.
+        random_state: Decides the folds, the initial parameters and the batches.
+
+    Attributes:
+        classes_: The classes, in order.
+        comparison_: An `mtt.Comparison` with the out-of-fold figures of each method and of the
+            blend, each method's share in the blend, and the verdict on the transformer.
+        model_: The blend as a model in JAX, in the units of X. It returns logits.
+        n_features_in_: The number of features.
+        feature_names_in_: Their names, if X held frames.
+
+    >>> import numpy as np
+    >>> import mtt
+    >>> bags = list(np.random.default_rng(0).normal(size=(20, 6, 1)))
+    >>> bags[::2] = [5 * bag for bag in bags[::2]]
+    >>> classifier = mtt.sklearn.MeasureClassifier(steps=20, width=8, depth=1, folds=2)
+    >>> classifier.fit(bags, ["wide", "narrow"] * 10).predict([[[-7.0], [0.0], [6.0]]]).tolist()
+    ['wide']
+    """
+
     def __init__(
         self,
         *,
@@ -38,130 +129,109 @@ class _MeasureEstimator(BaseEstimator):
         width: int | None = None,
         depth: int | None = None,
         heads: int = 4,
+        folds: int | None = None,
         members: int | None = None,
         noise: float | None = None,
         max_atoms: int | None = None,
         scale: str | None = None,
         model: str | None = None,
-        random_state: int | np.random.RandomState | None = 0,
+        class_weight: Mapping[object, float] | Literal["balanced"] | None = None,
+        random_state: Seed = 0,
     ) -> None:
-        self.steps = steps
-        self.width = width
-        self.depth = depth
-        self.heads = heads
-        self.members = members
-        self.noise = noise
-        self.max_atoms = max_atoms
-        self.scale = scale
-        self.model = model
-        self.random_state = random_state
+        self._keep(locals())
 
-    def _train(self, samples: Samples, y: np.ndarray, classes: tuple[str, ...] | None) -> None:
-        groups = groups_of(samples, padded=True)
-        count = len(groups)
-        if len(y) != count:
-            raise ValueError(f"X has {count} groups, but y has {len(y)} labels.")
-        targets = tuple(f"y{j}" for j in range(y[0].size))
-        question = Question(groups.columns, "label", targets, classes)
-        data = Data(question, groups, y, np.empty((count, 0)), np.arange(count))
+    def fit(
+        self,
+        X: Measures,
+        y: ArrayLike,
+        groups: ArrayLike | None = None,
+        given: Conditions = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Learn from measures and their classes.
 
-        settings = {name: getattr(self, name) for name in _MeasureEstimator._get_param_names()}
-        seed = check_random_state(settings.pop("random_state")).randint(2**31)
-        request = Request(seed=seed, **settings).checked(question)
-        plan = choose(data, request, [])
-        self.model_ = in_users_units(question, plan, train(data, plan, seed).body)
-        self.n_features_in_ = groups.dim
-        self._plan = plan
-
-    def _outputs(self, samples: Samples) -> Float[np.ndarray, "groups k"]:
-        """F(μ), in the network's units."""
-        groups = groups_for(self, samples)
-        body, given = body_of(self.model_), np.empty((len(groups), 0))
-        return groups.mean(outputs_at_atoms(body, self._plan, groups, given, Layout()))
-
-    def _influences(self, samples: Samples) -> list[Float[np.ndarray, "n k"]]:
-        """On those outputs."""
-        groups = groups_for(self, samples)
-        groups = scaled(groups, self._plan.inputs)
-        body = body_of(self.model_)
-
-        def one(points: np.ndarray, weights: np.ndarray) -> np.ndarray:
-            count = len(weights)
-            missing = max(next_power_of_two(count), _LEAST_PADDED) - count
-            points = np.pad(points, [(0, missing), (0, 0)], "edge")
-            return np.asarray(_influence(body, points, np.pad(weights, (0, missing))), float)[
-                :count
-            ]
-
-        return list(map(one, groups.split(groups.points), groups.split(groups.shares)))
-
-
-@jax.jit
-def _influence(
-    body: InContextMap, points: Float[Array, "n d"], weights: Float[Array, " n"]
-) -> Float[Array, "n k"]:
-    """d/dε F((1 − ε)μ + εδₓ) at ε = 0, for each atom x. A measure normalises its weights."""
-    return jax.jacrev(lambda weights: body.push(Measure(points, weights)).mean())(weights).T
-
-
-@final
-class MeasureClassifier(ClassifierMixin, _MeasureEstimator):
-    """Predicts a class for each measure, such as a bag of instances or a sample of cells.
-
-    X is a list with an array (atoms, features), or a `Measure`, for each group. The estimator
-    scales the features itself. A setting that is `None` is chosen from the data, as `mtt fit` does.
-
-    Args:
-        steps: The number of updates of each network.
-        width: The dimension of the tokens.
-        depth: The number of blocks.
-        heads: The heads in each block.
-        members: How many networks to train and average.
-        noise: The strength s of dropout on the features, which keeps each with chance 1 / (1 + s²).
-        max_atoms: The most atoms of a group in one step.
-        scale: "column" gives each feature its own scale, and "common" keeps distances.
-        model: "geometric", or the paper's "plain" transformer.
-        random_state: Decides the initial parameters and the batches.
-
-    Attributes:
-        classes_: The classes, in order.
-        model_: The trained `Readout`, in the units of X. `mtt.save` can store it.
-
-    >>> import numpy as np
-    >>> import mtt
-    >>> bags = [np.array([[0.0], [1.0]]), np.array([[0.0], [9.0]])]
-    >>> classifier = mtt.sklearn.MeasureClassifier(steps=50, width=8, depth=1)
-    >>> classifier.fit(bags, ["near", "far"]).predict([[[8.0], [0.0]]]).tolist()
-    ['far']
-    """
-
-    def fit(self, X: Samples, y: ArrayLike) -> Self:
-        """Train on groups and their classes."""
-        labels = column_or_1d(y, warn=True)
-        check_classification_targets(labels)
-        classes, codes = np.unique(labels, return_inverse=True)
+        Args:
+            X: The measures.
+            y: A class for each measure, or a list with an array of its atoms' classes for each.
+            groups: A value for each measure, such as its donor. Measures that share one are only
+                ever held out together.
+            given: A condition for each measure: numbers or names of classes, as one column, a
+                table, a frame or a dict of columns.
+            sample_weight: How much each measure counts.
+        """
+        samples = samples_of(X)
+        has_rows = np.ndim(y if hasattr(y, "shape") else 0) == 2 and np.shape(y)[1] > 1
+        per_atom = has_rows or _is_per_atom(y, samples)
+        flat = column_or_1d(np.concatenate(_of_atoms(y, samples)) if per_atom else y, warn=True)
+        check_classification_targets(flat)
+        classes, codes = np.unique(flat, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y must hold two classes or more, got {classes.tolist()}.")
-        self._train(X, codes.astype(np.int32), tuple(map(str, classes)))
+        codes = codes.astype(np.int32)
+
+        weights = weights_of(sample_weight, len(samples))
+        class_weight = self.get_params()["class_weight"]
+        if per_atom and class_weight is not None:
+            raise ValueError("class_weight is for one class for each group. Leave it out.")
+        if per_atom:
+            codes = np.split(codes, samples.sizes.cumsum()[:-1])
+        else:
+            check_length(codes, len(samples), "y")
+            weights = weights * compute_class_weight(class_weight, classes=classes, y=flat)[codes]
+        schema = Schema("rows" if per_atom else "label", ("y",), tuple(map(str, classes)))
+        self._fit(schema, samples, codes, groups, given, weights)
         self.classes_ = classes
         return self
 
-    def predict(self, X: Samples) -> np.ndarray:
-        """Each group's likeliest class."""
-        logits = self._outputs(X)
-        return self.classes_[logits.argmax(1)]
+    def predict(self, X: Measures, given: Conditions = None, method: str | None = None) -> PerGroup:
+        """Return the likeliest class of each group, or a list with those of each group's atoms.
 
-    def predict_proba(self, X: Samples) -> Float[np.ndarray, "groups classes"]:
-        """The probabilities of `classes_`."""
-        return softmax(self._outputs(X), axis=1)
+        Args:
+            X: The measures.
+            given: Their conditions, if `fit` had any. A single value stands for all the groups.
+            method: A name in `comparison_.figures`, to use that method alone and not the blend.
+        """
+        logits, samples = self._rows(X, given, method)
+        return self._by_group(self.classes_[logits.argmax(1)], samples)
 
-    def decision_function(self, X: Samples) -> Float[np.ndarray, "groups *classes"]:
-        """The log-odds of the second of two classes. For more, the logits less their mean."""
-        return _decision(self._outputs(X))
+    def predict_proba(
+        self, X: Measures, given: Conditions = None, method: str | None = None
+    ) -> PerGroup:
+        """Return the calibrated probabilities of `classes_`. The arguments are `predict`'s."""
+        logits, samples = self._rows(X, given, method)
+        return self._by_group(softmax(logits, axis=1), samples)
 
-    def influence(self, X: Samples) -> list[Float[np.ndarray, "atoms *classes"]]:
-        """For each group, how fast `decision_function` changes as mass moves to each atom."""
-        return list(map(_decision, self._influences(X)))
+    def decision_function(
+        self, X: Measures, given: Conditions = None, method: str | None = None
+    ) -> PerGroup:
+        """Return the log-odds of the second of two classes. For more, return centred logits."""
+        logits, samples = self._rows(X, given, method)
+        return self._by_group(_decision(logits), samples)
+
+    def score(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self,
+        X: Measures,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        given: Conditions = None,
+    ) -> float:
+        """Return the accuracy. Within a group, each atom counts by its weight."""
+        logits, samples = self._rows(X, given, None)
+        true, weights = self._flat(y, samples, sample_weight)
+        return float(accuracy_score(true, self.classes_[logits.argmax(1)], sample_weight=weights))
+
+    def influence(
+        self, X: Measures, given: Conditions = None
+    ) -> list[Float[np.ndarray, "atoms *classes"]]:
+        """For each group, return how fast `decision_function` changes as mass moves to each atom."""
+        return list(map(_decision, self._influences(X, given)))
+
+    def _as_json(self) -> Json:
+        classes = {"values": self.classes_.tolist(), "dtype": self.classes_.dtype.str}
+        return super()._as_json() | {"classes": classes}
+
+    def _restore(self, saved: Json) -> None:
+        self.classes_ = np.array(saved["classes"]["values"], saved["classes"]["dtype"])
 
 
 def _decision(logits: Float[np.ndarray, "n classes"]) -> Float[np.ndarray, "n *classes"]:
@@ -171,36 +241,96 @@ def _decision(logits: Float[np.ndarray, "n classes"]) -> Float[np.ndarray, "n *c
 
 
 @final
-class MeasureRegressor(RegressorMixin, _MeasureEstimator):
-    """Predicts a number, or several, for each measure. Its settings are `MeasureClassifier`'s.
+class MeasureRegressor(RegressorMixin, _OfValues):
+    """Predicts a number, or several, for each measure or for each of its atoms.
+
+    It works as `MeasureClassifier` does, and has the same settings but `class_weight`.
 
     Attributes:
-        model_: The trained `Readout`, in the units of X and y.
+        comparison_: The out-of-fold figures of each method and of the blend.
+        model_: The blend as a model in JAX, in the units of X and y.
 
     >>> import numpy as np
     >>> import mtt
-    >>> bags = [np.array([[0.0], [2.0]]), np.array([[4.0], [6.0]])]
-    >>> regressor = mtt.sklearn.MeasureRegressor(steps=200, width=8, depth=1)
-    >>> regressor.fit(bags, [10, 50]).predict(bags).round().tolist()
-    [10.0, 50.0]
+    >>> bags = list(np.random.default_rng(0).uniform(0, 10, size=(20, 4, 1)))
+    >>> regressor = mtt.sklearn.MeasureRegressor(steps=20, width=8, depth=1, folds=2)
+    >>> regressor.fit(bags, [10 * bag.mean() for bag in bags]).predict([[[2], [4]]]).round().tolist()
+    [30.0]
     """
 
-    def fit(self, X: Samples, y: ArrayLike) -> Self:
-        """Train on groups and their numbers, of shape (groups,) or (groups, k)."""
-        numbers = np.asarray(check_array(y, ensure_2d=False, input_name="y"), float)
-        self._train(X, numbers.reshape(len(numbers), -1), None)
-        self._shape = numbers.shape[1:]
+    def __init__(
+        self,
+        *,
+        steps: int | None = None,
+        width: int | None = None,
+        depth: int | None = None,
+        heads: int = 4,
+        folds: int | None = None,
+        members: int | None = None,
+        noise: float | None = None,
+        max_atoms: int | None = None,
+        scale: str | None = None,
+        model: str | None = None,
+        random_state: Seed = 0,
+    ) -> None:
+        self._keep(locals())
+
+    def fit(
+        self,
+        X: Measures,
+        y: ArrayLike,
+        groups: ArrayLike | None = None,
+        given: Conditions = None,
+        sample_weight: ArrayLike | None = None,
+    ) -> Self:
+        """Learn from measures and their numbers. The other arguments are `MeasureClassifier.fit`'s.
+
+        y is an array (groups,) or (groups, k) of labels. For a target at each atom, it is a list
+        with an array (atoms,) or (atoms, k) for each group.
+        """
+        samples = samples_of(X)
+        per_atom = _is_per_atom(y, samples)
+        flat = np.concatenate(_of_atoms(y, samples)) if per_atom else y
+        flat = np.asarray(check_array(flat, ensure_2d=False, input_name="y"), float)
+        numbers = flat.reshape(len(flat), -1)
+        names = tuple(f"y{j}" for j in range(numbers.shape[1]))
+        targets = np.split(numbers, samples.sizes.cumsum()[:-1]) if per_atom else numbers
+        check_length(targets, len(samples), "y")
+        schema = Schema("rows" if per_atom else "label", names)
+        self._fit(schema, samples, targets, groups, given, weights_of(sample_weight, len(samples)))
+        self._shape = flat.shape[1:]
         return self
 
-    def predict(self, X: Samples) -> Float[np.ndarray, "groups *k"]:
-        """Each group's numbers."""
-        outputs = self._outputs(X)
-        assert self._plan.y is not None
-        return self._plan.y.undo(outputs).reshape(-1, *self._shape)
+    def predict(self, X: Measures, given: Conditions = None, method: str | None = None) -> PerGroup:
+        """Return the numbers in the form that y had. The arguments are the classifier's."""
+        numbers, samples = self._rows(X, given, method)
+        return self._by_group(numbers.reshape(-1, *self._shape), samples)
 
-    def influence(self, X: Samples) -> list[Float[np.ndarray, "atoms *k"]]:
-        """For each group, how fast `predict` changes as mass moves to each atom."""
-        influences = self._influences(X)
-        assert self._plan.y is not None
-        spread = self._plan.y.spread
-        return [(each * spread).reshape(-1, *self._shape) for each in influences]
+    def score(  # pyright: ignore[reportIncompatibleMethodOverride]
+        self,
+        X: Measures,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        given: Conditions = None,
+    ) -> float:
+        """Return R². Within a group, each atom counts by its weight."""
+        numbers, samples = self._rows(X, given, None)
+        true, weights = self._flat(y, samples, sample_weight)
+        return float(r2_score(true, numbers, sample_weight=weights))
+
+    def influence(
+        self, X: Measures, given: Conditions = None
+    ) -> list[Float[np.ndarray, "atoms *k"]]:
+        """For each group, return how fast `predict` changes as mass moves to each atom."""
+        return [each.reshape(-1, *self._shape) for each in self._influences(X, given)]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def _as_json(self) -> Json:
+        return super()._as_json() | {"shape": list(self._shape)}
+
+    def _restore(self, saved: Json) -> None:
+        self._shape = tuple(saved["shape"])

@@ -1,13 +1,58 @@
-"""The names under which this package's classes are pickled. They must never change."""
+"""The names under which this package's classes are saved and pickled. They must never change."""
 
-from mtt.saving import add_pickled
+from mtt.saving import MIGRATIONS, add_holder, add_pickled, add_saved
+from mtt.sklearn._data._examples import Condition, Schema
+from mtt.sklearn._data._ranges import Ranges
+from mtt.sklearn._data._scale import Scale
 from mtt.sklearn._embedding import MeasureEmbedding
 from mtt.sklearn._encoder import Encoder, Roots
 from mtt.sklearn._estimators import MeasureClassifier, MeasureRegressor
 from mtt.sklearn._isometry import Isometry
+from mtt.sklearn._maps import _regression as regression
+from mtt.sklearn._maps._blend import Blend, WithinRange
+from mtt.sklearn._maps._pooled import Pooled
+from mtt.sklearn._maps._regressors import Affine, KernelExpansion, Nearest
+from mtt.sklearn._maps._summaries import Abundances, MeanEmbedding, Moments
+from mtt.sklearn._maps._warp import BothScales, Warp
+from mtt.sklearn._migration import with_a_predictor
+from mtt.sklearn._predictor import Coding, Predictor
+from mtt.sklearn._scores._comparison import Comparison
+from mtt.sklearn._transport import MeasureTransport
 
-add_pickled("MeasureClassifier", MeasureClassifier)
-add_pickled("MeasureRegressor", MeasureRegressor)
+add_saved("Blend", Blend, "members weights bias used")
+add_saved("WithinRange", WithinRange, "steps ranges")
+add_saved("Pooled", Pooled, "body readout is_pointwise c")
+add_saved("Regression", regression.Regression, "summary regressor rule c")
+add_saved("AddLinear", regression.AddLinear, "features matrix")
+add_saved("Shift", regression.Shift)
+add_saved("ShiftAndStretch", regression.ShiftAndStretch)
+add_saved("Resample", regression.Resample, "axis")
+add_saved("Tilt", regression.Tilt, "histogram")
+add_saved("Affine", Affine, "centre matrix level")
+add_saved("KernelExpansion", KernelExpansion, "centre factors supports duals level")
+add_saved("Nearest", Nearest, "factors keys values")
+add_saved("Moments", Moments, "features")
+add_saved("Abundances", Abundances, "centres warp")
+add_saved("MeanEmbedding", MeanEmbedding, "landmarks width whitening warp")
+add_saved("Warp", Warp, "table")
+add_saved("BothScales", BothScales, "warp")
+
+add_holder("MeasureClassifier", MeasureClassifier)
+add_holder("MeasureRegressor", MeasureRegressor)
+add_holder("MeasureTransport", MeasureTransport)
+
+MIGRATIONS["MeasureClassifier", 1] = MIGRATIONS["MeasureRegressor", 1] = with_a_predictor
+
+add_pickled("MeasureClassifier", MeasureClassifier, version=2)
+add_pickled("MeasureRegressor", MeasureRegressor, version=2)
+add_pickled("MeasureTransport", MeasureTransport)
+add_pickled("Coding", Coding)
+add_pickled("Comparison", Comparison)
+add_pickled("Condition", Condition)
+add_pickled("Predictor", Predictor)
+add_pickled("Ranges", Ranges)
+add_pickled("Scale", Scale)
+add_pickled("Schema", Schema)
 add_pickled("MeasureEmbedding", MeasureEmbedding)
 add_pickled("ShapeEncoder", Encoder)
 add_pickled("Roots", Roots)

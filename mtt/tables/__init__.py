@@ -10,7 +10,7 @@ Reading has three steps, which `read_table` runs in order:
 
 from mtt.tables import _column_names as column_names
 from mtt.tables import _saved as _saved
-from mtt.tables._column_names import Names, listed
+from mtt.tables._column_names import Names
 from mtt.tables._cytometry import Compensation, check_cytometry_options
 from mtt.tables._groups import Columns, Groups
 from mtt.tables._keys import Key, canonical_spelling, fuzzy_keys
@@ -32,7 +32,6 @@ __all__ = [
     "column_names",
     "fuzzy_keys",
     "is_number",
-    "listed",
     "parse_numbers",
     "read_columns",
     "read_table",

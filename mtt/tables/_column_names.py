@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Container, Iterable, Sequence
 
-from mtt._util import describe
+from mtt._util import describe, listed
 
 Names = str | Sequence[str]
 
@@ -81,11 +81,3 @@ def make_unique(name: str, taken: Container[str]) -> str:
     while name in taken:
         name += "_"
     return name
-
-
-def listed(values: Sequence[object], most: int = 60) -> str:
-    """Format up to `most` values for a message, and count the rest."""
-    text = ", ".join(f"{value!r:.80}" for value in values[:most])
-    if len(values) > most:
-        text += f" and {len(values) - most:,} more"
-    return text

@@ -9,8 +9,7 @@ import numpy as np
 import polars as pl
 from jaxtyping import Int
 
-from mtt._util import warn
-from mtt.tables._column_names import listed
+from mtt._util import listed, warn
 from mtt.tables._csv_lines import Row
 from mtt.tables._header import SEARCHED_ROWS, Header, find_header
 from mtt.tables._numbers import decimal_marks_in

@@ -54,7 +54,7 @@ class Groups(Ragged, Mapping[Key, Measure]):
     """A read-only mapping from a group's key to its measure, as `read_table` returns it.
 
     The atoms of all groups are stored in float64, one group after another. A `Measure` is made
-    only when it is looked up.
+    only when it is looked up, by its key or by its position.
 
     Attributes:
         columns: The names of the columns that the measures came from.
@@ -144,7 +144,9 @@ class Groups(Ragged, Mapping[Key, Measure]):
         points = dict(zip(self.columns.points, self.points.T, strict=True))
         return pl.DataFrame({**self.key_columns(self.owners), **points, weight: self.shares})
 
-    def __getitem__(self, key: Key) -> Measure:
+    def __getitem__(self, key: Key | int) -> Measure:
+        if isinstance(key, int | np.integer):  # a position, as scikit-learn's splitters give
+            key = self.names[key]
         if key not in self.numbers:
             raise KeyError(f"No group {key!r}. Keys are tuples of text, such as {self.names[0]}.")
         rows = self.span(self.numbers[key])

@@ -7,7 +7,7 @@ from typing import IO
 
 from xopen import xopen
 
-from mtt.tables._column_names import listed
+from mtt._util import listed
 from mtt.tables._raw_table import check_size
 
 ZIP = b"PK\x03\x04"  # the first bytes of an archive, such as an .xlsx workbook

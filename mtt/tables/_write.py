@@ -11,10 +11,10 @@ from typing import BinaryIO, TypeVar
 import numpy as np
 import polars as pl
 
-from mtt._util import describe, replacing
+from mtt._util import describe, listed, replacing
 from mtt.measure import Measure, alike
 from mtt.tables._anndata import require_anndata, write_h5ad
-from mtt.tables._column_names import FORMULA, Names, listed
+from mtt.tables._column_names import FORMULA, Names
 from mtt.tables._groups import Columns, Groups
 from mtt.tables._keys import Key
 from mtt.tables._numbers import NUMBER

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mtt.tables._column_names import listed
+from mtt._util import listed
 from mtt.tables._fcs._files import SUFFIX
 from mtt.tables._raw_table import RawTable
 

@@ -1,0 +1,35 @@
+"""Stores a predictor as the model that `mtt.load` returns, with the rest in that model's manifest."""
+
+from pathlib import Path
+
+import jax.numpy as jnp
+
+from mtt._util import processes
+from mtt.maps import Chain, Model, Pointwise
+from mtt.saving import describe_model, load, named_arrays, read_manifest, remove_model, write_model
+from mtt.sklearn import Predictor, Scale
+
+
+def write_predictor(folder: Path, predictor: Predictor, arcsinh: float | None) -> None:
+    """Write it to a folder that is held."""
+    model = _in_tables_units(predictor, arcsinh)
+    if processes.on_leader(folder.exists):  # an unfinished run may have left a model, in any state
+        processes.on_leader(lambda: remove_model(folder))
+    arrays = named_arrays(model)
+    write_model(folder.absolute(), describe_model(model), arrays, predictor=predictor.as_json())
+
+
+def predictor_in(folder: Path) -> Predictor:
+    """Read what `write_predictor` wrote."""
+    return Predictor.from_json(read_manifest(folder)["predictor"], load(folder))
+
+
+def _in_tables_units(predictor: Predictor, arcsinh: float | None) -> Model:
+    coding, layers = predictor.coding, [predictor.in_users_units()]
+    if arcsinh is not None:
+        dim = len(coding.x.centre)
+        cofactor = Scale([0.0] * dim, [arcsinh] * dim)
+        layers = [Pointwise(cofactor.layer()), Pointwise(jnp.arcsinh), *layers]
+        if coding.head in ("pushforward", "flow"):
+            layers += [Pointwise(jnp.sinh), Pointwise(cofactor.layer(undo=True))]
+    return coding.with_head(Chain(*layers))

@@ -1,0 +1,1 @@
+"""The examples that an estimator learns from, and their units."""

@@ -1,0 +1,95 @@
+"""Where the training data lay, and warnings for groups and conditions that lie elsewhere."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from mtt._util import listed, warn
+from mtt.sklearn._data._examples import Given, Schema
+from mtt.sklearn._data._samples import Atoms, Samples
+from mtt.sklearn._data._scale import Scale
+
+# In widths of the range: how far beyond it half of a group may lie, and how far any one row.
+_MARGIN = 0.25
+_FARTHEST = 3
+_ROUNDING = 1e-6  # of a value, which float32 or a text file may have changed
+
+
+class Ranges(NamedTuple):
+    """The least and the largest value of each column."""
+
+    low: list[float]
+    high: list[float]
+
+    @classmethod
+    def of(cls, rows: Float[np.ndarray, "n d"]) -> "Ranges":
+        """Return those of some rows."""
+        return cls(rows.min(0).tolist(), rows.max(0).tolist())
+
+    @classmethod
+    def likely(cls, scale: Scale) -> "Ranges":
+        """Guess them for a model of mtt 0.1. In its scale, a constant column has the spread 1."""
+        centre, spread = map(np.array, scale)
+        reach = np.where(spread == 1, 0, 3 * spread)
+        return cls((centre - reach).tolist(), (centre + reach).tolist())
+
+
+def extremes(samples: Samples) -> Float[np.ndarray, "2*groups d"]:
+    """Return the least and the largest live value of each column in each group, unscaled."""
+    live = (atoms.live().points for atoms in samples.groups)
+    return np.array([end for x in live for end in (x.min(0), x.max(0))], float)
+
+
+def warn_of_strays(samples: Samples, ranges: Ranges, scale: Scale) -> None:
+    """Give one warning, which names each column and the groups that lie outside its range."""
+    low, high = map(np.array, ranges)
+
+    def mass_beyond(atoms: Atoms, widths: float) -> Float[np.ndarray, " d"]:
+        margin = np.where(low == high, _ROUNDING * np.abs(low), widths * (high - low))
+        beyond = (atoms.points < low - margin) | (atoms.points > high + margin)
+        return atoms.weights @ beyond if beyond.any() else np.zeros(len(low))
+
+    def is_stray(atoms: Atoms) -> Bool[np.ndarray, " d"]:
+        return (mass_beyond(atoms, _MARGIN) >= 0.5) | (mass_beyond(atoms, _FARTHEST) > 0)
+
+    def fault(column: int) -> str:
+        trained = f"about {scale.centre[column]:.4g} ± {scale.spread[column]:.4g}"
+        if low[column] == high[column]:
+            trained = f"always {low[column]:.10g}"
+        keys = [samples.keys[i] for i in np.flatnonzero(strays[:, column])]
+        return (
+            f"The column {samples.name_of(column)} lies far outside what the model was trained on, "
+            f"which is {trained}, in {len(keys):,} of the {len(samples):,} groups: "
+            f"{listed(keys, 5)}."
+        )
+
+    strays = np.array(list(map(is_stray, samples.groups)))
+    columns = np.flatnonzero(strays.any(0)).tolist()
+    faults = list(map(fault, columns[:5]))
+    if len(columns) > 5:
+        faults.append(f"So do {len(columns) - 5} more columns.")
+    if faults:
+        warn(f"{' '.join(faults)} Is it in the same unit? These predictions may be far off.")
+
+
+def check_conditions(given: Given, schema: Schema, ranges: Ranges) -> None:
+    """Refuse a class that training never saw, and warn of a number outside its range."""
+    for (name, classes), span in schema.spans:
+        values = given[:, span]
+        low, high = (np.array(ends[span]) for ends in ranges)
+        if classes is None:
+            margin = _ROUNDING * np.maximum(abs(low), abs(high))
+            outside = np.unique(values[(values < low - margin) | (values > high + margin)])
+            if len(outside):
+                warn(
+                    f"Training saw {name!r} from {low.item():.10g} to {high.item():.10g}, and it "
+                    f"is given as {listed(outside.tolist(), 5)}. These predictions may be far off."
+                )
+        elif (is_new := values.any(0) & (high == 0)).any():  # which only held-out groups had
+            seen = list(itertools.compress(classes, high))
+            raise ValueError(
+                f"For {name!r}, training never saw the class {classes[is_new.argmax()]!r:.80}, "
+                f"only {listed(seen, 10)}."
+            )

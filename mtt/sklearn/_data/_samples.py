@@ -1,0 +1,127 @@
+"""`Samples`: many measures that stay in the user's own arrays, however large those are."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int, Real
+
+from mtt.measure import Indices, Ragged
+from mtt.sklearn._data._scale import Rows, Scale
+
+Weights = Float[np.ndarray, " n"]
+
+
+class Atoms(NamedTuple):
+    """The points and the weights of one measure, or of a part of it."""
+
+    points: Real[np.ndarray, "n d"]
+    weights: Weights
+
+    def take(self, rows: Indices | slice) -> "Atoms":
+        """Select atoms. They keep their weights."""
+        return Atoms(self.points[rows], self.weights[rows])
+
+    def live(self) -> "Atoms":
+        """Leave out the atoms of weight 0."""
+        return self if self.weights.all() else self.take(np.flatnonzero(self.weights))
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[Indices, Weights]:
+        """Draw at most `count` distinct rows, with weights that equal the measure on average."""
+        if len(self.weights) <= count:
+            return np.arange(len(self.weights)), self.weights
+        whole = Ragged(np.array([0, len(self.weights)]), self.points, self.weights)
+        (rows,), (weights,) = whole.sample(np.array([0]), count, rng)
+        distinct, places = np.unique(rows, return_inverse=True)
+        return distinct, np.bincount(places, weights)
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """A measure for each group. A scale is applied only to the rows that are being read.
+
+    Attributes:
+        groups: Each group's atoms, in the user's units. Their weights sum to 1.
+        keys: What a message calls each group.
+        columns: The names of the columns, if they have any.
+        scale: The units in which the atoms are read, or `None` for the user's.
+    """
+
+    groups: Sequence[Atoms]
+    keys: Sequence[object]
+    columns: tuple[str, ...] | None = None
+    scale: Scale | None = None
+
+    @classmethod
+    def of(
+        cls,
+        measures: Ragged,
+        keys: Sequence[object] | None = None,
+        columns: tuple[str, ...] | None = None,
+    ) -> "Samples":
+        """View the measures of a `Ragged`, without a copy."""
+        groups = list(map(Atoms, measures.split(measures.points), measures.split(measures.shares)))
+        return cls(groups, range(len(groups)) if keys is None else keys, columns)
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def __iter__(self) -> Iterator[Atoms]:
+        return map(self.scaled, self.groups)
+
+    @property
+    def dim(self) -> int:
+        """The number of columns."""
+        return self.groups[0].points.shape[1]
+
+    @functools.cached_property
+    def sizes(self) -> Int[np.ndarray, " groups"]:
+        """The number of atoms in each group."""
+        return np.array([len(group.weights) for group in self.groups])
+
+    def name_of(self, column: int) -> str:
+        """Return what a message calls a column."""
+        return str(column) if self.columns is None else repr(self.columns[column])
+
+    def scaled(self, atoms: Atoms) -> Atoms:
+        """Convert atoms of these groups to float64, in the units of `scale`."""
+        points = np.asarray(atoms.points, float) if self.scale is None else self.scale(atoms.points)
+        return Atoms(points, atoms.weights)
+
+    def take(self, indices: Indices) -> "Samples":
+        """Select groups."""
+        groups = [self.groups[i] for i in indices]
+        return replace(self, groups=groups, keys=[self.keys[i] for i in indices])
+
+    def ragged(self) -> Ragged:
+        """Copy all the atoms into one array."""
+        return concatenated(list(self))
+
+    def pieces(self, group: int, size: int) -> Iterator[Atoms]:
+        """Yield the live atoms of a group, scaled, in runs of at most `size`."""
+        atoms = self.groups[group].live()
+        for first in range(0, len(atoms.weights), size):
+            yield self.scaled(atoms.take(slice(first, first + size)))
+
+    def some_rows(self, count: int, rng: np.random.Generator) -> Rows:
+        """Draw at most `count` points by weight, and equally many from each group."""
+        chosen = rng.permutation(len(self))[:count]
+        groups = (self.groups[i].live() for i in chosen)
+        parts = [atoms.take(atoms.draw(count // len(chosen), rng)[0]) for atoms in groups]
+        return np.concatenate([self.scaled(atoms).points for atoms in parts])
+
+
+def concatenated(groups: Sequence[Atoms]) -> Ragged:
+    """Join measures whose weights each sum to 1."""
+    starts = np.cumsum([0, *(len(atoms.weights) for atoms in groups)])
+    points, weights = map(np.concatenate, zip(*groups, strict=True))
+    return Ragged(starts, points, weights)
+
+
+def in_float32(measures: Ragged) -> Ragged:
+    """Round measures to the precision of the networks."""
+    with np.errstate(over="ignore"):  # a dead row may lie anywhere
+        points = measures.points.astype(np.float32)
+    return replace(measures, points=points, shares=measures.shares.astype(np.float32))

@@ -1,0 +1,42 @@
+"""The influence of each atom on the label of its group."""
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from mtt._jax import highest_precision
+from mtt._util import next_power_of_two
+from mtt.maps import InContextMap
+from mtt.measure import Measure
+from mtt.sklearn._data._examples import Given
+from mtt.sklearn._data._samples import Atoms, Samples
+from mtt.sklearn._predictor import Predictor
+
+_LEAST_PADDED = 32  # atoms
+
+
+def influences(
+    predictor: Predictor, samples: Samples, given: Given
+) -> list[Float[np.ndarray, "atoms k"]]:
+    """Return d/dε F((1 − ε)μ + εδₓ) at ε = 0, for each atom x of each group μ."""
+    _, _, x_scale, y_scale, _ = predictor.coding
+    spread = 1 if y_scale is None else np.array(y_scale.spread)
+
+    def of_group(atoms: Atoms, c: np.ndarray) -> np.ndarray:
+        count = len(atoms.weights)
+        missing = max(next_power_of_two(count), _LEAST_PADDED) - count
+        points = np.pad(x_scale(atoms.points), [(0, missing), (0, 0)], "edge")
+        slopes = _slopes(predictor.blend, points, np.pad(atoms.weights, (0, missing)), c)
+        return spread * np.asarray(slopes, float)[:count]
+
+    return list(map(of_group, samples.groups, predictor.scaled_given(given)))
+
+
+@jax.jit
+@highest_precision
+def _slopes(
+    gamma: InContextMap, points: Float[Array, "n d"], weights: Float[Array, " n"], c: Array
+) -> Float[Array, "n k"]:
+    """Differentiate in the weights, which a measure normalises."""
+    gamma = gamma.given(c) if c.size else gamma
+    return jax.jacrev(lambda weights: gamma.push(Measure(points, weights)).mean())(weights).T

@@ -1,0 +1,115 @@
+"""Settles the blend, and scores it on groups that had no part in settling it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from mtt.sklearn._learning._methods import POOLING, safest
+from mtt.sklearn._learning._problem import Candidate, Problem
+from mtt.sklearn._learning._stacking import Chosen, Combination, Stack, Stacker
+from mtt.sklearn._learning._training import stage_ends
+from mtt.sklearn._maps._outputs import Outputs
+from mtt.sklearn._scores._verdict import BLEND, TRANSFORMER, standard_error
+
+
+class Choice(NamedTuple):
+    """The stack that will predict, and the evidence for it."""
+
+    stack: Stack
+    shares: list[float]
+    is_scored: Chosen
+    out_of_fold: dict[str, Outputs]  # of each method, and of the blend
+    stage_losses: dict[int, float]
+    notes: list[str]
+    doubts: list[str]
+
+
+def unchecked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice:
+    """Take the safest method alone, as there are no folds to judge by."""
+    name = safest(problem)
+    shares = [float(other == name) for other in candidates]
+    count = len(candidates)
+    stack = Stack([-1] * count, [Combination(np.ones((1, 1)))] * count, _weighted(shares))
+    doubt = (
+        f"There are too few groups to check any method on groups that it has not seen. So {name} "
+        "predicts, as the safest method, and there are no figures."
+    )
+    return Choice(stack, shares, np.ones(problem.scored.count, bool), {}, {}, [], [doubt])
+
+
+def checked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice:
+    """Blend the methods, unless the blend does no better than the prior, which comes last."""
+    folds, names = problem.scored_folds, list(candidates)
+    is_scored = _with_known_conditions(problem)
+    if len(np.unique(folds[is_scored])) < 2:
+        return unchecked_choice(problem, candidates)
+    stacker = Stacker(problem, list(candidates.values()), is_scored)
+
+    # Each fold is predicted by choices that were made on the other folds.
+    row_folds = folds[problem.scored.owners]
+    outputs = np.empty((len(names) + 1, len(row_folds), problem.out_dim))
+    for fold in np.unique(folds):
+        for own, found in zip(outputs, stacker.outputs(stacker.fit(folds != fold)), strict=True):
+            own[row_folds == fold] = found[row_folds == fold]
+
+    stack, doubts = stacker.fit(is_scored), []
+    gains = stacker.loss(outputs[-2]) - stacker.loss(outputs[-1])
+    if not (_is_gain(problem, gains, is_scored) and stack.blend.weights[:-1].any()):
+        stack = stack._replace(blend=_weighted([0] * (len(names) - 1) + [1]))
+        outputs[-1] = outputs[-2]
+        doubts.append(
+            f"The model learnt nothing: on held-out groups, no method did better than the prior, "
+            f"'{names[-1]}'. So that is what it predicts."
+        )
+
+    ends, notes, stage_losses = stage_ends(problem.plan.steps), [], {}
+    for name in {TRANSFORMER: None, POOLING: None}.keys() & names:
+        notes.append(
+            f"The {name} is kept as it was after {ends[stack.variants[names.index(name)]]:,} steps."
+        )
+    if TRANSFORMER in names:
+        losses = (stacker.mean(stage, is_scored).mean() for stage in stacker.losses[0])
+        stage_losses = dict(zip(ends, map(float, losses), strict=True))
+    if lost := int((~is_scored).sum()):
+        notes.append(
+            f"The figures leave out {lost:,} of the held-out examples, whose class of a condition "
+            "no group had that their model trained on."
+        )
+    out_of_fold = dict(zip([*names, BLEND], outputs, strict=True))
+    shares = _shares(problem, stack, stacker.outputs(stack)[:-1])
+    return Choice(stack, shares, is_scored, out_of_fold, stage_losses, sorted(notes), doubts)
+
+
+def _weighted(shares: list[float]) -> Combination:
+    return Combination(np.array(shares, float)[:, None])
+
+
+def _with_known_conditions(problem: Problem) -> Chosen:
+    """Find the scored examples whose classes of conditions occur in another fold too."""
+    is_class = ~problem.examples.schema.number_columns
+    given = problem.scored.given[:, : len(is_class)][:, is_class]
+    has_class = given > given.min(0)
+    folds = problem.scored_folds
+    is_known = np.ones(len(folds), bool)
+    for fold in np.unique(folds):
+        is_new = ~has_class[folds != fold].any(0)
+        is_known[folds == fold] = ~has_class[folds == fold][:, is_new].any(1)
+    return is_known
+
+
+def _is_gain(problem: Problem, gains: np.ndarray, is_scored: Chosen) -> bool:
+    """One label says little, so for labels a gain must exceed its standard error."""
+    examples = problem.scored
+    gains = (gains * examples.weights)[is_scored]
+    if examples.schema.kind != "label":
+        return bool(gains.mean() > 0)
+    return bool(gains.mean() > standard_error(gains, examples.families[is_scored]))
+
+
+def _shares(problem: Problem, stack: Stack, outputs: list[Outputs]) -> list[float]:
+    """Logits add up, so there a method's share is its part in how much they vary."""
+    shares = stack.blend.weights.mean(1)
+    if problem.examples.schema.classes is not None and shares[:-1].any():
+        differences = (logits - logits.mean(1, keepdims=True) for logits in outputs)
+        shares = shares * [np.sqrt(each.var(0).mean()) + 1e-12 for each in differences]
+    return (shares / shares.sum()).tolist()

@@ -1,0 +1,112 @@
+"""`learn`: from examples to a predictor and an honest account of it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mtt.distributed import Layout
+from mtt.sklearn._data._examples import Examples
+from mtt.sklearn._data._ranges import Ranges
+from mtt.sklearn._learning._choosing import Choice, checked_choice, unchecked_choice
+from mtt.sklearn._learning._methods import networks, simple_methods
+from mtt.sklearn._learning._problem import SCORED_ATOMS, Candidate, Problem
+from mtt.sklearn._learning._setup import Setup
+from mtt.sklearn._learning._training import Workspace
+from mtt.sklearn._maps._blend import Blend
+from mtt.sklearn._predictor import Coding, Predictor
+from mtt.sklearn._scores._comparison import Comparison
+from mtt.sklearn._scores._scoring import Predictions, compare
+
+# The distances between measures are slow, so their figures come from so many examples and atoms.
+_MOST_MEASURES = 500
+_MOST_MEASURED_ATOMS = 50_000
+
+
+class Learnt(NamedTuple):
+    """What `learn` returns.
+
+    Attributes:
+        predictor: The fitted methods and their blend.
+        held_out: The examples that give the figures, in the user's units.
+        predicted: Each method's out-of-fold predictions for them, and then the blend's. It is empty
+            if the groups were too few.
+        stage_losses: The transformer's out-of-fold loss after each stage, by its number of steps.
+        notes: What to know when reading the figures.
+        doubts: Reasons not to rely on the predictor, which a user must not miss.
+        left_out: How many examples have no figures, as those would have taken too long.
+    """
+
+    predictor: Predictor
+    held_out: Examples
+    predicted: dict[str, Predictions]
+    stage_losses: dict[int, float]
+    notes: list[str]
+    doubts: list[str]
+    left_out: int = 0
+
+    def comparison(self) -> Comparison:
+        """Score the out-of-fold predictions."""
+        predictor, notes = self.predictor, [*self.doubts, *self.notes]
+        if self.left_out:
+            notes.append(
+                f"The figures come from {self.held_out.count:,} of the "
+                f"{self.held_out.count + self.left_out:,} examples."
+            )
+        if not self.predicted:
+            return Comparison({}, 0, notes, shares=predictor.named_shares)
+        return compare(self.held_out, predictor.loss, self.predicted, notes, predictor.named_shares)
+
+
+def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Learnt:
+    """Fit every method on folds of the examples, and blend them by their out-of-fold predictions.
+
+    Args:
+        setup: The examples, and all that has been settled for them.
+        workspace: Where the networks train.
+        with_networks: Whether to train any, or to fit the simple methods alone.
+    """
+    examples, seed, folds, plan, coding, points, covariates, _ = setup
+    problem = Problem(setup.scaled(), folds, plan, points.warp, Layout.of(workspace.mesh))
+    notes: list[str] = []
+    candidates = networks(problem, seed, workspace, notes) if with_networks else {}
+    candidates |= simple_methods(problem)
+    choice = (unchecked_choice if folds is None else checked_choice)(problem, candidates)
+
+    predictor = Predictor(
+        coding,
+        tuple(candidates),
+        tuple(choice.shares),
+        plan.loss,
+        points.ranges,
+        Ranges.of(examples.given),
+        plan.max_atoms,
+        *jax.tree.map(jnp.asarray, (_blend(candidates, choice), covariates)),
+    )
+    held_out, predicted = _held_out(examples, problem, choice, coding)
+    left_out = examples.count - held_out.count - int((~choice.is_scored).sum()) if predicted else 0
+    notes = [*choice.notes, *dict.fromkeys(notes)]
+    doubts = [*points.notes, *choice.doubts]
+    return Learnt(predictor, held_out, predicted, choice.stage_losses, notes, doubts, left_out)
+
+
+def _blend(candidates: dict[str, Candidate], choice: Choice) -> Blend:
+    variants, calibrations, blend = choice.stack
+    parts = zip(candidates.values(), variants, calibrations, strict=True)
+    members = [Blend.of([one.final(variant)], *calibration) for one, variant, calibration in parts]
+    return Blend.of(members, *blend)
+
+
+def _held_out(
+    examples: Examples, problem: Problem, choice: Choice, coding: Coding
+) -> tuple[Examples, dict[str, Predictions]]:
+    """Return the examples for the figures, and each method's predictions, in the user's units."""
+    scored = examples.take(problem.scored_indices).thinned(SCORED_ATOMS)
+    shown = np.flatnonzero(choice.is_scored)
+    if examples.schema.kind == "measure":
+        sizes = scored.inputs.sizes[shown].clip(_MOST_MEASURED_ATOMS // _MOST_MEASURES)
+        shown = shown[scored.take(shown).some_families(sizes, _MOST_MEASURED_ATOMS)]
+    rows, held_out = np.isin(scored.owners, shown), scored.take(shown)
+    outputs = choice.out_of_fold.items()
+    return held_out, {name: coding.decoded(y[rows], held_out.inputs) for name, y in outputs}

@@ -1,0 +1,113 @@
+"""Fits all the methods that suit a problem. The transformer comes first, and the prior last."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from mtt.maps import InContextMap
+from mtt.measure import Indices, Ragged
+from mtt.sklearn._learning import _baselines as baselines
+from mtt.sklearn._learning._baselines import NO_CHANGE, RIDGE, cross_validated
+from mtt.sklearn._learning._folds import folds_of
+from mtt.sklearn._learning._networks import (
+    Bags,
+    ForLabels,
+    ForPooling,
+    ForReweighting,
+    ForRows,
+    ForTransport,
+)
+from mtt.sklearn._learning._problem import Candidate, Problem
+from mtt.sklearn._learning._shifts import MEAN_SHIFT, pooled_targets, shifts, within_range
+from mtt.sklearn._learning._stacking import Stacker
+from mtt.sklearn._learning._training import Lesson, Workspace, trained
+from mtt.sklearn._scores._verdict import TRANSFORMER
+
+POOLING = "pooling network"
+
+
+def moves_atoms(problem: Problem) -> bool:
+    """Tell whether the methods predict a new place for each atom."""
+    return problem.plan.head in ("flow", "pushforward")
+
+
+def safest(problem: Problem) -> str:
+    """Name the method to use when nothing can be checked: the simplest that learns at all."""
+    return MEAN_SHIFT if moves_atoms(problem) else RIDGE
+
+
+def simple_methods(problem: Problem) -> dict[str, Candidate]:
+    """Fit the simple methods."""
+    if not moves_atoms(problem):
+        by_kind = {
+            "label": baselines.for_labels,
+            "rows": baselines.for_rows,
+            "measure": baselines.for_reweighting,
+        }
+        methods = by_kind[problem.examples.schema.kind](problem)
+        return {name: cross_validated(problem, method) for name, method in methods.items()}
+
+    moving, pooled = shifts(problem), pooled_targets(problem)
+    prior = {NO_CHANGE: moving.pop(NO_CHANGE)}
+    return {
+        name: cross_validated(problem, within_range(problem, method), mixes=name not in pooled)
+        for name, method in (moving | pooled | prior).items()
+    }
+
+
+def networks(
+    problem: Problem, seed: int, workspace: Workspace, notes: list[str]
+) -> dict[str, Candidate]:
+    """Train the transformer, and for labels the pooling network too."""
+    kind = problem.examples.schema.kind
+    bags = Bags(problem) if kind == "label" else None
+    starts = []
+
+    def for_transformer(train: Indices) -> Lesson:
+        if bags is not None:
+            return ForLabels(problem, train, bags)
+        if not moves_atoms(problem):
+            return (ForRows if kind == "rows" else ForReweighting)(problem, train)
+        name, start, started = _best_start(problem, train, seed)
+        starts.append(name)
+        return ForTransport(problem, train, start, started)
+
+    found = {TRANSFORMER: trained(problem, TRANSFORMER, for_transformer, seed, workspace, notes)}
+    if bags is not None:
+        unlogged = workspace._replace(log=Workspace().log)
+        found[POOLING] = trained(
+            problem, POOLING, lambda train: ForPooling(problem, train, bags), seed, unlogged, notes
+        )
+    if starts:
+        notes.append(
+            "The transformer goes on from the simple method that is best within its fold: "
+            f"{', '.join(dict.fromkeys(starts))}. So its own gain is only its lead over that."
+        )
+    return found
+
+
+def _best_start(problem: Problem, train: Indices, seed: int) -> tuple[str, InContextMap, Ragged]:
+    """Choose the shift that is best among one fold's training examples, by folds of their own.
+
+    Returns:
+        Its name, its map, and where it puts the training atoms. Each group is moved by a map that
+        was fitted without it, so that the network meets the errors that new groups will have.
+    """
+    examples = problem.examples.take(train)
+    inner = replace(problem, examples=examples, folds=folds_of(examples, None, seed))
+    candidates = {name: cross_validated(inner, method) for name, method in shifts(inner).items()}
+    name, variant = MEAN_SHIFT, -1
+    if inner.folds is not None:
+        everything = np.ones(inner.scored.count, bool)
+        stacker = Stacker(inner, list(candidates.values()), everything)
+        variants = stacker.variants(everything)
+        pairs = zip(stacker.losses, variants, strict=True)
+        best = int(np.argmin([stacker.mean(losses[v], everything).sum() for losses, v in pairs]))
+        name, variant = list(candidates)[best], variants[best]
+
+    folds = np.zeros(examples.count, int) if inner.folds is None else inner.folds
+    started, evaluator = examples.inputs.ragged(), inner.evaluator_of(examples)
+    for fold, variants in enumerate(candidates[name].by_fold):
+        held_out = np.flatnonzero(folds == fold)
+        started.points[started.rows(held_out)] = evaluator(variants[variant], held_out)
+    return name, candidates[name].final(variant), started

@@ -1,0 +1,60 @@
+"""Settles all that can be known before anything trains: the folds, the units and the plan."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from mtt.sklearn._data._examples import Examples
+from mtt.sklearn._data._scale import Scale
+from mtt.sklearn._learning._columns import Columns, of_atoms, of_covariates
+from mtt.sklearn._learning._folds import Folds, folds_of
+from mtt.sklearn._learning._plan import Plan, plan_for
+from mtt.sklearn._maps._warp import BothScales
+from mtt.sklearn._predictor import Coding
+from mtt.sklearn._settings import Settings
+
+
+class Setup(NamedTuple):
+    """Examples in the user's units, and how they will be learnt."""
+
+    examples: Examples
+    seed: int
+    folds: Folds | None
+    plan: Plan
+    coding: Coding
+    points: Columns
+    covariates: BothScales | None
+    words: list[str]  # the choices, for the user
+
+    def scaled(self) -> Examples:
+        """Return the examples in the units of the methods."""
+        examples, (schema, _, x_scale, y_scale, c_scale) = self.examples, self.coding
+        y, given = examples.y, examples.given
+        if schema.kind == "measure":
+            y = replace(y, scale=x_scale)
+        elif y_scale is not None:
+            y = list(map(y_scale, y)) if schema.kind == "rows" else y_scale(y)
+        if c_scale is not None and self.covariates is not None:
+            given = np.asarray(self.covariates(c_scale(given)))
+        return examples._replace(inputs=replace(examples.inputs, scale=x_scale), y=y, given=given)
+
+
+def set_up(examples: Examples, settings: Settings) -> Setup:
+    """Choose all that the checked settings leave open."""
+    on_the_head: list[str] = []
+    folds = folds_of(examples, settings.folds, settings.seed)
+    plan = plan_for(examples, settings, on_the_head)
+    points = of_atoms(examples.inputs, settings.scale == "common")
+    given = of_covariates(examples.given) if examples.given.size else None
+    y_scale = _target_scale(examples, plan.head, points.scale)
+    coding = Coding(examples.schema, plan.head, points.scale, y_scale, given and given.scale)
+    covariates = given and BothScales(given.warp)
+    words = [*points.notes, *on_the_head, *plan.in_words()]
+    return Setup(examples, settings.seed, folds, plan, coding, points, covariates, words)
+
+
+def _target_scale(examples: Examples, head: str | None, x: Scale) -> Scale | None:
+    if head == "reweighting" or examples.schema.classes is not None:
+        return None
+    return Scale.of(examples.flat_y[examples.row_shares > 0]) if head is None else x

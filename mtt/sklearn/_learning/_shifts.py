@@ -1,0 +1,143 @@
+"""The simple methods that move a population as the training populations moved."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from mtt.maps import InContextMap
+from mtt.measure import Indices, Ragged
+from mtt.sklearn._learning._baselines import (
+    CONDITION_MEAN,
+    KERNEL_MACHINE,
+    MEAN_TARGET,
+    NO_CHANGE,
+    RIDGE,
+    Method,
+    condition_factors,
+    constant,
+    regression,
+)
+from mtt.sklearn._learning._fitting import Table, distinct_rows, kernel_ridge, nearest, ridge
+from mtt.sklearn._learning._problem import Problem
+from mtt.sklearn._maps._blend import WithinRange
+from mtt.sklearn._maps._regression import Regression, Resample, Rule, Shift, ShiftAndStretch
+from mtt.sklearn._maps._regressors import Nearest, Regressor
+from mtt.sklearn._maps._summaries import Moments
+
+Matrix = Float[np.ndarray, "d d"]
+
+MEAN_SHIFT = "mean shift"
+_MOST_ENTRIES = 4 * 10**6  # in the estimates for all conditions
+_POOLED_ATOMS = 1024
+_RIDGE = 1e-6  # of the mean variance, so that a constant column has an inverse
+_CONDITION_FIRST = 1e3  # a factor that makes the nearest example one of the same condition
+
+
+def shifts(problem: Problem) -> dict[str, Method]:
+    """Return the methods that move a group by an affine map. The last one is the prior."""
+    scored, dim = problem.scored, problem.scored.inputs.dim
+    inputs, targets = scored.inputs.ragged(), scored.y.ragged()
+    wanted = targets.mean(targets.points) - inputs.mean(inputs.points)
+    moments, by_condition = Moments(None), condition_factors(problem)
+    assert scored.inputs.scale is not None
+    spreads = np.array(scored.inputs.scale.spread)
+
+    def shifting(fit: Callable[[Table], Sequence[Regressor]]) -> Method:
+        return regression(problem, wanted, fit, [moments], Shift())
+
+    def nearest_by(*metrics: np.ndarray) -> Method:
+        """Each metric weighs the columns of the groups' means."""
+        choices = [
+            np.hstack([metric, np.zeros(dim), _CONDITION_FIRST * factors])
+            for metric in metrics
+            for factors in by_condition
+        ]
+        return shifting(lambda table: [nearest(table, factors) for factors in choices])
+
+    def gaussian(some: Indices) -> np.ndarray:
+        shift = np.average(wanted[some], 0, scored.weights[some])
+        covariances = (_covariance(side, some) for side in (inputs, targets))
+        return np.hstack([shift, _gaussian_map(*covariances).ravel()])
+
+    methods = {
+        RIDGE: shifting(ridge),
+        KERNEL_MACHINE: shifting(lambda table: kernel_ridge(table, scored.given.shape[1])),
+        MEAN_SHIFT: nearest_by(np.zeros(dim)),
+        "nearest shift": nearest_by(spreads / spreads.max(), np.ones(dim)),
+    }
+    if len(np.unique(scored.given, axis=0)) * dim**2 <= _MOST_ENTRIES:
+        methods["Gaussian transport"] = _each_condition(problem, gaussian, ShiftAndStretch())
+    return methods | {NO_CHANGE: constant(problem, np.zeros_like(wanted), Shift())}
+
+
+def pooled_targets(problem: Problem) -> dict[str, Method]:
+    """Return the methods that ignore the input, and predict a sample of the training targets."""
+    scored, targets = problem.scored, problem.scored.y.ragged()
+    entries = len(np.unique(scored.given, axis=0)) * targets.dim
+    size = int(np.clip(_MOST_ENTRIES // entries, 16, _POOLED_ATOMS))
+    axis = np.random.default_rng(0).normal(size=targets.dim) ** 2  # no two points of a grid tie
+
+    def sample(some: Indices) -> np.ndarray:
+        rows = targets.rows(some)
+        rows = rows[np.argsort(targets.points[rows] @ axis)]
+        mass = (targets.shares[rows] * scored.weights[targets.owners[rows]]).cumsum()
+        levels = (np.arange(size) + 0.5) / size * mass[-1]
+        return targets.points[rows[np.searchsorted(mass, levels)]].ravel()
+
+    methods = {}
+    if scored.schema.given:
+        methods[CONDITION_MEAN] = _each_condition(problem, sample, Resample(axis))
+    ignored = [np.zeros(scored.given.shape[1])]
+    return methods | {MEAN_TARGET: _each_condition(problem, sample, Resample(axis), ignored)}
+
+
+def within_range(problem: Problem, method: Method) -> Method:
+    """Keep a method's atoms in the range of those that it is fitted on."""
+
+    def bounded(train: Indices) -> list[InContextMap]:
+        ranges = problem.ranges(problem.scored_indices[train])
+        return [WithinRange([gamma], ranges) for gamma in method(train)]
+
+    return bounded
+
+
+def _each_condition(
+    problem: Problem,
+    estimate: Callable[[Indices], np.ndarray],
+    rule: Rule,
+    choices: Sequence[np.ndarray] = (),
+) -> Method:
+    """Return the method that makes one estimate from all the examples of each condition."""
+
+    def fitted(train: Indices, factors: np.ndarray) -> Regression:
+        keys, members = distinct_rows(problem.scored.given[train] * factors)
+        values = np.array([estimate(train[some]) for some in members])
+        return Regression(None, Nearest(factors, keys, values), rule)
+
+    choices = choices or condition_factors(problem)
+    return lambda train: [fitted(train, factors) for factors in choices]
+
+
+def _covariance(measures: Ragged, some: Indices) -> Matrix:
+    """Return the mean of these measures' own covariances."""
+    spans = map(measures.span, some)
+    own = (np.cov(measures.points[s].T, aweights=measures.shares[s], ddof=0) for s in spans)
+    return np.atleast_2d(sum(own)) / len(some)
+
+
+def _gaussian_map(before: Matrix, after: Matrix) -> Matrix:
+    """A = Σ₀^(−½) (Σ₀^½ Σ₁ Σ₀^½)^½ Σ₀^(−½), which carries N(0, Σ₀) to N(0, Σ₁) optimally."""
+    identity = np.eye(len(before))
+    unit = before.trace() / len(before)
+    if not unit:
+        return identity
+    before, after = (matrix / unit + _RIDGE * identity for matrix in (before, after))
+    root = _root(before)
+    inverse = np.linalg.inv(root)
+    return inverse @ _root(root @ after @ root) @ inverse
+
+
+def _root(matrix: Matrix) -> Matrix:
+    values, vectors = np.linalg.eigh(matrix)
+    return vectors * np.sqrt(values.clip(0)) @ vectors.T

@@ -1,0 +1,1 @@
+"""The in-context maps that a fitted estimator is made of, and their values on whole groups."""

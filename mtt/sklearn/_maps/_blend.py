@@ -1,0 +1,124 @@
+"""Maps that are made of other maps."""
+
+from collections.abc import Sequence
+from typing import final
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from mtt._util import numpy_for
+from mtt.maps import (
+    Chain,
+    Conditioned,
+    Function,
+    InContextMap,
+    Times,
+    as_context,
+    condition,
+    fold,
+    given_if_taken,
+    query_function,
+)
+from mtt.measure import Measure
+from mtt.sklearn._maps._warp import Numbers, Points
+
+
+@final
+class Blend(InContextMap):
+    """The map Γ(μ, x) = bias + Σⱼ weightsⱼ Γⱼ(μ, x), with a weight for each column of the output.
+
+    Args:
+        members: The maps Γⱼ.
+        weights: A row for each member.
+        bias: The constant.
+        used: The indices of the members whose weights are not all zero. No other one is computed.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[InContextMap],
+        weights: Float[Numbers, "members #k"],
+        bias: Float[Numbers, " #k"],
+        used: Sequence[int],
+    ) -> None:
+        self.members = nnx.List(members)
+        self.weights = weights
+        self.bias = bias
+        self.used = tuple(used)
+
+    @classmethod
+    def of(
+        cls,
+        members: Sequence[InContextMap],
+        weights: Float[np.ndarray, "members #k"] | None = None,
+        bias: Float[np.ndarray, " #k"] | None = None,
+    ) -> "Blend":
+        """Blend the members. By default, take their mean."""
+        weights = np.full((len(members), 1), 1 / len(members)) if weights is None else weights
+        used = np.flatnonzero(weights.any(1)).tolist() or [0]
+        return cls(members, weights, np.zeros(1) if bias is None else bias, used)
+
+    def combine(self, outputs: Sequence[Points]) -> Points:
+        """Combine the outputs of the members that are used."""
+        xp = numpy_for(outputs, self.weights)
+        weights = xp.asarray(self.weights)
+        terms = (weights[j] * output for j, output in zip(self.used, outputs, strict=True))
+        return sum(terms, xp.asarray(self.bias))
+
+    def given(self, c: PyTree) -> "Blend":
+        members = [given_if_taken(gamma, c) for gamma in self.members]
+        return Blend(members, self.weights, self.bias, self.used)
+
+    def takes_condition(self) -> bool:
+        return all(gamma.takes_condition() for gamma in self.members)
+
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        mu = as_context(mu)
+        pairs = [condition(self.members[j], mu, fold(key, j)) for j in self.used]
+        f = query_function(Blend._answer, mu.dim, self, [f for f, _ in pairs])
+        return f, mu.with_points(self.combine([nu.points for _, nu in pairs]))
+
+    def _answer(self, functions: list[Function], x: Array, times: Times) -> Array:
+        return jnp.asarray(self.combine([f(x, times) for f in functions]))
+
+
+@final
+class WithinRange(InContextMap):
+    """Moves the atoms by each step in turn, and keeps them where real atoms were seen.
+
+    A point that starts outside the range of the inputs may end as far outside.
+
+    Args:
+        steps: The maps, in the order in which they act.
+        ranges: The least and the largest value of each column among the inputs of training, and
+            then the same among its inputs and targets together.
+    """
+
+    def __init__(self, steps: Sequence[InContextMap], ranges: Float[Numbers, "4 d"]) -> None:
+        self.steps = nnx.List(steps)
+        self.ranges = ranges
+
+    def clip(self, x: Points, image: Points) -> Points:
+        """Bound the images of the points x."""
+        xp = numpy_for(x, image, self.ranges)
+        least_input, largest_input, least, largest = xp.asarray(self.ranges)
+        low = least + xp.minimum(x - least_input, 0)
+        high = largest + xp.maximum(x - largest_input, 0)
+        return xp.clip(image, low, high)
+
+    def given(self, c: PyTree) -> "WithinRange":
+        return WithinRange([given_if_taken(step, c) for step in self.steps], self.ranges)
+
+    def takes_condition(self) -> bool:
+        return self.steps[-1].takes_condition()
+
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        mu = as_context(mu)
+        moved, nu = condition(Chain(*self.steps), mu, key)
+        f = query_function(WithinRange._answer, mu.dim, self, moved)
+        return f, mu.with_points(self.clip(mu.points, nu.points))
+
+    def _answer(self, moved: Function, x: Array, times: Times) -> Array:
+        return jnp.asarray(self.clip(x, moved(x, times)))

@@ -1,0 +1,140 @@
+"""`Regression`: the form in JAX that every simple method has."""
+
+import abc
+from typing import final
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from mtt._jax import highest_precision
+from mtt._util import numpy_for
+from mtt.maps import Conditioned, InContextMap, Times, as_context, jit_with_parts, query_function
+from mtt.measure import Measure
+from mtt.sklearn._maps._regressors import Regressor
+from mtt.sklearn._maps._summaries import Abundances, Summary, Vector, Weights
+from mtt.sklearn._maps._warp import BothScales, Numbers, Points
+
+_LEAST_MASS = 1e-7  # of a cell, so that it has a logarithm
+_OFFSET = 0.381966  # within a slice of mass; being irrational, it puts no rank on a boundary
+
+
+class Rule(nnx.Module):
+    """How one estimate for the whole group becomes an answer at each point."""
+
+    @abc.abstractmethod
+    def __call__(self, estimate: Vector, x: Points, atoms: Points, weights: Weights) -> Points:
+        """Answer the queries x, in the context of the weighted atoms."""
+
+
+@final
+class Regression(InContextMap):
+    """The map Γ(μ, x; c) = rule(regressor(summary(μ), c), x).
+
+    Args:
+        summary: What it reads of the measure, or `None` for nothing.
+        regressor: The function from the summary and the condition to an estimate.
+        rule: What it makes of the estimate, or `None` to answer with it at every point.
+        c: The condition, which `given` sets.
+    """
+
+    def __init__(
+        self,
+        summary: Summary | None,
+        regressor: Regressor,
+        rule: Rule | None,
+        c: Float[Array, " covariates"] | None = None,
+    ) -> None:
+        self.summary = summary
+        self.regressor = regressor
+        self.rule = rule
+        self.c = nnx.data(c)
+
+    def given(self, c: ArrayLike) -> "Regression":
+        return Regression(self.summary, self.regressor, self.rule, jnp.asarray(c))
+
+    @jit_with_parts
+    @highest_precision
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        mu = as_context(mu)
+        features = [jnp.zeros(0)]
+        if self.summary is not None:
+            features.append(self.summary(mu.points, mu.weights))
+        if self.c is not None:
+            features.append(self.c)
+        (estimate,) = self.regressor(jnp.hstack(features)[None])
+        f = query_function(answer, mu.dim, self.rule, estimate, mu)
+        return f, mu.with_points(f(mu.points, None))
+
+
+@highest_precision
+def answer(rule: Rule | None, estimate: Vector, mu: Measure, x: Array, times: Times) -> Array:
+    """Answer queries from a group's estimate."""
+    if rule is None:
+        return jnp.broadcast_to(estimate, (len(x), len(estimate)))
+    return jnp.asarray(rule(estimate, x, mu.points, mu.weights))
+
+
+@final
+class AddLinear(Rule):
+    """Adds a linear function of the point to the estimate."""
+
+    def __init__(self, features: BothScales, matrix: Float[Numbers, "features k"]) -> None:
+        self.features = features
+        self.matrix = matrix
+
+    def __call__(self, estimate: Vector, x: Points, atoms: Points, weights: Weights) -> Points:
+        return estimate + self.features(x) @ self.matrix
+
+
+@final
+class Shift(Rule):
+    """Moves every point by the estimate."""
+
+    def __call__(self, estimate: Vector, x: Points, atoms: Points, weights: Weights) -> Points:
+        return x + estimate
+
+
+@final
+class ShiftAndStretch(Rule):
+    """Applies a matrix around the mean, and then a shift. The estimate holds the shift first."""
+
+    def __call__(self, estimate: Vector, x: Points, atoms: Points, weights: Weights) -> Points:
+        dim = x.shape[1]
+        mean = weights @ atoms
+        return mean + estimate[:dim] + (x - mean) @ estimate[dim:].reshape(dim, dim)
+
+
+@final
+class Resample(Rule):
+    """Sends the atoms, in their order along an axis, to the sorted sample in the estimate."""
+
+    def __init__(self, axis: Float[Numbers, " d"]) -> None:
+        self.axis = axis
+
+    def __call__(self, estimate: Vector, x: Points, atoms: Points, weights: Weights) -> Points:
+        xp = numpy_for(estimate, x, atoms, weights)
+        sample = estimate.reshape(-1, x.shape[1])
+        places = atoms @ self.axis
+        order = xp.argsort(places)
+        mass_before = xp.hstack([xp.zeros(1), weights[order].cumsum()])
+        below, up_to = (
+            mass_before[xp.searchsorted(places[order], x @ self.axis, side=side)]
+            for side in ("left", "right")
+        )
+        ranks = (below + _OFFSET * (up_to - below)) * len(sample)
+        return sample[xp.minimum(ranks.astype(int), len(sample) - 1)]
+
+
+@final
+class Tilt(Rule):
+    """Returns the log of the factor that gives each cell the mass that the estimate holds."""
+
+    def __init__(self, histogram: Abundances) -> None:
+        self.histogram = histogram
+
+    def __call__(self, estimate: Vector, x: Points, atoms: Points, weights: Weights) -> Points:
+        xp = numpy_for(estimate, x, atoms, weights)
+        before = xp.maximum(self.histogram(atoms, weights), _LEAST_MASS**2)
+        after = xp.maximum(estimate, _LEAST_MASS)
+        return xp.log(after / before)[self.histogram.cells(x), None]

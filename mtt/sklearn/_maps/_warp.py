@@ -1,0 +1,102 @@
+"""Maps of single points that make heavy tails and far values harmless."""
+
+from typing import NamedTuple, final
+
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from mtt._util import numpy_for
+from mtt.sklearn._data._scale import PerColumn, Rows, spread_of
+
+# The simple methods run both under `jit`, and in NumPy on the host.
+Numbers = Array | np.ndarray
+Points = Float[Numbers, "*n d"]
+
+_LINEAR = 1024.0  # a knee that is too far away to bend anything
+_KNEES = 2.0 ** np.arange(2, -40, -1)  # from the mildest
+_DECILES = np.arange(1, 10) / 10
+_RESOLUTION = 0.045  # a uniform column has 0.2, a normal one 0.15, and an exponential one 0.07
+
+
+@final
+class Warp(nnx.Module):
+    """Bends each column by z ↦ gain · arcsinh((z − anchor) / knee) + offset.
+
+    That is linear near the anchor, and logarithmic beyond the knee. First z is clipped to its
+    range in training, widened by that range on either side.
+
+    Args:
+        table: For each column: the two bounds, the anchor, the knee, the gain, the offset, and 1
+            if the column had a code for a missing value.
+    """
+
+    def __init__(self, table: Float[Numbers, "7 d"]) -> None:
+        self.table = table
+
+    @classmethod
+    def of(
+        cls, rows: Rows, low: PerColumn, high: PerColumn, zero: PerColumn, has_code: PerColumn
+    ) -> "Warp":
+        """Fit it to a sample of scaled rows, whose range and whose unscaled 0 are given."""
+        bends = np.transpose(list(map(_bend, rows.T, low, high, zero)))
+        return cls(np.vstack([2 * low - high, 2 * high - low, bends, has_code]).astype("f"))
+
+    def __call__(self, z: Points) -> Points:
+        """Bend the points."""
+        xp = numpy_for(z)
+        low, high, anchor, knee, gain, offset, _ = self.table
+        return gain * xp.arcsinh((xp.clip(z, low, high) - anchor) / knee) + offset
+
+    def filled(self, z: Points) -> Points:
+        """Return the points unbent, with the median in the place of each code."""
+        low, high, *_, has_code = self.table
+        return numpy_for(z).where((has_code > 0) & ((z < low) | (z > high)), 0, z)
+
+
+@final
+class BothScales(nnx.Module):
+    """Gives each column both unbent and bent, as a target may be linear in either."""
+
+    def __init__(self, warp: Warp) -> None:
+        self.warp = warp
+
+    @property
+    def in_features(self) -> int:
+        """The number of columns."""
+        return self.warp.table.shape[1]
+
+    def __call__(self, z: Points) -> Float[Numbers, "*n 2*d"]:
+        """Return the two versions side by side."""
+        return numpy_for(z).concatenate([self.warp.filled(z), self.warp(z)], axis=-1)
+
+
+class _Bend(NamedTuple):
+    anchor: float
+    knee: float
+    gain: float
+    offset: float
+
+
+def _bend(values: np.ndarray, low: float, high: float, zero: float) -> _Bend:
+    """Choose the mildest bend after which the deciles of the distinct values can be told apart."""
+    distinct = np.unique(values)
+
+    def spread(anchor: float, knee: float) -> float:
+        ends = np.arcsinh((np.array([low, high]) - anchor) / knee)
+        return float(spread_of(np.arcsinh((values - anchor) / knee), np.ptp(ends)))
+
+    def resolution(anchor: float, knee: float) -> float:
+        deciles = np.quantile(np.arcsinh((distinct - anchor) / knee), _DECILES)
+        return np.diff(deciles).min() / spread(anchor, knee)
+
+    anchor, knee = 0.0, _LINEAR
+    if len(distinct) > 2 and (unbent := resolution(anchor, knee)) < _RESOLUTION:
+        anchors = [zero, 0.0] if zero <= low else [0.0]  # amounts have a logarithm
+        trials = [(a, k) for k in _KNEES for a in anchors]
+        scores = np.minimum([resolution(*trial) for trial in trials], _RESOLUTION)
+        if scores.max() >= min(2 * unbent, _RESOLUTION):  # no bend helps tight clusters
+            anchor, knee = trials[scores.argmax()]
+    before = float(spread_of(values, high - low))
+    gain = before / spread(anchor, knee) if before else 0.0
+    return _Bend(anchor, knee, gain, -gain * np.arcsinh((values - anchor) / knee).mean())

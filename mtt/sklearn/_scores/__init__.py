@@ -1,0 +1,1 @@
+"""Scores each method's predictions, and says which is ahead."""

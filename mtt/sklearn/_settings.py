@@ -1,0 +1,69 @@
+"""The settings that a user may give an estimator or a run."""
+
+import math
+import numbers
+from typing import NamedTuple
+
+from mtt._util import check_counts, describe
+from mtt.sklearn._data._examples import Schema
+
+_HEADS = "reweighting", "pushforward", "flow"
+_OPTIONS = {"model": ("geometric", "plain"), "scale": ("column", "common")}
+_COUNTS = "steps", "max_atoms", "width", "depth", "heads", "folds", "members"
+
+
+class Settings(NamedTuple):
+    """The user's choices, where `None` leaves one to mtt. `mtt.fit_table` describes each."""
+
+    head: str | None = None
+    loss: str | None = None
+    steps: int | None = None
+    seed: int = 0
+    max_atoms: int | None = None
+    width: int | None = None
+    depth: int | None = None
+    heads: int = 4
+    folds: int | None = None
+    model: str | None = None
+    scale: str | None = None
+    noise: float | None = None
+    members: int | None = None
+
+    def checked(self, schema: Schema, dim: int) -> "Settings":
+        """Return them in Python's own types, if they suit each other and the targets."""
+        _check_head_and_loss(schema, dim, self.head, self.loss)
+        for name, options in _OPTIONS.items():
+            if getattr(self, name) not in (None, *options):
+                raise ValueError(f"{name} is {' or '.join(options)}, got {getattr(self, name)!r}.")
+        check_counts(least=0, seed=self.seed)
+        if self.seed >= 2**32:
+            raise ValueError(f"seed must be below 2³², got {self.seed}.")
+        if self.folds is not None:
+            check_counts(least=2, folds=self.folds)
+        noise = self.noise
+        if noise is not None and not (isinstance(noise, numbers.Real) and 0 <= noise < math.inf):
+            raise ValueError(f"noise must be a number from 0 up, got {describe(noise)}.")
+        counts = {name: getattr(self, name) for name in _COUNTS if getattr(self, name) is not None}
+        check_counts(**counts | {"heads": self.heads})
+        whole = {name: int(value) for name, value in counts.items()}
+        noise = None if noise is None else float(noise)
+        return self._replace(seed=int(self.seed), noise=noise, **whole)
+
+
+def _check_head_and_loss(schema: Schema, dim: int, head: str | None, loss: str | None) -> None:
+    is_measure = schema.kind == "measure"
+    if head is not None and not (is_measure and head in _HEADS):
+        raise ValueError(
+            f"A head is for a target table, and is {' or '.join(_HEADS)}, got {head!r}."
+        )
+    if head == "flow" and loss is not None:
+        raise ValueError(f"The head flow trains by flow matching, and takes no loss, got {loss!r}.")
+    if is_measure:
+        on_a_line = ["w1", "w2"] if dim == 1 else []
+        suitable = [*on_a_line, "sinkhorn", "energy"]
+    elif len(schema.targets) == 1:
+        suitable = ["squared", "absolute", "cross-entropy"]
+    else:
+        suitable = ["squared", "absolute"]
+    if loss is not None and loss not in suitable:
+        raise ValueError(f"The loss for this target is {' or '.join(suitable)}, got {loss!r}.")
