@@ -19,7 +19,7 @@ EXPERIMENTS := functionals context-length weights maximum clustering regression 
 ON_DATA := ages embedding warm-start
 
 .PHONY: demo check-device pack check-all test test-docs lint docs serve-docs bench experiments $(EXPERIMENTS) $(ON_DATA) cells bags \
-	theorem sequences tables notebooks lab clean
+	theorem sequences tables robustness notebooks lab clean
 .NOTPARALLEL:  # each target uses every core, and some measure time
 
 demo: $(VENV)/.core
@@ -94,6 +94,9 @@ theorem: $(VENV)/.core
 sequences: $(VENV)/.core
 	$(BIN)/python experiments/reversal.py
 	$(BIN)/python experiments/characters.py
+
+robustness: $(VENV)/.core
+	$(BIN)/python experiments/robustness.py $(ARGS)
 
 tables: $(VENV)/.core
 	$(BIN)/python experiments/tables.py $(if $(DATA),--data "$(DATA)") $(ARGS)

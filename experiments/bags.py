@@ -6,6 +6,7 @@ docs/results.md describes.
 
 import sys
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +14,8 @@ import numpy as np
 import polars as pl
 import tyro
 from jaxtyping import Float
-from sklearn.metrics import roc_auc_score
+from scipy.special import expit
+from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.metrics.pairwise import euclidean_distances
 from sklearn.model_selection import GridSearchCV, StratifiedKFold
 from sklearn.preprocessing import StandardScaler
@@ -23,6 +25,8 @@ from mtt.sklearn import MeasureClassifier
 
 Bags = list[Float[np.ndarray, "instances features"]]
 Decisions = Float[np.ndarray, " bags"]  # positive for the second label
+
+METHODS = "blend", "transformer", "pooling network", "ridge regression", "kernel machine"
 
 
 @dataclass(frozen=True)
@@ -62,19 +66,20 @@ def svm(train: Bags, labels: np.ndarray, test: Bags) -> Decisions:
 
 
 def scores(bags: Bags, labels: np.ndarray, config: Config, seed: int) -> dict[str, np.ndarray]:
-    """Each method's accuracy and AUC, as means over the folds."""
-    found: dict[str, list[tuple[float, float]]] = {"MeasureClassifier": [], "SVM": []}
+    """Each method's accuracy, AUC and log loss, as means over the folds."""
+    found: dict[str, list[tuple[float, float, float]]] = {}
     for known, held in StratifiedKFold(config.folds, shuffle=True, random_state=seed).split(
         labels, labels
     ):
         train, test = [bags[i] for i in known], [bags[i] for i in held]
         classifier = MeasureClassifier(steps=config.steps, random_state=seed)
-        ours = classifier.fit(train, labels[known]).decision_function(test)
-        for rows, decisions in zip(
-            found.values(), [ours, svm(train, labels[known], test)], strict=True
-        ):
+        classifier.fit(train, labels[known])
+        by_method = {name: classifier.decision_function(test, method=name) for name in METHODS}
+        for method, decisions in (by_method | {"SVM": svm(train, labels[known], test)}).items():
+            rows = found.setdefault(method, [])
             accuracy = float(np.mean((decisions > 0) == labels[held]))
-            rows.append((accuracy, float(roc_auc_score(labels[held], decisions))))
+            auc = float(roc_auc_score(labels[held], decisions))
+            rows.append((accuracy, auc, float(log_loss(labels[held], expit(decisions)))))
     return {method: np.mean(rows, 0) for method, rows in found.items()}
 
 
@@ -84,7 +89,8 @@ def main(config: Config) -> None:
         sets = {name: read(config.data / f"{name}.parquet") for name in config.sets}
     except OSError as error:
         sys.exit(f"bags: {error}")
-    print("| Set | Method | Accuracy | AUC |\n|---|---|---|---|")
+    print("| Set | Method | Accuracy | AUC | Log loss |\n|---|---|---|---|---|")
+    warnings.filterwarnings("ignore", "The column")  # of sparse columns, in held-out bags
     start = time.perf_counter()
     for name, (bags, labels) in sets.items():
         repeats = [scores(bags, labels, config, seed) for seed in range(config.repeats)]

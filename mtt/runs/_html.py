@@ -28,7 +28,7 @@ th:first-child { text-align: left; } img { max-width: 100%; }"""
 
 
 def report(run: Run, history: History, scores: Comparison, learnt: Learnt) -> str:
-    """Return the page: the choices, the figures, the loss curve, and predictions against targets."""
+    """Show the choices, the figures, the loss curve, and predictions against targets."""
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>mtt run</title>',
         f"<style>{_STYLE}</style><h1>mtt run</h1><ul>{markup.elements('li', run.notes)}</ul>",

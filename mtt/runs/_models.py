@@ -1,4 +1,4 @@
-"""Stores a predictor as the model that `mtt.load` returns, with the rest in that model's manifest."""
+"""Stores a predictor as the model that `mtt.load` returns, with the rest in its manifest."""
 
 from pathlib import Path
 

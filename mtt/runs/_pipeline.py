@@ -61,4 +61,4 @@ def _on_test_groups(learnt: Learnt, run: Run, data: Data, layout: Layout) -> Lea
         return learnt._replace(notes=[*notes, "So the folds give the figures."])
     test = test.take(np.flatnonzero(is_known))
     predicted = learnt.predictor.predict_all(test, layout)
-    return learnt._replace(held_out=test, predicted=predicted, notes=notes, left_out=0)
+    return learnt._replace(held_out=test, predicted=predicted, notes=notes, left_out=0, folds=None)

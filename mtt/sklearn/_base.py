@@ -1,4 +1,4 @@
-"""What the estimators share: their settings, their fitting, and the form in which they are saved."""
+"""What the estimators share: their settings, their fitting, and how they are saved."""
 
 import dataclasses
 from collections.abc import Mapping, Sized

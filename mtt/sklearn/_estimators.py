@@ -223,7 +223,7 @@ class MeasureClassifier(ClassifierMixin, _OfValues):
     def influence(
         self, X: Measures, given: Conditions = None
     ) -> list[Float[np.ndarray, "atoms *classes"]]:
-        """For each group, return how fast `decision_function` changes as mass moves to each atom."""
+        """Return how fast `decision_function` changes as a group's mass moves to each atom."""
         return list(map(_decision, self._influences(X, given)))
 
     def _as_json(self) -> Json:
@@ -254,7 +254,8 @@ class MeasureRegressor(RegressorMixin, _OfValues):
     >>> import mtt
     >>> bags = list(np.random.default_rng(0).uniform(0, 10, size=(20, 4, 1)))
     >>> regressor = mtt.sklearn.MeasureRegressor(steps=20, width=8, depth=1, folds=2)
-    >>> regressor.fit(bags, [10 * bag.mean() for bag in bags]).predict([[[2], [4]]]).round().tolist()
+    >>> labels = [10 * bag.mean() for bag in bags]
+    >>> regressor.fit(bags, labels).predict([[[2], [4]]]).round().tolist()
     [30.0]
     """
 
@@ -321,7 +322,7 @@ class MeasureRegressor(RegressorMixin, _OfValues):
     def influence(
         self, X: Measures, given: Conditions = None
     ) -> list[Float[np.ndarray, "atoms *k"]]:
-        """For each group, return how fast `predict` changes as mass moves to each atom."""
+        """Return how fast `predict` changes as a group's mass moves to each atom."""
         return [each.reshape(-1, *self._shape) for each in self._influences(X, given)]
 
     def __sklearn_tags__(self) -> Tags:

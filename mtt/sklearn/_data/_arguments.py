@@ -59,8 +59,8 @@ def _listed(measures: Measures, name: str) -> list[Any]:
 
 def _columns_of(frame: object) -> tuple[str, ...] | None:
     """Return the names of a frame's columns. As in scikit-learn, only text counts as names."""
-    names = tuple(getattr(frame, "columns", ()))
-    return names if names and all(isinstance(name, str) for name in names) else None
+    names = list(getattr(frame, "columns", []))
+    return tuple(names) if names and all(isinstance(name, str) for name in names) else None
 
 
 def _in_order(
@@ -150,7 +150,7 @@ def _encoded(condition: Condition, values: np.ndarray) -> Given:
     if classes is None:
         if not (_holds_numbers(values) and np.isfinite(values.astype(float)).all()):
             raise ValueError(
-                f"The condition {name!r} must hold finite numbers, got {listed(values, 5)}."
+                f"The condition {name!r} must hold finite numbers, got {listed(values.tolist(), 5)}."
             )
         return values.astype(float)[:, None]
     texts = values.astype(str).tolist()

@@ -55,7 +55,7 @@ def checked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice
     stack, doubts = stacker.fit(is_scored), []
     gains = stacker.loss(outputs[-2]) - stacker.loss(outputs[-1])
     if not (_is_gain(problem, gains, is_scored) and stack.blend.weights[:-1].any()):
-        stack = stack._replace(blend=_weighted([0] * (len(names) - 1) + [1]))
+        stack = stack._replace(blend=_weighted([0.0] * (len(names) - 1) + [1.0]))
         outputs[-1] = outputs[-2]
         doubts.append(
             f"The model learnt nothing: on held-out groups, no method did better than the prior, "
@@ -63,10 +63,9 @@ def checked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice
         )
 
     ends, notes, stage_losses = stage_ends(problem.plan.steps), [], {}
-    for name in {TRANSFORMER: None, POOLING: None}.keys() & names:
-        notes.append(
-            f"The {name} is kept as it was after {ends[stack.variants[names.index(name)]]:,} steps."
-        )
+    for name, variant in zip(names, stack.variants, strict=True):
+        if name in (TRANSFORMER, POOLING):
+            notes.append(f"The {name} was best after {ends[variant]:,} steps, and is kept so.")
     if TRANSFORMER in names:
         losses = (stacker.mean(stage, is_scored).mean() for stage in stacker.losses[0])
         stage_losses = dict(zip(ends, map(float, losses), strict=True))
@@ -77,7 +76,7 @@ def checked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice
         )
     out_of_fold = dict(zip([*names, BLEND], outputs, strict=True))
     shares = _shares(problem, stack, stacker.outputs(stack)[:-1])
-    return Choice(stack, shares, is_scored, out_of_fold, stage_losses, sorted(notes), doubts)
+    return Choice(stack, shares, is_scored, out_of_fold, stage_losses, notes, doubts)
 
 
 def _weighted(shares: list[float]) -> Combination:

@@ -27,16 +27,19 @@ def folds_of(examples: Examples, wanted: int | None, seed: int) -> Folds | None:
     if families < (4 if is_label else 2):
         return None
 
-    splitter, classes = GroupKFold(count, shuffle=True, random_state=seed), None  # pyright: ignore[reportCallIssue]
+    splitter, classes = GroupKFold(count), None
     if is_label and examples.schema.classes is not None:
         pairs = np.unique(np.c_[examples.y, examples.families], axis=0)
         if (np.bincount(pairs[:, 0]) > 1).sum() < 2:  # no fold could tell two classes apart
             return None
         if count <= np.bincount(examples.y).max():
-            splitter, classes = StratifiedGroupKFold(count, True, seed), examples.y
+            splitter, classes = StratifiedGroupKFold(count), examples.y
+    # In scikit-learn 1.6, the splitter's own shuffle spoils the balance of the classes.
+    shuffled = np.random.default_rng(seed).permutation(families)
+    shuffled = shuffled[np.unique(examples.families, return_inverse=True)[1]]
     folds = np.zeros(examples.count, int)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")
-        for fold, (_, held_out) in enumerate(splitter.split(folds, classes, examples.families)):
+        for fold, (_, held_out) in enumerate(splitter.split(folds, classes, shuffled)):
             folds[held_out] = fold
     return np.unique(folds, return_inverse=True)[1]  # a fold may have got no family

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtt.distributed import Layout
+from mtt.measure import Indices
 from mtt.sklearn._data._examples import Examples
 from mtt.sklearn._data._ranges import Ranges
 from mtt.sklearn._learning._choosing import Choice, checked_choice, unchecked_choice
@@ -36,6 +37,7 @@ class Learnt(NamedTuple):
         notes: What to know when reading the figures.
         doubts: Reasons not to rely on the predictor, which a user must not miss.
         left_out: How many examples have no figures, as those would have taken too long.
+        folds: The fold of each example in `held_out`, if several models predicted them.
     """
 
     predictor: Predictor
@@ -45,6 +47,7 @@ class Learnt(NamedTuple):
     notes: list[str]
     doubts: list[str]
     left_out: int = 0
+    folds: Indices | None = None
 
     def comparison(self) -> Comparison:
         """Score the out-of-fold predictions."""
@@ -56,7 +59,8 @@ class Learnt(NamedTuple):
             )
         if not self.predicted:
             return Comparison({}, 0, notes, shares=predictor.named_shares)
-        return compare(self.held_out, predictor.loss, self.predicted, notes, predictor.named_shares)
+        shares = predictor.named_shares
+        return compare(self.held_out, predictor.loss, self.predicted, notes, shares, self.folds)
 
 
 def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Learnt:
@@ -84,11 +88,13 @@ def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Lea
         plan.max_atoms,
         *jax.tree.map(jnp.asarray, (_blend(candidates, choice), covariates)),
     )
-    held_out, predicted = _held_out(examples, problem, choice, coding)
+    held_out, shown_folds, predicted = _held_out(examples, problem, choice, coding)
     left_out = examples.count - held_out.count - int((~choice.is_scored).sum()) if predicted else 0
     notes = [*choice.notes, *dict.fromkeys(notes)]
     doubts = [*points.notes, *choice.doubts]
-    return Learnt(predictor, held_out, predicted, choice.stage_losses, notes, doubts, left_out)
+    return Learnt(
+        predictor, held_out, predicted, choice.stage_losses, notes, doubts, left_out, shown_folds
+    )
 
 
 def _blend(candidates: dict[str, Candidate], choice: Choice) -> Blend:
@@ -100,8 +106,8 @@ def _blend(candidates: dict[str, Candidate], choice: Choice) -> Blend:
 
 def _held_out(
     examples: Examples, problem: Problem, choice: Choice, coding: Coding
-) -> tuple[Examples, dict[str, Predictions]]:
-    """Return the examples for the figures, and each method's predictions, in the user's units."""
+) -> tuple[Examples, Indices | None, dict[str, Predictions]]:
+    """Return the examples for the figures, with their folds and predictions."""
     scored = examples.take(problem.scored_indices).thinned(SCORED_ATOMS)
     shown = np.flatnonzero(choice.is_scored)
     if examples.schema.kind == "measure":
@@ -109,4 +115,5 @@ def _held_out(
         shown = shown[scored.take(shown).some_families(sizes, _MOST_MEASURED_ATOMS)]
     rows, held_out = np.isin(scored.owners, shown), scored.take(shown)
     outputs = choice.out_of_fold.items()
-    return held_out, {name: coding.decoded(y[rows], held_out.inputs) for name, y in outputs}
+    folds = None if problem.folds is None else problem.scored_folds[shown]
+    return held_out, folds, {name: coding.decoded(y[rows], held_out.inputs) for name, y in outputs}

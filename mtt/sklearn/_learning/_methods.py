@@ -21,7 +21,7 @@ from mtt.sklearn._learning._problem import Candidate, Problem
 from mtt.sklearn._learning._shifts import MEAN_SHIFT, pooled_targets, shifts, within_range
 from mtt.sklearn._learning._stacking import Stacker
 from mtt.sklearn._learning._training import Lesson, Workspace, trained
-from mtt.sklearn._scores._verdict import TRANSFORMER
+from mtt.sklearn._scores._verdict import TRANSFORMER, standard_error
 
 POOLING = "pooling network"
 
@@ -98,12 +98,7 @@ def _best_start(problem: Problem, train: Indices, seed: int) -> tuple[str, InCon
     candidates = {name: cross_validated(inner, method) for name, method in shifts(inner).items()}
     name, variant = MEAN_SHIFT, -1
     if inner.folds is not None:
-        everything = np.ones(inner.scored.count, bool)
-        stacker = Stacker(inner, list(candidates.values()), everything)
-        variants = stacker.variants(everything)
-        pairs = zip(stacker.losses, variants, strict=True)
-        best = int(np.argmin([stacker.mean(losses[v], everything).sum() for losses, v in pairs]))
-        name, variant = list(candidates)[best], variants[best]
+        name, variant = _clearly_best(inner, candidates)
 
     folds = np.zeros(examples.count, int) if inner.folds is None else inner.folds
     started, evaluator = examples.inputs.ragged(), inner.evaluator_of(examples)
@@ -111,3 +106,25 @@ def _best_start(problem: Problem, train: Indices, seed: int) -> tuple[str, InCon
         held_out = np.flatnonzero(folds == fold)
         started.points[started.rows(held_out)] = evaluator(variants[variant], held_out)
     return name, candidates[name].final(variant), started
+
+
+def _clearly_best(problem: Problem, candidates: dict[str, Candidate]) -> tuple[str, int]:
+    """Keep the mean shift unless another is ahead by two standard errors.
+
+    The mean shift fits least to the groups at hand, so it leaves the network a residual that new
+    groups share.
+    """
+    everything = np.ones(problem.scored.count, bool)
+    stacker = Stacker(problem, list(candidates.values()), everything)
+    variants = dict(zip(candidates, stacker.variants(everything), strict=True))
+    losses = {
+        name: own[variants[name]][:, 0]
+        for name, own in zip(candidates, stacker.losses, strict=True)
+    }
+
+    def sure_gain(name: str) -> float:
+        gains = (losses[MEAN_SHIFT] - losses[name]) * problem.scored.weights
+        return gains.mean() - 2 * standard_error(gains, problem.scored.families)
+
+    best = max(candidates, key=lambda name: (sure_gain(name), name == MEAN_SHIFT))
+    return best, variants[best]

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,7 +17,6 @@ from mtt.models import GeometricTransformer, Pushforward, Readout, Reweighting, 
 from mtt.sklearn._data._importance import by_rarity, reduced
 from mtt.sklearn._data._samples import Atoms, Samples, concatenated, in_float32
 from mtt.sklearn._data._scale import Scale
-from mtt.sklearn._learning._features import shared_grid
 from mtt.sklearn._learning._objective import NamedLoss
 from mtt.sklearn._learning._plan import Plan
 from mtt.sklearn._learning._problem import Problem
@@ -27,8 +25,9 @@ from mtt.sklearn._maps._outputs import influences
 from mtt.sklearn._maps._pooled import Pooled
 from mtt.tasks import Dataset
 
-X = lambda name, default: type(default)(os.environ.get(name, default))
-_LEARNING_RATE = X("LR", 6e-3)
+_LEARNING_RATE = 6e-3
+_POOLING_LEARNING_RATE = 1e-2
+_MOST_SPATIAL = 8  # columns; in more, all atoms are about equally far apart
 _POOLED = 16  # the number of functions f in log ∫ exp(f) dμ
 _POOLING_WIDTH = 32
 _POOLING_ATOMS = 1024  # of a group, in one step of the pooling network
@@ -36,16 +35,17 @@ _POOLING_ATOMS_PER_STEP = 8192
 _KEPT_ATOMS = 16_384  # of a group with a label, from which the steps draw
 # Of the midpoint rule. The paths are nearly straight, and the out-of-fold scores are those of these
 # very steps.
-_FLOW_STEPS = X("FS", 4)
+_FLOW_STEPS = 4
 
 
-def transformer(
-    plan: Plan, dim: int, out_dim: int, covariates: int, seed: int, **options: int
-) -> InContextMap:
-    """Build an untrained transformer. `options` are further arguments of its class."""
-    kind = GeometricTransformer if plan.model == "geometric" else Transformer
-    if "SPACE" in os.environ:
-        options["space"] = min(dim, X("SPACE", 0))
+Network = GeometricTransformer | Transformer
+
+
+def transformer(plan: Plan, dim: int, out_dim: int, covariates: int, seed: int) -> Network:
+    """Build an untrained transformer."""
+    kind = Transformer
+    if plan.model == "geometric":
+        kind = functools.partial(GeometricTransformer, space=min(dim, _MOST_SPATIAL))
     network = kind(
         dim,
         out_dim,
@@ -55,7 +55,6 @@ def transformer(
         residual=plan.head == "pushforward",
         covariates=covariates,
         rngs=nnx.Rngs(seed),
-        **options,  # pyright: ignore[reportArgumentType]
     )
     network.units.freeze()  # the data are scaled already
     return network
@@ -197,11 +196,11 @@ class ForPooling(ForLabels):
         super().__init__(problem, train, bags)
         usual = next_power_of_two(math.ceil(np.quantile(problem.examples.inputs.sizes, 0.75)))
         self.max_atoms = min(usual, _POOLING_ATOMS)
-        batch_size = int(np.clip(X("PA", _POOLING_ATOMS_PER_STEP) // self.max_atoms, 16, 64))
+        batch_size = int(np.clip(_POOLING_ATOMS_PER_STEP // self.max_atoms, 16, 64))
         self.options |= {
             "batch_size": batch_size,
-            "optimizer": X("PO", "adamw"),
-            "learning_rate": X("PL", 1e-2),
+            "optimizer": "adamw",
+            "learning_rate": _POOLING_LEARNING_RATE,
         }
 
     def body(self, seed: int) -> InContextMap:
@@ -229,13 +228,8 @@ class ForReweighting(_Lesson):
     """The transformer that changes the weights of a measure's atoms."""
 
     def untrained(self, seed: int) -> Model:
-        """Build the network. On a shared grid, Fourier features tell neighbouring cells apart."""
-        grid = shared_grid(self.problem.examples.inputs)
-        levels = 1 if grid is None else max(len(np.unique(column)) for column in grid.T)
-        octaves = X("OCT", math.ceil(math.log2(levels)))
-        return Reweighting(
-            transformer(self.plan, self.dim, 1, self.covariates, seed, octaves=octaves)
-        )
+        """Build the network."""
+        return Reweighting(transformer(self.plan, self.dim, 1, self.covariates, seed))
 
     def dataset(self, model: Model) -> Dataset:
         """Return the examples."""
@@ -263,18 +257,13 @@ class ForTransport(_Lesson):
         super().__init__(problem, train)
         self.start, self.started, self.ranges = start, started, problem.ranges(train)
         self.scale = Scale.of(self.examples.y.some_rows(4096, np.random.default_rng(0)))
-        if X("COMMON", 0):
-            spreads = np.array(self.examples.inputs.scale.spread)
-            self.scale = self.scale._replace(
-                spread=(np.sqrt(np.mean(spreads**2)) / spreads).tolist()
-            )
 
     def untrained(self, seed: int) -> Model:
         """Build the network."""
         if self.plan.head == "pushforward":
             return Pushforward(transformer(self.plan, self.dim, self.dim, self.covariates, seed))
         field = transformer(self.plan, self.dim, self.dim, self.covariates + 1, seed)  # the time
-        field.output.kernel[...] = jnp.zeros_like(field.output.kernel[...])  # pyright: ignore
+        field.output.kernel[...] = jnp.zeros_like(field.output.kernel[...])  # so it starts at rest
         return Pushforward(Flow(field, steps=_FLOW_STEPS, method="midpoint", time_dependent=True))
 
     def dataset(self, model: Model) -> Dataset:

@@ -14,6 +14,7 @@ from mtt.sklearn._settings import Settings
 _SHARED = 0.9  # the share of the targets' mass that a reweighting must be able to reach
 _ATOMS_PER_STEP = 1024
 _MAX_ATOMS = 256
+_MAX_ATOMS_OF_LABEL = 128  # the pooling network reads more
 _MAX_ATOMS_OF_FLOW = 96  # each step solves a transport problem between so many
 _FLOW_NOISE = 0.4
 
@@ -53,7 +54,7 @@ def plan_for(examples: Examples, settings: Settings, notes: list[str]) -> Plan:
     head = _head(examples, settings, notes)
     max_atoms = settings.max_atoms or (_MAX_ATOMS_OF_FLOW if head == "flow" else _MAX_ATOMS)
     if settings.max_atoms is None and kind == "label":  # a few huge groups must not pad all others
-        max_atoms = min(max_atoms, next_power_of_two(math.ceil(np.quantile(sizes, 0.75))))
+        max_atoms = min(_MAX_ATOMS_OF_LABEL, next_power_of_two(math.ceil(np.quantile(sizes, 0.75))))
     atoms = min(max_atoms, int(sizes.max()))
     targets = examples.count if kind == "label" else int(sizes.sum())
 

@@ -15,7 +15,7 @@ from mtt.sklearn._data._examples import Examples
 from mtt.sklearn._data._ranges import extremes
 from mtt.sklearn._learning._folds import Folds
 from mtt.sklearn._learning._plan import Plan
-from mtt.sklearn._maps._outputs import CONTEXT, Evaluator, Outputs
+from mtt.sklearn._maps._outputs import Evaluator, Outputs
 from mtt.sklearn._maps._warp import Warp
 
 SCORED_ATOMS = 1024  # of a group whose targets are rows or a measure
@@ -78,7 +78,7 @@ class Problem:
         """Make an evaluator for any of the examples."""
         is_label = examples.schema.kind == "label"
         atoms = self.plan.max_atoms
-        return Evaluator(examples.inputs, examples.given, is_label, self.layout, atoms, CONTEXT)
+        return Evaluator(examples.inputs, examples.given, is_label, self.layout, atoms)
 
     @property
     def out_dim(self) -> int:
@@ -114,4 +114,5 @@ class Problem:
     @functools.cached_property
     def _extremes(self) -> list[Float[np.ndarray, "examples 2 d"]]:
         sides = self.examples.inputs, self.examples.y
-        return [side.scale(extremes(side)).reshape(len(side), 2, -1) for side in sides]
+        scale = self.examples.inputs.scale or np.asarray
+        return [scale(extremes(side)).reshape(len(side), 2, -1) for side in sides]

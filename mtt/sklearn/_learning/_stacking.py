@@ -21,6 +21,7 @@ Chosen = Bool[np.ndarray, " examples"]
 
 _ROUNDS = 8
 _POOL = 4  # the best so many methods may enter a mean
+_EXACT = 1e-6  # of the prior's loss
 _CALIBRATED_ROWS = 10_000
 _BIAS_PENALTY = 0.01  # it keeps the logit of a class without examples finite
 
@@ -35,7 +36,7 @@ class Combination(NamedTuple):
         """Combine the outputs of the methods."""
         pairs = zip(self.weights, outputs, strict=True)
         terms = (weight * output for weight, output in pairs if weight.any())
-        return sum(terms, self.bias + np.zeros_like(outputs[0]))
+        return functools.reduce(np.add, terms, self.bias + np.zeros_like(outputs[0]))
 
 
 class Stack(NamedTuple):
@@ -132,12 +133,15 @@ class Stacker:
     def _best_mean(self, variants: list[int], chosen: Chosen) -> Combination:
         """Choose a weighted mean of the methods, for each column that has a loss of its own."""
         alone = np.array([self.mean(self.losses[m][v], chosen) for m, v in enumerate(variants)])
+        # Among methods that are exact but for rounding, the first is the simplest.
+        floors = _EXACT * np.abs(alone[-1])
+        alone = np.maximum(alone, floors)
         mixes = [candidate.mixes for candidate in self._candidates]
 
         def shares(column: int) -> np.ndarray:
             def loss(methods: Sequence[int]) -> float:
                 members = tuple((method, variants[method]) for method in sorted(methods))
-                return self.mean(self._losses_of_mean(members), chosen)[column]
+                return max(self.mean(self._losses_of_mean(members), chosen)[column], floors[column])
 
             ranking = np.argsort(alone[:, column], kind="stable").tolist()
             mean = _greedy([method for method in ranking if mixes[method]][:_POOL], loss)

@@ -1,5 +1,6 @@
 """Maps that are made of other maps."""
 
+import functools
 from collections.abc import Sequence
 from typing import final
 
@@ -65,7 +66,7 @@ class Blend(InContextMap):
         xp = numpy_for(outputs, self.weights)
         weights = xp.asarray(self.weights)
         terms = (weights[j] * output for j, output in zip(self.used, outputs, strict=True))
-        return sum(terms, xp.asarray(self.bias))
+        return functools.reduce(xp.add, terms, xp.asarray(self.bias))
 
     def given(self, c: PyTree) -> "Blend":
         members = [given_if_taken(gamma, c) for gamma in self.members]

@@ -27,7 +27,9 @@ from mtt.sklearn._maps._summaries import MeanEmbedding, Summary
 T = TypeVar("T")
 Outputs = Float[np.ndarray, "rows k"]
 
-CONTEXT = 2048  # atoms; a larger group is replaced by a coreset as the context of a network
+# A larger group is replaced by a coreset as the context of a network. For a label, it is reduced by
+# importance sampling, but only for the transformer and the kernel machine.
+_CONTEXT = 2048  # atoms
 _FLOW_CONTEXT = 512  # fewer, as a flow calls its network many times
 _PIECE = 8192  # atoms
 _PIECES_AT_ONCE = 64
@@ -42,8 +44,6 @@ class Evaluator:
         per_group: Whether to return one row for each group, and not one for each atom.
         layout: The devices.
         least_context: A context of so many atoms is never replaced by a coreset.
-        most_read: For a label, a group of more atoms is reduced to so many by importance sampling,
-            for the methods whose time would otherwise be quadratic or long.
     """
 
     def __init__(
@@ -53,14 +53,13 @@ class Evaluator:
         per_group: bool,
         layout: Layout,
         least_context: int = 0,
-        most_read: int = _PIECE,
     ) -> None:
         self.samples = samples
         self.given = given
         self.per_group = per_group
         self.layout = layout
         self.least_context = least_context
-        self.most_read = max(most_read, least_context)
+        self.most_read = max(_CONTEXT, least_context)
         self._summaries: dict[Summary, np.ndarray] = {}
 
     def __call__(self, gamma: InContextMap, groups: Indices) -> Outputs:
@@ -131,7 +130,7 @@ class Evaluator:
     ) -> Outputs:
         if context is None:
             is_flow = any(isinstance(part, Flow) for part in parts_of(gamma))
-            context = max(_FLOW_CONTEXT if is_flow else CONTEXT, self.least_context)
+            context = max(_FLOW_CONTEXT if is_flow else _CONTEXT, self.least_context)
         takes_given = self.given.size and gamma.takes_condition()
         given = self.given[groups].astype(np.float32) if takes_given else None
         return at_atoms(gamma, in_float32(measures), context, self.layout, given)

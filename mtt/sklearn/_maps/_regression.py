@@ -57,7 +57,7 @@ class Regression(InContextMap):
     @highest_precision
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         mu = as_context(mu)
-        features = [jnp.zeros(0)]
+        features: list[Vector] = [jnp.zeros(0)]
         if self.summary is not None:
             features.append(self.summary(mu.points, mu.weights))
         if self.c is not None:

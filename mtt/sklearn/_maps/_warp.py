@@ -1,6 +1,6 @@
 """Maps of single points that make heavy tails and far values harmless."""
 
-from typing import NamedTuple, final
+from typing import NamedTuple, TypeVar, final
 
 import numpy as np
 from flax import nnx
@@ -12,6 +12,7 @@ from mtt.sklearn._data._scale import PerColumn, Rows, spread_of
 # The simple methods run both under `jit`, and in NumPy on the host.
 Numbers = Array | np.ndarray
 Points = Float[Numbers, "*n d"]
+Same = TypeVar("Same", bound=Numbers)
 
 _LINEAR = 1024.0  # a knee that is too far away to bend anything
 _KNEES = 2.0 ** np.arange(2, -40, -1)  # from the mildest
@@ -42,7 +43,7 @@ class Warp(nnx.Module):
         bends = np.transpose(list(map(_bend, rows.T, low, high, zero)))
         return cls(np.vstack([2 * low - high, 2 * high - low, bends, has_code]).astype("f"))
 
-    def __call__(self, z: Points) -> Points:
+    def __call__(self, z: Same) -> Same:
         """Bend the points."""
         xp = numpy_for(z)
         low, high, anchor, knee, gain, offset, _ = self.table
@@ -56,7 +57,10 @@ class Warp(nnx.Module):
 
 @final
 class BothScales(nnx.Module):
-    """Gives each column both unbent and bent, as a target may be linear in either."""
+    """Gives each column both unbent and bent, as a target may be linear in either.
+
+    A code for a missing value becomes the median, or its one group would bend a linear fit.
+    """
 
     def __init__(self, warp: Warp) -> None:
         self.warp = warp
@@ -68,7 +72,8 @@ class BothScales(nnx.Module):
 
     def __call__(self, z: Points) -> Float[Numbers, "*n 2*d"]:
         """Return the two versions side by side."""
-        return numpy_for(z).concatenate([self.warp.filled(z), self.warp(z)], axis=-1)
+        z = self.warp.filled(z)
+        return numpy_for(z).concatenate([z, self.warp(z)], axis=-1)
 
 
 class _Bend(NamedTuple):

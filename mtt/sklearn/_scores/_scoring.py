@@ -7,7 +7,7 @@ from jaxtyping import Float, Int
 from scipy.special import log_softmax
 from sklearn.metrics import roc_auc_score
 
-from mtt.measure import Ragged
+from mtt.measure import Indices, Ragged
 from mtt.sklearn._data._examples import Examples
 from mtt.sklearn._scores._comparison import Comparison
 from mtt.sklearn._scores._populations import (
@@ -39,8 +39,18 @@ def compare(
     predicted: dict[str, Predictions],
     notes: list[str],
     shares: dict[str, float] | None = None,
+    folds: Indices | None = None,
 ) -> Comparison:
-    """Score the predictions of each method, for examples in the user's units."""
+    """Score the predictions of each method, for examples in the user's units.
+
+    Args:
+        examples: The examples.
+        loss: The name of the loss of training, which chooses the figure that decides.
+        predicted: The predictions of "transformer", of each other method, and of any "blend".
+        notes: What to print below the verdict.
+        shares: Each method's share in the blend.
+        folds: For out-of-fold predictions, the fold of each example.
+    """
     targets = examples.y.ragged() if examples.schema.kind == "measure" else None
 
     def score(y: Predictions) -> Score:
@@ -49,7 +59,7 @@ def compare(
             return _of_measures(y, targets, examples.weights, loss)
         if examples.schema.classes is None:
             return _of_numbers(examples, loss, y)
-        return _of_classes(examples, y)
+        return _of_classes(examples, y, np.zeros(examples.count, int) if folds is None else folds)
 
     scores = {method: score(y) for method, y in predicted.items()}
     figures = {method: score.figures for method, score in scores.items()}
@@ -91,31 +101,37 @@ def _of_numbers(examples: Examples, loss: str, predicted: np.ndarray) -> Score:
     return score
 
 
-def _of_classes(examples: Examples, logits: np.ndarray) -> Score:
+def _of_classes(examples: Examples, logits: np.ndarray, folds: Indices) -> Score:
     """A class that training never saw is −1. It counts as an error, and has no log loss."""
     y, weights = examples.flat_y, examples.row_weights
     is_wrong = logits.argmax(1) != y
     log_probabilities = log_softmax(logits, 1)
     figures = {"accuracy": float(weights @ ~is_wrong)}
     if examples.schema.kind == "label":
-        figures |= _auc(y, log_probabilities, weights)
+        figures |= _auc(y, log_probabilities, weights, folds)
     of_truth = log_probabilities[np.arange(len(y)), y]
     figures["log loss"] = -float(np.average(of_truth, weights=weights * (y >= 0)))
     return Score(figures, {"accuracy": examples.by_example(1.0 * is_wrong[:, None])[:, 0]})
 
 
 def _auc(
-    classes: Int[np.ndarray, " n"], scores: Float[np.ndarray, "n k"], weights: np.ndarray
+    classes: Int[np.ndarray, " n"],
+    scores: Float[np.ndarray, "n k"],
+    weights: Float[np.ndarray, " n"],
+    folds: Indices,
 ) -> dict[str, float]:
-    """Each class against the rest, as a mean. Groups that are all of one class have none."""
-    present = np.unique(classes)
-    if len(present) < 2:
-        return {}
-    areas = [
-        float(roc_auc_score(classes == c, scores[:, c], sample_weight=weights))
-        for c in present[present >= 0]
-    ]
-    return {"AUC": float(np.mean(areas))}
+    """Return the mean area of each class against the rest, in each fold that has both.
+
+    The scores of two folds come from different models, so they are never ranked together.
+    """
+    areas = []
+    for rows in (folds == fold for fold in np.unique(folds)):
+        present = np.unique(classes[rows])
+        for c in present[present >= 0] if len(present) > 1 else ():
+            areas.append(
+                roc_auc_score(classes[rows] == c, scores[rows, c], sample_weight=weights[rows])
+            )
+    return {"AUC": float(np.mean(areas))} if areas else {}
 
 
 def _on_columns(examples: Examples, predicted: Ragged, targets: Ragged) -> list[str]:
