@@ -116,6 +116,10 @@ class Ragged:
         """Subtract from each row's values their mean in its measure."""
         return values - self.mean(values)[self.owners]
 
+    def deviations(self) -> Float[np.ndarray, "measures d"]:
+        """Return the standard deviation of each coordinate in each measure."""
+        return np.sqrt(self.mean(self.centred(self.points) ** 2))
+
     def sample(self, indices: Indices, size: int, rng: np.random.Generator) -> Draw:
         """Draw `size` atoms for each of these measures, which equal the measure in expectation.
 

@@ -21,10 +21,11 @@ from mtt.sklearn._transport import MeasureTransport
 
 add_saved("Blend", Blend, "members weights bias used")
 add_saved("WithinRange", WithinRange, "steps ranges")
-add_saved("Pooled", Pooled, "body readout is_pointwise c")
+add_saved("Pooled", Pooled, "body readout sharpness is_pointwise c")
 add_saved("Regression", regression.Regression, "summary regressor rule c")
 add_saved("AddLinear", regression.AddLinear, "features matrix")
 add_saved("Shift", regression.Shift)
+add_saved("ShiftAndScale", regression.ShiftAndScale)
 add_saved("ShiftAndStretch", regression.ShiftAndStretch)
 add_saved("Resample", regression.Resample, "axis")
 add_saved("Tilt", regression.Tilt, "histogram")

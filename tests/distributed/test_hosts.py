@@ -16,7 +16,7 @@ import psutil
 import pytest
 from flax import nnx
 from oracles import assert_close
-from run_tables import FLAGS, SAVED_RUN, clouds
+from run_tables import FLAGS, FOLDS, SAVED_RUN, clouds
 
 import mtt
 from mtt.cli import main
@@ -159,7 +159,7 @@ def test_one_script_trains_evaluates_and_saves_on_both_axes(start, tmp_path):
 def test_a_killed_process_ends_the_other_and_a_restart_resumes(start, tmp_path):
     clouds().write_csv(table := tmp_path / "table.csv")
     command = ["fit", str(table), "--group", "site", "--points", "x", "--target", "centred"]
-    command += [*FLAGS, "--steps", "400", "--out"]
+    command += [*FLAGS, *FOLDS, "--steps", "400", "--out"]
 
     def run(out):
         return start("-m", "mtt", *command, out, "--distributed")

@@ -169,9 +169,7 @@ def test_a_table_trains_alike_on_any_number_of_devices(tmp_path, mesh):
     columns = {"group": "land", "points": "age", "weight": "people", "target_table": after}
 
     def outcome(out, mesh):
-        scores = mtt.fit_table(
-            before, **columns, **SMALL, steps=10, holdout=0.1, members=2, out=out, mesh=mesh
-        )
+        scores = mtt.fit_table(before, **columns, **SMALL, steps=4, holdout=0.1, out=out, mesh=mesh)
         lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
         losses = [value for line in lines for value in line.values()]
         predicted = mtt.predict_table(out, before, mesh=mesh)["people"]

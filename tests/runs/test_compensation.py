@@ -14,7 +14,7 @@ from mtt.cli import main
 from mtt.runs._folder import Folder
 
 SAVED = SAVED_RUN.with_name("format-3")
-FIT = ["--group", "file", "--points", "A", "B", "--label", "level", "--holdout", "0"]
+FIT = ["--group", "file", "--points", "A", "B", "--label", "level", "--folds", "2"]
 FIT += ["--steps", "5", "--width", "4", "--depth", "1", "--heads", "1"]
 
 
@@ -50,7 +50,8 @@ def test_the_command_trains_on_compensated_values_and_records_it(tmp_path):
     assert main(["fit", str(tmp_path / "plate"), *FIT, "--compensate", "--out", str(run)]) == 0
     saved = json.loads((run / "run.json").read_text())
     assert saved["question"]["compensate"] is True
-    assert_close(saved["plan"]["x"]["centre"], true.mean(0))
+    predictor = json.loads((run / "model.json").read_text())["predictor"]
+    assert_close(predictor["ranges"]["high"], true.max(0))
 
 
 @pytest.mark.parametrize("run", [SAVED_RUN, SAVED_FLOW])

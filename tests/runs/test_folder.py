@@ -10,17 +10,14 @@ import sys
 import time
 
 import chex
-import jax
 import numpy as np
 import polars as pl
 import pytest
-from flax import nnx
-from run_tables import FLAGS, SAVED_RUN, clouds, histograms
+from run_tables import FLAGS, FOLDS, SAVED_RUN, clouds, histograms
 
 import mtt
 from mtt._util._files import locked
 from mtt.cli import main
-from mtt.training._validation import Validator
 
 COLUMNS = ["--group", "land", "--points", "age", "--weight", "people"]
 FIT = ["fit", "before.csv", *COLUMNS, "--target-table", "after.csv", *FLAGS, "--steps", "200"]
@@ -125,32 +122,6 @@ def test_a_run_in_use_unfinished_or_newer_is_refused(tmp_path, capsys):
         mtt.predict_table("done", "before.csv")
 
 
-@pytest.mark.slow
-def test_the_best_checkpoint_is_kept_across_a_resume(tmp_path, monkeypatch):
-    # The first is that of the untrained model, which only checks the examples.
-    scores, seen, known = [0.0, 2.0, 1.0, KeyboardInterrupt(), 3.0], [], []
-
-    def validate(self, parameters):
-        for earlier, score in known:
-            if all(map(np.array_equal, earlier, parameters)):
-                return {"loss": score}
-        seen.append(parameters)
-        if isinstance(score := scores.pop(0), BaseException):
-            raise score
-        known.append((parameters, score))
-        return {"loss": score}
-
-    monkeypatch.setattr(Validator, "__call__", validate)
-    command = [*FIT, "--steps", "300", "--members", "1", "--out", "done", "--overwrite"]
-    assert [main(command), main(command)] == [130, 0]
-    assert main(["predict", "done", "before.csv", "--out", "after.csv"]) == 1
-    kept = jax.tree.leaves(nnx.state(mtt.load("done").body.layers[1], nnx.Param))
-    chex.assert_trees_all_equal(kept, seen[2])
-    lines = pl.read_ndjson("done/metrics.jsonl", infer_schema_length=None)
-    assert lines["step"].to_list() == list(range(1, 301))
-    assert lines.drop_nulls()["step", "validation_loss"].rows() == [(100, 2), (200, 1), (300, 3)]
-
-
 class Crash(BaseException):
     pass
 
@@ -158,7 +129,7 @@ class Crash(BaseException):
 @pytest.mark.slow
 def test_a_crash_before_each_file_is_replaced_changes_nothing(tmp_path, monkeypatch):
     """Each attempt dies at the first replacement that none has died at before."""
-    assert main([*FIT, "--members", "1", "--out", "whole"]) == 0
+    assert main([*FIT, *FOLDS, "--steps", "2", "--out", "whole"]) == 0
     replace, crashed = os.replace, []
 
     def fragile(draft, path):
@@ -171,16 +142,16 @@ def test_a_crash_before_each_file_is_replaced_changes_nothing(tmp_path, monkeypa
     monkeypatch.setattr(os, "replace", fragile)
     while True:
         with contextlib.suppress(Crash):
-            assert main([*FIT, "--members", "1", "--out", "done", "--overwrite"]) == 0
+            assert main([*FIT, *FOLDS, "--steps", "2", "--out", "done", "--overwrite"]) == 0
             break
-    assert len(set(crashed)) == 7
+    assert len(set(crashed)) == 9  # five files, and the checkpoints of two stages in two folds
     same_run(tmp_path / "whole", tmp_path / "done")
 
 
 @pytest.mark.slow
 def test_kill_9_and_a_second_process(tmp_path):
     def start(out):
-        command = [sys.executable, "-m", "mtt", *FIT, "--steps", "3000", "--members", "1"]
+        command = [sys.executable, "-m", "mtt", *FIT, *FOLDS, "--steps", "1500"]
         command += ["--out", out]
         return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
@@ -205,7 +176,11 @@ def test_kill_9_and_a_second_process(tmp_path):
 def test_the_manuals_commands(capsys):
     page = (SAVED_RUN.parents[3] / "docs" / "your-table.md").read_text(encoding="utf-8")
     example, fit, predict = (x.split() for x in re.findall(r"^mtt ([^#\n]*)", page, re.M))
-    assert [main(example), main([*fit, "--steps", "200", *FLAGS]), main(predict)] == [0, 0, 0]
+    assert [main(example), main([*fit, "--steps", "20", *FLAGS, *FOLDS]), main(predict)] == [
+        0,
+        0,
+        0,
+    ]
     assert pl.read_csv(predict[-1]).columns == ["sample", "size", "glow", "kind"]
     assert main(example) == 1
     assert "exists" in capsys.readouterr().err

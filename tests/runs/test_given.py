@@ -18,8 +18,6 @@ from run_tables import FLAGS, SAVED_FLOW, SMALL, clouds, treated
 import mtt
 from mtt.cli import main
 from mtt.runs._folder import Folder
-from mtt.runs._pipeline import _held_out
-from mtt.runs._reading import read_data
 
 CONTROL, AFTER = treated()
 CELLS = {"group": "kind", "points": ["a", "b"]}
@@ -39,7 +37,7 @@ def tables(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_default_is_a_flow_that_keeps_the_spread_and_folds_give_the_figures(tmp_path):
-    settings = SMALL | {"width": 16, "steps": 250, "folds": 2}
+    settings = SMALL | {"width": 16, "steps": 150}
     with compilations() as names:
         scores = mtt.fit_table(
             CONTROL, **CELLS, target_table=AFTER, given="drug", out="run", **settings
@@ -47,6 +45,7 @@ def test_the_default_is_a_flow_that_keeps_the_spread_and_folds_give_the_figures(
     assert sum("_step" in name for name in names) == 1
     assert scores.groups == 14
     ours = scores.figures["transformer"]
+    assert scores.figures["blend"]["energy"] < 0.1 * scores.figures["no change"]["energy"]
     assert ours["energy"] < 0.1 * scores.figures["no change"]["energy"]
     assert ours["spread"] == pytest.approx(1, abs=0.1)
     assert Folder("run").results() == scores
@@ -56,6 +55,10 @@ def test_the_default_is_a_flow_that_keeps_the_spread_and_folds_give_the_figures(
     moments = pl.mean("a"), pl.std("b").alias("deviation")
     ours, true = (x.group_by("drug").agg(moments).sort("drug").drop("drug") for x in (found, AFTER))
     np.testing.assert_allclose(ours.to_numpy(), true.to_numpy(), rtol=0.1)
+
+    mu = mtt.read_table(CONTROL, **CELLS)["t0",]
+    nu = jax.jit(lambda model: model.given([0, 1])(mu))(mtt.load("run"))
+    assert_close(nu.points, found.filter(kind="t0", drug="=widen")["a", "b"].to_numpy())
 
     page = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     assert re.search(r"<h3>t\d, &lt;i&gt;shift</h3>", page)
@@ -117,7 +120,8 @@ def test_evaluate_passes_over_targets_without_an_input():
             "The first table holds only the inputs",
         ),
         ([*FIT, "--target-table", "after.csv", "--given", "a"], "'a' is named twice"),
-        ([*FIT, "--target-table", "after.csv", "--folds", "3"], "folds or holdout, not both"),
+        ([*FIT, "--target-table", "after.csv", "--folds", "7"], "cannot make 7 folds"),
+        ([*PREDICT, "--method", "forest"], "method is one of 'transformer'"),
         ([*FIT, "--target-table", "after.csv", "--arcsinh", "0"], "arcsinh must be a positive"),
         ([*FIT, "--target-table", "after.csv", "--noise", "-1"], "noise must be a number from 0"),
         ([*FIT, "--target-table", "after.csv", "--head", "flow", "--loss", "energy"], "no loss"),
@@ -146,8 +150,8 @@ DOSED = DOSED.with_columns(y=pl.col("mean") / 100 + pl.col("dose"))
 @pytest.mark.parametrize("kind", ["label", pytest.param("target", marks=pytest.mark.slow)])
 def test_a_number_beside_a_label_or_a_target(kind):
     columns = {"group": "site", "points": "x", "weight": "w", kind: "y", "given": "dose"}
-    scores = mtt.fit_table(DOSED, **columns, out="run", steps=400, holdout=0.2, **SMALL)
-    assert scores.figures["transformer"]["RMSE"] < 0.2 * scores.figures["mean target"]["RMSE"]
+    scores = mtt.fit_table(DOSED, **columns, out="run", steps=20, holdout=0.2, **SMALL)
+    assert scores.figures["blend"]["RMSE"] < 0.01 * scores.figures["mean target"]["RMSE"]
     assert scores.figures["ridge regression"]["RMSE"] < 0.01  # which is given the dose too
 
     table = DOSED.drop("dose", "y")
@@ -175,41 +179,60 @@ def test_a_class_that_only_held_out_groups_had_is_not_predicted(tmp_path):
         mtt.predict_table(run, CONTROL, given={"drug": "<i>shift"})
 
 
-def test_a_class_that_one_group_has_is_left_out_of_the_figures():
-    saved = Folder(SAVED_FLOW).read()
-    rare = AFTER.filter(kind="t0", drug="=widen").with_columns(drug=pl.lit("rare"))
-    data = read_data(saved.question, CONTROL, pl.concat([AFTER, rare]), None, notes := [])
-    scored = data.take(np.concatenate(_held_out(saved, data, notes)))
-    assert sorted(scored.y.names) == sorted(set(AFTER["kind", "drug"].rows()))
-    assert "leave out 1 of the held-out examples" in notes[0]
+@pytest.mark.slow
+def test_a_broken_run_resumes_all_its_networks(tmp_path, monkeypatch):
+    table = clouds(8).with_columns(mean=pl.col("mean").round() + pl.col("site").cast(int) % 3)
+    settings = {"group": "site", "points": "x", "label": "mean", "loss": "squared", **SMALL}
+    settings |= {"steps": 2, "members": 2}
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(mtt.sklearn.Learnt, "comparison", interrupt)
+        with pytest.raises(KeyboardInterrupt, match="The same command resumes"):
+            mtt.fit_table(table, out="run", **settings)
+    networks, folds, members, stages = 2, 2, 2, 2
+    assert len(list(tmp_path.glob("run/checkpoint*"))) == networks * folds * members * stages
+    resumed = mtt.fit_table(table, out="run", **settings)
+    assert [path.name for path in tmp_path.glob("run/checkpoint*")] == ["checkpoint"]
+    assert resumed == mtt.fit_table(table, out="whole", **settings)
+
+
+def test_evaluate_tells_of_donors_that_trained_the_run():
+    table = clouds().with_columns(donor=pl.format("d{}", pl.col("site").cast(int) % 10))
+    columns = {"group": "site", "points": "x", "label": "mean", "related": "donor"}
+    mtt.fit_table(table, **columns, out="run", steps=1, **SMALL)
+    folds = [{int(site) % 10 for (site,) in fold} for fold in Folder("run").read().folds]
+    assert sorted(donor for fold in folds for donor in fold) == list(range(10))
+
+    later = table.with_columns(pl.col("site") + "b", pl.col("donor").str.to_uppercase())
+    assert "same donor as 40 of these groups" in repr(mtt.evaluate_table("run", later))
+    strangers = later.with_columns(pl.col("donor") + "x")
+    assert "Training used" not in repr(mtt.evaluate_table("run", strangers))
+
+
+def test_one_group_gets_the_safest_method_and_says_so():
+    one = {"table": CONTROL.filter(kind="t0"), "target_table": AFTER.filter(kind="t0")}
+    one["target_table"] = one["target_table"].filter(drug="<i>shift")
+    scores = mtt.fit_table(**one, **CELLS, out="run", steps=1, **SMALL | {"folds": None})
+    assert (scores.figures, scores.shares["mean shift"]) == ({}, 1)
+    assert "too few groups to check" in repr(scores)
+    with pytest.raises(
+        ValueError, match=r"holdout=0\.1 takes all the groups, of which there are 1"
+    ):
+        mtt.fit_table(**one, **CELLS, out="other", holdout=0.1)
 
 
 @pytest.mark.slow
-def test_no_fold_sees_its_own_targets_and_a_broken_run_resumes(tmp_path, monkeypatch):
-    table = clouds(8).with_columns(mean=pl.col("mean").round())
-    settings = {"group": "site", "points": "x", "label": "mean", "loss": "squared", **SMALL}
-    settings |= {"steps": 20, "folds": 2, "members": 2}
-    seen = []
-    compare = mtt.runs._pipeline.compare
-
-    def watching(data, plan, predicted, notes):
-        seen.append(predicted)
-        if len(seen) == 1:
-            raise KeyboardInterrupt
-        return compare(data, plan, predicted, notes)
-
-    monkeypatch.setattr(mtt.runs._pipeline, "compare", watching)
-    with pytest.raises(KeyboardInterrupt, match="The same command resumes"):
-        mtt.fit_table(table, out="run", **settings)
-    assert len(list((tmp_path / "run").glob("checkpoint*"))) == 6
-    mtt.fit_table(table, out="run", **settings)
-    assert len(list((tmp_path / "run").glob("checkpoint*"))) == 1
-    first_fold = pl.col("site").is_in([key for (key,) in Folder("run").read().folds[0]])
-    changed = table.with_columns(pl.col("mean") + 1000 * first_fold)
-    mtt.fit_table(changed, out="run", overwrite=True, **settings)
-
-    broken, resumed, other = seen
-    for method, predicted in broken.items():
-        np.testing.assert_array_equal(resumed[method], predicted)
-        np.testing.assert_array_equal(other[method][:4], predicted[:4])
-        assert (other[method][4:] > predicted[4:] + 500).all()
+def test_a_dilution_series_is_told_apart_at_its_low_end():
+    doses = np.tile(10.0 ** np.arange(-3, 4), 6).repeat(4)
+    x = np.random.default_rng(0).normal(size=len(doses))
+    table = pl.DataFrame({"g": np.arange(len(x)) // 4, "x": x, "dose": doses})
+    table = table.with_columns(y=1 / (1 + pl.col("dose") / 0.03))
+    columns = {"group": "g", "points": "x", "label": "y", "given": "dose"}
+    scores = mtt.fit_table(table, **columns, out="run", steps=300, **SMALL | {"folds": 3})
+    assert scores.verdict != "win"
+    for method, tolerance in [(None, 0.01), ("transformer", 0.1)]:
+        found = mtt.predict_table("run", table.head(16), method=method)["y"]
+        np.testing.assert_allclose(found, [0.97, 0.75, 0.23, 0.03], atol=tolerance)

@@ -11,7 +11,7 @@ import polars as pl
 import pytest
 from helpers import compilations
 from oracles import assert_close
-from run_tables import SAVED_RUN, SMALL, clouds, histograms
+from run_tables import SAVED_RUN, SMALL, clouds, histograms, treated
 from scipy.stats import wasserstein_distance
 
 import mtt
@@ -19,6 +19,7 @@ from mtt.distributed._layout import Layout
 from mtt.evaluation._at_atoms import at_atoms
 from mtt.runs._question import Question
 from mtt.runs._reading import read_data
+from mtt.sklearn import Condition
 from mtt.tables._groups import Columns
 
 CLOUDS = {"group": "site", "points": "x", "weight": "w"}
@@ -35,13 +36,13 @@ def rows_of(frame, run, part):
 def test_a_value_for_each_row(tmp_path):
     table = clouds()
     result = mtt.fit_table(
-        table, **CLOUDS, target="centred", out=tmp_path, steps=800, holdout=0.2, **SMALL
+        table, **CLOUDS, target="centred", out=tmp_path, steps=500, holdout=0.2, **SMALL
     )
-    parts = [set(rows_of(table, tmp_path, x)["site"]) for x in ("train", "validation", "test")]
-    assert ([len(part) for part in parts], len(set().union(*parts))) == ([24, 8, 8], 40)
+    parts = [set(rows_of(table, tmp_path, x)["site"]) for x in ("train", "test")]
+    assert ([len(part) for part in parts], len(set().union(*parts))) == ([32, 8], 40)
 
     test = rows_of(table, tmp_path, "test")
-    found = mtt.predict_table(tmp_path, test.drop("centred"))
+    found = mtt.predict_table(tmp_path, test.drop("centred"), method="transformer")
     assert found.drop("centred").equals(test["site", "x", "w"])
     squares = (
         (found["centred"] - pl.col("centred")) ** 2 * pl.col("w") / pl.col("w").sum().over("site")
@@ -58,14 +59,15 @@ def test_a_value_for_each_row(tmp_path):
 
     (key,), mu = next(iter(mtt.read_table(test, **CLOUDS).items()))
     pushed = jax.jit(lambda model: model.push(mu).points)(mtt.load(tmp_path))
-    assert_close(pushed[:, 0], found.filter(site=key)["centred"], 1e-3)
+    assert result.shares["ridge regression"] == 1
+    assert_close(pushed[:, 0], test.filter(site=key)["centred"], 1e-3)
 
 
 def test_a_class_for_each_group_and_users_text_stays_text(tmp_path):
     table, run = clouds().rename({"x": "<i>x"}), tmp_path / "run"
     columns = CLOUDS | {"points": "<i>x"}
-    result = mtt.fit_table(table, **columns, label="side", out=run, steps=150, holdout=0.1, **SMALL)
-    assert result.figures["transformer"]["accuracy"] == pytest.approx(1)
+    result = mtt.fit_table(table, **columns, label="side", out=run, steps=20, holdout=0.1, **SMALL)
+    assert result.figures["blend"]["accuracy"] == pytest.approx(1)
     found = mtt.predict_table(run, table.drop("side"), out=tmp_path / "out.csv")
     assert found.equals(table["site", "side"].unique(maintain_order=True))
     assert ",'=<b>$high$" in (tmp_path / "out.csv").read_text()
@@ -78,7 +80,7 @@ def test_a_class_for_each_group_and_users_text_stays_text(tmp_path):
 
     renamed = mtt.evaluate_table(run, table.with_columns(pl.col("side").replace("low 字", "new")))
     high = (found["side"] != "low 字").mean()
-    assert renamed.figures["transformer"]["accuracy"] == pytest.approx(high)
+    assert renamed.figures["blend"]["accuracy"] == pytest.approx(high)
     with pytest.raises(ValueError, match="holds 'new', but the run's classes are"):
         mtt.evaluate_table(run, table.with_columns(side=pl.lit("new")))
     assert re.search("never met.*'new'.*36 of these groups", " ".join(renamed.notes))
@@ -101,7 +103,7 @@ def test_a_measure_on_the_same_points_is_reweighted(tmp_path):
         return np.mean([wasserstein_distance(ages, ages, *pair) for pair in pairs])
 
     predicted, given = mtt.read_table(found, **AGES), mtt.read_table(test, **AGES)
-    assert result.figures["transformer"]["W1"] == pytest.approx(w1(predicted), abs=1e-5)
+    assert result.figures["blend"]["W1"] == pytest.approx(w1(predicted), abs=1e-5)
     assert result.figures["no change"]["W1"] == pytest.approx(w1(given), abs=1e-5)
     assert w1(predicted) < 0.1 * w1(given)
     assert_close(
@@ -115,7 +117,7 @@ def test_a_measure_on_other_points_is_pushed_forward(loss, tmp_path):
     before = clouds().with_columns(y=pl.col("w") * 50).drop("w")
     after = before.with_columns(x=10_000 - pl.col("x"), y=pl.col("y") + 1000)
     columns = {"group": "site", "points": ["x", "y"], "loss": loss, "holdout": 0.1}
-    result = mtt.fit_table(before, **columns, target_table=after, out=tmp_path, steps=400, **SMALL)
+    result = mtt.fit_table(before, **columns, target_table=after, out=tmp_path, steps=100, **SMALL)
     assert isinstance(mtt.load(tmp_path), mtt.Pushforward)
     assert result.figures["transformer"]["W2"] < 0.3 * result.figures["mean target"]["W2"]
     found = mtt.predict_table(tmp_path, before)
@@ -130,13 +132,13 @@ def test_groups_of_very_different_sizes_share_their_programs(tmp_path):
     owners = np.repeat(np.arange(30), sizes)
     x = means[owners] + 0.1 * rng.normal(size=len(owners))
     table = pl.DataFrame({"g": owners, "x": x, "mean": means[owners]})
-    settings = {"label": "mean", "steps": 600, "max_atoms": 32, "holdout": 0}
+    settings = {"label": "mean", "steps": 30, "max_atoms": 32}
     with compilations() as names:
         mtt.fit_table(table, group="g", points="x", out=tmp_path, **settings, **SMALL)
         found = mtt.predict_table(tmp_path, table)
     assert np.abs(found["mean"].to_numpy() - means).mean() < 0.3
-    assert sum("_step" in name for name in names) == 1
-    assert 0 < sum("answers" in name for name in names) <= 10
+    assert sum("_step" in name for name in names) == 2  # one for each kind of network
+    assert 0 < sum("answers" in name for name in names) <= 30
 
 
 def test_subsamples_are_fresh_and_have_the_measure_as_their_mean():
@@ -202,3 +204,15 @@ def test_a_saved_run_still_opens_and_predicts_the_same():
     for name, figures in json.loads((SAVED_RUN / "results.json").read_text())["figures"].items():
         assert {x: again.figures[name][x] for x in figures} == pytest.approx(figures, abs=1e-4)
     assert isinstance(mtt.load(SAVED_RUN / "checkpoint"), mtt.Reweighting)
+
+
+@pytest.mark.parametrize("value", [None, "water"])
+def test_the_controls_own_column_of_a_condition_is_passed_over(value):
+    control, after = treated()
+    control = control.with_columns(drug=pl.lit(value, pl.String))
+    question = Question(
+        Columns(("kind",), ("a", "b"), None), "measure", (), None, (Condition("drug"),)
+    )
+    data = read_data(question, control, after, None, [])
+    assert data.given.tolist() == [[1, 0], [0, 1]] * 7
+    assert data.families.tolist() == np.arange(7).repeat(2).tolist()

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pytest
 from helpers import without_room
-from run_tables import FLAGS, SAVED_RUN, SMALL, histograms
+from run_tables import FLAGS, FOLDS, SAVED_RUN, SMALL, histograms
 
 import mtt
 from mtt.cli import main
@@ -18,14 +18,14 @@ TABLE = pl.DataFrame(
     {"g": np.tile(np.arange(20), 4), "seconds": RNG.uniform(2, 8, 80), "dose": 3.0}
 ).with_columns(y=pl.col("seconds").mean().over("g"), id=pl.format("=r{}", pl.int_range(80)))
 FIT = ["fit", "table.csv", "--group", "g", "--points", "seconds", "dose", "--label", "y", *FLAGS]
-FIT += ["--steps", "2", "--out", "run"]
+FIT += [*FOLDS, "--steps", "1", "--out", "run"]
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     out = tmp_path_factory.mktemp("trained") / "run"
     columns = {"group": "g", "points": ["seconds", "dose"], "label": "y"}
-    mtt.fit_table(TABLE, **columns, out=out, steps=2, holdout=0.1, **SMALL)
+    mtt.fit_table(TABLE, **columns, out=out, steps=1, holdout=0.1, **SMALL)
     return out
 
 
@@ -98,7 +98,6 @@ def test_a_far_value_in_training_gets_a_note(run, capsys):
         ("run.json", 0, False),
         ("model.json", 40, True),
         ("arrays-*/state/manifest.ocdbt", 10, True),
-        ("baselines.npz", 40, True),
         ("checkpoint/model.json", 40, False),
         ("checkpoint/arrays-*/state/manifest.ocdbt", 10, False),
     ],
@@ -117,6 +116,14 @@ def test_a_damaged_run_is_named_and_overwrite_replaces_it(name, size, finished, 
     assert main([*FIT, "--overwrite"]) == 0
     assert mtt.predict_table(run, TABLE).shape == (20, 2)
     assert (run / "mine.txt").read_text() == "mine"
+
+
+def test_the_damaged_baselines_of_an_earlier_run_are_named(tmp_path):
+    run = shutil.copytree(SAVED_RUN, tmp_path / "run")
+    (run / "baselines.npz").write_bytes(b"PK")
+    before, after = histograms()
+    with pytest.raises(ValueError, match=r"baselines\.npz"):
+        mtt.evaluate_table(run, before, target_table=after)
 
 
 def test_overwrite_replaces_the_checkpoint_of_another_run(run, capsys):

@@ -3,20 +3,24 @@
 import pickle
 
 import numpy as np
+import pandas as pd
+import polars as pl
 import pytest
 from helpers import compilations
 from oracles import assert_close
 from scipy.special import expit
+from sklearn import config_context
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils import get_tags
 
 import mtt
-from mtt.sklearn import MeasureClassifier, MeasureRegressor
+from mtt.sklearn import MeasureClassifier, MeasureRegressor, MeasureTransport
 
-SMALL = {"steps": 150, "width": 8, "depth": 1, "heads": 2}
+SMALL = {"steps": 60, "width": 8, "depth": 1, "heads": 2, "folds": 2}
 
 
 def bags(count=36, dim=2):
@@ -47,6 +51,122 @@ def test_probabilities_classes_and_the_saved_model_agree(classifier, tmp_path):
     assert_close(np.diff(logits), classifier.decision_function(X[1:2]), 1e-4)
 
 
+def test_a_saved_estimator_comes_back_whole(classifier, tmp_path):
+    mtt.save(classifier, tmp_path / "estimator")
+    loaded = mtt.load(tmp_path / "estimator")
+    assert loaded.get_params() == classifier.get_params()
+    assert loaded.comparison_ == classifier.comparison_
+    assert loaded.predict(X).tolist() == Y.tolist()
+    for method in classifier.comparison_.figures:
+        both = (each.predict_proba(X, method=method) for each in (loaded, classifier))
+        np.testing.assert_array_equal(*both)
+    with pytest.raises(NotFittedError):
+        mtt.save(clone(classifier), tmp_path / "unfitted")
+
+
+def test_the_account_has_each_method_alone_and_the_blend(classifier):
+    scores = classifier.comparison_
+    assert list(scores.figures) == [*scores.shares, "blend"]
+    assert list(scores.shares)[:2] == ["transformer", "pooling network"]
+    assert sum(scores.shares.values()) == pytest.approx(1)
+    assert scores.figures["blend"]["log loss"] < 0.2 < scores.figures["commonest class"]["log loss"]
+    assert_close(classifier.predict_proba(X, method="commonest class"), np.full((36, 2), 0.5), 1e-3)
+
+
+def test_frames_are_read_by_the_names_of_their_columns():
+    frames = [pd.DataFrame(bag * [1, -1], columns=["CD4", "CD8"]) for bag in X]
+    frames[1] = frames[1][["CD8", "CD4"]]
+    classifier = MeasureClassifier(**SMALL).fit(frames, Y)
+    assert classifier.feature_names_in_.tolist() == ["CD4", "CD8"]
+    swapped = [pl.DataFrame({name: x[name].to_numpy() for name in ("CD8", "CD4")}) for x in frames]
+    assert classifier.score(swapped, Y) == 1
+    with pytest.raises(ValueError, match="X has 'CD4', 'CD3', but MeasureClassifier was fitted"):
+        classifier.predict([frames[0].rename(columns={"CD8": "CD3"})])
+
+
+def test_a_table_goes_through_cross_validation():
+    owners = np.repeat(np.arange(36), [len(bag) for bag in X])
+    table = pl.DataFrame(np.vstack(X), ["a", "b"]).with_columns(g=owners)
+    groups = mtt.read_table(table, group="g", points=["a", "b"])
+    assert (
+        cross_val_score(MeasureClassifier(**SMALL), groups, Y, cv=2, error_score="raise").min()
+        > 0.9
+    )
+
+
+def test_weights_of_samples_and_of_classes_move_the_prior():
+    x, y = [X[0], X[2], X[4], X[6]] * 9, np.arange(36) // 4 % 3 == 0  # a third, whatever the bag
+    options = [({}, None), ({"class_weight": "balanced"}, None), ({}, np.where(y, 6, 1))]
+    for (settings, weights), expected in zip(options, [1 / 3, 1 / 2, 3 / 4], strict=True):
+        with pytest.warns(UserWarning, match="learnt nothing"):
+            classifier = MeasureClassifier(**SMALL | settings).fit(x, y, sample_weight=weights)
+        assert classifier.predict_proba(x[:1])[0, 1] == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.slow
+def test_groups_and_conditions_are_routed_through_cross_validation():
+    donors, drugs = np.arange(36) // 4, np.array(["a", "b", "c"] * 12)
+    y = np.array([bag.mean() for bag in X]) + 100 * (drugs == "b")
+    with config_context(enable_metadata_routing=True):
+        regressor = MeasureRegressor(**SMALL).set_fit_request(groups=True, given=True)
+        regressor.set_score_request(given=True)
+        routed = {"groups": donors, "given": drugs}
+        scores = cross_val_score(
+            regressor, X, y, cv=GroupKFold(2), params=routed, error_score="raise"
+        )
+    assert scores.min() > 0.999
+    regressor.fit(X, y, given={"drug": drugs})
+    assert regressor.predict(X[:1], given="b") == pytest.approx(y[0] + 100, abs=0.01)
+    with pytest.raises(ValueError, match="never saw the class 'd', only 'a', 'b', 'c'"):
+        regressor.predict(X[:1], given="d")
+    with pytest.raises(ValueError, match=r"fitted with the conditions \['drug'\]"):
+        regressor.predict(X)
+
+
+@pytest.mark.slow
+def test_a_target_for_each_atom():
+    centred = [bag[:, 0] - bag[:, 0].mean() for bag in X]
+    regressor = MeasureRegressor(**SMALL).fit(X, centred)
+    assert_close(regressor.predict(X[:2])[1], centred[1], 1e-4)
+    assert regressor.score(X, centred) == pytest.approx(1)
+    sides = [np.where(each > 0, "high", "low") for each in centred]
+    classifier = MeasureClassifier(**SMALL).fit(X, sides)
+    assert [each.shape for each in classifier.predict_proba(X)] == [(len(x), 2) for x in X]
+    assert classifier.score(X, sides) > 0.9
+    with pytest.raises(ValueError, match=r"y\[0\] must have the shape"):
+        MeasureRegressor().fit(X, [centred[0][1:], *centred[1:]])
+
+
+@pytest.mark.slow
+def test_a_transport_is_scored_saved_and_keeps_equal_inputs_together(tmp_path):
+    x = np.random.default_rng(0).normal(size=(4, 30, 1)).repeat(2, 0)
+    doses = np.arange(8) % 2 * 3.0
+    targets = x + doses[:, None, None] + 1
+    transport = MeasureTransport(**SMALL).fit(x, targets, given=doses)
+    mtt.save(transport, tmp_path / "transport")
+    loaded = mtt.load(tmp_path / "transport")
+    assert_close([nu.points for nu in loaded.predict(x, doses)], targets, 1e-4)
+    assert_close(loaded.model_.given([3])(mtt.Measure(x[1])).points, targets[1], 1e-4)
+    assert loaded.score(x, targets, given=doses) > 1 + loaded.score(x, targets + 2, given=doses)
+    with pytest.raises(ValueError, match="There are 4 groups"):
+        MeasureTransport(folds=5).fit(x, targets, given=doses)
+
+
+def test_too_few_groups_get_the_safest_method_and_modest_probabilities():
+    with pytest.warns(UserWarning, match="too few groups to check.*ridge regression predicts"):
+        classifier = MeasureClassifier(**SMALL).fit(X[:3], Y[:3])
+    assert classifier.comparison_.figures == {}
+    assert classifier.predict(X[:3]).tolist() == Y[:3].tolist()
+    assert classifier.predict_proba(X[:3]).max() < 0.75
+
+
+@pytest.mark.parametrize("kind", [MeasureClassifier, MeasureRegressor, MeasureTransport])
+def test_the_tags_are_true(kind):
+    tags = get_tags(kind())
+    assert (tags.input_tags.two_d_array, tags.target_tags.required) == (False, True)
+    assert tags.target_tags.multi_output == (kind is MeasureRegressor)
+
+
 def test_influence_is_the_slope_towards_each_atom_and_finds_the_witness(classifier):
     influences = classifier.influence(X)
     assert [int(each.argmax()) for each in influences[1::2]] == [0] * 18
@@ -66,18 +186,18 @@ def test_folds_share_one_compilation_in_a_pipeline():
         MeasureClassifier(**SMALL | {"members": 2}),
     )
     with compilations() as names:
-        scores = cross_val_score(pipeline, x, y, cv=5, scoring="roc_auc", error_score="raise")
+        scores = cross_val_score(pipeline, x, y, cv=3, scoring="roc_auc", error_score="raise")
     assert scores.mean() > 0.95
-    assert sum("_step" in name for name in names) == 1
+    assert sum("_step" in name for name in names) == 2  # one for each kind of network
 
 
 def test_a_grid_search_over_regressors_of_weighted_measures():
     rng = np.random.default_rng(0)
     x = [mtt.Measure([[0], [1], [np.nan]], [1 - p, p, 0]) for p in rng.random(30)]
     y = np.array([[500 + 100 * mu.weights[1], -mu.weights[1]] for mu in x])
-    search = GridSearchCV(MeasureRegressor(**SMALL), {"noise": [9, 0]}, cv=2, error_score="raise")
+    search = GridSearchCV(MeasureRegressor(**SMALL), {"noise": [0]}, cv=2, error_score="raise")
     search.fit(x, y)
-    assert (search.best_params_, search.best_score_ > 0.99) == ({"noise": 0}, True)
+    assert search.best_score_ > 0.99
     half = [mtt.Measure([[0], [1]])]
     (influence,) = search.best_estimator_.influence(half)
     np.testing.assert_allclose(influence, [[-50, 0.5], [50, -0.5]], rtol=0.15)

@@ -16,7 +16,7 @@ from run_tables import SMALL, histograms
 
 import mtt
 
-AGES = {"group": "land", "points": "age", "weight": "people", "steps": 200, **SMALL}
+AGES = {"group": "land", "points": "age", "weight": "people", "steps": 200, **SMALL, "folds": None}
 
 # Of several sizes, with a dead atom, and in numbers that every CPU rounds alike.
 RAGGED = [

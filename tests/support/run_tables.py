@@ -7,8 +7,10 @@ import polars as pl
 
 SAVED_RUN = Path(__file__).parents[1] / "runs" / "saved" / "format-1"
 SAVED_FLOW = SAVED_RUN.with_name("format-2")
-SMALL = {"width": 8, "depth": 1, "heads": 2, "progress": False}
+SMALL = {"width": 8, "depth": 1, "heads": 2, "folds": 2, "progress": False}
+# Those of the saved runs. A new run adds FOLDS, to train fewer networks.
 FLAGS = ["--width", "8", "--depth", "1", "--heads", "2", "--holdout", "0.1"]
+FOLDS = ["--folds", "2"]
 
 
 def clouds(count=40, seed=0):

@@ -45,8 +45,7 @@ class SavedBaselines(NamedTuple):
     def _summaries(self, scaled: Ragged) -> np.ndarray:
         """Return each group's histogram on the grid, or else its means and deviations."""
         if "grid" not in self.arrays:
-            deviations = np.sqrt(scaled.mean(scaled.centred(scaled.points) ** 2))
-            return np.hstack([scaled.mean(scaled.points), deviations])
+            return np.hstack([scaled.mean(scaled.points), scaled.deviations()])
         grid = self.recipe.plan["x"](self.arrays["grid"])
         cells = scaled.owners * len(grid) + KDTree(grid).query(scaled.points)[1]
         return np.bincount(cells, scaled.shares, len(scaled) * len(grid)).reshape(len(scaled), -1)

@@ -27,7 +27,7 @@ from mtt.tasks import Dataset
 
 _LEARNING_RATE = 6e-3
 _POOLING_LEARNING_RATE = 1e-2
-_MOST_SPATIAL = 8  # columns; in more, all atoms are about equally far apart
+_MOST_SPATIAL = 8  # columns in which a geometric head measures distance
 _POOLED = 16  # the number of functions f in log ∫ exp(f) dμ
 _POOLING_WIDTH = 32
 _POOLING_ATOMS = 1024  # of a group, in one step of the pooling network
@@ -45,7 +45,9 @@ def transformer(plan: Plan, dim: int, out_dim: int, covariates: int, seed: int) 
     """Build an untrained transformer."""
     kind = Transformer
     if plan.model == "geometric":
-        kind = functools.partial(GeometricTransformer, space=min(dim, _MOST_SPATIAL))
+        # Among many columns, all atoms are about equally far apart, and distances only cost time.
+        space = min(dim, _MOST_SPATIAL**2 // dim)
+        kind = functools.partial(GeometricTransformer, space=space)
     network = kind(
         dim,
         out_dim,
@@ -139,6 +141,7 @@ class ForLabels(_Lesson):
     """The transformer that predicts a label. Its subsamples favour the atoms that stand out."""
 
     is_pointwise = False
+    sharpest = 1.0  # a maximum over its few atoms would be unlike that over a whole group
 
     def __init__(self, problem: Problem, train: Indices, bags: Bags) -> None:
         super().__init__(problem, train)
@@ -152,7 +155,8 @@ class ForLabels(_Lesson):
         """Build the network, which at first predicts the same for every group."""
         sizes = self.pooled + self.covariates, self.problem.out_dim
         readout = nnx.Linear(*sizes, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(seed))
-        return Readout(Pooled(self.body(seed), readout, self.is_pointwise))
+        sharpness = jnp.asarray(np.geomspace(1, self.sharpest, self.pooled), "f")
+        return Readout(Pooled(self.body(seed), readout, sharpness, self.is_pointwise))
 
     def body(self, seed: int) -> InContextMap:
         """Build the map of the atoms."""
@@ -180,7 +184,9 @@ class ForLabels(_Lesson):
         """Return the map of scaled points."""
         pooled = _pooled_in(model)
         return self.unscaled(
-            Pooled(self.after_warp(pooled.body), pooled.readout, self.is_pointwise)
+            Pooled(
+                self.after_warp(pooled.body), pooled.readout, pooled.sharpness, self.is_pointwise
+            )
         )
 
 
@@ -196,6 +202,8 @@ class ForPooling(ForLabels):
         super().__init__(problem, train, bags)
         usual = next_power_of_two(math.ceil(np.quantile(problem.examples.inputs.sizes, 0.75)))
         self.max_atoms = min(usual, _POOLING_ATOMS)
+        # So a single atom that stands out has a gradient from the first step, in any group.
+        self.sharpest = 1 + 3 * math.log(usual)
         batch_size = int(np.clip(_POOLING_ATOMS_PER_STEP // self.max_atoms, 16, 64))
         self.options |= {
             "batch_size": batch_size,

@@ -21,7 +21,14 @@ from mtt.sklearn._learning._baselines import (
 from mtt.sklearn._learning._fitting import Table, distinct_rows, kernel_ridge, nearest, ridge
 from mtt.sklearn._learning._problem import Problem
 from mtt.sklearn._maps._blend import WithinRange
-from mtt.sklearn._maps._regression import Regression, Resample, Rule, Shift, ShiftAndStretch
+from mtt.sklearn._maps._regression import (
+    Regression,
+    Resample,
+    Rule,
+    Shift,
+    ShiftAndScale,
+    ShiftAndStretch,
+)
 from mtt.sklearn._maps._regressors import Nearest, Regressor
 from mtt.sklearn._maps._summaries import Moments
 
@@ -31,6 +38,7 @@ MEAN_SHIFT = "mean shift"
 _MOST_ENTRIES = 4 * 10**6  # in the estimates for all conditions
 _POOLED_ATOMS = 1024
 _RIDGE = 1e-6  # of the mean variance, so that a constant column has an inverse
+_LEAST_DEVIATION = 0.01  # in scaled units, so that a constant column has a ratio
 _CONDITION_FIRST = 1e3  # a factor that makes the nearest example one of the same condition
 
 
@@ -43,8 +51,11 @@ def shifts(problem: Problem) -> dict[str, Method]:
     assert scored.inputs.scale is not None
     spreads = np.array(scored.inputs.scale.spread)
 
-    def shifting(fit: Callable[[Table], Sequence[Regressor]]) -> Method:
-        return regression(problem, wanted, fit, [moments], Shift())
+    def of_moments(fit: Callable[[Table], Sequence[Regressor]]) -> Method:
+        """Predict how the mean and the deviation of each column change."""
+        before, after = (side.deviations() + _LEAST_DEVIATION for side in (inputs, targets))
+        changes = np.hstack([wanted, np.log(after / before)])
+        return regression(problem, changes, fit, [moments], ShiftAndScale())
 
     def nearest_by(*metrics: np.ndarray) -> Method:
         """Each metric weighs the columns of the groups' means."""
@@ -53,7 +64,9 @@ def shifts(problem: Problem) -> dict[str, Method]:
             for metric in metrics
             for factors in by_condition
         ]
-        return shifting(lambda table: [nearest(table, factors) for factors in choices])
+        return regression(
+            problem, wanted, lambda table: [nearest(table, x) for x in choices], [moments], Shift()
+        )
 
     def gaussian(some: Indices) -> np.ndarray:
         shift = np.average(wanted[some], 0, scored.weights[some])
@@ -61,8 +74,8 @@ def shifts(problem: Problem) -> dict[str, Method]:
         return np.hstack([shift, _gaussian_map(*covariances).ravel()])
 
     methods = {
-        RIDGE: shifting(ridge),
-        KERNEL_MACHINE: shifting(lambda table: kernel_ridge(table, scored.given.shape[1])),
+        RIDGE: of_moments(ridge),
+        KERNEL_MACHINE: of_moments(lambda table: kernel_ridge(table, scored.given.shape[1])),
         MEAN_SHIFT: nearest_by(np.zeros(dim)),
         "nearest shift": nearest_by(spreads / spreads.max(), np.ones(dim)),
     }

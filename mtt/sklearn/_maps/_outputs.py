@@ -112,15 +112,14 @@ class Evaluator:
         """A pointwise body reads a whole group in pieces, and any other reads it in one."""
         samples = self.samples if gamma.is_pointwise else self._reduced
         size = _PIECE if gamma.is_pointwise else self.most_read
-        pooled = np.full(
-            (len(self.samples), gamma.readout.in_features - self.given.shape[1]), -np.inf
-        )
+        sharpness = np.asarray(gamma.sharpness)
+        pooled = np.full((len(self.samples), len(sharpness)), -np.inf)
         for owners, pieces in _batches_of_pieces(samples, groups, size):
             masses = np.array([piece.weights.sum() for piece in pieces])
             measures = concatenated([Atoms(x, w / w.sum()) for x, w in pieces])
-            values = self._at_atoms(gamma.body, measures, owners, context=size)
+            values = sharpness * self._at_atoms(gamma.body, measures, owners, context=size)
             np.logaddexp.at(pooled, owners, log_means(values, measures) + np.log(masses)[:, None])
-        features = np.hstack([pooled, self.given])[groups]
+        features = np.hstack([pooled / sharpness, self.given])[groups]
         readout = gamma.readout
         assert readout.bias is not None
         return features @ np.asarray(readout.kernel[...]) + np.asarray(readout.bias[...])
@@ -183,7 +182,7 @@ def _on_host(module: T) -> T:
 def influences(gamma: Pooled, measures: Ragged, layout: Layout) -> Float[np.ndarray, " rows"]:
     """Return each atom's share in the pooled values, weighed by how much the label uses each."""
     size = max(int(measures.sizes.max()), _PIECE)
-    values = at_atoms(gamma.body, in_float32(measures), size, layout)
+    values = np.asarray(gamma.sharpness) * at_atoms(gamma.body, in_float32(measures), size, layout)
     densities = np.exp(values - log_means(values, measures)[measures.owners])
     uses = np.linalg.norm(gamma.readout.kernel[...], axis=1)[: values.shape[1]] + 1e-9
     return measures.shares * (densities @ (uses / uses.sum()))

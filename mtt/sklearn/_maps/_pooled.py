@@ -28,9 +28,12 @@ def log_mean_exp(nu: Measure) -> Float[Array, " k"]:
 class Pooled(InContextMap):
     """The map Γ(μ, x; c) = readout(log ∫ exp(body(μ, y; c)) dμ(y), c), the same at every x.
 
+    Each coordinate of the body has a sharpness β, and is pooled as log ∫ exp(β f) dμ / β.
+
     Args:
         body: The map of the atoms. It gets the condition if it takes one.
         readout: The linear layer that makes the label.
+        sharpness: The βs. An atom of weight w decides a coordinate if it leads by log(1 / w) / β.
         is_pointwise: Whether the body ignores its context, so that time is linear in the atoms.
         c: The condition, which `given` sets.
     """
@@ -39,16 +42,19 @@ class Pooled(InContextMap):
         self,
         body: InContextMap,
         readout: nnx.Linear,
+        sharpness: Float[Array, " k"],
         is_pointwise: bool,
         c: Float[Array, " covariates"] | None = None,
     ) -> None:
         self.body = body
         self.readout = readout
+        self.sharpness = sharpness
         self.is_pointwise = is_pointwise
         self.c = nnx.data(c)
 
     def given(self, c: ArrayLike) -> "Pooled":
-        return Pooled(given_if_taken(self.body, c), self.readout, self.is_pointwise, jnp.asarray(c))
+        body = given_if_taken(self.body, c)
+        return Pooled(body, self.readout, self.sharpness, self.is_pointwise, jnp.asarray(c))
 
     def takes_condition(self) -> bool:
         return self.is_pointwise or self.body.takes_condition()
@@ -56,7 +62,8 @@ class Pooled(InContextMap):
     @jit_with_parts
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         mu = as_context(mu)
-        pooled = log_mean_exp(as_context(self.body.push(mu, key=key)))
+        nu = as_context(self.body.push(mu, key=key))
+        pooled = log_mean_exp(nu.with_points(self.sharpness * nu.points)) / self.sharpness
         label = self.readout(pooled if self.c is None else jnp.hstack([pooled, self.c]))
         f = query_function(answer, mu.dim, None, label, mu)
         return f, mu.with_points(f(mu.points, None))

@@ -16,6 +16,7 @@ from mtt.sklearn._maps._summaries import Abundances, Summary, Vector, Weights
 from mtt.sklearn._maps._warp import BothScales, Numbers, Points
 
 _LEAST_MASS = 1e-7  # of a cell, so that it has a logarithm
+_MOST_LOG = 30  # of a factor, which must not overflow
 _OFFSET = 0.381966  # within a slice of mass; being irrational, it puts no rank on a boundary
 
 
@@ -93,6 +94,16 @@ class Shift(Rule):
 
     def __call__(self, estimate: Vector, x: Points, atoms: Points, weights: Weights) -> Points:
         return x + estimate
+
+
+@final
+class ShiftAndScale(Rule):
+    """Scales each column around its mean, and shifts it. The estimate ends with the log-factors."""
+
+    def __call__(self, estimate: Vector, x: Points, atoms: Points, weights: Weights) -> Points:
+        xp, dim = numpy_for(estimate, x, atoms, weights), x.shape[1]
+        mean = weights @ atoms
+        return mean + estimate[:dim] + (x - mean) * xp.exp(xp.minimum(estimate[dim:], _MOST_LOG))
 
 
 @final

@@ -44,7 +44,7 @@ def spread_ratio(predicted: Ragged, targets: Ragged) -> float:
 
 def column_spread_ratios(predicted: Ragged, targets: Ragged) -> Float[np.ndarray, " d"]:
     """Return that of each column on its own, or 1 where the truth has no spread."""
-    ours, true = (_deviations(groups).sum(0) for groups in (predicted, targets))
+    ours, true = (groups.deviations().sum(0) for groups in (predicted, targets))
     return np.divide(ours, true, out=np.ones_like(true), where=true > 1e-9 * true.max())
 
 
@@ -69,11 +69,7 @@ def halves(targets: Ragged) -> tuple[Ragged, Ragged] | None:
 
 
 def _spreads(groups: Ragged) -> Float[np.ndarray, " groups"]:
-    return np.linalg.norm(_deviations(groups), axis=1)
-
-
-def _deviations(groups: Ragged) -> Float[np.ndarray, "groups d"]:
-    return np.sqrt(groups.mean(groups.centred(groups.points) ** 2))
+    return np.linalg.norm(groups.deviations(), axis=1)
 
 
 def energy_distances(predicted: Ragged, targets: Ragged) -> Float[np.ndarray, " groups"]:

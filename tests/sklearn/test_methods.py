@@ -1,0 +1,223 @@
+"""The simple methods, their forms in JAX, and how they are chosen and blended."""
+
+import jax
+import numpy as np
+import ot
+import pytest
+from estimator_problems import examples_of, predicted, simply
+from oracles import assert_close
+from scipy.spatial.distance import cdist
+from scipy.special import softmax
+from sklearn.metrics import log_loss
+from sklearn.metrics.pairwise import rbf_kernel
+
+import mtt
+from mtt.sklearn import Schema, Settings, set_up
+from mtt.sklearn._data._arguments import samples_of
+from mtt.sklearn._data._importance import reduced
+from mtt.sklearn._maps._outputs import summaries
+
+DRUGS = ["shift", "widen"] * 7
+
+
+def treated():
+    """Seven kinds of cells, each under two drugs."""
+    rng = np.random.default_rng(0)
+    centres = np.linspace([-1, 1], [1, -1], 7).repeat(2, 0)[:, None]
+    before = centres + rng.normal(size=(7, 60, 2)).repeat(2, 0)
+    after = centres + rng.normal(size=(14, 60, 2)) * np.tile([1, 2], 7)[:, None, None]
+    after[::2] += [4, 0]
+    return 100 + 10 * before, 100 + 10 * after
+
+
+def problem(kind):
+    rng = np.random.default_rng(0)
+    x = 50 + np.exp(2 * rng.normal(size=(14, 9, 2)))
+    if kind == "label":
+        return examples_of(x, np.log(x).mean((1, 2)), DRUGS)
+    if kind == "classes":
+        return examples_of(x, np.arange(14) % 3, np.arange(14) % 4)
+    if kind == "rows":
+        examples = examples_of(x, np.zeros(14), DRUGS)
+        schema = Schema("rows", ("a", "b"), None, examples.schema.given)
+        return examples._replace(schema=schema, y=list(np.log(x) - np.log(x).mean(1)[:, None]))
+    if kind == "weights":
+        return examples_of(*rng.integers(4, size=(2, 14, 30, 1)), DRUGS)
+    return examples_of(*treated(), DRUGS, np.arange(14) // 2)
+
+
+@pytest.mark.parametrize("kind", ["label", "classes", "rows", "weights", "places"])
+def test_each_method_is_the_same_in_jax_after_a_save(kind, tmp_path):
+    examples = problem(kind)
+    predictor = simply(examples).predictor
+    mtt.save(predictor.in_users_units(), tmp_path / "model")
+    loaded = predictor.from_json(predictor.as_json(), mtt.load(tmp_path / "model"))
+    assert loaded._replace(blend=None, covariates=None) == predictor._replace(
+        blend=None, covariates=None
+    )
+    one = examples.take(np.array([3]))
+    mu = mtt.Measure(
+        np.r_[one.inputs.groups[0].points, [[np.nan] * one.inputs.dim]],
+        [*one.inputs.groups[0].weights, 0],
+    )
+    maps = [*loaded.blend.members, loaded.blend]
+    models = [loaded.coding.with_head(loaded._replace(blend=x).in_users_units()) for x in maps]
+
+    @jax.jit
+    def in_jax(models):
+        conditioned = (model.given(one.given[0]) for model in models)
+        return [model.push(mu).points if kind == "rows" else model(mu) for model in conditioned]
+
+    on_host = predictor.predict_all(one, mtt.distributed.Layout())
+    for found, expected in zip(in_jax(models), on_host.values(), strict=True):
+        if isinstance(found, mtt.Measure):
+            assert_close(found.points[:-1], expected.points, 1e-4)
+            assert_close(found.weights[:-1], expected.shares, 1e-4)
+        else:
+            assert_close(found[:-1] if kind == "rows" else found[None], expected, 1e-3)
+
+
+def test_the_shifts_are_those_of_each_condition():
+    before, after = treated()
+    examples = examples_of(before[2:], after[2:], DRUGS[2:], np.arange(12) // 2)
+    learnt = simply(examples, scale="common")
+    x, others = before[0].clip(95, 105), before[2::2]  # so that no image reaches the bounds
+    nearest = np.linalg.norm(others.mean(1) - x.mean(0), axis=1).argmin()
+    for drug, ends in [("shift", after[2::2]), ("widen", after[3::2])]:
+        shifts = ends.mean(1) - others.mean(1)
+        covariances = [np.mean([np.cov(z.T, ddof=0) for z in zs], 0) for zs in (others, ends)]
+        linear, _ = ot.gaussian.bures_wasserstein_mapping(np.zeros(2), np.zeros(2), *covariances)
+        expected = {
+            "no change": x,
+            "mean shift": x + shifts.mean(0),
+            "nearest shift": x + shifts[nearest],
+            "Gaussian transport": x.mean(0) + shifts.mean(0) + (x - x.mean(0)) @ linear,
+        }
+        for name, points in expected.items():
+            assert_close(predicted(learnt, [x], drug, name).points, points, 1e-5)
+        pooled = predicted(learnt, [before.reshape(-1, 2)], drug, "condition mean").points
+        np.testing.assert_allclose(pooled.mean(0), ends.mean((0, 1)), atol=1.5)
+        np.testing.assert_allclose(pooled.std(0), ends.std((0, 1)), rtol=0.1)
+
+
+def test_a_number_that_does_not_matter_is_passed_over():
+    before, after = treated()
+    given = {"drug": DRUGS, "age": np.arange(14) // 2}
+    plain, aged = (simply(examples_of(before, after, c, given["age"])) for c in (DRUGS, given))
+    assert_close(
+        predicted(aged, before, given, "Gaussian transport").points,
+        predicted(plain, before, DRUGS, "Gaussian transport").points,
+    )
+
+
+def test_the_embedding_has_the_angles_of_the_exact_kernel_mean():
+    x = np.random.default_rng(0).normal(size=(12, 9, 2))
+    predictor = simply(examples_of(x, x.std((1, 2)))).predictor
+    summary = predictor.blend.members[predictor.methods.index("kernel machine")].members[0].summary
+    bags = [np.asarray(summary.warp(predictor.coding.x(bag))) for bag in x]
+    inner = np.array(
+        [[rbf_kernel(a, b, 1 / float(summary.width)).mean() for a in bags] for b in bags]
+    )
+    found = summaries(summary, samples_of(predictor.coding.x(x)))
+    assert_close(found @ found.T, inner / np.sqrt(np.outer(*2 * [inner.diagonal()])), 1e-3)
+
+
+def test_abundances_are_the_shares_of_the_nearest_centres():
+    x = np.random.default_rng(0).normal(size=(12, 30, 2))
+    predictor = simply(examples_of(x, x.std((1, 2)))).predictor
+    method = predictor.blend.members[predictor.methods.index("cluster abundances")]
+    summary, scaled = method.members[0].summary, predictor.coding.x(x)
+    cells = [cdist(summary.warp(bag), summary.centres).argmin(1) for bag in scaled]
+    expected = [np.bincount(each, minlength=len(summary.centres)) / 30 for each in cells]
+    assert_close(summaries(summary, samples_of(scaled)), expected)
+
+
+def test_the_kernel_machine_sees_what_moments_miss():
+    """Two peaks or one, with the same mean and deviation."""
+    rng, y = np.random.default_rng(0), np.arange(60) % 2
+    x = y[:, None, None] * rng.choice([-1, 1], (60, 40, 1)) + 0.2 * rng.normal(size=(60, 40, 1))
+    x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+    learnt = simply(examples_of(x[20:], y[20:]))
+    assert learnt.predictor.named_shares["ridge regression"] < 0.2
+    for method in ("kernel machine", None):
+        assert (predicted(learnt, x[:20], method=method).argmax(1) == y[:20]).all()
+
+
+def test_no_method_and_no_blend_sees_the_labels_that_it_is_scored_on():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(30, 5, 6)), rng.normal(size=30)
+    first = simply(examples_of(x, y))
+    held_out = first.folds == 0
+    changed = simply(examples_of(x, np.where(held_out, y + 1000, y)))
+    for name, values in changed.predicted.items():
+        if name != "blend":
+            assert np.abs(values[held_out]).max() < 100, name
+    assert_close(changed.predicted["mean target"][held_out, 0], np.full(6, y[~held_out].mean()))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_coin_flips_get_probabilities_near_one_half(seed):
+    rng = np.random.default_rng(seed)
+    x, y = rng.normal(size=(400, 8, 2)), rng.permutation(400) % 2
+    learnt = simply(examples_of(x[:100], y[:100]))
+    assert log_loss(y[100:], softmax(predicted(learnt, x[100:]), 1)) < 0.72
+
+
+def test_related_groups_stay_together_and_so_are_not_learnt_by_heart():
+    rng = np.random.default_rng(0)
+    donors = np.arange(120) // 6
+    x = (3 * rng.normal(size=(20, 1, 4)))[donors] + rng.normal(size=(120, 8, 4))
+    y = rng.permutation(20)[donors] % 2
+    apart, together = (simply(examples_of(x, y, families=f)) for f in (None, donors))
+    assert (apart.predicted["blend"].argmax(1) == y).mean() > 0.95
+    assert (together.predicted["blend"].argmax(1) == y).mean() < 0.75
+    assert not np.ptp(together.folds.reshape(20, 6), axis=1).any()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_folds_share_the_classes_evenly(seed):
+    y = np.arange(40) % 2
+    folds = set_up(examples_of(np.ones((40, 1, 1)), y), Settings(seed=seed)).folds
+    assert np.bincount(2 * folds + y).tolist() == [4] * 10
+
+
+def test_whole_numbers_do_not_tie_the_blend_to_their_grid():
+    x = np.random.default_rng(0).integers(39, size=(200, 8, 1))
+    learnt = simply(examples_of(x[:100], x[:100].mean((1, 2))))
+    assert_close(predicted(learnt, x[100:] + 0.25)[:, 0], x[100:].mean((1, 2)) + 0.25, 1e-3)
+
+
+def test_a_class_of_condition_that_one_group_has_is_left_out_of_the_figures():
+    before, after = treated()
+    learnt = simply(examples_of(before, after, ["rare", *DRUGS[1:]]))
+    assert list(learnt.held_out.inputs.keys) == list(range(1, 14))
+    assert "leave out 1 of the held-out examples" in learnt.notes[0]
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1, 1e9])
+def test_a_heavy_tail_is_bent_and_is_no_code(unit):
+    z = np.random.default_rng(0).normal(size=(50, 40, 2))
+    setup = set_up(
+        examples_of(unit * np.dstack([z[..., 0], np.exp(3 * z[..., 1])]), z[:, 0, 0]), Settings()
+    )
+    bent = setup.points.warp(setup.scaled().inputs.ragged().points)
+    correlations = [np.corrcoef(bent[:, j], z[..., j].ravel())[0, 1] for j in range(2)]
+    assert correlations[0] == pytest.approx(1)
+    assert correlations[1] > 0.9
+    assert not setup.points.notes
+
+
+def test_a_reduced_group_keeps_an_unusual_combination_and_its_means():
+    x = np.random.default_rng(0).multivariate_normal([0, 0], [[1, 0.95], [0.95, 1]], 100_000)
+    x[77] = 1.5, -1.5  # which neither column shows
+    ((points, weights),) = reduced(samples_of([x * [1, 1e6]]), 512)
+    assert len(points) <= 512
+    (weight,) = weights[points[:, 0] == 1.5]
+    assert weight == pytest.approx(1e-5, rel=0.1)
+    np.testing.assert_allclose(weights @ points[:, 0] ** 2, 1, rtol=0.2)
+
+
+def test_a_large_group_is_summarised_whole():
+    x = np.random.default_rng(0).normal(size=(12, 20_000, 1)).cumsum(1)
+    learnt = simply(examples_of(x, x.std((1, 2))))
+    assert_close(predicted(learnt, x, method="ridge regression")[:, 0], x.std((1, 2)), 1e-4)
