@@ -6,6 +6,7 @@ best simple method is chosen on those same groups, which favours it.
 
 import time
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,8 +46,10 @@ VARIATIONS = {
 class Config:
     """Set the blend beside the best simple method, on many kinds of problem."""
 
-    kinds: tuple[str, ...] = (*SEEN, *UNSEEN)
-    variations: tuple[str, ...] = tuple(VARIATIONS)
+    kinds: tuple[str, ...] = ("",)
+    """Run only the kinds whose names hold one of these words."""
+    variations: tuple[str, ...] = ("",)
+    """The same for the variations."""
     test_groups: int = 200
     steps: int | None = None
     seed: int = 0
@@ -143,14 +146,19 @@ def row(found: dict[str, Losses]) -> list[str]:
     return [f"{ours.mean():.3g}", f"{theirs.mean():.3g}", best, ratio, verdict]
 
 
+def matching(names: Iterable[str], words: tuple[str, ...]) -> list[str]:
+    """Select the names that hold one of the words."""
+    return [name for name in names if any(word in name for word in words)]
+
+
 def main(config: Config) -> None:
     """Print a table for the kinds that shaped the defaults, and one for the others."""
     warnings.filterwarnings("ignore", "The model learnt nothing|The column|Training saw")
     start = time.perf_counter()
     for title, kinds in [("Seen in tuning", SEEN), ("Written afterwards", UNSEEN)]:
         print(f"\n| {title} | Variation | Blend | Best simple | Which | Ratio | |\n{'|---' * 7}|")
-        for name in filter(kinds.__contains__, config.kinds):
-            for how in config.variations:
+        for name in matching(kinds, config.kinds):
+            for how in matching(VARIATIONS, config.variations):
                 cells = row(losses(kinds[name], VARIATIONS[how], config))
                 print(f"| {' | '.join([name, how, *cells])} |", flush=True)
     print(f"\nThat took {time.perf_counter() - start:.0f} s.")

@@ -182,10 +182,19 @@ def test_bags(tmp_path):
     x = np.random.default_rng(0).normal(size=len(owners)) + 9 * (owners % 2)
     table = pl.DataFrame({"bag": owners, "label": np.array(["no", "yes"])[owners % 2], "f0": x})
     table.write_parquet(tmp_path / "easy.parquet")
-    done = start("bags", "--data . --sets easy --folds 2 --repeats 1 --steps 30", tmp_path)
+    done = start("bags", "--data . --sets easy --folds 2 --repeats 1 --steps 1", tmp_path)
     assert done.returncode == 0, done.stderr
-    for method in ("MeasureClassifier", "SVM"):
+    for method in ("blend", "SVM"):
         assert f"| easy | {method} | 1.000 ± 0.000 | 1.000 ± 0.000 |" in done.stdout
+
+
+def test_robustness(tmp_path):
+    done = start("robustness", "--kinds dilution --variations units --steps 1", tmp_path)
+    assert done.returncode == 0, done.stderr
+    (row,) = re.findall(r"^\| A dilution series.*", done.stdout, re.M)
+    blend, best = map(float, row.split("|")[3:5])
+    assert 0.01 < best < 1  # the noise has the variance 0.01, and the labels about 1
+    assert 0.01 < blend < 1
 
 
 def test_depth_as_time(figures, tmp_path):

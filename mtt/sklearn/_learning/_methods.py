@@ -21,7 +21,7 @@ from mtt.sklearn._learning._problem import Candidate, Problem
 from mtt.sklearn._learning._shifts import MEAN_SHIFT, pooled_targets, shifts, within_range
 from mtt.sklearn._learning._stacking import Stacker
 from mtt.sklearn._learning._training import Lesson, Workspace, trained
-from mtt.sklearn._scores._verdict import TRANSFORMER, standard_error
+from mtt.sklearn._scores._verdict import TRANSFORMER
 
 POOLING = "pooling network"
 
@@ -80,7 +80,7 @@ def networks(
         )
     if starts:
         notes.append(
-            "The transformer goes on from the simple method that is best within its fold: "
+            "The transformer goes on from a simple method that is chosen within its fold: "
             f"{', '.join(dict.fromkeys(starts))}. So its own gain is only its lead over that."
         )
     return found
@@ -109,7 +109,7 @@ def _best_start(problem: Problem, train: Indices, seed: int) -> tuple[str, InCon
 
 
 def _clearly_best(problem: Problem, candidates: dict[str, Candidate]) -> tuple[str, int]:
-    """Keep the mean shift unless another is ahead by two standard errors.
+    """Keep the mean shift, unless another method halves its loss.
 
     The mean shift fits least to the groups at hand, so it leaves the network a residual that new
     groups share.
@@ -118,13 +118,10 @@ def _clearly_best(problem: Problem, candidates: dict[str, Candidate]) -> tuple[s
     stacker = Stacker(problem, list(candidates.values()), everything)
     variants = dict(zip(candidates, stacker.variants(everything), strict=True))
     losses = {
-        name: own[variants[name]][:, 0]
+        name: stacker.mean(own[variants[name]], everything).sum()
         for name, own in zip(candidates, stacker.losses, strict=True)
     }
-
-    def sure_gain(name: str) -> float:
-        gains = (losses[MEAN_SHIFT] - losses[name]) * problem.scored.weights
-        return gains.mean() - 2 * standard_error(gains, problem.scored.families)
-
-    best = max(candidates, key=lambda name: (sure_gain(name), name == MEAN_SHIFT))
+    best = min(losses, key=losses.__getitem__)
+    if losses[best] > losses[MEAN_SHIFT] / 2:
+        best = MEAN_SHIFT
     return best, variants[best]

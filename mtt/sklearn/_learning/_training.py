@@ -74,7 +74,9 @@ def trained(
     plan, splits = problem.plan, list(problem.splits())
     ends = stage_ends(plan.steps)
     shows = workspace.progress and processes.leads()
-    bar = tqdm(desc=name, total=len(splits) * plan.members * plan.steps, disable=not shows)
+    bar = tqdm(
+        desc=name, total=len(splits) * plan.members * plan.steps, disable=not shows, delay=0.1
+    )
 
     def stages(lesson: Lesson, number: int) -> list[InContextMap]:
         own_seed = (seed + number * 2**16) % 2**32
