@@ -20,9 +20,9 @@ from mtt.sklearn._embedding import MeasureEmbedding
 from mtt.sklearn._estimators import MeasureClassifier, MeasureRegressor
 from mtt.sklearn._learning._learn import Learnt as Learnt
 from mtt.sklearn._learning._learn import learn as learn
+from mtt.sklearn._learning._learn import set_up as set_up
 from mtt.sklearn._learning._objective import NamedLoss as NamedLoss
 from mtt.sklearn._learning._setup import Setup as Setup
-from mtt.sklearn._learning._setup import set_up as set_up
 from mtt.sklearn._learning._training import Workspace as Workspace
 from mtt.sklearn._learning._training import resumed as resumed
 from mtt.sklearn._migration import network_in as network_in

@@ -17,6 +17,7 @@ from mtt.maps import Model
 from mtt.sklearn._data._arguments import (
     Conditions,
     Measures,
+    by_key,
     conditions_of,
     covariates_of,
     samples_of,
@@ -24,8 +25,7 @@ from mtt.sklearn._data._arguments import (
 )
 from mtt.sklearn._data._examples import Examples, Given, Schema, Targets
 from mtt.sklearn._data._samples import Samples
-from mtt.sklearn._learning._learn import learn
-from mtt.sklearn._learning._setup import set_up
+from mtt.sklearn._learning._learn import learn, set_up
 from mtt.sklearn._learning._training import Workspace
 from mtt.sklearn._predictor import Predictor
 from mtt.sklearn._scores._comparison import Comparison
@@ -92,6 +92,7 @@ class MeasureEstimator(OfMeasures):
         weights: Float[np.ndarray, " groups"],
     ) -> None:
         count = len(samples)
+        groups, given = by_key(groups, samples), by_key(given, samples)
         chosen = {name: x for name, x in self.get_params().items() if name in Settings._fields}
         seed = check_random_state(self.get_params()["random_state"]).randint(2**31)
         settings = Settings(seed=seed, **chosen).checked(schema, samples.dim)
@@ -108,7 +109,9 @@ class MeasureEstimator(OfMeasures):
 
     def _checked(self, X: Measures, given: Conditions) -> tuple[Samples, Given]:
         samples = self._samples(X)
-        covariates = covariates_of(given, self._predictor.coding.schema.given, len(samples))
+        covariates = covariates_of(
+            by_key(given, samples), self._predictor.coding.schema.given, len(samples)
+        )
         self._predictor.check(samples, covariates)
         return samples, covariates
 
@@ -162,8 +165,9 @@ def check_length(values: Sized, count: int, name: str) -> None:
         raise ValueError(f"X has {count} groups, but {name} has {len(values)} entries.")
 
 
-def weights_of(sample_weight: ArrayLike | None, count: int) -> Float[np.ndarray, " groups"]:
+def weights_of(sample_weight: ArrayLike | None, samples: Samples) -> Float[np.ndarray, " groups"]:
     """Check how much each group counts."""
+    count, sample_weight = len(samples), by_key(sample_weight, samples)
     if sample_weight is None:
         return np.ones(count)
     weights = np.asarray(real_array(sample_weight, "sample_weight"), float)

@@ -12,9 +12,9 @@ from sklearn.utils import Tags, check_array, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from mtt._util import Json
+from mtt._util import Json, warn
 from mtt.sklearn._base import MeasureEstimator, Seed, check_length, weights_of
-from mtt.sklearn._data._arguments import Conditions, Measures, samples_of
+from mtt.sklearn._data._arguments import Conditions, Measures, by_key, samples_of
 from mtt.sklearn._data._examples import Schema
 from mtt.sklearn._data._samples import Samples
 from mtt.sklearn._influence import influences
@@ -42,9 +42,9 @@ class _OfValues(MeasureEstimator):
         self, y: ArrayLike, samples: Samples, sample_weight: ArrayLike | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the true value and the weight of each row of predictions."""
-        weights = weights_of(sample_weight, len(samples))
+        weights = weights_of(sample_weight, samples)
         if self._predictor.coding.schema.kind == "label":
-            return np.asarray(y), weights
+            return np.asarray(by_key(y, samples)), weights
         of_atoms = [
             weight * atoms.weights for weight, atoms in zip(weights, samples.groups, strict=True)
         ]
@@ -160,6 +160,7 @@ class MeasureClassifier(ClassifierMixin, _OfValues):
             sample_weight: How much each measure counts.
         """
         samples = samples_of(X)
+        y = by_key(y, samples)
         has_rows = np.ndim(y if hasattr(y, "shape") else 0) == 2 and np.shape(y)[1] > 1
         per_atom = has_rows or _is_per_atom(y, samples)
         flat = column_or_1d(np.concatenate(_of_atoms(y, samples)) if per_atom else y, warn=True)
@@ -169,7 +170,7 @@ class MeasureClassifier(ClassifierMixin, _OfValues):
             raise ValueError(f"y must hold two classes or more, got {classes.tolist()}.")
         codes = codes.astype(np.int32)
 
-        weights = weights_of(sample_weight, len(samples))
+        weights = weights_of(sample_weight, samples)
         class_weight = self.get_params()["class_weight"]
         if per_atom and class_weight is not None:
             raise ValueError("class_weight is for one class for each group. Leave it out.")
@@ -227,7 +228,8 @@ class MeasureClassifier(ClassifierMixin, _OfValues):
         return list(map(_decision, self._influences(X, given)))
 
     def _as_json(self) -> Json:
-        classes = {"values": self.classes_.tolist(), "dtype": self.classes_.dtype.str}
+        values = self.classes_.astype(str) if self.classes_.dtype.kind == "M" else self.classes_
+        classes = {"values": values.tolist(), "dtype": self.classes_.dtype.str}
         return super()._as_json() | {"classes": classes}
 
     def _restore(self, saved: Json) -> None:
@@ -290,15 +292,21 @@ class MeasureRegressor(RegressorMixin, _OfValues):
         with an array (atoms,) or (atoms, k) for each group.
         """
         samples = samples_of(X)
+        y = by_key(y, samples)
         per_atom = _is_per_atom(y, samples)
         flat = np.concatenate(_of_atoms(y, samples)) if per_atom else y
         flat = np.asarray(check_array(flat, ensure_2d=False, input_name="y"), float)
         numbers = flat.reshape(len(flat), -1)
+        if not per_atom and numbers.shape[1] > 1 and (samples.sizes == numbers.shape[1]).all():
+            warn(
+                f"y is read as {numbers.shape[1]} labels for each group, though each group has as "
+                "many atoms. For a target at each atom, pass list(y)."
+            )
         names = tuple(f"y{j}" for j in range(numbers.shape[1]))
         targets = np.split(numbers, samples.sizes.cumsum()[:-1]) if per_atom else numbers
         check_length(targets, len(samples), "y")
         schema = Schema("rows" if per_atom else "label", names)
-        self._fit(schema, samples, targets, groups, given, weights_of(sample_weight, len(samples)))
+        self._fit(schema, samples, targets, groups, given, weights_of(sample_weight, samples))
         self._shape = flat.shape[1:]
         return self
 

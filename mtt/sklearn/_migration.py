@@ -36,6 +36,7 @@ def of_one_network(
         shares=(1.0,),
         loss=plan["loss"],
         ranges=ranges or Ranges.likely(plan["x"]),
+        codes=[],
         given_ranges=given_ranges or Ranges([], []),
         max_atoms=plan["atoms"],
         blend=Blend([network], jnp.ones((1, 1)), jnp.zeros(1), [0]),

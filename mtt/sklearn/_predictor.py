@@ -13,7 +13,7 @@ from mtt.maps import Chain, InContextMap, Model, Pointwise, Recoded
 from mtt.measure import Ragged
 from mtt.models import Pushforward, Readout, Reweighting
 from mtt.sklearn._data._examples import Condition, Examples, Given, Schema
-from mtt.sklearn._data._ranges import Ranges, check_conditions, warn_of_strays
+from mtt.sklearn._data._ranges import Codes, Ranges, check_conditions, warn_of_strays
 from mtt.sklearn._data._samples import Samples
 from mtt.sklearn._data._scale import Scale
 from mtt.sklearn._maps._blend import Blend
@@ -61,6 +61,7 @@ class Predictor(NamedTuple):
         shares: How much each counts in the blend.
         loss: The name of the loss that the transformer trained on.
         ranges: Those of the points in training.
+        codes: The codes for missing values that lay outside those ranges.
         given_ranges: Those of the covariates.
         max_atoms: A context of so many atoms is never replaced by a coreset.
         blend: The calibrated methods and their weights, in the units of the coding.
@@ -72,6 +73,7 @@ class Predictor(NamedTuple):
     shares: tuple[float, ...]
     loss: str
     ranges: Ranges
+    codes: Codes
     given_ranges: Ranges
     max_atoms: int
     blend: Blend
@@ -90,7 +92,7 @@ class Predictor(NamedTuple):
     def check(self, inputs: Samples, given: Given) -> None:
         """Warn of inputs and conditions that are unlike those of training."""
         check_conditions(given, self.coding.schema, self.given_ranges)
-        warn_of_strays(inputs, self.ranges, self.coding.x)
+        warn_of_strays(inputs, self.ranges, self.codes, self.coding.x)
 
     def predict(
         self, inputs: Samples, given: Given, method: str | None, layout: Layout
@@ -167,6 +169,7 @@ class Predictor(NamedTuple):
             tuple(saved["shares"]),
             saved["loss"],
             Ranges(**saved["ranges"]),
+            saved["codes"],
             Ranges(**saved["given_ranges"]),
             saved["max_atoms"],
             blend,

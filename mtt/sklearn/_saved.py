@@ -9,7 +9,7 @@ from mtt.sklearn._encoder import Encoder, Roots
 from mtt.sklearn._estimators import MeasureClassifier, MeasureRegressor
 from mtt.sklearn._isometry import Isometry
 from mtt.sklearn._maps import _regression as regression
-from mtt.sklearn._maps._blend import Blend, WithinRange
+from mtt.sklearn._maps._blend import Blend, Tempered, WithinRange
 from mtt.sklearn._maps._pooled import Pooled
 from mtt.sklearn._maps._regressors import Affine, KernelExpansion, Nearest
 from mtt.sklearn._maps._summaries import Abundances, MeanEmbedding, Moments
@@ -20,6 +20,7 @@ from mtt.sklearn._scores._comparison import Comparison
 from mtt.sklearn._transport import MeasureTransport
 
 add_saved("Blend", Blend, "members weights bias used")
+add_saved("Tempered", Tempered, "body unit")
 add_saved("WithinRange", WithinRange, "steps ranges")
 add_saved("Pooled", Pooled, "body readout sharpness is_pointwise c")
 add_saved("Regression", regression.Regression, "summary regressor rule c")

@@ -86,7 +86,7 @@ class MeasureTransport(MeasureEstimator):
         samples = samples_of(X)
         if groups is None:
             groups = _equal_inputs(samples)
-        weights = weights_of(sample_weight, len(samples))
+        weights = weights_of(sample_weight, samples)
         self._fit(Schema("measure"), samples, _targets(targets, samples), groups, given, weights)
         return self
 
@@ -112,7 +112,7 @@ class MeasureTransport(MeasureEstimator):
         predicted, samples = self._predict(X, given, None)
         assert isinstance(predicted, Ragged)
         distances = energy_distances(predicted, _targets(targets, samples).ragged())
-        return -float(np.average(distances, weights=weights_of(sample_weight, len(samples))))
+        return -float(np.average(distances, weights=weights_of(sample_weight, samples)))
 
 
 def _targets(targets: Measures, inputs: Samples) -> Samples:

@@ -113,7 +113,10 @@ def test_far_means_do_not_hide_an_untrained_network():
 def test_the_parts_of_clouds_give_w2():
     rng = np.random.default_rng(0)
     x = [rng.normal(i, 1 + i, (3 + 2 * i, 3)) for i in range(4)] + [np.ones((1, 3))]
-    clouds, pairs = Clouds(samples_of(x).ragged()), np.array(list(itertools.combinations(range(5), 2)))
+    clouds, pairs = (
+        Clouds(samples_of(x).ragged()),
+        np.array(list(itertools.combinations(range(5), 2))),
+    )
     found = clouds.costs(pairs, clouds.shape_costs(pairs, 64))
     np.testing.assert_allclose(found, [exact(x[i], x[j]) for i, j in pairs], rtol=1e-5)
 

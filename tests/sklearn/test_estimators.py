@@ -84,6 +84,16 @@ def test_frames_are_read_by_the_names_of_their_columns():
         classifier.predict([frames[0].rename(columns={"CD8": "CD3"})])
 
 
+def test_labels_follow_the_keys_of_a_dict():
+    x = {f"bag {i}": bag for i, bag in enumerate(X)}
+    y = pd.Series(Y, list(x))[::-1]
+    classifier = MeasureClassifier(**SMALL).fit(x, y)
+    assert classifier.predict(X).tolist() == Y.tolist()
+    assert classifier.score(x, y) == 1
+    with pytest.raises(ValueError, match="has a missing value"):
+        classifier.fit(X, Y, given=pd.Series(["a", None] * 18, dtype="string"))
+
+
 def test_a_table_goes_through_cross_validation():
     owners = np.repeat(np.arange(36), [len(bag) for bag in X])
     table = pl.DataFrame(np.vstack(X), ["a", "b"]).with_columns(g=owners)
@@ -142,7 +152,8 @@ def test_a_transport_is_scored_saved_and_keeps_equal_inputs_together(tmp_path):
     x = np.random.default_rng(0).normal(size=(4, 30, 1)).repeat(2, 0)
     doses = np.arange(8) % 2 * 3.0
     targets = x + doses[:, None, None] + 1
-    transport = MeasureTransport(**SMALL).fit(x, targets, given=doses)
+    backwards = dict(reversed(list(enumerate(targets))))
+    transport = MeasureTransport(**SMALL).fit(dict(enumerate(x)), backwards, given=doses)
     mtt.save(transport, tmp_path / "transport")
     loaded = mtt.load(tmp_path / "transport")
     assert_close([nu.points for nu in loaded.predict(x, doses)], targets, 1e-4)
@@ -153,11 +164,11 @@ def test_a_transport_is_scored_saved_and_keeps_equal_inputs_together(tmp_path):
 
 
 def test_too_few_groups_get_the_safest_method_and_modest_probabilities():
-    with pytest.warns(UserWarning, match="too few groups to check.*ridge regression predicts"):
+    with pytest.warns(UserWarning, match="too few groups.*ridge regression predicts"):
         classifier = MeasureClassifier(**SMALL).fit(X[:3], Y[:3])
     assert classifier.comparison_.figures == {}
     assert classifier.predict(X[:3]).tolist() == Y[:3].tolist()
-    assert classifier.predict_proba(X[:3]).max() < 0.75
+    assert classifier.predict_proba(X[:3]).max() == pytest.approx(3 / (3 + 2 / np.e), abs=0.01)
 
 
 @pytest.mark.parametrize("kind", [MeasureClassifier, MeasureRegressor, MeasureTransport])

@@ -8,13 +8,14 @@ from estimator_problems import examples_of, predicted, simply
 from oracles import assert_close
 from scipy.spatial.distance import cdist
 from scipy.special import softmax
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, r2_score
 from sklearn.metrics.pairwise import rbf_kernel
 
 import mtt
 from mtt.sklearn import Schema, Settings, set_up
 from mtt.sklearn._data._arguments import samples_of
 from mtt.sklearn._data._importance import reduced
+from mtt.sklearn._learning import _problem
 from mtt.sklearn._maps._outputs import summaries
 
 DRUGS = ["shift", "widen"] * 7
@@ -204,7 +205,7 @@ def test_a_heavy_tail_is_bent_and_is_no_code(unit):
     correlations = [np.corrcoef(bent[:, j], z[..., j].ravel())[0, 1] for j in range(2)]
     assert correlations[0] == pytest.approx(1)
     assert correlations[1] > 0.9
-    assert not setup.points.notes
+    assert not setup.doubts
 
 
 def test_a_reduced_group_keeps_an_unusual_combination_and_its_means():
@@ -221,3 +222,59 @@ def test_a_large_group_is_summarised_whole():
     x = np.random.default_rng(0).normal(size=(12, 20_000, 1)).cumsum(1)
     learnt = simply(examples_of(x, x.std((1, 2))))
     assert_close(predicted(learnt, x, method="ridge regression")[:, 0], x.std((1, 2)), 1e-4)
+
+
+def test_one_group_in_another_unit_does_not_discredit_every_method():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 1, 2)) + rng.normal(size=(100, 10, 2))
+    y = x[..., 0].mean(1)
+    x[0, :, 0] *= 100
+    learnt = simply(examples_of(x[:60], y[:60] + 0.05 * rng.normal(size=60)))
+    assert r2_score(y[60:], predicted(learnt, x[60:])) > 0.85
+
+
+@pytest.mark.parametrize("share", [0.05, 0.6])
+def test_a_code_may_fill_most_of_a_column_and_then_is_no_stray(share):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(100, 1, 1)) + 0.1 * rng.normal(size=(100, 60, 1))
+    y = x.mean((1, 2))
+    x[rng.random(x.shape) < share] = -9999
+    learnt = simply(examples_of(x[:70], y[:70]))
+    assert "holds -9999" in learnt.doubts[0]
+    learnt.predictor.check(samples_of(x[:70]), np.empty((70, 0)))  # which would warn
+    assert r2_score(y[70:], predicted(learnt, x[70:])) > 0.9
+
+
+def test_a_cell_with_a_code_takes_no_part_in_a_shift():
+    x = np.random.default_rng(0).normal(size=(6, 30, 2))
+    y = x + 3
+    x[0, 0, 0] = y[1, 0, 1] = 999999
+    learnt = simply(examples_of(x, y))
+    assert len(learnt.doubts) == 2
+    np.testing.assert_allclose(predicted(learnt, x[2:3]).points, y[2], atol=0.2)
+
+
+def test_a_class_that_one_group_has_keeps_its_small_probability():
+    x, y = np.random.default_rng(0).normal(size=(200, 5, 2)), 1 * (np.arange(100) == 0)
+    learnt = simply(examples_of(x[:100], y))
+    assert "too few with a second class" in learnt.doubts[0]
+    assert softmax(predicted(learnt, x[100:]), 1)[:, 1].max() < 0.02
+
+
+def test_a_rare_class_among_many_groups_is_scored_whole(monkeypatch):
+    monkeypatch.setattr(_problem, "_SCORED_LABELS", 200)
+    x, y = np.random.default_rng(0).normal(size=(3000, 3, 1)), 1 * (np.arange(3000) < 6)
+    x[:6] += 20
+    learnt = simply(examples_of(x, y))
+    assert (learnt.held_out.y.sum(), learnt.held_out.count) == (6, 107)
+    assert predicted(learnt, x[:50]).argmax(1).tolist() == y[:50].tolist()
+    prior = softmax(predicted(learnt, x[:1], method="commonest class"), 1)
+    assert prior[0, 1] == pytest.approx(6 / 3000, rel=0.1)
+
+
+def test_samples_of_whole_numbers_are_moved_or_reweighted_as_suits_them():
+    rng = np.random.default_rng(0)
+    counts = rng.poisson(rng.uniform(4, 8, (8, 1, 1)), (8, 100, 1))
+    coins = 1 * (rng.random((2, 8, 100, 1)) < [[[[0.3]]], [[[0.7]]]])
+    assert set_up(examples_of(counts, counts + 1), Settings()).plan.head == "pushforward"
+    assert set_up(examples_of(*coins), Settings()).plan.head == "reweighting"

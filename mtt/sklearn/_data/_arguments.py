@@ -14,6 +14,7 @@ from mtt.sklearn._data._samples import Atoms, Samples
 Measures = Iterable[Measure | ArrayLike] | Measure
 Conditions = Mapping[str, ArrayLike] | ArrayLike | None  # or a frame
 
+_MISSING = "None", "nan", "NaT", "<NA>"
 _WANTED = "must be a list with an array of shape (atoms, features), or a Measure, for each group"
 
 
@@ -23,6 +24,7 @@ def samples_of(measures: Measures, name: str = "X") -> Samples:
         columns = getattr(measures, "columns", None)  # which a table has
         return Samples.of(measures, getattr(measures, "names", None), columns and columns.points)
     entries = _listed(measures, name)
+    keys = list(measures) if isinstance(measures, Mapping) else range(len(entries))
     columns = _columns_of(entries[0])
     groups = []
     for i, entry in enumerate(entries):
@@ -31,7 +33,15 @@ def samples_of(measures: Measures, name: str = "X") -> Samples:
         dims = groups[0].points.shape[1], atoms.points.shape[1]
         if dims[0] != dims[1]:
             raise ValueError(f"{name}[0] has {dims[0]} features, but {name}[{i}] has {dims[1]}.")
-    return Samples(groups, range(len(groups)), columns)
+    return Samples(groups, keys, columns)
+
+
+def by_key(values: Any, samples: Samples) -> Any:
+    """If X is a mapping, put a pandas object that its keys index in their order."""
+    keys = samples.keys
+    if isinstance(keys, range) or not hasattr(values, "loc") or set(values.index) != set(keys):
+        return values
+    return values.loc[list(keys)]
 
 
 def with_columns(
@@ -77,13 +87,14 @@ def _in_order(
 
 
 def _atoms(entry: object, argument: str, index: int) -> Atoms:
-    """Check one group. An array is not copied, and a dead atom gets a live one's place."""
+    """Check one group. An array is not copied, and a dead NaN gets a live atom's place."""
     name = f"{argument}[{index}]"
     if isinstance(entry, Measure):
         if entry.batch_shape or entry.times is not None:
             raise ValueError(f"{name} must be one measure without times, got {entry}.")
         points, weights = np.asarray(entry.points), np.asarray(entry.weights, float)
-        points = np.where(weights[:, None] > 0, points, points[weights.argmax()])
+        is_usable = (weights > 0) | np.isfinite(points).all(1)
+        points = np.where(is_usable[:, None], points, points[weights.argmax()])
         weights = weights / weights.sum()
     else:
         points = np.asarray(real_array(entry, name))
@@ -109,10 +120,11 @@ def covariates_of(given: Conditions, conditions: Sequence[Condition], count: int
     columns = _given_columns(given, count)
     names = [condition.name for condition in conditions]
     has_names = isinstance(given, Mapping) or _columns_of(given) is not None
+    has_names &= not set(names) <= {"given", *(f"given[{j}]" for j in range(len(names)))}
     if len(columns) != len(names) or (has_names and set(columns) != set(names)):
         raise ValueError(
             f"The estimator was fitted with the conditions [{listed(names, 8)}], but given= has "
-            f"[{listed(list(columns), 8)}]. Under cross-validation, see its score method."
+            f"[{listed(list(columns), 8)}]."
         )
     in_order = [columns[name] for name in names] if has_names else columns.values()
     return np.hstack([np.empty((count, 0)), *map(_encoded, conditions, in_order)])
@@ -136,7 +148,7 @@ def _given_columns(given: Any, count: int) -> dict[str, np.ndarray]:
             raise ValueError(
                 f"X has {count} groups, but the condition {name!r} has the shape {values.shape}."
             )
-        if any(value is None or value != value for value in values.flat):
+        if any(not isinstance(value, str) and str(value) in _MISSING for value in values.flat):
             raise ValueError(f"The condition {name!r} has a missing value. Fill it in.")
     return {name: np.broadcast_to(values, count) for name, values in columns.items()}
 

@@ -22,6 +22,22 @@ def one_hot(places: Int[np.ndarray, " n"], count: int) -> Float[np.ndarray, "n c
     return (places[:, None] == np.arange(count)).astype(float)
 
 
+def stratified(classes: Int[np.ndarray, " n"], most: int) -> tuple[Indices, np.ndarray]:
+    """Choose about `most` entries, and all those of a rare class.
+
+    Returns:
+        Their indices, and how many entries each stands for.
+    """
+    counts = np.bincount(classes)
+    kept = (
+        counts if len(classes) <= most else np.minimum(counts, most // np.count_nonzero(counts) + 1)
+    )
+    order = np.lexsort((np.random.default_rng(0).random(len(classes)), classes))
+    ranks = np.arange(len(classes)) - (counts.cumsum() - counts)[classes[order]]
+    chosen = np.sort(order[ranks < kept[classes[order]]])
+    return chosen, counts[classes[chosen]] / kept[classes[chosen]]
+
+
 class Condition(NamedTuple):
     """A column that the methods are given beside the measure, such as a drug or its dose."""
 

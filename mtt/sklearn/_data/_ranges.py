@@ -16,6 +16,8 @@ _MARGIN = 0.25
 _FARTHEST = 3
 _ROUNDING = 1e-6  # of a value, which float32 or a text file may have changed
 
+Codes = list[list[float]]  # a column's index and a value, for each code for a missing value
+
 
 class Ranges(NamedTuple):
     """The least and the largest value of each column."""
@@ -42,13 +44,22 @@ def extremes(samples: Samples) -> Float[np.ndarray, "2*groups d"]:
     return np.array([end for x in live for end in (x.min(0), x.max(0))], float)
 
 
-def warn_of_strays(samples: Samples, ranges: Ranges, scale: Scale) -> None:
+def are_codes(points: np.ndarray, codes: Codes) -> Bool[np.ndarray, "n d"]:
+    """Find the entries that hold one of these codes."""
+    found = np.zeros(points.shape, bool)
+    for column, code in codes:
+        found[:, int(column)] |= points[:, int(column)] == code
+    return found
+
+
+def warn_of_strays(samples: Samples, ranges: Ranges, codes: Codes, scale: Scale) -> None:
     """Give one warning, which names each column and the groups that lie outside its range."""
     low, high = map(np.array, ranges)
 
     def mass_beyond(atoms: Atoms, widths: float) -> Float[np.ndarray, " d"]:
         margin = np.where(low == high, _ROUNDING * np.abs(low), widths * (high - low))
         beyond = (atoms.points < low - margin) | (atoms.points > high + margin)
+        beyond &= ~are_codes(atoms.points, codes)
         return atoms.weights @ beyond if beyond.any() else np.zeros(len(low))
 
     def is_stray(atoms: Atoms) -> Bool[np.ndarray, " d"]:

@@ -81,6 +81,11 @@ class Samples:
         """The number of atoms in each group."""
         return np.array([len(group.weights) for group in self.groups])
 
+    @property
+    def are_samples(self) -> bool:
+        """Whether the live atoms of each group weigh the same. They then count as random draws."""
+        return all(np.ptp(atoms.live().weights) == 0 for atoms in self.groups)
+
     def name_of(self, column: int) -> str:
         """Return what a message calls a column."""
         return str(column) if self.columns is None else repr(self.columns[column])

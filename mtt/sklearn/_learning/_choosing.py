@@ -6,7 +6,7 @@ import numpy as np
 
 from mtt.sklearn._learning._methods import POOLING, safest
 from mtt.sklearn._learning._problem import Candidate, Problem
-from mtt.sklearn._learning._stacking import Chosen, Combination, Stack, Stacker
+from mtt.sklearn._learning._stacking import Calibration, Chosen, Combination, Stack, Stacker
 from mtt.sklearn._learning._training import stage_ends
 from mtt.sklearn._maps._outputs import Outputs
 from mtt.sklearn._scores._verdict import BLEND, TRANSFORMER, standard_error
@@ -22,6 +22,7 @@ class Choice(NamedTuple):
     stage_losses: dict[int, float]
     notes: list[str]
     doubts: list[str]
+    loss: float = np.inf  # of the blend, out of fold
 
 
 def unchecked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice:
@@ -29,10 +30,17 @@ def unchecked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choi
     name = safest(problem)
     shares = [float(other == name) for other in candidates]
     count = len(candidates)
-    stack = Stack([-1] * count, [Combination(np.ones((1, 1)))] * count, _weighted(shares))
+    calibration, lacking = Calibration(), "groups"
+    if (classes := problem.examples.schema.classes) is not None:
+        # A score moves the log-odds by about 1 from those of the classes' frequencies.
+        scored = problem.scored
+        counts = scored.count * np.bincount(scored.flat_y, scored.row_weights, len(classes))
+        calibration = Calibration(Combination(np.ones((1, 1)), np.log(counts + 1)))
+        lacking = "groups, or too few with a second class,"
+    stack = Stack([-1] * count, [calibration] * count, _weighted(shares))
     doubt = (
-        f"There are too few groups to check any method on groups that it has not seen. So {name} "
-        "predicts, as the safest method, and there are no figures."
+        f"There are too few {lacking} to check any method on groups that it has not seen. So "
+        f"{name} predicts, as the safest method."
     )
     return Choice(stack, shares, np.ones(problem.scored.count, bool), {}, {}, [], [doubt])
 
@@ -53,7 +61,9 @@ def checked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice
             own[row_folds == fold] = found[row_folds == fold]
 
     stack, doubts = stacker.fit(is_scored), []
-    gains = stacker.loss(outputs[-2]) - stacker.loss(outputs[-1])
+    of_prior, of_blend = map(stacker.loss, outputs[-2:])
+    # One wild prediction, as for a group in another unit, must not outweigh all the others.
+    gains = np.maximum(of_prior - of_blend, -of_prior.max())
     if not (_is_gain(problem, gains, is_scored) and stack.blend.weights[:-1].any()):
         stack = stack._replace(blend=_weighted([0.0] * (len(names) - 1) + [1.0]))
         outputs[-1] = outputs[-2]
@@ -76,7 +86,8 @@ def checked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice
         )
     out_of_fold = dict(zip([*names, BLEND], outputs, strict=True))
     shares = _shares(problem, stack, stacker.outputs(stack)[:-1])
-    return Choice(stack, shares, is_scored, out_of_fold, stage_losses, notes, doubts)
+    loss = float(stacker.mean(stacker.loss(outputs[-1]), is_scored))
+    return Choice(stack, shares, is_scored, out_of_fold, stage_losses, notes, doubts, loss)
 
 
 def _weighted(shares: list[float]) -> Combination:

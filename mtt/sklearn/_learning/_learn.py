@@ -12,13 +12,15 @@ from mtt.sklearn._data._examples import Examples
 from mtt.sklearn._data._ranges import Ranges
 from mtt.sklearn._learning._choosing import Choice, checked_choice, unchecked_choice
 from mtt.sklearn._learning._methods import networks, simple_methods
+from mtt.sklearn._learning._plan import moving_head
 from mtt.sklearn._learning._problem import SCORED_ATOMS, Candidate, Problem
-from mtt.sklearn._learning._setup import Setup
+from mtt.sklearn._learning._setup import Setup, settled
 from mtt.sklearn._learning._training import Workspace
 from mtt.sklearn._maps._blend import Blend
 from mtt.sklearn._predictor import Coding, Predictor
 from mtt.sklearn._scores._comparison import Comparison
 from mtt.sklearn._scores._scoring import Predictions, compare
+from mtt.sklearn._settings import Settings
 
 # The distances between measures are slow, so their figures come from so many examples and atoms.
 _MOST_MEASURES = 500
@@ -63,6 +65,25 @@ class Learnt(NamedTuple):
         return compare(self.held_out, predictor.loss, self.predicted, notes, shares, self.folds)
 
 
+def set_up(examples: Examples, settings: Settings) -> Setup:
+    """Choose all that the checked settings leave open.
+
+    Samples of whole numbers lie on each other's atoms whether their mass or their atoms move. So
+    the simple methods of both heads are tried, and their out-of-fold losses decide.
+    """
+    setup = settled(examples, settings)
+    is_open = settings.head is None and setup.plan.head == "reweighting" and setup.folds is not None
+    if not (is_open and examples.inputs.are_samples):
+        return setup
+
+    def loss(setup: Setup) -> float:
+        problem = setup.problem(Layout())
+        return checked_choice(problem, simple_methods(problem)).loss
+
+    moving = settings._replace(head=moving_head(examples, settings))
+    return min([setup, settled(examples, moving)], key=loss)
+
+
 def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Learnt:
     """Fit every method on folds of the examples, and blend them by their out-of-fold predictions.
 
@@ -71,8 +92,8 @@ def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Lea
         workspace: Where the networks train.
         with_networks: Whether to train any, or to fit the simple methods alone.
     """
-    examples, seed, folds, plan, coding, points, covariates, _ = setup
-    problem = Problem(setup.scaled(), folds, plan, points.warp, Layout.of(workspace.mesh))
+    examples, seed, folds, plan, coding, points, covariates, _, doubts = setup
+    problem = setup.problem(Layout.of(workspace.mesh))
     notes: list[str] = []
     candidates = networks(problem, seed, workspace, notes) if with_networks else {}
     candidates |= simple_methods(problem)
@@ -84,6 +105,7 @@ def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Lea
         tuple(choice.shares),
         plan.loss,
         points.ranges,
+        points.codes,
         Ranges.of(examples.given),
         plan.max_atoms,
         *jax.tree.map(jnp.asarray, (_blend(candidates, choice), covariates)),
@@ -91,7 +113,7 @@ def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Lea
     held_out, shown_folds, predicted = _held_out(examples, problem, choice, coding)
     left_out = examples.count - held_out.count - int((~choice.is_scored).sum()) if predicted else 0
     notes = [*choice.notes, *dict.fromkeys(notes)]
-    doubts = [*points.notes, *choice.doubts]
+    doubts = [*doubts, *choice.doubts]
     return Learnt(
         predictor, held_out, predicted, choice.stage_losses, notes, doubts, left_out, shown_folds
     )
@@ -100,7 +122,7 @@ def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Lea
 def _blend(candidates: dict[str, Candidate], choice: Choice) -> Blend:
     variants, calibrations, blend = choice.stack
     parts = zip(candidates.values(), variants, calibrations, strict=True)
-    members = [Blend.of([one.final(variant)], *calibration) for one, variant, calibration in parts]
+    members = [calibration.after(one.final(variant)) for one, variant, calibration in parts]
     return Blend.of(members, *blend)
 
 
@@ -109,6 +131,7 @@ def _held_out(
 ) -> tuple[Examples, Indices | None, dict[str, Predictions]]:
     """Return the examples for the figures, with their folds and predictions."""
     scored = examples.take(problem.scored_indices).thinned(SCORED_ATOMS)
+    scored = scored._replace(weights=problem.scored.weights)
     shown = np.flatnonzero(choice.is_scored)
     if examples.schema.kind == "measure":
         sizes = scored.inputs.sizes[shown].clip(_MOST_MEASURED_ATOMS // _MOST_MEASURES)

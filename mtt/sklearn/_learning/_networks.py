@@ -31,7 +31,7 @@ _MOST_SPATIAL = 8  # columns in which a geometric head measures distance
 _POOLED = 16  # the number of functions f in log ∫ exp(f) dμ
 _POOLING_WIDTH = 32
 _POOLING_ATOMS = 1024  # of a group, in one step of the pooling network
-_POOLING_ATOMS_PER_STEP = 8192
+_POOLING_ENTRIES_PER_STEP = 2**18
 _KEPT_ATOMS = 16_384  # of a group with a label, from which the steps draw
 # Of the midpoint rule. The paths are nearly straight, and the out-of-fold scores are those of these
 # very steps.
@@ -204,7 +204,8 @@ class ForPooling(ForLabels):
         self.max_atoms = min(usual, _POOLING_ATOMS)
         # So a single atom that stands out has a gradient from the first step, in any group.
         self.sharpest = 1 + 3 * math.log(usual)
-        batch_size = int(np.clip(_POOLING_ATOMS_PER_STEP // self.max_atoms, 16, 64))
+        atoms_per_step = _POOLING_ENTRIES_PER_STEP // max(self.dim, _POOLING_WIDTH)
+        batch_size = int(np.clip(atoms_per_step // self.max_atoms, 16, 64))
         self.options |= {
             "batch_size": batch_size,
             "optimizer": "adamw",

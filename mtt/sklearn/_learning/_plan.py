@@ -87,12 +87,15 @@ def _head(examples: Examples, settings: Settings, notes: list[str]) -> str | Non
         head = settings.head
     elif shared >= _SHARED:
         head = "reweighting"
-    elif examples.inputs.dim == 1 or settings.loss is not None:
-        head = "pushforward"
     else:
-        head = "flow"
+        head = moving_head(examples, settings)
     notes.append(f"Head: {head}. {shared:.1%} of the targets' mass lies on their inputs' atoms.")
     return head
+
+
+def moving_head(examples: Examples, settings: Settings) -> str:
+    """Choose between the heads that move atoms. On a line, the losses are exact and cheap."""
+    return "pushforward" if examples.inputs.dim == 1 or settings.loss is not None else "flow"
 
 
 def _reachable(own: Atoms, wanted: Atoms) -> float:
@@ -107,6 +110,6 @@ def _loss(examples: Examples, head: str | None) -> str:
         return "squared" if examples.schema.classes is None else "cross-entropy"
     if head == "flow":
         return FLOW_MATCHING
-    if all(np.ptp(atoms.live().weights) == 0 for atoms in examples.y.groups):
+    if examples.y.are_samples:
         return SAMPLE_ENERGY
     return "w1" if examples.inputs.dim == 1 else "sinkhorn"

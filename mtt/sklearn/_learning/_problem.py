@@ -11,7 +11,7 @@ from jaxtyping import Float
 from mtt.distributed import Layout
 from mtt.maps import InContextMap
 from mtt.measure import Indices
-from mtt.sklearn._data._examples import Examples
+from mtt.sklearn._data._examples import Examples, stratified
 from mtt.sklearn._data._ranges import extremes
 from mtt.sklearn._learning._folds import Folds
 from mtt.sklearn._learning._plan import Plan
@@ -50,18 +50,27 @@ class Problem:
     layout: Layout
 
     @functools.cached_property
+    def _scored(self) -> tuple[Indices, np.ndarray | float]:
+        """The examples that are scored, and how many each stands for."""
+        examples = self.examples
+        if examples.schema.kind != "label":
+            sizes = examples.inputs.sizes.clip(_SCORED_ROWS // _SCORED_LABELS, SCORED_ATOMS)
+            return examples.some_families(sizes, _SCORED_ROWS), 1
+        if examples.schema.classes is None:
+            return examples.some_families(np.ones(examples.count, int), _SCORED_LABELS), 1
+        return stratified(examples.y, _SCORED_LABELS)
+
+    @property
     def scored_indices(self) -> Indices:
         """The examples that are scored. Beyond these, more would hardly change a choice."""
-        examples = self.examples
-        if examples.schema.kind == "label":
-            return examples.some_families(np.ones(examples.count, int), _SCORED_LABELS)
-        sizes = examples.inputs.sizes.clip(_SCORED_ROWS // _SCORED_LABELS, SCORED_ATOMS)
-        return examples.some_families(sizes, _SCORED_ROWS)
+        return self._scored[0]
 
     @functools.cached_property
     def scored(self) -> Examples:
         """Those examples, with their groups thinned. The simple methods are fitted on them."""
-        return self.examples.take(self.scored_indices).thinned(SCORED_ATOMS)
+        indices, factors = self._scored
+        examples = self.examples.take(indices).thinned(SCORED_ATOMS)
+        return examples._replace(weights=examples.weights * factors)
 
     @functools.cached_property
     def scored_folds(self) -> Folds:

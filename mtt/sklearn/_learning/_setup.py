@@ -5,11 +5,20 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mtt.distributed import Layout
 from mtt.sklearn._data._examples import Examples
 from mtt.sklearn._data._scale import Scale
-from mtt.sklearn._learning._columns import Columns, of_atoms, of_covariates
+from mtt.sklearn._learning._columns import (
+    Columns,
+    codes_in,
+    in_words,
+    of_atoms,
+    of_covariates,
+    without_codes,
+)
 from mtt.sklearn._learning._folds import Folds, folds_of
 from mtt.sklearn._learning._plan import Plan, plan_for
+from mtt.sklearn._learning._problem import Problem
 from mtt.sklearn._maps._warp import BothScales
 from mtt.sklearn._predictor import Coding
 from mtt.sklearn._settings import Settings
@@ -26,6 +35,11 @@ class Setup(NamedTuple):
     points: Columns
     covariates: BothScales | None
     words: list[str]  # the choices, for the user
+    doubts: list[str]  # those among the words that the user must not miss
+
+    def problem(self, layout: Layout) -> Problem:
+        """Return the problem that the methods solve, on these devices."""
+        return Problem(self.scaled(), self.folds, self.plan, self.points.warp, layout)
 
     def scaled(self) -> Examples:
         """Return the examples in the units of the methods."""
@@ -40,8 +54,14 @@ class Setup(NamedTuple):
         return examples._replace(inputs=replace(examples.inputs, scale=x_scale), y=y, given=given)
 
 
-def set_up(examples: Examples, settings: Settings) -> Setup:
-    """Choose all that the checked settings leave open."""
+def settled(examples: Examples, settings: Settings) -> Setup:
+    """Choose all that the checked settings leave open, without fitting anything."""
+    doubts = []
+    if examples.schema.kind == "measure":  # a cell that lacks a coordinate cannot be moved
+        sides = [(side, codes_in(side)) for side in (examples.inputs, examples.y)]
+        doubts = [words for side in sides for words in in_words(*side)]
+        inputs, targets = (without_codes(*side) for side in sides)
+        examples = examples._replace(inputs=inputs, y=targets)
     on_the_head: list[str] = []
     folds = folds_of(examples, settings.folds, settings.seed)
     plan = plan_for(examples, settings, on_the_head)
@@ -50,8 +70,9 @@ def set_up(examples: Examples, settings: Settings) -> Setup:
     y_scale = _target_scale(examples, plan.head, points.scale)
     coding = Coding(examples.schema, plan.head, points.scale, y_scale, given and given.scale)
     covariates = given and BothScales(given.warp)
-    words = [*points.notes, *on_the_head, *plan.in_words()]
-    return Setup(examples, settings.seed, folds, plan, coding, points, covariates, words)
+    doubts += in_words(examples.inputs, points.codes)
+    words = [*doubts, *on_the_head, *plan.in_words()]
+    return Setup(examples, settings.seed, folds, plan, coding, points, covariates, words, doubts)
 
 
 def _target_scale(examples: Examples, head: str | None, x: Scale) -> Scale | None:

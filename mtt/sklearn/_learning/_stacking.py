@@ -12,9 +12,11 @@ from jaxtyping import Bool, Float
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from mtt.sklearn._data._examples import one_hot
+from mtt.maps import InContextMap
+from mtt.sklearn._data._examples import one_hot, stratified
 from mtt.sklearn._learning._losses import Losses, cross_entropy, loss_on
 from mtt.sklearn._learning._problem import Candidate, Problem
+from mtt.sklearn._maps._blend import Blend, Tempered, tempered
 from mtt.sklearn._maps._outputs import Outputs
 
 Chosen = Bool[np.ndarray, " examples"]
@@ -39,11 +41,30 @@ class Combination(NamedTuple):
         return functools.reduce(np.add, terms, self.bias + np.zeros_like(outputs[0]))
 
 
+class Calibration(NamedTuple):
+    """What one method's outputs pass through. By default they stay as they are."""
+
+    linear: Combination = Combination(np.ones((1, 1)))
+    unit: float | None = None  # in which the scores of classes are tempered first
+
+    def __call__(self, outputs: Outputs) -> Outputs:
+        """Calibrate outputs."""
+        if self.unit is not None:
+            outputs = np.asarray(tempered(outputs, self.unit))
+        return self.linear([outputs])
+
+    def after(self, gamma: InContextMap) -> InContextMap:
+        """Return the map whose outputs are those of `gamma`, calibrated."""
+        if self.unit is not None:
+            gamma = Tempered(gamma, np.array(self.unit))
+        return Blend.of([gamma], *self.linear)
+
+
 class Stack(NamedTuple):
     """For each method its variant and its calibration, and then the blend of all."""
 
     variants: list[int]
-    calibrations: list[Combination]
+    calibrations: list[Calibration]
     blend: Combination
 
 
@@ -55,6 +76,7 @@ class Stacker:
         self._examples = problem.scored
         self._candidates = candidates
         self._scored = scored
+        self._stands_for = problem.examples.count / problem.scored.count
         self._loss = loss_on(problem.scored, problem.plan)
         self._outputs = functools.lru_cache(3 * len(candidates))(
             lambda method, variant: problem.out_of_fold(candidates[method], variant)
@@ -83,13 +105,13 @@ class Stacker:
         calibrations = [self._calibration(one, chosen) for one in outputs]
         if self._examples.schema.classes is None:
             return Stack(variants, calibrations, self._best_mean(variants, chosen))
-        logits = [calibrate([one]) for calibrate, one in zip(calibrations, outputs, strict=True)]
+        logits = [calibrate(one) for calibrate, one in zip(calibrations, outputs, strict=True)]
         return Stack(variants, calibrations, self._logistic(logits, chosen))
 
     def outputs(self, stack: Stack) -> list[Outputs]:
         """Return the calibrated out-of-fold outputs of each method, and then those of the blend."""
         pairs = zip(stack.calibrations, enumerate(stack.variants), strict=True)
-        outputs = [calibrate([self._outputs(*pair)]) for calibrate, pair in pairs]
+        outputs = [calibrate(self._outputs(*pair)) for calibrate, pair in pairs]
         return [*outputs, stack.blend(outputs)]
 
     def loss(self, outputs: Outputs) -> Float[np.ndarray, " examples"]:
@@ -98,23 +120,28 @@ class Stacker:
 
     def _losses_of(self, method: int, variant: int) -> Losses:
         outputs = self._outputs(method, variant)
-        return self._loss(self._calibration(outputs, self._scored)([outputs]))
+        return self._loss(self._calibration(outputs, self._scored)(outputs))
 
-    def _calibration(self, outputs: Outputs, chosen: Chosen) -> Combination:
+    def _calibration(self, outputs: Outputs, chosen: Chosen) -> Calibration:
         """Turn the scores of classes into logits. Any other output stays as it is."""
         if self._examples.schema.classes is None:
-            return Combination(np.ones((1, 1)))
-        differences = outputs - outputs.mean(1, keepdims=True)
-        unit = 2 * np.sqrt(differences.var(0).mean()) + 1e-6  # of the log-odds, for two classes
-        weights, bias = self._logistic([outputs / unit], chosen)
-        return Combination(weights / unit, bias)
+            return Calibration()
+        unit = float(np.abs(outputs - outputs.mean(1, keepdims=True)).mean()) + 1e-6
+        scores = np.asarray(tempered(outputs, unit))
+        deviation = 2 * np.sqrt(scores.var(0).mean()) + 1e-3  # of the log-odds, for two classes
+        weights, bias = self._logistic([scores / deviation], chosen)
+        return Calibration(Combination(weights / deviation, bias), unit)
 
     def _logistic(self, scores: Sequence[Outputs], chosen: Chosen) -> Combination:
         """Fit a logistic regression with one weight for each method, which is not negative."""
         examples, count = self._examples, len(scores)
         weights = examples.row_weights * (chosen & self._scored)[examples.owners]
-        rows = np.random.default_rng(0).permutation(np.flatnonzero(weights))[:_CALIBRATED_ROWS]
-        weights, y = weights[rows] / weights[rows].mean(), examples.flat_y[rows]
+        live = np.flatnonzero(weights)
+        some, factors = stratified(examples.flat_y[live], _CALIBRATED_ROWS)
+        rows = live[some]
+        # Beside the penalty, a row counts for as many as it stands for.
+        weights = self._stands_for * factors * weights[rows] / weights[live].mean()
+        y = examples.flat_y[rows]
         x = np.stack([one[rows] for one in scores], axis=-1)
         centre = x.mean(0)
         x = x - centre

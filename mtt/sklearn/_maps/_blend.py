@@ -85,6 +85,35 @@ class Blend(InContextMap):
         return jnp.asarray(self.combine([f(x, times) for f in functions]))
 
 
+def tempered(scores: Points, unit: Numbers | float) -> Points:
+    """Centre the scores of the classes, and make them grow like a logarithm beyond the unit."""
+    xp = numpy_for(scores, unit)
+    return xp.arcsinh((scores - scores.mean(-1, keepdims=True)) / xp.asarray(unit))
+
+
+@final
+class Tempered(InContextMap):
+    """The `tempered` scores of a map, so that one wild score cannot make a blend certain."""
+
+    def __init__(self, body: InContextMap, unit: Float[Numbers, ""]) -> None:
+        self.body = body
+        self.unit = unit
+
+    def given(self, c: PyTree) -> "Tempered":
+        return Tempered(self.body.given(c), self.unit)
+
+    def takes_condition(self) -> bool:
+        return self.body.takes_condition()
+
+    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
+        scores, nu = condition(self.body, mu, key)
+        f = query_function(Tempered._answer, mu.dim, self, scores)
+        return f, nu.with_points(tempered(nu.points, self.unit))
+
+    def _answer(self, scores: Function, x: Array, times: Times) -> Array:
+        return jnp.asarray(tempered(scores(x, times), self.unit))
+
+
 @final
 class WithinRange(InContextMap):
     """Moves the atoms by each step in turn, and keeps them where real atoms were seen.

@@ -19,7 +19,7 @@ from mtt.measure import Indices, Ragged
 from mtt.sklearn._data._examples import Given
 from mtt.sklearn._data._importance import reduced
 from mtt.sklearn._data._samples import Atoms, Samples, concatenated, in_float32
-from mtt.sklearn._maps._blend import Blend, WithinRange
+from mtt.sklearn._maps._blend import Blend, Tempered, WithinRange, tempered
 from mtt.sklearn._maps._pooled import Pooled
 from mtt.sklearn._maps._regression import Regression
 from mtt.sklearn._maps._summaries import MeanEmbedding, Summary
@@ -68,6 +68,8 @@ class Evaluator:
             case Blend():
                 outputs = [self(gamma.members[j], groups) for j in gamma.used]
                 return np.asarray(gamma.combine(outputs))
+            case Tempered():
+                return np.asarray(tempered(self(gamma.body, groups), gamma.unit))
             case WithinRange():
                 return self._within_range(gamma, groups)
             case Regression():
