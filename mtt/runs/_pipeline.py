@@ -31,13 +31,9 @@ def carry_out(
             run.recipe, run.request.settings, data, run.split, run.folds, workspace
         )
         folder.write_baselines(baselines)
-    if stages := learnt.stage_losses:
-        log(
-            {
-                "validation_step": np.array([*stages]),
-                "validation_loss": np.array([*stages.values()]),
-            }
-        )
+    if learnt.stage_losses:
+        steps, losses = np.transpose(list(learnt.stage_losses.items()))
+        log({"validation_step": steps, "validation_loss": losses})
     scores = learnt.comparison()
     folder.write_predictor(learnt.predictor, run.question.arcsinh)
     processes.on_leader(lambda: folder.finish(report(run, history, scores, learnt), scores))

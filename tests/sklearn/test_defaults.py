@@ -77,7 +77,9 @@ def test_a_marker_keeps_its_spread_beside_a_column_in_huge_units():
 def test_no_method_makes_a_cell_that_could_not_exist():
     """Under arcsinh, a cell a little outside the range is millions outside it in counts."""
     rng = np.random.default_rng(0)
-    counts = rng.poisson(np.exp(rng.normal(1, 1, (2, 3, 200, 2)) + [[[[0, 0]]], [[[1, 0]]]]))
+    counts = rng.poisson(
+        np.exp(rng.normal(1, 1, (2, 3, 200, 2)) + np.reshape([0, 0, 1, 0], (2, 1, 1, 2)))
+    )
     counts[0, :, :, 1] *= rng.random((3, 200)) < 0.02  # so that a linear map must stretch a lot
     before, after = np.arcsinh(counts / 5)
     transport = MeasureTransport(steps=20, **SMALL | {"width": 16}).fit(before, after)

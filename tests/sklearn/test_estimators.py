@@ -2,6 +2,8 @@
 
 import pickle
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -127,6 +129,12 @@ def test_groups_and_conditions_are_routed_through_cross_validation():
     assert scores.min() > 0.999
     regressor.fit(X, y, given={"drug": drugs})
     assert regressor.predict(X[:1], given="b") == pytest.approx(y[0] + 100, abs=0.01)
+    in_jax = jax.jit(lambda gamma: gamma.given(jnp.eye(3)[1])(mtt.Measure(X[0])))
+    for method, member in zip(
+        regressor.comparison_.shares, regressor._predictor.blend.members, strict=True
+    ):
+        alone = mtt.Readout(regressor._predictor._replace(blend=member).in_users_units())
+        assert_close(in_jax(alone), regressor.predict(X[:1], "b", method), 1e-4)
     with pytest.raises(ValueError, match="never saw the class 'd', only 'a', 'b', 'c'"):
         regressor.predict(X[:1], given="d")
     with pytest.raises(ValueError, match=r"fitted with the conditions \['drug'\]"):

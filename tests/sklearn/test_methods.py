@@ -66,7 +66,8 @@ def test_each_method_is_the_same_in_jax_after_a_save(kind, tmp_path):
 
     @jax.jit
     def in_jax(models):
-        conditioned = (model.given(one.given[0]) for model in models)
+        conditioned = [model.given(one.given[0]) for model in models]
+        assert "Tracer" not in str(jax.tree.structure(conditioned))
         return [model.push(mu).points if kind == "rows" else model(mu) for model in conditioned]
 
     on_host = predictor.predict_all(one, mtt.distributed.Layout())

@@ -162,7 +162,7 @@ def _encoded(condition: Condition, values: np.ndarray) -> Given:
     if classes is None:
         if not (_holds_numbers(values) and np.isfinite(values.astype(float)).all()):
             raise ValueError(
-                f"The condition {name!r} must hold finite numbers, got {listed(values.tolist(), 5)}."
+                f"The condition {name!r} must be finite numbers, got {listed(values.tolist(), 5)}."
             )
         return values.astype(float)[:, None]
     texts = values.astype(str).tolist()

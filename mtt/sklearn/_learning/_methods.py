@@ -9,14 +9,8 @@ from mtt.measure import Indices, Ragged
 from mtt.sklearn._learning import _baselines as baselines
 from mtt.sklearn._learning._baselines import NO_CHANGE, RIDGE, cross_validated
 from mtt.sklearn._learning._folds import folds_of
-from mtt.sklearn._learning._networks import (
-    Bags,
-    ForLabels,
-    ForPooling,
-    ForReweighting,
-    ForRows,
-    ForTransport,
-)
+from mtt.sklearn._learning._label_networks import Bags, ForLabels, ForPooling
+from mtt.sklearn._learning._networks import ForReweighting, ForRows, ForTransport
 from mtt.sklearn._learning._problem import Candidate, Problem
 from mtt.sklearn._learning._shifts import MEAN_SHIFT, pooled_targets, shifts, within_range
 from mtt.sklearn._learning._stacking import Stacker
@@ -87,7 +81,7 @@ def networks(
 
 
 def _best_start(problem: Problem, train: Indices, seed: int) -> tuple[str, InContextMap, Ragged]:
-    """Choose the shift that is best among one fold's training examples, by folds of their own.
+    """Choose a simple method from one fold's training examples, by folds of their own.
 
     Returns:
         Its name, its map, and where it puts the training atoms. Each group is moved by a map that

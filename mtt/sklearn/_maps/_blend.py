@@ -45,8 +45,9 @@ class Blend(InContextMap):
         used: Sequence[int],
     ) -> None:
         self.members = nnx.List(members)
-        self.weights = weights
-        self.bias = bias
+        # These are marked, as under `jit` flax would take the tracers of `given` for settings.
+        self.weights = nnx.data(weights)
+        self.bias = nnx.data(bias)
         self.used = tuple(used)
 
     @classmethod
@@ -97,7 +98,7 @@ class Tempered(InContextMap):
 
     def __init__(self, body: InContextMap, unit: Float[Numbers, ""]) -> None:
         self.body = body
-        self.unit = unit
+        self.unit = nnx.data(unit)
 
     def given(self, c: PyTree) -> "Tempered":
         return Tempered(self.body.given(c), self.unit)
@@ -128,7 +129,7 @@ class WithinRange(InContextMap):
 
     def __init__(self, steps: Sequence[InContextMap], ranges: Float[Numbers, "4 d"]) -> None:
         self.steps = nnx.List(steps)
-        self.ranges = ranges
+        self.ranges = nnx.data(ranges)
 
     def clip(self, x: Points, image: Points) -> Points:
         """Bound the images of the points x."""

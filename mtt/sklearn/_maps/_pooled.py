@@ -48,7 +48,7 @@ class Pooled(InContextMap):
     ) -> None:
         self.body = body
         self.readout = readout
-        self.sharpness = sharpness
+        self.sharpness = nnx.data(sharpness)
         self.is_pointwise = is_pointwise
         self.c = nnx.data(c)
 
