@@ -7,6 +7,7 @@ import shutil
 from xml.etree import ElementTree
 
 import anndata
+import chex
 import jax
 import numpy as np
 import polars as pl
@@ -236,3 +237,28 @@ def test_a_dilution_series_is_told_apart_at_its_low_end():
     for method, tolerance in [(None, 0.01), ("transformer", 0.1)]:
         found = mtt.predict_table("run", table.head(16), method=method)["y"]
         np.testing.assert_allclose(found, [0.97, 0.75, 0.23, 0.03], atol=tolerance)
+
+
+def test_a_saved_blend_predicts_the_same_by_every_method():
+    control = treated(4, 6)[0].filter(kind="t0")
+    expected = pl.read_csv(SAVED_FLOW.parent / "predictions-4.csv")
+    for (method,), rows in expected.partition_by("method", as_dict=True).items():
+        found = mtt.predict_table(SAVED_FLOW.with_name("format-4"), control, method=method)
+        assert_close(found["a", "b"].to_numpy(), rows["a", "b"].to_numpy())
+
+
+@pytest.mark.slow
+def test_an_unfinished_flow_of_format_2_is_finished_by_its_own_recipe(tmp_path):
+    run = shutil.copytree(SAVED_FLOW, tmp_path / "run")
+    for name in ("results.json", "baselines.npz", "model.json"):
+        (run / name).unlink()
+    saved = json.loads((run / "run.json").read_text())
+    columns = CELLS | {"given": "drug", "arcsinh": saved["question"]["arcsinh"]}
+    scores = mtt.fit_table(
+        CONTROL, **columns, target_table=AFTER, out=run, progress=False, **saved["request"]
+    )
+    assert scores.groups == 14
+    chex.assert_trees_all_equal(mtt.load(run / "checkpoint"), mtt.load(SAVED_FLOW / "checkpoint"))
+    again = mtt.evaluate_table(run, CONTROL, target_table=AFTER)
+    assert list(again.figures) == list(scores.figures)
+    assert again.figures["mean shift"]["energy"] < again.figures["no change"]["energy"]

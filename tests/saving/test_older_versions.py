@@ -209,3 +209,13 @@ def test_a_plain_load_of_old_results_says_how_to_upgrade_them():
 def test_a_plain_load_of_an_old_report_is_refused():
     with pytest.raises(ValueError, match=r"Report has changed since.*mtt upgrade"):
         pickle.loads(b"\x80\x02cmtt.evaluation._report\nReport\n)\x81}Vmetrics\n}sb.")
+
+
+def test_a_saved_estimator_and_its_pickle_answer_the_same_by_every_method():
+    folder = RELEASE.with_name("format-3-estimator")
+    bags = [[[0.0], [1.0]], [[3.0], [4.0], [5.0]]]
+    for classifier in (mtt.load(folder), pickle.loads((folder / "estimator.pkl").read_bytes())):
+        assert classifier.predict(bags).tolist() == ["low", "high"]
+        for method, expected in json.loads((folder / "expected.json").read_text()).items():
+            found = classifier.decision_function(bags, method=method)
+            np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4, err_msg=method)
