@@ -11,7 +11,7 @@ from mtt.sklearn._learning._features import abundances, mean_embeddings
 from mtt.sklearn._learning._fitting import Table, kernel_ridge, nearest, ridge
 from mtt.sklearn._learning._problem import Candidate, Problem
 from mtt.sklearn._maps._outputs import summaries
-from mtt.sklearn._maps._regression import AddLinear, Regression, Rule, Tilt
+from mtt.sklearn._maps._regression import AddLinear, Regression, Rule, Tilt, with_standardised
 from mtt.sklearn._maps._regressors import Affine, Regressor
 from mtt.sklearn._maps._summaries import Moments, Summary
 from mtt.sklearn._maps._warp import BothScales
@@ -88,8 +88,8 @@ def for_rows(problem: Problem) -> dict[str, Method]:
     def linear(train: Indices) -> list[InContextMap]:
         live = np.flatnonzero(np.isin(owners, train) & (weights > 0))
         rows = np.random.default_rng(0).permutation(live)[:50_000]
-        of_groups = problem.evaluator.features(moments)
-        features = np.hstack([of_groups[owners[rows]], of_row(points[rows])])
+        of_groups, x = problem.evaluator.features(moments)[owners[rows]], of_row(points[rows])
+        features = np.hstack([of_groups, with_standardised(x, of_groups[:, : 2 * x.shape[1]])])
         fitted = ridge(Table(features, wanted[rows], weights[rows]))
         return [parted(affine, of_groups.shape[1]) for affine in fitted]
 

@@ -22,6 +22,7 @@ from mtt.sklearn._learning._fitting import Table, distinct_rows, kernel_ridge, n
 from mtt.sklearn._learning._problem import Problem
 from mtt.sklearn._maps._blend import WithinRange
 from mtt.sklearn._maps._regression import (
+    LEAST_DEVIATION,
     Regression,
     Resample,
     Rule,
@@ -38,7 +39,6 @@ MEAN_SHIFT = "mean shift"
 _MOST_ENTRIES = 4 * 10**6  # in the estimates for all conditions
 _POOLED_ATOMS = 1024
 _RIDGE = 1e-6  # of the mean variance, so that a constant column has an inverse
-_LEAST_DEVIATION = 0.01  # in scaled units, so that a constant column has a ratio
 _CONDITION_FIRST = 1e3  # a factor that makes the nearest example one of the same condition
 
 
@@ -53,7 +53,7 @@ def shifts(problem: Problem) -> dict[str, Method]:
 
     def of_moments(fit: Callable[[Table], Sequence[Regressor]]) -> Method:
         """Predict how the mean and the deviation of each column change."""
-        before, after = (side.deviations() + _LEAST_DEVIATION for side in (inputs, targets))
+        before, after = (side.deviations() + LEAST_DEVIATION for side in (inputs, targets))
         changes = np.hstack([wanted, np.log(after / before)])
         return regression(problem, changes, fit, [moments], ShiftAndScale())
 

@@ -12,9 +12,10 @@ from mtt._util import numpy_for
 from mtt.maps import Conditioned, InContextMap, Times, as_context, jit_with_parts, query_function
 from mtt.measure import Measure
 from mtt.sklearn._maps._regressors import Regressor
-from mtt.sklearn._maps._summaries import Abundances, Summary, Vector, Weights
+from mtt.sklearn._maps._summaries import Abundances, Moments, Summary, Vector, Weights
 from mtt.sklearn._maps._warp import BothScales, Numbers, Points
 
+LEAST_DEVIATION = 0.01  # in scaled units, so that one can divide by that of a constant column
 _LEAST_MASS = 1e-7  # of a cell, so that it has a logarithm
 _MOST_LOG = 30  # of a factor, which must not overflow
 _OFFSET = 0.381966  # within a slice of mass; being irrational, it puts no rank on a boundary
@@ -78,14 +79,22 @@ def answer(rule: Rule | None, estimate: Vector, mu: Measure, x: Array, times: Ti
 
 @final
 class AddLinear(Rule):
-    """Adds a linear function of the point to the estimate."""
+    """Adds a linear function of the point, both as it is and standardised within its group."""
 
     def __init__(self, features: BothScales, matrix: Float[Numbers, "features k"]) -> None:
         self.features = features
         self.matrix = matrix
 
     def __call__(self, estimate: Vector, x: Points, atoms: Points, weights: Weights) -> Points:
-        return estimate + self.features(x) @ self.matrix
+        moments = Moments(self.features)(atoms, weights)
+        return estimate + with_standardised(self.features(x), moments) @ self.matrix
+
+
+def with_standardised(x: Points, moments: Float[Numbers, "*n 2*d"]) -> Float[Numbers, "n 2*d"]:
+    """Put beside each point its standard score, given its group's means and deviations."""
+    xp = numpy_for(x, moments)
+    mean, deviation = xp.split(moments, 2, axis=-1)
+    return xp.hstack([x, (x - mean) / (deviation + LEAST_DEVIATION)])
 
 
 @final
