@@ -111,13 +111,12 @@ def losses(kind: Kind, variation: Variation, config: Config) -> dict[str, Losses
         given = None if groups[0].given is None else [group.given for group in groups]
         return {"X": [offsets + factors * group.x for group in groups], "given": given}
 
-    targets, settings = [group.y for group in train], {"steps": config.steps}
+    targets = [group.y for group in train]
+    make: Any = MeasureClassifier if "class" in kind.target else MeasureRegressor
     if kind.target == "measure":
-        targets = [offsets + factors * y for y in targets]
-        estimator: Any = MeasureTransport(**settings).fit(**arguments(train), targets=targets)
-    else:
-        estimator = (MeasureClassifier if "class" in kind.target else MeasureRegressor)(**settings)
-        estimator.fit(**arguments(train), y=targets)
+        make, targets = MeasureTransport, [offsets + factors * y for y in targets]
+    x, given = arguments(train).values()
+    estimator = make(steps=config.steps).fit(x, targets, given=given)
 
     predict = getattr(estimator, "predict_proba", estimator.predict)
     names = [name for name in estimator.comparison_.figures if name not in NOT_SIMPLE]

@@ -124,7 +124,7 @@ def test_the_parts_of_clouds_give_w2():
 @pytest.mark.parametrize("dim", [2, 12])
 def test_the_bias_of_compression_is_taken_out(dim):
     rng = np.random.default_rng(0)
-    clouds = Clouds(groups_of(list(rng.normal(size=(12, 60, dim)))))
+    clouds = Clouds(samples_of(rng.normal(size=(12, 60, dim))).ragged())
     everyone = np.arange(12)
     shapes = [clouds.shape(i, 12) for i in everyone]
     bias = _isometry._compression_bias(clouds, everyone, shapes, rng)
