@@ -77,7 +77,7 @@ def scores(bags: Bags, labels: np.ndarray, config: Config, seed: int) -> dict[st
         by_method = {name: classifier.decision_function(test, method=name) for name in METHODS}
         for method, decisions in (by_method | {"SVM": svm(train, labels[known], test)}).items():
             rows = found.setdefault(method, [])
-            accuracy = float(np.mean((decisions > 0) == labels[held]))
+            accuracy = float(np.mean(np.greater(decisions, 0) == labels[held]))
             auc = float(roc_auc_score(labels[held], decisions))
             rows.append((accuracy, auc, float(log_loss(labels[held], expit(decisions)))))
     return {method: np.mean(rows, 0) for method, rows in found.items()}

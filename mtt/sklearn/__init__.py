@@ -5,7 +5,6 @@ names that are imported here and are not in `__all__`.
 """
 
 from mtt.sklearn import _saved as _saved
-from mtt.sklearn._classifier import MeasureClassifier
 from mtt.sklearn._data._examples import Condition as Condition
 from mtt.sklearn._data._examples import Examples as Examples
 from mtt.sklearn._data._examples import Given as Given
@@ -18,6 +17,7 @@ from mtt.sklearn._data._samples import concatenated as concatenated
 from mtt.sklearn._data._samples import in_float32 as in_float32
 from mtt.sklearn._data._scale import Scale as Scale
 from mtt.sklearn._embedding import MeasureEmbedding
+from mtt.sklearn._estimators import MeasureClassifier, MeasureRegressor
 from mtt.sklearn._learning._learn import Learnt as Learnt
 from mtt.sklearn._learning._learn import learn as learn
 from mtt.sklearn._learning._learn import set_up as set_up
@@ -30,7 +30,6 @@ from mtt.sklearn._migration import of_one_network as of_one_network
 from mtt.sklearn._predictor import Coding as Coding
 from mtt.sklearn._predictor import Predictor as Predictor
 from mtt.sklearn._predictor import as_json as as_json
-from mtt.sklearn._regressor import MeasureRegressor
 from mtt.sklearn._scores._comparison import Comparison as Comparison
 from mtt.sklearn._scores._scoring import Predictions as Predictions
 from mtt.sklearn._scores._scoring import compare as compare

@@ -1,12 +1,12 @@
 """The names under which this package's classes are saved and pickled. They must never change."""
 
 from mtt.saving import MIGRATIONS, add_holder, add_pickled, add_saved
-from mtt.sklearn._classifier import MeasureClassifier
 from mtt.sklearn._data._examples import Condition, Schema
 from mtt.sklearn._data._ranges import Ranges
 from mtt.sklearn._data._scale import Scale
 from mtt.sklearn._embedding import MeasureEmbedding
 from mtt.sklearn._encoder import Encoder, Roots
+from mtt.sklearn._estimators import MeasureClassifier, MeasureRegressor
 from mtt.sklearn._isometry import Isometry
 from mtt.sklearn._maps import _regression as regression
 from mtt.sklearn._maps._blend import Blend, Tempered, WithinRange
@@ -16,7 +16,6 @@ from mtt.sklearn._maps._summaries import Abundances, MeanEmbedding, Moments
 from mtt.sklearn._maps._warp import BothScales, Warp
 from mtt.sklearn._migration import with_a_predictor
 from mtt.sklearn._predictor import Coding, Predictor
-from mtt.sklearn._regressor import MeasureRegressor
 from mtt.sklearn._scores._comparison import Comparison
 from mtt.sklearn._transport import MeasureTransport
 

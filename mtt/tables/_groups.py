@@ -3,7 +3,8 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, final
+from types import EllipsisType
+from typing import Any, NamedTuple, final, overload
 
 import numpy as np
 import polars as pl
@@ -54,7 +55,7 @@ class Groups(Ragged, Mapping[Key, Measure]):
     """A read-only mapping from a group's key to its measure, as `read_table` returns it.
 
     The atoms of all groups are stored in float64, one group after another. A `Measure` is made
-    only when it is looked up, by its key or by its position.
+    only when it is looked up.
 
     Attributes:
         columns: The names of the columns that the measures came from.
@@ -144,9 +145,19 @@ class Groups(Ragged, Mapping[Key, Measure]):
         points = dict(zip(self.columns.points, self.points.T, strict=True))
         return pl.DataFrame({**self.key_columns(self.owners), **points, weight: self.shares})
 
-    def __getitem__(self, key: Key | int) -> Measure:
-        if isinstance(key, int | np.integer):  # a position, as scikit-learn's splitters give
-            key = self.names[key]
+    @property
+    def shape(self) -> tuple[int]:
+        """The number of groups. With this, scikit-learn selects groups by an array of positions."""
+        return (len(self),)
+
+    @overload
+    def __getitem__(self, key: Key) -> Measure: ...
+    @overload
+    def __getitem__(self, key: Indices | tuple[Indices, EllipsisType]) -> "Groups": ...
+    def __getitem__(self, key: Any) -> "Measure | Groups":
+        positions = key[0] if isinstance(key, tuple) and key and key[-1] is ... else key
+        if isinstance(positions, np.ndarray) and positions.ndim == 1:
+            return self.take(np.arange(len(self))[positions])
         if key not in self.numbers:
             raise KeyError(f"No group {key!r}. Keys are tuples of text, such as {self.names[0]}.")
         rows = self.span(self.numbers[key])
