@@ -32,6 +32,12 @@ class Coding(NamedTuple):
     y: Scale | None  # classes and reweighted measures need none
     c: Scale | None  # of the covariates, if there are any
 
+    def coded(self, given: Given, covariates: BothScales | None) -> Given:
+        """Scale the covariates, and pass them through their map if they have one."""
+        if self.c is not None:
+            given = self.c(given)
+        return given if covariates is None else np.asarray(covariates(given))
+
     def decoded(self, outputs: Outputs, inputs: Samples) -> Predictions:
         """Turn a method's outputs on these inputs into predictions."""
         if self.y is not None:
@@ -123,9 +129,7 @@ class Predictor(NamedTuple):
 
     def scaled_given(self, given: Given) -> Given:
         """Return the covariates as the methods take them."""
-        if self.coding.c is not None:
-            given = self.coding.c(given)
-        return given if self.covariates is None else np.asarray(self.covariates(given))
+        return self.coding.coded(given, self.covariates)
 
     def _map_of(self, method: str | None) -> InContextMap:
         if method in (None, BLEND):

@@ -8,7 +8,7 @@ from mtt.maps import InContextMap
 from mtt.measure import Indices
 from mtt.sklearn._data._examples import one_hot
 from mtt.sklearn._learning._features import abundances, mean_embeddings
-from mtt.sklearn._learning._fitting import Table, kernel_ridge, nearest, ridge
+from mtt.sklearn._learning._fitting import MOST_ROWS, Table, kernel_ridge, nearest, ridge
 from mtt.sklearn._learning._problem import Candidate, Problem
 from mtt.sklearn._maps._outputs import summaries
 from mtt.sklearn._maps._regression import AddLinear, Regression, Rule, Tilt, with_standardised
@@ -87,7 +87,7 @@ def for_rows(problem: Problem) -> dict[str, Method]:
 
     def linear(train: Indices) -> list[InContextMap]:
         live = np.flatnonzero(np.isin(owners, train) & (weights > 0))
-        rows = np.random.default_rng(0).permutation(live)[:50_000]
+        rows = np.random.default_rng(0).permutation(live)[:MOST_ROWS]
         of_groups, x = problem.evaluator.features(moments)[owners[rows]], of_row(points[rows])
         features = np.hstack([of_groups, with_standardised(x, of_groups[:, : 2 * x.shape[1]])])
         fitted = ridge(Table(features, wanted[rows], weights[rows]))

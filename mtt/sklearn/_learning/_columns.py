@@ -30,7 +30,8 @@ class Columns(NamedTuple):
 def of_atoms(samples: Samples, common: bool) -> Columns:
     """Settle the columns of the points. If `common`, they share one spread."""
     rows, ends = _seen(samples)
-    seen, codes = np.vstack([rows, ends]), codes_in(samples)
+    seen = np.vstack([rows, ends])
+    codes = _codes_among(seen)
     ordinary = np.where(are_codes(seen, codes), np.nan, seen)
     ordinary = np.where(np.isnan(ordinary), np.nanmedian(ordinary, 0), ordinary)
     return _settled(ordinary[: len(rows)], Ranges.of(ordinary), codes, common)
@@ -38,8 +39,11 @@ def of_atoms(samples: Samples, common: bool) -> Columns:
 
 def codes_in(samples: Samples) -> Codes:
     """Find the values that seem to stand for missing ones."""
-    columns = enumerate(np.vstack(_seen(samples)).T)
-    return [[j, code] for j, column in columns for code in _far_values(column)]
+    return _codes_among(np.vstack(_seen(samples)))
+
+
+def _codes_among(rows: Rows) -> Codes:
+    return [[j, code] for j, column in enumerate(rows.T) for code in _far_values(column)]
 
 
 def without_codes(samples: Samples, codes: Codes) -> Samples:

@@ -14,7 +14,7 @@ _PENALTIES = np.logspace(4, -6, 11)  # the last is for groups that are too few t
 _KERNEL_PENALTIES = np.logspace(0, -4, 5)
 _GAMMAS = 0.03, 0.2, 1  # of exp(−γ |f − f′|²), in units of one over the total variance
 _MOST_SUPPORTS = 1500
-_MOST_ROWS = 50_000
+MOST_ROWS = 50_000
 _LEAST_DEVIATION = 1e-4  # less than this may be rounding
 
 
@@ -38,7 +38,7 @@ class Table(NamedTuple):
 
 def ridge(table: Table, standardise: bool = True) -> list[Affine]:
     """Fit ridge regression for each penalty. One singular value decomposition serves them all."""
-    table = table.at_most(_MOST_ROWS)
+    table = table.at_most(MOST_ROWS)
     centre, level = table.mean(table.features), table.mean(table.wanted)
     deviations = np.maximum(table.features.std(0), _LEAST_DEVIATION) if standardise else 1
     count, outputs = len(_PENALTIES), len(level)

@@ -3,8 +3,6 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-
 from mtt.distributed import Layout
 from mtt.sklearn._data._examples import Examples
 from mtt.sklearn._data._scale import Scale
@@ -43,14 +41,12 @@ class Setup(NamedTuple):
 
     def scaled(self) -> Examples:
         """Return the examples in the units of the methods."""
-        examples, (schema, _, x_scale, y_scale, c_scale) = self.examples, self.coding
-        y, given = examples.y, examples.given
+        examples, (schema, _, x_scale, y_scale, _) = self.examples, self.coding
+        y, given = examples.y, self.coding.coded(examples.given, self.covariates)
         if schema.kind == "measure":
             y = replace(y, scale=x_scale)
         elif y_scale is not None:
             y = list(map(y_scale, y)) if schema.kind == "rows" else y_scale(y)
-        if c_scale is not None and self.covariates is not None:
-            given = np.asarray(self.covariates(c_scale(given)))
         return examples._replace(inputs=replace(examples.inputs, scale=x_scale), y=y, given=given)
 
 
