@@ -125,7 +125,7 @@ def losses(kind: Kind, variation: Variation, config: Config) -> dict[str, Losses
         for name, measures in predicted.items():
             predicted[name] = [(np.asarray(nu.points) - offsets) / factors for nu in measures]
     else:
-        predicted["random forest"] = forest(kind, train, test)
+        predicted["peer forest"] = forest(kind, train, test)
     return {
         name: np.array([loss(kind, y, group.y) for y, group in zip(found, test, strict=True)])
         for name, found in predicted.items()

@@ -163,7 +163,10 @@ class MeasureClassifier(ClassifierMixin, OfValues):
     def influence(
         self, X: Measures, given: Conditions = None
     ) -> list[Float[np.ndarray, "atoms *classes"]]:
-        """Return how fast `decision_function` changes as a group's mass moves to each atom."""
+        """Return how fast `decision_function` changes as a group's mass moves to each atom.
+
+        A random forest has no slope. If it predicts alone, the slopes are the pooling network's.
+        """
         return list(map(_decision, self._influences(X, given)))
 
     def _as_json(self) -> Json:
@@ -269,7 +272,10 @@ class MeasureRegressor(RegressorMixin, OfValues):
     def influence(
         self, X: Measures, given: Conditions = None
     ) -> list[Float[np.ndarray, "atoms *k"]]:
-        """Return how fast `predict` changes as a group's mass moves to each atom."""
+        """Return how fast `predict` changes as a group's mass moves to each atom.
+
+        A random forest has no slope. If it predicts alone, the slopes are the pooling network's.
+        """
         return [each.reshape(-1, *self._shape) for each in self._influences(X, given)]
 
     def __sklearn_tags__(self) -> Tags:

@@ -10,6 +10,8 @@ from mtt.maps import InContextMap
 from mtt.measure import Measure
 from mtt.sklearn._data._examples import Given
 from mtt.sklearn._data._samples import Atoms, Samples
+from mtt.sklearn._learning._baselines import COMMONEST_CLASS, CONDITION_MEAN, FOREST, MEAN_TARGET
+from mtt.sklearn._learning._methods import POOLING
 from mtt.sklearn._predictor import Predictor
 
 _LEAST_PADDED = 32  # atoms
@@ -20,16 +22,24 @@ def influences(
 ) -> list[Float[np.ndarray, "atoms k"]]:
     """Return d/dε F((1 − ε)μ + εδₓ) at ε = 0, for each atom x of each group μ."""
     _, _, x_scale, y_scale, _ = predictor.coding
+    gamma = _with_a_slope(predictor)
     spread = 1 if y_scale is None else np.array(y_scale.spread)
 
     def of_group(atoms: Atoms, c: np.ndarray) -> np.ndarray:
         count = len(atoms.weights)
         missing = max(next_power_of_two(count), _LEAST_PADDED) - count
         points = np.pad(x_scale(atoms.points), [(0, missing), (0, 0)], "edge")
-        slopes = _slopes(predictor.blend, points, np.pad(atoms.weights, (0, missing)), c)
+        slopes = _slopes(gamma, points, np.pad(atoms.weights, (0, missing)), c)
         return spread * np.asarray(slopes, float)[:count]
 
     return list(map(of_group, samples.groups, predictor.scaled_given(given)))
+
+
+def _with_a_slope(predictor: Predictor) -> InContextMap:
+    """A forest moves in steps. If it alone reads the atoms, the pooling network speaks for it."""
+    used = {name for name, share in predictor.named_shares.items() if share}
+    is_forest = used - {CONDITION_MEAN, MEAN_TARGET, COMMONEST_CLASS} == {FOREST}
+    return predictor.map_of(POOLING if is_forest else None)
 
 
 @jax.jit

@@ -104,7 +104,7 @@ class Predictor(NamedTuple):
         self, inputs: Samples, given: Given, method: str | None, layout: Layout
     ) -> Predictions:
         """Predict by the method of this name, or by the blend."""
-        gamma, evaluator = self._map_of(method), self._evaluator(inputs, given, layout)
+        gamma, evaluator = self.map_of(method), self._evaluator(inputs, given, layout)
         outputs = evaluator(gamma, np.arange(len(inputs)))
         is_finite = np.isfinite(outputs).all(1)
         if not is_finite.all():
@@ -124,14 +124,16 @@ class Predictor(NamedTuple):
         outputs = [evaluator(gamma, everything) for gamma in self.blend.members]
         named = dict(zip(self.methods, outputs, strict=True))
         if len(outputs) > 1:
-            named[BLEND] = np.asarray(self.blend.combine([outputs[j] for j in self.blend.used]))
+            used = [outputs[j] for j in self.blend.used]
+            named[BLEND] = evaluator.combined(self.blend, used, everything)
         return {name: self.coding.decoded(y, examples.inputs) for name, y in named.items()}
 
     def scaled_given(self, given: Given) -> Given:
         """Return the covariates as the methods take them."""
         return self.coding.coded(given, self.covariates)
 
-    def _map_of(self, method: str | None) -> InContextMap:
+    def map_of(self, method: str | None) -> InContextMap:
+        """Return the method of this name, or the blend, in the units of the coding."""
         if method in (None, BLEND):
             return self.blend
         if method not in self.methods:

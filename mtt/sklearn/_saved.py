@@ -11,31 +11,35 @@ from mtt.sklearn._isometry import Isometry
 from mtt.sklearn._maps import _regression as regression
 from mtt.sklearn._maps._blend import Blend, Tempered, WithinRange
 from mtt.sklearn._maps._pooled import Pooled
-from mtt.sklearn._maps._regressors import Affine, KernelExpansion, Nearest
-from mtt.sklearn._maps._summaries import Abundances, MeanEmbedding, Moments
+from mtt.sklearn._maps._regressors import Affine, Forest, KernelExpansion, Nearest, OnDirections
+from mtt.sklearn._maps._summaries import Abundances, KernelMeans, Moments, Quantiles
 from mtt.sklearn._maps._warp import BothScales, Warp
 from mtt.sklearn._migration import with_a_predictor
 from mtt.sklearn._predictor import Coding, Predictor
 from mtt.sklearn._scores._comparison import Comparison
 from mtt.sklearn._transport import MeasureTransport
 
-add_saved("Blend", Blend, "members weights bias used")
+add_saved("Blend", Blend, "members weights bias used keeps_spread")
 add_saved("Tempered", Tempered, "body unit")
 add_saved("WithinRange", WithinRange, "steps ranges")
 add_saved("Pooled", Pooled, "body readout sharpness is_pointwise c")
 add_saved("Regression", regression.Regression, "summary regressor rule c")
-add_saved("AddLinear", regression.AddLinear, "features matrix")
+add_saved("EachRow", regression.EachRow, "scales regressor")
 add_saved("Shift", regression.Shift)
 add_saved("ShiftAndScale", regression.ShiftAndScale)
 add_saved("ShiftAndStretch", regression.ShiftAndStretch)
+add_saved("FollowNeighbours", regression.FollowNeighbours, "metric power")
 add_saved("Resample", regression.Resample, "axis")
 add_saved("Tilt", regression.Tilt, "histogram")
 add_saved("Affine", Affine, "centre matrix level")
 add_saved("KernelExpansion", KernelExpansion, "centre factors supports duals level")
+add_saved("OnDirections", OnDirections, "whitening regressor")
 add_saved("Nearest", Nearest, "factors keys values")
+add_saved("Forest", Forest, "roots columns thresholds children values depth")
 add_saved("Moments", Moments, "features")
+add_saved("Quantiles", Quantiles, "warp")
 add_saved("Abundances", Abundances, "centres warp")
-add_saved("MeanEmbedding", MeanEmbedding, "landmarks width whitening warp")
+add_saved("KernelMeans", KernelMeans, "landmarks width warp")
 add_saved("Warp", Warp, "table")
 add_saved("BothScales", BothScales, "warp")
 

@@ -1,5 +1,6 @@
 """The estimators, inside scikit-learn's own tools."""
 
+import copy
 import pickle
 
 import jax
@@ -21,6 +22,7 @@ from sklearn.utils import get_tags
 
 import mtt
 from mtt.sklearn import MeasureClassifier, MeasureRegressor, MeasureTransport
+from mtt.sklearn._maps._blend import Blend
 
 SMALL = {"steps": 60, "width": 8, "depth": 1, "heads": 2, "folds": 2}
 
@@ -46,8 +48,8 @@ def test_probabilities_classes_and_the_saved_model_agree(classifier, tmp_path):
     assert classifier.score(X, Y) == 1
     assert_close(classifier.predict_proba(X)[:, 1], expit(classifier.decision_function(X)))
     assert_close(classifier.predict_proba(list(map(mtt.Measure, X))), classifier.predict_proba(X))
-    copy = pickle.loads(pickle.dumps(classifier))
-    np.testing.assert_array_equal(copy.predict_proba(X), classifier.predict_proba(X))
+    loaded = pickle.loads(pickle.dumps(classifier))
+    np.testing.assert_array_equal(loaded.predict_proba(X), classifier.predict_proba(X))
     mtt.save(classifier.model_, tmp_path / "model")
     logits = mtt.load(tmp_path / "model")(mtt.Measure(X[1]))
     assert_close(np.diff(logits), classifier.decision_function(X[1:2]), 1e-4)
@@ -176,7 +178,8 @@ def test_too_few_groups_get_the_safest_method_and_modest_probabilities():
         classifier = MeasureClassifier(**SMALL).fit(X[:3], Y[:3])
     assert classifier.comparison_.figures == {}
     assert classifier.predict(X[:3]).tolist() == Y[:3].tolist()
-    assert classifier.predict_proba(X[:3]).max() == pytest.approx(3 / (3 + 2 / np.e), abs=0.01)
+    odds = 2.5 / 1.5 * np.exp(2 / 3)  # of the counts and a half, and of an exact fit's scores
+    assert classifier.predict_proba(X[:3]).max() == pytest.approx(odds / (1 + odds), abs=0.01)
 
 
 @pytest.mark.parametrize("kind", [MeasureClassifier, MeasureRegressor, MeasureTransport])
@@ -195,6 +198,14 @@ def test_influence_is_the_slope_towards_each_atom_and_finds_the_witness(classifi
         for h in (0.003, -0.003)
     )
     np.testing.assert_allclose(influences[1], (up - down) / 0.006, atol=0.01)
+
+
+def test_a_forest_that_predicts_alone_still_has_its_witnesses_named(classifier):
+    forest, predictor = copy.copy(classifier), classifier._predictor
+    weights = np.equal(predictor.methods, "random forest")[:, None] * 1.0
+    blend = Blend.of(list(predictor.blend.members), weights)
+    forest._predictor = predictor._replace(blend=blend, shares=tuple(weights[:, 0]))
+    assert min(each[0] for each in forest.influence(X[1::2])) > 0
 
 
 @pytest.mark.slow

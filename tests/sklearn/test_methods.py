@@ -1,5 +1,7 @@
 """The simple methods, their forms in JAX, and how they are chosen and blended."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import ot
@@ -7,7 +9,8 @@ import pytest
 from estimator_problems import examples_of, predicted, simply
 from oracles import assert_close
 from scipy.spatial.distance import cdist
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
+from sklearn.ensemble import RandomForestRegressor
 from sklearn.metrics import log_loss, r2_score
 from sklearn.metrics.pairwise import rbf_kernel
 
@@ -15,8 +18,12 @@ import mtt
 from mtt.sklearn import Schema, Settings, set_up
 from mtt.sklearn._data._arguments import samples_of
 from mtt.sklearn._data._importance import reduced
-from mtt.sklearn._learning import _problem
+from mtt.sklearn._learning import _fitting, _problem
+from mtt.sklearn._learning._baselines import for_labels
+from mtt.sklearn._maps._blend import Blend
 from mtt.sklearn._maps._outputs import summaries
+from mtt.sklearn._maps._regressors import directions
+from mtt.sklearn._maps._summaries import Quantiles
 
 DRUGS = ["shift", "widen"] * 7
 
@@ -115,12 +122,14 @@ def test_a_number_that_does_not_matter_is_passed_over():
 def test_the_embedding_has_the_angles_of_the_exact_kernel_mean():
     x = np.random.default_rng(0).normal(size=(12, 9, 2))
     predictor = simply(examples_of(x, x.std((1, 2)))).predictor
-    summary = predictor.blend.members[predictor.methods.index("kernel machine")].members[0].summary
+    method = predictor.blend.members[predictor.methods.index("kernel machine")].members[0]
+    summary = method.summary
     bags = [np.asarray(summary.warp(predictor.coding.x(bag))) for bag in x]
     inner = np.array(
         [[rbf_kernel(a, b, 1 / float(summary.width)).mean() for a in bags] for b in bags]
     )
-    found = summaries(summary, samples_of(predictor.coding.x(x)))
+    means = summaries(summary, samples_of(predictor.coding.x(x)))
+    found = directions(means, method.regressor.whitening)
     assert_close(found @ found.T, inner / np.sqrt(np.outer(*2 * [inner.diagonal()])), 1e-3)
 
 
@@ -134,15 +143,88 @@ def test_abundances_are_the_shares_of_the_nearest_centres():
     assert_close(summaries(summary, samples_of(scaled)), expected)
 
 
-def test_the_kernel_machine_sees_what_moments_miss():
-    """Two peaks or one, with the same mean and deviation."""
+def test_the_kernel_machine_sees_what_no_single_column_shows():
     rng, y = np.random.default_rng(0), np.arange(60) % 2
-    x = y[:, None, None] * rng.choice([-1, 1], (60, 40, 1)) + 0.2 * rng.normal(size=(60, 40, 1))
-    x = (x - x.mean(1, keepdims=True)) / x.std(1, keepdims=True)
+    first = rng.normal(size=(60, 40))
+    x = np.dstack([first, (2 * y[:, None] - 1) * first + 0.3 * rng.normal(size=(60, 40))])
     learnt = simply(examples_of(x[20:], y[20:]))
-    assert learnt.predictor.named_shares["ridge regression"] < 0.2
+    shares = learnt.predictor.named_shares
+    assert shares["ridge regression"] + shares["random forest"] < 0.2
     for method in ("kernel machine", None):
         assert (predicted(learnt, x[:20], method=method).argmax(1) == y[:20]).all()
+
+
+def test_held_out_groups_look_like_new_ones_to_the_kernel_machine():
+    """Among many columns, a narrow kernel sees little but a group's own atoms."""
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(60, 6, 20)), rng.normal(size=60)
+    problem = set_up(examples_of(x[:30], y[:30]), Settings()).problem(mtt.distributed.Layout())
+    narrowest = for_labels(problem)["kernel machine"](np.arange(15))[-1]
+    new = problem.scored._replace(
+        inputs=replace(samples_of(x[30:]), scale=problem.scored.inputs.scale)
+    )
+    held_out = problem.evaluator(narrowest, np.arange(15, 30))
+    fresh = problem.evaluator_of(new)(narrowest, np.arange(30))
+    assert 0.5 < held_out.std() / fresh.std() < 2
+
+
+def test_a_forest_as_arrays_is_that_of_scikit_learn():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(300, 4)).astype("f")
+    model = RandomForestRegressor(5, random_state=0).fit(x[:200], rng.normal(size=(200, 2)))
+    forest = _fitting._as_arrays([tree.tree_ for tree in model.estimators_])
+    assert_close(forest(x[200:]), model.predict(x[200:]))
+
+
+def test_the_quantiles_of_a_weighted_group_are_those_of_its_copies():
+    rng = np.random.default_rng(0)
+    x, copies = rng.normal(size=(7, 2)), np.array([1, 5, 0, 2, 4, 3, 5])
+    warp = set_up(examples_of([x] * 4, np.arange(4.0)), Settings()).points.warp
+    z = np.sort(warp(x).repeat(copies, 0), 0)
+    slices = [part.mean(0) for part in np.split(z, [2, 7, 13, 18])]
+    ends = [logsumexp(beta * z, 0, 1 / 20) / beta for beta in (-50, 50)]
+    assert_close(Quantiles(warp)(x, copies / 20), np.hstack([*slices, *ends, z.mean(0), z.std(0)]))
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_heavy_tailed_counts_among_noise_are_read_on_a_log_scale(offset):
+    rng = np.random.default_rng(0)
+    level = rng.normal(1, 1, 200)
+    counts = rng.poisson(np.exp(level[:, None, None] + 2 * rng.normal(size=(200, 30, 2))))
+    x = offset + np.dstack([counts, rng.normal(size=(200, 30, 6))])
+    learnt = simply(examples_of(x[:100], level[:100]))
+    assert r2_score(level[100:], predicted(learnt, x[100:])) > 0.85  # the mean of logs has 0.93
+
+
+def test_each_part_of_a_population_moves_as_its_neighbours_did():
+    """Only the cells on the right respond, and each group has another share of them."""
+    rng = np.random.default_rng(0)
+    sides = np.sort(rng.random((9, 100, 1)) < np.linspace(0.2, 0.8, 9)[:, None, None], axis=1)
+    before, after = 8 * sides * [1, 0] + rng.normal(size=(2, 9, 100, 2))
+    learnt = simply(examples_of(before[1:], (after + sides * [0, 6])[1:]))
+    for method in ("neighbour transport", None):
+        moves = predicted(learnt, before[:1], method=method).points - before[0]
+        for side in (0, 1):
+            np.testing.assert_allclose(
+                moves[sides[0, :, 0] == side].mean(0), [0, 6 * side], atol=0.5
+            )
+
+
+def test_maps_that_agree_on_a_population_keep_its_spread_in_a_blend():
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    turned = [mtt.Pointwise(lambda x: x), mtt.Pointwise(lambda x: x[..., ::-1])]
+    plain, kept = (Blend.of(turned, keeps_spread=flag).push(mtt.Measure(x)) for flag in (0, 1))
+    np.testing.assert_allclose(np.std(plain.points, 0), np.sqrt(0.5), rtol=0.1)
+    np.testing.assert_allclose(np.std(kept.points, 0), x.std(0).mean(), rtol=0.02)
+    assert np.abs(kept.points).max() <= np.abs(x).max() + 1e-6
+
+
+def test_methods_that_agree_make_the_blend_no_surer_than_each_is():
+    rng, y = np.random.default_rng(0), np.arange(80) % 2
+    x = rng.normal(size=(80, 10, 2)) + 2 * y[:, None, None]
+    learnt = simply(examples_of(x[:60], y[:60]))
+    odds = [np.diff(predicted(learnt, x[60:], method=m)) for m in learnt.predictor.methods]
+    assert (np.abs(np.diff(predicted(learnt, x[60:]))) <= np.abs(odds).max(0) + 1e-6).all()
 
 
 def test_no_method_and_no_blend_sees_the_labels_that_it_is_scored_on():

@@ -112,10 +112,17 @@ class Samples:
 
     def some_rows(self, count: int, rng: np.random.Generator) -> Rows:
         """Draw at most `count` points by weight, and equally many from each group."""
+        return np.concatenate(list(self.rows_by_group(count, rng).values()))
+
+    def rows_by_group(self, count: int, rng: np.random.Generator) -> dict[int, Rows]:
+        """Return `some_rows`, by the index of their group."""
         chosen = rng.permutation(len(self))[:count]
-        groups = (self.groups[i].live() for i in chosen)
-        parts = [atoms.take(atoms.draw(count // len(chosen), rng)[0]) for atoms in groups]
-        return np.concatenate([self.scaled(atoms).points for atoms in parts])
+
+        def drawn(atoms: Atoms) -> Rows:
+            rows, _ = atoms.draw(count // len(chosen), rng)
+            return self.scaled(atoms.take(rows)).points
+
+        return {group: drawn(self.groups[group].live()) for group in chosen}
 
 
 def concatenated(groups: Sequence[Atoms]) -> Ragged:

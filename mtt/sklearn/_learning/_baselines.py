@@ -7,22 +7,24 @@ import numpy as np
 from mtt.maps import InContextMap
 from mtt.measure import Indices
 from mtt.sklearn._data._examples import one_hot
-from mtt.sklearn._learning._features import abundances, mean_embeddings
-from mtt.sklearn._learning._fitting import MOST_ROWS, Table, kernel_ridge, nearest, ridge
+from mtt.sklearn._learning._features import Landmarks, abundances
+from mtt.sklearn._learning._fitting import MOST_ROWS, Table, forest, kernel_ridge, nearest, ridge
 from mtt.sklearn._learning._problem import Candidate, Problem
 from mtt.sklearn._maps._outputs import summaries
-from mtt.sklearn._maps._regression import AddLinear, Regression, Rule, Tilt, with_standardised
-from mtt.sklearn._maps._regressors import Affine, Regressor
-from mtt.sklearn._maps._summaries import Moments, Summary
+from mtt.sklearn._maps._regression import EachRow, Regression, Rule, Tilt, row_features
+from mtt.sklearn._maps._regressors import OnDirections, Regressor, directions
+from mtt.sklearn._maps._summaries import Moments, Quantiles, Summary
 from mtt.sklearn._maps._warp import BothScales
 
 RIDGE = "ridge regression"
 KERNEL_MACHINE = "kernel machine"
+FOREST = "random forest"
 NO_CHANGE = "no change"
 MEAN_TARGET = "mean target"
 COMMONEST_CLASS = "commonest class"
 CONDITION_MEAN = "condition mean"
 
+Fit = Callable[[Table], Sequence[Regressor]]
 # Fits all the variants of a method to the scored examples with these indices.
 Method = Callable[[Indices], Sequence[InContextMap]]
 
@@ -38,7 +40,7 @@ def cross_validated(problem: Problem, method: Method, mixes: bool = True) -> Can
 def regression(
     problem: Problem,
     wanted: np.ndarray,
-    fit: Callable[[Table], Sequence[Regressor]],
+    fit: Fit,
     summary_choices: Sequence[Summary | None] = (None,),
     rule: Rule | None = None,
 ) -> Method:
@@ -48,7 +50,7 @@ def regression(
         variants = []
         for summary in summary_choices:
             features = problem.evaluator.features(summary)
-            table = Table(features[train], wanted[train], problem.scored.weights[train])
+            table = _table(problem, features[train], wanted[train], problem.scored.weights[train])
             variants += [Regression(summary, regressor, rule) for regressor in fit(table)]
         return variants
 
@@ -65,41 +67,54 @@ def condition_factors(problem: Problem) -> list[np.ndarray]:
 def for_labels(problem: Problem) -> dict[str, Method]:
     """Return the methods that predict one label for a group. The last one is the prior."""
     inputs, warp = problem.scored.inputs, problem.warp
-    wanted, covariates = _as_numbers(problem), problem.scored.given.shape[1]
-
-    def machine(table: Table) -> Sequence[Regressor]:
-        return kernel_ridge(table, covariates)
-
+    wanted, quantiles = _as_numbers(problem), Quantiles(warp)
     return {
-        RIDGE: regression(problem, wanted, ridge, [Moments(BothScales(warp))]),
-        KERNEL_MACHINE: regression(problem, wanted, machine, mean_embeddings(inputs, warp)),
+        RIDGE: regression(problem, wanted, ridge, [Moments(BothScales(warp)), quantiles]),
+        KERNEL_MACHINE: _on_embeddings(problem, wanted),
+        FOREST: regression(problem, wanted, forest, [quantiles]),
         "cluster abundances": regression(problem, wanted, ridge, [abundances(inputs, warp)]),
         **_means(problem, wanted),
     }
 
 
+def _on_embeddings(problem: Problem, wanted: np.ndarray) -> Method:
+    """Return the kernel machine on the groups' kernel mean embeddings."""
+    scored = problem.scored
+    landmarks = Landmarks(scored.inputs, problem.warp)
+
+    def method(train: Indices) -> list[InContextMap]:
+        variants = []
+        for means in landmarks.means:
+            whitening = landmarks.whitening(means, train)
+            features = np.asarray(directions(problem.evaluator.features(means)[train], whitening))
+            table = _table(problem, features, wanted[train], scored.weights[train])
+            for machine in kernel_ridge(table, scored.given.shape[1]):
+                variants.append(Regression(means, OnDirections(whitening, machine), None))
+        return variants
+
+    return method
+
+
 def for_rows(problem: Problem) -> dict[str, Method]:
     """Return the methods that predict a target for each atom. The last one is the prior."""
     scored, wanted = problem.scored, _as_numbers(problem)
-    of_row = BothScales(problem.warp)
-    moments = Moments(of_row)
+    scales = BothScales(problem.warp)
+    moments = Moments(scales)
     points, owners, weights = scored.inputs.ragged().points, scored.owners, scored.row_weights
 
-    def linear(train: Indices) -> list[InContextMap]:
-        live = np.flatnonzero(np.isin(owners, train) & (weights > 0))
-        rows = np.random.default_rng(0).permutation(live)[:MOST_ROWS]
-        of_groups, x = problem.evaluator.features(moments)[owners[rows]], of_row(points[rows])
-        features = np.hstack([of_groups, with_standardised(x, of_groups[:, : 2 * x.shape[1]])])
-        fitted = ridge(Table(features, wanted[rows], weights[rows]))
-        return [parted(affine, of_groups.shape[1]) for affine in fitted]
+    def each_row(fit: Fit) -> Method:
+        def method(train: Indices) -> list[InContextMap]:
+            live = np.flatnonzero(np.isin(owners, train) & (weights > 0))
+            rows = np.random.default_rng(0).permutation(live)[:MOST_ROWS]
+            of_groups = problem.evaluator.features(moments)[owners[rows]]
+            features = np.asarray(row_features(scales(points[rows]), of_groups))
+            fitted = fit(_table(problem, features, wanted[rows], weights[rows]))
+            return [Regression(moments, None, EachRow(scales, one)) for one in fitted]
 
-    def parted(affine: Affine, first: int) -> Regression:
-        """The features from `first` on are the row's own."""
-        level = affine.level - affine.centre[first:] @ affine.matrix[first:]
-        of_group = Affine(affine.centre[:first], affine.matrix[:first], level)
-        return Regression(moments, of_group, AddLinear(of_row, affine.matrix[first:]))
+        return method
 
-    return {RIDGE: linear, **_means(problem, scored.by_example(wanted))}
+    means = _means(problem, scored.by_example(wanted))
+    return {RIDGE: each_row(ridge), FOREST: each_row(forest), **means}
 
 
 def for_reweighting(problem: Problem) -> dict[str, Method]:
@@ -108,7 +123,7 @@ def for_reweighting(problem: Problem) -> dict[str, Method]:
     wanted, covariates = summaries(histogram, problem.scored.y), problem.scored.given.shape[1]
     tilt = Tilt(histogram)
 
-    def on_histograms(fit: Callable[[Table], Sequence[Regressor]]) -> Method:
+    def on_histograms(fit: Fit) -> Method:
         return regression(problem, wanted, fit, [histogram], tilt)
 
     return {
@@ -136,6 +151,18 @@ def _means(problem: Problem, wanted: np.ndarray, rule: Rule | None = None) -> di
         methods[CONDITION_MEAN] = regression(problem, wanted, by_condition, rule=rule)
     prior = MEAN_TARGET if schema.classes is None else COMMONEST_CLASS
     return methods | {prior: constant(problem, wanted, rule)}
+
+
+def _table(
+    problem: Problem, features: np.ndarray, wanted: np.ndarray, weights: np.ndarray
+) -> Table:
+    """Take the classes' frequencies out of their scores, as calibration puts them back.
+
+    They differ a little from fold to fold, and calibration would magnify that in a weak method.
+    """
+    if problem.examples.schema.classes is not None:
+        wanted = wanted - np.average(wanted, 0, weights)
+    return Table(features, wanted, weights)
 
 
 def _as_numbers(problem: Problem) -> np.ndarray:

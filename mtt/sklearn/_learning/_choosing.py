@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mtt.sklearn._learning._calibration import Calibration
 from mtt.sklearn._learning._methods import POOLING, safest
 from mtt.sklearn._learning._problem import Candidate, Problem
-from mtt.sklearn._learning._stacking import Calibration, Chosen, Combination, Stack, Stacker
+from mtt.sklearn._learning._stacking import Chosen, Member, Stack, Stacker
 from mtt.sklearn._learning._training import stage_ends
 from mtt.sklearn._maps._outputs import Outputs
 from mtt.sklearn._scores._verdict import BLEND, TRANSFORMER, standard_error
@@ -16,7 +17,6 @@ class Choice(NamedTuple):
     """The stack that will predict, and the evidence for it."""
 
     stack: Stack
-    shares: list[float]
     is_scored: Chosen
     out_of_fold: dict[str, Outputs]  # of each method, and of the blend
     stage_losses: dict[int, float]
@@ -28,21 +28,21 @@ class Choice(NamedTuple):
 def unchecked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice:
     """Take the safest method alone, as there are no folds to judge by."""
     name = safest(problem)
-    shares = [float(other == name) for other in candidates]
-    count = len(candidates)
+    names = list(candidates)
     calibration, lacking = Calibration(), "groups"
     if (classes := problem.examples.schema.classes) is not None:
         # A score moves the log-odds by about 1 from those of the classes' frequencies.
         scored = problem.scored
         counts = scored.count * np.bincount(scored.flat_y, scored.row_weights, len(classes))
-        calibration = Calibration(Combination(np.ones((1, 1)), np.log(counts + 1)))
+        calibration = Calibration(bias=tuple(np.log(counts + 0.5)))
         lacking = "groups, or too few with a second class,"
-    stack = Stack([-1] * count, [calibration] * count, _weighted(shares))
+    members = [Member(method, -1, calibration) for method in range(len(names))]
+    stack = Stack(members, _alone(names.index(name), len(names)))
     doubt = (
         f"There are too few {lacking} to check any method on groups that it has not seen. So "
         f"{name} predicts, as the safest method."
     )
-    return Choice(stack, shares, np.ones(problem.scored.count, bool), {}, {}, [], [doubt])
+    return Choice(stack, np.ones(problem.scored.count, bool), {}, {}, [], [doubt])
 
 
 def checked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice:
@@ -51,21 +51,22 @@ def checked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice
     is_scored = _with_known_conditions(problem)
     if len(np.unique(folds[is_scored])) < 2:
         return unchecked_choice(problem, candidates)
-    stacker = Stacker(problem, list(candidates.values()), is_scored)
+    stacker = Stacker(problem, list(candidates.values()))
 
     # Each fold is predicted by choices that were made on the other folds.
     row_folds = folds[problem.scored.owners]
     outputs = np.empty((len(names) + 1, len(row_folds), problem.out_dim))
     for fold in np.unique(folds):
-        for own, found in zip(outputs, stacker.outputs(stacker.fit(folds != fold)), strict=True):
+        stack = stacker.fit(is_scored & (folds != fold))
+        for own, found in zip(outputs, stacker.outputs(stack), strict=True):
             own[row_folds == fold] = found[row_folds == fold]
 
     stack, doubts = stacker.fit(is_scored), []
     of_prior, of_blend = map(stacker.loss, outputs[-2:])
     # One wild prediction, as for a group in another unit, must not outweigh all the others.
     gains = np.maximum(of_prior - of_blend, -of_prior.max())
-    if not (_is_gain(problem, gains, is_scored) and stack.blend.weights[:-1].any()):
-        stack = stack._replace(blend=_weighted([0.0] * (len(names) - 1) + [1.0]))
+    if not (_is_gain(problem, gains, is_scored) and stack.weights[:-1].any()):
+        stack = stack._replace(weights=_alone(-1, len(names)))
         outputs[-1] = outputs[-2]
         doubts.append(
             f"The model learnt nothing: on held-out groups, no method did better than the prior, "
@@ -73,11 +74,12 @@ def checked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice
         )
 
     ends, notes, stage_losses = stage_ends(problem.plan.steps), [], {}
-    for name, variant in zip(names, stack.variants, strict=True):
+    for name, (_, variant, _) in zip(names, stack.members, strict=True):
         if name in (TRANSFORMER, POOLING):
             notes.append(f"The {name} was best after {ends[variant]:,} steps, and is kept so.")
     if TRANSFORMER in names:
-        losses = (stacker.mean(stage, is_scored).mean() for stage in stacker.losses[0])
+        stages = map(stacker.losses_of, stacker.variants(0, is_scored))
+        losses = (stacker.mean(stage, is_scored).mean() for stage in stages)
         stage_losses = dict(zip(ends, map(float, losses), strict=True))
     if lost := int((~is_scored).sum()):
         notes.append(
@@ -85,13 +87,13 @@ def checked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice
             "no group had that their model trained on."
         )
     out_of_fold = dict(zip([*names, BLEND], outputs, strict=True))
-    shares = _shares(problem, stack, stacker.outputs(stack)[:-1])
     loss = float(stacker.mean(stacker.loss(outputs[-1]), is_scored))
-    return Choice(stack, shares, is_scored, out_of_fold, stage_losses, notes, doubts, loss)
+    return Choice(stack, is_scored, out_of_fold, stage_losses, notes, doubts, loss)
 
 
-def _weighted(shares: list[float]) -> Combination:
-    return Combination(np.array(shares, float)[:, None])
+def _alone(method: int, count: int) -> np.ndarray:
+    """Return the weights of a blend that is one method."""
+    return np.eye(count)[:, [method]]
 
 
 def _with_known_conditions(problem: Problem) -> Chosen:
@@ -114,12 +116,3 @@ def _is_gain(problem: Problem, gains: np.ndarray, is_scored: Chosen) -> bool:
     if examples.schema.kind != "label":
         return bool(gains.mean() > 0)
     return bool(gains.mean() > standard_error(gains, examples.families[is_scored]))
-
-
-def _shares(problem: Problem, stack: Stack, outputs: list[Outputs]) -> list[float]:
-    """Logits add up, so there a method's share is its part in how much they vary."""
-    shares = stack.blend.weights.mean(1)
-    if problem.examples.schema.classes is not None and shares[:-1].any():
-        differences = (logits - logits.mean(1, keepdims=True) for logits in outputs)
-        shares = shares * [np.sqrt(each.var(0).mean()) + 1e-12 for each in differences]
-    return (shares / shares.sum()).tolist()

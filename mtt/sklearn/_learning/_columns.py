@@ -84,7 +84,7 @@ def _settled(rows: Rows, ranges: Ranges, codes: Codes, common: bool) -> Columns:
     has_code = np.isin(np.arange(rows.shape[1]), [j for j, _ in codes])
     low, high = map(np.array, ranges)
     scale = Scale.of(rows, high - low, common)
-    warp = Warp.of(scale(rows), scale(low), scale(high), scale(np.zeros_like(low)), has_code)
+    warp = Warp.of(scale(rows), scale(low), scale(high), has_code)
     return Columns(scale, warp, ranges, codes)
 
 

@@ -1,20 +1,27 @@
 """Fits the regressors of the simple methods with scikit-learn, each in all its variants."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
+from sklearn.ensemble import RandomForestRegressor
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
 from sklearn.metrics.pairwise import euclidean_distances
 
-from mtt.sklearn._maps._regressors import Affine, KernelExpansion, Nearest
+from mtt.sklearn._maps._regressors import Affine, Forest, KernelExpansion, Nearest
 
 _PENALTIES = np.logspace(4, -6, 11)  # the last is for groups that are too few to choose one
 _KERNEL_PENALTIES = np.logspace(0, -4, 5)
 _GAMMAS = 0.03, 0.2, 1  # of exp(−γ |f − f′|²), in units of one over the total variance
 _MOST_SUPPORTS = 1500
 MOST_ROWS = 50_000
+_TREES = 64
+_MOST_DEPTH = 16
+_MOST_TREE_ROWS = 2000
+_MOST_TRIED = 128  # features, at each node
+_MOST_TREE_ENTRIES = 40_000  # rows times those features, which bounds the time
 _LEAST_DEVIATION = 1e-4  # less than this may be rounding
 
 
@@ -71,6 +78,42 @@ def kernel_ridge(table: Table, covariates: int) -> list[KernelExpansion]:
             duals = model.fit(gram, table.wanted - level, table.weights).dual_coef_
             variants.append(KernelExpansion(centre, own_factors, supports, duals, level))
     return variants
+
+
+def forest(table: Table) -> list[Forest]:
+    """Fit a random forest. It ignores useless columns, and any monotone change of the others."""
+    table = table.at_most(MOST_ROWS)
+    count, features = table.features.shape
+    rows = min(count, _MOST_TREE_ROWS)
+    model = RandomForestRegressor(
+        _TREES,
+        max_depth=_MOST_DEPTH,
+        min_samples_leaf=3,
+        max_features=min(math.ceil(features / 3), _MOST_TRIED, _MOST_TREE_ENTRIES // rows),  # pyright: ignore[reportArgumentType]
+        max_samples=rows,
+        random_state=0,
+    )
+    wanted = table.wanted if table.wanted.shape[1] > 1 else table.wanted[:, 0]
+    model.fit(table.features, wanted, table.weights)
+    return [_as_arrays([each.tree_ for each in model.estimators_])]
+
+
+def _as_arrays(trees: list[Any]) -> Forest:
+    """Join scikit-learn's trees, in which a leaf has negative children and a negative feature."""
+    roots = np.cumsum([0, *(tree.node_count for tree in trees[:-1])])
+
+    def children(tree: Any) -> np.ndarray:
+        both = np.c_[tree.children_left, tree.children_right]
+        return np.where(both < 0, np.arange(tree.node_count)[:, None], both)
+
+    return Forest(
+        roots,
+        np.concatenate([tree.feature.clip(0) for tree in trees]),
+        np.concatenate([tree.threshold for tree in trees]),
+        np.concatenate([root + children(tree) for root, tree in zip(roots, trees, strict=True)]),
+        np.concatenate([tree.value[..., 0] for tree in trees]),
+        max(tree.max_depth for tree in trees),
+    )
 
 
 def distinct_rows(features: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:

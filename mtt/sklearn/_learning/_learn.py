@@ -102,13 +102,13 @@ def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Lea
     predictor = Predictor(
         coding,
         tuple(candidates),
-        tuple(choice.shares),
+        tuple(choice.stack.weights.mean(1).tolist()),
         plan.loss,
         points.ranges,
         points.codes,
         Ranges.of(examples.given),
         plan.max_atoms,
-        *jax.tree.map(jnp.asarray, (_blend(candidates, choice), covariates)),
+        *jax.tree.map(jnp.asarray, (_blend(problem, candidates, choice), covariates)),
     )
     held_out, shown_folds, predicted = _held_out(examples, problem, choice, coding)
     left_out = examples.count - held_out.count - int((~choice.is_scored).sum()) if predicted else 0
@@ -119,11 +119,10 @@ def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Lea
     )
 
 
-def _blend(candidates: dict[str, Candidate], choice: Choice) -> Blend:
-    variants, calibrations, blend = choice.stack
-    parts = zip(candidates.values(), variants, calibrations, strict=True)
-    members = [calibration.after(one.final(variant)) for one, variant, calibration in parts]
-    return Blend.of(members, *blend)
+def _blend(problem: Problem, candidates: dict[str, Candidate], choice: Choice) -> Blend:
+    parts = zip(candidates.values(), choice.stack.members, strict=True)
+    members = [calibration.after(one.final(variant)) for one, (_, variant, calibration) in parts]
+    return Blend.of(members, choice.stack.weights, keeps_spread=problem.moves_atoms)
 
 
 def _held_out(

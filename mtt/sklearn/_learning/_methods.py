@@ -12,7 +12,13 @@ from mtt.sklearn._learning._folds import folds_of
 from mtt.sklearn._learning._label_networks import Bags, ForLabels, ForPooling
 from mtt.sklearn._learning._networks import ForReweighting, ForRows, ForTransport
 from mtt.sklearn._learning._problem import Candidate, Problem
-from mtt.sklearn._learning._shifts import MEAN_SHIFT, pooled_targets, shifts, within_range
+from mtt.sklearn._learning._shifts import (
+    MEAN_SHIFT,
+    neighbour_transport,
+    pooled_targets,
+    shifts,
+    within_range,
+)
 from mtt.sklearn._learning._stacking import Stacker
 from mtt.sklearn._learning._training import Lesson, Workspace, trained
 from mtt.sklearn._scores._verdict import TRANSFORMER
@@ -20,19 +26,14 @@ from mtt.sklearn._scores._verdict import TRANSFORMER
 POOLING = "pooling network"
 
 
-def moves_atoms(problem: Problem) -> bool:
-    """Tell whether the methods predict a new place for each atom."""
-    return problem.plan.head in ("flow", "pushforward")
-
-
 def safest(problem: Problem) -> str:
     """Name the method to use when nothing can be checked: the simplest that learns at all."""
-    return MEAN_SHIFT if moves_atoms(problem) else RIDGE
+    return MEAN_SHIFT if problem.moves_atoms else RIDGE
 
 
 def simple_methods(problem: Problem) -> dict[str, Candidate]:
     """Fit the simple methods."""
-    if not moves_atoms(problem):
+    if not problem.moves_atoms:
         by_kind = {
             "label": baselines.for_labels,
             "rows": baselines.for_rows,
@@ -42,6 +43,7 @@ def simple_methods(problem: Problem) -> dict[str, Candidate]:
         return {name: cross_validated(problem, method) for name, method in methods.items()}
 
     moving, pooled = shifts(problem), pooled_targets(problem)
+    moving["neighbour transport"] = neighbour_transport(problem)
     prior = {NO_CHANGE: moving.pop(NO_CHANGE)}
     return {
         name: cross_validated(problem, within_range(problem, method), mixes=name not in pooled)
@@ -60,7 +62,7 @@ def networks(
     def for_transformer(train: Indices) -> Lesson:
         if bags is not None:
             return ForLabels(problem, train, bags)
-        if not moves_atoms(problem):
+        if not problem.moves_atoms:
             return (ForRows if kind == "rows" else ForReweighting)(problem, train)
         name, start, started = _best_start(problem, train, seed)
         starts.append(name)
@@ -109,13 +111,13 @@ def _clearly_best(problem: Problem, candidates: dict[str, Candidate]) -> tuple[s
     groups share.
     """
     everything = np.ones(problem.scored.count, bool)
-    stacker = Stacker(problem, list(candidates.values()), everything)
-    variants = dict(zip(candidates, stacker.variants(everything), strict=True))
+    stacker = Stacker(problem, list(candidates.values()))
+    members = dict(zip(candidates, stacker.best_members(everything), strict=True))
     losses = {
-        name: stacker.mean(own[variants[name]], everything).sum()
-        for name, own in zip(candidates, stacker.losses, strict=True)
+        name: stacker.mean(stacker.losses_of(member), everything).sum()
+        for name, member in members.items()
     }
     best = min(losses, key=losses.__getitem__)
     if losses[best] > losses[MEAN_SHIFT] / 2:
         best = MEAN_SHIFT
-    return best, variants[best]
+    return best, members[best].variant

@@ -97,6 +97,11 @@ class Problem:
             return 1 if self.plan.head == "reweighting" else self.examples.inputs.dim
         return len(schema.classes or schema.targets)
 
+    @property
+    def moves_atoms(self) -> bool:
+        """Whether the methods predict a new place for each atom."""
+        return self.plan.head in ("flow", "pushforward")
+
     def splits(self) -> Iterator[tuple[Indices, Indices]]:
         """Yield the examples that each fold trains on: among all, and among the scored ones."""
         if self.folds is None:

@@ -6,23 +6,26 @@ import numpy as np
 from jaxtyping import Float
 
 from mtt.maps import InContextMap
-from mtt.measure import Indices, Ragged
+from mtt.measure import Indices, Measure, Ragged
+from mtt.sklearn._data._samples import Atoms
 from mtt.sklearn._learning._baselines import (
     CONDITION_MEAN,
     KERNEL_MACHINE,
     MEAN_TARGET,
     NO_CHANGE,
     RIDGE,
+    Fit,
     Method,
     condition_factors,
     constant,
     regression,
 )
-from mtt.sklearn._learning._fitting import Table, distinct_rows, kernel_ridge, nearest, ridge
+from mtt.sklearn._learning._fitting import distinct_rows, kernel_ridge, nearest, ridge
 from mtt.sklearn._learning._problem import Problem
 from mtt.sklearn._maps._blend import WithinRange
 from mtt.sklearn._maps._regression import (
     LEAST_DEVIATION,
+    FollowNeighbours,
     Regression,
     Resample,
     Rule,
@@ -30,14 +33,18 @@ from mtt.sklearn._maps._regression import (
     ShiftAndScale,
     ShiftAndStretch,
 )
-from mtt.sklearn._maps._regressors import Nearest, Regressor
+from mtt.sklearn._maps._regressors import Nearest
 from mtt.sklearn._maps._summaries import Moments
+from mtt.transport import optimal_transport
 
 Matrix = Float[np.ndarray, "d d"]
 
 MEAN_SHIFT = "mean shift"
 _MOST_ENTRIES = 4 * 10**6  # in the estimates for all conditions
 _POOLED_ATOMS = 1024
+_KNOWN_ATOMS = 2048  # of a condition, whose displacements are kept
+_COUPLED_ATOMS = 256  # of a group
+_POWERS = 8.0, 16.0, 32.0
 _RIDGE = 1e-6  # of the mean variance, so that a constant column has an inverse
 _CONDITION_FIRST = 1e3  # a factor that makes the nearest example one of the same condition
 
@@ -48,10 +55,8 @@ def shifts(problem: Problem) -> dict[str, Method]:
     inputs, targets = scored.inputs.ragged(), scored.y.ragged()
     wanted = targets.mean(targets.points) - inputs.mean(inputs.points)
     moments, by_condition = Moments(None), condition_factors(problem)
-    assert scored.inputs.scale is not None
-    spreads = np.array(scored.inputs.scale.spread)
 
-    def of_moments(fit: Callable[[Table], Sequence[Regressor]]) -> Method:
+    def of_moments(fit: Fit) -> Method:
         """Predict how the mean and the deviation of each column change."""
         before, after = (side.deviations() + LEAST_DEVIATION for side in (inputs, targets))
         changes = np.hstack([wanted, np.log(after / before)])
@@ -77,32 +82,63 @@ def shifts(problem: Problem) -> dict[str, Method]:
         RIDGE: of_moments(ridge),
         KERNEL_MACHINE: of_moments(lambda table: kernel_ridge(table, scored.given.shape[1])),
         MEAN_SHIFT: nearest_by(np.zeros(dim)),
-        "nearest shift": nearest_by(spreads / spreads.max(), np.ones(dim)),
+        "nearest shift": nearest_by(*_metrics(problem)),
     }
     if len(np.unique(scored.given, axis=0)) * dim**2 <= _MOST_ENTRIES:
-        methods["Gaussian transport"] = _each_condition(problem, gaussian, ShiftAndStretch())
+        methods["Gaussian transport"] = _each_condition(problem, gaussian, [ShiftAndStretch()])
     return methods | {NO_CHANGE: constant(problem, np.zeros_like(wanted), Shift())}
+
+
+def neighbour_transport(problem: Problem) -> Method:
+    """Return the method that moves each atom as optimal transport moved the atoms near it."""
+    scored = problem.scored
+    sides = list(zip(scored.inputs, scored.y, strict=True))
+    size = _affordable_rows(problem, 2 * scored.inputs.dim, _KNOWN_ATOMS)
+
+    def with_metric(metric: np.ndarray) -> Method:
+        moves = [_moves(*pair, metric) for pair in sides]
+
+        def known_moves(some: Indices) -> np.ndarray:
+            rows = np.vstack([moves[i].points for i in some])
+            weights = np.hstack([scored.weights[i] * moves[i].weights for i in some])
+            return _evenly_drawn(rows, weights, size).ravel()
+
+        rules = [FollowNeighbours(metric, power) for power in _POWERS]
+        return _each_condition(problem, known_moves, rules)
+
+    methods = list(map(with_metric, _metrics(problem)))
+    return lambda train: [variant for method in methods for variant in method(train)]
+
+
+def _moves(before: Atoms, after: Atoms, metric: np.ndarray) -> Atoms:
+    """Return some atoms, each as its place followed by its displacement under optimal transport."""
+
+    def drawn(atoms: Atoms) -> Atoms:
+        rows, weights = atoms.draw(_COUPLED_ATOMS, np.random.default_rng(0))
+        return Atoms(atoms.points[rows], weights)
+
+    (x, a), (y, b) = drawn(before.live()), drawn(after.live())
+    plan = np.asarray(optimal_transport(Measure(x * metric, a), Measure(y * metric, b)).plan)
+    return Atoms(np.hstack([x, plan @ y / plan.sum(1, keepdims=True).clip(1e-300) - x]), a)
 
 
 def pooled_targets(problem: Problem) -> dict[str, Method]:
     """Return the methods that ignore the input, and predict a sample of the training targets."""
     scored, targets = problem.scored, problem.scored.y.ragged()
-    entries = len(np.unique(scored.given, axis=0)) * targets.dim
-    size = int(np.clip(_MOST_ENTRIES // entries, 16, _POOLED_ATOMS))
+    size = _affordable_rows(problem, targets.dim, _POOLED_ATOMS)
     axis = np.random.default_rng(0).normal(size=targets.dim) ** 2  # no two points of a grid tie
 
     def sample(some: Indices) -> np.ndarray:
         rows = targets.rows(some)
         rows = rows[np.argsort(targets.points[rows] @ axis)]
-        mass = (targets.shares[rows] * scored.weights[targets.owners[rows]]).cumsum()
-        levels = (np.arange(size) + 0.5) / size * mass[-1]
-        return targets.points[rows[np.searchsorted(mass, levels)]].ravel()
+        weights = targets.shares[rows] * scored.weights[targets.owners[rows]]
+        return _evenly_drawn(targets.points[rows], weights, size).ravel()
 
     methods = {}
     if scored.schema.given:
-        methods[CONDITION_MEAN] = _each_condition(problem, sample, Resample(axis))
+        methods[CONDITION_MEAN] = _each_condition(problem, sample, [Resample(axis)])
     ignored = [np.zeros(scored.given.shape[1])]
-    return methods | {MEAN_TARGET: _each_condition(problem, sample, Resample(axis), ignored)}
+    return methods | {MEAN_TARGET: _each_condition(problem, sample, [Resample(axis)], ignored)}
 
 
 def within_range(problem: Problem, method: Method) -> Method:
@@ -118,18 +154,38 @@ def within_range(problem: Problem, method: Method) -> Method:
 def _each_condition(
     problem: Problem,
     estimate: Callable[[Indices], np.ndarray],
-    rule: Rule,
+    rules: Sequence[Rule],
     choices: Sequence[np.ndarray] = (),
 ) -> Method:
     """Return the method that makes one estimate from all the examples of each condition."""
 
-    def fitted(train: Indices, factors: np.ndarray) -> Regression:
+    def fitted(train: Indices, factors: np.ndarray) -> list[Regression]:
         keys, members = distinct_rows(problem.scored.given[train] * factors)
         values = np.array([estimate(train[some]) for some in members])
-        return Regression(None, Nearest(factors, keys, values), rule)
+        return [Regression(None, Nearest(factors, keys, values), rule) for rule in rules]
 
     choices = choices or condition_factors(problem)
-    return lambda train: [fitted(train, factors) for factors in choices]
+    return lambda train: [one for factors in choices for one in fitted(train, factors)]
+
+
+def _metrics(problem: Problem) -> list[np.ndarray]:
+    """Return the factors that measure distance in the user's units, and in each column's own."""
+    scale = problem.scored.inputs.scale
+    assert scale is not None
+    spreads = np.array(scale.spread)
+    return [spreads / spreads.max(), np.ones(len(spreads))]
+
+
+def _affordable_rows(problem: Problem, width: int, wanted: int) -> int:
+    """Return how many rows of this width each condition may keep."""
+    conditions = len(np.unique(problem.scored.given, axis=0))
+    return int(np.clip(_MOST_ENTRIES // (conditions * width), 16, wanted))
+
+
+def _evenly_drawn(rows: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
+    """Return the row in the middle of each of `count` equal slices of the mass."""
+    mass = weights.cumsum()
+    return rows[np.searchsorted(mass, (np.arange(count) + 0.5) / count * mass[-1])]
 
 
 def _covariance(measures: Ragged, some: Indices) -> Matrix:

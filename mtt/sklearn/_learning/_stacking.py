@@ -4,183 +4,148 @@ See Wolpert, "Stacked generalization" (1992).
 """
 
 import functools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy.optimize import minimize
-from scipy.special import softmax
 
-from mtt.maps import InContextMap
-from mtt.sklearn._data._examples import one_hot, stratified
-from mtt.sklearn._learning._losses import Losses, cross_entropy, loss_on
+from mtt.sklearn._learning._calibration import Calibration, calibrated
+from mtt.sklearn._learning._losses import Losses, loss_on
 from mtt.sklearn._learning._problem import Candidate, Problem
-from mtt.sklearn._maps._blend import Blend, Tempered, tempered
-from mtt.sklearn._maps._outputs import Outputs
+from mtt.sklearn._maps._outputs import Outputs, spread_out_each
 
 Chosen = Bool[np.ndarray, " examples"]
 
 _ROUNDS = 8
 _POOL = 4  # the best so many methods may enter a mean
+_TIE = 0.02  # of the least loss
 _EXACT = 1e-6  # of the prior's loss
-_CALIBRATED_ROWS = 10_000
-_BIAS_PENALTY = 0.01  # it keeps the logit of a class without examples finite
+_NEGLIGIBLE = 0.01  # of the prior's loss, so that a loss of 0 has a logarithm
 
 
-class Combination(NamedTuple):
-    """The outputs bias + Σⱼ weightsⱼ · outputsⱼ."""
+class Member(NamedTuple):
+    """One method of a blend, by its index, with its variant and its calibration."""
 
-    weights: Float[np.ndarray, "methods #k"]
-    bias: Float[np.ndarray, " #k"] = np.zeros(1)
-
-    def __call__(self, outputs: Sequence[Outputs]) -> Outputs:
-        """Combine the outputs of the methods."""
-        pairs = zip(self.weights, outputs, strict=True)
-        terms = (weight * output for weight, output in pairs if weight.any())
-        return functools.reduce(np.add, terms, self.bias + np.zeros_like(outputs[0]))
-
-
-class Calibration(NamedTuple):
-    """What one method's outputs pass through. By default they stay as they are."""
-
-    linear: Combination = Combination(np.ones((1, 1)))
-    unit: float | None = None  # in which the scores of classes are tempered first
-
-    def __call__(self, outputs: Outputs) -> Outputs:
-        """Calibrate outputs."""
-        if self.unit is not None:
-            outputs = np.asarray(tempered(outputs, self.unit))
-        return self.linear([outputs])
-
-    def after(self, gamma: InContextMap) -> InContextMap:
-        """Return the map whose outputs are those of `gamma`, calibrated."""
-        if self.unit is not None:
-            gamma = Tempered(gamma, np.array(self.unit))
-        return Blend.of([gamma], *self.linear)
+    method: int
+    variant: int
+    calibration: Calibration = Calibration()
 
 
 class Stack(NamedTuple):
-    """For each method its variant and its calibration, and then the blend of all."""
+    """The members of a blend, and their weights."""
 
-    variants: list[int]
-    calibrations: list[Calibration]
-    blend: Combination
+    members: list[Member]
+    weights: Float[np.ndarray, "methods #k"]
 
 
 class Stacker:
     """Fits a `Stack` to any of the scored examples, so that the others can judge it."""
 
-    def __init__(self, problem: Problem, candidates: Sequence[Candidate], scored: Chosen) -> None:
-        """Only the examples that are `scored` ever count."""
+    def __init__(self, problem: Problem, candidates: Sequence[Candidate]) -> None:
+        """The last candidate is the prior."""
         self._examples = problem.scored
         self._candidates = candidates
-        self._scored = scored
         self._stands_for = problem.examples.count / problem.scored.count
+        self._has_classes = problem.scored.schema.classes is not None
+        self._moves_atoms = problem.moves_atoms
         self._loss = loss_on(problem.scored, problem.plan)
-        self._outputs = functools.lru_cache(3 * len(candidates))(
+        # Only scores of classes are read again for each fold. Moved atoms would fill the memory.
+        self._outputs = functools.lru_cache(None if self._has_classes else 3 * len(candidates))(
             lambda method, variant: problem.out_of_fold(candidates[method], variant)
         )
-        self._losses_of_mean = functools.cache(self._losses_of_mean)
-        self.losses = [
-            np.array([self._losses_of(method, variant) for variant in range(len(one.by_fold[0]))])
-            for method, one in enumerate(candidates)
-        ]
-
-    def mean(self, losses: Losses, chosen: Chosen) -> Float[np.ndarray, " k"]:
-        """Average losses over the chosen examples."""
-        return np.average(losses, 0, self._examples.weights * (chosen & self._scored))
-
-    def variants(self, chosen: Chosen) -> list[int]:
-        """Return the best variant of each method on the chosen examples."""
-        return [
-            int(np.argmin([self.mean(variant, chosen).sum() for variant in method]))
-            for method in self.losses
-        ]
+        self.losses_of = functools.cache(self.losses_of)
 
     def fit(self, chosen: Chosen) -> Stack:
         """Make every choice from the chosen examples alone."""
-        variants = self.variants(chosen)
-        outputs = [self._outputs(*pair) for pair in enumerate(variants)]
-        calibrations = [self._calibration(one, chosen) for one in outputs]
-        if self._examples.schema.classes is None:
-            return Stack(variants, calibrations, self._best_mean(variants, chosen))
-        logits = [calibrate(one) for calibrate, one in zip(calibrations, outputs, strict=True)]
-        return Stack(variants, calibrations, self._logistic(logits, chosen))
+        members = self.best_members(chosen)
+        return Stack(members, self._best_weights(members, chosen))
 
     def outputs(self, stack: Stack) -> list[Outputs]:
         """Return the calibrated out-of-fold outputs of each method, and then those of the blend."""
-        pairs = zip(stack.calibrations, enumerate(stack.variants), strict=True)
-        outputs = [calibrate(self._outputs(*pair)) for calibrate, pair in pairs]
-        return [*outputs, stack.blend(outputs)]
+        return [*map(self._outputs_of, stack.members), self._blended(stack)]
 
     def loss(self, outputs: Outputs) -> Float[np.ndarray, " examples"]:
         """Return each example's loss, summed over the columns."""
         return self._loss(outputs).sum(1)
 
-    def _losses_of(self, method: int, variant: int) -> Losses:
-        outputs = self._outputs(method, variant)
-        return self._loss(self._calibration(outputs, self._scored)(outputs))
+    def losses_of(self, *members: Member) -> Losses:
+        """Return the losses of the members' mean. A member may occur several times."""
+        counts = Counter(members)
+        weights = np.array([*counts.values()])[:, None] / len(members)
+        return self._loss(self._blended(Stack([*counts], weights)))
 
-    def _calibration(self, outputs: Outputs, chosen: Chosen) -> Calibration:
-        """Turn the scores of classes into logits. Any other output stays as it is."""
-        if self._examples.schema.classes is None:
+    def mean(self, losses: Losses, chosen: Chosen) -> Float[np.ndarray, " k"]:
+        """Average losses over the chosen examples."""
+        return np.average(losses, 0, self._examples.weights * chosen)
+
+    def variants(self, method: int, chosen: Chosen) -> list[Member]:
+        """Return all the variants of a method, each calibrated on the chosen examples."""
+        variants = range(len(self._candidates[method].by_fold[0]))
+        return [Member(method, one, self._calibration(method, one, chosen)) for one in variants]
+
+    def best_members(self, chosen: Chosen) -> list[Member]:
+        """Return each method's first variant that is about as good as its best.
+
+        The smoothest variants come first. One that fits more closely for no gain may fail badly
+        once it is fitted again to all groups.
+        """
+
+        def first_good(method: int) -> Member:
+            variants = self.variants(method, chosen)
+            losses = np.array([self._criterion([one], chosen).sum() for one in variants])
+            return variants[np.argmax(losses <= losses.min() + _TIE * abs(losses.min()))]
+
+        return list(map(first_good, range(len(self._candidates))))
+
+    def _blended(self, stack: Stack) -> Outputs:
+        used = np.flatnonzero(stack.weights.any(1))
+        weights, outputs = stack.weights[used], [self._outputs_of(stack.members[j]) for j in used]
+        if self._moves_atoms and len(used) > 1:
+            return spread_out_each(weights[:, 0], outputs, self._examples.inputs)
+        return functools.reduce(np.add, map(np.multiply, weights, outputs))
+
+    def _outputs_of(self, member: Member) -> Outputs:
+        return member.calibration(self._outputs(member.method, member.variant))
+
+    def _calibration(self, method: int, variant: int, chosen: Chosen) -> Calibration:
+        if not self._has_classes:
             return Calibration()
-        unit = float(np.abs(outputs - outputs.mean(1, keepdims=True)).mean()) + 1e-6
-        scores = np.asarray(tempered(outputs, unit))
-        deviation = 2 * np.sqrt(scores.var(0).mean()) + 1e-3  # of the log-odds, for two classes
-        weights, bias = self._logistic([scores / deviation], chosen)
-        return Calibration(Combination(weights / deviation, bias), unit)
-
-    def _logistic(self, scores: Sequence[Outputs], chosen: Chosen) -> Combination:
-        """Fit a logistic regression with one weight for each method, which is not negative."""
-        examples, count = self._examples, len(scores)
-        weights = examples.row_weights * (chosen & self._scored)[examples.owners]
+        weights = self._examples.row_weights * chosen[self._examples.owners]
         live = np.flatnonzero(weights)
-        some, factors = stratified(examples.flat_y[live], _CALIBRATED_ROWS)
-        rows = live[some]
-        # Beside the penalty, a row counts for as many as it stands for.
-        weights = self._stands_for * factors * weights[rows] / weights[live].mean()
-        y = examples.flat_y[rows]
-        x = np.stack([one[rows] for one in scores], axis=-1)
-        centre = x.mean(0)
-        x = x - centre
-        penalties = np.r_[np.ones(count), np.full(len(centre), _BIAS_PENALTY)]
+        counts = self._stands_for * weights[live] / weights[live].mean()
+        return calibrated(self._outputs(method, variant)[live], self._examples.flat_y[live], counts)
 
-        def loss(theta: np.ndarray) -> tuple[float, np.ndarray]:
-            logits = x @ theta[:count] + theta[count:]
-            residuals = weights[:, None] * (softmax(logits, 1) - one_hot(y, len(centre)))
-            gradient = np.r_[np.tensordot(residuals, x), residuals.sum(0)] + penalties * theta
-            return weights @ cross_entropy(logits, y) + penalties @ theta**2 / 2, gradient
+    def _criterion(self, members: Sequence[Member], chosen: Chosen) -> Float[np.ndarray, " k"]:
+        """Return what the choices minimise: the mean loss, or for measures the geometric mean.
 
-        bounds = [(0, None)] * count + [(None, None)] * len(centre)
-        theta = minimize(loss, np.zeros(len(bounds)), jac=True, bounds=bounds).x
-        return Combination(theta[:count, None], theta[count:] - centre @ theta[:count])
+        The losses of populations differ a hundredfold. In a plain mean, the few that no method can
+        predict would decide, by chance, at the cost of all those that can be predicted.
+        """
+        losses = self.losses_of(*members)
+        if self._examples.schema.kind != "measure":
+            return self.mean(losses, chosen)
+        of_prior = self.losses_of(Member(len(self._candidates) - 1, 0))
+        floor = _NEGLIGIBLE * self.mean(of_prior, chosen).clip(1e-12)
+        return floor * np.expm1(self.mean(np.log1p(losses.clip(0) / floor), chosen))
 
-    def _best_mean(self, variants: list[int], chosen: Chosen) -> Combination:
+    def _best_weights(self, members: list[Member], chosen: Chosen) -> np.ndarray:
         """Choose a weighted mean of the methods, for each column that has a loss of its own."""
-        alone = np.array([self.mean(self.losses[m][v], chosen) for m, v in enumerate(variants)])
         # Among methods that are exact but for rounding, the first is the simplest.
-        floors = _EXACT * np.abs(alone[-1])
-        alone = np.maximum(alone, floors)
-        mixes = [candidate.mixes for candidate in self._candidates]
+        floors = _EXACT * np.abs(self._criterion(members[-1:], chosen))
 
-        def shares(column: int) -> np.ndarray:
+        def weights(column: int) -> np.ndarray:
             def loss(methods: Sequence[int]) -> float:
-                members = tuple((method, variants[method]) for method in sorted(methods))
-                return max(self.mean(self._losses_of_mean(members), chosen)[column], floors[column])
+                found = self._criterion([members[method] for method in sorted(methods)], chosen)
+                return max(found[column], floors[column])
 
-            ranking = np.argsort(alone[:, column], kind="stable").tolist()
-            mean = _greedy([method for method in ranking if mixes[method]][:_POOL], loss)
-            methods = min([ranking[:1], mean], key=loss)
-            return np.bincount(methods, minlength=len(variants)) / len(methods)
+            ranking = sorted(range(len(members)), key=lambda method: loss([method]))
+            pool = [method for method in ranking if self._candidates[method].mixes][:_POOL]
+            methods = min([ranking[:1], _greedy(pool, loss)], key=loss)
+            return np.bincount(methods, minlength=len(members)) / len(methods)
 
-        return Combination(np.transpose([shares(column) for column in range(alone.shape[1])]))
-
-    def _losses_of_mean(self, members: tuple[tuple[int, int], ...]) -> Losses:
-        counts = {member: members.count(member) for member in members}
-        total = sum(count * self._outputs(*member) for member, count in counts.items())
-        return self._loss(np.divide(total, len(members)))
+        return np.transpose([weights(column) for column in range(len(floors))])
 
 
 def _greedy(pool: list[int], loss: Callable[[Sequence[int]], float]) -> list[int]:

@@ -2,7 +2,7 @@
 
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -110,13 +110,16 @@ def trained(
             maps.append(lesson.as_map(on_one_device(latest.model)))
         return maps
 
+    def mean(maps: Sequence[InContextMap]) -> Blend:
+        return Blend.of(maps, keeps_spread=problem.moves_atoms)
+
     by_fold = []
     with bar:
         for fold, (train, _) in enumerate(splits):
             lesson = lesson_for(train)
             members = [stages(lesson, fold * plan.members + i) for i in range(plan.members)]
-            by_fold.append([Blend.of(stage) for stage in zip(*members, strict=True)])
-    return Candidate(by_fold, lambda stage: Blend.of([fold[stage] for fold in by_fold]))
+            by_fold.append([mean(stage) for stage in zip(*members, strict=True)])
+    return Candidate(by_fold, lambda stage: mean([fold[stage] for fold in by_fold]))
 
 
 def resumed(

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
+from mtt._jax import highest_precision
 from mtt._util import numpy_for
 from mtt.maps import (
     Chain,
@@ -23,6 +24,8 @@ from mtt.maps import (
     query_function,
 )
 from mtt.measure import Measure
+from mtt.sklearn._maps._regression import LEAST_DEVIATION
+from mtt.sklearn._maps._summaries import Moments, Weights
 from mtt.sklearn._maps._warp import Numbers, Points
 
 
@@ -35,6 +38,7 @@ class Blend(InContextMap):
         weights: A row for each member.
         bias: The constant.
         used: The indices of the members whose weights are not all zero. No other one is computed.
+        keeps_spread: Whether the outputs are new places of the atoms, to be `spread_out`.
     """
 
     def __init__(
@@ -43,12 +47,14 @@ class Blend(InContextMap):
         weights: Float[Numbers, "members #k"],
         bias: Float[Numbers, " #k"],
         used: Sequence[int],
+        keeps_spread: bool = False,
     ) -> None:
         self.members = nnx.List(members)
         # These are marked, as under `jit` flax would take the tracers of `given` for settings.
         self.weights = nnx.data(weights)
         self.bias = nnx.data(bias)
         self.used = tuple(used)
+        self.keeps_spread = keeps_spread and len(used) > 1
 
     @classmethod
     def of(
@@ -56,11 +62,12 @@ class Blend(InContextMap):
         members: Sequence[InContextMap],
         weights: Float[np.ndarray, "members #k"] | None = None,
         bias: Float[np.ndarray, " #k"] | None = None,
+        keeps_spread: bool = False,
     ) -> "Blend":
         """Blend the members. By default, take their mean."""
         weights = np.full((len(members), 1), 1 / len(members)) if weights is None else weights
         used = np.flatnonzero(weights.any(1)).tolist() or [0]
-        return cls(members, weights, np.zeros(1) if bias is None else bias, used)
+        return cls(members, weights, np.zeros(1) if bias is None else bias, used, keeps_spread)
 
     def combine(self, outputs: Sequence[Points]) -> Points:
         """Combine the outputs of the members that are used."""
@@ -71,7 +78,7 @@ class Blend(InContextMap):
 
     def given(self, c: PyTree) -> "Blend":
         members = [given_if_taken(gamma, c) for gamma in self.members]
-        return Blend(members, self.weights, self.bias, self.used)
+        return Blend(members, self.weights, self.bias, self.used, self.keeps_spread)
 
     def takes_condition(self) -> bool:
         return all(gamma.takes_condition() for gamma in self.members)
@@ -79,11 +86,55 @@ class Blend(InContextMap):
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         mu = as_context(mu)
         pairs = [condition(self.members[j], mu, fold(key, j)) for j in self.used]
-        f = query_function(Blend._answer, mu.dim, self, [f for f, _ in pairs])
-        return f, mu.with_points(self.combine([nu.points for _, nu in pairs]))
+        functions, images = [f for f, _ in pairs], [as_context(nu) for _, nu in pairs]
+        f = query_function(Blend._answer, mu.dim, self, functions, images)
+        return f, mu.with_points(self._among([nu.points for nu in images], images))
 
-    def _answer(self, functions: list[Function], x: Array, times: Times) -> Array:
-        return jnp.asarray(self.combine([f(x, times) for f in functions]))
+    def _answer(
+        self, functions: list[Function], images: list[Measure], x: Array, times: Times
+    ) -> Array:
+        return self._among([f(x, times) for f in functions], images)
+
+    @highest_precision
+    def _among(self, outputs: list[Array], images: list[Measure]) -> Array:
+        if not self.keeps_spread:
+            return jnp.asarray(self.combine(outputs))
+        atoms = jnp.stack([nu.points for nu in images])
+        shares = jnp.asarray(self.weights)[np.array(self.used), 0]
+        return jnp.asarray(spread_out(shares, jnp.stack(outputs), atoms, images[0].weights))
+
+
+def spread_out(
+    shares: Float[Numbers, " maps"],
+    outputs: Float[Numbers, "maps queries d"],
+    atoms: Float[Numbers, "maps n d"],
+    weights: Weights,
+) -> Float[Numbers, "queries d"]:
+    """Average the outputs of several maps, and give each column the mean of their deviations.
+
+    Maps that agree on a population may disagree on which atom goes where, and then their plain mean
+    is too narrow. No point is moved beyond all that the maps reach.
+
+    Args:
+        shares: How much each map counts.
+        outputs: Where each map sends the queries.
+        atoms: Where each sends the atoms of the context.
+        weights: Those of the atoms.
+    """
+    xp = numpy_for(shares, outputs, atoms, weights)
+
+    def mean(values: Numbers) -> Numbers:
+        return (shares[:, None, None] * values).sum(0)
+
+    def moments(points: Points) -> list[Numbers]:
+        return xp.split(Moments(None)(points, weights), 2)
+
+    centre, deviation = moments(mean(atoms))
+    wanted = mean(xp.stack([moments(points)[1][None] for points in atoms]))
+    factor = (wanted + LEAST_DEVIATION) / (deviation + LEAST_DEVIATION)
+    low = xp.minimum(outputs.min(0), atoms.min((0, 1)))
+    high = xp.maximum(outputs.max(0), atoms.max((0, 1)))
+    return xp.clip(centre + factor * (mean(outputs) - centre), low, high)
 
 
 def tempered(scores: Points, unit: Numbers | float) -> Points:

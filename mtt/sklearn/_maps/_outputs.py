@@ -4,7 +4,7 @@ The simple methods run in NumPy, which compiles nothing. The networks run in a f
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -19,16 +19,17 @@ from mtt.measure import Indices, Ragged
 from mtt.sklearn._data._examples import Given
 from mtt.sklearn._data._importance import reduced
 from mtt.sklearn._data._samples import Atoms, Samples, concatenated, in_float32
-from mtt.sklearn._maps._blend import Blend, Tempered, WithinRange, tempered
+from mtt.sklearn._maps._blend import Blend, Tempered, WithinRange, spread_out, tempered
 from mtt.sklearn._maps._pooled import Pooled
 from mtt.sklearn._maps._regression import Regression
-from mtt.sklearn._maps._summaries import MeanEmbedding, Summary
+from mtt.sklearn._maps._summaries import KernelMeans, PiecewiseSummary, Quantiles, Summary
 
 T = TypeVar("T")
 Outputs = Float[np.ndarray, "rows k"]
 
 # A larger group is replaced by a coreset as the context of a network. For a label, it is reduced by
-# importance sampling, but only for the transformer and the kernel machine.
+# importance sampling, but only for the transformer and these summaries.
+_SLOW = KernelMeans, Quantiles
 _CONTEXT = 2048  # atoms
 _FLOW_CONTEXT = 512  # fewer, as a flow calls its network many times
 _PIECE = 8192  # atoms
@@ -67,7 +68,7 @@ class Evaluator:
         match gamma:
             case Blend():
                 outputs = [self(gamma.members[j], groups) for j in gamma.used]
-                return np.asarray(gamma.combine(outputs))
+                return self.combined(gamma, outputs, groups)
             case Tempered():
                 return np.asarray(tempered(self(gamma.body, groups), gamma.unit))
             case WithinRange():
@@ -80,12 +81,19 @@ class Evaluator:
         outputs = self._at_atoms(gamma, measures, groups)
         return measures.mean(outputs) if self.per_group else outputs
 
+    def combined(self, gamma: Blend, outputs: Sequence[Outputs], groups: Indices) -> Outputs:
+        """Return a blend's outputs on these groups, from those of the members that it uses."""
+        if not gamma.keeps_spread:
+            return np.asarray(gamma.combine(outputs))
+        shares = np.asarray(gamma.weights)[list(gamma.used), 0]
+        return spread_out_each(shares, outputs, self.samples.take(groups))
+
     def features(self, summary: Summary | None) -> Float[np.ndarray, "groups features"]:
         """Return each group's summary, followed by its covariates."""
         if summary is None:
             return self.given
         if summary not in self._summaries:
-            samples = self._reduced if isinstance(summary, MeanEmbedding) else self.samples
+            samples = self._reduced if isinstance(summary, _SLOW) else self.samples
             self._summaries[summary] = np.hstack([summaries(summary, samples), self.given])
         return self._summaries[summary]
 
@@ -94,7 +102,7 @@ class Evaluator:
         return reduced(self.samples, self.most_read)
 
     def _regression(self, gamma: Regression, groups: Indices) -> Outputs:
-        estimates = np.asarray(_on_host(gamma.regressor)(self.features(gamma.summary)[groups]))
+        estimates = np.asarray(_on_host(gamma).estimates(self.features(gamma.summary)[groups]))
         samples = self.samples.take(groups)
         if gamma.rule is None:
             return estimates if self.per_group else np.repeat(estimates, samples.sizes, axis=0)
@@ -137,9 +145,20 @@ class Evaluator:
         return at_atoms(gamma, in_float32(measures), context, self.layout, given)
 
 
+def spread_out_each(
+    shares: Float[np.ndarray, " maps"], outputs: Sequence[Outputs], samples: Samples
+) -> Outputs:
+    """Apply `spread_out` within each group."""
+    images = np.split(np.array(outputs), samples.sizes.cumsum()[:-1], axis=1)
+    groups = zip(images, samples.groups, strict=True)
+    return np.concatenate([spread_out(shares, y, y[:, w > 0], w[w > 0]) for y, (_, w) in groups])
+
+
 def summaries(summary: Summary, samples: Samples) -> Float[np.ndarray, "groups k"]:
-    """Summarise each whole group, a piece at a time."""
+    """Summarise each whole group, if possible a piece at a time."""
     summary = _on_host(summary)
+    if not isinstance(summary, PiecewiseSummary):
+        return np.array([summary(x.astype("f"), weights) for x, weights in samples], float)
 
     def pooled(group: int) -> np.ndarray:
         values, masses = [], []

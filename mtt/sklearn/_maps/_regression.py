@@ -1,6 +1,7 @@
 """`Regression`: the form in JAX that every simple method has."""
 
 import abc
+from collections.abc import Callable
 from typing import final
 
 import jax.numpy as jnp
@@ -11,14 +12,16 @@ from mtt._jax import highest_precision
 from mtt._util import numpy_for
 from mtt.maps import Conditioned, InContextMap, Times, as_context, jit_with_parts, query_function
 from mtt.measure import Measure
-from mtt.sklearn._maps._regressors import Regressor
-from mtt.sklearn._maps._summaries import Abundances, Moments, Summary, Vector, Weights
+from mtt.sklearn._maps._regressors import Estimates, Features, Regressor
+from mtt.sklearn._maps._summaries import Abundances, Summary, Vector, Weights, squared_distances
 from mtt.sklearn._maps._warp import BothScales, Numbers, Points
 
 LEAST_DEVIATION = 0.01  # in scaled units, so that one can divide by that of a constant column
 _LEAST_MASS = 1e-7  # of a cell, so that it has a logarithm
 _MOST_LOG = 30  # of a factor, which must not overflow
 _OFFSET = 0.381966  # within a slice of mass; being irrational, it puts no rank on a boundary
+_PIECE = 4096
+_LEAST_SQUARE = 1e-3  # of a distance in scaled units, below which rounding would choose a neighbour
 
 
 class Rule(nnx.Module):
@@ -35,7 +38,8 @@ class Regression(InContextMap):
 
     Args:
         summary: What it reads of the measure, or `None` for nothing.
-        regressor: The function from the summary and the condition to an estimate.
+        regressor: The function from the summary and the condition to an estimate, or `None` to
+            hand them to the rule as they are.
         rule: What it makes of the estimate, or `None` to answer with it at every point.
         c: The condition, which `given` sets.
     """
@@ -43,7 +47,7 @@ class Regression(InContextMap):
     def __init__(
         self,
         summary: Summary | None,
-        regressor: Regressor,
+        regressor: Regressor | None,
         rule: Rule | None,
         c: Float[Array, " covariates"] | None = None,
     ) -> None:
@@ -55,6 +59,10 @@ class Regression(InContextMap):
     def given(self, c: ArrayLike) -> "Regression":
         return Regression(self.summary, self.regressor, self.rule, jnp.asarray(c))
 
+    def estimates(self, features: Features) -> Estimates:
+        """Estimate for each group, from its summary and its condition."""
+        return features if self.regressor is None else self.regressor(features)
+
     @jit_with_parts
     @highest_precision
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
@@ -64,7 +72,7 @@ class Regression(InContextMap):
             features.append(self.summary(mu.points, mu.weights))
         if self.c is not None:
             features.append(self.c)
-        (estimate,) = self.regressor(jnp.hstack(features)[None])
+        (estimate,) = self.estimates(jnp.hstack(features)[None])
         f = query_function(answer, mu.dim, self.rule, estimate, mu)
         return f, mu.with_points(f(mu.points, None))
 
@@ -78,23 +86,32 @@ def answer(rule: Rule | None, estimate: Vector, mu: Measure, x: Array, times: Ti
 
 
 @final
-class AddLinear(Rule):
-    """Adds a linear function of the point, both as it is and standardised within its group."""
+class EachRow(Rule):
+    """Applies a regressor to `row_features`, for which the estimate describes the group."""
 
-    def __init__(self, features: BothScales, matrix: Float[Numbers, "features k"]) -> None:
-        self.features = features
-        self.matrix = matrix
+    def __init__(self, scales: BothScales, regressor: Regressor) -> None:
+        self.scales = scales
+        self.regressor = regressor
 
     def __call__(self, estimate: Vector, x: Points, atoms: Points, weights: Weights) -> Points:
-        moments = Moments(self.features)(atoms, weights)
-        return estimate + with_standardised(self.features(x), moments) @ self.matrix
+        return _in_pieces(lambda x: self.regressor(row_features(self.scales(x), estimate)), x)
 
 
-def with_standardised(x: Points, moments: Float[Numbers, "*n 2*d"]) -> Float[Numbers, "n 2*d"]:
-    """Put beside each point its standard score, given its group's means and deviations."""
-    xp = numpy_for(x, moments)
-    mean, deviation = xp.split(moments, 2, axis=-1)
-    return xp.hstack([x, (x - mean) / (deviation + LEAST_DEVIATION)])
+def row_features(x: Points, of_group: Float[Numbers, "*n k"]) -> Float[Numbers, "n 2*d+k"]:
+    """Describe each point by itself, by its standard score within its group, and by the group.
+
+    The group's features begin with its means and deviations.
+    """
+    xp, dim = numpy_for(x, of_group), x.shape[1]
+    of_group = xp.broadcast_to(of_group, (len(x), of_group.shape[-1]))
+    mean, deviation = of_group[:, :dim], of_group[:, dim : 2 * dim]
+    return xp.hstack([x, (x - mean) / (deviation + LEAST_DEVIATION), of_group])
+
+
+def _in_pieces(f: Callable[[Points], Points], x: Points) -> Points:
+    """Apply a function to a few thousand points at a time, to bound its memory."""
+    pieces = [f(x[first : first + _PIECE]) for first in range(0, max(len(x), 1), _PIECE)]
+    return numpy_for(pieces).concatenate(pieces)
 
 
 @final
@@ -123,6 +140,33 @@ class ShiftAndStretch(Rule):
         dim = x.shape[1]
         mean = weights @ atoms
         return mean + estimate[:dim] + (x - mean) @ estimate[dim:].reshape(dim, dim)
+
+
+@final
+class FollowNeighbours(Rule):
+    """Moves each point as the atoms near it moved, with weights |x − atom|^(−power).
+
+    So a point among known atoms follows the nearest few, and a point far from all follows many.
+    The estimate holds a row for each known atom: its place, and then its displacement. See Shepard,
+    "A two-dimensional interpolation function for irregularly-spaced data" (1968).
+    """
+
+    def __init__(self, metric: Float[Numbers, " d"], power: float) -> None:
+        self.metric = metric
+        self.power = power
+
+    def __call__(self, estimate: Vector, x: Points, atoms: Points, weights: Weights) -> Points:
+        xp = numpy_for(estimate, x, self.metric)
+        places, displacements = xp.split(estimate.reshape(-1, 2 * x.shape[1]), 2, axis=1)
+
+        def moved(x: Points) -> Points:
+            squares = (
+                xp.abs(squared_distances(x * self.metric, places * self.metric)) + _LEAST_SQUARE
+            )
+            shares = (squares.min(1, keepdims=True) / squares) ** (self.power / 2)
+            return x + shares @ displacements / shares.sum(1, keepdims=True)
+
+        return _in_pieces(moved, x)
 
 
 @final

@@ -3,7 +3,7 @@
 from typing import final
 
 from flax import nnx
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from mtt._util import numpy_for
 from mtt.sklearn._maps._summaries import squared_distances
@@ -11,6 +11,8 @@ from mtt.sklearn._maps._warp import Numbers
 
 Features = Float[Numbers, "groups features"]
 Estimates = Float[Numbers, "groups k"]
+
+_TINY = 1e-12  # so that a group far from all landmarks has the direction 0
 
 
 @final
@@ -57,6 +59,31 @@ class KernelExpansion(nnx.Module):
 
 
 @final
+class OnDirections(nnx.Module):
+    """Applies a regressor to the `directions` of kernel mean embeddings."""
+
+    def __init__(self, whitening: Float[Numbers, "m rank"], regressor: KernelExpansion) -> None:
+        self.whitening = whitening
+        self.regressor = regressor
+
+    def __call__(self, features: Features) -> Estimates:
+        """Estimate for each row."""
+        return self.regressor(directions(features, self.whitening))
+
+
+def directions(features: Features, whitening: Float[Numbers, "m rank"]) -> Features:
+    """Turn the first m features, an embedding's values at the landmarks, into a unit vector.
+
+    The coordinates are those of Nyström's approximation. The length is left out, since among few
+    atoms it tells mostly how many there are.
+    """
+    xp, count = numpy_for(features, whitening), len(whitening)
+    embeddings = features[:, :count] @ whitening
+    lengths = xp.sqrt((embeddings**2).sum(1, keepdims=True) + _TINY)
+    return xp.hstack([embeddings / lengths, features[:, count:]])
+
+
+@final
 class Nearest(nnx.Module):
     """Looks up the value of the key that is nearest to f · factors."""
 
@@ -77,4 +104,46 @@ class Nearest(nnx.Module):
         return xp.asarray(self.values)[xp.stack(nearest)]
 
 
-Regressor = Affine | KernelExpansion | Nearest
+@final
+class Forest(nnx.Module):
+    """The mean of some decision trees, whose nodes are numbered through all the trees.
+
+    Args:
+        roots: The first node of each tree.
+        columns: The feature that each node tests.
+        thresholds: The value that the feature must exceed to reach the second child.
+        children: Those of each node. A leaf is its own two children.
+        values: The estimate at each node.
+        depth: The length of the longest path from a root.
+    """
+
+    def __init__(
+        self,
+        roots: Int[Numbers, " trees"],
+        columns: Int[Numbers, " nodes"],
+        thresholds: Float[Numbers, " nodes"],
+        children: Int[Numbers, "nodes 2"],
+        values: Float[Numbers, "nodes k"],
+        depth: int,
+    ) -> None:
+        self.roots = roots
+        self.columns = columns
+        self.thresholds = thresholds
+        self.children = children
+        self.values = values
+        self.depth = depth
+
+    def __call__(self, features: Features) -> Estimates:
+        """Estimate for each row, which walks down all the trees at once."""
+        xp = numpy_for(features, self.values)
+        columns, thresholds, children, values = map(
+            xp.asarray, (self.columns, self.thresholds, self.children, self.values)
+        )
+        nodes = xp.broadcast_to(self.roots, (len(features), len(self.roots)))
+        for _ in range(self.depth):
+            tested = xp.take_along_axis(features, columns[nodes], axis=1)
+            nodes = children.ravel()[2 * nodes + (tested > thresholds[nodes])]
+        return values[nodes].mean(1)
+
+
+Regressor = Affine | KernelExpansion | OnDirections | Nearest | Forest

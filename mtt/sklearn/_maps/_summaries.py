@@ -1,6 +1,7 @@
 """Summaries: the vectors by which the simple methods describe a measure."""
 
 import abc
+import itertools
 from typing import final
 
 from flax import nnx
@@ -13,6 +14,8 @@ Vector = Float[Numbers, " k"]
 Weights = Float[Numbers, " n"]
 
 _TINY = 1e-12  # under a root, whose derivative at 0 is infinite
+_SHARPNESS = 50  # β, in scaled units
+_SLICES = 0, 0.1, 0.35, 0.65, 0.9, 1  # the levels that part a column's mass
 
 
 def squared_distances(x: Float[Numbers, "*n d"], y: Float[Numbers, "m d"]) -> Numbers:
@@ -21,10 +24,17 @@ def squared_distances(x: Float[Numbers, "*n d"], y: Float[Numbers, "m d"]) -> Nu
 
 
 class Summary(nnx.Module):
-    """A vector for a measure, which can be computed from a piece of the measure at a time."""
+    """A vector that describes a measure."""
 
+    @abc.abstractmethod
     def __call__(self, x: Points, weights: Weights) -> Vector:
         """Summarise the measure with these atoms."""
+
+
+class PiecewiseSummary(Summary):
+    """A summary that can be computed from a piece of the measure at a time."""
+
+    def __call__(self, x: Points, weights: Weights) -> Vector:
         return self.finish(self.pool(self.of_atoms(x), weights))
 
     @abc.abstractmethod
@@ -41,7 +51,7 @@ class Summary(nnx.Module):
 
 
 @final
-class Moments(Summary):
+class Moments(PiecewiseSummary):
     """The mean of each column, and then the standard deviation of each."""
 
     def __init__(self, features: BothScales | None) -> None:
@@ -65,7 +75,39 @@ class Moments(Summary):
 
 
 @final
-class Abundances(Summary):
+class Quantiles(Summary):
+    """Each column's mean within five slices of its mass, its two ends, and its moments.
+
+    The mean of a slice varies less than a single quantile, and is continuous in the weights.
+    """
+
+    def __init__(self, warp: Warp) -> None:
+        self.warp = warp
+
+    def __call__(self, x: Points, weights: Weights) -> Vector:
+        xp, z = numpy_for(x, weights), self.warp(x)
+        ordered, masses = xp.sort(z, axis=0), weights[xp.argsort(z, axis=0)]
+        above = masses.cumsum(0)
+        below = above - masses
+
+        def mean_between(low: float, high: float) -> Vector:
+            inside = xp.clip(above, low, high) - xp.clip(below, low, high)
+            return (inside * ordered).sum(0) / (high - low)
+
+        slices = [mean_between(*levels) for levels in itertools.pairwise(_SLICES)]
+        ends = -_soft_maximum(-z, weights), _soft_maximum(z, weights)
+        return xp.hstack([*slices, *ends, Moments(None)(z, weights)])
+
+
+def _soft_maximum(z: Points, weights: Weights) -> Vector:
+    """Return log ∫ exp(βz) dμ / β. Unlike the maximum, it has a slope in the weights."""
+    xp = numpy_for(z, weights)
+    top = xp.where(weights[:, None] > 0, z, -xp.inf).max(0)
+    return top + xp.log(weights @ xp.exp(_SHARPNESS * xp.minimum(z - top, 0))) / _SHARPNESS
+
+
+@final
+class Abundances(PiecewiseSummary):
     """The mass that lies nearest to each centre. If the centres are a grid, it is a histogram."""
 
     def __init__(self, centres: Float[Numbers, "k d"], warp: Warp | None) -> None:
@@ -82,28 +124,16 @@ class Abundances(Summary):
 
 
 @final
-class MeanEmbedding(Summary):
-    """The direction of ∫ exp(−|· − x|² / width) dμ(x), in Nyström's approximation.
-
-    The length is left out, since among few atoms it tells mostly how many there are.
-    """
+class KernelMeans(PiecewiseSummary):
+    """The kernel mean embedding ∫ exp(−|· − x|² / width) dμ(x), at each landmark."""
 
     def __init__(
-        self,
-        landmarks: Float[Numbers, "m d"],
-        width: Float[Numbers, ""],
-        whitening: Float[Numbers, "m k"],
-        warp: Warp,
+        self, landmarks: Float[Numbers, "m d"], width: Float[Numbers, ""], warp: Warp
     ) -> None:
         self.landmarks = landmarks
         self.width = width
-        self.whitening = whitening
         self.warp = warp
 
     def of_atoms(self, x: Points) -> Float[Numbers, "n m"]:
         distances = squared_distances(self.warp(x), self.landmarks)
         return numpy_for(x).exp(-distances / self.width)
-
-    def finish(self, pooled: Vector) -> Vector:
-        embedding = pooled @ self.whitening
-        return embedding / numpy_for(pooled).sqrt(embedding @ embedding + _TINY)

@@ -17,7 +17,8 @@ Same = TypeVar("Same", bound=Numbers)
 _LINEAR = 1024.0  # a knee that is too far away to bend anything
 _KNEES = 2.0 ** np.arange(2, -40, -1)  # from the mildest
 _DECILES = np.arange(1, 10) / 10
-_RESOLUTION = 0.045  # a uniform column has 0.2, a normal one 0.15, and an exponential one 0.07
+_HEAVIEST = 0.05  # the share of a column that one value may count for
+_RESOLUTION = 0.06  # a uniform column has 0.2, a normal one 0.15, and an exponential one 0.07
 
 
 @final
@@ -36,11 +37,9 @@ class Warp(nnx.Module):
         self.table = table
 
     @classmethod
-    def of(
-        cls, rows: Rows, low: PerColumn, high: PerColumn, zero: PerColumn, has_code: PerColumn
-    ) -> "Warp":
-        """Fit it to a sample of scaled rows, whose range and whose unscaled 0 are given."""
-        bends = np.transpose(list(map(_bend, rows.T, low, high, zero)))
+    def of(cls, rows: Rows, low: PerColumn, high: PerColumn, has_code: PerColumn) -> "Warp":
+        """Fit it to a sample of scaled rows, whose range is given."""
+        bends = np.transpose(list(map(_bend, rows.T, low, high)))
         return cls(np.vstack([2 * low - high, 2 * high - low, bends, has_code]).astype("f"))
 
     def __call__(self, z: Same) -> Same:
@@ -83,21 +82,24 @@ class _Bend(NamedTuple):
     offset: float
 
 
-def _bend(values: np.ndarray, low: float, high: float, zero: float) -> _Bend:
-    """Choose the mildest bend after which the deciles of the distinct values can be told apart."""
-    distinct = np.unique(values)
+def _bend(values: np.ndarray, low: float, high: float) -> _Bend:
+    """Choose the mildest bend after which the deciles can be told apart."""
+    distinct, counts = np.unique(values, return_counts=True)
+    masses = np.minimum(counts, _HEAVIEST * len(values))  # no bend could part equal values
+    levels = masses.cumsum() - masses / 2
+    wanted = levels[0] + _DECILES * np.ptp(levels)
 
     def spread(anchor: float, knee: float) -> float:
         ends = np.arcsinh((np.array([low, high]) - anchor) / knee)
         return float(spread_of(np.arcsinh((values - anchor) / knee), np.ptp(ends)))
 
     def resolution(anchor: float, knee: float) -> float:
-        deciles = np.quantile(np.arcsinh((distinct - anchor) / knee), _DECILES)
+        deciles = np.interp(wanted, levels, np.arcsinh((distinct - anchor) / knee))
         return np.diff(deciles).min() / spread(anchor, knee)
 
     anchor, knee = 0.0, _LINEAR
     if len(distinct) > 2 and (unbent := resolution(anchor, knee)) < _RESOLUTION:
-        anchors = [zero, 0.0] if zero <= low else [0.0]  # amounts have a logarithm
+        anchors = low, 0.0  # for amounts, and for a tail on either side of the median
         trials = [(a, k) for k in _KNEES for a in anchors]
         scores = np.minimum([resolution(*trial) for trial in trials], _RESOLUTION)
         if scores.max() >= min(2 * unbent, _RESOLUTION):  # no bend helps tight clusters
