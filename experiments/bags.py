@@ -26,7 +26,14 @@ from mtt.sklearn import MeasureClassifier
 Bags = list[Float[np.ndarray, "instances features"]]
 Decisions = Float[np.ndarray, " bags"]  # positive for the second label
 
-METHODS = "blend", "transformer", "pooling network", "ridge regression", "kernel machine"
+METHODS = (
+    "blend",
+    "transformer",
+    "pooling network",
+    "ridge regression",
+    "kernel machine",
+    "random forest",
+)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tyro
 from jaxtyping import Float
-from robustness_kinds import SEEN, UNSEEN, Cloud, Group, Kind, Rng
+from robustness_kinds import SEEN, Cloud, Group, Kind, Rng
+from robustness_unseen import UNSEEN
 from scipy.spatial.distance import cdist, pdist
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
 
@@ -78,7 +79,7 @@ def loss(kind: Kind, predicted: Any, true: Any) -> float:
 
 
 def forest(kind: Kind, train: list[Group], test: list[Group]) -> list[np.ndarray]:
-    """Predict by a random forest on each group's quantiles, as a peer from outside mtt."""
+    """Predict by a random forest on each group's quantiles, with no part of mtt."""
     per_row = kind.target.startswith("row")
 
     def features(group: Group) -> np.ndarray:
@@ -125,7 +126,7 @@ def losses(kind: Kind, variation: Variation, config: Config) -> dict[str, Losses
         for name, measures in predicted.items():
             predicted[name] = [(np.asarray(nu.points) - offsets) / factors for nu in measures]
     else:
-        predicted["peer forest"] = forest(kind, train, test)
+        predicted["separate forest"] = forest(kind, train, test)
     return {
         name: np.array([loss(kind, y, group.y) for y, group in zip(found, test, strict=True)])
         for name, found in predicted.items()

@@ -1,4 +1,4 @@
-"""The kinds of problem in `make robustness`. Each draws groups with their targets."""
+"""The kinds of problem that shaped the defaults. Each draws groups with their targets."""
 
 import functools
 from collections.abc import Callable
@@ -68,17 +68,6 @@ def two_drugs(rng: Rng, atoms: int, noise: float) -> Group:
     return Group(x, y + noise * rng.normal(size=2), drug)
 
 
-# The estimators' defaults were chosen with problems like these in view.
-SEEN = {
-    "Coin flips": Kind("class", coin_flips, 100, 8),
-    "A rare atom": Kind("class", rare_atom, 100, 32),
-    "The largest value": Kind("number", largest, 100, 16),
-    "A dilution series": Kind("number", dose_response, 120, 16),
-    "Each atom's rank": Kind("row numbers", rank, 60, 16),
-    "Two drugs": Kind("measure", two_drugs, 24, 48),
-}
-
-
 def peaks(rng: Rng, atoms: int, noise: float) -> Group:
     """A group has one peak or two, with the same mean and variance."""
     has_two = rng.integers(2)
@@ -135,8 +124,14 @@ def growth(rng: Rng, atoms: int, noise: float) -> Group:
     return Group(x, 8 * y / (1 + 4 * y) * np.exp(noise * rng.normal(size=2)))
 
 
-# These were written once the defaults were fixed.
-UNSEEN = {
+# The estimators' defaults were chosen with these problems in view.
+SEEN = {
+    "Coin flips": Kind("class", coin_flips, 100, 8),
+    "A rare atom": Kind("class", rare_atom, 100, 32),
+    "The largest value": Kind("number", largest, 100, 16),
+    "A dilution series": Kind("number", dose_response, 120, 16),
+    "Each atom's rank": Kind("row numbers", rank, 60, 16),
+    "Two drugs": Kind("measure", two_drugs, 24, 48),
     "One peak or two": Kind("class", peaks, 100, 32),
     "A correlation": Kind("number", correlation, 120, 32),
     "Counts": Kind("number", counts, 100, 16),

@@ -48,8 +48,21 @@ def _split(data: Data, request: Request) -> tuple[Indices, Indices]:
             "leaves none to train on. Check the group columns, or leave holdout out."
         )
     order = np.random.default_rng(request.settings.seed).permutation(families)
+    if data.question.kind == "label" and data.question.classes is not None:
+        order = _with_classes_in_turn(order, data)
     is_tested = np.isin(data.families, order[:tested])
     return np.flatnonzero(~is_tested), np.flatnonzero(is_tested)
+
+
+def _with_classes_in_turn(families: Indices, data: Data) -> Indices:
+    """Reorder the families, so that any first few of them hold each class in its proportion."""
+    known, firsts = np.unique(data.families, return_index=True)
+    classes = np.asarray(data.y)[firsts[np.searchsorted(known, families)]].ravel()
+    places = np.empty(len(families))
+    for name in np.unique(classes):
+        count = np.count_nonzero(classes == name)
+        places[classes == name] = (np.arange(count) + 0.5) / count
+    return families[np.argsort(places, kind="stable")]
 
 
 def _checksum(data: Data) -> str:

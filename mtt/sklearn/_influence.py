@@ -12,6 +12,7 @@ from mtt.sklearn._data._examples import Given
 from mtt.sklearn._data._samples import Atoms, Samples
 from mtt.sklearn._learning._baselines import COMMONEST_CLASS, CONDITION_MEAN, FOREST, MEAN_TARGET
 from mtt.sklearn._learning._methods import POOLING
+from mtt.sklearn._maps._blend import Blend
 from mtt.sklearn._predictor import Predictor
 
 _LEAST_PADDED = 32  # atoms
@@ -36,10 +37,14 @@ def influences(
 
 
 def _with_a_slope(predictor: Predictor) -> InContextMap:
-    """A forest moves in steps. If it alone reads the atoms, the pooling network speaks for it."""
-    used = {name for name, share in predictor.named_shares.items() if share}
-    is_forest = used - {CONDITION_MEAN, MEAN_TARGET, COMMONEST_CLASS} == {FOREST}
-    return predictor.map_of(POOLING if is_forest else None)
+    """A forest moves in steps. Where it alone reads the atoms, the pooling network stands in."""
+    names, weights = np.array(predictor.methods), np.array(predictor.blend.weights)
+    has_slope = ~np.isin(names, [FOREST, CONDITION_MEAN, MEAN_TARGET, COMMONEST_CLASS])
+    columns = weights[names == FOREST].any(0) & ~weights[has_slope].any(0)
+    if not columns.any():
+        return predictor.blend
+    weights[:, columns] = (names == POOLING)[:, None]
+    return Blend.of(list(predictor.blend.members), weights)
 
 
 @jax.jit

@@ -104,7 +104,7 @@ class Predictor(NamedTuple):
         self, inputs: Samples, given: Given, method: str | None, layout: Layout
     ) -> Predictions:
         """Predict by the method of this name, or by the blend."""
-        gamma, evaluator = self.map_of(method), self._evaluator(inputs, given, layout)
+        gamma, evaluator = self._map_of(method), self._evaluator(inputs, given, layout)
         outputs = evaluator(gamma, np.arange(len(inputs)))
         is_finite = np.isfinite(outputs).all(1)
         if not is_finite.all():
@@ -132,8 +132,7 @@ class Predictor(NamedTuple):
         """Return the covariates as the methods take them."""
         return self.coding.coded(given, self.covariates)
 
-    def map_of(self, method: str | None) -> InContextMap:
-        """Return the method of this name, or the blend, in the units of the coding."""
+    def _map_of(self, method: str | None) -> InContextMap:
         if method in (None, BLEND):
             return self.blend
         if method not in self.methods:

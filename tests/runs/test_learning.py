@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import jax
@@ -19,6 +20,7 @@ from mtt.distributed._layout import Layout
 from mtt.evaluation._at_atoms import at_atoms
 from mtt.runs._question import Question
 from mtt.runs._reading import read_data
+from mtt.runs._setup import _with_classes_in_turn
 from mtt.sklearn import Condition
 from mtt.tables._groups import Columns
 
@@ -216,3 +218,10 @@ def test_the_controls_own_column_of_a_condition_is_passed_over(value):
     data = read_data(question, control, after, None, [])
     assert data.given.tolist() == [[1, 0], [0, 1]] * 7
     assert data.families.tolist() == np.arange(7).repeat(2).tolist()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_holdout_has_each_class_in_its_proportion(seed):
+    families = np.random.default_rng(seed).permutation(40)
+    data = SimpleNamespace(families=np.arange(40), y=1 * (np.arange(40) < 10))
+    assert data.y[_with_classes_in_turn(families, data)[:8]].sum() == 2

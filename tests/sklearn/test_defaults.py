@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from estimator_problems import SMALL
+from scipy.spatial.distance import cdist, pdist
 from sklearn.metrics import log_loss, r2_score, roc_auc_score
 
 from mtt.sklearn import MeasureClassifier, MeasureRegressor, MeasureTransport
@@ -99,3 +100,21 @@ def test_populations_that_swap_places_and_change_their_unit():
     (nu,) = transport.predict(before[inner, None])
     np.testing.assert_allclose(nu.mean(), -3 * centres[inner, 0], atol=2)
     np.testing.assert_allclose(np.std(nu.points, axis=0), 3, rtol=0.35)
+
+
+def test_a_new_type_of_cell_responds_as_its_close_relative_did():
+    """As among blood cells, two of the four known types are close, and a third is near the new."""
+    rng = np.random.default_rng(0)
+    centres, effects = rng.normal(size=(2, 3, 1, 30))[:, [0, 1, 2, 2, 0]]
+    centres[3:] += 0.1 * rng.normal(size=(2, 1, 30))
+    before, after = centres + rng.normal(size=(2, 5, 150, 30))
+    after += 1 + 0.3 * effects + 0.3 * centres
+    transport = MeasureTransport(steps=60, **SMALL | {"width": 16, "folds": 4})
+    transport.fit(before[:4], after[:4])
+
+    def energy(x):
+        return 2 * cdist(x, after[4]).mean() - pdist(x).mean() - pdist(after[4]).mean()
+
+    (nu,) = transport.predict(before[4:])
+    assert energy(nu.points) < energy(before[4] + (after - before)[:4].mean((0, 1))) / 3
+    assert np.std(nu.points, axis=0).mean() == pytest.approx(1, rel=0.1)

@@ -204,7 +204,7 @@ def test_a_forest_that_predicts_alone_still_has_its_witnesses_named(classifier):
     forest, predictor = copy.copy(classifier), classifier._predictor
     weights = np.equal(predictor.methods, "random forest")[:, None] * 1.0
     blend = Blend.of(list(predictor.blend.members), weights)
-    forest._predictor = predictor._replace(blend=blend, shares=tuple(weights[:, 0]))
+    forest._predictor = predictor._replace(blend=blend)
     assert min(each[0] for each in forest.influence(X[1::2])) > 0
 
 

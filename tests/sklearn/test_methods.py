@@ -18,9 +18,9 @@ import mtt
 from mtt.sklearn import Schema, Settings, set_up
 from mtt.sklearn._data._arguments import samples_of
 from mtt.sklearn._data._importance import reduced
-from mtt.sklearn._learning import _fitting, _problem
+from mtt.sklearn._learning import _features, _fitting, _problem
 from mtt.sklearn._learning._baselines import for_labels
-from mtt.sklearn._maps._blend import Blend
+from mtt.sklearn._maps._blend import Blend, spread_out
 from mtt.sklearn._maps._outputs import summaries
 from mtt.sklearn._maps._regressors import directions
 from mtt.sklearn._maps._summaries import Quantiles
@@ -217,6 +217,65 @@ def test_maps_that_agree_on_a_population_keep_its_spread_in_a_blend():
     np.testing.assert_allclose(np.std(plain.points, 0), np.sqrt(0.5), rtol=0.1)
     np.testing.assert_allclose(np.std(kept.points, 0), x.std(0).mean(), rtol=0.02)
     assert np.abs(kept.points).max() <= np.abs(x).max() + 1e-6
+
+
+def test_far_atoms_do_not_widen_the_others_in_a_blend():
+    images = np.random.default_rng(0).normal(size=(1, 200, 1)).repeat(2, 0)
+    images[0, 0] = images[1, 1] = 100
+    found = spread_out(np.full(2, 0.5), images, images, np.full(200, 1 / 200))
+    np.testing.assert_allclose(found[2:], images[0, 2:], atol=0.05)
+
+
+def test_neighbours_are_found_in_the_bulk_of_a_heavy_tail():
+    rng = np.random.default_rng(0)
+    sides = rng.choice([-1, 1], (6, 100, 1))
+    x = 2 * sides + 0.3 * rng.normal(size=(6, 100, 1))
+    x[:, :2] *= 1000
+    learnt = simply(examples_of(x[1:], (x + 3 * np.sign(x))[1:]))
+    moves = predicted(learnt, x[:1], method="neighbour transport").points - x[0]
+    np.testing.assert_allclose(moves[2:], 3 * sides[0, 2:], atol=0.1)
+
+
+def test_a_far_atom_without_weight_changes_no_choice():
+    x = np.random.default_rng(0).normal(size=(8, 30, 2)) + np.arange(8)[:, None, None]
+    inputs = [mtt.Measure(np.r_[own, [[1e30, 0]]], [*np.ones(30), 0]) for own in x]
+    learnt = simply(examples_of(inputs, x + 3))
+    assert_close(predicted(learnt, x[3:4]).points, x[3] + 3, 1e-4)
+
+
+@pytest.mark.parametrize("atoms", [20, 21, 60])
+def test_the_quantiles_have_their_slope_where_a_slice_ends_between_atoms(atoms):
+    x = np.linspace(-1, 1, atoms)[:, None]
+    warp = set_up(examples_of([x] * 4, np.arange(4.0)), Settings()).points.warp
+    slopes = jax.grad(lambda w: Quantiles(warp)(x, w / w.sum())[2])(np.full(atoms, 1 / atoms))
+    # The influence function of a trimmed mean is the winsorised value over the kept mass.
+    np.testing.assert_allclose(slopes, x[:, 0].clip(-0.3, 0.3) / 0.3, atol=4 / atoms)
+
+
+def test_a_forest_on_whole_numbers_takes_the_same_branches_in_jax():
+    rng = np.random.default_rng(0)
+    x = 1.0 * rng.poisson(rng.uniform(0.3, 4, (130, 1, 3)), (130, 6, 3))
+    y = (x[..., 0].max(1) > 3) * (x[..., 1].min(1) > 0) + 0.1 * rng.normal(size=130)
+    learnt = simply(examples_of(x[:100], y[:100]))
+    predictor = learnt.predictor
+    forest = predictor.blend.members[predictor.methods.index("random forest")]
+    model = mtt.Readout(predictor._replace(blend=forest).in_users_units())
+    found = jax.jit(jax.vmap(lambda points: model(mtt.Measure(points))))(x[100:])
+    assert_close(found, predicted(learnt, x[100:], method="random forest"), 1e-4)
+
+
+def test_a_fold_may_have_no_landmark(monkeypatch):
+    monkeypatch.setattr(_features, "_LANDMARKS", 2)
+    x = np.random.default_rng(0).normal(size=(100, 1, 2))
+    learnt = simply(examples_of(x, x.mean((1, 2)), families=[0] * 97 + [1, 2, 3]))
+    assert np.isfinite(learnt.predicted["kernel machine"]).all()
+
+
+def test_a_light_class_is_still_recognised():
+    rng, y = np.random.default_rng(0), np.arange(80) % 2
+    x = rng.normal(size=(80, 10, 2)) + 4 * y[:, None, None]
+    learnt = simply(examples_of(x[:40], y[:40])._replace(weights=1.0 + 29 * y[:40]))
+    assert predicted(learnt, x[40:]).argmax(1).tolist() == y[40:].tolist()
 
 
 def test_methods_that_agree_make_the_blend_no_surer_than_each_is():

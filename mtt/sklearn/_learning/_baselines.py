@@ -84,7 +84,7 @@ def _on_embeddings(problem: Problem, wanted: np.ndarray) -> Method:
 
     def method(train: Indices) -> list[InContextMap]:
         variants = []
-        for means in landmarks.means:
+        for means in landmarks.embeddings:
             whitening = landmarks.whitening(means, train)
             features = np.asarray(directions(problem.evaluator.features(means)[train], whitening))
             table = _table(problem, features, wanted[train], scored.weights[train])

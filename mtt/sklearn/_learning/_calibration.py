@@ -18,7 +18,7 @@ from mtt.sklearn._maps._outputs import Outputs
 _MOST_ROWS = 10_000
 _SLOPE_PENALTY = 0.3
 _BIAS_PENALTY = 0.01  # it keeps the logit of a class without examples finite
-_DOUBTED = 0.5  # so many examples of each class are taken to have the wrong label
+_DOUBTED = 0.5  # so many examples of the lightest class are taken to have the wrong label
 
 
 class Calibration(NamedTuple):
@@ -78,6 +78,9 @@ def _smoothed(
     labels: Float[np.ndarray, "rows k"], counts: Float[np.ndarray, " rows"]
 ) -> Float[np.ndarray, "rows k"]:
     """Move a little of each label to the other classes, so that few examples give no certainty."""
-    doubts = labels @ (_DOUBTED / (counts @ labels + 2 * _DOUBTED))
+    totals = labels @ (counts @ labels)  # of each row's class
+    # Each class gives up about the same weight, so their frequencies stay as they are.
+    moved = _DOUBTED * (totals / (labels @ labels.sum(0))).min()
+    doubts = moved / (totals + 2 * moved)
     others = (1 - labels) / (labels.shape[1] - 1)
     return labels + doubts[:, None] * (others - labels)

@@ -43,16 +43,20 @@ class Landmarks:
     def __init__(self, samples: Samples, warp: Warp) -> None:
         rng = np.random.default_rng(0)
         drawn = samples.rows_by_group(_ROWS, rng)
-        rows, places = np.unique(warp(np.vstack(list(drawn.values()))), axis=0, return_inverse=True)
         sizes = np.array([len(own) for own in drawn.values()])
+        rows = warp(np.vstack(list(drawn.values())))
+        distinct, places = np.unique(rows, axis=0, return_inverse=True)
         # Each group counts the same, so a small one has more of its atoms among the landmarks.
         chances = np.bincount(places, np.repeat(1 / sizes, sizes)) / len(sizes)
-        kept = rng.choice(len(rows), min(len(rows), _LANDMARKS), replace=False, p=chances)
-        self._owners = np.repeat(list(drawn), sizes)
-        self._places, self._kept = places, kept
-        self._distances = euclidean_distances(rows[kept], squared=True)
+        kept = rng.choice(len(distinct), min(len(distinct), _LANDMARKS), replace=False, p=chances)
+        own_places = np.split(places, sizes.cumsum()[:-1])
+        self._occurs_in = np.zeros((len(samples), len(kept)), bool)
+        self._occurs_in[list(drawn)] = [np.isin(kept, own) for own in own_places]
+
+        points = distinct[kept].astype("f")
+        self._distances = euclidean_distances(distinct[kept], squared=True)
         widths = np.multiply(_WIDTHS, self._distances.mean() or 1, dtype="f")
-        self.means = [KernelMeans(rows[kept].astype("f"), np.array(w), warp) for w in widths]
+        self.embeddings = [KernelMeans(points, np.array(width), warp) for width in widths]
 
     def whitening(self, means: KernelMeans, groups: Indices) -> Float[np.ndarray, "m rank"]:
         """Return Nyström's matrix for the landmarks that occur in these groups.
@@ -60,9 +64,10 @@ class Landmarks:
         A group with landmarks among its own atoms looks unlike a new group. So a fold that used
         those of its held-out groups would misjudge the method.
         """
-        seen = np.flatnonzero(np.isin(self._kept, self._places[np.isin(self._owners, groups)]))
+        seen = np.flatnonzero(self._occurs_in[groups].any(0))
         gram = np.exp(-self._distances[np.ix_(seen, seen)] / means.width)
         factor, pivots, rank, _ = lapack.dpstrf(gram, _UNRESOLVED)  # pyright: ignore[reportAttributeAccessIssue]
-        whitening = np.zeros((len(self._kept), rank), "f")
-        whitening[seen[pivots[:rank] - 1]] = solve_triangular(factor[:rank, :rank], np.eye(rank))
+        whitening = np.zeros((len(self._distances), max(rank, 1)), "f")
+        inverse = solve_triangular(factor[:rank, :rank], np.eye(rank))
+        whitening[seen[pivots[:rank] - 1], :rank] = inverse  # LAPACK counts from 1
         return whitening

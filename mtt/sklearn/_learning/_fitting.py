@@ -22,7 +22,8 @@ _MOST_DEPTH = 16
 _MOST_TREE_ROWS = 2000
 _MOST_TRIED = 128  # features, at each node
 _MOST_TREE_ENTRIES = 40_000  # rows times those features, which bounds the time
-_LEAST_DEVIATION = 1e-4  # less than this may be rounding
+_NUDGE = 1e-5  # halfway between two whole numbers lies a third, and rounding would choose its side
+_ROUNDING = 1e-4  # a feature that varies less than this may be constant
 
 
 class Table(NamedTuple):
@@ -47,7 +48,7 @@ def ridge(table: Table, standardise: bool = True) -> list[Affine]:
     """Fit ridge regression for each penalty. One singular value decomposition serves them all."""
     table = table.at_most(MOST_ROWS)
     centre, level = table.mean(table.features), table.mean(table.wanted)
-    deviations = np.maximum(table.features.std(0), _LEAST_DEVIATION) if standardise else 1
+    deviations = np.maximum(table.features.std(0), _ROUNDING) if standardise else 1
     count, outputs = len(_PENALTIES), len(level)
     model = Ridge(np.repeat(_PENALTIES, outputs), fit_intercept=False, solver="svd")  # pyright: ignore[reportArgumentType]
     wanted = np.tile(table.wanted - level, count)
@@ -66,7 +67,7 @@ def kernel_ridge(table: Table, covariates: int) -> list[KernelExpansion]:
     variances = table.features.var(0)
     is_covariate = np.arange(len(centre)) >= len(centre) - covariates
     totals = np.where(is_covariate, 2 * variances @ is_covariate, variances @ ~is_covariate)
-    factors = 1 / np.maximum(np.sqrt(totals), _LEAST_DEVIATION)
+    factors = 1 / np.maximum(np.sqrt(totals), _ROUNDING)
     distances = euclidean_distances((table.features - centre) * factors, squared=True)
 
     variants = []
@@ -109,7 +110,7 @@ def _as_arrays(trees: list[Any]) -> Forest:
     return Forest(
         roots,
         np.concatenate([tree.feature.clip(0) for tree in trees]),
-        np.concatenate([tree.threshold for tree in trees]),
+        np.concatenate([tree.threshold for tree in trees]) + _NUDGE,
         np.concatenate([root + children(tree) for root, tree in zip(roots, trees, strict=True)]),
         np.concatenate([tree.value[..., 0] for tree in trees]),
         max(tree.max_depth for tree in trees),

@@ -100,7 +100,8 @@ def _energy_to(truth: Batch, unit: Float[np.ndarray, " d"]) -> Callable[[Batch],
     centres = truth.weights[:, None] @ truth.points
 
     def in_units(batch: Batch) -> Batch:
-        return Batch(((batch.points - centres) * unit).astype("f"), batch.weights.astype("f"))
+        points = np.where(batch.weights[..., None] > 0, (batch.points - centres) * unit, 0)
+        return Batch(points.astype("f"), batch.weights.astype("f"))
 
     nu = in_units(truth)
     within_truth = _mean_distances(nu, nu)

@@ -43,7 +43,7 @@ def simple_methods(problem: Problem) -> dict[str, Candidate]:
         return {name: cross_validated(problem, method) for name, method in methods.items()}
 
     moving, pooled = shifts(problem), pooled_targets(problem)
-    moving["neighbour transport"] = neighbour_transport(problem)
+    moving["neighbour transport"] = neighbour_transport(problem)  # too rough to start a flow from
     prior = {NO_CHANGE: moving.pop(NO_CHANGE)}
     return {
         name: cross_validated(problem, within_range(problem, method), mixes=name not in pooled)

@@ -20,6 +20,7 @@ Chosen = Bool[np.ndarray, " examples"]
 
 _ROUNDS = 8
 _POOL = 4  # the best so many methods may enter a mean
+_CAUTION = 10  # groups
 _TIE = 0.02  # of the least loss
 _EXACT = 1e-6  # of the prior's loss
 _NEGLIGIBLE = 0.01  # of the prior's loss, so that a loss of 0 has a logarithm
@@ -55,7 +56,7 @@ class Stacker:
         self._outputs = functools.lru_cache(None if self._has_classes else 3 * len(candidates))(
             lambda method, variant: problem.out_of_fold(candidates[method], variant)
         )
-        self.losses_of = functools.cache(self.losses_of)
+        self._losses: dict[tuple[Member, ...], Losses] = {}
 
     def fit(self, chosen: Chosen) -> Stack:
         """Make every choice from the chosen examples alone."""
@@ -72,9 +73,11 @@ class Stacker:
 
     def losses_of(self, *members: Member) -> Losses:
         """Return the losses of the members' mean. A member may occur several times."""
-        counts = Counter(members)
-        weights = np.array([*counts.values()])[:, None] / len(members)
-        return self._loss(self._blended(Stack([*counts], weights)))
+        if members not in self._losses:
+            counts = Counter(members)
+            weights = np.array([*counts.values()])[:, None] / len(members)
+            self._losses[members] = self._loss(self._blended(Stack([*counts], weights)))
+        return self._losses[members]
 
     def mean(self, losses: Losses, chosen: Chosen) -> Float[np.ndarray, " k"]:
         """Average losses over the chosen examples."""
@@ -135,10 +138,15 @@ class Stacker:
         # Among methods that are exact but for rounding, the first is the simplest.
         floors = _EXACT * np.abs(self._criterion(members[-1:], chosen))
 
+        # Among few labels, the best method is partly the luckiest. So spread weights are favoured.
+        is_label = self._examples.schema.kind == "label"
+        caution = is_label * _CAUTION / len(np.unique(self._examples.families[chosen]))
+
         def weights(column: int) -> np.ndarray:
             def loss(methods: Sequence[int]) -> float:
                 found = self._criterion([members[method] for method in sorted(methods)], chosen)
-                return max(found[column], floors[column])
+                shares = np.bincount(methods) / len(methods)
+                return max(found[column] * (1 + caution * shares @ shares), floors[column])
 
             ranking = sorted(range(len(members)), key=lambda method: loss([method]))
             pool = [method for method in ranking if self._candidates[method].mixes][:_POOL]

@@ -25,7 +25,7 @@ from mtt.maps import (
 )
 from mtt.measure import Measure
 from mtt.sklearn._maps._regression import LEAST_DEVIATION
-from mtt.sklearn._maps._summaries import Moments, Weights
+from mtt.sklearn._maps._summaries import Weights
 from mtt.sklearn._maps._warp import Numbers, Points
 
 
@@ -69,6 +69,11 @@ class Blend(InContextMap):
         used = np.flatnonzero(weights.any(1)).tolist() or [0]
         return cls(members, weights, np.zeros(1) if bias is None else bias, used, keeps_spread)
 
+    @property
+    def shares(self) -> Float[Numbers, " used"]:
+        """The weights of the members that are used, if all columns have the same."""
+        return self.weights[np.array(self.used), 0]
+
     def combine(self, outputs: Sequence[Points]) -> Points:
         """Combine the outputs of the members that are used."""
         xp = numpy_for(outputs, self.weights)
@@ -100,8 +105,7 @@ class Blend(InContextMap):
         if not self.keeps_spread:
             return jnp.asarray(self.combine(outputs))
         atoms = jnp.stack([nu.points for nu in images])
-        shares = jnp.asarray(self.weights)[np.array(self.used), 0]
-        return jnp.asarray(spread_out(shares, jnp.stack(outputs), atoms, images[0].weights))
+        return jnp.asarray(spread_out(self.shares, jnp.stack(outputs), atoms, images[0].weights))
 
 
 def spread_out(
@@ -126,12 +130,13 @@ def spread_out(
     def mean(values: Numbers) -> Numbers:
         return (shares[:, None, None] * values).sum(0)
 
-    def moments(points: Points) -> list[Numbers]:
-        return xp.split(Moments(None)(points, weights), 2)
+    def deviation(points: Numbers) -> Numbers:
+        """The mean absolute one, which a few far atoms do not rule."""
+        centred = points - (weights @ points)[..., None, :]
+        return (weights @ xp.abs(centred))[..., None, :] + LEAST_DEVIATION
 
-    centre, deviation = moments(mean(atoms))
-    wanted = mean(xp.stack([moments(points)[1][None] for points in atoms]))
-    factor = (wanted + LEAST_DEVIATION) / (deviation + LEAST_DEVIATION)
+    centre = weights @ mean(atoms)
+    factor = mean(deviation(atoms)) / deviation(mean(atoms))
     low = xp.minimum(outputs.min(0), atoms.min((0, 1)))
     high = xp.maximum(outputs.max(0), atoms.max((0, 1)))
     return xp.clip(centre + factor * (mean(outputs) - centre), low, high)

@@ -85,8 +85,7 @@ class Evaluator:
         """Return a blend's outputs on these groups, from those of the members that it uses."""
         if not gamma.keeps_spread:
             return np.asarray(gamma.combine(outputs))
-        shares = np.asarray(gamma.weights)[list(gamma.used), 0]
-        return spread_out_each(shares, outputs, self.samples.take(groups))
+        return spread_out_each(np.asarray(gamma.shares), outputs, self.samples.take(groups))
 
     def features(self, summary: Summary | None) -> Float[np.ndarray, "groups features"]:
         """Return each group's summary, followed by its covariates."""
@@ -102,13 +101,17 @@ class Evaluator:
         return reduced(self.samples, self.most_read)
 
     def _regression(self, gamma: Regression, groups: Indices) -> Outputs:
-        estimates = np.asarray(_on_host(gamma).estimates(self.features(gamma.summary)[groups]))
-        samples = self.samples.take(groups)
+        features, samples = self.features(gamma.summary)[groups], self.samples.take(groups)
+        gamma = _on_host(gamma)
         if gamma.rule is None:
+            estimates = np.asarray(gamma.estimates(features))
             return estimates if self.per_group else np.repeat(estimates, samples.sizes, axis=0)
-        rule = _on_host(gamma.rule)
+        # One estimate may hold thousands of atoms, so only one exists at a time.
+        estimates = (gamma.estimates(row[None])[0] for row in features)
         pairs = zip(estimates, samples, strict=True)
-        return np.concatenate([rule(one, atoms.points, *atoms.live()) for one, atoms in pairs])
+        return np.concatenate(
+            [gamma.rule(one, atoms.points, *atoms.live()) for one, atoms in pairs]
+        )
 
     def _within_range(self, gamma: WithinRange, groups: Indices) -> Outputs:
         measures = self.samples.take(groups).ragged()

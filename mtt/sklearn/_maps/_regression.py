@@ -20,8 +20,8 @@ LEAST_DEVIATION = 0.01  # in scaled units, so that one can divide by that of a c
 _LEAST_MASS = 1e-7  # of a cell, so that it has a logarithm
 _MOST_LOG = 30  # of a factor, which must not overflow
 _OFFSET = 0.381966  # within a slice of mass; being irrational, it puts no rank on a boundary
-_PIECE = 4096
-_LEAST_SQUARE = 1e-3  # of a distance in scaled units, below which rounding would choose a neighbour
+_QUERIES_AT_ONCE = 4096
+_UNRESOLVED = 1e-3  # of |x|²: among nearer atoms, rounding would choose the neighbour
 
 
 class Rule(nnx.Module):
@@ -110,7 +110,8 @@ def row_features(x: Points, of_group: Float[Numbers, "*n k"]) -> Float[Numbers, 
 
 def _in_pieces(f: Callable[[Points], Points], x: Points) -> Points:
     """Apply a function to a few thousand points at a time, to bound its memory."""
-    pieces = [f(x[first : first + _PIECE]) for first in range(0, max(len(x), 1), _PIECE)]
+    firsts = range(0, max(len(x), 1), _QUERIES_AT_ONCE)
+    pieces = [f(x[first : first + _QUERIES_AT_ONCE]) for first in firsts]
     return numpy_for(pieces).concatenate(pieces)
 
 
@@ -160,9 +161,9 @@ class FollowNeighbours(Rule):
         places, displacements = xp.split(estimate.reshape(-1, 2 * x.shape[1]), 2, axis=1)
 
         def moved(x: Points) -> Points:
-            squares = (
-                xp.abs(squared_distances(x * self.metric, places * self.metric)) + _LEAST_SQUARE
-            )
+            z = x * self.metric
+            least = _UNRESOLVED * (z**2).sum(1, keepdims=True) + 1e-12
+            squares = xp.abs(squared_distances(z, places * self.metric)) + least
             shares = (squares.min(1, keepdims=True) / squares) ** (self.power / 2)
             return x + shares @ displacements / shares.sum(1, keepdims=True)
 

@@ -87,14 +87,13 @@ class Quantiles(Summary):
     def __call__(self, x: Points, weights: Weights) -> Vector:
         xp, z = numpy_for(x, weights), self.warp(x)
         ordered, masses = xp.sort(z, axis=0), weights[xp.argsort(z, axis=0)]
-        above = masses.cumsum(0)
-        below = above - masses
+        levels = xp.vstack([xp.zeros_like(masses[0]), masses.cumsum(0)])
 
         def mean_between(low: float, high: float) -> Vector:
-            inside = xp.clip(above, low, high) - xp.clip(below, low, high)
+            inside = xp.diff(xp.clip(levels, low, high), axis=0)
             return (inside * ordered).sum(0) / (high - low)
 
-        slices = [mean_between(*levels) for levels in itertools.pairwise(_SLICES)]
+        slices = [mean_between(*ends) for ends in itertools.pairwise(_SLICES)]
         ends = -_soft_maximum(-z, weights), _soft_maximum(z, weights)
         return xp.hstack([*slices, *ends, Moments(None)(z, weights)])
 
