@@ -22,6 +22,7 @@ _ROUNDS = 8
 _POOL = 4  # the best so many methods may enter a mean
 _CAUTION = 10  # groups
 _TIE = 0.02  # of the least loss
+_TIE_GROUPS = 200  # more groups than this can tell closer losses apart
 _EXACT = 1e-6  # of the prior's loss
 _NEGLIGIBLE = 0.01  # of the prior's loss, so that a loss of 0 has a logarithm
 
@@ -95,12 +96,18 @@ class Stacker:
         once it is fitted again to all groups.
         """
 
+        tie = _TIE * min(1, _TIE_GROUPS / self._independent(chosen))
+
         def first_good(method: int) -> Member:
             variants = self.variants(method, chosen)
             losses = np.array([self._criterion([one], chosen).sum() for one in variants])
-            return variants[np.argmax(losses <= losses.min() + _TIE * abs(losses.min()))]
+            return variants[np.argmax(losses <= losses.min() + tie * abs(losses.min()))]
 
         return list(map(first_good, range(len(self._candidates))))
+
+    def _independent(self, chosen: Chosen) -> int:
+        """Count the chosen examples, with related ones as one."""
+        return len(np.unique(self._examples.families[chosen]))
 
     def _blended(self, stack: Stack) -> Outputs:
         used = np.flatnonzero(stack.weights.any(1))
@@ -140,7 +147,7 @@ class Stacker:
 
         # Among few labels, the best method is partly the luckiest. So spread weights are favoured.
         is_label = self._examples.schema.kind == "label"
-        caution = is_label * _CAUTION / len(np.unique(self._examples.families[chosen]))
+        caution = is_label * _CAUTION / self._independent(chosen)
 
         def weights(column: int) -> np.ndarray:
             def loss(methods: Sequence[int]) -> float:
