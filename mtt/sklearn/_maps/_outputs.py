@@ -130,8 +130,12 @@ class Evaluator:
         for owners, pieces in _batches_of_pieces(samples, groups, size):
             masses = np.array([piece.weights.sum() for piece in pieces])
             measures = concatenated([Atoms(x, w / w.sum()) for x, w in pieces])
-            values = sharpness * self._at_atoms(gamma.body, measures, owners, context=size)
-            np.logaddexp.at(pooled, owners, log_means(values, measures) + np.log(masses)[:, None])
+            if gamma.is_pointwise:
+                values = _at_points(gamma.body, measures.points, self.layout)
+            else:
+                values = self._at_atoms(gamma.body, measures, owners, context=size)
+            found = log_means(sharpness * values, measures)
+            np.logaddexp.at(pooled, owners, found + np.log(masses)[:, None])
         features = np.hstack([pooled / sharpness, self.given])[groups]
         readout = gamma.readout
         assert readout.bias is not None
@@ -198,6 +202,14 @@ def _batches_of_pieces(
         yield np.array(owners), pieces
 
 
+def _at_points(gamma: InContextMap, points: Float[np.ndarray, "rows d"], layout: Layout) -> Outputs:
+    """Evaluate a map that ignores its context, on pieces of one size, so that it compiles once."""
+    padded = np.pad(points, [(0, -len(points) % _PIECE), (0, 0)], "edge")
+    starts = np.arange(0, len(padded) + 1, _PIECE)
+    pieces = Ragged(starts, padded, np.full(len(padded), 1 / _PIECE))
+    return at_atoms(gamma, in_float32(pieces), _PIECE, layout)[: len(points)]
+
+
 def _on_host(module: T) -> T:
     """Return the module with its arrays in NumPy."""
     return jax.tree.map(np.asarray, module)
@@ -205,8 +217,7 @@ def _on_host(module: T) -> T:
 
 def influences(gamma: Pooled, measures: Ragged, layout: Layout) -> Float[np.ndarray, " rows"]:
     """Return each atom's share in the pooled values, weighed by how much the label uses each."""
-    size = max(int(measures.sizes.max()), _PIECE)
-    values = np.asarray(gamma.sharpness) * at_atoms(gamma.body, in_float32(measures), size, layout)
+    values = np.asarray(gamma.sharpness) * _at_points(gamma.body, measures.points, layout)
     densities = np.exp(values - log_means(values, measures)[measures.owners])
     uses = np.linalg.norm(gamma.readout.kernel[...], axis=1)[: values.shape[1]] + 1e-9
     return measures.shares * (densities @ (uses / uses.sum()))
