@@ -1,4 +1,4 @@
-"""The simple methods, their forms in JAX, and how they are chosen and blended."""
+"""The simple methods, the columns that they read, and their forms in JAX."""
 
 from dataclasses import replace
 
@@ -6,36 +6,23 @@ import jax
 import numpy as np
 import ot
 import pytest
-from estimator_problems import examples_of, predicted, simply
+from estimator_problems import DRUGS, examples_of, predicted, simply, treated
 from oracles import assert_close
 from scipy.spatial.distance import cdist
-from scipy.special import logsumexp, softmax
+from scipy.special import logsumexp
 from sklearn.ensemble import RandomForestRegressor
-from sklearn.metrics import log_loss, r2_score
+from sklearn.metrics import r2_score
 from sklearn.metrics.pairwise import rbf_kernel
 
 import mtt
 from mtt.sklearn import Schema, Settings, set_up
 from mtt.sklearn._data._arguments import samples_of
 from mtt.sklearn._data._importance import reduced
-from mtt.sklearn._learning import _features, _fitting, _problem
+from mtt.sklearn._learning import _features, _fitting
 from mtt.sklearn._learning._baselines import for_labels
-from mtt.sklearn._maps._blend import Blend, spread_out
 from mtt.sklearn._maps._outputs import summaries
 from mtt.sklearn._maps._regressors import directions
 from mtt.sklearn._maps._summaries import Quantiles
-
-DRUGS = ["shift", "widen"] * 7
-
-
-def treated():
-    """Seven kinds of cells, each under two drugs."""
-    rng = np.random.default_rng(0)
-    centres = np.linspace([-1, 1], [1, -1], 7).repeat(2, 0)[:, None]
-    before = centres + rng.normal(size=(7, 60, 2)).repeat(2, 0)
-    after = centres + rng.normal(size=(14, 60, 2)) * np.tile([1, 2], 7)[:, None, None]
-    after[::2] += [4, 0]
-    return 100 + 10 * before, 100 + 10 * after
 
 
 def problem(kind):
@@ -210,22 +197,6 @@ def test_each_part_of_a_population_moves_as_its_neighbours_did():
             )
 
 
-def test_maps_that_agree_on_a_population_keep_its_spread_in_a_blend():
-    x = np.random.default_rng(0).normal(size=(400, 2))
-    turned = [mtt.Pointwise(lambda x: x), mtt.Pointwise(lambda x: x[..., ::-1])]
-    plain, kept = (Blend.of(turned, keeps_spread=flag).push(mtt.Measure(x)) for flag in (0, 1))
-    np.testing.assert_allclose(np.std(plain.points, 0), np.sqrt(0.5), rtol=0.1)
-    np.testing.assert_allclose(np.std(kept.points, 0), x.std(0).mean(), rtol=0.02)
-    assert np.abs(kept.points).max() <= np.abs(x).max() + 1e-6
-
-
-def test_far_atoms_do_not_widen_the_others_in_a_blend():
-    images = np.random.default_rng(0).normal(size=(1, 200, 1)).repeat(2, 0)
-    images[0, 0] = images[1, 1] = 100
-    found = spread_out(np.full(2, 0.5), images, images, np.full(200, 1 / 200))
-    np.testing.assert_allclose(found[2:], images[0, 2:], atol=0.05)
-
-
 def test_neighbours_are_found_in_the_bulk_of_a_heavy_tail():
     rng = np.random.default_rng(0)
     sides = rng.choice([-1, 1], (6, 100, 1))
@@ -234,13 +205,6 @@ def test_neighbours_are_found_in_the_bulk_of_a_heavy_tail():
     learnt = simply(examples_of(x[1:], (x + 3 * np.sign(x))[1:]))
     moves = predicted(learnt, x[:1], method="neighbour transport").points - x[0]
     np.testing.assert_allclose(moves[2:], 3 * sides[0, 2:], atol=0.1)
-
-
-def test_a_far_atom_without_weight_changes_no_choice():
-    x = np.random.default_rng(0).normal(size=(8, 30, 2)) + np.arange(8)[:, None, None]
-    inputs = [mtt.Measure(np.r_[own, [[1e30, 0]]], [*np.ones(30), 0]) for own in x]
-    learnt = simply(examples_of(inputs, x + 3))
-    assert_close(predicted(learnt, x[3:4]).points, x[3] + 3, 1e-4)
 
 
 @pytest.mark.parametrize("atoms", [20, 21, 60])
@@ -271,70 +235,10 @@ def test_a_fold_may_have_no_landmark(monkeypatch):
     assert np.isfinite(learnt.predicted["kernel machine"]).all()
 
 
-def test_a_light_class_is_still_recognised():
-    rng, y = np.random.default_rng(0), np.arange(80) % 2
-    x = rng.normal(size=(80, 10, 2)) + 4 * y[:, None, None]
-    learnt = simply(examples_of(x[:40], y[:40])._replace(weights=1.0 + 29 * y[:40]))
-    assert predicted(learnt, x[40:]).argmax(1).tolist() == y[40:].tolist()
-
-
-def test_methods_that_agree_make_the_blend_no_surer_than_each_is():
-    rng, y = np.random.default_rng(0), np.arange(80) % 2
-    x = rng.normal(size=(80, 10, 2)) + 2 * y[:, None, None]
-    learnt = simply(examples_of(x[:60], y[:60]))
-    odds = [np.diff(predicted(learnt, x[60:], method=m)) for m in learnt.predictor.methods]
-    assert (np.abs(np.diff(predicted(learnt, x[60:]))) <= np.abs(odds).max(0) + 1e-6).all()
-
-
-def test_no_method_and_no_blend_sees_the_labels_that_it_is_scored_on():
-    rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(30, 5, 6)), rng.normal(size=30)
-    first = simply(examples_of(x, y))
-    held_out = first.folds == 0
-    changed = simply(examples_of(x, np.where(held_out, y + 1000, y)))
-    for name, values in changed.predicted.items():
-        if name != "blend":
-            assert np.abs(values[held_out]).max() < 100, name
-    assert_close(changed.predicted["mean target"][held_out, 0], np.full(6, y[~held_out].mean()))
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_coin_flips_get_probabilities_near_one_half(seed):
-    rng = np.random.default_rng(seed)
-    x, y = rng.normal(size=(400, 8, 2)), rng.permutation(400) % 2
-    learnt = simply(examples_of(x[:100], y[:100]))
-    assert log_loss(y[100:], softmax(predicted(learnt, x[100:]), 1)) < 0.72
-
-
-def test_related_groups_stay_together_and_so_are_not_learnt_by_heart():
-    rng = np.random.default_rng(0)
-    donors = np.arange(120) // 6
-    x = (3 * rng.normal(size=(20, 1, 4)))[donors] + rng.normal(size=(120, 8, 4))
-    y = rng.permutation(20)[donors] % 2
-    apart, together = (simply(examples_of(x, y, families=f)) for f in (None, donors))
-    assert (apart.predicted["blend"].argmax(1) == y).mean() > 0.95
-    assert (together.predicted["blend"].argmax(1) == y).mean() < 0.75
-    assert not np.ptp(together.folds.reshape(20, 6), axis=1).any()
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_folds_share_the_classes_evenly(seed):
-    y = np.arange(40) % 2
-    folds = set_up(examples_of(np.ones((40, 1, 1)), y), Settings(seed=seed)).folds
-    assert np.bincount(2 * folds + y).tolist() == [4] * 10
-
-
 def test_whole_numbers_do_not_tie_the_blend_to_their_grid():
     x = np.random.default_rng(0).integers(39, size=(200, 8, 1))
     learnt = simply(examples_of(x[:100], x[:100].mean((1, 2))))
     assert_close(predicted(learnt, x[100:] + 0.25)[:, 0], x[100:].mean((1, 2)) + 0.25, 1e-3)
-
-
-def test_a_class_of_condition_that_one_group_has_is_left_out_of_the_figures():
-    before, after = treated()
-    learnt = simply(examples_of(before, after, ["rare", *DRUGS[1:]]))
-    assert list(learnt.held_out.inputs.keys) == list(range(1, 14))
-    assert "leave out 1 of the held-out examples" in learnt.notes[0]
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1, 1e9])
@@ -366,15 +270,6 @@ def test_a_large_group_is_summarised_whole():
     assert_close(predicted(learnt, x, method="ridge regression")[:, 0], x.std((1, 2)), 1e-4)
 
 
-def test_one_group_in_another_unit_does_not_discredit_every_method():
-    rng = np.random.default_rng(0)
-    x = rng.normal(size=(100, 1, 2)) + rng.normal(size=(100, 10, 2))
-    y = x[..., 0].mean(1)
-    x[0, :, 0] *= 100
-    learnt = simply(examples_of(x[:60], y[:60] + 0.05 * rng.normal(size=60)))
-    assert r2_score(y[60:], predicted(learnt, x[60:])) > 0.85
-
-
 @pytest.mark.parametrize("share", [0.05, 0.6])
 def test_a_code_may_fill_most_of_a_column_and_then_is_no_stray(share):
     rng = np.random.default_rng(0)
@@ -394,29 +289,3 @@ def test_a_cell_with_a_code_takes_no_part_in_a_shift():
     learnt = simply(examples_of(x, y))
     assert len(learnt.doubts) == 2
     np.testing.assert_allclose(predicted(learnt, x[2:3]).points, y[2], atol=0.2)
-
-
-def test_a_class_that_one_group_has_keeps_its_small_probability():
-    x, y = np.random.default_rng(0).normal(size=(200, 5, 2)), 1 * (np.arange(100) == 0)
-    learnt = simply(examples_of(x[:100], y))
-    assert "too few with a second class" in learnt.doubts[0]
-    assert softmax(predicted(learnt, x[100:]), 1)[:, 1].max() < 0.02
-
-
-def test_a_rare_class_among_many_groups_is_scored_whole(monkeypatch):
-    monkeypatch.setattr(_problem, "_SCORED_LABELS", 200)
-    x, y = np.random.default_rng(0).normal(size=(3000, 3, 1)), 1 * (np.arange(3000) < 6)
-    x[:6] += 20
-    learnt = simply(examples_of(x, y))
-    assert (learnt.held_out.y.sum(), learnt.held_out.count) == (6, 107)
-    assert predicted(learnt, x[:50]).argmax(1).tolist() == y[:50].tolist()
-    prior = softmax(predicted(learnt, x[:1], method="commonest class"), 1)
-    assert prior[0, 1] == pytest.approx(6 / 3000, rel=0.1)
-
-
-def test_samples_of_whole_numbers_are_moved_or_reweighted_as_suits_them():
-    rng = np.random.default_rng(0)
-    counts = rng.poisson(rng.uniform(4, 8, (8, 1, 1)), (8, 100, 1))
-    coins = 1 * (rng.random((2, 8, 100, 1)) < [[[[0.3]]], [[[0.7]]]])
-    assert set_up(examples_of(counts, counts + 1), Settings()).plan.head == "pushforward"
-    assert set_up(examples_of(*coins), Settings()).plan.head == "reweighting"

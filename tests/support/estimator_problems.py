@@ -7,6 +7,7 @@ from mtt.sklearn import Examples, Schema, Settings, Workspace, learn, set_up
 from mtt.sklearn._data._arguments import conditions_of, covariates_of, samples_of
 
 SMALL = {"width": 8, "depth": 1, "heads": 2, "folds": 2}
+DRUGS = ["shift", "widen"] * 7
 
 
 def examples_of(x, y, given=None, families=None):
@@ -32,3 +33,13 @@ def simply(examples, **settings):
 def predicted(learnt, x, given=None, method=None):
     covariates = covariates_of(given, learnt.predictor.coding.schema.given, len(x))
     return learnt.predictor.predict(samples_of(x), covariates, method, Layout())
+
+
+def treated():
+    """Seven kinds of cells, each under two drugs."""
+    rng = np.random.default_rng(0)
+    centres = np.linspace([-1, 1], [1, -1], 7).repeat(2, 0)[:, None]
+    before = centres + rng.normal(size=(7, 60, 2)).repeat(2, 0)
+    after = centres + rng.normal(size=(14, 60, 2)) * np.tile([1, 2], 7)[:, None, None]
+    after[::2] += [4, 0]
+    return 100 + 10 * before, 100 + 10 * after
