@@ -8,6 +8,8 @@ from mtt.kernels._attend import attend
 from mtt.kernels._attend import warn_if_attention_is_slow as warn_if_attention_is_slow
 from mtt.kernels._builtin import Dense, Fused, Scalar, Tiled
 from mtt.kernels._flash import Flash
+from mtt.kernels._geometric import geometric_heads as geometric_heads
+from mtt.kernels._geometric import head_outputs as head_outputs
 from mtt.kernels._kernel import Kernel
 from mtt.kernels._kernel import check_kernel as check_kernel
 from mtt.kernels._layer import fuses as fuses

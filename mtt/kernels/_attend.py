@@ -15,7 +15,7 @@ from mtt._util import Numbers, check_counts, check_weights, float_array, real_ar
 from mtt.kernels._builtin import Default, Scalar
 from mtt.kernels._kernel import Kernel, check_kernel
 from mtt.kernels._ring import Ring
-from mtt.kernels._types import Averages, Keys, LogMasses, Queries, Times, Values, Weights
+from mtt.kernels._types import Averages, Inputs, Keys, LogMasses, Queries, Times, Values, Weights
 from mtt.measure import comparable, finite_gradient, time_array, warn_if_the_past_underflows
 
 Tree = TypeVar("Tree")
@@ -230,18 +230,7 @@ def _attend(
     if v.shape[-1] == 0:  # only the log-mass is wanted, and a kernel needs values
         v = jnp.zeros((*v.shape[:-1], 1), v.dtype)
 
-    def spread(array: Array, rank: int, dtype: jnp.dtype) -> Array:
-        return jnp.broadcast_to(array.astype(dtype), batch + array.shape[-rank:])
-
-    precise = jnp.promote_types(dtype, jnp.float32)
-    q, k, v = (spread(array, 3, precise) for array in (q, k, v))
-    w = spread(finite_gradient(w, w == 0), 1, precise)
-    if times is not None:
-        query_times, key_times = comparable(*jax.lax.stop_gradient(times))
-        query_times = spread(query_times, 1, query_times.dtype)
-        key_times = spread(key_times, 1, key_times.dtype)
-        times = query_times, key_times
-    inputs = varying((q, k, v, w, times))
+    inputs = prepared(Inputs(q, k, v, w, times), batch, dtype)
 
     def run(method: Callable[..., Tree]) -> Tree:
         method = highest_precision(method) if space else method
@@ -253,3 +242,21 @@ def _attend(
         return run(kernel.average).astype(dtype)
     out, log_mass = run(kernel.average_and_log_mass)
     return out[..., : shape[-1]].astype(dtype), log_mass.astype(dtype)
+
+
+def prepared(inputs: Inputs, batch: tuple[int, ...], dtype: jnp.dtype) -> Inputs:
+    """Give the arrays this batch shape, and this dtype or float32, as a kernel expects."""
+
+    def spread(array: Array, rank: int, dtype: jnp.dtype) -> Array:
+        return jnp.broadcast_to(array.astype(dtype), batch + array.shape[-rank:])
+
+    q, k, v, w, times = inputs
+    precise = jnp.promote_types(dtype, jnp.float32)
+    q, k, v = (spread(array, 3, precise) for array in (q, k, v))
+    w = spread(finite_gradient(w, w == 0), 1, precise)
+    if times is not None:
+        query_times, key_times = comparable(*jax.lax.stop_gradient(times))
+        query_times = spread(query_times, 1, query_times.dtype)
+        key_times = spread(key_times, 1, key_times.dtype)
+        times = query_times, key_times
+    return varying(Inputs(q, k, v, w, times))

@@ -1,6 +1,5 @@
 """The kernels for one device. Each checks its settings, and chooses a pass."""
 
-import abc
 import functools
 from dataclasses import dataclass
 from typing import final
@@ -8,40 +7,17 @@ from typing import final
 from mtt._util import check_counts
 from mtt.kernels._cuda import in_cuda, runs_in_cuda
 from mtt.kernels._default import MOST_PANELS, by_default, fastest, with_scalar_keys
-from mtt.kernels._kernel import Kernel, OnePass
+from mtt.kernels._kernel import OnePass
 from mtt.kernels._library import library
 from mtt.kernels._native import Native, natively
-from mtt.kernels._places import MOST_DIRECT
 from mtt.kernels._softmax import dense
 from mtt.kernels._tiled import InTiles, by_platform
 from mtt.kernels._types import Attended, Inputs
 
 
-class _Direct(OnePass):
-    """A kernel that can subtract places directly, in C++ or in CUDA."""
-
-    @abc.abstractmethod
-    def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
-        """Run the pass, on queries and keys whose first `space` coordinates are places."""
-
-    def _with_places(self, space: int) -> Kernel:
-        return _Spatial(self, space) if space <= MOST_DIRECT else super()._with_places(space)
-
-
-@dataclass(frozen=True)
-class _Spatial(OnePass):
-    """Such a kernel, on queries and keys that begin with places."""
-
-    kernel: _Direct
-    space: int
-
-    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        return self.kernel._attend(inputs, wants_log, self.space)
-
-
 @final
 @dataclass(frozen=True)
-class Default(_Direct):
+class Default(OnePass):
     """The kernel that `kernel=None` stands for."""
 
     def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
@@ -63,8 +39,8 @@ class Dense(OnePass):
     3.000
     """
 
-    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        return dense(inputs, wants_log)
+    def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
+        return dense(inputs, wants_log, space)
 
 
 @final
@@ -93,14 +69,14 @@ class Tiled(OnePass):
     def __post_init__(self) -> None:
         check_counts(queries=self.queries, keys=self.keys)
 
-    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        on_cpu = InTiles(self.queries, self.keys, skips=True)
+    def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
+        on_cpu = InTiles(self.queries, self.keys, skips=True, space=space)
         return by_platform(inputs, wants_log, on_cpu.attend, on_cpu._replace(skips=False).attend)
 
 
 @final
 @dataclass(frozen=True)
-class Fused(_Direct):
+class Fused(OnePass):
     """Attention in C++ on a CPU's vector instructions, and in CUDA on an NVIDIA GPU's tensor cores.
 
     It computes in float32, in memory linear in the atoms, and skips dead and future keys. On a GPU
@@ -168,7 +144,7 @@ class Scalar(OnePass):
         if self.panels > 2**16:  # farther out, a float32 query could round into the wrong panel
             raise ValueError(f"panels must be at most {2**16}, got {self.panels}.")
 
-    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
+    def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
         key_dim = inputs.q.shape[-1]
         if key_dim != 1:
             raise ValueError(

@@ -17,9 +17,9 @@ from jaxtyping import Array, PyTree
 from mtt._jax import call_on_gpu, varying
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._library import cuda_problem
-from mtt.kernels._places import MOST_DIRECT, Expanding, expanded
+from mtt.kernels._places import expanded
 from mtt.kernels._softmax import clean, shift_of, weight_size
-from mtt.kernels._tiled import ON_ACCELERATORS, cut, merged, portable, quotient_rule, uncut
+from mtt.kernels._tiled import accelerator_tiles, cut, merged, portable, quotient_rule, uncut
 from mtt.kernels._types import (
     Attended,
     Inputs,
@@ -36,6 +36,7 @@ Tree = TypeVar("Tree")
 # The sizes of a key and of a value that the kernel is compiled for. Others are padded to these.
 _HEAD_SIZES = ((8, 8), (16, 16), (16, 24), (32, 32), (48, 48), (64, 64))
 _SPATIAL_SIZES = ((8, 16), (8, 24), (16, 40))  # the same for a key without its place
+_MOST_DIRECT = 3  # coordinates of a place; with more, the tensor cores expand the square
 _PLACE = 8  # the coordinates that a place takes up
 # The settings of `jax.default_matmul_precision` under which XLA too rounds products on a GPU.
 _ROUNDING = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32")
@@ -68,18 +69,18 @@ class OnGpu(NamedTuple):
     space: int  # how many leading coordinates of q and k are places
 
     def forward(self, inputs: Inputs) -> Softmax:
-        return call_on_gpu(self._forward, Expanding(ON_ACCELERATORS, self.space).forward, inputs)
+        return call_on_gpu(self._forward, accelerator_tiles(space=self.space).forward, inputs)
 
     def log_sum(self, known: Softmax) -> PerHead:
         return known.peak + log_of(known.mass)
 
     def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
-        passes = self._backward, Expanding(ON_ACCELERATORS, self.space).backward
+        passes = self._backward, accelerator_tiles(space=self.space).backward
         cuda, tiled = (functools.partial(one, wants_dw=wants_dw) for one in passes)
         return call_on_gpu(cuda, tiled, inputs, known, g)
 
     def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
-        return portable(expanded(inputs, self.space), wants_log)
+        return portable(inputs, wants_log, self.space)
 
     def _forward(self, inputs: Inputs) -> Softmax:
         head, parts = _Head.of(inputs, self.space), _Parts.of(inputs)
@@ -133,6 +134,8 @@ class _Head(NamedTuple):
     @property
     def padded_sizes(self) -> tuple[int, int] | None:
         """The smallest compiled sizes that hold a key and a value, if there are any."""
+        if self.space > _MOST_DIRECT:
+            return None
         sizes = _SPATIAL_SIZES if self.space else _HEAD_SIZES
         return next(((K, D) for K, D in sizes if self.key_dim <= K and self.value_dim <= D), None)
 
@@ -147,7 +150,7 @@ class _Head(NamedTuple):
             if not self.space:
                 return widened(rows, key_dim)
             x, rest = jnp.split(rows, [self.space], axis=-1)
-            parts = widened(rest, key_dim), widened(x, MOST_DIRECT), jnp.ones_like(x[..., :1])
+            parts = widened(rest, key_dim), widened(x, _MOST_DIRECT), jnp.ones_like(x[..., :1])
             return widened(jnp.concatenate(parts, axis=-1), key_dim + _PLACE)
 
         return Inputs(laid_out(q), laid_out(k), widened(v, value_dim), w, times)
@@ -158,7 +161,7 @@ class _Head(NamedTuple):
         if not self.space:
             return by_product
         places = sums[..., -_PLACE:]
-        y, total = places[..., : self.space], places[..., MOST_DIRECT, None]
+        y, total = places[..., : self.space], places[..., _MOST_DIRECT, None]
         by_distance = 2 * (y - total * rows[..., : self.space])  # Σ ds × 2 (y − x)
         return jnp.concatenate([by_distance, by_product], axis=-1)
 

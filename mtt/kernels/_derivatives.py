@@ -8,21 +8,19 @@ differentiate the map, which goes through the same function in plain JAX.
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mtt._jax import apply_linear
+from mtt._jax import Arrays, apply_linear
 from mtt.kernels._types import (
     Attended,
     Averages,
-    Inputs,
     Keys,
     PerHead,
     Queries,
-    Times,
     Values,
     Weights,
 )
@@ -45,10 +43,26 @@ class Softmax(NamedTuple):
     mass: PerHead
 
 
-class Passes(Protocol):
+class Arguments(Protocol):
+    """The arrays that go into a pass, such as `Inputs`."""
+
+    @property
+    def variables(self) -> tuple[Array, ...]:
+        """The arrays that have a derivative, beginning with q, k, v and w."""
+        ...
+
+    def at(self, variables: Sequence[Array]) -> Self:
+        """Return the same arguments with other variables."""
+        ...
+
+
+Given = TypeVar("Given", bound=Arguments, contravariant=True)
+
+
+class Passes(Protocol[Given]):
     """A hashable value with a forward pass, a backward pass, and the same in plain JAX."""
 
-    def forward(self, inputs: Inputs) -> Softmax:
+    def forward(self, inputs: Given) -> Softmax:
         """Compute attention. JAX never differentiates this method."""
         ...
 
@@ -56,16 +70,16 @@ class Passes(Protocol):
         """Compute log Σⱼ wⱼ exp(sⱼ) from the peak and the mass. It is never differentiated."""
         ...
 
-    def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
-        """Pull the cotangent g back to the inputs. JAX never differentiates this method."""
+    def backward(self, inputs: Given, known: Softmax, g: Attended, wants_dw: bool) -> Arrays:
+        """Pull the cotangent g back to the variables. JAX never differentiates this method."""
         ...
 
-    def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
+    def plain(self, inputs: Given, wants_log: bool) -> Attended:
         """Compute attention in a way that JAX can differentiate."""
         ...
 
 
-def differentiable(passes: Passes, inputs: Inputs, wants_log: bool) -> Attended:
+def differentiable(passes: Passes[Given], inputs: Given, wants_log: bool) -> Attended:
     """Compute attention by these passes, with derivatives of every order in both modes."""
     passes = _AtPrecision(passes, jax.default_matmul_precision.value)
     value, _ = _forward(passes, wants_log, inputs)
@@ -78,56 +92,54 @@ class _AtPrecision(NamedTuple):
     passes: Passes
     precision: str | None
 
-    def forward(self, inputs: Inputs) -> Softmax:
+    def forward(self, inputs: Arguments) -> Softmax:
         with jax.default_matmul_precision(self.precision):
             return self.passes.forward(inputs)
 
     def log_sum(self, known: Softmax) -> PerHead:
         return self.passes.log_sum(known)
 
-    def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
+    def backward(self, inputs: Arguments, known: Softmax, g: Attended, wants_dw: bool) -> Arrays:
         with jax.default_matmul_precision(self.precision):
             return self.passes.backward(inputs, known, g, wants_dw)
 
-    def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
+    def plain(self, inputs: Arguments, wants_log: bool) -> Attended:
         with jax.default_matmul_precision(self.precision):
             return self.passes.plain(inputs, wants_log)
 
 
-def _plain(
-    passes: Passes, times: Times, wants_log: bool
-) -> Callable[[Queries, Keys, Values, Weights], Attended]:
-    """Return the plain pass as a function of just the inputs that have a derivative."""
-    return lambda q, k, v, w: passes.plain(Inputs(q, k, v, w, times), wants_log)
+def _plain(passes: Passes, inputs: Arguments, wants_log: bool) -> Callable[..., Attended]:
+    """Return the plain pass as a function of just the variables."""
+    return lambda *variables: passes.plain(inputs.at(variables), wants_log)
 
 
 @dataclass(frozen=True)
 class _Derivative:
-    """The linear map from (dq, dk, dv, dw) to the change of the result, at a known softmax."""
+    """The linear map from the variables' changes to that of the result, at a known softmax."""
 
     passes: Passes
     wants_log: bool
 
-    def like_result(self, point: tuple[Softmax, Inputs]) -> Attended:
+    def like_result(self, point: tuple[Softmax, Arguments]) -> Attended:
         known, _ = point
         return Attended(known.out, known.mass if self.wants_log else None)
 
-    def apply(self, point: tuple[Softmax, Inputs], vectors: Sequence[Array]) -> Attended:
+    def apply(self, point: tuple[Softmax, Arguments], vectors: Sequence[Array]) -> Attended:
         _, inputs = point
-        plain = _plain(self.passes, inputs.times, self.wants_log)
-        _, change = jax.jvp(plain, inputs.qkvw, tuple(vectors))
+        plain = _plain(self.passes, inputs, self.wants_log)
+        _, change = jax.jvp(plain, inputs.variables, tuple(vectors))
         return change
 
     def transpose(
-        self, point: tuple[Softmax, Inputs], cotangent: Attended, wanted: Sequence[bool]
-    ) -> Gradients:
+        self, point: tuple[Softmax, Arguments], cotangent: Attended, wanted: Sequence[bool]
+    ) -> Arrays:
         known, inputs = point
-        *_, wants_dw = wanted
+        _, _, _, wants_dw, *_ = wanted
         return _backward(self.passes, wants_dw, inputs, known, cotangent)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _forward(passes: Passes, wants_log: bool, inputs: Inputs) -> tuple[Attended, Softmax]:
+def _forward(passes: Passes, wants_log: bool, inputs: Arguments) -> tuple[Attended, Softmax]:
     """Run the forward pass, and return also what the backward pass needs."""
     known = passes.forward(inputs)
     log_sum = passes.log_sum(known) if wants_log else None
@@ -136,37 +148,37 @@ def _forward(passes: Passes, wants_log: bool, inputs: Inputs) -> tuple[Attended,
 
 @_forward.defjvp
 def _forward_jvp(
-    passes: Passes, wants_log: bool, primals: tuple[Inputs], tangents: tuple[Inputs]
+    passes: Passes, wants_log: bool, primals: tuple[Arguments], tangents: tuple[Arguments]
 ) -> tuple[tuple[Attended, Softmax], tuple[Attended, Softmax]]:
     (inputs,) = primals
     (directions,) = tangents
     value, known = _forward(passes, wants_log, inputs)
-    change = apply_linear(_Derivative(passes, wants_log), (known, inputs), directions.qkvw)
+    change = apply_linear(_Derivative(passes, wants_log), (known, inputs), directions.variables)
     # The softmax only saves work: no derivative is taken through it.
     return (value, known), (change, jax.tree.map(jnp.zeros_like, known))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _backward(
-    passes: Passes, wants_dw: bool, inputs: Inputs, known: Softmax, g: Attended
-) -> Gradients:
+    passes: Passes, wants_dw: bool, inputs: Arguments, known: Softmax, g: Attended
+) -> Arrays:
     """Run the backward pass. Its own derivative goes through the plain pass."""
-    return passes.backward(inputs, known, g, wants_dw)
+    return tuple(passes.backward(inputs, known, g, wants_dw))
 
 
 @_backward.defjvp
 def _backward_jvp(
     passes: Passes,
     wants_dw: bool,
-    primals: tuple[Inputs, Softmax, Attended],
-    tangents: tuple[Inputs, Softmax, Attended],
-) -> tuple[Gradients, Gradients]:
+    primals: tuple[Arguments, Softmax, Attended],
+    tangents: tuple[Arguments, Softmax, Attended],
+) -> tuple[Arrays, Arrays]:
     inputs, _, g = primals
     directions, _, dg = tangents
-    plain = _plain(passes, inputs.times, wants_log=g.log_sum is not None)
+    plain = _plain(passes, inputs, wants_log=g.log_sum is not None)
 
-    def backward(qkvw: tuple[Array, ...], g: Attended) -> Gradients:
-        _, pullback = jax.vjp(plain, *qkvw)
-        return Gradients(*pullback(g))
+    def backward(variables: Arrays, g: Attended) -> Arrays:
+        _, pullback = jax.vjp(plain, *variables)
+        return pullback(g)
 
-    return jax.jvp(backward, (inputs.qkvw, g), (directions.qkvw, dg))
+    return jax.jvp(backward, (inputs.variables, g), (directions.variables, dg))

@@ -84,7 +84,7 @@ class Kernel(abc.ABC):
         comes from a second pass, through the default kernel.
         """
         inputs = Inputs(q, k, v[..., :1], w, times)
-        log_mass = _log_mass(by_default(inputs, wants_log=True), _log_visible_weight(inputs))
+        log_mass = _log_mass(by_default(inputs, wants_log=True), log_visible_weight(inputs))
         return self.average(q, k, v, w, times), log_mass
 
     def _receive(self, arrays: Tree) -> Tree:
@@ -113,11 +113,14 @@ class _Expanded(Kernel):
 
 
 class OnePass(Kernel):
-    """A kernel that finds the average and the log-mass in the same pass."""
+    """A kernel that finds the average and the log-mass in one pass, and subtracts places itself."""
 
     @abc.abstractmethod
-    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        """Run the pass, which returns the log of its sum too if `wants_log`."""
+    def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
+        """Run the pass, which returns the log of its sum too if `wants_log`.
+
+        The first `space` coordinates of the queries and of the keys are places.
+        """
 
     def average(self, q: Queries, k: Keys, v: Values, w: Weights, times: Times) -> Averages:
         return self._attend(Inputs(q, k, v, w, times), wants_log=False).out
@@ -131,7 +134,24 @@ class OnePass(Kernel):
 
     def _log_total(self, inputs: Inputs) -> Float[Array, "*batch #m 1 1"]:
         """Return log Σⱼ wⱼ, over the keys that each query sees."""
-        return _log_visible_weight(inputs)
+        return log_visible_weight(inputs)
+
+    def _with_places(self, space: int) -> Kernel:
+        return _Spatial(self, space)
+
+
+@dataclass(frozen=True)
+class _Spatial(OnePass):
+    """A `OnePass` kernel, told that `space` coordinates of the queries and keys are places."""
+
+    kernel: OnePass
+    space: int
+
+    def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
+        return self.kernel._attend(inputs, wants_log, self.space + space)
+
+    def _log_total(self, inputs: Inputs) -> Float[Array, "*batch #m 1 1"]:
+        return self.kernel._log_total(inputs)
 
 
 def _log_mass(attended: Attended, log_total: Float[Array, "*batch #m 1 1"]) -> LogMasses:
@@ -141,7 +161,7 @@ def _log_mass(attended: Attended, log_total: Float[Array, "*batch #m 1 1"]) -> L
     return (attended.log_sum - shift_of(log_total))[..., 0]
 
 
-def _log_visible_weight(inputs: Inputs) -> Float[Array, "*batch #m 1 1"]:
+def log_visible_weight(inputs: Inputs) -> Float[Array, "*batch #m 1 1"]:
     """Compute log Σⱼ wⱼ, over the keys that each query sees."""
     unit = jnp.where(inputs.w.max(-1, keepdims=True) > _HEAVY, _HEAVY, 1)
     w = inputs.w / unit

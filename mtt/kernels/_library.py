@@ -9,7 +9,14 @@ from typing import NamedTuple
 import jax
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon")  # the fastest first
-_TARGETS = ("mtt_forward", "mtt_backward", "mtt_layer_forward", "mtt_layer_backward")
+_TARGETS = (
+    "mtt_forward",
+    "mtt_backward",
+    "mtt_geometric_forward",
+    "mtt_geometric_backward",
+    "mtt_layer_forward",
+    "mtt_layer_backward",
+)
 _CUDA_FILE = "libmtt_cuda.so"
 _CUDA_TARGETS = ("mtt_cuda_forward", "mtt_cuda_backward")
 _OLDEST_GPU = 8.0  # Ampere's compute capability, the first with tensor cores for float32

@@ -11,10 +11,11 @@ from jaxtyping import Array
 from mtt._jax import varying
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._library import library
-from mtt.kernels._places import expanded
 from mtt.kernels._series import series
 from mtt.kernels._tiled import portable
 from mtt.kernels._types import Attended, Inputs, PerHead, Queries, integer_times, log_of
+
+Shapes = Sequence[tuple[int, ...]]
 
 
 def runs_natively(q: Queries) -> bool:
@@ -47,7 +48,7 @@ class Native(NamedTuple):
         return math.log(2) * known.peak + log_of(known.mass)
 
     def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
-        q, k, v, _ = inputs.qkvw
+        q, k, v, _ = inputs.variables
         shapes = [q.shape, k.shape, v.shape, (*k.shape[:-1], 1)]
         more = *known, *jax.tree.leaves(g)
         dq, dk, dv, dw = self._call("mtt_backward", shapes, inputs, *more, wants_dw=wants_dw)
@@ -56,27 +57,33 @@ class Native(NamedTuple):
     def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
         if self.panels:
             return series(inputs, self.panels, wants_log)
-        return portable(expanded(inputs, self.space), wants_log)
+        return portable(inputs, wants_log, self.space)
 
     def _call(
-        self,
-        name: str,
-        shapes: Sequence[tuple[int, ...]],
-        inputs: Inputs,
-        *more: Array,
-        **flags: bool,
+        self, name: str, shapes: Shapes, inputs: Inputs, *more: Array, **flags: bool
     ) -> Sequence[Array]:
-        """Call a function of the library, whose float32 results have these shapes."""
-        causal = inputs.times is not None
-        unused = jnp.zeros((*inputs.w.shape[:-1], 1), jnp.int32)
-        times = integer_times(inputs.times) or (unused, unused)
-        arrays = *inputs.qkvw, *times, *more
-        results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-        call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
-        settings = self._replace(
-            instruction_set=self.instruction_set or library().instruction_sets[0]
-        )
-        return varying(call(*arrays, causal=causal, **settings._asdict(), **flags), like=arrays)
+        settings = {"panels": self.panels, "space": self.space, **flags}
+        return call_library(name, self.instruction_set, shapes, inputs, *more, **settings)
+
+
+def call_library(
+    name: str,
+    instruction_set: str | None,
+    shapes: Shapes,
+    inputs: Inputs,
+    *more: Array,
+    **settings: int,
+) -> Sequence[Array]:
+    """Call a function of the library, whose float32 results have these shapes."""
+    causal = inputs.times is not None
+    unused = jnp.zeros((*inputs.w.shape[:-1], 1), jnp.int32)
+    times = integer_times(inputs.times) or (unused, unused)
+    arrays = *inputs.variables, *times, *more
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
+    instruction_set = instruction_set or library().instruction_sets[0]
+    found = call(*arrays, causal=causal, instruction_set=instruction_set, **settings)
+    return varying(found, like=arrays)
 
 
 def natively(passes: Native, inputs: Inputs, wants_log: bool) -> Attended:

@@ -17,7 +17,7 @@ from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._kernel import OnePass
 from mtt.kernels._native import Native, runs_natively
 from mtt.kernels._softmax import attended
-from mtt.kernels._tiled import ON_ACCELERATORS, ON_CPU, InTiles, KeyBlock, by_platform, merged
+from mtt.kernels._tiled import InTiles, KeyBlock, accelerator_tiles, by_platform, cpu_tiles, merged
 from mtt.kernels._types import Attended, Averages, Inputs, PerHead
 
 Tree = TypeVar("Tree")
@@ -71,8 +71,8 @@ class Ring(OnePass):
         assert log_total is not None
         return log_total
 
-    def _attend(self, inputs: Inputs, wants_log: bool) -> Attended:
-        passes = _RingPasses(self.axis)
+    def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
+        passes = _RingPasses(self.axis, space)
         on_each_device = functools.partial(differentiable, passes, wants_log=wants_log)
 
         manual = jax.sharding.get_abstract_mesh().manual_axes
@@ -112,6 +112,7 @@ class _RingPasses(NamedTuple):
     """The passes on one device of the ring. In each, every block of keys visits its queries."""
 
     axis: str
+    space: int  # how many leading coordinates of q and k are places
 
     def forward(self, inputs: Inputs) -> Softmax:
         def over_all_blocks(local: Local, inputs: Inputs) -> Softmax:
@@ -121,10 +122,10 @@ class _RingPasses(NamedTuple):
 
             return self._circulate(visit, _empty_softmax(inputs), inputs)
 
-        return _with_local_kernel(over_all_blocks, inputs)
+        return self._with_local_kernel(over_all_blocks, inputs)
 
     def log_sum(self, known: Softmax) -> PerHead:
-        return _with_local_kernel(lambda local, known: local.log_sum(known), known)
+        return self._with_local_kernel(lambda local, known: local.log_sum(known), known)
 
     def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
         def summed(local: Local, inputs: Inputs, known: Softmax, g: Attended) -> Gradients:
@@ -135,14 +136,14 @@ class _RingPasses(NamedTuple):
                 dq, dk, dv, dw = jax.tree.map(jnp.add, sums, terms)
                 return Gradients(dq, *self._pass_on((dk, dv, dw)))
 
-            zeros = Gradients(*map(jnp.zeros_like, inputs.qkvw))
+            zeros = Gradients(*map(jnp.zeros_like, inputs.variables))
             return self._circulate(visit, zeros, inputs)
 
-        return _with_local_kernel(summed, inputs, known, g)
+        return self._with_local_kernel(summed, inputs, known, g)
 
     def plain(self, inputs: Inputs, wants_log: bool) -> Attended:
-        on_cpu = functools.partial(self._in_two_rounds, ON_CPU)
-        elsewhere = functools.partial(self._in_two_rounds, ON_ACCELERATORS)
+        on_cpu = functools.partial(self._in_two_rounds, cpu_tiles(space=self.space))
+        elsewhere = functools.partial(self._in_two_rounds, accelerator_tiles(space=self.space))
         return by_platform(inputs, wants_log, on_cpu, elsewhere)
 
     def _in_two_rounds(self, local: InTiles, inputs: Inputs, wants_log: bool) -> Attended:
@@ -186,15 +187,17 @@ class _RingPasses(NamedTuple):
         neighbours = [(i, (i + 1) % size) for i in range(size)]
         return jax.lax.ppermute(arrays, self.axis, neighbours)
 
-
-def _with_local_kernel(work: Callable[..., Tree], *arrays: Inputs | Softmax | Attended) -> Tree:
-    """Call work(local, *arrays), with the passes for the platform that the program will run on."""
-    on_cpu = Native() if runs_natively(arrays[0][0]) else ON_CPU
-    return jax.lax.platform_dependent(
-        *arrays,
-        cpu=functools.partial(work, on_cpu),
-        default=functools.partial(work, ON_ACCELERATORS),
-    )
+    def _with_local_kernel(
+        self, work: Callable[..., Tree], *arrays: Inputs | Softmax | Attended
+    ) -> Tree:
+        """Call work(local, *arrays), with the passes for the platform that the program runs on."""
+        space = self.space
+        on_cpu = Native(space=space) if runs_natively(arrays[0][0]) else cpu_tiles(space=space)
+        return jax.lax.platform_dependent(
+            *arrays,
+            cpu=functools.partial(work, on_cpu),
+            default=functools.partial(work, accelerator_tiles(space=space)),
+        )
 
 
 def _empty_softmax(inputs: Inputs) -> Softmax:

@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from mtt._jax import anywhere, highest_precision
 from mtt.kernels._softmax import attended
-from mtt.kernels._tiled import ON_ACCELERATORS, InTiles, by_platform, portable
+from mtt.kernels._tiled import InTiles, accelerator_tiles, by_platform, portable
 from mtt.kernels._types import Attended, Inputs
 
 _TERMS = {"float32": 12, "float64": 20}  # the series' relative error is below e² / terms!
@@ -33,7 +33,7 @@ Rows = Float[Array, "atoms d_head"]
 @highest_precision
 def series(inputs: Inputs, most: int, wants_log: bool) -> Attended:
     """Attend by the series, with up to `most` panels a head. A dead key that is NaN is dropped."""
-    q, k, v, w = inputs.qkvw
+    q, k, v, w = inputs.variables
     head = functools.partial(_head, most=most, wants_log=wants_log)
     heads = jax.vmap(head, in_axes=(1, 1, 1, None), out_axes=1)
     for _ in w.shape[:-1]:
@@ -135,7 +135,7 @@ def _moments(k: Line, v: Rows, w: Line, span: _Span, panels: _Panels, wants_log:
     queries = math.sqrt(2) * centres[:, None]  # the kernel divides by √k, with k = 2
     inputs = Inputs(queries, keys[:, None], features.reshape(len(k), 1, -1), w, times)
     on_cpu = InTiles(128, 1024, skips=True)
-    averages, log_sum = by_platform(inputs, wants_log, on_cpu.attend, ON_ACCELERATORS.attend)
+    averages, log_sum = by_platform(inputs, wants_log, on_cpu.attend, accelerator_tiles().attend)
     factorials = np.array([math.factorial(r) for r in range(powers.shape[1])], k.dtype)
     if log_sum is not None:
         log_sum = log_sum.ravel() + (centres * ends).sum(-1)

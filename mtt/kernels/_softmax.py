@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from mtt.kernels._distances import squared_distances
 from mtt.kernels._types import Attended, Inputs, Keys, Queries, Times, Values, Weights, log_of
 from mtt.measure import saturation
 
@@ -35,9 +36,16 @@ def clean(k: Keys, v: Values, w: Weights, times: Times) -> tuple[Keys, Values]:
     return jnp.where(finite, k, jnp.nan), jnp.where(finite, v, 0)
 
 
-def logits(q: Queries, k: Keys, times: Times) -> Logits:
-    """Compute ⟨q, k⟩/√k, with −∞ where the key is later than the query."""
+def logits(q: Queries, k: Keys, times: Times, space: int = 0) -> Logits:
+    """Compute ⟨q, k⟩/√k − |x − y|², with −∞ where the key is later than the query.
+
+    The places x and y are the first `space` coordinates, and the product is over the others.
+    """
+    x, q = q[..., :space], q[..., space:]
+    y, k = k[..., :space], k[..., space:]
     s = jnp.einsum("...mhk,...nhk->...hmn", q / math.sqrt(q.shape[-1]), k)
+    if space:
+        s -= squared_distances(x, y)
     if times is None:
         return s
     query_times, key_times = times
@@ -97,11 +105,11 @@ def attended(numerator: Array, mass: Array, shift: Array, wants_log: bool) -> At
     return Attended(quotient(numerator, mass), log_sum)
 
 
-def dense(inputs: Inputs, wants_log: bool) -> Attended:
+def dense(inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
     """Attend with all m × n logits at once."""
     q, k, v, w, times = inputs
     k, v = clean(k, v, w, times)
-    s = logits(q, k, times)
+    s = logits(q, k, times, space)
     shift = peak(s, w[..., None, None, :])
     numerator, mass = integrals(s, v, w, shift)
     return swap_heads(attended(numerator, mass, shift, wants_log))

@@ -50,6 +50,7 @@ class InTiles(NamedTuple):
     queries: int
     keys: int
     skips: bool  # on a GPU, each such branch would make the device wait for the host
+    space: int = 0  # how many leading coordinates of q and k are places
 
     exp = staticmethod(jnp.exp)
 
@@ -91,7 +92,7 @@ class InTiles(NamedTuple):
                 w = inputs.w  # a constant, so that dead tiles are still skipped
             return self.integrals(Inputs(q, k, v, w, inputs.times), known.peak)
 
-        _, pullback = jax.vjp(sums, *inputs.qkvw)
+        _, pullback = jax.vjp(sums, *inputs.variables)
         return Gradients(*pullback(quotient_rule(known, g)))
 
     def _by_tile(self, f: Callable[..., Tree], inputs: Inputs, *per_query: Array) -> Tree:
@@ -109,7 +110,8 @@ class InTiles(NamedTuple):
             if query_times is not None and keys.times is not None:
                 latest = jnp.nanmax(query_times, -1, keepdims=True)
                 visited = wanted & (keys.times <= latest)
-            return f(_Tile(q, query_times, keys, visited if self.skips else None), *per_query)
+            tile = _Tile(q, query_times, keys, visited if self.skips else None, self.space)
+            return f(tile, *per_query)
 
         query_tiles = cut((q, query_times, per_query), axis, self.queries)
         return uncut(jax.lax.map(on_tile, query_tiles), axis, q.shape[axis])
@@ -117,8 +119,8 @@ class InTiles(NamedTuple):
 
 # An accelerator starts several routines for each tile, so its tiles must be large enough to hide
 # that. Yet a gradient holds about 16 MB for each head and example, whose number `vmap` hides.
-ON_ACCELERATORS = InTiles(1024, 1024, skips=False)
-ON_CPU = InTiles(256, 256, skips=True)
+accelerator_tiles = functools.partial(InTiles, 1024, 1024, skips=False)
+cpu_tiles = functools.partial(InTiles, 256, 256, skips=True)
 
 
 def by_platform(inputs: Inputs, wants_log: bool, on_cpu: Pass, elsewhere: Pass) -> Attended:
@@ -130,11 +132,12 @@ def by_platform(inputs: Inputs, wants_log: bool, on_cpu: Pass, elsewhere: Pass) 
     )
 
 
-def portable(inputs: Inputs, wants_log: bool) -> Attended:
+def portable(inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
     """Attend in plain JAX, in tiles unless the logits are few."""
-    if inputs.q.shape[-3] * inputs.k.shape[-3] <= ON_CPU.queries * ON_CPU.keys:
-        return dense(inputs, wants_log)
-    return by_platform(inputs, wants_log, ON_CPU.attend, ON_ACCELERATORS.attend)
+    on_cpu, elsewhere = cpu_tiles(space=space), accelerator_tiles(space=space)
+    if inputs.q.shape[-3] * inputs.k.shape[-3] <= on_cpu.queries * on_cpu.keys:
+        return dense(inputs, wants_log, space)
+    return by_platform(inputs, wants_log, on_cpu.attend, elsewhere.attend)
 
 
 def quotient_rule(known: Softmax, g: Attended) -> tuple[Averages, PerHead]:
@@ -176,6 +179,7 @@ class _Tile(NamedTuple):
     times: Real[Array, "*batch m"] | None
     keys: KeyBlock  # with the tiles' index first
     wanted: Wanted
+    space: int
 
     def peak(self) -> PerQuery:
         def term(block: KeyBlock) -> PerQuery:
@@ -191,7 +195,7 @@ class _Tile(NamedTuple):
 
     def _logits(self, block: KeyBlock) -> Logits:
         inputs = block.seen_by(self.q, self.times)
-        return logits(inputs.q, inputs.k, inputs.times)
+        return logits(inputs.q, inputs.k, inputs.times, self.space)
 
 
 def cut(arrays: Tree, axis: int, most: int) -> Tree:

@@ -1,6 +1,7 @@
 """The arrays that go into a pass of attention, and those that come out."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -26,9 +27,14 @@ class Inputs(NamedTuple):
     times: Times
 
     @property
-    def qkvw(self) -> tuple[Queries, Keys, Values, Weights]:
+    def variables(self) -> tuple[Queries, Keys, Values, Weights]:
         """The inputs that have a derivative."""
         return self.q, self.k, self.v, self.w
+
+    def at(self, variables: Sequence[Array]) -> "Inputs":
+        """Return the inputs with other variables, and the same times."""
+        q, k, v, w = variables
+        return Inputs(q, k, v, w, self.times)
 
 
 class Attended(NamedTuple):

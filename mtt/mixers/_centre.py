@@ -1,4 +1,4 @@
-"""Keeps squared distances accurate: |x|² − 2⟨x, y⟩ + |y|² cancels badly far from the origin."""
+"""Measures places from a live atom, as scaling or squaring them far from 0 would lose digits."""
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +21,8 @@ def live_centre(mu: Measure, causal: bool) -> Float[Array, "1 d"]:
 
 
 def zero_if_early(
-    z: Float[Array, "m H k"], times: Times, weights: Float[Array, " n"], atom_times: Times
-) -> Float[Array, "m H k"]:
+    z: Float[Array, "m *k"], times: Times, weights: Float[Array, " n"], atom_times: Times
+) -> Float[Array, "m *k"]:
     """Zero the rows of z whose times precede every live atom.
 
     Such a query sees no mass, and the centre lies in its future. So a centre that is NaN or huge
@@ -31,7 +31,7 @@ def zero_if_early(
     if times is None or atom_times is None:
         return z
     times, first = comparable(times, _least_live(atom_times, weights))
-    return jnp.where((times < first)[:, None, None], 0, z)
+    return jnp.where(times < first, 0, z.T).T
 
 
 def _least_live(values: Real[Array, " n"], weights: Float[Array, " n"]) -> Real[Array, ""]:

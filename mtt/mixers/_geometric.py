@@ -1,22 +1,35 @@
 """Attention whose heads see distance, offset and mass."""
 
 import math
-from typing import final
+from typing import NamedTuple, final
 
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Float
 
-from mtt.kernels import Kernel
+from mtt.kernels import Kernel, geometric_heads
+from mtt.maps import Times
 from mtt.measure import Measure
-from mtt.mixers._centre import live_centre
-from mtt.mixers._spatial import Context, PerHead, Places, SpatialMixer, sharpness
+from mtt.mixers._centre import live_centre, zero_if_early
+from mtt.mixers._spatial import PerHead, Places, SpatialMixer
 
 # The first and the last head's log γ in the plane: they reach across [−1, 1]², and a tenth of it.
 _LOG_GAMMAS = -1.0, 3.5
 
 
+class Atoms(NamedTuple):
+    """A measure as geometric heads see it. The places are relative to `centre`."""
+
+    centre: Float[Array, "1 space"]
+    places: Float[Array, "n space"]
+    keys: Float[Array, "n H k"]
+    values: Float[Array, "n H d_head"]
+    weights: Float[Array, " n"]
+    times: Times
+
+
 @final
-class Geometric(SpatialMixer):
+class Geometric(SpatialMixer[Atoms]):
     """Attention that also weighs atoms by their distance, and tells how much mass it found.
 
     Softmax attention sees where the nearby mass lies, but not how much there is. Use this layer
@@ -68,6 +81,13 @@ class Geometric(SpatialMixer):
         crowding = math.log(max(place_dim / 2, 1))  # squared distances grow with the dimension
         self.log_gamma = nnx.Param(jnp.linspace(*_LOG_GAMMAS, heads, dtype=jnp.float32) - crowding)
 
-    def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Context:
+    def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Atoms:
         centre = live_centre(mu.with_points(places), self.causal)
-        return self._atoms(mu, centre, places, k, v, sharpness(self.log_gamma))
+        return Atoms(centre, places - centre, k, v, mu.weights, mu.times if self.causal else None)
+
+    def _heads(self, context: Atoms, q: PerHead, places: Places, times: Times) -> PerHead:
+        centre, y, k, v, weights, atom_times = context
+        x = zero_if_early(places - centre, times, weights, atom_times)
+        both_times = None if times is None or atom_times is None else (times, atom_times)
+        kernel, log_gamma = self._precise_kernel, self.log_gamma[...]
+        return geometric_heads(q, k, v, weights, both_times, kernel, x=x, y=y, log_gamma=log_gamma)

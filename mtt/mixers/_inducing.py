@@ -1,7 +1,7 @@
 """Attention through a few learned atoms, in linear time."""
 
 import math
-from typing import final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -9,21 +9,14 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from mtt._jax import highest_precision
 from mtt._util import check_counts, initial
-from mtt.kernels import Kernel, squared_norm
+from mtt.kernels import Kernel, attend, head_outputs, squared_norm
 from mtt.maps import Times, soft_norm
 from mtt.measure import Measure
-from mtt.mixers._spatial import (
-    Averages,
-    Context,
-    Gamma,
-    PerHead,
-    Places,
-    SpatialMixer,
-    joined,
-    ones_column,
-    sharpness,
-)
+from mtt.mixers._spatial import PerHead, Places, SpatialMixer
+
+Gamma = Float[Array, "H 1"]
 
 _PLACE_RATE = 0.3  # how fast the places train, relative to other parameters; at 1 they scatter
 _REACH = 1.85  # γ times the squared diagonal of an inducing atom's cell, for the sharpest head
@@ -31,8 +24,23 @@ _LARGEST_LOG_GAMMA = 4.2
 _HIDDEN = 32  # features in the inducing atoms' MLP
 
 
+class InducingAtoms(NamedTuple):
+    """The keys of the inducing atoms, and their values followed by their mean places."""
+
+    keys: Float[Array, "inducing H _"]
+    values: Float[Array, "inducing H _"]
+
+
+class Averages(NamedTuple):
+    """What a head finds: the averages of the values and places under exp(s) dμ, and log Z."""
+
+    values: PerHead
+    places: PerHead
+    log_mass: Float[Array, "m H"]
+
+
 @final
-class Inducing(SpatialMixer):
+class Inducing(SpatialMixer[InducingAtoms]):
     """Attention through a few learned atoms, which takes time linear in the number of atoms.
 
     The learned atoms attend to μ, and the queries then attend to them. Use it for measures of more
@@ -114,41 +122,56 @@ class Inducing(SpatialMixer):
         gain = 0.02 * math.sqrt(seen + _HIDDEN)  # the corrections start small
         self.down = initial.linear(seen + _HIDDEN, corrected, rngs, gain=gain)
 
-    def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Context:
+    def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> InducingAtoms:
         """Let the inducing atoms attend to μ, and return them as the context for queries."""
-        origin = jnp.zeros_like(places, shape=(1, places.shape[1]))
-        own_gamma = sharpness(self.own_log_gamma)
-        atoms = self._atoms(mu, origin, places, k, v, own_gamma)
+        own_gamma = _sharpness(self.own_log_gamma)
+        y = jnp.repeat(places[:, None], self.heads, axis=1)
         z = self._places()
-        found = super()._find(atoms, self._per_head(self.own_queries[...]), z, own_gamma, None)
+        queries = _joined(jnp.sqrt(own_gamma) * z, self._per_head(self.own_queries[...]))
+        keys = _joined(jnp.sqrt(own_gamma) * y, k)
+        found = self._attend(queries, keys, _joined(v, y), mu.weights, space=z.shape[-1])
         dv, dk, dy, dz, gain, tightness = self._corrections(found, z, own_gamma)
 
-        gamma = sharpness(self.log_gamma)
+        gamma = _sharpness(self.log_gamma)
         volume = jnp.log1p(gamma + own_gamma) * z.shape[-1] / 2  # so that the kernel is near 1
-        log_weight = found.log_mass + volume + gain
+        log_weight = found.log_mass[..., None] + volume + gain
         z = z + dz / jnp.sqrt(own_gamma)
         r = jax.nn.softplus(tightness) / math.log(2)
         # These give the logit ⟨q, k⟩/√k − γ r |x − z|² + the log-weight.
         own_keys = self._per_head(self.own_keys[...]) + dk
-        keys = joined(own_keys, r * z, r * squared_norm(z) - log_weight / gamma, r)
-        values = joined(found.values + dv, found.places + dy / jnp.sqrt(own_gamma))
-        return Context(atoms.centre, keys, values, jnp.ones(self.inducing, keys.dtype), None)
+        keys = _joined(own_keys, r * z, r * squared_norm(z) - log_weight / gamma, r)
+        values = _joined(found.values + dv, found.places + dy / jnp.sqrt(own_gamma))
+        return InducingAtoms(keys, values)
 
-    def _find(
-        self, context: Context, q: PerHead, x: PerHead, gamma: Gamma, times: Times
-    ) -> Averages:
+    def _heads(self, context: InducingAtoms, q: PerHead, places: Places, times: Times) -> PerHead:
         """Attend to the inducing atoms. Each has its own reach r, so the square is expanded."""
+        x = places[:, None]
+        gamma = _sharpness(self.log_gamma)
         # The product of this with r (z, |z|², 1) is −r |x − z|².
-        nearness = joined(2 * x, -ones_column(x), -squared_norm(x))
-        queries = joined(q / math.sqrt(self.key_dim), gamma * nearness)
+        nearness = _joined(2 * x, -jnp.ones((len(x), 1, 1), x.dtype), -squared_norm(x))
+        queries = _joined(q / math.sqrt(self.key_dim), gamma * nearness)
         queries *= math.sqrt(queries.shape[-1])  # which `attend` divides by
-        return self._attend(context, queries, times, space=0)
+        weights = jnp.ones(self.inducing, context.keys.dtype)
+        found = self._attend(queries, context.keys, context.values, weights)
+        return head_outputs(found.values, jnp.sqrt(gamma) * (found.places - x), found.log_mass)
+
+    @highest_precision
+    def _attend(
+        self, q: PerHead, k: PerHead, v: PerHead, weights: Float[Array, " n"], space: int = 0
+    ) -> Averages:
+        """Call `attend`, and split what it finds."""
+        averages, log_mass = attend(
+            q, k, v, weights, kernel=self._precise_kernel, space=space, return_log_mass=True
+        )
+        values, places = jnp.split(averages, [self.value_dim], axis=-1)
+        return Averages(values, places, log_mass)
 
     def _corrections(self, found: Averages, z: PerHead, own_gamma: Gamma) -> list[Array]:
         """Return the MLP's changes to value, key, mean place, own place, log-weight and reach."""
         offset = jnp.sqrt(own_gamma) * (found.places - z)
-        h = soft_norm(joined(found.values, offset, jax.nn.sigmoid(found.log_mass), z))
-        changes = self.down(joined(h, self.up(h) * jax.nn.silu(self.gate(h))))
+        share = jax.nn.sigmoid(found.log_mass)[..., None]
+        h = soft_norm(_joined(found.values, offset, share, z))
+        changes = self.down(_joined(h, self.up(h) * jax.nn.silu(self.gate(h))))
         space = z.shape[-1]
         cuts = np.cumsum([self.value_dim, self.key_dim, space, space, 1])
         return jnp.split(changes, cuts, axis=-1)
@@ -158,6 +181,16 @@ class Inducing(SpatialMixer):
         if self.places is None:
             return jnp.zeros((self.inducing, self.heads, 0), self.log_gamma[...].dtype)
         return _PLACE_RATE * self.places[...].reshape(self.heads, self.inducing, -1).swapaxes(0, 1)
+
+
+def _sharpness(log_gamma: nnx.Param[Array]) -> Gamma:
+    """Return each head's γ, as a column."""
+    return jnp.exp(log_gamma[...])[:, None]
+
+
+def _joined(*parts: Array) -> Array:
+    """Concatenate arrays along the last axis."""
+    return jnp.concatenate(parts, axis=-1)
 
 
 def _log_gammas(count: int, space: int) -> tuple[float, float]:

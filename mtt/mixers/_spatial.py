@@ -2,16 +2,15 @@
 
 import abc
 import math
-from typing import NamedTuple
+from typing import Generic, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._jax import highest_precision
 from mtt._util import check_counts, check_rngs, initial
-from mtt.kernels import Flash, Kernel, attend, check_kernel
+from mtt.kernels import Flash, Kernel, check_kernel
 from mtt.maps import (
     CompiledMixer,
     Conditioned,
@@ -27,36 +26,17 @@ from mtt.maps import (
     query_function,
 )
 from mtt.measure import Measure, jit
-from mtt.mixers._centre import zero_if_early
 
 Places = Float[Array, "m space"]
 PerHead = Float[Array, "m H _"]
-Gamma = Float[Array, "H 1"]
+Context = TypeVar("Context")  # the atoms that queries attend to
 
 
-class Context(NamedTuple):
-    """The atoms that queries attend to. Their keys and values hold places relative to `centre`."""
-
-    centre: Float[Array, "1 space"]
-    keys: Float[Array, "n H _"]
-    values: Float[Array, "n H _"]
-    weights: Float[Array, " n"]
-    times: Times
-
-
-class Averages(NamedTuple):
-    """What a head finds: the averages of the values and places under exp(s) dμ, and log Z."""
-
-    values: PerHead
-    places: PerHead
-    log_mass: Float[Array, "m H 1"]
-
-
-class SpatialMixer(CompiledMixer):
+class SpatialMixer(CompiledMixer, Generic[Context]):
     """Attention with the logits s = ⟨q, k⟩/√k − γ|x − y|², where x and y are places.
 
-    A subclass sets `log_gamma`, and says in `_context` which atoms the queries attend to. The
-    arguments are those of `Geometric`.
+    A subclass sets `log_gamma`, says in `_context` which atoms the queries attend to, and attends
+    to them in `_heads`. The arguments are those of `Geometric`.
     """
 
     log_gamma: nnx.Param[Array]
@@ -111,6 +91,10 @@ class SpatialMixer(CompiledMixer):
     def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Context:
         """Return the atoms that queries attend to, given the places, keys and values of μ."""
 
+    @abc.abstractmethod
+    def _heads(self, context: Context, q: PerHead, places: Places, times: Times) -> PerHead:
+        """Return each head's output: share × (the average of v, the average of √γ (y − x), 1)."""
+
     def summarize(self, mu: Measure) -> Context:
         """Return the keys and the values of the atoms that queries attend to."""
         places, tokens = self._parts(mu.points)
@@ -143,49 +127,6 @@ class SpatialMixer(CompiledMixer):
         (q,) = self._project([self.query], tokens, before)
         return self._moved(places, tokens, before, self._heads(context, q, places, times))
 
-    def _atoms(
-        self, mu: Measure, centre: Places, places: Places, k: PerHead, v: PerHead, gamma: Gamma
-    ) -> Context:
-        """Return the keys (√γ y, k) and the values (v, y), with y relative to the centre."""
-        y = self._for_all_heads(places - centre)
-        times = mu.times if self.causal else None
-        return Context(centre, joined(jnp.sqrt(gamma) * y, k), joined(v, y), mu.weights, times)
-
-    def _heads(self, context: Context, q: PerHead, places: Places, times: Times) -> PerHead:
-        """Return each head's output: share × (the average of v, the average of √γ (y − x), 1)."""
-        x = (places - context.centre)[:, None]
-        x = zero_if_early(x, times, context.weights, context.times)
-        gamma = sharpness(self.log_gamma)
-        found = self._find(context, q, x, gamma, times)
-        share = jax.nn.sigmoid(found.log_mass)  # Z / (Z + 1)
-        offset = jnp.sqrt(gamma) * (found.places - x)
-        return share * joined(found.values, offset, ones_column(offset))
-
-    def _find(
-        self, context: Context, q: PerHead, x: PerHead, gamma: Gamma, times: Times
-    ) -> Averages:
-        """Attend from the places x to `_atoms`, with the logits s = ⟨q, k⟩/√k − γ|x − y|²."""
-        return self._attend(context, joined(jnp.sqrt(gamma) * x, q), times, space=x.shape[-1])
-
-    @highest_precision
-    def _attend(self, context: Context, queries: PerHead, times: Times, space: int) -> Averages:
-        """Call `attend`, and split what it finds."""
-        # bfloat16 would blur an expanded distance, and the log-mass takes a full pass anyway.
-        kernel = None if isinstance(self.kernel, Flash) else self.kernel
-        averages, log_mass = attend(
-            queries,
-            context.keys,
-            context.values,
-            context.weights,
-            times if self.causal else None,
-            context.times,
-            kernel,
-            space=space,
-            return_log_mass=True,
-        )
-        v, y = jnp.split(averages, [self.value_dim], axis=-1)
-        return Averages(v, y, log_mass[..., None])
-
     def _moved(self, places: Places, tokens: Points, before: RowFunction, heads: PerHead) -> Points:
         """Join the heads by the output layer, and lay the result out as points again."""
         step = affine(self.output, jax.lax.collapse(heads, 1))
@@ -193,7 +134,7 @@ class SpatialMixer(CompiledMixer):
             step = applied(before, tokens) + step
         if self.space is None:
             return step
-        return joined(places if self.skip else jnp.zeros_like(places), step)
+        return jnp.hstack([places if self.skip else jnp.zeros_like(places), step])
 
     def _parts(self, points: Points) -> tuple[Places, Points]:
         """Split points into their places and their tokens."""
@@ -211,20 +152,7 @@ class SpatialMixer(CompiledMixer):
     def _per_head(self, z: Points) -> PerHead:
         return z.reshape(len(z), self.heads, z.shape[1] // self.heads)
 
-    def _for_all_heads(self, z: Points) -> PerHead:
-        return jnp.repeat(z[:, None], self.heads, axis=1)
-
-
-def sharpness(log_gamma: nnx.Param[Array]) -> Gamma:
-    """Return each head's γ, as a column."""
-    return jnp.exp(log_gamma[...])[:, None]
-
-
-def joined(*parts: Array) -> Array:
-    """Concatenate arrays along the last axis."""
-    return jnp.concatenate(parts, axis=-1)
-
-
-def ones_column(x: Float[Array, "*m d"]) -> Float[Array, "*m 1"]:
-    """Return a 1 for each row of x."""
-    return jnp.ones((*x.shape[:-1], 1), x.dtype)
+    @property
+    def _precise_kernel(self) -> Kernel | None:
+        # bfloat16 would blur the distances, and the log-mass takes a full pass anyway.
+        return None if isinstance(self.kernel, Flash) else self.kernel

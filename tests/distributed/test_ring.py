@@ -7,9 +7,9 @@ import pytest
 from flax import nnx
 from helpers import randomised
 from jax.sharding import AxisType, NamedSharding
-from kernel_checks import check, forward_and_backward
+from kernel_checks import check, forward_and_backward, with_places
 from meshes import exchanges_in_branches, holds_all, mesh_of
-from oracles import assert_close, attention, attention_gradients, derivative
+from oracles import assert_close, attention, attention_gradients, derivative, spatial_attention
 
 import mtt
 from mtt.kernels import Ring, _ring
@@ -79,6 +79,16 @@ def test_forward_mode_and_second_derivatives_see_an_empty_shard():
     first, second = jax.jit(lambda w: jax.jvp(both, (w,), (direction,))[1])(w)
     assert_close(first, derivative(lambda w: attention(q, k, v, w), w, direction))
     assert_close(second, derivative(lambda w: attention_gradients(g, q, k, v, w)[0], w, direction))
+
+
+def test_places_keep_their_digits_on_a_wide_measure(dtype):
+    g, q, k, v, w = arrays(dtype=dtype)
+    q[::2, :, :2] += 600
+    k[::2, :, :2] += 600
+    arguments = 2, g, g[..., 0], q, k, v, w
+    expected = spatial_attention(*arguments)
+    for actual, right in zip(with_places(RING, *arguments), expected, strict=True):
+        assert_close(actual, right, 5e-4)
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

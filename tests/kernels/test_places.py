@@ -1,5 +1,7 @@
 """`attend(space=)`, whose logits have the distance between two places in them."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -34,6 +36,10 @@ def test_other_sizes(fused, space, key_dim, m):
     check_places(fused, space, *draw(m, 17, heads=1, key_dim=key_dim))
 
 
+def test_many_coordinates_in_plain_jax():
+    check_places(mtt.kernels.Tiled(5, 7), 6, *draw(9, 17, key_dim=8), np.arange(9), np.arange(17))
+
+
 def test_a_dead_place_changes_nothing_whatever_it_holds(kernel):
     g, q, k, v, w = draw(70, 45, key_dim=5)
     times = np.arange(70), np.arange(45)
@@ -45,22 +51,28 @@ def test_a_dead_place_changes_nothing_whatever_it_holds(kernel):
     assert np.isfinite(dw).all()
 
 
-def test_the_fused_kernel_keeps_its_digits_on_a_wide_measure(fused):
+def test_a_wide_measure_keeps_its_digits(kernel):
     """Two clusters lie 600 bandwidths apart. The expanded square is wrong there by 1e-2."""
     g, q, k, v, w = draw(40, 60, key_dim=5)
     q[::2, :, :2] += 600
     k[::2, :, :2] += 600
     expected = spatial_attention(2, g, g[..., 0], q, k, v, w)[:2]
-    found = mtt.attend(q, k, v, w, kernel=fused, space=2, return_log_mass=True)
+    found = mtt.attend(q, k, v, w, kernel=kernel, space=2, return_log_mass=True)
     for actual, right in zip(found, expected, strict=True):
         assert_close(actual, right, 2e-4)
-    assert (
-        np.abs(mtt.attend(q, k, v, w, kernel=mtt.kernels.Dense(), space=2) - found[0]).max() > 2e-3
-    )
 
 
-def test_a_geometric_head_counts_the_mass_around_a_far_atom(fused):
-    layer = mtt.mixers.Geometric(3, heads=2, space=2, kernel=fused, rngs=nnx.Rngs(0))
+def test_a_kernel_that_knows_no_places_gets_the_square_expanded():
+    @dataclasses.dataclass(frozen=True)
+    class Own(mtt.kernels.Kernel):
+        def average(self, q, k, v, w, times):
+            return mtt.kernels.Dense().average(q, k, v, w, times)
+
+    check_places(Own(), 2, *draw(9, 17, key_dim=5))
+
+
+def test_a_geometric_head_counts_the_mass_around_a_far_atom(kernel):
+    layer = mtt.mixers.Geometric(3, heads=2, space=2, kernel=kernel, rngs=nnx.Rngs(0))
     near = np.random.default_rng(0).normal(size=(9, 3)) / 10
     both = mtt.Measure(np.vstack([near, near + np.array([250, 250, 0])]))
     first, second = np.split(np.asarray(layer.push(both).points)[:, 2], 2)

@@ -14,7 +14,7 @@ import jax
 import mtt
 from mtt._jax import _gpu
 from mtt.kernels import _cuda, _library
-from mtt.kernels._builtin import _Direct
+from mtt.kernels._kernel import OnePass
 
 ROOT = pathlib.Path(__file__).parents[2]
 FOLDERS = [ROOT / "tests/support/cuda", ROOT / "mtt/kernels/native/cuda"]  # the stand-in first
@@ -25,6 +25,7 @@ FLAGS += ["-Wall", "-Werror", "-Wno-unknown-pragmas", *os.environ.get("CXXFLAGS"
 def built():
     """The library's file, which is kept until its source changes."""
     sources = [path.read_bytes() for folder in FOLDERS for path in sorted(folder.iterdir())]
+    sources.append((FOLDERS[1].parent / "buffers.h").read_bytes())
     digest = hashlib.sha256(repr([sources, FLAGS, jax.__version__]).encode()).hexdigest()
     path = ROOT / ".pytest_cache" / "cuda_on_host" / f"{digest[:16]}.so"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -47,7 +48,7 @@ def register():
 
 
 @dataclasses.dataclass(frozen=True)
-class CudaOnHost(_Direct):
+class CudaOnHost(OnePass):
     """What `Fused` does on a GPU."""
 
     def _attend(self, inputs, wants_log, space=0):

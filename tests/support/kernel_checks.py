@@ -9,6 +9,7 @@ from oracles import (
     attention,
     attention_gradients,
     derivative,
+    geometric_heads,
     linear_layer,
     spatial_attention,
 )
@@ -56,6 +57,41 @@ def check_places(kernel, space, g, *inputs):
         assert_close(actual, right)
     size = np.maximum(np.abs(true_dw), np.abs(true_dw[inputs[3] > 0]).max())
     assert_close(dw / size, true_dw / size, 1e-4)
+
+
+def draw_heads(m, n, heads=2, key_dim=3, value_dim=5, space=2):
+    """A cotangent, and the variables of geometric heads: q, k, v, w, x, y and log γ."""
+    _, *qkvw = draw(m, n, heads, key_dim, value_dim)
+    rng = np.random.default_rng(1)
+    shapes = [(m, heads, value_dim + space + 1), (m, space), (n, space), (heads,)]
+    g, x, y, log_gamma = (rng.normal(size=shape).astype("f") for shape in shapes)
+    return g, [*qkvw, x, y, log_gamma / 2 - np.log(space, dtype="f")]
+
+
+def heads_of(kernel, times, q, k, v, w, x, y, log_gamma):
+    return mtt.kernels.geometric_heads(q, k, v, w, times, kernel, x=x, y=y, log_gamma=log_gamma)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def heads_and_gradients(kernel, g, variables, times=None):
+    out, pull = jax.vjp(functools.partial(heads_of, kernel, times), *variables)
+    return out, pull(g)
+
+
+def check_heads(kernel, g, variables, times=None, tolerance=2e-5):
+    """Each gradient is compared with a finite difference along a random direction."""
+    out, gradients = heads_and_gradients(kernel, g, variables, times)
+    assert_close(out, geometric_heads(*variables, *times or ()), tolerance)
+    rng = np.random.default_rng(2)
+    for i, gradient in enumerate(gradients):
+        direction = rng.normal(size=gradient.shape)
+
+        def loss(x, i=i):
+            moved = *variables[:i], x, *variables[i + 1 :]
+            return (g * geometric_heads(*moved, *times or ())).sum()
+
+        error = np.vdot(gradient, direction) - derivative(loss, variables[i], direction)
+        assert abs(error) <= tolerance * max(1, np.linalg.norm(gradient)), f"variable {i}"
 
 
 def check_layer(rows, size, widths, before):

@@ -98,6 +98,17 @@ def spatial_attention(space, g, g_log, q, k, v, w, query_times=None, key_times=N
     return out, logs, np.concatenate(dq, -1), np.concatenate(dk, -1), dv, dw
 
 
+def geometric_heads(q, k, v, w, x, y, log_gamma, query_times=None, key_times=None):
+    """share × (the average of v, that of √γ (y − x), 1), where share = Z / (Z + 1)."""
+    q, k, v, w, x, y, log_gamma = f64(q, k, v, w, x, y, log_gamma)
+    offsets = np.exp(log_gamma / 2)[:, None] * (y - x[:, None])[:, :, None]  # (m, n, H, space)
+    logits = np.einsum("mhk,nhk->mnh", q, k) / np.sqrt(q.shape[-1]) - (offsets**2).sum(-1)
+    mass = (w * _visible_shares(len(q), w, query_times, key_times))[..., None] * np.exp(logits)
+    Z = mass.sum(1)[..., None]
+    sums = [np.einsum("mnh,nhd->mhd", mass, v), np.einsum("mnh,mnhd->mhd", mass, offsets), Z]
+    return np.concatenate(sums, -1) / (Z + 1)
+
+
 def gamma(Q, K, V, W, points, weights, x):
     """Γ_θ(μ, x), one query and one head at a time."""
     Q, K, V, W, points, weights, x = f64(Q, K, V, W, points, weights, x)

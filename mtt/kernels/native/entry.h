@@ -1,4 +1,4 @@
-// What the entry points have in common.
+// What the CPU's entry points have in common.
 #pragma once
 
 #if defined(__linux__)
@@ -8,15 +8,10 @@
 #include <string>
 #include <string_view>
 
+#include "buffers.h"
 #include "parallel.h"
 
-#define MTT_EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace mtt {
-
-namespace ffi = xla::ffi;
-using Array = ffi::Buffer<ffi::F32>;
-using Result = ffi::ResultBuffer<ffi::F32>;
 
 inline const Tiles* find_tiles(std::string_view name) {
 #if defined(__x86_64__)

@@ -94,6 +94,13 @@ MTT_INLINE Vec log2(Vec x) {
 struct Scalars {
   const float* data;
   Index row_stride, step_stride;
+
+  MTT_INLINE Vec operator()(Index row, Index step) const {
+    return splat(data[row * row_stride + step * step_stride]);
+  }
+  MTT_INLINE Scalars from(Index row) const {
+    return {data + row * row_stride, row_stride, step_stride};
+  }
 };
 
 // A matrix of vectors: entry (step, column) is data[step * stride + column].
@@ -102,17 +109,17 @@ struct Vectors {
   Index stride;
 };
 
-template <int Rows, int Columns, class Start, class Finish>
-MTT_INLINE void product_in_registers(Index first, Index steps, Scalars a, Vectors b, Start start,
+template <int Rows, int Columns, class Matrix, class Start, class Finish>
+MTT_INLINE void product_in_registers(Index first, Index steps, Matrix a, Vectors b, Start start,
                                      Finish finish) {
   Vec sum[Rows][Columns];
   MTT_UNROLL for (int r = 0; r < Rows; ++r) {
     MTT_UNROLL for (int c = 0; c < Columns; ++c) sum[r][c] = start(first + r, c);
   }
-  const float* scalars = a.data + first * a.row_stride;
+  const Matrix rows = a.from(first);
   _Pragma("GCC unroll 2") for (Index step = 0; step < steps; ++step) {
     MTT_UNROLL for (int r = 0; r < Rows; ++r) {
-      Vec scalar = splat(scalars[r * a.row_stride + step * a.step_stride]);
+      const Vec scalar = rows(r, step);
       MTT_UNROLL for (int c = 0; c < Columns; ++c) {
         sum[r][c] += scalar * b.data[step * b.stride + c];
       }
@@ -128,8 +135,8 @@ template <int Columns>
 constexpr int kRows = Columns == 1 ? 8 : Columns == 2 ? 6 : 4;
 
 // Calls finish(row, column, start(row, column) + the sum over steps of a * b).
-template <int Columns, class Start, class Finish>
-MTT_INLINE void product(Index rows, Index steps, Scalars a, Vectors b, Start start, Finish finish) {
+template <int Columns, class Matrix = Scalars, class Start, class Finish>
+MTT_INLINE void product(Index rows, Index steps, Matrix a, Vectors b, Start start, Finish finish) {
   Index row = 0;
   for (; row + kRows<Columns> <= rows; row += kRows<Columns>) {
     product_in_registers<kRows<Columns>, Columns>(row, steps, a, b, start, finish);

@@ -18,6 +18,8 @@ inline bool lopsided(Index m, Index n) {
 inline Inputs with_queries_from(Inputs in, Index first) {
   in.m = std::min(kSlice, in.m - first);
   in.q = in.q.from(first);
+  in.places.x = in.places.x.from(first);
+  if (in.places.log_totals) in.places.log_totals += first;
   if (in.query_times) in.query_times += first;
   return in;
 }
@@ -27,6 +29,8 @@ inline Inputs with_keys_from(Inputs in, Index first) {
   in.k = in.k.from(first);
   in.v = in.v.from(first);
   in.weights += first;
+  in.places.y = in.places.y.from(first);
+  if (first > 0) in.places.log_totals = nullptr;
   if (in.key_times) in.key_times += first;
   return in;
 }
@@ -80,13 +84,14 @@ struct BackwardHead {
   Inputs in;
   Residuals from;
   BackwardOutputs to;
+  float* dlog_gamma = nullptr;  // null unless the head is geometric
 };
 
 // The heads are those of one example. A slice goes through all of them, as they share cache lines.
 template <class Run>
 void forward_in_slices(const Tiles& tiles, const std::vector<ForwardHead>& heads,
                        const Team<Run>& team) {
-  const Index m = heads[0].in.m, n = heads[0].in.n, D = heads[0].in.value_dim;
+  const Index m = heads[0].in.m, n = heads[0].in.n, D = heads[0].in.out_dim();
   if (m > n) {
     return team.for_each(m, kSlice, [&](Index, Index first) {
       for (const auto& [in, to] : heads) {
@@ -126,25 +131,31 @@ void backward_in_slices(const Tiles& tiles, const std::vector<BackwardHead>& hea
   const bool few_keys = sizes.m > sizes.n;
   const Index m = few_keys ? 0 : sizes.m, n = few_keys ? sizes.n : 0, count = heads.size();
   struct ShortSide {
-    Sums dq, dk, dv, dw;
+    Sums dq, dk, dv, dw, dx, dy, dlog_gamma;
   };
-  const ShortSide zero{{m, sizes.key_dim}, {n, sizes.key_dim}, {n, sizes.value_dim}, {n, 1}};
+  const Index K = sizes.key_dim, D = sizes.value_dim, space = sizes.places.space;
+  const ShortSide zero{{m, K}, {n, K}, {n, D}, {n, 1}, {m, space}, {n, space}, {1, 1}};
   std::vector<ShortSide> found(team.parts * count, zero);
 
   team.for_each(std::max(sizes.m, sizes.n), kSlice, [&](Index part, Index first) {
     for (Index head = 0; head < count; ++head) {
-      const auto& [in, from, to] = heads[head];
-      auto& [dq, dk, dv, dw] = found[part * count + head];
+      const Inputs& in = heads[head].in;
+      const Residuals& from = heads[head].from;
+      const BackwardOutputs& to = heads[head].to;
+      auto& [dq, dk, dv, dw, dx, dy, dlog_gamma] = found[part * count + head];
       if (few_keys) {
         const Residuals rows{from.out.from(first), from.peak.from(first), from.mass.from(first),
                              from.cotangent.from(first), from.log_cotangent.from(first)};
-        backward_head(tiles, with_queries_from(in, first), rows, {}, wants_dw,
-                      {to.dq.from(first), dk.term(), dv.term(), dw.term()});
+        *dlog_gamma.term()[0] = backward_head(
+            tiles, with_queries_from(in, first), rows, {}, wants_dw,
+            {to.dq.from(first), dk.term(), dv.term(), dw.term(), to.dx.from(first), dy.term()});
       } else {
-        backward_head(tiles, with_keys_from(in, first), from, {}, wants_dw,
-                      {dq.term(), to.dk.from(first), to.dv.from(first), to.dw.from(first)});
+        *dlog_gamma.term()[0] = backward_head(
+            tiles, with_keys_from(in, first), from, {}, wants_dw,
+            {dq.term(), to.dk.from(first), to.dv.from(first), to.dw.from(first), dx.term(),
+             to.dy.from(first)});
       }
-      for (Sums* sums : {&dq, &dk, &dv, &dw}) sums->add_term();
+      for (Sums* sums : {&dq, &dk, &dv, &dw, &dx, &dy, &dlog_gamma}) sums->add_term();
     }
   });
   for (Index head = 0; head < count; ++head) {
@@ -157,6 +168,9 @@ void backward_in_slices(const Tiles& tiles, const std::vector<BackwardHead>& hea
     write(&ShortSide::dk, heads[head].to.dk);
     write(&ShortSide::dv, heads[head].to.dv);
     write(&ShortSide::dw, heads[head].to.dw);
+    write(&ShortSide::dx, heads[head].to.dx);
+    write(&ShortSide::dy, heads[head].to.dy);
+    if (heads[head].dlog_gamma) write(&ShortSide::dlog_gamma, {heads[head].dlog_gamma, 1});
   }
 }
 

@@ -41,51 +41,67 @@ auto in_turn(Index parts) {
   }};
 }
 
+// The first `space` of the K coordinates of q and k are places.
 double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool wants_dw,
              Index panels = 0) {
-  const Array q = normal(m * K), k = normal(n * K), v = normal(n * D), g = normal(m * D);
+  const Index space = generator() % K;
+  const bool geometric = space > 0 && generator() % 2, uses_log = !geometric && m % 2;
+  const Index E = geometric ? D + space + 1 : D;  // the width of the output
+  const Array q = normal(m * K), k = normal(n * K), v = normal(n * D), g = normal(m * E);
+  const Array log_totals = normal(m), g_log = uses_log ? normal(m) : Array(m);
   Array w = normal(n);
   for (float& x : w) x = x < -0.5 ? 0 : std::exp(x);
   const auto query_times = times(m), key_times = times(n);
-  const Index space = generator() % (std::min(K - 1, mtt::kMostSpace) + 1);
   const double root = std::sqrt(K - space);
-  const mtt::Inputs in{m, n, K, D, {q.data(), K}, {k.data(), K}, {v.data(), D}, w.data(),
-                       causal ? query_times.data() : nullptr, causal ? key_times.data() : nullptr,
-                       space};
+  const float scale = 1 / std::sqrt(1.0 + space);
+  const auto rest = [=](auto* rows) { return rows ? rows + space : rows; };
+  const mtt::Inputs in{
+      m, n, K - space, D, {rest(q.data()), K}, {rest(k.data()), K}, {v.data(), D}, w.data(),
+      causal ? query_times.data() : nullptr, causal ? key_times.data() : nullptr,
+      {space, {q.data(), K}, {k.data(), K}, scale, geometric, log_totals.data()}};
 
-  Array out(m * D, NAN), peak(m), mass(m), dq(m * K), dk(n * K, NAN), dv(n * D, NAN), dw(n, NAN);
-  const mtt::ForwardOutputs outputs{{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}};
-  mtt::Residuals residuals{{out.data(), D}, {peak.data(), 1}, {mass.data(), 1}, {g.data(), D}};
-  const bool uses_log = m % 2;
-  const Array g_log = uses_log ? normal(m) : Array(m);
+  Array out(m * E, NAN), peak(m), mass(m), dq(m * K), dk(n * K, NAN), dv(n * D, NAN), dw(n, NAN);
+  Array dlog_gamma{0};
+  const mtt::ForwardOutputs outputs{{out.data(), E}, {peak.data(), 1}, {mass.data(), 1}};
+  mtt::Residuals residuals{{out.data(), E}, {peak.data(), 1}, {mass.data(), 1}, {g.data(), E}};
   if (uses_log) residuals.log_cotangent = {g_log.data(), 1};
-  mtt::BackwardOutputs gradients{{dq.data(), K}, {dk.data(), K}, {dv.data(), D}, {dw.data(), 1}};
+  const auto gradients = [&](Array& dq) {
+    return mtt::BackwardOutputs{{rest(dq.data()), K}, {rest(dk.data()), K}, {dv.data(), D},
+                                {dw.data(), 1},       {dq.data(), K},       {dk.data(), K}};
+  };
   const auto team = in_turn(parts);
   if (panels) {
     if (!forward_series(mtt::MTT_TILES, in, panels, team, outputs)) return INFINITY;
-    backward_series(mtt::MTT_TILES, in, panels, team, residuals, wants_dw, gradients);
+    backward_series(mtt::MTT_TILES, in, panels, team, residuals, wants_dw, gradients(dq));
   } else if (mtt::lopsided(m, n)) {
+    const mtt::BackwardHead head{in, residuals, gradients(dq), dlog_gamma.data()};
     forward_in_slices(mtt::MTT_TILES, {{in, outputs}}, team);
-    backward_in_slices(mtt::MTT_TILES, {{in, residuals, gradients}}, wants_dw, team);
+    backward_in_slices(mtt::MTT_TILES, {head}, wants_dw, team);
   } else {
     team.run([&](Index part) { forward_head(mtt::MTT_TILES, in, {part, parts}, outputs); });
     team.run([&](Index part) {
       Array term(m * K, NAN);
-      gradients.dq.data = term.data();
-      backward_head(mtt::MTT_TILES, in, residuals, {part, parts}, wants_dw, gradients);
+      dlog_gamma[0] +=
+          backward_head(mtt::MTT_TILES, in, residuals, {part, parts}, wants_dw, gradients(term));
       for (Index i = 0; i < m * K; ++i) dq[i] += term[i];
     });
   }
 
-  std::vector<double> Out(m * D), Dq(m * K), Dk(n * K), Dv(n * D), Dw(n), e(n), Log(m);
+  std::vector<double> Out(m * E), Dq(m * K), Dk(n * K), Dv(n * D), Dw(n), e(n), Log(m);
   Array log(m);
+  double Gamma = 0, squares = 0;  // its terms can cancel, so their norm is the scale of its error
   for (Index i = 0; i < m; ++i) {
-    double total = 0;
+    const auto offset = [&](Index j, Index c) {
+      return scale * (double(k[j * K + c]) - q[i * K + c]);
+    };
+    const auto value = [&](Index j, Index c) {
+      return c < D ? v[j * D + c] : c < D + space ? offset(j, c - D) : 1;
+    };
+    double total = geometric ? std::exp(log_totals[i]) : 0;
     for (Index j = 0; j < n; ++j) {
       double logit = 0;
       for (Index c = 0; c < K; ++c) {
-        const double x = q[i * K + c], y = k[j * K + c];
-        logit += c < space ? -(x - y) * (x - y) : x * y / root;
+        logit += c < space ? -offset(j, c) * offset(j, c) : q[i * K + c] / root * k[j * K + c];
       }
       e[j] = causal && key_times[j] > query_times[i] ? 0 : std::exp(logit);
       total += w[j] * e[j];
@@ -95,25 +111,32 @@ double check(Index m, Index n, Index K, Index D, bool causal, Index parts, bool 
     Log[i] = std::log(total);
     log[i] = peak[i] / mtt::kLog2e + std::log(mass[i]);
     for (Index j = 0; j < n; ++j) {
-      for (Index c = 0; c < D; ++c) Out[i * D + c] += w[j] * e[j] / total * v[j * D + c];
+      for (Index c = 0; c < E; ++c) Out[i * E + c] += w[j] * e[j] / total * value(j, c);
     }
     for (Index j = 0; j < n; ++j) {
       const double p = w[j] * e[j] / total;
       double gain = g_log[i];
-      for (Index c = 0; c < D; ++c) {
-        gain += g[i * D + c] * (v[j * D + c] - Out[i * D + c]);
-        Dv[j * D + c] += p * g[i * D + c];
+      for (Index c = 0; c < E; ++c) gain += g[i * E + c] * (value(j, c) - Out[i * E + c]);
+      for (Index c = 0; c < D; ++c) Dv[j * D + c] += p * g[i * E + c];
+      for (Index c = 0; c < space; ++c) {
+        const double by_logit = -2 * p * gain * offset(j, c);
+        const double by_value = geometric ? p * g[i * E + D + c] : 0;
+        Dq[i * K + c] -= scale * by_logit;
+        Dk[j * K + c] += scale * (by_logit + by_value);
+        const double term = offset(j, c) * (by_logit + by_value) / 2;
+        Gamma += term;
+        squares += term * term;
       }
-      for (Index c = 0; c < K; ++c) {
-        const double x = q[i * K + c], y = k[j * K + c];
-        Dq[i * K + c] += p * gain * (c < space ? 2 * (y - x) : y / root);
-        Dk[j * K + c] += p * gain * (c < space ? 2 * (x - y) : x / root);
+      for (Index c = space; c < K; ++c) {
+        Dq[i * K + c] += p * gain * k[j * K + c] / root;
+        Dk[j * K + c] += p * gain * q[i * K + c] / root;
       }
       if (wants_dw || w[j] > 0) Dw[j] += e[j] / total * gain;
     }
   }
+  const double size = std::max({1.0, std::fabs(Gamma), std::sqrt(squares)});
   return std::max({error(out, Out), error(log, Log), error(dq, Dq), error(dk, Dk), error(dv, Dv),
-                   error(dw, Dw)});
+                   error(dw, Dw), error({float(dlog_gamma[0] / size)}, {Gamma / size})});
 }
 
 // What the layer's matrix takes from one row.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from kernel_checks import check, check_layer, draw
+from kernel_checks import check, check_heads, check_layer, draw, draw_heads
 from oracles import assert_close, attention
 
 import mtt
@@ -44,7 +44,10 @@ def main(path):
         layers = [(1, 1, [1], "gelu"), (1001, 19, [3, 70, 1], "standardise"), (0, 2, [2], "gelu")]
         layers += [(1001, 19, [70], "gate"), (49, 17, [3, 3], "rms")]
         list(pool.map(lambda case: check_layer(*case), layers))
-    print(f"{len(cases) + len(layers)} cases")
+        heads = [(1, 1, 1, 1, 1, 1), (33, 97, 3, 8, 16, 2), (401, 399, 1, 3, 9, 7)]
+        heads += [(5, 2401, 2, 13, 1, 3), (2401, 5, 2, 3, 9, 1)]
+        list(pool.map(lambda sizes: check_heads(fused, *draw_heads(*sizes)), heads))
+    print(f"{len(cases) + len(layers) + len(heads)} cases")
 
 
 if __name__ == "__main__":

@@ -5,19 +5,13 @@
 #include <optional>
 #include <string>
 
+#include "../buffers.h"
 #include "call.h"
-#include "xla/ffi/api/ffi.h"
-
-#define MTT_EXPORT extern "C" __attribute__((visibility("default")))
 
 namespace mtt::cuda {
 namespace {
 
-namespace ffi = xla::ffi;
-using Array = ffi::Buffer<ffi::F32>;
-using Result = ffi::ResultBuffer<ffi::F32>;
-using Times = std::optional<ffi::Buffer<ffi::S32>>;
-using Shape = ffi::Span<const std::int64_t>;
+using AnyTimes = std::optional<Times>;
 
 // The batch axes of a result of shape (*batch, atoms, heads, dim). Every array has as many.
 struct Batch {
@@ -50,7 +44,7 @@ struct Arguments {
   Index space;
   bool precise;
   Array q, k, v, log_w;
-  Times query_times, key_times;
+  AnyTimes query_times, key_times;
 
   // Fills in what both passes share, and launches the call.
   template <class Pass>
@@ -92,7 +86,7 @@ struct Arguments {
 };
 
 ffi::Error forward(void* stream, float scale, Index space, bool precise, Array q, Array k, Array v,
-                   Array log_w, Times query_times, Times key_times, Result out, Result peak,
+                   Array log_w, AnyTimes query_times, AnyTimes key_times, Result out, Result peak,
                    Result mass) {
   const Batch batch(out->dimensions());
   Forward call;
@@ -105,7 +99,7 @@ ffi::Error forward(void* stream, float scale, Index space, bool precise, Array q
 
 ffi::Error backward(void* stream, float scale, Index space, bool precise, Array q, Array k, Array v,
                     Array log_w, Array log_size, Array peak, Array g, Array g_mass,
-                    Times query_times, Times key_times, Result dq, Result dk, Result dv,
+                    AnyTimes query_times, AnyTimes key_times, Result dq, Result dk, Result dv,
                     Result dw) {
   const Batch batch(dq->dimensions());
   Backward call;
@@ -139,19 +133,21 @@ constexpr auto kRecordable = ffi::Traits::kCmdBufferCompatible;
 MTT_EXPORT const char* mtt_cuda_problem() { return mtt::cuda::problem(); }
 
 MTT_EXPORT XLA_FFI_Error* mtt_cuda_forward(XLA_FFI_CallFrame* frame) {
+  using namespace mtt;
   using namespace mtt::cuda;
   static auto* handler = bind_arguments()
-      .OptionalArg<Times::value_type>().OptionalArg<Times::value_type>()
+      .OptionalArg<Times>().OptionalArg<Times>()
       .Ret<Array>().Ret<Array>().Ret<Array>()  // out, peak, mass
       .To(forward, {kRecordable}).release();
   return handler->Call(frame);
 }
 
 MTT_EXPORT XLA_FFI_Error* mtt_cuda_backward(XLA_FFI_CallFrame* frame) {
+  using namespace mtt;
   using namespace mtt::cuda;
   static auto* handler = bind_arguments()
       .Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>()  // log_size, peak, g, g_mass
-      .OptionalArg<Times::value_type>().OptionalArg<Times::value_type>()
+      .OptionalArg<Times>().OptionalArg<Times>()
       .Ret<Array>().Ret<Array>().Ret<Array>().Ret<Array>()  // dq, dk, dv, dw
       .To(backward, {kRecordable}).release();
   return handler->Call(frame);
