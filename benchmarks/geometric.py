@@ -28,7 +28,7 @@ SHAPES = [(16, 64), (16, 512), *[(4, 4096)] * ON_GPU]  # (batch, atoms)
 class Config:
     """Time the gradient of a geometric model with 3 blocks of width 64, in mtt and in torch."""
 
-    rounds: int = 15
+    rounds: int = 45
     """The contenders take turns this many times, and each reports its median."""
     compile_torch: bool = True
     """Whether to race `torch.compile` too, which takes a minute for each size."""
