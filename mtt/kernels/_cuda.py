@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PyTree
 
-from mtt._jax import call_on_gpu, varying
+from mtt._jax import call_on_gpu
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
-from mtt.kernels._library import cuda_problem
+from mtt.kernels._library import Shapes, call_entry_point, cuda_problem
 from mtt.kernels._places import expanded
 from mtt.kernels._softmax import clean, shift_of, weight_size
 from mtt.kernels._tiled import accelerator_tiles, cut, merged, portable, quotient_rule, uncut
@@ -201,13 +201,8 @@ class _Parts(NamedTuple):
         return jax.tree.map(lambda terms: terms.sum(0), parts)
 
 
-def _call(
-    name: str, head: _Head, shapes: Sequence[tuple[int, ...]], *trees: PyTree
-) -> Sequence[Array]:
-    """Call a function of the library, whose float32 results have these shapes."""
-    arrays = jax.tree.leaves(trees)
-    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
+def _call(name: str, head: _Head, shapes: Shapes, *arrays: PyTree) -> Sequence[Array]:
+    """Call a function of the CUDA library, whose float32 results have these shapes."""
     scale = np.float32(1 / math.sqrt(head.key_dim))
     precise = jax.default_matmul_precision.value not in _ROUNDING
-    return varying(call(*arrays, scale=scale, space=head.space, precise=precise), like=arrays)
+    return call_entry_point(name, shapes, arrays, scale=scale, space=head.space, precise=precise)

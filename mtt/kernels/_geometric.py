@@ -18,7 +18,8 @@ from mtt.kernels._attend import attend, prepared
 from mtt.kernels._builtin import Fused
 from mtt.kernels._derivatives import Softmax, differentiable
 from mtt.kernels._kernel import Kernel, OnePass, log_visible_weight
-from mtt.kernels._native import Native, Shapes, call_library, runs_natively
+from mtt.kernels._library import Shapes
+from mtt.kernels._native import Native, call_library, runs_natively
 from mtt.kernels._tiled import portable
 from mtt.kernels._types import (
     Attended,

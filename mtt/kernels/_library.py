@@ -1,12 +1,19 @@
-"""Finds the compiled libraries, and registers them with XLA."""
+"""Finds the compiled libraries, registers them with XLA, and calls them."""
 
 import ctypes
 import functools
 import importlib.metadata
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PyTree
+
+from mtt._jax import varying
+
+Shapes = Sequence[tuple[int, ...]]
 
 INSTRUCTION_SETS = ("avx512", "avx2", "neon")  # the fastest first
 _TARGETS = (
@@ -97,3 +104,11 @@ def cuda_problem() -> str | None:
     for name in _CUDA_TARGETS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(native[name]), platform="CUDA")
     return None
+
+
+def call_entry_point(name: str, shapes: Shapes, *trees: PyTree, **settings: Any) -> Sequence[Array]:
+    """Call a function of either library, whose float32 results have these shapes."""
+    arrays = jax.tree.leaves(trees)
+    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
+    return varying(call(*arrays, **settings), like=arrays)

@@ -8,14 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from mtt._jax import varying
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
-from mtt.kernels._library import library
+from mtt.kernels._library import Shapes, call_entry_point, library
 from mtt.kernels._series import series
 from mtt.kernels._tiled import portable
 from mtt.kernels._types import Attended, Inputs, PerHead, Queries, integer_times, log_of
-
-Shapes = Sequence[tuple[int, ...]]
 
 
 def runs_natively(q: Queries) -> bool:
@@ -74,16 +71,15 @@ def call_library(
     *more: Array,
     **settings: int,
 ) -> Sequence[Array]:
-    """Call a function of the library, whose float32 results have these shapes."""
+    """Call a function of the CPU's library, whose float32 results have these shapes."""
     causal = inputs.times is not None
     unused = jnp.zeros((*inputs.w.shape[:-1], 1), jnp.int32)
     times = integer_times(inputs.times) or (unused, unused)
-    arrays = *inputs.variables, *times, *more
-    results = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    call = jax.ffi.ffi_call(name, results, vmap_method="expand_dims")
+    arrays = inputs.variables, times, more
     instruction_set = instruction_set or library().instruction_sets[0]
-    found = call(*arrays, causal=causal, instruction_set=instruction_set, **settings)
-    return varying(found, like=arrays)
+    return call_entry_point(
+        name, shapes, arrays, causal=causal, instruction_set=instruction_set, **settings
+    )
 
 
 def natively(passes: Native, inputs: Inputs, wants_log: bool) -> Attended:

@@ -158,6 +158,41 @@ def test_a_failed_launch_is_an_error(cuda):
         jax.block_until_ready(call(x, x, x, x[:, 0, 0]))
 
 
+@pytest.mark.parametrize("library", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("name", "shape", "cause"),
+    [
+        ("k", (3, 1, 8), "different numbers of axes"),
+        ("q", (4, 2, 1, 16), "the queries, the keys and the values disagree"),
+        ("v", (4, 2, 1, 8), "the queries, the keys and the values disagree"),
+        ("k", (2, 3, 1, 8), "the queries, the keys and the values disagree"),
+        ("w", (4, 2), "one weight for each key"),
+        ("key_times", (4, 2), "one time for each query and key"),
+    ],
+)
+def test_both_libraries_refuse_arrays_that_they_would_read_past(cuda, library, name, shape, cause):
+    if library == "cpu" and (HAS_GPU or _library.library().problem):
+        pytest.skip("the C++ kernel is not in use")
+    mtt.attend(*draw(2, 2)[1:], kernel=cuda)  # which loads the library
+    good = {"q": (4, 2, 1, 8), "k": (4, 3, 1, 8), "v": (1, 3, 1, 8), "w": (4, 3)}
+    good |= {"query_times": (4, 2), "key_times": (1, 3)}
+    results = [(4, 2, 1, 8), (4, 2, 1, 1), (4, 2, 1, 1)]
+
+    def averages(shapes):
+        arrays = [np.ones(x, "i" if "times" in key else "f") for key, x in shapes.items()]
+        if library == "cuda":
+            found = _cuda._call("mtt_cuda_forward", _cuda._Head(0, 8, 8), results, arrays)
+        else:
+            settings = {"instruction_set": _library.library().instruction_sets[0], "causal": True}
+            settings |= {"panels": 0, "space": 0}
+            found = _library.call_entry_point("mtt_forward", results, arrays, **settings)
+        return np.asarray(found[0])
+
+    assert_close(averages(good), np.ones(results[0]))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=f"could not start: .*{cause}"):
+        averages(good | {name: shape})
+
+
 @pytest.mark.parametrize(
     ("capability", "file", "cause"),
     [("7.5", None, "this one has 7.5"), ("10.0", None, "Put nvcc"), ("9.0", __file__, "not load")],

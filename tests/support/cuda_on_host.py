@@ -18,6 +18,7 @@ from mtt.kernels._kernel import OnePass
 
 ROOT = pathlib.Path(__file__).parents[2]
 FOLDERS = [ROOT / "tests/support/cuda", ROOT / "mtt/kernels/native/cuda"]  # the stand-in first
+SHARED = ["batch.h", "buffers.h", "layout.h"]  # with the kernel for the CPU
 FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"]
 FLAGS += ["-Wall", "-Werror", "-Wno-unknown-pragmas", *os.environ.get("CXXFLAGS", "").split()]
 
@@ -25,7 +26,7 @@ FLAGS += ["-Wall", "-Werror", "-Wno-unknown-pragmas", *os.environ.get("CXXFLAGS"
 def built():
     """The library's file, which is kept until its source changes."""
     sources = [path.read_bytes() for folder in FOLDERS for path in sorted(folder.iterdir())]
-    sources.append((FOLDERS[1].parent / "buffers.h").read_bytes())
+    sources += [(FOLDERS[1].parent / name).read_bytes() for name in SHARED]
     digest = hashlib.sha256(repr([sources, FLAGS, jax.__version__]).encode()).hexdigest()
     path = ROOT / ".pytest_cache" / "cuda_on_host" / f"{digest[:16]}.so"
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -5,23 +5,20 @@
 namespace mtt {
 namespace {
 
-struct Arguments {
-  bool causal;
-  Array q, k, v, weights;
-  Times query_times, key_times;
+Arguments arguments(bool causal, Array q, Array k, Array v, Array weights, Times query_times,
+                    Times key_times) {
+  if (!causal) return {q, k, v, weights, std::nullopt, std::nullopt};
+  return {q, k, v, weights, query_times, key_times};
+}
 
-  Layout layout(Result& per_query) const {
-    return {per_query->dimensions(), k.dimensions(), v.dimensions()};
-  }
-
-  Inputs head(const Layout& at, Index head) const {
-    const Index example = head / at.heads;
-    return {at.m, at.n, at.key_dim, at.value_dim,
-            at.rows(q, head), at.rows(k, head), at.rows(v, head), at.example(weights, example),
-            causal ? at.example(query_times, example) : nullptr,
-            causal ? at.example(key_times, example) : nullptr};
-  }
-};
+Inputs head_of(const Arguments& in, const Schedule& at, Index head) {
+  const Index example = head / at.heads;
+  return {at.m, at.n, at.key_dim, at.value_dim,
+          at.rows(in.q, head), at.rows(in.k, head), at.rows(in.v, head),
+          at.example(in.weights, example),
+          in.query_times ? at.example(*in.query_times, example) : nullptr,
+          in.key_times ? at.example(*in.key_times, example) : nullptr};
+}
 
 // Sets the first `space` coordinates of q and k apart as places.
 Inputs with_leading_places(Inputs in, Index space) {
@@ -36,7 +33,7 @@ Inputs with_leading_places(Inputs in, Index space) {
 struct Geometry {
   Array x, y, log_gamma, log_totals;
 
-  Inputs added_to(Inputs in, const Layout& at, Index head) const {
+  Inputs added_to(Inputs in, const Schedule& at, Index head) const {
     const Index example = head / at.heads, space = x.dimensions().back();
     const float root_gamma = std::exp(at.example(log_gamma, example)[head % at.heads] / 2);
     in.places = {space, {at.example(x, example), space}, {at.example(y, example), space},
@@ -45,20 +42,25 @@ struct Geometry {
   }
 };
 
-Rows<float> rows(const Layout& at, Result& result, Index head) {
-  return at.rows<float>(*result, head);
+// Runs pass(tiles, schedule), which fills the results. The first has a row for each query.
+template <class Pass>
+ffi::Error run(std::string_view instruction_set, const Arguments& in,
+               std::initializer_list<Result*> results, const Pass& pass) {
+  return with_layout(in, **results.begin(), [&](const Layout& at) {
+    for (Result* result : results) prefer_huge_pages(*result);
+    return with_tiles(instruction_set, [&](const Tiles& tiles) { pass(tiles, Schedule{at}); });
+  });
 }
 
 ffi::Error forward(ffi::ThreadPool pool, std::string_view instruction_set, bool causal, Array q,
                    Array k, Array v, Array weights, Times query_times, Times key_times,
                    Index panels, Index space, Result out, Result peak, Result mass) {
-  const Arguments arguments{causal, q, k, v, weights, query_times, key_times};
-  const Layout at = arguments.layout(out);
-  for (Result* result : {&out, &peak, &mass}) prefer_huge_pages(*result);
-  return with_tiles(instruction_set, [&](const Tiles& tiles) {
+  const Arguments in = arguments(causal, q, k, v, weights, query_times, key_times);
+  const auto results = {&out, &peak, &mass};
+  return run(instruction_set, in, results, [&](const Tiles& tiles, const Schedule& at) {
     forward_heads(pool, tiles, at, panels, [&](Index head) {
-      return ForwardHead{with_leading_places(arguments.head(at, head), space),
-                         {rows(at, out, head), rows(at, peak, head), rows(at, mass, head)}};
+      return ForwardHead{with_leading_places(head_of(in, at, head), space),
+                         {at.rows(out, head), at.rows(peak, head), at.rows(mass, head)}};
     });
   });
 }
@@ -68,17 +70,16 @@ ffi::Error backward(ffi::ThreadPool pool, std::string_view instruction_set, bool
                     Index panels, Index space, bool wants_dw, Array out, Array peak, Array mass,
                     Array cotangent, std::optional<Array> log_cotangent, Result dq, Result dk,
                     Result dv, Result dw) {
-  const Arguments arguments{causal, q, k, v, weights, query_times, key_times};
-  const Layout at = arguments.layout(dq);
-  for (Result* result : {&dq, &dk, &dv, &dw}) prefer_huge_pages(*result);
-  return with_tiles(instruction_set, [&](const Tiles& tiles) {
+  const Arguments in = arguments(causal, q, k, v, weights, query_times, key_times);
+  const auto results = {&dq, &dk, &dv, &dw};
+  return run(instruction_set, in, results, [&](const Tiles& tiles, const Schedule& at) {
     backward_heads(pool, tiles, at, panels, wants_dw, [&](Index head) {
-      const Rows<float> dx = rows(at, dq, head), dy = rows(at, dk, head);
+      const Rows<float> dx = at.rows(dq, head), dy = at.rows(dk, head);
       return BackwardHead{
-          with_leading_places(arguments.head(at, head), space),
+          with_leading_places(head_of(in, at, head), space),
           {at.rows(out, head), at.rows(peak, head), at.rows(mass, head), at.rows(cotangent, head),
            log_cotangent ? at.rows(*log_cotangent, head) : Rows<const float>{}},
-          {dx.columns_from(space), dy.columns_from(space), rows(at, dv, head), rows(at, dw, head),
+          {dx.columns_from(space), dy.columns_from(space), at.rows(dv, head), at.rows(dw, head),
            dx, dy}};
     });
   });
@@ -88,14 +89,13 @@ ffi::Error geometric_forward(ffi::ThreadPool pool, std::string_view instruction_
                              Array q, Array k, Array v, Array weights, Times query_times,
                              Times key_times, Array x, Array y, Array log_gamma, Array log_totals,
                              Result out, Result peak, Result mass) {
-  const Arguments arguments{causal, q, k, v, weights, query_times, key_times};
+  const Arguments in = arguments(causal, q, k, v, weights, query_times, key_times);
   const Geometry geometry{x, y, log_gamma, log_totals};
-  const Layout at = arguments.layout(out);
-  for (Result* result : {&out, &peak, &mass}) prefer_huge_pages(*result);
-  return with_tiles(instruction_set, [&](const Tiles& tiles) {
+  const auto results = {&out, &peak, &mass};
+  return run(instruction_set, in, results, [&](const Tiles& tiles, const Schedule& at) {
     forward_heads(pool, tiles, at, /*panels=*/0, [&](Index head) {
-      return ForwardHead{geometry.added_to(arguments.head(at, head), at, head),
-                         {rows(at, out, head), rows(at, peak, head), rows(at, mass, head)}};
+      return ForwardHead{geometry.added_to(head_of(in, at, head), at, head),
+                         {at.rows(out, head), at.rows(peak, head), at.rows(mass, head)}};
     });
   });
 }
@@ -106,17 +106,16 @@ ffi::Error geometric_backward(ffi::ThreadPool pool, std::string_view instruction
                               Array log_totals, bool wants_dw, Array out, Array peak, Array mass,
                               Array cotangent, Result dq, Result dk, Result dv, Result dw,
                               Result dx, Result dy, Result dlog_gamma) {
-  const Arguments arguments{causal, q, k, v, weights, query_times, key_times};
+  const Arguments in = arguments(causal, q, k, v, weights, query_times, key_times);
   const Geometry geometry{x, y, log_gamma, log_totals};
-  const Layout at = arguments.layout(dq);
-  for (Result* result : {&dq, &dk, &dv, &dw, &dx, &dy}) prefer_huge_pages(*result);
-  return with_tiles(instruction_set, [&](const Tiles& tiles) {
+  const auto results = {&dq, &dk, &dv, &dw, &dx, &dy};
+  return run(instruction_set, in, results, [&](const Tiles& tiles, const Schedule& at) {
     backward_heads(pool, tiles, at, /*panels=*/0, wants_dw, [&](Index head) {
       return BackwardHead{
-          geometry.added_to(arguments.head(at, head), at, head),
+          geometry.added_to(head_of(in, at, head), at, head),
           {at.rows(out, head), at.rows(peak, head), at.rows(mass, head), at.rows(cotangent, head)},
-          {rows(at, dq, head), rows(at, dk, head), rows(at, dv, head), rows(at, dw, head),
-           rows(at, dx, head), rows(at, dy, head)},
+          {at.rows(dq, head), at.rows(dk, head), at.rows(dv, head), at.rows(dw, head),
+           at.rows(dx, head), at.rows(dy, head)},
           dlog_gamma->typed_data() + head};
     });
   });

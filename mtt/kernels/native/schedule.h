@@ -4,45 +4,41 @@
 #include <numeric>
 
 #include "entry.h"
+#include "layout.h"
 #include "series.h"
 #include "slices.h"
 
 namespace mtt {
 
-// The sizes of one call. Every array has the same number of batch axes, and an axis of length 1
-// is broadcast, so that vmap copies nothing.
-struct Layout {
-  Shape batch;
-  Index examples = 1, m, n, heads, key_dim, value_dim;
-
-  // The batch is that of a result, which has a row for each query and head.
-  Layout(Shape result, Shape k, Shape v)
-      : batch(result.begin(), result.size() - 3), m(result[batch.size()]), n(k[batch.size()]),
-        heads(k[batch.size() + 1]), key_dim(k.back()), value_dim(v.back()) {
-    for (Index length : batch) examples *= length;
+// A call on the CPU, whose heads are numbered through all its examples.
+struct Schedule : Layout {
+  template <class T>
+  T* example(const Batched<T>& array, Index index) const {
+    return array.data + batch.own_index(index, array.broadcast) * array.size;
   }
 
   template <class Buffer>
   auto* example(const Buffer& array, Index index) const {
-    const Shape shape = array.dimensions();
-    Index offset = 0, stride = 1;
-    for (Index axis = shape.size() - 1; axis >= 0; stride *= shape[axis--]) {
-      if (axis >= Index(batch.size())) continue;
-      if (shape[axis] > 1) offset += index % batch[axis] * stride;
-      index /= batch[axis];
-    }
-    return array.typed_data() + offset;
+    return example(input(array), index);
   }
 
-  // Head number `head` of all the examples, in an array of shape (*batch, atoms, heads, dim).
-  template <class T = const float>
-  Rows<T> rows(const Array& array, Index head) const {
-    const Index dim = array.dimensions().back();
+  // A head's rows, in an array of shape (*batch, atoms, heads, dim).
+  Rows<const float> rows(const Array& array, Index head) const {
+    return rows(input(array), array.dimensions().back(), head);
+  }
+
+  Rows<float> rows(Result& result, Index head) const {
+    return rows(output(result), result->dimensions().back(), head);
+  }
+
+  template <class T>
+  Rows<T> rows(const Batched<T>& array, Index dim, Index head) const {
     return {example(array, head / heads) + head % heads * dim, heads * dim};
   }
 
   Index threads(ffi::ThreadPool& pool) const {
-    return threads_for(pool, double(examples) * heads * m * n * (key_dim + value_dim + 8));
+    const double pairs = double(batch.examples) * heads * m * n;
+    return threads_for(pool, pairs * (key_dim + value_dim + 8));
   }
 
   // Into how many parts to cut the `rows` of `whole` heads, so that threads have equal shares.
@@ -65,6 +61,7 @@ struct Layout {
   // Calls body(its heads, a team) for each example, where head_at(number) describes a head.
   template <class HeadAt, class Body>
   void in_slices(ffi::ThreadPool& pool, const HeadAt& head_at, const Body& body) const {
+    const Index examples = batch.examples;
     if (heads == 0 || examples == 0) return;
     const Index busy = threads(pool), slices = std::max(m, n) / kSlice;
     const Index parts = std::clamp<Index>(4 * busy / examples, 1, slices);
@@ -78,9 +75,9 @@ struct Layout {
 
 // The heads that the series leaves to the tiles. try_series(head, team) says whether it took one.
 template <class Try>
-std::vector<Index> heads_left(ffi::ThreadPool& pool, const Layout& at, Index panels,
+std::vector<Index> heads_left(ffi::ThreadPool& pool, const Schedule& at, Index panels,
                               const Try& try_series) {
-  std::vector<Index> heads(at.examples * at.heads);
+  std::vector<Index> heads(at.batch.examples * at.heads);
   std::iota(heads.begin(), heads.end(), 0);
   if (panels == 0) return heads;
   // The series does so little for each key that a part needs many more of them.
@@ -94,7 +91,7 @@ std::vector<Index> heads_left(ffi::ThreadPool& pool, const Layout& at, Index pan
 
 // Runs the forward pass of every head, where head_at(number) is a ForwardHead.
 template <class HeadAt>
-void forward_heads(ffi::ThreadPool& pool, const Tiles& tiles, const Layout& at, Index panels,
+void forward_heads(ffi::ThreadPool& pool, const Tiles& tiles, const Schedule& at, Index panels,
                    const HeadAt& head_at) {
   if (panels == 0 && lopsided(at.m, at.n)) {
     return at.in_slices(pool, head_at, [&](const auto& heads, const auto& team) {
@@ -120,7 +117,7 @@ inline void add_rows(Index rows, Index width, Rows<float> term, Rows<float> tota
 
 // Runs the backward pass of every head, where head_at(number) is a BackwardHead.
 template <class HeadAt>
-void backward_heads(ffi::ThreadPool& pool, const Tiles& tiles, const Layout& at, Index panels,
+void backward_heads(ffi::ThreadPool& pool, const Tiles& tiles, const Schedule& at, Index panels,
                     bool wants_dw, const HeadAt& head_at) {
   if (panels == 0 && lopsided(at.m, at.n)) {
     return at.in_slices(pool, head_at, [&](const auto& heads, const auto& team) {

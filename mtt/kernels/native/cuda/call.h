@@ -1,30 +1,16 @@
 // The boundary between the entry points, which know XLA, and the kernels, which know CUDA.
 #pragma once
 
-#include <cstdint>
+#include "../batch.h"
 
 namespace mtt::cuda {
 
-using Index = std::int64_t;
-
-constexpr int kMostAxes = 31;  // of a batch, not counting those of length 1
-constexpr int kPlace = 8;      // the coordinates that a place takes up in a row
-
-// An array of shape (*batch, atoms, ...). It is broadcast along some axes of the batch, so that
-// vmap copies nothing.
-template <class T>
-struct Batched {
-  T* data = nullptr;
-  Index size = 0;          // the entries of one example
-  unsigned broadcast = 0;  // bit i stands for Call::batch[i]
-};
+constexpr int kPlace = 8;  // the coordinates that a place takes up in a row
 
 // Attention with the logits scale <q, k> - |x - y|^2 + log_w. If there are places x and y, they
 // begin the last kPlace coordinates of q and k, which take no part in the inner product.
 struct Call {
-  int axes = 0;
-  unsigned batch[kMostAxes] = {};  // the last axis first
-  Index examples = 1;
+  Batch batch;
   int m, n, heads, key_dim, value_dim;
   int space;  // the coordinates of a place, at most 3
   float scale;

@@ -19,15 +19,9 @@ struct Rows {
   MTT_DEVICE T* operator[](int row) const { return data + Index(row) * stride; }
 };
 
-// The number of an example among those of an array that is broadcast along some axes.
+// Few arrays are broadcast, so this stays out of the kernels' own code.
 MTT_SELDOM unsigned own_index(const Call& call, unsigned example, unsigned broadcast) {
-  unsigned index = 0, stride = 1;
-  for (int axis = 0; axis < call.axes; example /= call.batch[axis++]) {
-    if (broadcast >> axis & 1) continue;
-    index += example % call.batch[axis] * stride;
-    stride *= call.batch[axis];
-  }
-  return index;
+  return call.batch.own_index(example, broadcast);
 }
 
 // The head that this block works on, and the first of the kOwned rows that this warp owns.
@@ -36,7 +30,7 @@ struct Warp {
   static constexpr int kPerBlock = kOwned * kThreads / kLanes;
 
   static Index blocks(const Call& call, int rows) {
-    return call.examples * call.heads * ((rows + kPerBlock - 1) / kPerBlock);
+    return call.batch.examples * call.heads * ((rows + kPerBlock - 1) / kPerBlock);
   }
 
   const Call& call;
