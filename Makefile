@@ -13,6 +13,8 @@ export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS ?= 0
 test test-docs notebooks bench: export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 # XLA compiles more quickly on huge pages. Only glibc reads this.
 test test-docs notebooks: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
+# Each core already has a worker, and the idle threads of BLAS and OpenMP would spin on it.
+test test-docs notebooks: export OMP_NUM_THREADS ?= 1
 NATIVE := $(wildcard mtt/kernels/native/*.* mtt/kernels/native/cuda/*)
 
 EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time gaussian lipschitz sinkhorn causal neural-process

@@ -36,6 +36,15 @@ def _room_for_programs():
         gc.collect()
 
 
+@pytest.fixture(scope="module")
+def optimised():
+    """Compiles as for users, which pays where training takes longer than compiling."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture(params=KERNELS)
 def kernel(request):
     """Runs a test through every kernel that this machine has."""

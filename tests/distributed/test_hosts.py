@@ -106,7 +106,8 @@ def test_one_script_trains_evaluates_and_saves_on_both_axes(start, tmp_path):
     gradient = jax.jit(jax.grad(lambda model, mu: model.push(mu).mean().sum()))(ring, mu)
     assert gradient.output.bias[...].tolist() == pytest.approx([1, 1])
     shifted = mtt.Task(task.sample, lambda mu: mu.push(lambda y: y + 1))  # on Sinkhorn's loss
-    assert mtt.fit(model, shifted, 1, batch_size=2, mesh=mesh, progress=False).stopped is None
+    trained = result.model  # a new one would take many more steps, to find its units
+    assert mtt.fit(trained, shifted, 1, batch_size=2, mesh=mesh, progress=False).stopped is None
 
     with pytest.raises(ValueError, match="a different task, loss, optimizer or mesh"):
         mtt.fit(model, task, 5, loss=lambda y, target: (y - own) ** 2, mesh=mesh, progress=False)

@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss, r2_score, roc_auc_score
 
 from mtt.sklearn import MeasureClassifier, MeasureRegressor, MeasureTransport
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("optimised")]
 
 
 def test_coin_flips_teach_nothing_and_the_estimator_says_so():
