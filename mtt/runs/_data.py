@@ -22,6 +22,7 @@ class Data(NamedTuple):
     given: Given
     relatives: Relatives | None
     owners: Indices  # equal for the examples of one group
+    checksum: str = ""  # of the numbers as the tables hold them
 
     @property
     def families(self) -> Indices:

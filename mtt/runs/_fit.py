@@ -6,6 +6,8 @@ from jax.sharding import Mesh
 
 from mtt._util import fingerprint, processes
 from mtt.distributed import Layout, without_set_mesh
+from mtt.runs._data import Data
+from mtt.runs._earlier import may_be_its_data
 from mtt.runs._folder import Folder
 from mtt.runs._pipeline import carry_out
 from mtt.runs._question import Table, question_of
@@ -13,7 +15,7 @@ from mtt.runs._reading import read_data
 from mtt.runs._request import Request
 from mtt.runs._run import Run
 from mtt.runs._setup import planned
-from mtt.saving import check_sharable, held
+from mtt.saving import MODEL, check_sharable, held
 from mtt.sklearn import Comparison, Settings, Workspace
 from mtt.tables import Columns, Names, source_files
 from mtt.training import ForeignCheckpoint
@@ -150,7 +152,7 @@ def fit_table(
             raise KeyboardInterrupt(message.strip()) from None
 
     with held(folder.path):
-        earlier = _earlier_run(folder, run, overwrite)
+        earlier = _earlier_run(folder, run, data, overwrite)
         if earlier is None:
             processes.on_leader(lambda: folder.start(run))
         elif processes.on_leader(lambda: folder.finished):
@@ -173,7 +175,7 @@ def fit_table(
     return scores
 
 
-def _earlier_run(folder: Folder, run: Run, overwrite: bool) -> Run | None:
+def _earlier_run(folder: Folder, run: Run, data: Data, overwrite: bool) -> Run | None:
     """The same run, if the folder holds it and it is to be kept. Any other must be overwritten."""
     damage = processes.on_leader(folder.damage)
     if damage and overwrite:
@@ -184,6 +186,12 @@ def _earlier_run(folder: Folder, run: Run, overwrite: bool) -> Run | None:
     finished = processes.on_leader(lambda: folder.finished)
     if earlier is None:
         return None
+    if earlier.recipe is not None:
+        has_checkpoint = processes.on_leader(lambda: MODEL.is_in(folder.checkpoint))
+        checks_data = has_checkpoint and not finished and earlier.format_version > 1
+        parts = [*earlier.split.values(), *earlier.folds]
+        if may_be_its_data(data, earlier.data, parts, checks_data):
+            earlier = earlier._replace(data=run.data)
     difference = earlier.difference_from(run)
     if difference is None:
         return None if overwrite and finished else earlier

@@ -23,7 +23,7 @@ def carry_out(
         history.update(latest)
         processes.on_leader(lambda: folder.write_metrics(history))
 
-    workspace = workspace._replace(folder=folder.path, log=log)
+    workspace = workspace._replace(folder=folder.path, log=log, fingerprint=data.checksum)
     if run.recipe is None:
         learnt = _on_test_groups(learn(setup, workspace), run, data, Layout.of(workspace.mesh))
     else:

@@ -7,6 +7,7 @@ import numpy as np
 
 from mtt._util import listed
 from mtt.measure import Indices
+from mtt.runs._checksum import checksum_of
 from mtt.runs._data import Data, Relatives
 from mtt.runs._given import covariates, settled
 from mtt.runs._question import Question, Table
@@ -80,9 +81,9 @@ def _with_columns(
     else:
         y = per_group(cells, targets[0], inputs, y, "label", _ONE_LABEL)
     given = _conditions(question.given, cells, inputs, trained)
-    return _data(
-        question, inputs, y, given, _relatives(question, cells, inputs), np.arange(len(inputs))
-    )
+    relatives = _relatives(question, cells, inputs)
+    data = _data(question, inputs, y, given, relatives, np.arange(len(inputs)))
+    return data._replace(checksum=checksum_of(data, cells, cells))
 
 
 def _with_measures(
@@ -127,9 +128,9 @@ def _with_measures(
         given[name] = condition, values[owners]
     if len(owners) > len(inputs):
         inputs = inputs.take(owners)
-    return _data(
-        question, inputs, targets, given, None if relatives is None else relatives[owners], owners
-    )
+    relatives = None if relatives is None else relatives[owners]
+    data = _data(question, inputs, targets, given, relatives, owners)
+    return data._replace(checksum=checksum_of(data, cells, others))
 
 
 def _only(cells: RawTable, groups: Groups) -> tuple[RawTable, Groups]:

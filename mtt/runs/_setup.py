@@ -8,9 +8,8 @@ from mtt.runs._data import Data
 from mtt.runs._question import Question
 from mtt.runs._request import Request
 from mtt.runs._run import Run
-from mtt.saving import digest
 from mtt.sklearn import Setup, set_up
-from mtt.tables import Groups, is_number
+from mtt.tables import is_number
 
 _MOST_TESTED = 2000  # families
 
@@ -32,9 +31,7 @@ def planned(data: Data, request: Request, notes: list[str], files: list[str]) ->
         *setup.words,
     ]
     relatives = [] if data.relatives is None else np.unique(data.relatives[train]).tolist()
-    return Run(
-        data.question, request, _checksum(data), split, folds, relatives, words, files
-    ), setup
+    return Run(data.question, request, data.checksum, split, folds, relatives, words, files), setup
 
 
 def _split(data: Data, request: Request) -> tuple[Indices, Indices]:
@@ -63,18 +60,6 @@ def _with_classes_in_turn(families: Indices, data: Data) -> Indices:
         count = np.count_nonzero(classes == name)
         places[classes == name] = (np.arange(count) + 0.5) / count
     return families[np.argsort(places, kind="stable")]
-
-
-def _checksum(data: Data) -> str:
-    arrays = [np.frombuffer(repr(data.inputs.spellings).encode(), np.uint8)]
-    for column in (data.inputs, data.y):
-        if isinstance(column, Groups):
-            arrays += [column.starts, column.points, column.shares]
-        else:
-            arrays.append(column)
-    if data.question.given or data.question.related:
-        arrays += [data.given, data.families]
-    return digest(arrays)
 
 
 def _data_in_words(data: Data) -> list[str]:

@@ -18,9 +18,6 @@ from mtt.saving._manifest import RUN
 
 REVISION = 4
 
-# These settings are hashes of arrays that a later release draws or orders differently.
-_HASHES = "model", "result to go on from"
-
 
 def first_revision(training: Json) -> int:
     """Return the revision under which this training began, and whose defaults it keeps."""
@@ -37,10 +34,13 @@ def current_training(training: Json, parts: dict[str, np.ndarray], folder: Path)
         raise ValueError(f"{folder} holds a checkpoint that is newer than this mtt. Upgrade mtt.")
     if revision == 1:
         training = _from_revision_1(training, parts, folder)
-    if first_revision(training) == REVISION:
-        return training
-    settings = {name: x for name, x in training["settings"].items() if name not in _HASHES}
-    return training | {"settings": settings}
+    training = training | {"settings": dict(training["settings"])}
+    training["settings"].pop("model", None)  # a hash, which "initial_model" has replaced
+    if first_revision(training) < REVISION:
+        # A later revision draws or orders these arrays differently.
+        training["settings"].pop("result to go on from", None)
+        training.pop("initial_model", None)
+    return training
 
 
 def _from_revision_1(training: Json, parts: dict[str, np.ndarray], folder: Path) -> Json:

@@ -44,6 +44,11 @@ def _dataset(fields: Fields, make: Make) -> Fields:
     }
 
 
+def _without_fingerprint(fields: Fields, make: Make) -> Fields:
+    """Let checkpoints go on recognising a data set by its bits."""
+    return fields | {"fingerprint": None}
+
+
 def _stored_examples(fields: Fields, make: Make) -> Fields:
     """Replace the form of a data set's examples by the fields that say the same."""
     form, x_is_array = fields.pop("form"), fields.pop("x_is_array")
@@ -70,6 +75,7 @@ def _example(fields: Fields, make: Make) -> Fields:
 MIGRATIONS: dict[tuple[str, int], Callable[[Fields, Make], Fields]] = {
     ("Comparison", 0): _comparison,
     ("Dataset", 0): _dataset,
+    ("Dataset", 1): _without_fingerprint,
     ("Example", 0): _example,
     ("Report", 0): _report,
     ("StoredExamples", 0): _stored_examples,

@@ -26,6 +26,8 @@ class RawTable:
         decimal_marks: The decimal marks that the first rows use, in any column.
         stored_as_number: For each column of a workbook, which cells hold numbers and not text.
         describe_row: Replaces "row 3" in messages. It takes a row's number and a column's name.
+        checksum: Returns a checksum of the source, if the cells are computed from it and so
+            depend on how the processor rounds.
     """
 
     name: str
@@ -36,6 +38,7 @@ class RawTable:
     decimal_marks: str = ""
     stored_as_number: dict[str, pl.Series] = field(default_factory=dict)
     describe_row: Callable[[int, str], str] | None = None
+    checksum: Callable[[], str] | None = None
 
     @property
     def height(self) -> int:

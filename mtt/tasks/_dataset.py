@@ -49,6 +49,9 @@ class Dataset:
             the measure's weighted atoms.
         holdout: The share of the examples to hold out at random, or their indices, or "all".
         seed: The seed of the random split.
+        fingerprint: A text by which a checkpoint recognises this data set, in place of its bits.
+            Give one if you compute the data again on each machine, as processors round differently,
+            and change it whenever the data change.
 
     Attributes:
         train: The indices of the training examples.
@@ -75,7 +78,11 @@ class Dataset:
         queries: PerMeasure | None = None,
         holdout: Holdout = 0.2,
         seed: int = 0,
+        fingerprint: str | None = None,
     ) -> None:
+        if not isinstance(fingerprint, str | None):
+            raise ValueError(f"fingerprint must be a text, got {describe(fingerprint)}.")
+        self.fingerprint = fingerprint
         if max_atoms is not None:
             check_counts(max_atoms=max_atoms)
             max_atoms = int(max_atoms)

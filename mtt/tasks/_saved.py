@@ -19,7 +19,7 @@ from mtt.tasks._targets import (
 )
 from mtt.tasks._task import Task
 
-add_pickled("Dataset", Dataset)
+add_pickled("Dataset", Dataset, version=2)
 add_pickled("StoredExamples", StoredExamples)
 add_pickled("Example", Example)
 add_pickled("Task", Task)

@@ -33,6 +33,7 @@ from mtt.saving import (
 )
 from mtt.training._history import RECORDED, SCORED, Best, Position, Row, columns_of, record_of
 from mtt.training._old_states import migrated_optimizer, old_numbers
+from mtt.training._sketch import are_close, sketch_of
 from mtt.training._step import State
 from mtt.training._trainer import Trainer
 from mtt.training._validation import Validator
@@ -83,6 +84,7 @@ class Checkpoints:
         self._folder = folder
         self._settings = settings
         self._model = model
+        self._sketch = sketch_of(nnx.state(model))
         self._first_revision = REVISION
         self._architecture: Json = None
 
@@ -101,11 +103,17 @@ class Checkpoints:
         scores = columns_of(position.scores, SCORED)
         parts = {"records": _table(records), "scores": _table(scores)}
         parts |= {f"state/{i}": bare(leaf) for i, leaf in enumerate(position.state)}
+        settings = dict(self._settings)
+        if settings["fingerprint"] is None:
+            del settings["fingerprint"]
+        else:
+            del settings["data set"]  # the fingerprint stands for its bits
         training = {
             "revision": REVISION,
             "first_revision": self._first_revision,
             "step": position.step,
-            "settings": self._settings,
+            "settings": settings,
+            "initial_model": self._sketch,
             "recorded": list(records)[len(RECORDED) :],
             "scored": list(scores)[len(SCORED) :],
         }
@@ -132,6 +140,8 @@ class Checkpoints:
             if self._settings.get(name) != value:
                 raise self._foreign(name)
         if mismatch(manifest, model) and mismatch(manifest, self._model):
+            raise self._foreign("model")
+        if "initial_model" in training and not are_close(training["initial_model"], self._sketch):
             raise self._foreign("model")
         trainer.use_constants_of(_holding(model, current_arrays(arrays, manifest, model)))
 

@@ -174,11 +174,14 @@ def fit(
             "learning_rate": some_rates(arguments.learning_rate, steps),
             "ema": None if average is None else average.decay,
             "seed": digest(key),
-            "model": digest(nnx.state(model)),
             "data set": _digest_of(task),
+            "fingerprint": task.fingerprint if isinstance(task, Dataset) else None,
             "validation or every": None if arguments.validation is None else int(every),
         }
-        processes.agree(settings | {"callback or every": None if callback is None else int(every)})
+        callback_period = None if callback is None else int(every)
+        processes.agree(
+            settings | {"model": digest(nnx.state(model)), "callback or every": callback_period}
+        )
         store = None if folder is None else Checkpoints(folder, settings, model)
 
     set_units(trainer)

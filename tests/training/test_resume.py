@@ -17,10 +17,10 @@ SAVED = Path(__file__).parent / "saved" / "format-1-checkpoint"
 POINTS = np.linspace(-1, 1, 12).reshape(4, 3, 1)
 
 
-def fit(folder=None, factor=2, **changes):
+def fit(folder=None, factor=2, slope=0.5, fingerprint=None, **changes):
     model = mtt.MLP(1, 1, (), rngs=nnx.Rngs(0))
-    model.layers[0].kernel[...] = np.float32([[0.5]])
-    data = mtt.Dataset(mtt.Measure(POINTS), factor * POINTS + 1, holdout=0)
+    model.layers[0].kernel[...] = np.float32([[slope]])
+    data = mtt.Dataset(mtt.Measure(POINTS), factor * POINTS + 1, holdout=0, fingerprint=fingerprint)
     settings = {"steps": 250, "batch_size": 2, "learning_rate": 0.1, "progress": False} | changes
     return mtt.fit(model, data, checkpoints=folder, **settings)
 
@@ -73,6 +73,9 @@ def test_a_saved_checkpoint_still_resumes(saved):
         ({"steps": 300}, "number of steps"),
         ({"seed": 1}, "seed"),
         ({"factor": 3}, "data set"),
+        ({"factor": 2 + 1e-6}, "data set"),
+        ({"slope": 0.5001}, "model"),
+        ({"slope": -0.5}, "model"),
         ({"loss": optax.l2_loss}, "task, loss or optimizer"),
     ],
 )
@@ -82,6 +85,24 @@ def test_another_calls_checkpoint_is_refused_and_kept(changes, cause, tmp_path):
     with pytest.raises(ValueError, match=f"another call, with a different {cause}"):
         fit(tmp_path, **changes)
     assert (tmp_path / "model.json").read_bytes() == before
+
+
+def test_a_checkpoint_resumes_where_the_initial_parameters_round_differently(tmp_path):
+    fit(tmp_path, callback=lambda progress: True)
+    result = fit(tmp_path, slope=np.nextafter(np.float32(0.5), np.float32(1)))
+    chex.assert_trees_all_equal(result.model, fit().model)
+
+
+def test_a_fingerprint_stands_for_the_bits_of_a_data_set(tmp_path):
+    fit(tmp_path, fingerprint="first", callback=lambda progress: True)
+    for other in ("second", None):
+        with pytest.raises(ValueError, match="a different fingerprint"):
+            fit(tmp_path, fingerprint=other)
+    with pytest.raises(ValueError, match="a different task"):
+        fit(tmp_path, fingerprint="first", factor=3)
+    with pytest.raises(ValueError, match="fingerprint must be a text"):
+        fit(tmp_path, fingerprint=1)
+    assert len(fit(tmp_path, fingerprint="first", factor=2 + 1e-6).history["loss"]) == 250
 
 
 def test_optimisers_that_warm_up_from_zero_are_told_apart(tmp_path):

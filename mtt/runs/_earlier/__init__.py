@@ -2,6 +2,7 @@
 
 from mtt.runs._earlier._baselines import SavedBaselines
 from mtt.runs._earlier._recipe import Recipe
+from mtt.runs._earlier._recognising import may_be_its_data
 from mtt.runs._earlier._resuming import resume
 
-__all__ = ["Recipe", "SavedBaselines", "resume"]
+__all__ = ["Recipe", "SavedBaselines", "may_be_its_data", "resume"]

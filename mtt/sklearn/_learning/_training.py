@@ -31,12 +31,14 @@ class Workspace(NamedTuple):
         progress: Whether to show progress bars.
         folder: Where to keep checkpoints, from which the same call resumes.
         log: It gets the history of the first fold's transformer, as that grows.
+        fingerprint: That of the examples, by which the checkpoints recognise their data sets.
     """
 
     mesh: Mesh | None = None
     progress: bool = False
     folder: Path | None = None
     log: Callable[[History], None] = lambda history: None
+    fingerprint: str | None = None
 
 
 class Lesson(Protocol):
@@ -94,9 +96,11 @@ def trained(
                 own = f"-{name.replace(' ', '-')}-{number + 1}-step-{last}"
                 is_kept = (name, number, last) == ("transformer", 0, plan.steps)
                 folder = workspace.folder / f"checkpoint{'' if is_kept else own}"
+            data = lesson.dataset(latest.model if isinstance(latest, FitResult) else latest)
+            data.fingerprint = workspace.fingerprint
             latest = resumed(
                 latest,
-                lesson.dataset(latest.model if isinstance(latest, FitResult) else latest),
+                data,
                 last - first,
                 notes,
                 every=checkpoint_period(last - first),

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -80,6 +81,14 @@ def read_fcs(
     parts = list(map(read_file, range(len(files))))
     for name, channels in meanings.items():
         warn_of_panel_mismatch(name, channels)
+    used_annotations = [
+        {
+            name: cells.head(1).to_list()
+            for name, cells in part.columns.items()
+            if name not in meanings
+        }
+        for part in parts
+    ]
     return RawTable(
         str(path),
         _concatenate([part.columns for part in parts], totals),
@@ -89,7 +98,16 @@ def read_fcs(
         describe_row=functools.partial(
             _describe_event, files if path.is_dir() else [], totals, sheet
         ),
+        checksum=functools.cache(lambda: _checksum(files, unpacked, repr(used_annotations))),
     )
+
+
+def _checksum(files: list[Path], unpacked: bytes | None, annotations: str) -> str:
+    """Return a checksum of the files' contents, and of the cells that the sample sheet gave."""
+    total = hashlib.sha256(annotations.encode())
+    for file in files:
+        total.update(unpacked or open_contents(file))
+    return total.hexdigest()
 
 
 @contextlib.contextmanager
