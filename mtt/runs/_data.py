@@ -22,7 +22,7 @@ class Data(NamedTuple):
     given: Given
     relatives: Relatives | None
     owners: Indices  # equal for the examples of one group
-    checksum: str = ""  # of the numbers as the tables hold them
+    checksum: str = ""  # of the numbers as the tables hold them; only training takes it
 
     @property
     def families(self) -> Indices:

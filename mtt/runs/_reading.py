@@ -83,7 +83,7 @@ def _with_columns(
     given = _conditions(question.given, cells, inputs, trained)
     relatives = _relatives(question, cells, inputs)
     data = _data(question, inputs, y, given, relatives, np.arange(len(inputs)))
-    return data._replace(checksum=checksum_of(data, cells, cells))
+    return data if trained else data._replace(checksum=checksum_of(data, cells, cells))
 
 
 def _with_measures(
@@ -130,7 +130,7 @@ def _with_measures(
         inputs = inputs.take(owners)
     relatives = None if relatives is None else relatives[owners]
     data = _data(question, inputs, targets, given, relatives, owners)
-    return data._replace(checksum=checksum_of(data, cells, others))
+    return data if trained else data._replace(checksum=checksum_of(data, cells, others))
 
 
 def _only(cells: RawTable, groups: Groups) -> tuple[RawTable, Groups]:
