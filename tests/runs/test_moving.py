@@ -137,10 +137,12 @@ def test_an_unfinished_run_of_format_2_goes_on_with_its_own_data_alone(tmp_path,
         resume_format_2(tmp_path / "more", *treated(8))
 
 
-@pytest.mark.parametrize(("donors", "goes_on"), [("AABB", True), ("ABAB", False)])
-def test_an_earlier_split_is_not_kept_if_it_now_parts_related_groups(donors, goes_on):
+@pytest.mark.parametrize(
+    ("donors", "arcsinh", "goes_on"), [("AABB", 5, True), ("ABAB", 5, False), ("AABB", None, False)]
+)
+def test_another_checksum_needs_computed_numbers_and_whole_families(donors, arcsinh, goes_on):
     table = pl.DataFrame({"g": list("pqrs"), "x": range(4), "y": range(4), "donor": list(donors)})
     question = Question(Columns(("g",), ("x",), None), "label", ("y",), None, related="donor")
-    data = read_data(question, table, None, False, [])
+    data = read_data(question._replace(arcsinh=arcsinh), table, None, False, [])
     parts = [[("p",), ("q",)], [("r",), ("s",)]]
     assert may_be_its_data(data, "of another processor", parts, True) == goes_on

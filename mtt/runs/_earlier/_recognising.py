@@ -21,8 +21,11 @@ def may_be_its_data(
         parts: The groups of each part of its split, and of each of its folds.
         checkpoint_checks_data: Whether resuming will refuse other training data.
     """
-    if checksum == checksum_of(data):
+    repeated = checksum_of(data)
+    if checksum == repeated:
         return True
+    if repeated == data.checksum:  # no number was computed, so rounding explains no difference
+        return False
     has_same_groups = {key for part in parts for key in part} == set(data.inputs.names)
     return checkpoint_checks_data and has_same_groups and _keeps_families_whole(data, parts)
 

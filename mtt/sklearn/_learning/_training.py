@@ -31,7 +31,7 @@ class Workspace(NamedTuple):
         progress: Whether to show progress bars.
         folder: Where to keep checkpoints, from which the same call resumes.
         log: It gets the history of the first fold's transformer, as that grows.
-        fingerprint: That of the examples, by which the checkpoints recognise their data sets.
+        fingerprint: A checksum of the examples, by which checkpoints recognise their data.
     """
 
     mesh: Mesh | None = None
