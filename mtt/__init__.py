@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from mtt import discrete, distributed, kernels, mixers, plot, sequence, tasks, testing, theory
 from mtt._util import __version__ as __version__
-from mtt.evaluation import Prediction, Report, evaluate
+from mtt.evaluation import Prediction, Report, evaluate, relative_l2
 from mtt.kernels import attend
 from mtt.maps import (
     MLP,
@@ -26,11 +26,12 @@ from mtt.maps import (
     Units,
     push_by_coreset,
 )
-from mtt.measure import Measure, jit, mixture, stack
+from mtt.measure import Geometry, Measure, jit, mixture, quadrature, stack
 from mtt.models import (
     Block,
     ContextFree,
     DeepSets,
+    EquivariantTransformer,
     ErrorBars,
     GeometricTransformer,
     Head,
@@ -67,6 +68,7 @@ __all__ = [
     "Dataset",
     "DeepSets",
     "Dropout",
+    "EquivariantTransformer",
     "ErrorBars",
     "Example",
     "FitDefaults",
@@ -74,6 +76,7 @@ __all__ = [
     "Flow",
     "FlowMatching",
     "GeometricTransformer",
+    "Geometry",
     "Head",
     "InContextMap",
     "Measure",
@@ -110,8 +113,10 @@ __all__ = [
     "plot",
     "predict_table",
     "push_by_coreset",
+    "quadrature",
     "read_table",
     "register",
+    "relative_l2",
     "save",
     "sequence",
     "sinkhorn_divergence",

@@ -14,7 +14,9 @@ from mtt.evaluation._outcome import (
     for_example,
     predict,
 )
+from mtt.evaluation._places import geometry_of, in_flat_space
 from mtt.evaluation._prediction import Numbers, Prediction
+from mtt.evaluation._relative import relative_l2
 from mtt.evaluation._report import Report
 
 __all__ = [
@@ -33,9 +35,12 @@ __all__ = [
     "evaluate",
     "evaluation_key",
     "for_example",
+    "geometry_of",
+    "in_flat_space",
     "measure_fault",
     "measure_pairs",
     "predict",
     "refusal",
+    "relative_l2",
     "target_fault",
 ]

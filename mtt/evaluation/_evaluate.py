@@ -19,13 +19,15 @@ from mtt.evaluation._metrics import (
     Metrics,
     Results,
     column_metrics,
+    mean_relative_l2,
     row_metrics,
     transport_metrics,
 )
 from mtt.evaluation._other_methods import are_predictions, results_of_predictions
 from mtt.evaluation._outcome import Predictor, check_model, check_task
+from mtt.evaluation._places import geometry_of
 from mtt.evaluation._report import Report
-from mtt.measure import Ragged
+from mtt.measure import Geometry, Ragged
 from mtt.search import WorstCase, WorstCausalCase, worst_case, worst_causal_case
 from mtt.tasks import Dataset, Moving, Task, generator_for, with_harmless_padding
 from mtt.transport import check_order
@@ -44,6 +46,7 @@ def evaluate(
     p: float = 2,
     seed: int | PRNGKeyArray = 0,
     search: bool = False,
+    geometry: Geometry | None = None,
     mesh: Mesh | None = None,
 ) -> Report:
     """Measure a model's errors on fresh examples of a `Task`, or on those a `Dataset` holds out.
@@ -63,6 +66,8 @@ def evaluate(
         seed: An integer or a key. Whatever the seed, the examples are not those that `fit` drew.
         search: Whether to search the task's domain for the worst input too, with
             `mtt.theory.worst_case`, or with `worst_causal_case` if the sampler is `Moving`.
+        geometry: The space in which predicted places are compared with their targets. The default
+            is `model.output_geometry()`. Pass that to score another method in the same way.
         mesh: The devices, as for `mtt.fit`. Any number of examples can be split between them.
 
     Returns:
@@ -84,11 +89,14 @@ def evaluate(
             raise ValueError(f"sizes must be a list of numbers of atoms, got {describe(sizes)}.")
         check_counts(**{f"sizes[{i}]": n for i, n in enumerate(sizes)})
     check_order(p)
+    if not isinstance(geometry, Geometry | None):
+        raise ValueError(f"geometry must be an mtt.Geometry, got {describe(geometry)}.")
+    geometry = geometry or geometry_of(model)
     layout = Layout.of(mesh, model)
 
     if isinstance(task, Dataset):
-        return _on_held_out(model, task, p, key, search, layout)
-    return _on_fresh(cast(Predictor, model), task, count, sizes, p, key, search, layout)
+        return _on_held_out(model, task, p, key, search, layout, geometry)
+    return _on_fresh(cast(Predictor, model), task, count, sizes, p, key, search, layout, geometry)
 
 
 def evaluation_key(seed: int | PRNGKeyArray) -> PRNGKeyArray:
@@ -97,7 +105,13 @@ def evaluation_key(seed: int | PRNGKeyArray) -> PRNGKeyArray:
 
 
 def _on_held_out(
-    model: object, data: Dataset, p: float, key: PRNGKeyArray, search: bool, layout: Layout
+    model: object,
+    data: Dataset,
+    p: float,
+    key: PRNGKeyArray,
+    search: bool,
+    layout: Layout,
+    geometry: Geometry,
 ) -> Report:
     """Evaluate a model, or another method's predictions, on a data set's held-out examples."""
     if not len(data.test):
@@ -107,7 +121,9 @@ def _on_held_out(
     is_model = not are_predictions(model)
     if is_model:
         name = type(model).__name__
-        step = EvaluationStep(cast(Predictor, model), with_harmless_padding, None, layout, omitted)
+        step = EvaluationStep(
+            cast(Predictor, model), with_harmless_padding, None, layout, omitted, geometry
+        )
         results = gathered(
             [
                 step(batch, jnp.broadcast_to(key, len(places)), places)
@@ -116,14 +132,14 @@ def _on_held_out(
         )
     else:
         name = "Predictions"
-        results = results_of_predictions(model, data, rng, omitted)
+        results = results_of_predictions(model, data, rng, omitted, geometry)
     subsampled = data.examples.subsampled(data.test)
     if subsampled and (is_model or results.pairs):
         omitted["whole measures"] = f"max_atoms subsamples {subsampled} of the examples"
     omitted["by_size"] = "a data set has only its own sizes"
     if search:
         omitted["searched_error"] = "a data set has no target beyond its examples"
-    return _report(name, results, {}, p, omitted, with_ott=is_model)
+    return _report(name, results, {}, p, geometry, omitted, with_ott=is_model)
 
 
 def _on_fresh(
@@ -135,13 +151,16 @@ def _on_fresh(
     key: PRNGKeyArray,
     search: bool,
     layout: Layout,
+    geometry: Geometry,
 ) -> Report:
     """Evaluate a model on fresh examples, at the sampler's own size and at others."""
     omitted: dict[str, str] = {}
     draw_keys, domain_keys = jax.random.split(key, (count, 2)).T
 
     def at_size(n: int | None) -> StepOutput:
-        step = EvaluationStep(model, functools.partial(task.draw, n=n), task, layout, omitted)
+        step = EvaluationStep(
+            model, functools.partial(task.draw, n=n), task, layout, omitted, geometry
+        )
         return step(draw_keys, domain_keys, np.arange(count))
 
     own = at_size(None)
@@ -159,7 +178,7 @@ def _on_fresh(
     resized = {int(n): gathered([at_size(int(n))]) for n in sizes}
     found = _search(model, task, key, own, omitted) if search else None
     name = type(model).__name__
-    return _report(name, gathered([own]), resized, p, omitted, with_ott=True, found=found)
+    return _report(name, gathered([own]), resized, p, geometry, omitted, with_ott=True, found=found)
 
 
 def _all_alike(output: StepOutput) -> bool:
@@ -194,18 +213,33 @@ def _report(
     own: Results,
     resized: dict[int, Results],
     p: float,
+    geometry: Geometry,
     omitted: dict[str, str],
     with_ott: bool,
     found: WorstCase | WorstCausalCase | None = None,
 ) -> Report:
     """Compute the metrics at the task's own sizes and at each other one."""
 
+    def relative_error(results: Results) -> Metrics:
+        """Return the relative L² error, if the targets are functions, with values at queries."""
+        scores, rows = results.scores, results.rows
+        if scores is None or scores.are_classes or rows is None or rows.max() == 1:
+            return {}
+        if geometry.period is not None:  # a place on a torus has no size
+            return {}
+        value = mean_relative_l2(scores, rows)
+        if value is None:
+            omitted["relative_l2"] = "some example's targets are all zero"
+        return {} if value is None else {"relative_l2": value}
+
     def score(results: Results, where: str = "") -> tuple[LazyMetrics, np.ndarray]:
         """Return the metrics, and the errors to draw."""
         metrics: Metrics = {}
         errors, for_ott = np.empty(0), ()
         if results.pairs:
-            metrics, missing, errors, for_ott = transport_metrics(results.pairs, p, with_ott)
+            metrics, missing, errors, for_ott = transport_metrics(
+                results.pairs, p, with_ott, geometry
+            )
             omitted.update({name + where: reason for name, reason in missing.items()})
         if results.on_domain is not None:
             wide, _ = row_metrics(results.on_domain)
@@ -213,7 +247,7 @@ def _report(
             metrics = ends | metrics
         if results.scores is not None:
             at_queries, errors = row_metrics(results.scores)
-            metrics = at_queries | metrics
+            metrics = at_queries | relative_error(results) | metrics
         return LazyMetrics({name: float(value) for name, value in metrics.items()}, for_ott), errors
 
     metrics, errors = score(own)

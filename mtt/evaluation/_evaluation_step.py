@@ -20,8 +20,8 @@ from mtt.evaluation._outcome import (
     for_example,
     predict,
 )
-from mtt.maps import as_pytree
-from mtt.measure import Indices, Measure
+from mtt.maps import InContextMap, as_pytree
+from mtt.measure import Geometry, Indices, Measure
 from mtt.saving import digest
 from mtt.tasks import Example, Moving, Task, by_atoms, corners, label
 from mtt.transport import report, watched
@@ -54,6 +54,7 @@ class EvaluationStep:
         task: Task | None,
         layout: Layout,
         omitted: dict[str, str],
+        geometry: Geometry,
     ) -> None:
         @watched
         def one(model: Predictor, entry: PyTree) -> StepOutput:
@@ -65,6 +66,7 @@ class EvaluationStep:
         self._task = task
         self._layout = layout
         self._omitted = omitted
+        self._geometry = geometry
         self._step = layout.jit(lambda model, inputs: layout.map(one, model, inputs, in_turn=True))
 
     def __call__(self, sources: PyTree, keys: PRNGKeyArray, numbers: Indices) -> StepOutput:
@@ -94,7 +96,7 @@ class EvaluationStep:
     def _measure(self, model: Predictor, example: Example, key: PRNGKeyArray) -> StepOutput:
         """Measure all that applies on one example."""
         mu = example.mu
-        outcome = predict(model, example)
+        outcome = predict(model, example, geometry=self._geometry)
         faults = jnp.stack([measure_fault(example), array_fault(example), target_fault(outcome)])
         output = StepOutput(None, None, None, faults.max(), mu.weights, mu.points.sum())
         scores = _scored(outcome)
@@ -119,7 +121,9 @@ class EvaluationStep:
                 source = "data set" if self._task is None else "task"
                 self._omitted["wasserstein"] = f"the {source} has no targets at the atoms"
                 return None
-            scores = self._at(None, model, example)
+            mu, width = example.mu, example.queries.dim
+            places = mu.with_points(mu.points[:, :width]) if width < mu.dim else None
+            scores = self._at(places, model, example)
         mu = example.mu
         estimate = mu.with_points(scores.estimate.reshape(mu.size, -1))
         return MeasurePair(estimate, mu.with_points(scores.target.reshape(mu.size, -1)))
@@ -132,6 +136,9 @@ class EvaluationStep:
             return None
         if task.target is None:
             self._omitted["domain_error"] = "the task has no target beyond its examples"
+            return None
+        if isinstance(model, InContextMap) and not model.takes_query_features():
+            self._omitted["domain_error"] = "the queries are places, and the domain has features"
             return None
         is_moving = isinstance(task.sample, Moving)
         if example.queries.times is not None and not is_moving:
@@ -150,7 +157,8 @@ class EvaluationStep:
         """Score the model against the task's target at other queries than the example's."""
         assert self._task is not None
         assert self._task.target is not None
-        rows = predict(model, label(self._task.target, Example(example.mu, x, given=example.given)))
+        example = label(self._task.target, Example(example.mu, x, given=example.given))
+        rows = predict(model, example, geometry=self._geometry)
         assert isinstance(rows, Rows)
         return Scores.of(rows)
 
@@ -192,4 +200,7 @@ def gathered(batches: list[StepOutput]) -> Results:
     ]
     scores = joined([batch.scores for batch in batches])
     on_domain = joined([batch.on_domain for batch in batches])
-    return Results(scores, pairs, on_domain, atoms)
+    if scores is None:
+        return Results(None, pairs, on_domain, atoms)
+    rows = [np.count_nonzero(batch.scores.weights, axis=-1) for batch in batches if batch.scores]
+    return Results(scores, pairs, on_domain, atoms, np.concatenate(rows))

@@ -9,8 +9,9 @@ from jaxtyping import Float, Int, Shaped
 
 from mtt._util import AnyArray
 from mtt.evaluation._outcome import MeasurePair, Rows
+from mtt.evaluation._places import in_flat_space
 from mtt.evaluation._prediction import is_float
-from mtt.measure import Measure
+from mtt.measure import Geometry, Measure
 from mtt.transport import has_pot, wasserstein
 
 Metrics = dict[str, float]
@@ -55,6 +56,7 @@ class Results(NamedTuple):
     pairs: list[MeasurePair]
     on_domain: Scores | None
     atoms: Int[np.ndarray, " examples"]  # the number of live atoms in each context
+    rows: Int[np.ndarray, " examples"] | None = None  # the number of rows that each has in `scores`
 
 
 class TransportMetrics(NamedTuple):
@@ -76,7 +78,7 @@ class LazyMetrics(NamedTuple):
         """Return all the metrics."""
         if not self.for_ott:
             return self.ready
-        by_ott = _by_ott(self.for_ott, p, "wasserstein_ott").metrics
+        by_ott = _by_ott(self.for_ott, p, Geometry(), "wasserstein_ott").metrics
         return self.ready | {name: float(value) for name, value in by_ott.items()}
 
 
@@ -98,6 +100,17 @@ def row_metrics(scores: Scores) -> tuple[Metrics, Errors]:
     return metrics | means, errors
 
 
+def mean_relative_l2(scores: Scores, rows: Int[np.ndarray, " examples"]) -> float | None:
+    """Return the mean over the examples of ‖û − u‖ / ‖u‖, or `None` if a target is all zeros."""
+    estimate, target = _as_columns(scores)
+    example = np.repeat(np.arange(len(rows)), rows)
+    errors, sizes = (
+        np.bincount(example, np.asarray(scores.weights, float) * np.square(values).sum(1))
+        for values in (estimate - target, target)
+    )
+    return float(np.sqrt(errors / sizes).mean()) if sizes.all() else None
+
+
 def column_metrics(scores: Scores) -> list[Metrics]:
     """Return the mean absolute and the root-mean-square error of each coordinate."""
     estimate, target = _as_columns(scores)
@@ -113,19 +126,36 @@ def _as_columns(scores: Scores) -> list[Float[np.ndarray, "m columns"]]:
     return [np.asarray(x, float).reshape(len(x), -1) for x in (scores.estimate, scores.target)]
 
 
-def transport_metrics(pairs: list[MeasurePair], p: float, with_ott: bool) -> TransportMetrics:
-    """Compute W_p between each prediction and its target, exactly if that is affordable."""
+def transport_metrics(
+    pairs: list[MeasurePair], p: float, with_ott: bool, geometry: Geometry
+) -> TransportMetrics:
+    """Compute W_p between the places of each prediction and its target, and with their features."""
     if not all(_is_finite(mu) for pair in pairs for mu in pair):
         return TransportMetrics({}, {"wasserstein": "some predictions are not finite"}, np.empty(0))
+    found = _distances(pairs, p, with_ott and geometry == Geometry(), geometry)
+    dim = pairs[0].target.dim
+    if geometry.place_dim(dim) == dim or "wasserstein" not in found.metrics:
+        return found
+    whole = [wasserstein(*in_flat_space(geometry, *pair), p, exact=True) for pair in pairs]
+    return found._replace(metrics=found.metrics | {"wasserstein_with_features": np.mean(whole)})
+
+
+def _distances(
+    pairs: list[MeasurePair], p: float, with_ott: bool, geometry: Geometry
+) -> TransportMetrics:
+    """Compute W_p between the places of each pair, exactly if that is affordable."""
     size = max(mu.size for pair in pairs for mu in pair)
-    if pairs[0].target.dim == 1:
+    if pairs[0].target.dim == 1 and not geometry.is_curved:
         size = 0  # a line only needs a sort
     if size > _MOST_FOR_EXACT:
-        return _by_ott_alone(pairs, p, f"the exact value is slow above {_MOST_FOR_EXACT} atoms")
+        cause = f"the exact value is slow above {_MOST_FOR_EXACT} atoms"
+        return _by_ott_alone(pairs, p, geometry, cause)
     if not has_pot():
-        return _by_ott_alone(pairs, p, "the exact value needs POT, which is not installed")
+        return _by_ott_alone(
+            pairs, p, geometry, "the exact value needs POT, which is not installed"
+        )
 
-    exact = np.array([wasserstein(mu, nu, p, exact=True) for mu, nu in pairs])
+    exact = np.array([wasserstein(*pair, p, exact=True, **vars(geometry)) for pair in pairs])
     metrics = {"wasserstein": exact.mean(), "worst_wasserstein": exact.max()}
     if not with_ott:
         return TransportMetrics(metrics, {}, exact)
@@ -140,7 +170,9 @@ def _is_finite(mu: Measure) -> bool:
     return bool(np.isfinite(mu.points[live]).all() and np.isfinite(mu.weights).all())
 
 
-def _by_ott_alone(pairs: list[MeasurePair], p: float, cause: str) -> TransportMetrics:
+def _by_ott_alone(
+    pairs: list[MeasurePair], p: float, geometry: Geometry, cause: str
+) -> TransportMetrics:
     """Run Sinkhorn on as many pairs as the budget allows. A mean over fewer gets its own name."""
     entries = np.cumsum([mu.size * nu.size for mu, nu in pairs])
     count = max(int(np.searchsorted(entries, _BUDGET, "right")), 1)
@@ -149,11 +181,16 @@ def _by_ott_alone(pairs: list[MeasurePair], p: float, cause: str) -> TransportMe
     if count < len(pairs):
         name = "partial_wasserstein_ott"
         omitted["wasserstein_ott"] = f"it is slow, so {name} takes the first {count}"
-    return _by_ott(pairs[:count], p, name)._replace(omitted=omitted)
+    return _by_ott(pairs[:count], p, geometry, name)._replace(omitted=omitted)
 
 
-def _by_ott(pairs: Sequence[MeasurePair], p: float, name: str) -> TransportMetrics:
-    solved = [wasserstein(mu, nu, p, exact=False, return_converged=True) for mu, nu in pairs]
+def _by_ott(
+    pairs: Sequence[MeasurePair], p: float, geometry: Geometry, name: str
+) -> TransportMetrics:
+    solved = [
+        wasserstein(*pair, p, exact=False, return_converged=True, **vars(geometry))
+        for pair in pairs
+    ]
     distances = np.array([value for value, _ in solved])
     metrics = {name: distances.mean()}
     failures = sum(not converged for _, converged in solved)

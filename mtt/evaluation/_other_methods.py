@@ -12,9 +12,9 @@ from jaxtyping import PyTree
 
 from mtt._util import describe, real_array
 from mtt.evaluation._metrics import Results, Scores
-from mtt.evaluation._outcome import MeasurePair, as_rows
+from mtt.evaluation._outcome import MeasurePair, as_rows, on_a_torus
 from mtt.evaluation._prediction import Prediction, are_classes, is_float
-from mtt.measure import Measure, Ragged
+from mtt.measure import Geometry, Measure, Ragged
 from mtt.tasks import Dataset, column_of, one_each, rows_of
 
 
@@ -25,7 +25,11 @@ def are_predictions(value: object) -> bool:
 
 
 def results_of_predictions(
-    predictions: object, data: Dataset, rng: np.random.Generator, omitted: dict[str, str]
+    predictions: object,
+    data: Dataset,
+    rng: np.random.Generator,
+    omitted: dict[str, str],
+    geometry: Geometry,
 ) -> Results:
     """Line the predictions up with the targets, and note in `omitted` what cannot be measured."""
     examples = data.examples
@@ -36,7 +40,8 @@ def results_of_predictions(
     if not isinstance(examples.y, np.ndarray):
         raise ValueError(f"{data} has no array or measure as its targets, to score predictions on.")
     omitted["wasserstein"] = "predictions of numbers or classes are scored as they are"
-    return Results(_scores(predictions, data), [], None, atoms)
+    rows = examples.queries.live_sizes[data.test] if examples.per_query else None
+    return Results(_scores(predictions, data, geometry), [], None, atoms, rows)
 
 
 def measure_pairs(
@@ -59,7 +64,7 @@ def measure_pairs(
     return [MeasurePair(one(predicted, i), one(targets, j)) for i, j in enumerate(data.test)]
 
 
-def _scores(predictions: object, data: Dataset) -> Scores:
+def _scores(predictions: object, data: Dataset, geometry: Geometry) -> Scores:
     """Score arrays, or objects of one kind of `Prediction`, at the live queries of all examples."""
     examples, count = data.examples, len(data.test)
     if examples.per_query:
@@ -81,7 +86,7 @@ def _scores(predictions: object, data: Dataset) -> Scores:
         _check_widths(predicted, target)
         if predicted.shape[1] == 1 and not is_float(predicted) and not is_float(target):
             return Scores(predicted[:, 0].astype(int), target[:, 0], weights, OrderedDict())
-    return Scores.of(as_rows(predicted, target, weights))
+    return Scores.of(on_a_torus(geometry, as_rows(predicted, target, weights)))
 
 
 def _joined_arrays(predictions: object, data: Dataset) -> np.ndarray:

@@ -6,6 +6,7 @@ otherwise as `model(mu, x)`. It returns an array, a `Measure` or a `Prediction`.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,9 +15,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 
 from mtt._util import AnyArray, describe
+from mtt.evaluation._places import geometry_of, nearest_copies, without_unscored
 from mtt.evaluation._prediction import Logits, Numbers, Prediction, are_classes, is_float
 from mtt.maps import InContextMap
-from mtt.measure import Measure
+from mtt.measure import Geometry, Measure
 from mtt.tasks import Dataset, Example, MeasureFunction, Task, under_condition
 
 Predictor = Callable[..., PyTree]  # a map, a head, or a plain function of (mu, x) or of mu
@@ -91,11 +93,36 @@ def answers_queries(model: Predictor) -> bool:
 
 
 def predict(
-    model: Predictor, example: Example, key: PRNGKeyArray | None = None
+    model: Predictor,
+    example: Example,
+    key: PRNGKeyArray | None = None,
+    geometry: Geometry | None = None,
 ) -> Rows | MeasurePair:
-    """Run the model under the example's condition, and pair its prediction with the target."""
+    """Run the model under the example's condition, and pair its prediction with the target.
+
+    The two are compared in `geometry`, which is by default that of the model's outputs.
+    """
     _check_target(example.y)
-    model = for_example(model, example)
+    geometry = geometry or geometry_of(model)
+    outcome = _predict(for_example(model, example), example, key, geometry)
+    if isinstance(outcome, Rows):
+        return on_a_torus(geometry, outcome)
+    prediction, target = outcome
+    points = without_unscored(geometry, prediction.points, target.dim)
+    return MeasurePair(prediction.with_points(points), target)
+
+
+def on_a_torus(geometry: Geometry, rows: Rows) -> Rows:
+    """If there is a period, score each predicted place against the nearest copy of its target."""
+    if geometry.period is None or not isinstance(rows.prediction, Numbers):
+        return rows
+    return rows._replace(target=nearest_copies(geometry, rows.target, rows.prediction.values))
+
+
+def _predict(
+    model: Predictor, example: Example, key: PRNGKeyArray | None, geometry: Geometry
+) -> Rows | MeasurePair:
+    """Run a model that has its condition."""
     predict_at = _as_predict_at(model)
     if predict_at is None:
         output = MeasureFunction.of_model(model)(example.mu, key=key)
@@ -114,6 +141,8 @@ def predict(
             f"{type(model).__name__} predicts at each of its {queries.size} queries. {remedy}, or "
             "give targets with a row for each query."
         )
+    if isinstance(output, AnyArray) and output.ndim == 2:
+        output = without_unscored(geometry, output, math.prod(example.y.shape[1:]))
     return _with_padding_filled(as_rows(output, example.y, queries.weights))
 
 

@@ -15,7 +15,7 @@ from mtt.maps._containers import jit_with_parts
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._model import Model, unwanted
 from mtt.maps._norms import RowFunction, applied
-from mtt.measure import Measure, as_query_function, check_measure, sanitised
+from mtt.measure import Geometry, Measure, as_query_function, check_measure, columns_of, sanitised
 
 Conditioned = tuple[Function, Measure]
 
@@ -75,7 +75,7 @@ class InContextMap(Model):
         """
         normed = mu.with_points(applied(norm, mu.points))
         f, nu = _checked_result(self, normed, self.condition(normed, key=key))
-        return query_function(_answer_after, mu.dim, norm, f), sanitised(nu)
+        return query_function(_answer_after, columns_of(f), norm, f), sanitised(nu)
 
     def __call__(
         self,
@@ -89,7 +89,8 @@ class InContextMap(Model):
 
         Args:
             mu: The context.
-            x: The queries, of shape (m, d), or one query of shape (d,).
+            x: The queries, of shape (m, d), or one query of shape (d,). Each has the columns of
+                an atom, or those of its place if the map does not take features in its queries.
             times: One time for all queries, or one for each. A causal map needs them.
             key: A random key, which turns dropout on.
 
@@ -129,6 +130,10 @@ class InContextMap(Model):
         Override it in a map that takes a condition only if one of its own parts does.
         """
         return type(self).given is not InContextMap.given
+
+    def takes_query_features(self) -> bool:
+        """Return whether a query has all the columns of an atom, and not just those of a place."""
+        return True
 
     def __matmul__(self, first: "InContextMap") -> "Chain":
         """Return the composition Γ₂ ⋄ Γ₁, in which the right side acts first."""
@@ -204,6 +209,18 @@ class Chain(InContextMap):
         overridden = type(self).given is not Chain.given
         return overridden or any(gamma.takes_condition() for gamma in self.maps)
 
+    def takes_query_features(self) -> bool:
+        """Return whether the first layer takes features in its queries."""
+        return not self.order or self.layers[0].takes_query_features()
+
+    def input_geometry(self) -> Geometry:
+        """Return that of the first layer."""
+        return self.layers[0].input_geometry() if self.order else Geometry()
+
+    def output_geometry(self) -> Geometry:
+        """Return that of the last layer."""
+        return self.layers[-1].output_geometry() if self.order else Geometry()
+
 
 def _only_composes(kind: type[Chain]) -> bool:
     """Tell whether such a chain can be replaced by its layers, as a subclass may do more."""
@@ -231,7 +248,9 @@ def compose(
         f, nu = step(measures[-1], fold(key, index))
         functions.append(f)
         measures.append(nu)
-    return query_function(_in_turn, mu.dim, functions), measures
+    functions = [as_query_function(f, nu.dim) for f, nu in zip(functions, measures, strict=False)]
+    columns = columns_of(functions[0]) if functions else mu.dim
+    return query_function(_in_turn, columns, functions), measures
 
 
 def _answer_after(norm: RowFunction, f: Function, x: Points, times: Times) -> Points:
@@ -240,7 +259,8 @@ def _answer_after(norm: RowFunction, f: Function, x: Points, times: Times) -> Po
 
 def _in_turn(fs: list[Function], x: Points, times: Times) -> Points:
     for f in fs:
-        x = f(x, times)
+        columns = columns_of(f)
+        x = f(x if columns.query_features else x[:, : columns.space], times)
     return x
 
 

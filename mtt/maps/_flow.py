@@ -41,7 +41,16 @@ from mtt.maps._integration import (
 )
 from mtt.maps._model import unwanted
 from mtt.maps._runge_kutta import TABLEAUS, Method, Time
-from mtt.measure import Measure, heaviest, jit, rows_as_atoms
+from mtt.measure import (
+    Columns,
+    Geometry,
+    Measure,
+    Period,
+    check_directions,
+    jit,
+    rows_as_atoms,
+    with_directions,
+)
 
 
 @final
@@ -57,17 +66,25 @@ class Flow(InContextMap):
     cannot, as when the solution blows up, it raises a `ValueError` that says when. Under `jit` it
     returns NaN instead.
 
+    If the points have features, such as a species or a charge, only their places move, and the
+    field sees the features carried along. A flow takes `space` and `period` from its field, if
+    that was built with them.
+
     With `steps` or `method`, the flow is a stack of equal steps, like a residual network whose
     layers share their parameters. Its cost is then fixed, and it does not estimate its error.
 
     Args:
-        field: An in-context map that keeps the dimension. Its whole output is the velocity, so
-            build attention with `skip=False`.
+        field: An in-context map whose output is the velocity, so build attention with
+            `skip=False`. It returns a number for each coordinate of a place. If it keeps the
+            points' dimension instead, those for the features are ignored.
         duration: T. A negative one runs backwards.
         steps: A number of equal steps. With `method` alone, it is 16.
         method: The rule for equal steps: "rk4", "midpoint" or "euler". They call the field 4, 2 and
             1 times a step, and those are their orders. With `steps` alone, it is "rk4".
-        sphere: Whether to keep to the unit sphere. Points start from their directions, and the
+        space: How many leading coordinates are a point's place, and move.
+        period: The period of the places, if they lie on a torus. See `mtt.Geometry`. The field
+            sees them within [0, period), and so they are returned.
+        sphere: Whether places keep to the unit sphere. They start from their directions, and the
             field is projected onto the tangent space.
         time_dependent: Whether the field is `field.given([t])`. Under `flow.given(c)` it is then
             `field.given([t, *c])`, or `field.given((t, c))` if c is any other pytree than numbers.
@@ -87,6 +104,8 @@ class Flow(InContextMap):
         steps: int | None = None,
         *,
         method: Method | None = None,
+        space: int | None = None,
+        period: Period = None,
         sphere: bool = False,
         time_dependent: bool = False,
     ) -> None:
@@ -104,8 +123,12 @@ class Flow(InContextMap):
         self.duration = _checked_duration(duration)
         self.steps = None if steps is None else int(steps)
         self.method: Method | None = method
+        own = Geometry(space, period, sphere)
+        self.space = own.space
+        self.period = own.period
         self.sphere = sphere
         self.time_dependent = time_dependent
+        self.input_geometry()  # which refuses settings that contradict those of the field
 
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Return f = Γ(μ, ·) and the measure at time T.
@@ -136,9 +159,9 @@ class Flow(InContextMap):
     def velocity(
         self, mu: Measure, t: ArrayLike = 0.0, *, key: PRNGKeyArray | None = None
     ) -> Float[Array, "n d"]:
-        """Evaluate the field at the atoms of μ and time t, before any projection on the sphere."""
+        """Return the velocity of each atom's place at time t, before any projection on a sphere."""
         _, nu = self._field_at(float_array(t, "t"), mu, key)
-        return nu.points
+        return nu.points[:, : self.input_geometry().place_dim(mu.dim)]
 
     def given(self, c: PyTree) -> "Flow":
         """Return the flow of the field under the condition c."""
@@ -148,8 +171,32 @@ class Flow(InContextMap):
             field = AwaitingTime(self.field, c)
         else:
             field = given_if_taken(self.field, c)
-        options = {"sphere": self.sphere, "time_dependent": self.time_dependent}
-        return Flow(field, self.duration, self.steps, method=self.method, **options)
+        return Flow(
+            field,
+            self.duration,
+            self.steps,
+            method=self.method,
+            space=self.space,
+            period=self.period,
+            sphere=self.sphere,
+            time_dependent=self.time_dependent,
+        )
+
+    def input_geometry(self) -> Geometry:
+        """Return the geometry of the flow's own arguments, or for any left out, its field's."""
+        of_field = self.field.input_geometry()
+        period = of_field.period if self.period is None else self.period
+        if self.period is None and isinstance(period, tuple) and self.space is not None:
+            period = (*period, *[None] * self.space)[: self.space]
+        return Geometry(self.space or of_field.space, period, self.sphere)
+
+    def output_geometry(self) -> Geometry:
+        """Return the same, as the points stay in their space."""
+        return self.input_geometry()
+
+    def takes_query_features(self) -> bool:
+        """Return whether the field takes features in its queries."""
+        return self.field.takes_query_features()
 
     def takes_condition(self) -> bool:
         if not self.time_dependent:
@@ -159,8 +206,10 @@ class Flow(InContextMap):
 
     def _show_field_its_input(self, mu: Measure, key: PRNGKeyArray | None) -> None:
         """Call the field outside the solver's loop, where `fit` can watch it. XLA drops this."""
-        if self.sphere:
-            mu = mu.with_points(_on_sphere(Particles(mu.points, None), mu.weights).atoms)
+        geometry = self.input_geometry()
+        places, features = geometry.split(mu.points)
+        places = _placed(geometry, Particles(places, None), mu.weights).atoms
+        mu = mu.with_points(jnp.hstack([places, features]))
         t = 0.0 if key is None else self.duration * jax.random.uniform(key)
         self.velocity(mu, t, key=key)
 
@@ -168,12 +217,14 @@ class Flow(InContextMap):
         """Condition the field at time t on μ."""
         field = given_if_taken(self.field, t[None]) if self.time_dependent else self.field
         f, nu = condition(field, mu, key)
-        _check_dimension(self.field, mu, nu)
+        _check_dimension(self, mu, nu)
         return f, nu
 
     def _function(self, mu: Measure, key: PRNGKeyArray | None) -> Function:
         """Return Γ(μ, ·), which solves the equation when it is called."""
-        return query_function(Flow._answer, mu.dim, self, mu, key)
+        space = self.input_geometry().place_dim(mu.dim)
+        columns = Columns(mu.dim, space, self.takes_query_features())
+        return query_function(Flow._answer, columns, self, mu, key)
 
     def _answer(self, mu: Measure, key: PRNGKeyArray | None, x: Points, times: Times) -> Points:
         """Move queries along with the atoms of μ."""
@@ -191,7 +242,7 @@ class Flow(InContextMap):
     ) -> Solution:
         """Solve the equation, and raise if that fails. With `keep`, record the atoms' path."""
         if self.sphere:
-            _check_directions(mu, x)
+            _check_directions(self.input_geometry().place_dim(mu.dim), mu, x)
         if is_one_program(self.field):
             integrate = functools.partial(jit(_integrate), keep=keep)
         else:  # it is traced anew, as a user's code may have changed since the last call
@@ -226,6 +277,12 @@ class AwaitingTime(InContextMap):
             return self.field.given(jnp.concatenate([t[None], self.c]))
         return self.field.given((t, self.c))
 
+    def input_geometry(self) -> Geometry:
+        return self.field.input_geometry()
+
+    def takes_query_features(self) -> bool:
+        return self.field.takes_query_features()
+
 
 def _integrate(
     flow: Flow, mu: Measure, key: PRNGKeyArray | None, queries: Measure | None, keep: bool
@@ -249,48 +306,53 @@ def _solution(
         *(a for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)), "float32"
     )
 
+    geometry = flow.input_geometry()
+    space = geometry.place_dim(mu.dim)
+    points = jax.tree.map(lambda rows: rows.astype(dtype), Particles(mu.points, x))
+
+    def places_of(rows: Points) -> Points:
+        return rows[:, :space]
+
     def placed(z: Particles) -> Particles:
-        return _on_sphere(z, mu.weights) if flow.sphere else z
+        return _placed(geometry, z, mu.weights)
 
     def velocity(t: Time, z: Particles) -> Particles:
         z = placed(z)
+        atoms, queries = jax.tree.map(_with_features, z, points)
         # One key serves every step, so that dropout picks a single field.
-        f, nu = flow._field_at(t, mu.with_points(z.atoms), key)
-        v = Particles(nu.points, None if z.queries is None else f(z.queries, times))
-        v = jax.tree.map(lambda v: v.astype(dtype), v)
-        return jax.tree.map(_tangent, z, v) if flow.sphere else v
+        f, nu = flow._field_at(t, mu.with_points(atoms), key)
+        v = Particles(nu.points, None if queries is None else f(queries, times))
+        v = jax.tree.map(lambda v: places_of(v).astype(dtype), v)
+        return jax.tree.map(geometry.tangent, z, v)
 
-    start = jax.tree.map(lambda points: points.astype(dtype), Particles(mu.points, x))
-    start = varying(placed(start), like=(flow, mu, key, times))
+    start = varying(placed(jax.tree.map(places_of, points)), like=(flow, mu, key, times))
     equation = Equation(velocity, placed, start, flow.duration)
     if flow.steps is None or flow.method is None:
-        return in_adaptive_steps(equation, mu, times, is_causal(flow), keep, _shared_axes(flow))
-    return in_equal_steps(equation, mu.weights, flow.steps, TABLEAUS[flow.method], keep)
+        solved = in_adaptive_steps(equation, mu, times, is_causal(flow), keep, _shared_axes(flow))
+    else:
+        solved = in_equal_steps(equation, mu.weights, flow.steps, TABLEAUS[flow.method], keep)
+    end, path, failure = solved
+    if path is not None:
+        path = jax.vmap(_with_features, (0, None))(path, points.atoms)
+    return Solution(jax.tree.map(_with_features, end, points), path, failure)
+
+
+def _with_features(places: Points, points: Points) -> Points:
+    """Follow these places with the features of the points that they came from."""
+    space = places.shape[1]
+    return places if space == points.shape[1] else jnp.hstack([places, points[:, space:]])
+
+
+def _placed(geometry: Geometry, z: Particles, weights: Float[Array, " n"]) -> Particles:
+    """Put the places back on their torus or sphere."""
+    if geometry.sphere:
+        z = z._replace(atoms=with_directions(z.atoms, weights))
+    return jax.tree.map(geometry.projected, z)
 
 
 def _shared_axes(flow: Flow) -> tuple[Hashable, ...]:
     """Name the axes of a `shard_map` whose devices must take the same steps, as a ring's must."""
     return tuple(jax.sharding.get_abstract_mesh().manual_axes) if rings_of(flow) else ()
-
-
-def _on_sphere(z: Particles, weights: Float[Array, " n"]) -> Particles:
-    """Project the points on the sphere. A dead atom that has no direction joins a live one."""
-    places = jax.lax.stop_gradient(z.atoms)
-    sizes = jnp.square(places).sum(-1)
-    is_lost = (weights == 0) & ~((sizes > 0) & (sizes < jnp.inf))
-    atoms = jnp.where(is_lost[:, None], heaviest(places, weights), z.atoms)
-    return jax.tree.map(_direction, z._replace(atoms=atoms))
-
-
-def _direction(x: Points) -> Points:
-    """Scale each row to length 1."""
-    x /= jax.lax.stop_gradient(jnp.abs(x).max(-1, keepdims=True))  # or a square might overflow
-    return x / jnp.linalg.norm(x, axis=-1, keepdims=True)
-
-
-def _tangent(x: Points, v: Points) -> Points:
-    """Project v on the sphere's tangent space at x, as v − ⟨v, x⟩ x."""
-    return v - (v * x).sum(-1, keepdims=True) * x
 
 
 def _covariates(field: InContextMap) -> int:
@@ -326,23 +388,24 @@ def _checked_duration(duration: object) -> float:
     return float(np.asarray(duration, float))
 
 
-def _check_dimension(field: InContextMap, mu: Measure, nu: Measure) -> None:
-    """Refuse a field that changes the dimension."""
-    if nu.dim != mu.dim:
+def _check_dimension(flow: Flow, mu: Measure, nu: Measure) -> None:
+    """Refuse a field that does not give each place a velocity."""
+    space = flow.input_geometry().place_dim(mu.dim)
+    if nu.dim not in (mu.dim, space):
         raise ValueError(
-            f"A field gives each point a velocity, so it must keep the dimension, but this "
-            f"{type(field).__name__} takes dimension {mu.dim} to {nu.dim}."
+            f"A field gives each place a velocity, so it must keep the dimension, or return the "
+            f"{space} coordinates of a place. But this {type(flow.field).__name__} takes dimension "
+            f"{mu.dim} to {nu.dim}. If the last coordinates are features, give the flow space=."
         )
 
 
-def _check_directions(mu: Measure, x: Points | None) -> None:
+def _check_directions(space: int, mu: Measure, x: Points | None) -> None:
     """Refuse a live atom or a query at the origin, which has no place on the sphere."""
     if is_traced(mu, x):
         return
-    points = np.asarray(mu.points)[np.asarray(mu.weights) != 0]
-    for name, rows in (("live atom", points), ("query", x)):
-        if rows is not None and not np.asarray(rows).any(-1).all():
-            raise ValueError(f"A {name} lies at the origin, and so has no place on the sphere.")
+    check_directions(np.asarray(mu.points)[np.asarray(mu.weights) != 0, :space], "live atom")
+    if x is not None:
+        check_directions(np.asarray(x)[:, :space], "query")
 
 
 def _check_success(flow: Flow, failure: Time) -> None:

@@ -30,7 +30,7 @@ class Equation(NamedTuple):
     """The equation ż = velocity(t, z), from `start` at t = 0 to t = `duration`."""
 
     velocity: Callable[[Time, Particles], Particles]
-    placed: Callable[[Particles], Particles]  # puts the points back on the sphere, if there is one
+    placed: Callable[[Particles], Particles]  # puts the places back on their torus or sphere
     start: Particles
     duration: float
 

@@ -8,6 +8,7 @@ from jaxtyping import PyTree
 from mtt._util import describe
 from mtt.kernels import Kernel, check_kernel
 from mtt.maps import _display
+from mtt.measure import Geometry
 from mtt.saving import is_builtin, refuse_old_pickle
 
 
@@ -31,7 +32,8 @@ class Model(nnx.Module):
     - Be pure JAX, and weigh each atom by `mu.weights`. A measure may be padded with atoms of weight
       0, which must not change the result.
 
-    It may also define `given`, to take a condition, and set `fit_defaults` to a `FitDefaults`.
+    It may also define `given`, to take a condition, and set `fit_defaults` to a `FitDefaults`. If
+    it predicts places on a torus or on the sphere, it should define `output_geometry`.
     For a model around one in-context map, subclass `Head`, which passes both on to that map.
     Decorate the class with `mtt.register`, and `mtt.load` will need no skeleton for it.
 
@@ -82,6 +84,27 @@ class Model(nnx.Module):
     def takes_condition(self) -> bool:
         """Return whether `given` accepts a condition. By default, it does if a subclass has one."""
         return type(self).given is not Model.given
+
+    def input_geometry(self) -> Geometry:
+        """Return the `Geometry` of the points that the model takes. A `Flow` adopts its field's.
+
+        >>> from flax import nnx
+        >>> import mtt
+        >>> mtt.GeometricTransformer(3, 2, space=2, period=1, rngs=nnx.Rngs(0)).input_geometry()
+        Geometry(space=2, period=(1.0, 1.0), sphere=False)
+        """
+        return Geometry()
+
+    def output_geometry(self) -> Geometry:
+        """Return the `Geometry` of the points that the model predicts, in which they are scored.
+
+        It is flat, unless the model moves its input, as a flow or a residual network does.
+
+        >>> import mtt
+        >>> mtt.Flow(mtt.Pointwise(abs), sphere=True).output_geometry().sphere
+        True
+        """
+        return Geometry()
 
     def __copy__(self) -> Self:
         # The default would build one of mtt's models again, from the description that is pickled.

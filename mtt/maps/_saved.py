@@ -9,16 +9,17 @@ from mtt.maps._fit_defaults import FitDefaults
 from mtt.maps._flow import AwaitingTime, Flow
 from mtt.maps._pointwise import MLP, Pointwise
 from mtt.maps._recoded import Recoded
-from mtt.maps._units import Constant, Scaling, Units
+from mtt.maps._units import Constant, Scaling, Units, VectorScaling
+from mtt.measure import Geometry
 from mtt.saving import add_pickled, add_saved
 
 add_saved("Attention", Attention, "token_dim heads key_dim value_dim causal skip bias")
 add_saved("Chain", Chain, "layers")
-add_saved("Flow", Flow, "field duration steps method sphere time_dependent")
+add_saved("Flow", Flow, "field duration steps method sphere time_dependent space period")
 add_saved("AwaitingTime", AwaitingTime, "field c")
 add_saved("Ensemble", Ensemble, "members")
 add_saved("Recoded", Recoded, "body code")
-add_saved("Units", Units, "in_dim out_dim covariate_dim space standardized residual")
+add_saved("Units", Units, "in_dim out_dim covariate_dim space standardized residual vectors")
 add_saved("Pointwise", Pointwise, "fn")
 add_saved("MLP", MLP, "in_dim out_dim hidden activation skip")
 add_saved("Dropout", Dropout, "rate")
@@ -26,4 +27,6 @@ add_saved("Dropout", Dropout, "rate")
 add_pickled("Approximation", Approximation)
 add_pickled("Constant", Constant)
 add_pickled("FitDefaults", FitDefaults)
+add_pickled("Geometry", Geometry)
 add_pickled("Scaling", Scaling)
+add_pickled("VectorScaling", VectorScaling)

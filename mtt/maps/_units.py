@@ -4,10 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from mtt._util import check_counts
 from mtt.measure import Measure
+
+OnHost = Float[np.ndarray, " d"]
 
 _REACH = 4  # in a network's units, where most values lie within [−1, 1]
 
@@ -25,20 +27,58 @@ class Scaling(nnx.Module):
 
     def __call__(self, x: Float[Array, "*m d"]) -> Float[Array, "*m d"]:
         """Convert x from the user's units to the network's."""
-        shift, scale = jax.lax.stop_gradient((self.shift[...], self.scale[...]))
+        shift, scale = self.of_columns(x.shape[-1])
         return ((x - shift) / scale).astype(x.dtype)
 
     def inverse(self, y: Float[Array, "*m d"]) -> Float[Array, "*m d"]:
         """Convert y from the network's units to the user's."""
-        shift, scale = jax.lax.stop_gradient((self.shift[...], self.scale[...]))
+        shift, scale = self.of_columns(y.shape[-1])
         return (shift + scale * y).astype(y.dtype)
 
-    def set(self, shift: Float[np.ndarray, " d"], scale: Float[np.ndarray, " d"]) -> None:
+    def of_columns(self, count: int) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+        """Return the shift and the scale of each of `count` columns, with no gradient."""
+        return jax.lax.stop_gradient((self.shift[...], self.scale[...]))
+
+    def allowed(self, shift: OnHost, scale: OnHost) -> tuple[OnHost, OnHost]:
+        """Return the nearest shift and scale that the network's symmetry allows."""
+        return shift, scale
+
+    def set(self, shift: OnHost, scale: OnHost) -> None:
         """Replace the two arrays. They are float32, unless that would round the shift too much."""
         needs_float64 = (np.abs(shift) > 1e5 * scale).any() and jax.config.values["jax_enable_x64"]
         dtype = np.float64 if needs_float64 else np.float32
         self.shift = Constant(jax.device_put(np.asarray(shift, dtype)))
         self.scale = Constant(jax.device_put(np.asarray(scale, dtype)))
+
+
+class VectorScaling(Scaling):
+    """The same for rows that begin with vectors of any dimension, which each have one entry."""
+
+    def __init__(self, dim: int, vectors: int) -> None:
+        super().__init__(dim)
+        self.vectors = vectors
+
+    def of_columns(self, count: int) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+        shift, scale = super().of_columns(count)
+        entries = self._entries(count)
+        return shift[entries], scale[entries]
+
+    def allowed(self, shift: OnHost, scale: OnHost) -> tuple[OnHost, OnHost]:
+        """Give each vector no shift, and a scale by which it is as long as a typical one in ℝ²."""
+        entries = self._entries(len(shift))
+        sizes = np.sqrt(np.bincount(entries, shift**2 + scale**2) / 2)[entries]
+        is_vector = entries < self.vectors
+        return np.where(is_vector, 0, shift), np.where(is_vector, sizes, scale)
+
+    def set(self, shift: OnHost, scale: OnHost) -> None:
+        _, first_columns = np.unique(self._entries(len(shift)), return_index=True)
+        super().set(shift[first_columns], scale[first_columns])
+
+    def _entries(self, count: int) -> Int[np.ndarray, " count"]:
+        """Say which entry each of `count` columns belongs to."""
+        entries = np.arange(self.shift.shape[0])
+        d = 1 + (count - len(entries)) // max(self.vectors, 1)
+        return entries.repeat(np.where(entries < self.vectors, d, 1))
 
 
 class Units(nnx.Module):
@@ -63,6 +103,9 @@ class Units(nnx.Module):
         standardized: How many leading coordinates the network standardises for each measure by
             itself. Their units stay the identity.
         residual: Whether the output is a displacement, which the network adds to the query.
+        vectors: For a network that turns with places of any dimension, the number of vectors with
+            which its output begins. `in_dim` and `out_dim` then count the place and each vector as
+            one. Those are scaled as a whole, and never shifted.
 
     Attributes:
         points: The conversion of atoms and queries. Like the next two, it has the arrays `shift`
@@ -90,6 +133,7 @@ class Units(nnx.Module):
         space: int = 0,
         standardized: int = 0,
         residual: bool = False,
+        vectors: int | None = None,
     ) -> None:
         check_counts(in_dim=in_dim, out_dim=out_dim)
         check_counts(least=0, covariate_dim=covariate_dim, space=space, standardized=standardized)
@@ -99,11 +143,16 @@ class Units(nnx.Module):
         self.space = space
         self.standardized = standardized
         self.residual = residual
-        self.points = Scaling(in_dim)
+        self.vectors = vectors
+        self.points = Scaling(in_dim) if vectors is None else VectorScaling(in_dim, 1)
         self.covariates = Scaling(covariate_dim) if covariate_dim else None
-        self.outputs = Scaling(out_dim)
+        self.outputs = Scaling(out_dim) if vectors is None else VectorScaling(out_dim, vectors)
         self.has_far_values = _flag(False)
         self.is_set = _flag(False)
+
+    def output_columns(self, dim: int) -> int:
+        """Count the columns of the output, for points of this dimension."""
+        return self.out_dim + (self.vectors or 0) * (dim - self.in_dim)
 
     def context(
         self, mu: Measure, c: Float[Array, " covariates"] | None = None

@@ -10,6 +10,7 @@ from mtt.measure._dead import (
     saturation,
 )
 from mtt.measure._frame import Frame, frame
+from mtt.measure._geometry import Geometry, Period, check_directions, with_directions
 from mtt.measure._jit import Jitted, jit
 from mtt.measure._measure import (
     Measure,
@@ -20,7 +21,16 @@ from mtt.measure._measure import (
     unchecked,
     with_size,
 )
-from mtt.measure._queries import Function, QueryFunction, Times, as_query_function, query_function
+from mtt.measure._quadrature import quadrature
+from mtt.measure._queries import (
+    Columns,
+    Function,
+    QueryFunction,
+    Times,
+    as_query_function,
+    columns_of,
+    query_function,
+)
 from mtt.measure._ragged import Draw, Indices, Ragged
 from mtt.measure._rounding import (
     accurate_sum,
@@ -37,12 +47,15 @@ from mtt.measure._validation import read_npz
 
 __all__ = [
     "ORDINARY",
+    "Columns",
     "Draw",
     "Frame",
     "Function",
+    "Geometry",
     "Indices",
     "Jitted",
     "Measure",
+    "Period",
     "Points",
     "QueryFunction",
     "Ragged",
@@ -54,8 +67,10 @@ __all__ = [
     "as_query_function",
     "canonical_order",
     "centred",
+    "check_directions",
     "check_measure",
     "coarse_part",
+    "columns_of",
     "comparable",
     "finite_gradient",
     "frame",
@@ -67,6 +82,7 @@ __all__ = [
     "nearest_in_range",
     "positive",
     "power_of_two",
+    "quadrature",
     "query_function",
     "read_npz",
     "rows_as_atoms",
@@ -77,5 +93,6 @@ __all__ = [
     "time_array",
     "unchecked",
     "warn_if_the_past_underflows",
+    "with_directions",
     "with_size",
 ]

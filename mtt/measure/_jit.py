@@ -28,6 +28,7 @@ from mtt.measure._queries import (
     QueryFunction,
     Times,
     as_query_function,
+    columns_of,
     holds_closure,
     query_function,
 )
@@ -263,7 +264,7 @@ def _result_of(function: Callable[..., object], packed: Packed) -> PyTree:
         case (f, Measure() as nu), [mu, *_] if callable(f) and not isinstance(f, nnx.Module):
             f = as_query_function(cast(Function, f), mu.dim)
             if holds_closure(f):  # its arrays end with this trace, so each call makes them again
-                f = query_function(_condition_again, mu.dim, pack(function), packed)
+                f = query_function(_condition_again, columns_of(f), pack(function), packed)
             return f, nu
     return result
 
@@ -279,7 +280,7 @@ def _with_padded_queries(x: object) -> object:
     """If this part of a result is a function Γ(μ, ·), make it pad its queries and compile."""
     if not isinstance(x, QueryFunction):
         return x
-    return query_function(_answer_padded, x.dim, x)
+    return query_function(_answer_padded, x.columns, x)
 
 
 def _answer_padded(f: Function, x: Queries, times: Times) -> Queries:

@@ -1,7 +1,6 @@
 """`Measure`, and its integrals."""
 
 import functools
-import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields
@@ -26,21 +25,18 @@ from mtt._util import (
     float_array,
     is_eager,
     is_traced,
-    markup,
     numpy_for,
     padded_size,
     placed_like,
     real_array,
     written_in_jax,
 )
-from mtt.measure import _dead, _validation
+from mtt.measure import _dead, _display, _validation
+from mtt.measure._grid import Nodes, graph_on_grid
 from mtt.measure._rounding import accurate_sum, nearest_in_range
 
 _AxisIndex = Numbers | slice | EllipsisType | None
 PointFunction = Callable[[Float[Array, " d"]], Numbers]
-
-_MOST_SHOWN = 4  # measures of a batch, in Jupyter
-_SUPERSCRIPTS = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 @final
@@ -130,6 +126,29 @@ class Measure:
         centres = [axis[:-1] / 2 + axis[1:] / 2 for axis in axes]
         grid = xp.stack(list(xp.meshgrid(*centres, indexing="ij")), -1)
         return cls(grid.reshape(-1, table.ndim), table.reshape(-1))
+
+    @classmethod
+    def from_grid(cls, values: Numbers, bounds: Numbers, *, nodes: Nodes = "ends") -> "Measure":
+        """Make a measure of the graph of a function, from its values on a regular grid.
+
+        Each atom is a node's place followed by the values there, and its weight is the share of
+        the box that the node stands for. The atoms are in the order of `values.reshape(n, -1)`.
+        For any other mesh, take the weights from `mtt.quadrature`.
+
+        Args:
+            values: The values, with an axis for each coordinate of the grid, in the order of
+                `bounds`. A further, last axis holds several features at each node.
+            bounds: The box, as a pair (low, high) for each coordinate.
+            nodes: Where the nodes lie along each axis. With "ends" they include both ends, and the
+                weights are those of the trapezoidal rule. With "centres" they are the centres of
+                equal cells. With "periodic" they include the lower end, but not the upper one.
+
+        >>> import mtt
+        >>> mu = mtt.Measure.from_grid([5, 6, 7], bounds=[(0, 1)])
+        >>> mu.points.tolist(), mu.weights.tolist()
+        ([[0.0, 5.0], [0.5, 6.0], [1.0, 7.0]], [0.25, 0.5, 0.25])
+        """
+        return cls(*graph_on_grid(values, bounds, nodes))
 
     @classmethod
     def from_npz(cls, path: str | os.PathLike[str]) -> "Measure":
@@ -241,44 +260,10 @@ class Measure:
         return (self[i] for i in range(batch.batch_shape[0]))
 
     def __repr__(self) -> str:
-        if len(getattr(self.points, "shape", ())) < 2:  # JAX fills pytrees with other things too
-            return f"Measure(points={self.points}, weights={self.weights}, times={self.times})"
-        parts = []
-        if self.batch_shape:
-            parts.append(f"batch of {'×'.join(map(str, self.batch_shape))}")
-        atoms = "atom" if self.size == 1 else "atoms"
-        parts.append(f"{self.size} {atoms} in ℝ{str(self.dim).translate(_SUPERSCRIPTS)}")
-        if not self.batch_shape and isinstance(self.points, jax.Array) and not is_traced(self):
-            parts += _summary(np.asarray(self.points, float), np.asarray(self.weights, float))
-        if self.times is not None:
-            parts.append("timed")
-        return f"Measure({', '.join(parts)})"
+        return _display.text(self.points, self.weights, self.times)
 
     def _repr_html_(self) -> str | None:
-        concrete = isinstance(self.points, jax.Array) and isinstance(self.weights, jax.Array)
-        if is_traced(self) or not concrete:
-            return None  # Jupyter then shows the text
-        pictures = []
-        for index in itertools.islice(np.ndindex(self.batch_shape), _MOST_SHOWN):
-            points = np.asarray(self.points[index], float)
-            weights = np.asarray(self.weights[index], float)
-            pictures.append(markup.atoms(points, weights))
-        return markup.elements("pre", [repr(self)]) + " ".join(pictures)
-
-
-def _summary(points: Float[np.ndarray, "n d"], weights: Float[np.ndarray, " n"]) -> list[str]:
-    """List what a measure's `repr` says of its values."""
-    parts = []
-    live = weights != 0
-    if not live.all():
-        parts.append(f"{live.sum()} live")
-    mass = weights.sum()
-    if not abs(mass - 1) < 1e-3:  # arithmetic on the pytree has changed the weights
-        parts.append(f"mass {mass:.4g}")
-    with np.errstate(all="ignore"):
-        mean = weights[live] @ points[live] / weights.sum()
-    parts.append(f"mean {np.array2string(mean, precision=3, threshold=6, edgeitems=2)}")
-    return parts
+        return _display.html(self.points, self.weights, self.times)
 
 
 def _fill(mu: Measure, *arrays: object) -> Measure:
@@ -306,6 +291,12 @@ def _flatten(mu: Measure) -> tuple[list[tuple[object, PyTree]], None]:
 
 # Unflattening bypasses the constructor, which would normalise a gradient as if it were a measure.
 jax.tree_util.register_pytree_with_keys(Measure, _flatten, lambda _, arrays: unchecked(*arrays))
+jax.export.register_pytree_node_serialization(
+    Measure,
+    serialized_name="mtt.Measure",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: None,
+)
 
 
 def check_measure(mu: object, name: str = "mu") -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +18,52 @@ Function = Callable[..., Array]  # f(x, times=None)
 Rule = Callable[..., Queries]  # rule(*state, x, times), on checked rows
 
 
-def query_function(rule: Rule, dim: int, *state: PyTree) -> Function:
-    """Return the function x ↦ rule(*state, x, times), for queries of dimension `dim`.
+class Columns(NamedTuple):
+    """The columns of a query, in a context of dimension `dim` whose places have `space` columns."""
+
+    dim: int
+    space: int
+    query_features: bool = True
+
+    @property
+    def width(self) -> int:
+        """The number of columns that a query has."""
+        return self.dim if self.query_features else self.space
+
+    def refusal(self, shape: tuple[int, ...]) -> ValueError:
+        """Return the error for queries of another shape."""
+        needs = f"x must have shape (m, {self.width}) or ({self.width},), got {shape}."
+        if self.space == self.dim or len(shape) not in (1, 2):
+            return ValueError(
+                f"The context has dimension {self.dim}, so {needs} Map over other axes with "
+                "jax.vmap."
+            )
+        if not self.query_features:
+            return ValueError(
+                "With query_features=False, a query is a place alone and carries no features. "
+                f"So {needs}"
+            )
+        return ValueError(
+            f"A query carries features, as an atom does: {self.dim - self.space} after the "
+            f"{self.space} coordinates of its place. So {needs} To ask at places alone, build "
+            "a GeometricTransformer with query_features=False."
+        )
+
+
+def query_function(rule: Rule, columns: int | Columns, *state: PyTree) -> Function:
+    """Return the function x ↦ rule(*state, x, times), for queries with these columns.
 
     The rule is static and the state holds the arrays, so the function can enter and leave `jit`.
     """
-    return QueryFunction(rule, dim, state)
+    if not isinstance(columns, Columns):
+        columns = Columns(columns, columns)
+    return QueryFunction(rule, columns, state)
+
+
+def columns_of(f: Function) -> Columns:
+    """Return the columns of the queries of a function that `query_function` made."""
+    assert isinstance(f, QueryFunction)
+    return f.columns
 
 
 def as_query_function(f: Function, dim: int) -> Function:
@@ -44,29 +84,26 @@ def holds_closure(f: Function) -> bool:
 class QueryFunction:
     """The function Γ(μ, ·). Call it as f(x, times=None), with x of shape (m, d) or (d,)."""
 
-    def __init__(self, rule: Rule, dim: int, state: tuple[PyTree, ...]) -> None:
-        self.dim = dim
+    def __init__(self, rule: Rule, columns: Columns, state: tuple[PyTree, ...]) -> None:
+        self.columns = columns
         self._rule = rule
         self._state = state
 
     def __repr__(self) -> str:
-        return f"<Γ(μ, ·) on points of dimension {self.dim}>"
+        return f"<Γ(μ, ·) on points of dimension {self.columns.width}>"
 
-    def tree_flatten(self) -> tuple[tuple[PyTree, ...], tuple[Rule, int]]:
-        return self._state, (self._rule, self.dim)
+    def tree_flatten(self) -> tuple[tuple[PyTree, ...], tuple[Rule, Columns]]:
+        return self._state, (self._rule, self.columns)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Rule, int], state: tuple[PyTree, ...]) -> Self:
-        rule, dim = static
-        return cls(rule, dim, tuple(state))
+    def tree_unflatten(cls, static: tuple[Rule, Columns], state: tuple[PyTree, ...]) -> Self:
+        rule, columns = static
+        return cls(rule, columns, tuple(state))
 
     def __call__(self, x: ArrayLike, times: ArrayLike | None = None) -> Array:
         x = float_array(x, "x")
-        if x.ndim not in (1, 2) or x.shape[-1] != self.dim:
-            raise ValueError(
-                f"The context has dimension {self.dim}, so x must have shape (m, {self.dim}) "
-                f"or ({self.dim},), got {x.shape}. Map over other axes with jax.vmap."
-            )
+        if x.ndim not in (1, 2) or x.shape[-1] != self.columns.width:
+            raise self.columns.refusal(x.shape)
         times = _time_of_each(x, times)
         if x.ndim == 1:
             return self._rule(*self._state, x[None], times)[0]

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from mtt._util import check_counts
 from mtt.kernels import Kernel, geometric_heads
 from mtt.maps import Times
-from mtt.measure import Measure
+from mtt.measure import Measure, positive
 from mtt.mixers._centre import live_centre, zero_if_early
 from mtt.mixers._spatial import PerHead, Places, SpatialMixer
 
 # The first and the last head's log γ in the plane: they reach across [−1, 1]², and a tenth of it.
-_LOG_GAMMAS = -1.0, 3.5
+LOG_GAMMAS = -1.0, 3.5
 
 
 class Atoms(NamedTuple):
@@ -49,6 +50,9 @@ class Geometric(SpatialMixer[Atoms]):
         value_dim: The size of a head's values. The default is the token's width divided by heads.
         space: How many leading coordinates are set apart as a point's place. They are never moved,
             and q, k and the values come from the others. By default the whole point serves as both.
+        circles: For a torus, how many circles the places begin with, as `Geometry.embedded` lays
+            them out. Offsets are then given along and across each circle at the query's place, so
+            that the layer ignores a turn of all the places around it.
         causal: Whether a query at time t sees only the atoms with time ≤ t.
         skip: Whether to add the point itself.
         kernel: One of `mtt.kernels`. `None` chooses by shape, dtype and platform.
@@ -70,6 +74,7 @@ class Geometric(SpatialMixer[Atoms]):
         value_dim: int | None = None,
         *,
         space: int | None = None,
+        circles: int = 0,
         causal: bool = False,
         skip: bool = True,
         kernel: Kernel | None = None,
@@ -78,8 +83,15 @@ class Geometric(SpatialMixer[Atoms]):
         sizes = token_dim, heads, key_dim, value_dim
         super().__init__(*sizes, space=space, causal=causal, skip=skip, kernel=kernel, rngs=rngs)
         place_dim = token_dim if space is None else space
-        crowding = math.log(max(place_dim / 2, 1))  # squared distances grow with the dimension
-        self.log_gamma = nnx.Param(jnp.linspace(*_LOG_GAMMAS, heads, dtype=jnp.float32) - crowding)
+        check_counts(least=0, circles=circles)
+        if 2 * circles > place_dim:
+            raise ValueError(
+                f"circles={circles} takes two coordinates for each, and a place has {place_dim}."
+            )
+        self.circles = circles
+        # Squared distances grow with the dimension.
+        crowding = math.log(max((place_dim - circles) / 2, 1))
+        self.log_gamma = nnx.Param(jnp.linspace(*LOG_GAMMAS, heads, dtype=jnp.float32) - crowding)
 
     def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Atoms:
         centre = live_centre(mu.with_points(places), self.causal)
@@ -90,4 +102,15 @@ class Geometric(SpatialMixer[Atoms]):
         x = zero_if_early(places - centre, times, weights, atom_times)
         both_times = None if times is None or atom_times is None else (times, atom_times)
         kernel, log_gamma = self._precise_kernel, self.log_gamma[...]
-        return geometric_heads(q, k, v, weights, both_times, kernel, x=x, y=y, log_gamma=log_gamma)
+        heads = geometric_heads(q, k, v, weights, both_times, kernel, x=x, y=y, log_gamma=log_gamma)
+        return self._in_frame_of(places, heads) if self.circles else heads
+
+    def _in_frame_of(self, places: Places, heads: PerHead) -> PerHead:
+        """Turn the heads' offsets, in the plane of each circle, by minus the query's angle."""
+        cos, sin = jnp.split(places[:, None, : 2 * self.circles], 2, axis=-1)
+        radius = jnp.hypot(cos, sin)
+        cos, sin = cos / positive(radius), sin / positive(radius)
+        cuts = [self.value_dim + i * self.circles for i in range(3)]
+        values, first, second, rest = jnp.split(heads, cuts, axis=-1)
+        across, along = cos * first + sin * second, cos * second - sin * first
+        return jnp.concatenate([values, across, along, rest], axis=-1)

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mtt.kernels import softmax
 from mtt.maps import InContextMap, Model, given_if_taken, require_map, unwanted
-from mtt.measure import Measure, jit, sanitised, unchecked
+from mtt.measure import Geometry, Measure, jit, sanitised, unchecked
 
 
 class Head(Model):
@@ -85,6 +85,10 @@ class Pushforward(Head):
         """Return the predicted measure. A key turns dropout on."""
         return self.body.push(mu, key=key)
 
+    def output_geometry(self) -> Geometry:
+        """Return that of the body's outputs."""
+        return self.body.output_geometry()
+
 
 @final
 class Reweighting(Head):
@@ -112,6 +116,11 @@ class Reweighting(Head):
                 "Build the body with out_dim=1."
             )
         return unchecked(mu.points, _tilted(scores), mu.times)
+
+    def output_geometry(self) -> Geometry:
+        """Return the torus on which the body takes its points, if there is one. They stay there."""
+        geometry = self.body.input_geometry()
+        return geometry if geometry.is_curved else Geometry()
 
 
 @jit

@@ -1,34 +1,31 @@
 """The base class of all networks, which puts an embedding before blocks and an output after."""
 
 import functools
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, final
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from mtt._util import check_counts, check_finite, check_rngs, describe, float_array
+from mtt._util import check_counts, check_rngs
 from mtt.maps import (
     Chain,
     Conditioned,
     Function,
-    InContextMap,
     Points,
     Times,
     Units,
     affine,
     as_context,
     compose,
-    jit_with_parts,
     query_function,
-    unwanted,
 )
-from mtt.measure import Frame, Measure, frame
+from mtt.measure import Columns, Frame, Geometry, Measure, frame
 from mtt.models._block import Block
+from mtt.models._given import Conditional, Covariates, with_covariates
 from mtt.models._large import compute_in, dtype_name, rematerialised
 from mtt.models._layers import input_layer, layer_norm, output_layer
 
@@ -39,13 +36,14 @@ def fourier_features(x: Points, octaves: int) -> Float[Array, "m features"]:
     return jnp.concatenate([x, *map(jnp.sin, angles), *map(jnp.cos, angles)], axis=-1)
 
 
-Covariates = Float[Array, " covariates"] | None
+Origin = Float[Array, "1 space"] | None  # the point that places are measured from, if it is not 0
 
 
 class _Shared(NamedTuple):
     """What the embedding of a query takes from the context."""
 
     covariates: Covariates
+    origin: Origin
     own_frame: Frame | None  # the measure's mean and spread, if the network standardises by them
 
 
@@ -64,7 +62,7 @@ def check_causal(causal: bool, standardize: bool) -> None:
         )
 
 
-class Network(InContextMap):
+class Network(Conditional):
     """A linear embedding, a chain of blocks, a norm and a linear output.
 
     A point is converted from the user's units, standardised if that was asked for, embedded, passed
@@ -74,6 +72,7 @@ class Network(InContextMap):
         block: A function that builds one block, given the width of its MLP.
         space: How many leading coordinates share one scale, as distance is measured in them.
         standardized: How many leading coordinates `standardize` covers. The default is all.
+        embedded: How many columns `_columns_to_embed` returns, if not `in_dim`.
         final_norm: Whether a layer norm comes before the output.
     """
 
@@ -94,6 +93,7 @@ class Network(InContextMap):
         remat: bool,
         space: int = 0,
         standardized: int | None = None,
+        embedded: int | None = None,
         final_norm: bool = True,
         rngs: nnx.Rngs,
     ) -> None:
@@ -103,10 +103,11 @@ class Network(InContextMap):
             hidden = 2 * width
         check_counts(hidden=hidden)
         check_counts(least=0, octaves=octaves, covariates=covariates)
-        if residual and in_dim != out_dim:
+        if residual and out_dim not in (in_dim, space):
+            places = f" For the moved places alone, pass out_dim={space}." * (0 < space < in_dim)
             raise ValueError(
                 f"residual=True adds x to the output, so in_dim and out_dim must be equal, "
-                f"got {in_dim} and {out_dim}."
+                f"got {in_dim} and {out_dim}.{places}"
             )
         self.in_dim = in_dim
         self.out_dim = out_dim
@@ -130,7 +131,8 @@ class Network(InContextMap):
             standardized=standardized,
             residual=residual,
         )
-        self.embedding = input_layer(in_dim * (1 + 2 * octaves) + covariates, width, rngs)
+        embedded = in_dim if embedded is None else embedded
+        self.embedding = input_layer(embedded * (1 + 2 * octaves) + covariates, width, rngs)
         self.blocks = Chain(*(block(hidden) for _ in range(depth)))
         if self.dtype is not None:
             compute_in(self.dtype, self.blocks)
@@ -138,25 +140,13 @@ class Network(InContextMap):
         # A residual model starts as the identity.
         self.output = output_layer(width, out_dim, rngs, zero=residual)
 
-    @jit_with_parts
-    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        """Return f = Λ(μ, ·) and ν = f♯μ."""
-        return self._condition(None, mu, key)
-
-    def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
-        """Return the measure of the tokens after each block."""
-        return self._trajectory(None, mu, key)
-
-    def given(self, c: PyTree) -> InContextMap:
-        """Return the in-context map Λ(μ, x; c). With covariates, c has shape (covariates,).
-
-        Each mixer that defines `given` receives c too. Without covariates, c may be any pytree.
-        """
-        return Given(self, c)
-
     def takes_condition(self) -> bool:
         """Return whether the network has covariates, or a mixer that takes a condition."""
         return self.covariates > 0 or self._mixers_take_condition()
+
+    def output_geometry(self) -> Geometry:
+        """Return that of the input if the network moves it, and otherwise a flat one."""
+        return self.input_geometry() if self.residual else Geometry()
 
     def _mixers_take_condition(self) -> bool:
         return self.blocks.takes_condition()
@@ -172,7 +162,11 @@ class Network(InContextMap):
         mu = as_context(mu, self, self.in_dim)
         shared, tokens = self._embed_context(c, mu)
         through_blocks, measures = self._run_blocks(c, tokens, key)
-        f = query_function(Network._answer, mu.dim, self, shared, through_blocks)
+        space = self.input_geometry().place_dim(mu.dim)
+        columns = Columns(mu.dim, space, self.takes_query_features())
+        f = query_function(Network._answer, columns, self, shared, through_blocks)
+        if not columns.query_features:  # an atom then has another token than a query at its place
+            return f, mu.with_points(f(mu.points[:, :space], mu.times))
         return f, mu.with_points(self._read(shared.own_frame, mu.points, measures[-1].points))
 
     def _trajectory(self, c: PyTree, mu: Measure, key: PRNGKeyArray | None) -> list[Measure]:
@@ -182,12 +176,15 @@ class Network(InContextMap):
 
     def _embed_context(self, c: PyTree, mu: Measure) -> tuple[_Shared, Measure]:
         """Return what the queries share with the atoms, and the measure of the atoms' tokens."""
+        origin = self._origin(mu)
+        mu = mu.with_points(self._measured_from(origin, mu.points))
         mu, covariates = self.units.context(mu, c if self.covariates else None)
         own_frame = self._frame(mu)
         if own_frame is not None:
             mu = mu.with_points(_standardised(own_frame, mu.points))
         mu = as_context(mu)  # in these units, a dead atom may have become huge
-        return _Shared(covariates, own_frame), mu.with_points(self._embed(covariates, mu.points))
+        tokens = self._embed(covariates, mu.points)
+        return _Shared(covariates, origin, own_frame), mu.with_points(tokens)
 
     def _run_blocks(
         self, c: PyTree, tokens: Measure, key: PRNGKeyArray | None
@@ -204,10 +201,25 @@ class Network(InContextMap):
 
     def _answer(self, shared: _Shared, blocks: Function, x: Points, times: Times) -> Points:
         """Answer queries: embed them, pass them through the conditioned blocks, and read them."""
-        seen = self.units.points(x)
+        width = x.shape[1]
+        seen = jnp.pad(x, [(0, 0), (0, self.in_dim - width)])  # if it is a place alone
+        seen = self.units.points(self._measured_from(shared.origin, seen))
         if shared.own_frame is not None:
             seen = _standardised(shared.own_frame, seen)
-        return self._read(shared.own_frame, x, blocks(self._embed(shared.covariates, seen), times))
+        tokens = self._embed(shared.covariates, seen[:, :width])
+        return self._read(shared.own_frame, x, blocks(tokens, times))
+
+    def _origin(self, mu: Measure) -> Origin:
+        """Return the point to measure places from."""
+        return None
+
+    def _measured_from(self, origin: Origin, x: Points) -> Points:
+        """Return the points with their places measured from that origin."""
+        return x
+
+    def _columns_to_embed(self, x: Points) -> Points:
+        """Return what the first layer sees of points that are in the network's own units."""
+        return x
 
     def _frame(self, mu: Measure) -> Frame | None:
         """Return the measure's own mean and spread, if the network standardises by them."""
@@ -215,17 +227,8 @@ class Network(InContextMap):
 
     def _embed(self, c: Covariates, x: Points) -> Points:
         """Return the tokens of points that are already in the network's own units."""
-        features = fourier_features(self.units.tempered(x), self.octaves)
-        if c is not None:
-            c = self.units.tempered(c)
-            features = jnp.hstack([features, jnp.broadcast_to(c, (len(x), len(c)))])
-        elif self.covariates:
-            raise ValueError(
-                f"This {type(self).__name__} has covariates={self.covariates}, and got no "
-                f"condition. Call model.given(c) with c of shape ({self.covariates},). In a task "
-                "or a data set, give each example its c as given=."
-            )
-        return affine(self.embedding, features)
+        features = fourier_features(self.units.tempered(self._columns_to_embed(x)), self.octaves)
+        return affine(self.embedding, with_covariates(self, features, c))
 
     def _tokens_in(self, points: Points) -> Points:
         """Return the tokens in a block's output, without any places that are carried along."""
@@ -238,54 +241,8 @@ class Network(InContextMap):
         if not self.residual:
             return y
         if own_frame is not None:
-            y = own_frame.scale * y
-        return x + y
-
-
-@final
-class Given(InContextMap):
-    """What `network.given(c)` returns: the map Λ(μ, x; c). Training leaves c as it is."""
-
-    def __init__(self, network: Network, c: PyTree) -> None:
-        if not network.takes_condition():
-            raise unwanted(network, c)
-        if network.covariates:
-            c = _checked_covariates(c, network.covariates)
-        else:  # Python's own numbers would be saved in 64 bits, which JAX cannot load
-            c = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, int | float) else x, c)
-        self.network = network
-        self.c = nnx.data(c)  # marked, as flax would take a tracer for a setting
-
-    @jit_with_parts
-    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        return self.network._condition(self.c, mu, key)
-
-    def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
-        return self.network._trajectory(self.c, mu, key)
-
-    def given(self, c: PyTree) -> InContextMap:
-        raise ValueError(
-            f"This {type(self.network).__name__} has its condition already, and was given "
-            f"{describe(c)} too. Use the model from before its given(c)."
-        )
-
-    def takes_condition(self) -> bool:
-        return False
-
-
-def _checked_covariates(c: ArrayLike, count: int) -> Float[Array, " count"]:
-    """Return the condition as a finite vector of this length, or refuse it."""
-    needs = f"With covariates={count}, the condition must have shape ({count},)"
-    if isinstance(c, Measure | Mapping) or c is None:
-        raise ValueError(
-            f"{needs}, got {describe(c)}. Make a vector of it, or write a model with its own "
-            "given(c), which may take any pytree."
-        )
-    vector = jnp.atleast_1d(float_array(c, "The condition"))
-    if vector.shape != (count,):
-        raise ValueError(
-            f"{needs}, got {jnp.shape(float_array(c, 'c'))}. Pass a class as "
-            f"jax.nn.one_hot(label, {count}), and map over several conditions with jax.vmap."
-        )
-    check_finite(**{"The condition": vector})
-    return vector
+            y *= jnp.broadcast_to(own_frame.scale, self.in_dim)[: self.out_dim]
+        geometry = self.output_geometry()
+        places, features = geometry.split(x[:, : self.out_dim])
+        step, _ = geometry.split(y)
+        return jnp.hstack([geometry.projected(places + step), features])

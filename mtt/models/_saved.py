@@ -2,11 +2,12 @@
 
 from mtt.maps import SoftNorm
 from mtt.models._block import Block
+from mtt.models._equivariant import EquivariantTransformer
 from mtt.models._error_bars import ErrorBars, Normal
 from mtt.models._geometric import GeometricTransformer
 from mtt.models._geometric_parts import GatedMLP, SpatialResidual
+from mtt.models._given import Given
 from mtt.models._heads import Pushforward, Readout, Reweighting
-from mtt.models._network import Given
 from mtt.models._networks import ContextFree, DeepSets, Transformer
 from mtt.models._residual import Residual
 from mtt.saving import add_pickled, add_saved
@@ -21,7 +22,13 @@ add_saved(
     "GeometricTransformer",
     GeometricTransformer,
     "in_dim out_dim width depth hidden octaves residual standardize heads space "
-    "causal covariates inducing standardize_features dtype remat",
+    "causal covariates inducing standardize_features dtype remat "
+    "query_features symmetry period move_features",
+)
+add_saved(
+    "EquivariantTransformer",
+    EquivariantTransformer,
+    "features scalars vectors width depth heads anisotropic covariates",
 )
 add_saved(
     "DeepSets",

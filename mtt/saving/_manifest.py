@@ -62,5 +62,5 @@ class Format(NamedTuple):
         return manifest
 
 
-MODEL = Format("mtt", 3, "model.json", "a saved mtt model", indent=1)
+MODEL = Format("mtt", 4, "model.json", "a saved mtt model", indent=1)
 RUN = Format("mtt-run", 4, "run.json", "a run of mtt fit", indent=None)

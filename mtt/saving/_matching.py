@@ -12,10 +12,10 @@ from mtt.saving._calls import parameters_of
 from mtt.saving._describing import node_of, parts_of
 from mtt.saving._manifest import Manifest
 from mtt.saving._migration import (
-    FORMAT_1_SETTINGS,
+    MIGRATED_ARGUMENTS,
     MOVED_IN_BLOCK,
     added_arrays,
-    apply_format_1_settings,
+    apply_settings_of,
     current_paths,
 )
 from mtt.saving._registry import entry_named
@@ -24,15 +24,18 @@ M = TypeVar("M", bound=nnx.Module)
 
 
 def migrated(model: M, manifest: Manifest) -> M:
-    """Return the model, or a copy with the settings of format 1 if the saved model has those."""
-    # A model that began in format 1 may have been saved again, as a resumed checkpoint is.
-    if manifest["format_version"] > 1 and not architecture_mismatch(manifest, model):
-        return model
-    older = nnx.clone(model)
-    apply_format_1_settings(older)
-    if manifest["format_version"] > 1 and architecture_mismatch(manifest, older):
-        return model
-    return older
+    """Return a copy of the model, with the settings of the format in which the saved one began."""
+
+    def as_in(version: int) -> M:
+        copy = nnx.clone(model)
+        apply_settings_of(version, copy)
+        return copy
+
+    # A model of an older format may have been saved again, as a resumed checkpoint is.
+    latest = manifest["format_version"]
+    candidates = map(as_in, range(latest, 0, -1))
+    matches = (copy for copy in candidates if not architecture_mismatch(manifest, copy))
+    return next(matches, None) or as_in(latest)
 
 
 def mismatch(manifest: Manifest, model: nnx.Module) -> str | None:
@@ -98,5 +101,5 @@ def _defaults(name: str, arguments: dict[str, Json]) -> dict[str, Json]:
     entry = entry_named(name)
     assert entry is not None
     assert isinstance(entry.code, type)
-    names = arguments.keys() - FORMAT_1_SETTINGS.get(name, {}).keys()  # the migration sets those
+    names = arguments.keys() - MIGRATED_ARGUMENTS.get(name, set())  # the migration sets those
     return {p.name: node_of(p.default, {}) for p in parameters_of(entry.code) if p.name in names}

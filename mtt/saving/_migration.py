@@ -1,6 +1,7 @@
 """Brings a model of an older format up to date, whether it comes from a folder or a pickle.
 
-Format 2 changed some defaults. Format 3 has one class of block, and gives each network units.
+Format 2 changed some defaults. Format 3 has one class of block, and gives each network units. In
+format 4, a residual network and a flow move the places alone.
 
 An architecture does not list what a constructor builds, least of all a user's constructor. So each
 rule is applied to a model that was built today, wherever that holds a class of the rule's name.
@@ -35,6 +36,10 @@ FORMAT_1_SETTINGS: dict[str, dict[str, Callable[[Any], object]]] = {
         "exact_angles": lambda embedding: embedding.positions != "sinusoidal",
     },
 }
+
+# The arguments, of each class, that a migration sets.
+MIGRATED_ARGUMENTS = {name: set(settings) for name, settings in FORMAT_1_SETTINGS.items()}
+MIGRATED_ARGUMENTS["GeometricTransformer"].add("move_features")
 
 # Where the parts of a block lay before format 3, and where they lie now.
 MOVED_IN_BLOCK = {
@@ -87,8 +92,25 @@ def added_arrays(version: int, model: nnx.Module) -> dict[str, np.ndarray]:
     }
 
 
-def apply_format_1_settings(model: nnx.Module) -> None:
-    """Change a model in place, so that it computes what it would have computed in format 1."""
+def apply_settings_of(version: int, model: nnx.Module) -> None:
+    """Change a model in place, so that it computes what it would have computed in this format."""
+    if version == 1:
+        _apply_format_1_settings(model)
+    if version <= 3:
+        _move_features(model)
+
+
+def _move_features(model: nnx.Module) -> None:
+    """Let each network that may move points move their features too."""
+    fields = [flow.field for _, flow in _modules(model, "Flow")]
+    in_fields = {id(part) for field in fields for _, part in nnx.iter_modules(field)}
+    for _, network in _modules(model, "GeometricTransformer"):
+        may_move = network.out_dim == network.in_dim or id(network) in in_fields
+        if may_move and 0 < network.space < network.in_dim:
+            network.move_features = True
+
+
+def _apply_format_1_settings(model: nnx.Module) -> None:
     # A chain held no chain, not even one with methods of its own.
     for _, chain in list(_modules(model, "Chain")):
         if any(is_instance(layer, "Chain") for layer in chain.layers):

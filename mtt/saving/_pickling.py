@@ -22,7 +22,7 @@ from mtt.saving._building import Unregistered, construct, is_builtin_only
 from mtt.saving._calls import parameters_of
 from mtt.saving._describing import attributes_of, node_of
 from mtt.saving._manifest import MODEL
-from mtt.saving._migration import added_arrays, apply_format_1_settings
+from mtt.saving._migration import added_arrays, apply_settings_of
 from mtt.saving._registry import entry_named, entry_of, is_builtin
 
 Description = dict[str, Any]
@@ -89,8 +89,7 @@ def unpickle_model(description: Description) -> nnx.Module:
         setattr(*_owner_and_name(model, path), value)
     for path in description["deleted"]:
         delattr(*_owner_and_name(model, path))
-    if version == 1:
-        apply_format_1_settings(model)
+    apply_settings_of(version, model)
     return model
 
 

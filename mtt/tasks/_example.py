@@ -177,16 +177,17 @@ def with_harmless_padding(example: Example) -> Example:
 def as_queries(x: ArrayLike | Measure, dim: int) -> Measure:
     """Check queries and return them as a measure. The rows of an array get equal weights.
 
-    A measure may have another dimension than μ, as a decoder's tokens do beside an encoder's input.
+    An array may have fewer columns than μ, if it holds places alone. A measure may have any other
+    dimension, as a decoder's tokens do beside an encoder's input.
     """
     if isinstance(x, Measure):
         check_measure(x, "x")
         return x
     points = float_array(x, "x")
-    if points.ndim != 2 or points.shape[1] != dim or not len(points):
+    if points.ndim != 2 or not 0 < points.shape[1] <= dim or not len(points):
         raise ValueError(
             f"The queries for a measure of dimension {dim} must have shape (m, {dim}), "
-            f"got {points.shape}."
+            f"got {points.shape}. They may leave out features, if the model takes places alone."
         )
     return unchecked(points, jnp.full(len(points), 1 / len(points), float), None)
 

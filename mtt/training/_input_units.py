@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from flax import nnx
 
+from mtt.evaluation import geometry_of
 from mtt.maps import Units, parts_of
+from mtt.measure import Geometry
 from mtt.training._flow_matching import Flowing
 from mtt.training._moments import Columns, Rows, moments, usable
 from mtt.training._objectives import Objective
@@ -20,6 +22,13 @@ class NewNetwork(NamedTuple):
 
     units: Units
     duration: float | None  # of the flow whose field it is in, if there is one
+    geometry: Geometry  # of the points that it moves, as a field or by a residual
+    in_dim: int
+
+    @property
+    def out_dim(self) -> int:
+        """The number of columns in its output."""
+        return self.units.output_columns(self.in_dim)
 
 
 def new_networks(model: nnx.Module) -> list[nnx.Module]:
@@ -42,22 +51,25 @@ def set_input_units(
         first, seen = watch_first(networks, model, objective, samples)
         if first is None:
             break
-        network = NewNetwork(units_of(first), _duration_around(first, model))
         if seen:
+            flow = _flow_around(first, model)
+            duration = None if flow is None else flow.duration
+            geometry = geometry_of(flow or first)
+            network = NewNetwork(units_of(first), duration, geometry, seen[0][0].mu.dim)
             _adapt_to_points(network, seen)
             _adapt_to_covariates(network.units, seen)
             reached.append(network)
-        network.units.freeze()
+        units_of(first).freeze()
     for unreached in networks:
         units_of(unreached).freeze()
     return reached
 
 
-def _duration_around(network: nnx.Module, model: nnx.Module) -> float | None:
-    """Return the duration of the flow that holds this network, if one does."""
+def _flow_around(network: nnx.Module, model: nnx.Module) -> Flowing | None:
+    """Return the flow that holds this network, if one does."""
     for flow in parts_of(model):
         if isinstance(flow, Flowing) and any(part is network for part in parts_of(flow)):
-            return flow.duration
+            return flow
     return None
 
 
@@ -68,6 +80,7 @@ def _adapt_to_points(network: NewNetwork, seen: Seen) -> None:
     mean, spread = moments(points, robust=True)
     if network.duration is not None:
         spread = np.where(spread > 0, spread, _travel(mean, seen))
+    mean, spread = units.points.allowed(mean, spread)
     if units.space:
         shared = np.hypot.reduce(spread[: units.space]) / units.space**0.5
         spread[: units.space] = shared or np.abs(mean[: units.space]).max()
@@ -76,8 +89,11 @@ def _adapt_to_points(network: NewNetwork, seen: Seen) -> None:
     mean[: units.standardized] = 0
     scale[: units.standardized] = 1
     units.points.set(mean, scale)
-    if units.residual:  # until the targets say better, a point moves about as far as they spread
-        units.outputs.set(np.zeros_like(scale), scale)
+    # Until the targets say better, a point moves about as far as the points spread. They may never
+    # say so in a curved space, where no loss keeps rising with the length of a move.
+    if units.residual or (network.geometry.is_curved and network.out_dim <= len(scale)):
+        move = scale[: network.out_dim] / abs(network.duration or 1)
+        units.outputs.set(np.zeros_like(move), move)
 
 
 def _adapt_to_covariates(units: Units, seen: Seen) -> None:

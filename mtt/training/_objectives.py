@@ -10,7 +10,17 @@ from jaxtyping import ArrayLike, PRNGKeyArray
 
 from mtt._jax import highest_precision
 from mtt._util import describe, written_in_jax
-from mtt.evaluation import MeasurePair, Numbers, Predictor, Rows, predict, target_fault
+from mtt.evaluation import (
+    MeasurePair,
+    Numbers,
+    Predictor,
+    Rows,
+    geometry_of,
+    in_flat_space,
+    predict,
+    target_fault,
+)
+from mtt.measure import Geometry
 from mtt.tasks import Example
 from mtt.training._measure_losses import Scalar, sample_loss, transport_loss
 from mtt.training._row_losses import Loss, weighted_loss
@@ -36,6 +46,8 @@ class Supervised:
     | An `mtt.Prediction` | Its own `loss`, which for `mtt.Normal` is −log p |
     | A measure, against a sample | The energy distance |
     | A measure, against an exact one | W₂² on a line, and otherwise the Sinkhorn divergence |
+
+    The default losses follow the model's `output_geometry`, so they suit a torus or the sphere.
 
     Args:
         loss: `loss(prediction, target)`, such as `optax.huber_loss`. It gets one example's two
@@ -69,17 +81,19 @@ class Supervised:
         self, model: Predictor, example: Example, key: PRNGKeyArray | None = None
     ) -> Scalar:
         """Return the loss on one example. A key turns dropout on."""
-        return self._loss_of(predict(model, example, key), example)
+        return self._loss_of(predict(model, example, key), example, geometry_of(model))
 
     @highest_precision
-    def _loss_of(self, outcome: Rows | MeasurePair, example: Example) -> Scalar:
+    def _loss_of(self, outcome: Rows | MeasurePair, example: Example, geometry: Geometry) -> Scalar:
         """Return the loss of what `predict` gave on the example, or NaN for a faulty target."""
         with written_in_jax("A loss runs", "optax has the usual ones."):
-            if isinstance(outcome, MeasurePair):
-                default = transport_loss if example.exact else sample_loss
-                value = jnp.mean((self.loss or default)(*outcome))
-            else:
+            if isinstance(outcome, Rows):
                 value = self._on_rows(outcome)
+            elif self.loss is None:
+                default = transport_loss if example.exact else sample_loss
+                value = default(*in_flat_space(geometry, *outcome))
+            else:
+                value = jnp.mean(self.loss(*outcome))
         return jnp.where(target_fault(outcome) == 0, value, jnp.nan)
 
     def _on_rows(self, rows: Rows) -> Scalar:

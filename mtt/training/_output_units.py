@@ -11,7 +11,6 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from mtt.maps import Units
 from mtt.training._guesses import Guess, guesses_for
 from mtt.training._input_units import NewNetwork
 from mtt.training._samples import Sample
@@ -33,11 +32,12 @@ def set_output_units(
         samples: Some batches of training examples.
         loss: Computes the model's loss on some of those, with the units as they then are.
     """
-    every = [network.units for network in networks]
-    last = every[-1]
-    alike = [x for x in every if (x.out_dim, x.residual) == (last.out_dim, last.residual)]
+    last = networks[-1]
+    alike = [
+        x for x in networks if (x.out_dim, x.units.residual) == (last.out_dim, last.units.residual)
+    ]
     groups = [[last], alike] if len(alike) > 1 else [[last]]
-    guesses = list(guesses_for(networks[-1], samples))
+    guesses = list(guesses_for(last, samples))
     if not guesses:
         return
     old_loss = loss()
@@ -51,10 +51,10 @@ def set_output_units(
 class _Trial:
     """Tries a guess on the output units of some networks."""
 
-    def __init__(self, group: list[Units], loss: Callable[[], float], old_loss: float) -> None:
+    def __init__(self, group: list[NewNetwork], loss: Callable[[], float], old_loss: float) -> None:
         self._group = group
         self._loss = loss
-        self._old = [jax.device_get((x.outputs.shift[...], x.outputs.scale[...])) for x in group]
+        self._old = [jax.device_get(x.units.outputs.of_columns(x.out_dim)) for x in group]
         self._old_loss = old_loss
 
     def keeps(self, guess: Guess) -> bool:
@@ -87,8 +87,8 @@ class _Trial:
 
     def undo(self) -> None:
         """Restore the units from before the trial."""
-        for units, old in zip(self._group, self._old, strict=True):
-            units.outputs.set(*old)
+        for network, old in zip(self._group, self._old, strict=True):
+            network.units.outputs.set(*old)
 
     def _rise(self, guess: Guess, shifted: np.ndarray | bool = True) -> float:
         """Shift these columns away from the guess on both sides, and return the lesser rise.
@@ -106,11 +106,14 @@ class _Trial:
     def _loss_at(self, guess: Guess, offset: np.ndarray | float) -> float:
         """Set the guess on the leading columns, shift it by so many scales, and return the loss."""
         shift, scale = guess
-        shift = shift + offset * scale
-        for units, (old_shift, old_scale) in zip(self._group, self._old, strict=True):
+        offset = np.broadcast_to(offset, scale.shape)
+        for network, (old_shift, old_scale) in zip(self._group, self._old, strict=True):
+            units = network.units
             # A displacement in standardised coordinates is scaled for each measure already.
             columns = slice(units.standardized if units.residual else 0, len(scale))
             new_shift, new_scale = old_shift.astype(float), old_scale.astype(float)
             new_shift[columns], new_scale[columns] = shift[columns], scale[columns]
+            new_shift, new_scale = units.outputs.allowed(new_shift, new_scale)
+            new_shift[columns] += offset[columns] * new_scale[columns]
             units.outputs.set(new_shift, new_scale)
         return self._loss()

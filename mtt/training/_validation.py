@@ -8,7 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from mtt.evaluation import FAULTS, Code, check_task, measure_fault, predict, target_fault
+from mtt.evaluation import (
+    FAULTS,
+    Code,
+    check_task,
+    geometry_of,
+    measure_fault,
+    predict,
+    target_fault,
+)
 from mtt.tasks import Dataset, Example, Task, by_atoms, with_harmless_padding
 from mtt.training._batches import blame_on_exploring, keys_of
 from mtt.training._objectives import Supervised, Value, value_of
@@ -56,7 +64,7 @@ class Validator:
             if not isinstance(objective, Supervised):
                 return value_of(objective, model, example, key), fault
             outcome = predict(model, example)  # without a key, which is only for dropout
-            loss = objective._loss_of(outcome, example)
+            loss = objective._loss_of(outcome, example, geometry_of(model))
             return Value(loss, {}), jnp.maximum(fault, target_fault(outcome))
 
         self._compiled = layout.jit(lambda shared, xs: layout.map(one, shared, xs, in_turn=True))

@@ -12,6 +12,7 @@ from mtt.transport._coupling import Coupling
 from mtt.transport._divergence import sinkhorn_divergence
 from mtt.transport._energy import energy_distance, self_pairing_bias
 from mtt.transport._exact import has_pot
+from mtt.transport._geodesic import flat_places_in
 from mtt.transport._line import cumulative, sorted_atoms
 from mtt.transport._optimal_transport import optimal_transport
 from mtt.transport._pair import check_order
@@ -29,6 +30,7 @@ __all__ = [
     "cumulative",
     "energy_distance",
     "entropic_map",
+    "flat_places_in",
     "has_pot",
     "optimal_transport",
     "report",

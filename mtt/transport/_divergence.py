@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from mtt._jax import highest_precision, with_derivative_of
 from mtt._util import check_counts, check_positive, float_array
-from mtt.measure import Measure, positive
+from mtt.measure import Geometry, Measure, Period, positive
 from mtt.transport._convergence import FOR_HIGHER_DERIVATIVES, warn_if_pairs_are_slow, warn_or_nan
 from mtt.transport._costs import (
     Columns,
@@ -19,7 +19,8 @@ from mtt.transport._costs import (
     distances_from,
     jit_solver,
 )
-from mtt.transport._pair import Pair, check_pair
+from mtt.transport._geodesic import flat_places_in
+from mtt.transport._pair import Pair
 from mtt.transport._sinkhorn._annealing import solve_at_epsilon
 from mtt.transport._sinkhorn._cost_matrix import CostMatrix, cost_matrix
 from mtt.transport._sinkhorn._duality import Solution, envelope, transport_cost
@@ -37,6 +38,9 @@ def sinkhorn_divergence(
     nu: Measure,
     *,
     relative_epsilon: float = ...,
+    space: int | None = ...,
+    period: Period = ...,
+    sphere: bool = ...,
     max_iterations: int = ...,
     return_converged: Literal[False] = ...,
 ) -> Scalar: ...
@@ -46,6 +50,9 @@ def sinkhorn_divergence(
     nu: Measure,
     *,
     relative_epsilon: float = ...,
+    space: int | None = ...,
+    period: Period = ...,
+    sphere: bool = ...,
     max_iterations: int = ...,
     return_converged: Literal[True],
 ) -> tuple[Scalar, Flag]: ...
@@ -54,6 +61,9 @@ def sinkhorn_divergence(
     nu: Measure,
     *,
     relative_epsilon: float = 0.01,
+    space: int | None = None,
+    period: Period = None,
+    sphere: bool = False,
     max_iterations: int = 10_000,
     return_converged: bool = False,
 ) -> Scalar | tuple[Scalar, Flag]:
@@ -69,11 +79,17 @@ def sinkhorn_divergence(
     first derivatives in the points and the weights, but no second ones. If it does not converge, it
     gives a `ConvergenceWarning`, or NaN under your own `jit`.
 
+    On a torus or on the sphere, |x − y| is the length of the chord, as in `Geometry.embedded`.
+    That keeps S positive, and is near the length of the shortest path for a short move.
+
     Args:
         mu: A measure.
         nu: A measure on the same space.
         relative_epsilon: ε, as a share of the sum of the two measures' total variances. A smaller
             one comes closer to W₂², and takes more iterations.
+        space: How many leading coordinates are a point's place. Any others are ignored.
+        period: The period of the places, if they lie on a torus. See `mtt.Geometry`.
+        sphere: Whether the places are directions, on the unit sphere.
         max_iterations: The largest number of Sinkhorn iterations.
         return_converged: Whether to return a flag of convergence, in place of a warning or NaN.
 
@@ -85,7 +101,7 @@ def sinkhorn_divergence(
     >>> print(f"{mtt.sinkhorn_divergence(mu, mu.push(lambda y: y + 2)):.4f}")
     8.0000
     """
-    check_pair(mu, nu)
+    mu, nu = flat_places_in(Geometry(space, period, sphere), mu, nu)
     check_positive(relative_epsilon=relative_epsilon)
     check_counts(max_iterations=max_iterations)
     warn_if_pairs_are_slow("sinkhorn_divergence", mu, nu)

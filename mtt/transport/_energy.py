@@ -21,7 +21,7 @@ from jaxtyping import Array, Float, Int
 
 from mtt._jax import highest_precision, with_derivative_of
 from mtt._util import BLOCK, in_blocks
-from mtt.measure import Measure, heaviest, positive, power_of_two
+from mtt.measure import Geometry, Measure, Period, heaviest, positive, power_of_two
 from mtt.transport._convergence import warn_if_pairs_are_slow
 from mtt.transport._costs import (
     Columns,
@@ -32,13 +32,22 @@ from mtt.transport._costs import (
     power,
     squared_distances_from,
 )
+from mtt.transport._geodesic import flat_places_in
 from mtt.transport._line import net_masses, projected
-from mtt.transport._pair import Pair, check_pair
+from mtt.transport._pair import Pair
 
 _SHORTEST = 2.0**-40  # times the path's cost: the shortest length whose square must not underflow
 
 
-def energy_distance(mu: Measure, nu: Measure, *, unbiased: bool = False) -> Scalar:
+def energy_distance(
+    mu: Measure,
+    nu: Measure,
+    *,
+    unbiased: bool = False,
+    space: int | None = None,
+    period: Period = None,
+    sphere: bool = False,
+) -> Scalar:
     """Compute the energy distance between two measures.
 
         E(μ, ν) = 2 E|x − y| − E|x − x′| − E|y − y′|,        for x, x′ ~ μ and y, y′ ~ ν
@@ -51,12 +60,18 @@ def energy_distance(mu: Measure, nu: Measure, *, unbiased: bool = False) -> Scal
     It takes linear memory, and quadratic time above one dimension. Its gradient is finite where
     atoms coincide, so it serves as a loss.
 
+    On a torus or on the sphere, |x − y| is the length of the chord, as in `Geometry.embedded`.
+    With the length of the shortest path, different measures could be at distance 0.
+
     Args:
         mu: A measure.
         nu: A measure on the same space.
         unbiased: Whether to treat the atoms as independent samples of two laws. No atom is then
             paired with itself, so the value and its gradient are on average those of the laws, and
             the value may be negative. With unequal weights a small bias remains.
+        space: How many leading coordinates are a point's place. Any others are ignored.
+        period: The period of the places, if they lie on a torus. See `mtt.Geometry`.
+        sphere: Whether the places are directions, on the unit sphere.
 
     Returns:
         E, in the units of the points.
@@ -66,7 +81,7 @@ def energy_distance(mu: Measure, nu: Measure, *, unbiased: bool = False) -> Scal
     >>> mtt.energy_distance(mu, nu).item(), mtt.energy_distance(mu, nu, unbiased=True).item()
     (1.0, -1.0)
     """
-    check_pair(mu, nu)
+    mu, nu = flat_places_in(Geometry(space, period, sphere), mu, nu)
     if mu.dim > 1:
         larger = max(mu, nu, key=lambda rho: rho.size)  # which is paired with itself
         warn_if_pairs_are_slow("energy_distance", larger, larger, passes=4)

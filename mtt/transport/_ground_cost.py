@@ -26,6 +26,7 @@ from mtt.transport._costs import (
     Scalar,
     squared_distance,
 )
+from mtt.transport._geodesic import GeodesicCost
 from mtt.transport._pair import are_apart, common_origin, normalised_atoms
 from mtt.transport._sinkhorn._cost_matrix import CostMatrix, StoredCosts, cost_matrix
 
@@ -108,6 +109,8 @@ class CustomCost:
         return jnp.zeros_like(x[:, 0]), jnp.zeros_like(y[:, 0])
 
     def barycentre(self, x: Point, shares: Columns, y: Points) -> Point:
+        if isinstance(self.function, GeodesicCost):
+            return self.function.barycentre(x, shares, y)
         from mtt.transport._ott import barycentre
 
         return barycentre(self.function, x, shares, y)

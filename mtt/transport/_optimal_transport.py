@@ -5,12 +5,13 @@ from typing import Literal, overload
 import jax.numpy as jnp
 
 from mtt._util import check_counts, check_positive, describe, is_traced
-from mtt.measure import Measure, check_measure
+from mtt.measure import Geometry, Measure, Period, check_measure
 from mtt.transport._convergence import warn_if_pairs_are_slow
 from mtt.transport._costs import CostFunction, Flag
 from mtt.transport._coupling import Coupling
 from mtt.transport._exact import check_pot, is_affordable, is_plain_call
 from mtt.transport._exact._coupling import exact_coupling
+from mtt.transport._geodesic import CouplingOfPlaces, GeodesicCost
 from mtt.transport._pair import check_pair
 from mtt.transport._sinkhorn._coupling import entropic_coupling
 
@@ -23,6 +24,9 @@ def optimal_transport(
     cost: CostFunction | None = ...,
     exact: bool | None = ...,
     epsilon: float | None = ...,
+    space: int | None = ...,
+    period: Period = ...,
+    sphere: bool = ...,
     max_iterations: int = ...,
     return_converged: Literal[False] = ...,
 ) -> Coupling: ...
@@ -34,6 +38,9 @@ def optimal_transport(
     cost: CostFunction | None = ...,
     exact: bool | None = ...,
     epsilon: float | None = ...,
+    space: int | None = ...,
+    period: Period = ...,
+    sphere: bool = ...,
     max_iterations: int = ...,
     return_converged: Literal[True],
 ) -> tuple[Coupling, Flag]: ...
@@ -44,6 +51,9 @@ def optimal_transport(
     cost: CostFunction | None = None,
     exact: bool | None = None,
     epsilon: float | None = None,
+    space: int | None = None,
+    period: Period = None,
+    sphere: bool = False,
     max_iterations: int = 30_000,
     return_converged: bool = False,
 ) -> Coupling | tuple[Coupling, Flag]:
@@ -65,13 +75,18 @@ def optimal_transport(
     Args:
         mu: The source measure.
         nu: The target measure.
-        cost: The ground cost c, by default |x − y|². It can be any of `ott.geometry.costs`, or a
-            JAX function of two points. With a function, the measures may differ in dimension.
+        cost: The ground cost c, by default the squared length of the shortest path. It can be any
+            of `ott.geometry.costs`, or a JAX function of two points. With a function, the measures
+            may differ in dimension.
         exact: `True` always solves exactly, and `False` never does. By default a call is exact
             unless it has an `epsilon`, is under a JAX transformation, or has more than 32,768
             atoms in all.
         epsilon: The regularisation ε, in the units of the cost. By default, an entropic solve
             lowers it until the plan's cost is within 2% of the least.
+        space: How many leading coordinates are a point's place. Any others are features,
+            which cost nothing, and which the map carries along.
+        period: The period of the places, if they lie on a torus. See `mtt.Geometry`.
+        sphere: Whether the places are directions, on the unit sphere.
         max_iterations: The largest number of Sinkhorn iterations.
         return_converged: Whether to return a flag of convergence, in place of a warning or NaN.
 
@@ -94,27 +109,34 @@ def optimal_transport(
         raise ValueError(f"exact=True solves at ε = 0, but epsilon is {epsilon}. Pass one of them.")
     if epsilon is not None:
         check_positive(epsilon=epsilon)
+    geometry = Geometry(space, period, sphere)
+    if geometry.is_curved and cost is not None:
+        raise ValueError("period and sphere choose the cost, so leave them out, or else cost.")
+    source, mu, nu = mu, geometry.places_of(mu), geometry.places_of(nu)
     cost = _custom_cost(cost)
     if cost is None:
         check_pair(mu, nu)
+    if geometry.is_curved:
+        cost = GeodesicCost(geometry)
     warn_if_pairs_are_slow("optimal_transport", mu, nu)
 
     if exact is None:
         exact = epsilon is None and is_plain_call(mu, nu) and is_affordable(mu.size, nu.size)
     if exact:
         _check_solvable_on_host(mu, nu)
-        coupling = exact_coupling(mu, nu, cost)
-        return (coupling, jnp.array(True)) if return_converged else coupling
-
-    coupling, converged = entropic_coupling(mu, nu, cost, epsilon, max_iterations)
-    if return_converged:
-        return coupling, converged
-    return coupling.warn_or_nan(
-        converged,
-        f"optimal_transport did not converge in {max_iterations} iterations, or within the "
-        "precision of its floats. Raise epsilon or max_iterations, remove any far atoms, or pass "
-        "exact=True.",
-    )
+        coupling, converged = exact_coupling(mu, nu, cost), jnp.array(True)
+    else:
+        coupling, converged = entropic_coupling(mu, nu, cost, epsilon, max_iterations)
+        if not return_converged:
+            coupling = coupling.warn_or_nan(
+                converged,
+                f"optimal_transport did not converge in {max_iterations} iterations, or within "
+                "the precision of its floats. Raise epsilon or max_iterations, remove any far "
+                "atoms, or pass exact=True.",
+            )
+    if geometry != Geometry():
+        coupling = CouplingOfPlaces(coupling, source, geometry, bool(exact))
+    return (coupling, converged) if return_converged else coupling
 
 
 def _custom_cost(cost: CostFunction | None) -> CostFunction | None:

@@ -4,6 +4,7 @@ from mtt.saving import add_pickled
 from mtt.transport._compress import Compression
 from mtt.transport._coupling import Potentials
 from mtt.transport._exact._coupling import ExactCoupling
+from mtt.transport._geodesic import CouplingOfPlaces, GeodesicCost
 from mtt.transport._ground_cost import CustomCost, SquaredEuclidean
 from mtt.transport._sinkhorn._coupling import EntropicCoupling
 
@@ -13,3 +14,5 @@ add_pickled("ExactCoupling", ExactCoupling)
 add_pickled("EntropicCoupling", EntropicCoupling)
 add_pickled("SquaredEuclidean", SquaredEuclidean)
 add_pickled("CustomCost", CustomCost)
+add_pickled("GeodesicCost", GeodesicCost)
+add_pickled("CouplingOfPlaces", CouplingOfPlaces)

@@ -12,7 +12,7 @@ from jaxtyping import Array, ArrayLike
 
 from mtt._jax import call_either, highest_precision
 from mtt._util import check_counts, is_eager, is_traced, placed_like
-from mtt.measure import Measure, unchecked
+from mtt.measure import Geometry, Measure, Period, unchecked
 from mtt.transport._convergence import FOR_HIGHER_DERIVATIVES, warn_if_pairs_are_slow, warn_or_nan
 from mtt.transport._costs import Columns, Flag, Points, Rows, Scalar, jit_solver
 from mtt.transport._exact import check_pot, is_affordable, is_plain_call
@@ -22,8 +22,10 @@ from mtt.transport._exact._distance import (
     exact_distance,
     exact_distance_and_gradient,
 )
+from mtt.transport._geodesic import places_in
+from mtt.transport._geodesic_distance import geodesic_distance
 from mtt.transport._line import line_distance
-from mtt.transport._pair import Pair, check_order, check_pair
+from mtt.transport._pair import Pair, check_order
 from mtt.transport._sinkhorn._distance import (
     MOST_PAIRS_FOR_A_GRADIENT,
     sinkhorn_distance,
@@ -38,6 +40,9 @@ def wasserstein(
     p: float = ...,
     *,
     exact: bool | None = ...,
+    space: int | None = ...,
+    period: Period = ...,
+    sphere: bool = ...,
     max_iterations: int = ...,
     return_converged: Literal[False] = ...,
 ) -> Scalar: ...
@@ -48,6 +53,9 @@ def wasserstein(
     p: float = ...,
     *,
     exact: bool | None = ...,
+    space: int | None = ...,
+    period: Period = ...,
+    sphere: bool = ...,
     max_iterations: int = ...,
     return_converged: Literal[True],
 ) -> tuple[Scalar, Flag]: ...
@@ -57,6 +65,9 @@ def wasserstein(
     p: float = 2,
     *,
     exact: bool | None = None,
+    space: int | None = None,
+    period: Period = None,
+    sphere: bool = False,
     max_iterations: int = 30_000,
     return_converged: bool = False,
 ) -> Scalar | tuple[Scalar, Flag]:
@@ -76,12 +87,19 @@ def wasserstein(
     The gradient in the points and the weights is that of an optimal plan. Where no solver can give
     that to within 2%, it raises an error. Above one dimension there are no second derivatives.
 
+    On a torus or on the sphere, |x − y| is the length of the shortest path. All n × m costs are
+    then held, and the solver is that of `optimal_transport`: exact in a plain call, and Sinkhorn
+    under a transformation. The gradient is that of its plan.
+
     Args:
         mu: A measure.
         nu: A measure on the same space.
         p: The order, at least 1.
         exact: `True` always uses POT, and outside a transformation returns a float64. `False`
             always uses Sinkhorn above one dimension, and never calls the host. `None` chooses.
+        space: How many leading coordinates are a point's place. Any others are ignored.
+        period: The period of the places, if they lie on a torus. See `mtt.Geometry`.
+        sphere: Whether the places are directions, on the unit sphere.
         max_iterations: The largest number of Sinkhorn iterations.
         return_converged: Whether to return a flag of convergence, in place of a warning or NaN.
 
@@ -92,14 +110,18 @@ def wasserstein(
     >>> print(f"{mtt.wasserstein(mtt.Measure([[0, 0]]), mtt.Measure([[3, 4]])):.4f}")
     5.0000
     """
-    check_pair(mu, nu)
+    geometry = Geometry(space, period, sphere)
+    mu, nu = places_in(geometry, mu, nu)
     check_order(p)
     check_counts(max_iterations=max_iterations)
-    if mu.dim > 1:
+    if mu.dim > 1 and not geometry.is_curved:
         warn_if_pairs_are_slow("wasserstein", mu, nu)
     if exact:
         check_pot()
-    value, converged = _solve(_Solver(float(p), exact, max_iterations), mu, nu)
+    if geometry.is_curved:
+        value, converged = geodesic_distance(geometry, mu, nu, float(p), exact, max_iterations)
+    else:
+        value, converged = _solve(_Solver(float(p), exact, max_iterations), mu, nu)
     if return_converged:
         return value, jnp.asarray(converged)
     if converged is True:

@@ -120,7 +120,11 @@ def _network(plan: Plan, examples: Examples, seed: int) -> InContextMap:
     moves = plan["head"] in ("pushforward", "flow")
     kind = Transformer
     if plan["model"] == "geometric":
-        kind = functools.partial(GeometricTransformer, space=plan["space"])
+        kind = functools.partial(
+            GeometricTransformer,
+            space=plan["space"],
+            move_features=moves and 0 < plan["space"] < dim,
+        )
     network = kind(
         dim,
         dim if moves else len(schema.classes or schema.targets) or 1,

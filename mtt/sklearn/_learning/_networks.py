@@ -34,7 +34,8 @@ def transformer(plan: Plan, dim: int, out_dim: int, covariates: int, seed: int) 
     if plan.model == "geometric":
         # Among many columns, all atoms are about equally far apart, and distances only cost time.
         space = min(dim, _MOST_SPATIAL**2 // dim)
-        kind = functools.partial(GeometricTransformer, space=space)
+        moves = out_dim == dim and 0 < space < dim  # the other columns are coordinates all the same
+        kind = functools.partial(GeometricTransformer, space=space, move_features=moves)
     network = kind(
         dim,
         out_dim,
