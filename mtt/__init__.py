@@ -24,6 +24,7 @@ from mtt.maps import (
     Model,
     Pointwise,
     Units,
+    attention_weights,
     push_by_coreset,
 )
 from mtt.measure import Geometry, Measure, jit, mixture, quadrature, stack
@@ -96,6 +97,7 @@ __all__ = [
     "Transformer",
     "Units",
     "attend",
+    "attention_weights",
     "compress",
     "discrete",
     "distributed",

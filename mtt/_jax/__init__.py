@@ -4,10 +4,10 @@ from mtt._jax._batching import anywhere
 from mtt._jax._collectives import announce, announcements, detected_coordinator, listen_only_on
 from mtt._jax._compiling import for_several_cpus, quick_jit, quick_options
 from mtt._jax._differentiated import is_differentiated
-from mtt._jax._gpu import call_on_gpu
 from mtt._jax._guard import guard_gradient
 from mtt._jax._host import call_either
 from mtt._jax._layer import define_layer
+from mtt._jax._library_calls import call_on_gpu, unless_exported
 from mtt._jax._linear import apply_linear
 from mtt._jax._loops import bounded_loop, with_derivative_of
 from mtt._jax._precision import highest_precision
@@ -51,6 +51,7 @@ __all__ = [
     "reusing_jit",
     "send_to_host",
     "split_like",
+    "unless_exported",
     "unpack",
     "varying",
     "with_derivative_of",

@@ -3,7 +3,7 @@
 from mtt._util import _initial as initial
 from mtt._util import _markup as markup
 from mtt._util import _processes as processes
-from mtt._util._blocks import BLOCK, ceil_div, in_blocks
+from mtt._util._blocks import BLOCK, ceil_div, in_blocks, is_symbolic
 from mtt._util._checks import (
     AnyArray,
     Numbers,
@@ -77,6 +77,7 @@ __all__ = [
     "initial",
     "is_eager",
     "is_key",
+    "is_symbolic",
     "is_traced",
     "listed",
     "locked",

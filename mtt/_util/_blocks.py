@@ -17,9 +17,16 @@ def ceil_div(n: int, d: int) -> int:
     return -(-n // d)
 
 
+def is_symbolic(*sizes: object) -> bool:
+    """Tell whether any of these sizes is unknown, as it may be under `jax.export`."""
+    return any(map(jax.export.is_symbolic_dim, sizes))
+
+
 def in_blocks(f: Callable[..., _Result], rows: int, *arrays: Shaped[Array, "n ..."]) -> _Result:
     """Like `vmap`, but over at most `rows` rows at a time, in the backward pass too."""
-    n = len(arrays[0])
+    n = arrays[0].shape[0]
+    if is_symbolic(n, rows):
+        return jax.lax.map(lambda row: jax.checkpoint(f)(*row), arrays)
     blocks = ceil_div(n, max(rows, 1))
     if blocks <= 1:
         return jax.checkpoint(jax.vmap(f))(*arrays)

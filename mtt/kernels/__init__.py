@@ -19,11 +19,11 @@ from mtt.kernels._library import cuda_problem as cuda_problem
 from mtt.kernels._library import has_cuda as has_cuda
 from mtt.kernels._library import library as library
 from mtt.kernels._places import squared_norm as squared_norm
+from mtt.kernels._recording import is_recording as is_recording
+from mtt.kernels._recording import record as record
+from mtt.kernels._recording import recording as recording
 from mtt.kernels._ring import Ring
-from mtt.kernels._softmax import clean as clean
-from mtt.kernels._softmax import logits as logits
 from mtt.kernels._softmax import peak as peak
-from mtt.kernels._softmax import quotient as quotient
 from mtt.kernels._softmax import softmax as softmax
 from mtt.kernels._softmax import tilt as tilt
 from mtt.kernels._types import Averages as Averages

@@ -14,6 +14,7 @@ from mtt._jax import highest_precision, on_automatic_axes, varying
 from mtt._util import Numbers, check_counts, check_weights, float_array, real_array, warn_if_slow
 from mtt.kernels._builtin import Default, Scalar
 from mtt.kernels._kernel import Kernel, check_kernel
+from mtt.kernels._recording import attention_matrix, is_recording, record, recording
 from mtt.kernels._ring import Ring
 from mtt.kernels._types import Averages, Inputs, Keys, LogMasses, Queries, Times, Values, Weights
 from mtt.measure import comparable, finite_gradient, time_array, warn_if_the_past_underflows
@@ -117,7 +118,12 @@ def attend(
     inputs = q, k, v, w, times
     if kernel is not None:
         inputs = kernel._receive(inputs)
-    return _attend(*inputs, batch, kernel or Default(), int(space), bool(return_log_mass))
+    settings = batch, kernel or Default(), int(space), bool(return_log_mass)
+    if not is_recording():
+        return _attend(*inputs, *settings)
+    record(attention_matrix(prepared(Inputs(*inputs), batch, jnp.result_type(q, k, v)), space))
+    with recording(None), jax.disable_jit(False):  # or the kernel's loops would be unrolled
+        return _attend(*inputs, *settings)
 
 
 def _check_space(space: int, size: int) -> None:

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import final
 
-from mtt._util import check_counts
+from mtt._util import check_counts, is_symbolic
 from mtt.kernels._cuda import in_cuda, runs_in_cuda
 from mtt.kernels._default import MOST_PANELS, by_default, fastest, with_scalar_keys
 from mtt.kernels._kernel import OnePass
@@ -151,4 +151,6 @@ class Scalar(OnePass):
                 f"The scalar kernel needs keys of size k = 1, got k = {key_dim}. "
                 "Use kernel=None, which takes it for the heads that it suits."
             )
+        if is_symbolic(inputs.q.shape[-3], inputs.k.shape[-3]):  # the series must know its sizes
+            return by_default(inputs, wants_log)
         return with_scalar_keys(inputs, wants_log, int(self.panels))

@@ -8,6 +8,7 @@ import functools
 
 import jax.numpy as jnp
 
+from mtt._util import is_symbolic
 from mtt.kernels._native import Native, natively, runs_natively
 from mtt.kernels._skipping import needed
 from mtt.kernels._softmax import ordinary
@@ -23,7 +24,7 @@ def by_default(inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
     """Attend by the series if there are many keys of size 1, and otherwise by `fastest`."""
     m, _, key_dim = inputs.q.shape[-3:]
     n = inputs.k.shape[-3]
-    if key_dim == 1 and min(m, n) >= _FEWEST_FOR_SERIES:
+    if key_dim == 1 and not is_symbolic(m, n) and min(m, n) >= _FEWEST_FOR_SERIES:
         return with_scalar_keys(inputs, wants_log, min(m // _QUERIES_PER_PANEL, MOST_PANELS))
     return fastest(inputs, wants_log, Native(space=space))
 

@@ -17,9 +17,11 @@ from mtt._jax import Arrays, on_automatic_axes, varying
 from mtt.kernels._attend import attend, prepared
 from mtt.kernels._builtin import Fused
 from mtt.kernels._derivatives import Softmax, differentiable
+from mtt.kernels._exporting import Exportable
 from mtt.kernels._kernel import Kernel, OnePass, log_visible_weight
 from mtt.kernels._library import Shapes
 from mtt.kernels._native import Native, call_library, runs_natively
+from mtt.kernels._recording import is_recording
 from mtt.kernels._tiled import portable
 from mtt.kernels._types import (
     Attended,
@@ -83,7 +85,8 @@ def geometric_heads(
     """
     inputs = _Inputs(Inputs(q, k, v, w, times), x, y, log_gamma)
     precise = x.astype(jnp.promote_types(inputs.dtype, jnp.float32))
-    if isinstance(kernel, Fused | None) and x.size and runs_natively(precise):
+    may_fuse = isinstance(kernel, Fused | None) and not is_recording()
+    if may_fuse and 0 not in x.shape and runs_natively(precise):
         return _fused_on_a_cpu(inputs, kernel)
     return _by_attend(inputs, kernel)
 
@@ -127,7 +130,7 @@ def _root_gamma(inputs: _Inputs) -> Float[Array, "*batch 1 H 1"]:
 def _fused_on_a_cpu(inputs: _Inputs, kernel: Fused | None) -> Heads:
     """Call the C++ if the program is lowered for a CPU, and otherwise `attend`."""
     dtype = inputs.dtype
-    passes = _Passes(None if kernel is None else kernel.instruction_set)
+    passes = Exportable(_Passes(None if kernel is None else kernel.instruction_set))
 
     def on_cpu(inputs: _Inputs) -> Heads:
         attention, *geometry = inputs

@@ -20,6 +20,7 @@ from mtt.kernels._types import (
     Times,
     Values,
     Weights,
+    count_until,
     log_of,
 )
 
@@ -176,7 +177,7 @@ def _weight_until(w: Float[Array, " n"], query_times: Array, key_times: Array) -
     """Sum the weights of the keys whose time is at most each query's."""
     order = jnp.argsort(key_times)
     running = jnp.cumulative_sum(w[order], include_initial=True)
-    seen = jnp.searchsorted(key_times[order], query_times, side="right")
+    seen = count_until(key_times[order], query_times)
     return running[jnp.where(jnp.isnan(query_times), 0, seen)]
 
 

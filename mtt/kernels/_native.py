@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
+from mtt.kernels._exporting import Exportable
 from mtt.kernels._library import Shapes, call_entry_point, library
 from mtt.kernels._series import series
 from mtt.kernels._tiled import portable
@@ -85,4 +86,5 @@ def call_library(
 def natively(passes: Native, inputs: Inputs, wants_log: bool) -> Attended:
     """Attend in C++, with all derivatives."""
     # Here, so that both passes share one ranking.
-    return differentiable(passes, inputs._replace(times=integer_times(inputs.times)), wants_log)
+    inputs = inputs._replace(times=integer_times(inputs.times))
+    return differentiable(Exportable(passes), inputs, wants_log)

@@ -62,7 +62,7 @@ def _fold(
         return combine(running, term_or_nothing(*pair)), None
 
     # A gradient stores this for each tile.
-    visited = None if wanted is None else wanted.reshape(len(wanted), -1).any(1)
+    visited = None if wanted is None else wanted.any(tuple(range(1, wanted.ndim)))
     end, _ = jax.lax.scan(step, _Running(nothing(), nothing()), (tiles, visited))
     return end.value
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Real
 
+from mtt._util import ceil_div, is_symbolic
 from mtt.kernels._derivatives import Gradients, Softmax
 from mtt.kernels._skipping import Wanted, max_over, needed, sum_over
 from mtt.kernels._softmax import (
@@ -135,7 +136,8 @@ def by_platform(inputs: Inputs, wants_log: bool, on_cpu: Pass, elsewhere: Pass) 
 def portable(inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
     """Attend in plain JAX, in tiles unless the logits are few."""
     on_cpu, elsewhere = cpu_tiles(space=space), accelerator_tiles(space=space)
-    if inputs.q.shape[-3] * inputs.k.shape[-3] <= on_cpu.queries * on_cpu.keys:
+    pairs = inputs.q.shape[-3] * inputs.k.shape[-3]
+    if not is_symbolic(pairs) and pairs <= on_cpu.queries * on_cpu.keys:
         return dense(inputs, wants_log, space)
     return by_platform(inputs, wants_log, on_cpu.attend, elsewhere.attend)
 
@@ -203,7 +205,10 @@ def cut(arrays: Tree, axis: int, most: int) -> Tree:
 
     def in_tiles(array: Array) -> Array:
         length = array.shape[axis]
-        count = -(-length // most)
+        count = ceil_div(length, most)
+        if is_symbolic(length):  # JAX cannot show that a padded length divides into tiles
+            rows = most * jnp.arange(count)[:, None] + jnp.arange(most)
+            return jnp.moveaxis(jnp.take(array, rows, axis, mode="fill", fill_value=0), axis, 0)
         padding = [(0, 0)] * array.ndim
         padding[axis] = (0, -length % count)
         shape = (*array.shape[:axis], count, -1, *array.shape[axis + 1 :])
@@ -217,6 +222,8 @@ def uncut(tiles: Tree, axis: int, length: int) -> Tree:
 
     def joined(array: Array) -> Array:
         array = jax.lax.collapse(jnp.moveaxis(array, 0, axis), axis, axis + 2)
+        if is_symbolic(length):
+            return jnp.take(array, jnp.arange(length), axis)
         return jax.lax.slice_in_dim(array, 0, length, axis=axis)
 
     return jax.tree.map(joined, tiles)

@@ -1,11 +1,12 @@
 """The arrays that go into a pass of attention, and those that come out."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Real
+from jaxtyping import Array, Float, Int, Real
+
+from mtt._util import is_symbolic
 
 Queries = Float[Array, "*batch m H k"]
 Keys = Float[Array, "*batch n H k"]
@@ -58,15 +59,22 @@ def widened(array: Float[Array, "*rows _"], size: int) -> Float[Array, "*rows si
     return jnp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, size - array.shape[-1])])
 
 
+def count_until(ordered: Real[Array, " n"], times: Real[Array, " m"]) -> Int[Array, " m"]:
+    """Count, for each of the times, the sorted ones that are no later."""
+    n = ordered.size
+    if not is_symbolic(n):
+        return jnp.searchsorted(ordered, times, side="right").astype(jnp.int32)
+    # A bisection must know its depth. A stable sort puts each time after the sorted ones it ties.
+    order = jnp.argsort(jnp.concatenate([ordered, times]), stable=True)
+    return jnp.cumsum(order < n, dtype=jnp.int32)[jnp.argsort(order)[n:]]
+
+
 def integer_times(times: Times) -> Times:
     """Replace times by their ranks in int32, which hide the same keys from each query."""
     if times is None or times[0].dtype == jnp.int32:
         return times
 
-    @functools.partial(jnp.vectorize, signature="(n),(m)->(m)")
-    def rank(ordered: Array, times: Array) -> Array:
-        return jnp.searchsorted(ordered, times, side="right").astype(jnp.int32)
-
+    rank = jnp.vectorize(count_until, signature="(n),(m)->(m)")
     query_times, key_times = times
     ordered = jnp.sort(key_times)
     query_ranks = jnp.where(jnp.isnan(query_times), 0, rank(ordered, query_times))

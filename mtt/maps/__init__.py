@@ -2,6 +2,7 @@
 
 from mtt.maps import _saved as _saved
 from mtt.maps._attention import Attention
+from mtt.maps._attention_weights import attention_weights
 from mtt.maps._base import (
     Chain,
     Conditioned,
@@ -66,6 +67,7 @@ __all__ = [
     "as_attribute",
     "as_context",
     "as_pytree",
+    "attention_weights",
     "best_coreset",
     "check_context",
     "check_query_times",

@@ -19,6 +19,7 @@ from mtt._util import (
     is_traced,
     written_in_jax,
 )
+from mtt.kernels import is_recording
 from mtt.maps._adaptive import MOST_STEPS, STOPS
 from mtt.maps._base import (
     Conditioned,
@@ -241,6 +242,11 @@ class Flow(InContextMap):
         keep: bool = False,
     ) -> Solution:
         """Solve the equation, and raise if that fails. With `keep`, record the atoms' path."""
+        if is_recording():
+            raise ValueError(
+                "A flow attends anew at every time. Ask for the attention weights of flow.field, "
+                "on one of the measures in flow.trajectory(mu)."
+            )
         if self.sphere:
             _check_directions(self.input_geometry().place_dim(mu.dim), mu, x)
         if is_one_program(self.field):

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from mtt._util import is_symbolic
 from mtt.kernels import fuses, layer
 from mtt.maps._norms import LARGEST_TOKEN, RowFunction, SoftNorm, applied
 
@@ -88,18 +89,20 @@ def for_each_head(
     else:
         x = applied(before, x)
         products = [times_rows(x, M) + b for M, b in zip(matrices, biases, strict=True)]
-    return [y.reshape(len(x), heads, y.shape[1] // heads) for y in products]
+    return [y.reshape(x.shape[0], heads, y.shape[1] // heads) for y in products]
 
 
 def sum_over_heads(stack: HeadMatrices, z: Float[Array, "m H d_head"]) -> Float[Array, "m d"]:
     """Return Σₕ Wʰ zʰ + b."""
     W, bias = stack
     _, dim, head_dim = W.shape
-    if len(z) < head_dim // 2 and not fuses(W.size):  # less work than rearranging W
+    m = z.shape[0]
+    has_few_rows = not is_symbolic(m) and m < head_dim // 2
+    if has_few_rows and not fuses(W.size):  # less work than rearranging W
         y = jax.vmap(times_rows, (1, 0))(z, W).sum(0)
         return y if bias is None else y + bias
     W = W.swapaxes(1, 2).reshape(-1, dim)
-    (y,) = _product(z.reshape(len(z), len(W)), W, bias)
+    (y,) = _product(z.reshape(m, len(W)), W, bias)
     return y
 
 

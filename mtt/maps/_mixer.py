@@ -4,10 +4,12 @@ import abc
 import numbers
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mtt._util import describe, float_array
+from mtt.kernels import is_recording, record, recording
 from mtt.maps._base import Conditioned, InContextMap, as_context, check_dimension
 from mtt.maps._function import Points, Times, query_function
 from mtt.maps._norms import RowFunction, applied
@@ -66,6 +68,27 @@ class Mixer(InContextMap):
         """
         raise NotImplementedError(f"{type(self).__name__} must define answer(summary, x, times).")
 
+    def attention_weights(
+        self, mu: Measure, x: Points, times: Times = None
+    ) -> Float[Array, "m H n"]:
+        """Return the weight of each atom in each head's output, for `mtt.attention_weights`.
+
+        The default finds them if `answer` calls `mtt.attend` on the atoms. Override it otherwise.
+        """
+        matrices = []
+        with recording(None):
+            summary = self.summarize(mu)
+        with recording(matrices):
+            self.answer(summary, x, times)
+        shapes = {(*matrix.shape[:-2], matrix.shape[-1]) for matrix in matrices}
+        if shapes != {(x.shape[0], mu.size)}:
+            raise ValueError(
+                f"{type(self).__name__}.answer does not call mtt.attend from its queries to the "
+                "atoms, so its weights are unknown. Give the class a method "
+                "attention_weights(mu, x, times), which returns the shape (m, H, n)."
+            )
+        return jnp.concatenate(matrices, axis=1)
+
     def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
         """Summarise μ once, and return f = Γ(μ, ·) and ν = f♯μ."""
         return _summarize_and_answer(self, None, as_context(mu))
@@ -116,7 +139,7 @@ def checked_answer(
     check_query_times(mixer, times)
     name = f"What {type(mixer).__name__}.answer returns"
     y = float_array(mixer.answer(summary, applied(norm, x), times), name)
-    if y.ndim != 2 or len(y) != len(x):
+    if y.ndim != 2 or y.shape[0] != x.shape[0]:
         raise ValueError(
             f"{name} must have a row for each query, so the shape ({len(x)}, d′), got {y.shape}. "
             "Return a scalar y as y[:, None], and repeat a constant with jnp.broadcast_to."
@@ -127,10 +150,25 @@ def checked_answer(
 def _summarize_and_answer(mixer: Mixer, norm: RowFunction, mu: Measure) -> Conditioned:
     """Condition mixer ⋄ norm through the mixer's two methods."""
     check_context(mixer, mu)
-    summary = mixer.summarize(mu.with_points(applied(norm, mu.points)))
+    normed = mu.with_points(applied(norm, mu.points))
+    with recording(None):
+        summary = mixer.summarize(normed)
     _check_summary(mixer, summary)
-    f = query_function(checked_answer, mu.dim, mixer, norm, summary)
-    return f, mu.with_points(checked_answer(mixer, norm, summary, mu.points, mu.times))
+    rule, state = checked_answer, (mixer, norm, summary)
+    if is_recording():
+        rule, state = _recorded_answer, (normed, *state)
+    return query_function(rule, mu.dim, *state), mu.with_points(rule(*state, mu.points, mu.times))
+
+
+def _recorded_answer(
+    mu: Measure, mixer: Mixer, norm: RowFunction, summary: PyTree, x: Points, times: Times
+) -> Points:
+    """Answer, and record the mixer's own account of its weights, in place of its inner calls."""
+    with recording(None):
+        y = checked_answer(mixer, norm, summary, x, times)
+        matrix = mixer.attention_weights(mu, applied(norm, x), times)
+    record(matrix)
+    return y
 
 
 def _check_summary(mixer: Mixer, summary: PyTree) -> None:

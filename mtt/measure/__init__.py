@@ -30,6 +30,7 @@ from mtt.measure._queries import (
     as_query_function,
     columns_of,
     query_function,
+    time_of_each,
 )
 from mtt.measure._ragged import Draw, Indices, Ragged
 from mtt.measure._rounding import (
@@ -91,6 +92,7 @@ __all__ = [
     "saturation",
     "stack",
     "time_array",
+    "time_of_each",
     "unchecked",
     "warn_if_the_past_underflows",
     "with_directions",

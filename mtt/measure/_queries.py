@@ -104,7 +104,7 @@ class QueryFunction:
         x = float_array(x, "x")
         if x.ndim not in (1, 2) or x.shape[-1] != self.columns.width:
             raise self.columns.refusal(x.shape)
-        times = _time_of_each(x, times)
+        times = time_of_each(x, times)
         if x.ndim == 1:
             return self._rule(*self._state, x[None], times)[0]
         return self._rule(*self._state, x, times)
@@ -126,7 +126,7 @@ def _call(f: Function, x: Queries, times: Times) -> Queries:
     return f(x) if times is None else f(x, times)
 
 
-def _time_of_each(x: Float[Array, "*m d"], times: ArrayLike | None) -> Times:
+def time_of_each(x: Float[Array, "*m d"], times: ArrayLike | None) -> Times:
     """Check the times of the queries, and repeat a single time for all of them."""
     if times is None:
         return None

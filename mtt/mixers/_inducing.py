@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._jax import highest_precision
 from mtt._util import check_counts, initial
-from mtt.kernels import Kernel, attend, head_outputs, squared_norm
-from mtt.maps import Times, soft_norm
+from mtt.kernels import Kernel, attend, head_outputs, recording, squared_norm
+from mtt.maps import Points, Times, soft_norm
 from mtt.measure import Measure
 from mtt.mixers._spatial import PerHead, Places, SpatialMixer
 
@@ -122,6 +122,16 @@ class Inducing(SpatialMixer[InducingAtoms]):
         gain = 0.02 * math.sqrt(seen + _HIDDEN)  # the corrections start small
         self.down = initial.linear(seen + _HIDDEN, corrected, rngs, gain=gain)
 
+    def attention_weights(
+        self, mu: Measure, x: Points, times: Times = None
+    ) -> Float[Array, "m H n"]:
+        """Return the attention to the inducing atoms, times theirs to the atoms of μ."""
+        stages = []
+        with recording(stages):
+            self.answer(self.summarize(mu), x, times)
+        of_inducing_atoms, of_queries = stages
+        return jnp.einsum("mhi,ihn->mhn", of_queries, of_inducing_atoms)
+
     def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> InducingAtoms:
         """Let the inducing atoms attend to μ, and return them as the context for queries."""
         own_gamma = _sharpness(self.own_log_gamma)
@@ -148,7 +158,7 @@ class Inducing(SpatialMixer[InducingAtoms]):
         x = places[:, None]
         gamma = _sharpness(self.log_gamma)
         # The product of this with r (z, |z|², 1) is −r |x − z|².
-        nearness = _joined(2 * x, -jnp.ones((len(x), 1, 1), x.dtype), -squared_norm(x))
+        nearness = _joined(2 * x, -jnp.ones((x.shape[0], 1, 1), x.dtype), -squared_norm(x))
         queries = _joined(q / math.sqrt(self.key_dim), gamma * nearness)
         queries *= math.sqrt(queries.shape[-1])  # which `attend` divides by
         weights = jnp.ones(self.inducing, context.keys.dtype)

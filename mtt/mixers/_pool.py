@@ -62,3 +62,9 @@ class Pool(CompiledMixer):
         if self.skip:
             return x + summary
         return jnp.broadcast_to(summary, x.shape)
+
+    def attention_weights(
+        self, mu: Measure, x: Points, times: Times = None
+    ) -> Float[Array, "m 1 n"]:
+        """Return the atoms' own weights, as one head that is the same for every query."""
+        return jnp.broadcast_to(mu.weights, (x.shape[0], 1, mu.size))

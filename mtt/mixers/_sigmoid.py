@@ -5,13 +5,13 @@ from typing import final
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Real
+from jaxtyping import Array, Bool, Float, Real
 
 from mtt._jax import on_automatic_axes
 from mtt._util import BLOCK, in_blocks
 from mtt.kernels import warn_if_attention_is_slow
 from mtt.maps import Context, MultiHead, Points, Times
-from mtt.measure import comparable, positive
+from mtt.measure import Measure, comparable, positive
 
 
 @final
@@ -38,9 +38,33 @@ class Sigmoid(MultiHead):
         """Return Γ(μ, x), given the summary of μ."""
         (q,) = self.project("Q", x)
         size = self.key_dim + self.value_dim
-        warn_if_attention_is_slow(len(x), len(summary.keys), self.heads, size)
+        warn_if_attention_is_slow(x.shape[0], summary.keys.shape[0], self.heads, size)
         heads = on_automatic_axes(_integrals, q, summary, times if self.causal else None, kept=1)
         return self.join_heads(x, heads)
+
+    def attention_weights(
+        self, mu: Measure, x: Points, times: Times = None
+    ) -> Float[Array, "m H n"]:
+        """Return each visible atom's gate, times its weight among the visible atoms."""
+        keys, _, weights, key_times = self.summarize(mu)
+        (q,) = self.project("Q", x)
+        visible = jnp.ones((x.shape[0], 1), bool)
+        if self.causal and times is not None and key_times is not None:
+            times, key_times = comparable(times, key_times)
+            visible = key_times <= times[:, None]
+        return jax.vmap(_gated_weights, (0, None, None, 0))(q, keys, weights, visible)
+
+
+def _gated_weights(
+    q: Float[Array, "H k"],
+    keys: Float[Array, "n H k"],
+    weights: Float[Array, " n"],
+    visible: Bool[Array, " #n"] | bool,
+) -> Float[Array, "H n"]:
+    """Return σ(⟨q, k⟩/√k) dμ for one query, where μ is the visible atoms."""
+    logits = jnp.einsum("hk,nhk->hn", q / math.sqrt(q.shape[-1]), keys)
+    seen = jnp.where(visible, weights, 0)
+    return jnp.where(visible, jax.nn.sigmoid(logits), 0) * (seen / positive(seen.sum()))
 
 
 @jax.jit
@@ -51,15 +75,15 @@ def _integrals(q: Float[Array, "m H k"], context: Context, times: Times) -> Floa
     precise = jnp.promote_types(dtype, jnp.float32)
     # A value that is not finite moves into its key, so that it spoils just the queries that see it.
     finite = jnp.isfinite(values).all(-1, keepdims=True)
-    keys = jnp.where(finite, keys, jnp.nan).astype(precise) / math.sqrt(q.shape[-1])
+    keys = jnp.where(finite, keys, jnp.nan).astype(precise)
     values = jnp.where(finite, values, 0).astype(precise)
     weights = weights.astype(precise)
 
     def integral(q: Float[Array, "H k"], time: Real[Array, ""] | None = None) -> Array:
         visible = True if time is None or key_times is None else key_times <= time
-        gates = jnp.where(visible, jax.nn.sigmoid(jnp.einsum("hk,nhk->hn", q, keys)), 0)
-        seen = jnp.where(visible, weights, 0)
-        return jnp.einsum("hn,nhd->hd", gates * (seen / positive(seen.sum())), values)
+        return jnp.einsum(
+            "hn,nhd->hd", _gated_weights(q.astype(precise), keys, weights, visible), values
+        )
 
     rows = BLOCK // math.prod(keys.shape[:2])
     if times is None or key_times is None:

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._util import check_counts, check_rngs, initial
-from mtt.kernels import Flash, Kernel, check_kernel
+from mtt.kernels import Flash, Kernel, check_kernel, is_recording
 from mtt.maps import (
     CompiledMixer,
     Conditioned,
@@ -110,6 +110,8 @@ class SpatialMixer(CompiledMixer, Generic[Context]):
         self, norm: RowFunction, mu: Measure, key: PRNGKeyArray | None = None
     ) -> Conditioned:
         """Condition Γ ⋄ norm, with one pass over the atoms for the norm, q, k and v."""
+        if is_recording():  # which needs the plain way, through `summarize` and `answer`
+            return super().condition_after(norm, mu, key)
         check_context(self, mu)
         points, before = deferred(norm, mu.points, self.space)
         places, tokens = self._parts(points)
@@ -150,7 +152,7 @@ class SpatialMixer(CompiledMixer, Generic[Context]):
         return list(map(self._per_head, affines(linears, tokens, before)))
 
     def _per_head(self, z: Points) -> PerHead:
-        return z.reshape(len(z), self.heads, z.shape[1] // self.heads)
+        return z.reshape(z.shape[0], self.heads, z.shape[1] // self.heads)
 
     @property
     def _precise_kernel(self) -> Kernel | None:

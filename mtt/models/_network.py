@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from mtt._util import check_counts, check_rngs
+from mtt.kernels import is_recording
 from mtt.maps import (
     Chain,
     Conditioned,
@@ -193,7 +194,7 @@ class Network(Conditional):
         blocks = self.blocks
         if c is not None and self._mixers_take_condition():
             blocks = blocks.given(c)
-        if self.remat:
+        if self.remat and not is_recording():
             steps = [functools.partial(rematerialised, block) for block in blocks.layers]
         else:
             steps = [functools.partial(block.condition_after, None) for block in blocks.layers]

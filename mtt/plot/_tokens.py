@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from mtt._util import describe, real_array
+from mtt._util import AnyArray, describe, real_array
 from mtt.measure import Measure, check_measure
 from mtt.plot._figure import Destination, finish, grid_of
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # matplotlib is slow to import, so each function imports it w
 
 
 def attention(
-    measures: Measure,
+    measures: Measure | ArrayLike,
     labels: Sequence[object] | None = None,
     path: Destination = None,
     *,
@@ -27,7 +27,8 @@ def attention(
     """Draw attention weights as a heat map, with a row for each query and a column for each token.
 
     Args:
-        measures: The result of `mtt.sequence.attention`, which has a measure for each query.
+        measures: The result of `mtt.sequence.attention`, which has a measure for each query. Or
+            one layer of `mtt.attention_weights`, whose heads are averaged, or a matrix (m, n).
         labels: The context's tokens, as from `tokenizer.pieces(text)`.
         path: A file to write the picture to, if any.
         query_labels: The queries' tokens. For self-attention, the default is `labels`.
@@ -40,9 +41,7 @@ def attention(
     >>> rows = mtt.Measure(np.zeros((2, 2, 1)), [[1, 0], [1, 3]])
     >>> figure = mtt.plot.attention(rows, ["not", "bad"])
     """
-    if not isinstance(measures, Measure) or len(measures.batch_shape) > 1:
-        raise ValueError(f"Expected what mtt.sequence.attention returns, got {describe(measures)}.")
-    matrix = np.atleast_2d(np.asarray(measures.weights, float))
+    matrix = _matrix_of(measures)
     m, n = matrix.shape
     figure, ((ax,),) = grid_of(1, 1, (_extent(n) + 1.2, _extent(m)))
     heat = ax.imshow(matrix, cmap="Blues", vmin=0, aspect="auto")
@@ -113,6 +112,19 @@ def influence(
     _name_ticks(ax.xaxis, labels, len(heights), "labels", rotation=90)
     ax.set_ylabel("derivative in the weight")
     return finish(figure, path)
+
+
+def _matrix_of(attention: Measure | ArrayLike) -> Float[np.ndarray, "m n"]:
+    """Return the weights of attention as a matrix, with a row for each query."""
+    if isinstance(attention, Measure) and len(attention.batch_shape) <= 1:
+        return np.atleast_2d(np.asarray(attention.weights, float))
+    if isinstance(attention, AnyArray) and attention.ndim in (2, 3):
+        matrix = np.asarray(attention, float)
+        return matrix.mean(1) if matrix.ndim == 3 else matrix
+    raise ValueError(
+        "Expected what mtt.sequence.attention returns, or one layer of mtt.attention_weights, "
+        f"got {describe(attention)}."
+    )
 
 
 def _patch_weights(mu: Measure, shape: tuple[int, ...]) -> Float[np.ndarray, "rows columns"]:

@@ -3,26 +3,21 @@
 import functools
 import numbers
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
 from mtt._util import describe
-from mtt.kernels import Kernel, attend, clean, logits, peak, quotient, tilt
-from mtt.maps import Attention, Model
+from mtt.maps import Model, attention_weights
 from mtt.measure import Measure, unchecked
-from mtt.sequence._arguments import measures_for, output_of
+from mtt.sequence._arguments import measures_for
 from mtt.sequence._encoder_decoder import EncoderDecoder
 from mtt.sequence._inputs import SequenceLike, padded
 
 Part = Literal["cross", "encoder", "decoder"]
 T = TypeVar("T")
-_Times = tuple[Array, Array] | None
-_Call = tuple[Array, Array, Array, Array, _Times]  # the arguments of a kernel
 
 
 def attention(
@@ -41,7 +36,7 @@ def attention(
     For each query x, a head averages over the measure dμₓ(y) ∝ exp(⟨Qx, Ky⟩/√k) dμ(y).
 
     Args:
-        model: Any model that holds `mtt.Attention`.
+        model: Any model that `mtt.attention_weights` takes.
         sequence: One sequence, as `Encoder.encode` takes it. A `Measure` suits every model.
         target: The decoder's input, for an `EncoderDecoder`.
         layer: The layer's number, in the order in which they act. Negative ones count from the end.
@@ -72,6 +67,7 @@ def attention(
             f'part is for an EncoderDecoder, and is "cross", "encoder" or "decoder", got {part!r}.'
         )
     heads = _weights(model, list(map(padded, measures)), part, _index(layer, "layer"))
+    heads = heads.swapaxes(0, 1)
     source, written = measures[0], measures[-1]
     context = written if part == "decoder" else source
     queries = source if part == "encoder" else written
@@ -94,40 +90,17 @@ def _pick(entries: Sequence[T], index: int, name: str) -> T:
     return entries[index]
 
 
-def _part_at(path: tuple[object, ...]) -> object:
-    """Tell which part of an `EncoderDecoder` the layer at this path belongs to."""
-    if "cross" in path:
-        return "cross"
-    return next(iter(path), None)
+def _layers_of(part: Part | None, layers: list[T]) -> list[T]:
+    """Select one part of an `EncoderDecoder`, whose decoder alternates its two attentions."""
+    depth = len(layers) // 3
+    parts = {"encoder": slice(depth), "decoder": slice(depth, None, 2)}
+    parts["cross"] = slice(depth + 1, None, 2)
+    return layers if part is None else layers[parts[part]]
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _weights(
     model: Model, measures: list[Measure], part: Part | None, layer: int
-) -> Float[Array, "H m n"]:
-    """Run the model with recording kernels, and return the weights of one layer's heads."""
-    calls: list[_Call] = []
-    model = nnx.clone(model)
-    for path, module in nnx.iter_modules(model):
-        if isinstance(module, Attention) and part in (None, _part_at(path)):
-            module.kernel = _Recording(calls)
-    with jax.disable_jit():  # or the recorded arrays could not leave the inner calls of jit
-        output_of(model, measures)
-
-    q, k, v, w, times = _pick(calls, layer, "attention layer")
-    s = logits(q, clean(k, v, w, times)[0], times)
-    p = tilt(s, w, peak(s, w))
-    return quotient(p, p.sum(-1, keepdims=True))
-
-
-@dataclass(frozen=True, eq=False)
-class _Recording(Kernel):
-    """A kernel that notes down its arguments, and leaves the work to the default kernel."""
-
-    calls: list[_Call]
-
-    def average(self, q: Array, k: Array, v: Array, w: Array, times: _Times) -> Array:
-        self.calls.append((q, k, v, w, times))
-        query_times, key_times = times or (None, None)
-        with jax.disable_jit(False):
-            return attend(q, k, v, w, query_times, key_times)
+) -> Float[Array, "m H n"]:
+    """Return the weights of one layer. Under `jit`, those of the others are never computed."""
+    return _pick(_layers_of(part, attention_weights(model, *measures)), layer, "attention layer")

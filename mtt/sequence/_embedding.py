@@ -146,7 +146,7 @@ class Embedding(InContextMap):
     def _embed(self, x: Points, times: Times, weights: Array | None = None) -> Points:
         """Return the tokens of atoms, which come with weights, or of queries, which do not."""
         self._check(x, times, weights)
-        dead = jnp.zeros(len(x), bool) if weights is None else weights == 0
+        dead = jnp.zeros(x.shape[0], bool) if weights is None else weights == 0
         if self.features is None:
             y = _look_up(self.table[...], x[:, 0], dead)
         else:
@@ -155,7 +155,7 @@ class Embedding(InContextMap):
             is_live_padding = (x[:, 0] == self.padding) & ~dead
             y = jnp.where(is_live_padding[:, None], jnp.nan, y)
         if self.segments:
-            segments = x[:, 1] if x.shape[1] == 2 else jnp.zeros(len(x))
+            segments = x[:, 1] if x.shape[1] == 2 else jnp.zeros(x.shape[0])
             y += _look_up(self.segment_table[...], segments, dead)
         if self.positions is None:
             return y

@@ -1,7 +1,7 @@
-"""A function with a version that calls CUDA, and a plain one for the programs that may not.
+"""A function with a version that calls a library, and a plain one for the programs that may not.
 
-An exported program may run where the library is missing, and XLA cannot split a call to it between
-devices. So the choice falls when the program is lowered, as only then is its use known.
+An exported program may run where the library is missing, and XLA cannot split a call to CUDA
+between devices. So the choice falls when the program is lowered, as only then is its use known.
 """
 
 import functools
@@ -19,6 +19,7 @@ from mtt._jax._sharding import may_call_out, varying
 
 Tree = TypeVar("Tree")
 Arrays = Sequence[Array]
+Test = Callable[[mlir.LoweringRuleContext], bool]
 
 _PLATFORMS = {"cuda"}
 
@@ -28,16 +29,40 @@ def call_on_gpu(cuda: Callable[..., Tree], plain: Callable[..., Tree], *trees: P
 
     Both must give results of the same types. The call works under `vmap`, but has no derivative.
     """
+    results = _call(_may_call_cuda, cuda, plain, trees)
+    return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(cuda, *trees)), results)
+
+
+def unless_exported(
+    native: Callable[..., Arrays], plain: Callable[..., Arrays], *trees: PyTree
+) -> Arrays:
+    """Return the arrays native(*trees), or plain(*trees) in an export, as `call_on_gpu` does."""
+    return _call(_is_not_exported, native, plain, trees)
+
+
+def _may_call_cuda(context: mlir.LoweringRuleContext) -> bool:
+    return may_call_out(context, _PLATFORMS)
+
+
+def _is_not_exported(context: mlir.LoweringRuleContext) -> bool:
+    return not context.module_context.lowering_parameters.for_export
+
+
+def _call(
+    is_allowed: Test, native: Callable[..., PyTree], plain: Callable[..., PyTree], trees: PyTree
+) -> Arrays:
     arrays, structure = jax.tree.flatten(varying(trees))
     precision = jax.default_matmul_precision.value
-    results = _either.bind(*arrays, versions=_Versions(cuda, plain, structure, precision))
-    return jax.tree.unflatten(jax.tree.structure(jax.eval_shape(cuda, *trees)), results)
+    return _either.bind(
+        *arrays, versions=_Versions(is_allowed, native, plain, structure, precision)
+    )
 
 
 class _Versions(NamedTuple):
     """Both versions, and what they need to be traced later on flat arrays."""
 
-    cuda: Callable[..., PyTree]
+    is_allowed: Test
+    native: Callable[..., PyTree]
     plain: Callable[..., PyTree]
     structure: Any
     precision: str | None
@@ -63,7 +88,7 @@ def _run(*arrays: Array, versions: _Versions) -> Arrays:
 
 
 def _abstract(*avals: AbstractValue, versions: _Versions) -> Sequence[AbstractValue]:
-    return jax.make_jaxpr(functools.partial(versions.call, versions.cuda))(*avals).out_avals
+    return jax.make_jaxpr(functools.partial(versions.call, versions.native))(*avals).out_avals
 
 
 def _batch(arrays: Arrays, axes: Axes, *, versions: _Versions) -> tuple[Arrays, list[int]]:
@@ -75,11 +100,11 @@ def _batch(arrays: Arrays, axes: Axes, *, versions: _Versions) -> tuple[Arrays, 
 def _lower(
     context: mlir.LoweringRuleContext, *operands: mlir.ir.Value, versions: _Versions
 ) -> Sequence[mlir.ir.Value | Sequence[mlir.ir.Value]]:
-    version = versions.cuda if may_call_out(context, _PLATFORMS) else versions.plain
+    version = versions.native if versions.is_allowed(context) else versions.plain
     return mlir.lower_fun(functools.partial(versions.call, version))(context, *operands)
 
 
-_either = Primitive("mtt_cuda_or_plain")
+_either = Primitive("mtt_native_or_plain")
 _either.multiple_results = True
 _either.def_impl(_run)
 _either.def_abstract_eval(_abstract)
