@@ -15,6 +15,7 @@ def fit(
     group: list[str],
     points: list[str],
     out: Path,
+    features: tuple[str, ...] = (),
     weight: str | None = None,
     target: tuple[str, ...] = (),
     label: str | None = None,
@@ -49,6 +50,8 @@ def fit(
         group: The columns that say which measure a row belongs to.
         points: The columns of the coordinates.
         out: The run's folder.
+        features: Columns of further numbers for each row, such as a charge. Distance is measured
+            in the points alone, and a predicted measure keeps its features.
         weight: The column of the weights. By default a group's rows weigh the same.
         target: Predict these columns, for each row. Give this, --label or --target-table.
         label: Predict this column's number or class, for each group.

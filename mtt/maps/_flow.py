@@ -43,10 +43,10 @@ from mtt.maps._integration import (
 from mtt.maps._model import unwanted
 from mtt.maps._runge_kutta import TABLEAUS, Method, Time
 from mtt.measure import (
-    Columns,
     Geometry,
     Measure,
     Period,
+    QueryColumns,
     check_directions,
     jit,
     rows_as_atoms,
@@ -224,7 +224,7 @@ class Flow(InContextMap):
     def _function(self, mu: Measure, key: PRNGKeyArray | None) -> Function:
         """Return Γ(μ, ·), which solves the equation when it is called."""
         space = self.input_geometry().place_dim(mu.dim)
-        columns = Columns(mu.dim, space, self.takes_query_features())
+        columns = QueryColumns(mu.dim, space, self.takes_query_features())
         return query_function(Flow._answer, columns, self, mu, key)
 
     def _answer(self, mu: Measure, key: PRNGKeyArray | None, x: Points, times: Times) -> Points:

@@ -23,8 +23,8 @@ from mtt.measure._measure import (
 )
 from mtt.measure._quadrature import quadrature
 from mtt.measure._queries import (
-    Columns,
     Function,
+    QueryColumns,
     QueryFunction,
     Times,
     as_query_function,
@@ -48,7 +48,6 @@ from mtt.measure._validation import read_npz
 
 __all__ = [
     "ORDINARY",
-    "Columns",
     "Draw",
     "Frame",
     "Function",
@@ -58,6 +57,7 @@ __all__ = [
     "Measure",
     "Period",
     "Points",
+    "QueryColumns",
     "QueryFunction",
     "Ragged",
     "Strata",

@@ -18,7 +18,7 @@ Function = Callable[..., Array]  # f(x, times=None)
 Rule = Callable[..., Queries]  # rule(*state, x, times), on checked rows
 
 
-class Columns(NamedTuple):
+class QueryColumns(NamedTuple):
     """The columns of a query, in a context of dimension `dim` whose places have `space` columns."""
 
     dim: int
@@ -50,17 +50,17 @@ class Columns(NamedTuple):
         )
 
 
-def query_function(rule: Rule, columns: int | Columns, *state: PyTree) -> Function:
+def query_function(rule: Rule, columns: int | QueryColumns, *state: PyTree) -> Function:
     """Return the function x ↦ rule(*state, x, times), for queries with these columns.
 
     The rule is static and the state holds the arrays, so the function can enter and leave `jit`.
     """
-    if not isinstance(columns, Columns):
-        columns = Columns(columns, columns)
+    if not isinstance(columns, QueryColumns):
+        columns = QueryColumns(columns, columns)
     return QueryFunction(rule, columns, state)
 
 
-def columns_of(f: Function) -> Columns:
+def columns_of(f: Function) -> QueryColumns:
     """Return the columns of the queries of a function that `query_function` made."""
     assert isinstance(f, QueryFunction)
     return f.columns
@@ -84,7 +84,7 @@ def holds_closure(f: Function) -> bool:
 class QueryFunction:
     """The function Γ(μ, ·). Call it as f(x, times=None), with x of shape (m, d) or (d,)."""
 
-    def __init__(self, rule: Rule, columns: Columns, state: tuple[PyTree, ...]) -> None:
+    def __init__(self, rule: Rule, columns: QueryColumns, state: tuple[PyTree, ...]) -> None:
         self.columns = columns
         self._rule = rule
         self._state = state
@@ -92,11 +92,11 @@ class QueryFunction:
     def __repr__(self) -> str:
         return f"<Γ(μ, ·) on points of dimension {self.columns.width}>"
 
-    def tree_flatten(self) -> tuple[tuple[PyTree, ...], tuple[Rule, Columns]]:
+    def tree_flatten(self) -> tuple[tuple[PyTree, ...], tuple[Rule, QueryColumns]]:
         return self._state, (self._rule, self.columns)
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[Rule, Columns], state: tuple[PyTree, ...]) -> Self:
+    def tree_unflatten(cls, static: tuple[Rule, QueryColumns], state: tuple[PyTree, ...]) -> Self:
         rule, columns = static
         return cls(rule, columns, tuple(state))
 

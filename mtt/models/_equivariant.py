@@ -21,7 +21,7 @@ from mtt.maps import (
     query_function,
     soft_norm,
 )
-from mtt.measure import Columns, Geometry, Measure
+from mtt.measure import Geometry, Measure, QueryColumns
 from mtt.mixers import live_centre
 from mtt.models._equivariant_block import Atoms, EquivariantBlock, Tokens, mixed
 from mtt.models._given import Conditional, Covariates, with_covariates
@@ -136,7 +136,7 @@ class EquivariantTransformer(Conditional):
     @highest_precision  # or an accelerator's rounding would break the symmetry
     def _condition(self, c: PyTree, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
         context, tokens = self._run_blocks(c, mu)
-        columns = Columns(mu.dim, mu.dim - self.features)
+        columns = QueryColumns(mu.dim, mu.dim - self.features)
         f = query_function(EquivariantTransformer._answer, columns, self, context)
         return f, mu.with_points(self._read(tokens[-1]))
 

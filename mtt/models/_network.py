@@ -24,7 +24,7 @@ from mtt.maps import (
     compose,
     query_function,
 )
-from mtt.measure import Columns, Frame, Geometry, Measure, frame
+from mtt.measure import Frame, Geometry, Measure, QueryColumns, frame
 from mtt.models._block import Block
 from mtt.models._given import Conditional, Covariates, with_covariates
 from mtt.models._large import compute_in, dtype_name, rematerialised
@@ -164,7 +164,7 @@ class Network(Conditional):
         shared, tokens = self._embed_context(c, mu)
         through_blocks, measures = self._run_blocks(c, tokens, key)
         space = self.input_geometry().place_dim(mu.dim)
-        columns = Columns(mu.dim, space, self.takes_query_features())
+        columns = QueryColumns(mu.dim, space, self.takes_query_features())
         f = query_function(Network._answer, columns, self, shared, through_blocks)
         if not columns.query_features:  # an atom then has another token than a query at its place
             return f, mu.with_points(f(mu.points[:, :space], mu.times))

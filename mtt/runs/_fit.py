@@ -29,6 +29,7 @@ def fit_table(
     *,
     group: Names,
     points: Names,
+    features: Names = (),
     weight: str | None = None,
     target: Names | None = None,
     label: str | None = None,
@@ -67,6 +68,8 @@ def fit_table(
         table: A file or a frame, as for `read_table`.
         group: The columns that say which measure a row belongs to.
         points: The columns of the coordinates.
+        features: Columns of further numbers for each row, such as a charge or a function's value.
+            The transformer measures distance in the points alone, and no method moves a feature.
         weight: The column of the weights, if there is one.
         target: Columns with a value for each row: numbers, or one column of classes.
         label: A column with one number or class for each group.
@@ -106,7 +109,7 @@ def fit_table(
     >>> scores.shares["ridge regression"], round(scores.figures["blend"]["RMSE"], 2)
     (1.0, 0.0)
     """
-    columns = Columns.of(group, points, weight)
+    columns = Columns.of(group, points, weight, features)
     question = question_of(
         columns, target, label, target_table, given, related, arcsinh, compensate
     )
@@ -124,6 +127,7 @@ def fit_table(
         scale=scale,
         noise=noise,
         members=members,
+        space=columns.space,
     )
     request = Request(settings, holdout).checked(question)
     Layout.of(mesh)  # which refuses a bad mesh before anything is written

@@ -80,6 +80,7 @@ def question_of(
     elif labels:
         kind = "label"
     arcsinh, compensate = check_cytometry_options(arcsinh, compensate)
+    columns.check_arcsinh(arcsinh)
     return Question(
         columns,
         kind,

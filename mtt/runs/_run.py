@@ -36,7 +36,7 @@ class Run(NamedTuple):
         """Read a run of any format. Earlier ones lack some entries."""
         asked = {"given": [], "compensate": False} | saved["question"]
         question = asked | {
-            "columns": Columns.of(**asked["columns"]),
+            "columns": _columns(**asked["columns"]),
             "targets": tuple(asked["targets"]),
             "classes": _tuple(asked["classes"]),
             "given": tuple(Condition(c["name"], _tuple(c["classes"])) for c in asked["given"]),
@@ -69,6 +69,12 @@ class Run(NamedTuple):
         if (self.question, self.data) != (new.question, new.data):
             return "other data"
         return None
+
+
+def _columns(
+    group: list[str], points: list[str], weight: str | None, space: int | None = None
+) -> Columns:
+    return Columns.of(group, points, weight)._replace(space=space)
 
 
 def _tuple(names: list[str] | None) -> tuple[str, ...] | None:

@@ -75,11 +75,13 @@ def _data_in_words(data: Data) -> list[str]:
         target = f"{len(data.inputs):,} measures, by group and condition"
     else:
         target = "a measure for each group"
-    points = ", ".join(question.columns.points)
+    points = ", ".join(question.columns.points[: question.columns.space])
     if question.compensate:
         points += ", compensated by each file's spillover matrix"
     if question.arcsinh is not None:
         points += f", each as arcsinh(x / {question.arcsinh:g}), in the figures too"
+    if question.columns.features:
+        points += f", with the features {', '.join(question.columns.features)}"
     return [
         f"Data: {sizes.sum():,} rows in {len(sizes):,} groups of {span} rows.",
         f"Points: {points}.",

@@ -94,6 +94,8 @@ class MeasureEstimator(OfMeasures):
         count = len(samples)
         groups, given = by_key(groups, samples), by_key(given, samples)
         chosen = {name: x for name, x in self.get_params().items() if name in Settings._fields}
+        if chosen["space"] is None:
+            chosen["space"] = samples.space
         seed = check_random_state(self.get_params()["random_state"]).randint(2**31)
         settings = Settings(seed=seed, **chosen).checked(schema, samples.dim)
         schema = schema._replace(given=conditions_of(given, count))

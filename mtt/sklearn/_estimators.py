@@ -29,6 +29,8 @@ class MeasureClassifier(ClassifierMixin, OfValues):
     counts. A setting that is `None` is chosen from the data, as `mtt fit` does.
 
     Args:
+        space: How many leading columns are a place, in which the transformer measures distance.
+            The default is the `points` of a table that was read with `features`.
         steps: The number of updates of each network.
         width: The dimension of the transformer's tokens.
         depth: The number of its blocks.
@@ -62,6 +64,7 @@ class MeasureClassifier(ClassifierMixin, OfValues):
     def __init__(
         self,
         *,
+        space: int | None = None,
         steps: int | None = None,
         width: int | None = None,
         depth: int | None = None,
@@ -206,6 +209,7 @@ class MeasureRegressor(RegressorMixin, OfValues):
     def __init__(
         self,
         *,
+        space: int | None = None,
         steps: int | None = None,
         width: int | None = None,
         depth: int | None = None,

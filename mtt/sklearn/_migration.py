@@ -58,3 +58,8 @@ def with_a_predictor(fields: Fields, make: Make) -> Fields:
     note = "mtt 0.1 fitted this estimator, and held no group out. Fit it again for figures."
     comparison = Comparison({}, 0, [note], shares=predictor.named_shares)
     return fields | {"_predictor": predictor, "comparison_": comparison}
+
+
+def without_space(fields: Fields, make: Make) -> Fields:
+    """Give a pickled estimator the default of the setting `space`."""
+    return fields | {"space": None}

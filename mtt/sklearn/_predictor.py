@@ -31,6 +31,7 @@ class Coding(NamedTuple):
     x: Scale
     y: Scale | None  # classes and reweighted measures need none
     c: Scale | None  # of the covariates, if there are any
+    space: int | None = None  # the columns before the features, if there are any
 
     def coded(self, given: Given, covariates: BothScales | None) -> Given:
         """Scale the covariates, and pass them through their map if they have one."""
@@ -47,6 +48,8 @@ class Coding(NamedTuple):
         measures = inputs.ragged()
         if self.head == "reweighting":
             return _reweighted(measures, outputs[:, 0])
+        if self.space is not None:  # a change of units and back would round the features
+            outputs = np.hstack([outputs[:, : self.space], measures.points[:, self.space :]])
         return replace(measures, points=outputs)
 
     def with_head(self, body: InContextMap) -> Model:
@@ -145,7 +148,7 @@ class Predictor(NamedTuple):
 
     def in_users_units(self) -> InContextMap:
         """Return the blend between its scales, as a map in JAX."""
-        _, _, x, y, c = self.coding
+        _, _, x, y, c, _ = self.coding
         body = self.blend
         for code in (self.covariates, c and c.layer()):
             body = body if code is None else Recoded(body, code)
@@ -169,7 +172,9 @@ class Predictor(NamedTuple):
         coding = saved["coding"]
         scales = [coding[name] and Scale(**coding[name]) for name in "xyc"]
         return cls(
-            Coding(_schema_from_json(coding["schema"]), coding["head"], *scales),
+            Coding(
+                _schema_from_json(coding["schema"]), coding["head"], *scales, coding.get("space")
+            ),
             tuple(saved["methods"]),
             tuple(saved["shares"]),
             saved["loss"],

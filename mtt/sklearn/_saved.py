@@ -14,14 +14,14 @@ from mtt.sklearn._maps._pooled import Pooled
 from mtt.sklearn._maps._regressors import Affine, Forest, KernelExpansion, Nearest, OnDirections
 from mtt.sklearn._maps._summaries import Abundances, KernelMeans, Moments, Quantiles
 from mtt.sklearn._maps._warp import BothScales, Warp
-from mtt.sklearn._migration import with_a_predictor
+from mtt.sklearn._migration import with_a_predictor, without_space
 from mtt.sklearn._predictor import Coding, Predictor
 from mtt.sklearn._scores._comparison import Comparison
 from mtt.sklearn._transport import MeasureTransport
 
 add_saved("Blend", Blend, "members weights bias used keeps_spread")
 add_saved("Tempered", Tempered, "body unit")
-add_saved("WithinRange", WithinRange, "steps ranges")
+add_saved("WithinRange", WithinRange, "steps ranges space")
 add_saved("Pooled", Pooled, "body readout sharpness is_pointwise c")
 add_saved("Regression", regression.Regression, "summary regressor rule c")
 add_saved("EachRow", regression.EachRow, "scales regressor")
@@ -48,11 +48,13 @@ add_holder("MeasureRegressor", MeasureRegressor)
 add_holder("MeasureTransport", MeasureTransport)
 
 MIGRATIONS["MeasureClassifier", 1] = MIGRATIONS["MeasureRegressor", 1] = with_a_predictor
+MIGRATIONS["MeasureClassifier", 2] = MIGRATIONS["MeasureRegressor", 2] = without_space
+MIGRATIONS["MeasureTransport", 1] = without_space
 
-add_pickled("MeasureClassifier", MeasureClassifier, version=2)
-add_pickled("MeasureRegressor", MeasureRegressor, version=2)
-add_pickled("MeasureTransport", MeasureTransport)
-add_pickled("Coding", Coding)
+add_pickled("MeasureClassifier", MeasureClassifier, version=3)
+add_pickled("MeasureRegressor", MeasureRegressor, version=3)
+add_pickled("MeasureTransport", MeasureTransport, version=2)
+add_pickled("Coding", Coding, version=2)  # 1 had no space, and takes its default
 add_pickled("Comparison", Comparison)
 add_pickled("Condition", Condition)
 add_pickled("Predictor", Predictor)

@@ -9,7 +9,7 @@ from mtt.sklearn._data._examples import Schema
 
 _HEADS = "reweighting", "pushforward", "flow"
 _OPTIONS = {"model": ("geometric", "plain"), "scale": ("column", "common")}
-_COUNTS = "steps", "max_atoms", "width", "depth", "heads", "folds", "members"
+_COUNTS = "steps", "max_atoms", "width", "depth", "heads", "folds", "members", "space"
 
 
 class Settings(NamedTuple):
@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     scale: str | None = None
     noise: float | None = None
     members: int | None = None
+    space: int | None = None
 
     def checked(self, schema: Schema, dim: int) -> "Settings":
         """Return them in Python's own types, if they suit each other and the targets."""
@@ -46,6 +47,15 @@ class Settings(NamedTuple):
         counts = {name: getattr(self, name) for name in _COUNTS if getattr(self, name) is not None}
         check_counts(**counts | {"heads": self.heads})
         whole = {name: int(value) for name, value in counts.items()}
+        if whole.get("space", 0) > dim:
+            raise ValueError(
+                f"space={self.space} counts the leading columns that are a place, and X has {dim}."
+            )
+        if self.space not in (None, dim) and (self.model, self.head) == ("plain", "pushforward"):
+            raise ValueError(
+                'The plain transformer would move the features too. Choose head="flow", or the '
+                "geometric model."
+            )
         noise = None if noise is None else float(noise)
         return self._replace(seed=int(self.seed), noise=noise, **whole)
 

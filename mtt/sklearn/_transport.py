@@ -23,6 +23,9 @@ class MeasureTransport(MeasureEstimator):
     leaves the range of the real ones, unless its input does.
 
     Args:
+        space: How many leading columns are a place, which moves. The others are carried along, and
+            the targets must have them too. The default is the `points` of a table that was read
+            with `features`, and otherwise all columns.
         head: "flow" or "pushforward" move the atoms, and "reweighting" changes their weights. The
             default is "reweighting" if the targets lie on the atoms of their inputs, and otherwise
             "flow", or on a line "pushforward".
@@ -55,6 +58,7 @@ class MeasureTransport(MeasureEstimator):
     def __init__(
         self,
         *,
+        space: int | None = None,
         head: str | None = None,
         loss: str | None = None,
         steps: int | None = None,

@@ -20,14 +20,20 @@ _SLICE_ROWS = 2**19
 
 
 class Columns(NamedTuple):
-    """The names of the columns that hold the keys, the coordinates and the weights."""
+    """The names of the columns that hold the keys, the coordinates and the weights.
+
+    If the points end in features, `space` counts the columns before those.
+    """
 
     group: tuple[str, ...]
     points: tuple[str, ...]
     weight: str | None
+    space: int | None = None
 
     @classmethod
-    def of(cls, group: Names, points: Names, weight: str | None) -> "Columns":
+    def of(
+        cls, group: Names, points: Names, weight: str | None, features: Names | None = None
+    ) -> "Columns":
         """Check a user's arguments, each of which may be one name or several."""
         weights = as_tuple(weight, "weight")
         columns = cls(
@@ -35,8 +41,26 @@ class Columns(NamedTuple):
         )
         if not columns.points or len(weights) > 1:
             raise ValueError("A table needs at least one column of points, and at most one weight.")
-        check_distinct(group=columns.group, points=columns.points, weight=weights)
-        return columns
+        features = as_tuple(features, "features")
+        check_distinct(
+            group=columns.group, points=columns.points, features=features, weight=weights
+        )
+        if not features:
+            return columns
+        return columns._replace(points=(*columns.points, *features), space=len(columns.points))
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The names of the features."""
+        return () if self.space is None else self.points[self.space :]
+
+    def check_arcsinh(self, cofactor: float | None) -> None:
+        """Refuse a cofactor for points with features, as it may be meant for either part."""
+        if cofactor is not None and self.features:
+            raise ValueError(
+                "With features, arcsinh might be meant for the places or for the features. "
+                "Transform those columns in the table, and leave arcsinh out."
+            )
 
     @property
     def weights(self) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ def read_table(
     *,
     group: Names = (),
     points: Names,
+    features: Names = (),
     weight: str | None = None,
     arcsinh: float | None = None,
     compensate: bool = False,
@@ -49,6 +50,8 @@ def read_table(
         group: The columns that say which measure a row belongs to. With none, the whole table is
             one measure, whose key is `()`.
         points: The columns of the coordinates xᵢ.
+        features: Columns of further numbers, such as a charge or a function's value. They follow
+            the place in each point, so give a model `space=len(points)`. The estimators know that.
         weight: The column of the weights wᵢ. By default a group's rows weigh the same.
         arcsinh: A cofactor c, for which each coordinate x becomes arcsinh(x / c). The usual ones
             are 5 in mass cytometry and 150 in flow cytometry.
@@ -65,8 +68,9 @@ def read_table(
     >>> dict(table)
     {('NA',): Measure(2 atoms in ℝ¹, mean [20.]), ('007',): Measure(1 atom in ℝ¹, mean [30.])}
     """
-    columns = Columns.of(group, points, weight)
+    columns = Columns.of(group, points, weight, features)
     cofactor, compensate = check_cytometry_options(arcsinh, compensate)
+    columns.check_arcsinh(cofactor)
     table = read_columns(path, columns.names, compensate=compensate)
     return Groups.from_table(table, columns).arcsinh(cofactor)
 

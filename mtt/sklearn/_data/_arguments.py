@@ -1,6 +1,7 @@
 """Checks the X and the `given` that a user passes to an estimator, and converts them."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,8 @@ def samples_of(measures: Measures, name: str = "X") -> Samples:
     """Check the groups. Frames are matched by the names of their columns."""
     if isinstance(measures, Ragged):
         columns = getattr(measures, "columns", None)  # which a table has
-        return Samples.of(measures, getattr(measures, "names", None), columns and columns.points)
+        samples = Samples.of(measures, getattr(measures, "names", None), columns and columns.points)
+        return replace(samples, space=columns and columns.space)
     entries = _listed(measures, name)
     keys = list(measures) if isinstance(measures, Mapping) else range(len(entries))
     columns = _columns_of(entries[0])

@@ -47,12 +47,14 @@ class Samples:
         keys: What a message calls each group.
         columns: The names of the columns, if they have any.
         scale: The units in which the atoms are read, or `None` for the user's.
+        space: The number of columns before the features, if they came from a table with features.
     """
 
     groups: Sequence[Atoms]
     keys: Sequence[object]
     columns: tuple[str, ...] | None = None
     scale: Scale | None = None
+    space: int | None = None
 
     @classmethod
     def of(

@@ -27,17 +27,17 @@ class Scale(NamedTuple):
     spread: list[float]
 
     @classmethod
-    def of(cls, rows: Rows, width: PerColumn | None = None, common: bool = False) -> "Scale":
+    def of(cls, rows: Rows, width: PerColumn | None = None, common: int = 0) -> "Scale":
         """Fit the scale. A constant column keeps its unit.
 
         Args:
             rows: The values, or a sample of them.
             width: Each column's largest value less its smallest, if `rows` is only a sample.
-            common: Whether all columns share one spread, which keeps distances.
+            common: How many leading columns share one spread, which keeps distances.
         """
         spread = spread_of(rows, np.ptp(rows, axis=0) if width is None else width)
         if common:
-            spread = np.full_like(spread, np.sqrt(np.mean(spread**2)))
+            spread[:common] = np.sqrt(np.mean(spread[:common] ** 2))
         # Around the median, float32 keeps the digits of a column that spans many powers of ten.
         return cls(np.median(rows, 0).tolist(), np.where(spread > 0, spread, 1).tolist())
 

@@ -27,8 +27,8 @@ class Columns(NamedTuple):
     codes: Codes
 
 
-def of_atoms(samples: Samples, common: bool) -> Columns:
-    """Settle the columns of the points. If `common`, they share one spread."""
+def of_atoms(samples: Samples, common: int) -> Columns:
+    """Settle the columns of the points. The first `common` of them share one spread."""
     rows, ends = _seen(samples)
     seen = np.vstack([rows, ends])
     codes = _codes_among(seen)
@@ -77,10 +77,10 @@ def _seen(samples: Samples) -> tuple[Rows, Rows]:
 def of_covariates(given: Given) -> Columns:
     """Settle the columns of the conditions."""
     rows = given[np.random.default_rng(0).permutation(len(given))[:_ROWS]]
-    return _settled(rows, Ranges.of(given), [], False)
+    return _settled(rows, Ranges.of(given), [], 0)
 
 
-def _settled(rows: Rows, ranges: Ranges, codes: Codes, common: bool) -> Columns:
+def _settled(rows: Rows, ranges: Ranges, codes: Codes, common: int) -> Columns:
     has_code = np.isin(np.arange(rows.shape[1]), [j for j, _ in codes])
     low, high = map(np.array, ranges)
     scale = Scale.of(rows, high - low, common)

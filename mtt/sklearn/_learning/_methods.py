@@ -91,7 +91,10 @@ def _best_start(problem: Problem, train: Indices, seed: int) -> tuple[str, InCon
     """
     examples = problem.examples.take(train)
     inner = replace(problem, examples=examples, folds=folds_of(examples, None, seed))
-    candidates = {name: cross_validated(inner, method) for name, method in shifts(inner).items()}
+    methods = shifts(inner)
+    if problem.plan.space is not None:  # so that they carry the features
+        methods = {name: within_range(inner, method) for name, method in methods.items()}
+    candidates = {name: cross_validated(inner, method) for name, method in methods.items()}
     name, variant = MEAN_SHIFT, -1
     if inner.folds is not None:
         name, variant = _clearly_best(inner, candidates)

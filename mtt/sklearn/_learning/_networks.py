@@ -33,8 +33,8 @@ def transformer(plan: Plan, dim: int, out_dim: int, covariates: int, seed: int) 
     kind = Transformer
     if plan.model == "geometric":
         # Among many columns, all atoms are about equally far apart, and distances only cost time.
-        space = min(dim, _MOST_SPATIAL**2 // dim)
-        moves = out_dim == dim and 0 < space < dim  # the other columns are coordinates all the same
+        space = plan.space or min(dim, _MOST_SPATIAL**2 // dim)
+        moves = plan.space is None and out_dim == dim and 0 < space < dim  # they are no features
         kind = functools.partial(GeometricTransformer, space=space, move_features=moves)
     network = kind(
         dim,
@@ -59,7 +59,9 @@ class FoldLesson:
         self.dim, self.covariates = self.examples.inputs.dim, self.examples.given.shape[1]
         self.max_atoms = self.plan.max_atoms
         self.options: dict[str, object] = {
-            "objective": NamedLoss(self.plan.loss, self.examples.schema.kind == "label"),
+            "objective": NamedLoss(
+                self.plan.loss, self.examples.schema.kind == "label", self.plan.space
+            ),
             "batch_size": self.plan.batch_size,
             "optimizer": "soap",
             "learning_rate": _LEARNING_RATE,
@@ -161,7 +163,10 @@ class ForTransport(FoldLesson):
             return Pushforward(transformer(self.plan, self.dim, self.dim, self.covariates, seed))
         field = transformer(self.plan, self.dim, self.dim, self.covariates + 1, seed)  # the time
         field.output.kernel[...] = jnp.zeros_like(field.output.kernel[...])  # so it starts at rest
-        return Pushforward(Flow(field, steps=_FLOW_STEPS, method="midpoint", time_dependent=True))
+        flow = Flow(
+            field, steps=_FLOW_STEPS, method="midpoint", space=self.plan.space, time_dependent=True
+        )
+        return Pushforward(flow)
 
     def dataset(self, model: Model) -> Dataset:
         """Return the examples, in the scale of the fold's targets."""
@@ -173,4 +178,6 @@ class ForTransport(FoldLesson):
         """Return the map of scaled points."""
         assert isinstance(model, Pushforward)
         into, back = (Pointwise(self.scale.layer(undo)) for undo in (False, True))
-        return WithinRange([self.start, Chain(into, model.body, back)], self.ranges)
+        return WithinRange(
+            [self.start, Chain(into, model.body, back)], self.ranges, self.plan.space
+        )

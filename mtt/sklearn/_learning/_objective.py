@@ -42,10 +42,12 @@ class NamedLoss:
         loss: The name.
         is_drawn: Whether the atoms were drawn from a proposal. The last column of each atom is then
             its true weight over its chance.
+        space: The number of columns before any features, which a shift leaves as they are.
     """
 
     loss: str
     is_drawn: bool = False
+    space: int | None = None
 
     is_pure: ClassVar[bool] = True
 
@@ -57,17 +59,18 @@ class NamedLoss:
             mu = Measure(mu.points[:, :-1], mu.weights * mu.points[:, -1])
         if "noise" in extras:
             key, noise_key = jax.random.split(key)
-            mu, y = _with_noise(mu, y, extras["noise"], noise_key)
+            mu, y = _with_noise(mu, y, extras["noise"], self.space, noise_key)
         example = replace(example, mu=mu, x=None, y=y, given=extras.get("covariates"))
         return extras.get("weight", 1) * _OBJECTIVES[self.loss](model, example, key)  # pyright: ignore
 
 
 def _with_noise(
-    mu: Measure, y: Measure | Array, size: Scalar, key: PRNGKeyArray
+    mu: Measure, y: Measure | Array, size: Scalar, space: int | None, key: PRNGKeyArray
 ) -> tuple[Measure, Measure | Array]:
     if isinstance(y, Measure):
         # A group that lay elsewhere would probably respond in the same way.
         offset = size * jax.random.normal(key, (mu.dim,))
+        offset = offset.at[space or mu.dim :].set(0)
         return mu.with_points(mu.points + offset), y.with_points(y.points + offset)
     # Dropout, with the mean 1 and the deviation `size`. A dropped value is its column's mean.
     kept = 1 / (1 + size**2)

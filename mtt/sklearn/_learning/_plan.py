@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     max_atoms: int
     batch_size: int
     noise: float
+    space: int | None  # the columns before the features, if the user has set any apart
 
     def in_words(self) -> list[str]:
         """Describe it for the user."""
@@ -74,6 +75,7 @@ def plan_for(examples: Examples, settings: Settings, notes: list[str]) -> Plan:
         max_atoms=max_atoms,
         batch_size=int(np.clip(_ATOMS_PER_STEP // atoms, 8, 64)),
         noise=noise if settings.noise is None else settings.noise,
+        space=settings.space,
     )
 
 

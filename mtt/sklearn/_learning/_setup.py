@@ -41,7 +41,7 @@ class Setup(NamedTuple):
 
     def scaled(self) -> Examples:
         """Return the examples in the units of the methods."""
-        examples, (schema, _, x_scale, y_scale, _) = self.examples, self.coding
+        examples, (schema, _, x_scale, y_scale, *_) = self.examples, self.coding
         y, given = examples.y, self.coding.coded(examples.given, self.covariates)
         if schema.kind == "measure":
             y = replace(y, scale=x_scale)
@@ -61,10 +61,13 @@ def settled(examples: Examples, settings: Settings) -> Setup:
     on_the_head: list[str] = []
     folds = folds_of(examples, settings.folds, settings.seed)
     plan = plan_for(examples, settings, on_the_head)
-    points = of_atoms(examples.inputs, settings.scale == "common")
+    shared = (settings.space or examples.inputs.dim) if settings.scale == "common" else 0
+    points = of_atoms(examples.inputs, shared)
     given = of_covariates(examples.given) if examples.given.size else None
     y_scale = _target_scale(examples, plan.head, points.scale)
-    coding = Coding(examples.schema, plan.head, points.scale, y_scale, given and given.scale)
+    coding = Coding(
+        examples.schema, plan.head, points.scale, y_scale, given and given.scale, settings.space
+    )
     covariates = given and BothScales(given.warp)
     doubts += in_words(examples.inputs, points.codes)
     words = [*doubts, *on_the_head, *plan.in_words()]

@@ -146,7 +146,7 @@ def within_range(problem: Problem, method: Method) -> Method:
 
     def bounded(train: Indices) -> list[InContextMap]:
         ranges = problem.ranges(problem.scored_indices[train])
-        return [WithinRange([gamma], ranges) for gamma in method(train)]
+        return [WithinRange([gamma], ranges, problem.plan.space) for gamma in method(train)]
 
     return bounded
 

@@ -181,11 +181,15 @@ class WithinRange(InContextMap):
         steps: The maps, in the order in which they act.
         ranges: The least and the largest value of each column among the inputs of training, and
             then the same among its inputs and targets together.
+        space: If given, only so many leading columns move, and the others are features.
     """
 
-    def __init__(self, steps: Sequence[InContextMap], ranges: Float[Numbers, "4 d"]) -> None:
+    def __init__(
+        self, steps: Sequence[InContextMap], ranges: Float[Numbers, "4 d"], space: int | None = None
+    ) -> None:
         self.steps = nnx.List(steps)
         self.ranges = nnx.data(ranges)
+        self.space = space
 
     def clip(self, x: Points, image: Points) -> Points:
         """Bound the images of the points x."""
@@ -193,10 +197,15 @@ class WithinRange(InContextMap):
         least_input, largest_input, least, largest = xp.asarray(self.ranges)
         low = least + xp.minimum(x - least_input, 0)
         high = largest + xp.maximum(x - largest_input, 0)
-        return xp.clip(image, low, high)
+        image = xp.clip(image, low, high)
+        return (
+            image if self.space is None else xp.hstack([image[:, : self.space], x[:, self.space :]])
+        )
 
     def given(self, c: PyTree) -> "WithinRange":
-        return WithinRange([given_if_taken(step, c) for step in self.steps], self.ranges)
+        return WithinRange(
+            [given_if_taken(step, c) for step in self.steps], self.ranges, self.space
+        )
 
     def takes_condition(self) -> bool:
         return self.steps[-1].takes_condition()
