@@ -32,7 +32,7 @@ class FourierLayer(nnx.Module):
         low = jnp.einsum("klc,klcd->kld", low, real + 1j * imaginary)
         twice = jnp.where(jnp.arange(modes) > 0, 2, 1)  # for the modes that are left implied
         smooth = jnp.einsum("ik,jl,kld->ijd", rows.conj(), twice * columns.conj(), low).real
-        return len(h) ** 4 * smooth + self.local(h)
+        return len(h) ** 2 * smooth + self.local(h)
 
 
 class FourierOperator(mtt.Model):

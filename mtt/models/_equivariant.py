@@ -79,6 +79,7 @@ class EquivariantTransformer(Conditional):
     """
 
     fit_defaults: ClassVar[FitDefaults] = FitDefaults("soap", root_loss=True)
+    symmetry: ClassVar[str] = "euclidean"
 
     def __init__(
         self,

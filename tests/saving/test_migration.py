@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from oracles import assert_close
-from stored_examples import upgraded
+from stored_examples import SAVED, upgraded
 
 import mtt
 
@@ -76,3 +76,29 @@ def test_a_checkpoint_of_format_1_resumes_as_often_as_it_is_broken(tmp_path):
     np.testing.assert_allclose(result.history["loss"], EXPECTED["loss"], rtol=1e-4)
     assert_close(result.model.push(old.MU).points, EXPECTED["end"], 1e-4)
     assert mtt.load(folder).standardize_features
+
+
+@pytest.mark.parametrize("name", ["format-3-features", "format-4"])
+def test_models_with_features_keep_their_function(name, tmp_path):
+    """Before format 4, the residual network and the flow moved the features too."""
+    folder = SAVED / name
+    expected = json.loads((folder / "expected.json").read_text())
+    loaded = mtt.load(folder)
+    mtt.save(loaded, tmp_path)
+    copies = mtt.load(tmp_path), pickle.loads((folder / "model.pkl").read_bytes())
+    for model in (loaded, *copies):
+        assert_close(model.push(mtt.Measure(expected["points"])).points, expected["pushed"])
+
+
+def test_todays_skeleton_opens_a_model_whose_features_moved(tmp_path):
+    options = {"space": 2, "width": 2, "depth": 1, "heads": 1, "rngs": nnx.Rngs(0)}
+    field = mtt.GeometricTransformer(3, 3, **options)
+    skeleton = mtt.Chain(
+        mtt.GeometricTransformer(3, 3, residual=True, **options),
+        mtt.Flow(field, steps=1, method="euler"),
+    )
+    expected = json.loads((SAVED / "format-3-features" / "expected.json").read_text())
+    mtt.save(mtt.load(SAVED / "format-3-features", skeleton), tmp_path)
+    model = mtt.load(tmp_path, skeleton)
+    assert_close(model.push(mtt.Measure(expected["points"])).points, expected["pushed"])
+    assert not field.move_features

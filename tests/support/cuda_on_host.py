@@ -12,7 +12,7 @@ import filelock
 import jax
 
 import mtt
-from mtt._jax import _gpu
+from mtt._jax import _library_calls
 from mtt.kernels import _cuda, _library
 from mtt.kernels._kernel import OnePass
 
@@ -45,7 +45,7 @@ def register():
     native = ctypes.CDLL(str(built()))
     for name in _library._CUDA_TARGETS:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(native[name]), platform="cpu")
-    _gpu._PLATFORMS.add("cpu")  # no other kernel reaches that choice on a CPU
+    _library_calls._PLATFORMS.add("cpu")  # no other kernel reaches that choice on a CPU
 
 
 @dataclasses.dataclass(frozen=True)

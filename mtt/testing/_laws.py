@@ -1,5 +1,6 @@
-"""Tests whether a map of your own obeys the laws of in-context maps."""
+"""`check_map`: tries the laws of in-context maps, and any symmetry, on random inputs."""
 
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, final
 
@@ -11,9 +12,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from mtt._util import check_counts, check_positive, describe, written_in_jax
 from mtt.maps import InContextMap, condition, is_causal
-from mtt.measure import Measure
-
-__all__ = ["LawError", "check_map"]
+from mtt.measure import Geometry, Measure
+from mtt.testing._symmetry import Name, Symmetry
 
 _ATOMS = 7  # the last is a spare one, so that most cases share one compiled program
 _JITTER = 2e-6  # a relative change of the input that stands for the rounding in a map
@@ -42,6 +42,8 @@ class LawError(AssertionError, ValueError):
     Traceback (most recent call last):
     mtt.testing.LawError: Unweighted breaks law 1 (the output depends on the measure alone): ...
     """
+
+    __module__ = "mtt.testing"  # as a traceback shows it
 
     mu: Measure
     x: Float[np.ndarray, "m d"]
@@ -83,6 +85,10 @@ def check_map(
     dim: int,
     *,
     causal: bool | None = None,
+    symmetry: Name | None = None,
+    moves: bool | None = None,
+    vectors: int | None = None,
+    geometry: Geometry | None = None,
     domain: tuple[ArrayLike, ArrayLike] = (-1.0, 1.0),
     trials: int = 8,
     tolerance: float = 1e-4,
@@ -100,6 +106,15 @@ def check_map(
         dim: The dimension of its points.
         causal: Whether to give it times, and to try causality. The default is whether any of its
             parts has a true attribute `causal`.
+        symmetry: A symmetry to try too, by moving the places of all atoms and queries together:
+            "translation", "orthogonal" for rotations and reflections about the origin, or
+            "euclidean" for both. The default is the one that a network of mtt was built with.
+        moves: Whether a row of the output begins with a place, which must move along. The default
+            is true for a flow and for a residual network.
+        vectors: How many vectors come next in that row, which must turn and ignore shifts. All
+            else must stay as it is. The default is the map's attribute `vectors`, or 0.
+        geometry: Which coordinates are the place, by default as in `gamma.input_geometry()`. If
+            it has a period, moving any point by whole periods must change nothing.
         domain: The corners (low, high) of the box from which the points come.
         trials: The number of random inputs.
         tolerance: The largest change, as a share of the largest output, that counts as rounding.
@@ -119,10 +134,14 @@ def check_map(
     check_positive(tolerance=tolerance)
     if causal is None:
         causal = is_causal(gamma)
+    wanted = Symmetry.of(gamma, symmetry, geometry, moves, vectors)
+    width = dim if gamma.takes_query_features() else wanted.geometry.place_dim(dim)
     rng = np.random.default_rng(seed)
     gamma = _without_zeros(gamma, rng)
     for _ in range(trials):
-        for case in _cases(gamma, _random_input(dim, causal, domain, rng), rng):
+        given = _random_input(dim, causal, domain, rng)
+        given = given._replace(x=given.x[:, :width])
+        for case in itertools.chain(_cases(gamma, given, rng), _moved(gamma, wanted, given, rng)):
             _judge(gamma, case, tolerance)
 
 
@@ -207,7 +226,7 @@ def _cases(gamma: InContextMap, spare: _Input, rng: np.random.Generator) -> Iter
         change = "changes when a query is asked without the others"
         yield _Case(_QUERIES, change, alone, _apply(gamma, alone)[0][0], y[i], rounding)
 
-    at_atoms = plain._replace(x=plain.points, query_times=plain.times)
+    at_atoms = plain._replace(x=plain.points[:, : plain.x.shape[1]], query_times=plain.times)
     images, _ = _apply(gamma, at_atoms)
     shares = plain.weights / plain.weights.sum()
     change = "of push is not Γ(μ, ·) at the atoms"
@@ -227,6 +246,18 @@ def _cases(gamma: InContextMap, spare: _Input, rng: np.random.Generator) -> Iter
     )
     change = f"at times up to {now} changes when later atoms move and gain weight"
     yield _Case(_CAUSALITY, change, moved, _apply(gamma, moved)[0][past], y[past], rounding)
+
+
+def _moved(
+    gamma: InContextMap, symmetry: Symmetry, given: _Input, rng: np.random.Generator
+) -> Iterator[_Case]:
+    """Yield a case for each kind of motion that the symmetry has."""
+    for motion in symmetry.motions(given.points, rng):
+        moved = given._replace(points=motion(given.points), x=motion(given.x))
+        before, after = (np.asarray(_apply(gamma, z)[0], float) for z in (given, moved))
+        expected = symmetry.on_output(motion, before, after)
+        change = f"does not follow when the places are {motion.words} to these"
+        yield _Case("its symmetry", change, moved, after, expected, _rounding(gamma, moved, rng))
 
 
 def _judge(gamma: InContextMap, case: _Case, tolerance: float) -> None:
