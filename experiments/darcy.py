@@ -37,13 +37,13 @@ class Config(protocol.Settings):
     seeds: int = 1
     data: Path = Path("data")
     """The folder that holds darcy.npz."""
-    steps: int = 6000
+    steps: int = 3000
     width: int = 32
     depth: int = 6
     batch_size: int = 8
-    fourier_width: int = 32
-    fourier_modes: int = 8
-    fourier_rate: float = 3e-3
+    fourier_width: int = 24
+    fourier_modes: int = 6
+    fourier_rate: float = 0.01
     fourier_steps: int | None = None
     """The default is as many as it takes in the transformer's time."""
 
@@ -148,7 +148,8 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
         effort = {"Steps": config.steps, "Seconds": taken}
         protocol.record(table, "Geometric", errors(model, grids | weighted) | effort)
         equal = {name: examples(*fine, mesh, weighted=False) for name, mesh in meshes.items()}
-        protocol.record(table, "Geometric, equal weights", errors(model, equal))
+        if equal:
+            protocol.record(table, "Geometric, equal weights", errors(model, equal))
 
         operator = FourierOperator(config.fourier_width, 4, config.fourier_modes, nnx.Rngs(seed))
         options = {"optimizer": "adamw", "learning_rate": config.fourier_rate}

@@ -22,7 +22,7 @@ import mtt
 
 REPULSION, ATTRACTION = 0.25, 1.0  # their ranges; each is as strong at a distance of 0
 CORE = 0.1  # softens the potential, whose gradient would otherwise jump at 0
-KNOTS = np.linspace(0, 4, 41)  # of the radial kernel
+KNOTS = np.linspace(0, 4, 101)  # of the radial kernel
 
 Points = Float[Array, "m d"]
 Field = Callable[[mtt.Measure, Points], Points]

@@ -42,7 +42,7 @@ class Atoms(NamedTuple):
 
 
 class _Found(NamedTuple):
-    """What the heads find. Each part but the last is an average times the head's share."""
+    """What the heads find. Each part but the last is an average times the head's scaled share."""
 
     scalars: PerHead
     vectors: PerHead
@@ -82,10 +82,11 @@ class EquivariantBlock(Model):
         self.norm = SoftNorm()
 
         self.log_gamma = nnx.Param(jnp.linspace(*LOG_GAMMAS, heads, dtype=jnp.float32))
-        self.query = initial.linear(width, heads * key_dim, rngs)
+        # Small queries start each head as a radial kernel, and little data then overfits less.
+        self.query = initial.linear(width, heads * key_dim, rngs, gain=0.1)
         self.key = initial.linear(width, heads * key_dim, rngs)
         self.value = initial.linear(width, heads * value_dim, rngs)
-        self.vector_query = mixing(channels, heads, gain=0.5)
+        self.vector_query = mixing(channels, heads, gain=0.05)
         self.vector_key = mixing(channels, heads, gain=0.5)
         self.vector_value = mixing(channels, heads)
         self.ellipsoids = nnx.data(
@@ -157,6 +158,8 @@ class EquivariantBlock(Model):
         heads = geometric_heads(
             queries, keys, values, weights, None, kernel, x=x, y=y, log_gamma=log_gamma
         )
+        # A narrow head finds a mass of about 1 / γ in the plane. This makes all heads as loud.
+        heads *= 1 + jnp.exp(log_gamma)[:, None] / 4
         d = x.shape[1]
         cuts = [self.value_dim, self.value_dim + d, values.shape[-1], values.shape[-1] + d]
         return _Found(*jnp.split(heads, cuts, axis=-1))

@@ -61,8 +61,8 @@ class Ellipsoids(nnx.Module):
     ) -> Matrices:
         """Return a weighted mean of the old covariance and of the spreads that the heads found."""
         gates = jnp.exp(self.blend(scalars).clip(-15, 15))
-        # A head's share is often a few per cent, so the old covariance starts with as little say.
-        old, new = gates[:, 0] / 64, gates[:, 1:]
+        # A head's share is often a few tenths, and the old covariance starts with less say.
+        old, new = gates[:, 0] / 16, gates[:, 1:]
         total = old[:, None, None] * gaussian.covariance + jnp.einsum("mh,mhij->mij", new, spreads)
         mass = old + (new * share[..., 0]).sum(1)
         return total / mass[:, None, None] + _FLOOR * jnp.eye(total.shape[-1], dtype=total.dtype)

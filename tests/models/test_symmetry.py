@@ -89,7 +89,7 @@ def equivariant(model, y, w, x):
             around = offsets - np.einsum("mcd,c->md", own, array(block.ellipsoids.to_mean))[:, None]
             squares = np.einsum("mni,mij,mnj->mn", around, P, around)
             logits -= np.exp(array(block.ellipsoids.log_beta))[:, None] * squares[:, None]
-        p = shares_of(logits, w)
+        p = shares_of(logits, w) * (1 + gamma / 4)
         pulls = gamma**0.5 * np.einsum("mhn,mnd->mhd", p, offsets)
         known = [own, np.einsum("mhn,nhd->mhd", p, mixed(block.vector_value, own)[:n]), pulls]
         scalars = [np.einsum("mhn,nhd->mhd", p, v).reshape(m, -1), p.sum(-1)]
@@ -107,7 +107,7 @@ def equivariant(model, y, w, x):
                 np.linalg.slogdet(S)[1][:, None] / (2 * d),
             ]
             gates = np.exp(linear(block.ellipsoids.blend, norm(h)))
-            old, new = gates[:, 0, None, None] / 64, gates[:, 1:]
+            old, new = gates[:, 0, None, None] / 16, gates[:, 1:]
             mass = old + (new * p.sum(-1)).sum(1)[:, None, None]
             S = (old * S + np.einsum("mh,mhij->mij", new, spreads)) / mass + 1e-3 * np.eye(d)
         known = np.concatenate(known, 1)
@@ -135,6 +135,7 @@ def apply(model, y, w, x):
 @functools.cache
 def built(anisotropic):
     model = mtt.EquivariantTransformer(1, 2, 2, anisotropic=anisotropic, **SMALL, rngs=nnx.Rngs(0))
+    model.vector_output.kernel[...] *= 100  # so that the vectors are as large as the scalars
     return randomised(model)
 
 
