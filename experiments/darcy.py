@@ -55,9 +55,7 @@ def read(folder: Path) -> dict[str, Fields]:
         with np.load(folder / "darcy.npz") as arrays:
             return {name: arrays[name].astype(np.float32) for name in names}
     except (OSError, ValueError, KeyError, EOFError) as error:
-        sys.exit(
-            f"darcy: cannot read {folder / 'darcy.npz'}: {error}. See docs/operators-results.md."
-        )
+        sys.exit(f"darcy: cannot read {folder / 'darcy.npz'}: {error}. See docs/physics.md.")
 
 
 def with_symmetries(a: Fields, u: Fields) -> tuple[Fields, Fields]:

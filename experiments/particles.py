@@ -37,8 +37,11 @@ class Config(protocol.Settings):
     """How many swarms to train on."""
     atoms: int = 64
     steps: int = 4000
-    width: int = 32
-    depth: int = 3
+    width: int = 8
+    depth: int = 2
+    heads: int = 8
+    geometric: tuple[int, int, int] = (32, 3, 4)
+    """The width, the depth and the heads of the geometric models."""
     scored: int = 100
     """How many fresh swarms to score on."""
 
@@ -105,9 +108,11 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
     elsewhere = swarms(config.key, config.scored, other_dim, config.atoms)
     tests = {"Fresh swarms": like_training, "Ten times the atoms": larger}
     in_any_dimension = tests | {f"In {other_dim} dimensions": elsewhere}
-    geometric = functools.partial(mtt.GeometricTransformer, dim, dim)
+    sizes = dict(zip(("width", "depth", "heads"), config.geometric, strict=True))
+    geometric = functools.partial(mtt.GeometricTransformer, dim, dim, **sizes)
+    sizes = {"width": config.width, "depth": config.depth, "heads": config.heads}
     networks = {
-        "Equivariant": mtt.EquivariantTransformer,
+        "Equivariant": functools.partial(mtt.EquivariantTransformer, **sizes),
         "Geometric, augmented": geometric,
         "Geometric, translations, augmented": functools.partial(geometric, symmetry="translation"),
     }
@@ -116,8 +121,8 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
     for seed in range(config.seeds):
         data = swarms(jax.random.key(seed), config.measures, dim, config.atoms)
         for name, network in networks.items():
-            is_equivariant = network is mtt.EquivariantTransformer
-            model = network(width=config.width, depth=config.depth, rngs=nnx.Rngs(seed))
+            model = network(rngs=nnx.Rngs(seed))
+            is_equivariant = isinstance(model, mtt.EquivariantTransformer)
             task = task_of(data, augmented=not is_equivariant)
             models[name] = model = protocol.trained(model, task, config.steps, seed)
             cases = in_any_dimension if is_equivariant else tests

@@ -2,7 +2,6 @@
 
 from mtt.mixers import _saved as _saved
 from mtt.mixers._centre import live_centre as live_centre
-from mtt.mixers._geometric import LOG_GAMMAS as LOG_GAMMAS
 from mtt.mixers._geometric import Geometric
 from mtt.mixers._inducing import Inducing
 from mtt.mixers._l2 import L2

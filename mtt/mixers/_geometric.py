@@ -15,7 +15,7 @@ from mtt.mixers._centre import live_centre, zero_if_early
 from mtt.mixers._spatial import PerHead, Places, SpatialMixer
 
 # The first and the last head's log γ in the plane: they reach across [−1, 1]², and a tenth of it.
-LOG_GAMMAS = -1.0, 3.5
+_LOG_GAMMAS = -1.0, 3.5
 
 
 class Atoms(NamedTuple):
@@ -91,7 +91,7 @@ class Geometric(SpatialMixer[Atoms]):
         self.circles = circles
         # Squared distances grow with the dimension.
         crowding = math.log(max((place_dim - circles) / 2, 1))
-        self.log_gamma = nnx.Param(jnp.linspace(*LOG_GAMMAS, heads, dtype=jnp.float32) - crowding)
+        self.log_gamma = nnx.Param(jnp.linspace(*_LOG_GAMMAS, heads, dtype=jnp.float32) - crowding)
 
     def _context(self, mu: Measure, places: Places, k: PerHead, v: PerHead) -> Atoms:
         centre = live_centre(mu.with_points(places), self.causal)

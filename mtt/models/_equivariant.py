@@ -48,9 +48,9 @@ class EquivariantTransformer(Conditional):
     With the default of one vector, it is a field for `mtt.Flow`. No parameter depends on d, so a
     model that was trained in the plane also runs in space.
 
-    Its heads are those of `mtt.mixers.Geometric`. Their logits depend on scalars and on distances,
-    so each head's mean offset is a vector. Inner products of vectors give new scalars, and scalars
-    gate the sums of vectors.
+    Its heads are like those of `mtt.mixers.Geometric`. Their logits depend on scalars and on
+    distances, so each head's mean offset is a vector. Inner products of vectors give new scalars,
+    and scalars gate the sums of vectors.
 
     Args:
         features: The number of scalars that follow each place, such as a mass or a charge.

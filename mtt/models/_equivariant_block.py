@@ -15,12 +15,16 @@ from jaxtyping import Array, Float
 from mtt._util import initial
 from mtt.kernels import Flash, Kernel, geometric_heads
 from mtt.maps import Model, SoftNorm, affine, affines, gated, soft_norm
-from mtt.mixers import LOG_GAMMAS
 from mtt.models import _gaussians as gaussians
 
 Scalars = Float[Array, "m width"]
 Vectors = Float[Array, "m channels d"]
 PerHead = Float[Array, "m H _"]
+
+_LOG_GAMMAS = -2.0, 4.5  # of the first and the last head
+# A head's share is c Z / (Z + c), with this c. A radial kernel has Z ≤ 1, so the head is then
+# nearly linear in the measure, as a force between pairs is.
+_SATURATION = 16
 
 
 class Tokens(NamedTuple):
@@ -81,7 +85,7 @@ class EquivariantBlock(Model):
         self.kernel = kernel
         self.norm = SoftNorm()
 
-        self.log_gamma = nnx.Param(jnp.linspace(*LOG_GAMMAS, heads, dtype=jnp.float32))
+        self.log_gamma = nnx.Param(jnp.linspace(*_LOG_GAMMAS, heads, dtype=jnp.float32))
         # Small queries start each head as a radial kernel, and little data then overfits less.
         self.query = initial.linear(width, heads * key_dim, rngs, gain=0.1)
         self.key = initial.linear(width, heads * key_dim, rngs)
@@ -107,7 +111,7 @@ class EquivariantBlock(Model):
         """Return the keys and the values of the atoms. Each holds scalars and then a vector."""
         k, v = map(self._per_head, affines([self.key, self.value], tokens.scalars, self.norm))
         vectors = _bounded(tokens.vectors)
-        keys = [k, mixed(self.vector_key, vectors)]
+        keys = [k, mixed(self.vector_key, vectors), jnp.ones_like(k[..., :1])]
         values = [v, mixed(self.vector_value, vectors)]
         if self.ellipsoids is not None:
             keys.append(gaussians.monomials(tokens.places, self.heads))
@@ -146,7 +150,8 @@ class EquivariantBlock(Model):
     ) -> _Found:
         """Attend with the logits ⟨q, k⟩/√k + ⟨q′, k′⟩ − γ|x − y|², where q′ and k′ are vectors."""
         q = self._per_head(affine(self.query, tokens.scalars, self.norm))
-        parts = [q / math.sqrt(q.shape[-1]), mixed(self.vector_query, vectors)]
+        offset = jnp.full_like(q[..., :1], -math.log(_SATURATION))
+        parts = [q / math.sqrt(q.shape[-1]), mixed(self.vector_query, vectors), offset]
         if self.ellipsoids is not None and gaussian is not None:
             parts.append(self.ellipsoids.queries(gaussian))
         queries = _joined(parts)
@@ -159,7 +164,7 @@ class EquivariantBlock(Model):
             queries, keys, values, weights, None, kernel, x=x, y=y, log_gamma=log_gamma
         )
         # A narrow head finds a mass of about 1 / γ in the plane. This makes all heads as loud.
-        heads *= 1 + jnp.exp(log_gamma)[:, None] / 4
+        heads *= _SATURATION * (1 + jnp.exp(log_gamma)[:, None] / 4)
         d = x.shape[1]
         cuts = [self.value_dim, self.value_dim + d, values.shape[-1], values.shape[-1] + d]
         return _Found(*jnp.split(heads, cuts, axis=-1))

@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 import scipy.special
 import scipy.stats
+from flax import nnx
 from pyramids import write_pyramids
 from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, WhiteKernel
@@ -148,3 +149,50 @@ def test_tables_of_ages_in_another_form_are_refused(script, tmp_path, file, chan
     change(pl.read_csv(path)).write_csv(path)
     with pytest.raises(ValueError, match=message):
         script("ages").read(tmp_path)
+
+
+def test_the_darcy_solver_converges_to_the_series_and_solves_its_equation(script):
+    module = script("darcy_85")
+    odd = np.arange(1, 400, 2)
+    signs = (-1.0) ** (odd // 2)
+    centre = (
+        16 / np.pi**4 * (np.outer(signs / odd, signs / odd) / np.add.outer(odd**2, odd**2)).sum()
+    )
+    assert module.solution(np.full((65, 65), 3.0))[32, 32] == pytest.approx(centre / 3, rel=1e-3)
+    a = module.coefficient(0, 33)
+    u = module.solution(a)
+    inner = np.s_[1:-1, 1:-1]
+    neighbours = [
+        (np.roll(a, step, axis), np.roll(u, step, axis)) for step in (1, -1) for axis in (0, 1)
+    ]
+    outflow = sum((a + b) / 2 * (u - v) for b, v in neighbours)
+    np.testing.assert_allclose(32**2 * outflow[inner], 1, atol=1e-3)
+    np.testing.assert_array_equal(
+        module.from_patches(module.in_patches(u[:30, :30]).reshape(36, 25)), u[:30, :30]
+    )
+
+
+def test_the_mirror_images_of_darcy_examples_are_those_of_the_square(script):
+    x, y = np.meshgrid(*[np.arange(16) / 16] * 2, indexing="ij")
+
+    def field(x, y):
+        return x * (1 - x) * y * (1 - y) * np.exp(x + 2 * y)
+
+    a, u = script("darcy").with_symmetries(field(x, y)[None], field(x, y)[None])
+    images = [field(*z) for p in (x, 1 - x) for q in (y, 1 - y) for z in ((p, q), (q, p))]
+    assert np.abs(u[:, None] - images).max((2, 3)).min(0).max() < 1e-12
+    np.testing.assert_array_equal(a[:, 1:, 1:], u[:, 1:, 1:])
+    assert [len(set(mesh)) for mesh in script("darcy").uneven_meshes().values()] == [256] * 3
+
+
+def test_the_fourier_layer_is_a_product_with_the_real_transform(script):
+    layer = script("fourier").FourierLayer(3, 2, nnx.Rngs(0))
+    h = np.random.default_rng(0).normal(size=(10, 10, 3)).astype("f")
+    real, imaginary = np.array(layer.spectrum[...])
+    low = np.ix_(np.arange(-2, 2), np.arange(2))
+    spectrum = np.zeros((10, 6, 3), complex)
+    spectrum[low] = np.einsum(
+        "klc,klcd->kld", np.fft.rfft2(h, axes=(0, 1))[low], real + 1j * imaginary
+    )
+    expected = np.fft.irfft2(spectrum, axes=(0, 1)) + layer.local(h)
+    np.testing.assert_allclose(layer(h), expected, atol=1e-5)

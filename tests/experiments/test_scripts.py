@@ -37,6 +37,9 @@ TINY = {
     "embedding": f"{NETWORK} --data . --pairs 30 --classifier-steps 3",
     "neural_process": f"{NETWORK} --functions 400",
     "warm_start": f"{NETWORK} --data . --pairs 10 --sides 14 --timed 1",
+    "darcy": f"{NETWORK} --data . --fourier-width 2 --fourier-steps 3",
+    "darcy_85": f"{NETWORK} --patches 2 --examples 8 --scored 4",
+    "particles": f"{NETWORK} --geometric 4 1 1 --dim 2 --measures 20 --atoms 8 --scored 2",
 }
 
 
@@ -165,6 +168,29 @@ def test_warm_start(figures, tmp_path):
         assert coarse < cold / 3
 
 
+def test_darcy(figures, tmp_path):
+    """The targets are a constant, so the error is the same on every mesh that is well weighted."""
+    rng = np.random.default_rng(0)
+    shapes = {"train_16": (4, 16, 16), "test_16": (2, 16, 16), "test_32": (2, 32, 32)}
+    arrays = {f"a_{part}": rng.random(shape) < 0.5 for part, shape in shapes.items()}
+    arrays |= {f"u_{part}": np.full(shape, 50.0) for part, shape in shapes.items()}
+    np.savez(tmp_path / "darcy.npz", **arrays)
+    table = figures("darcy")
+    assert table["FNO"]["32²"] > 0.9  # it has no units, and has hardly left 0
+    assert max(table["Geometric"][mesh] for mesh in ("16²", "32²", "Graded")) < 0.5
+
+
+def test_darcy_85(figures):
+    table = figures("darcy_85")
+    assert 0.05 < table["The mean solution"]["Relative L²"] < 0.5
+
+
+def test_particles(figures):
+    table = figures("particles")
+    assert table["A radial kernel, by least squares"]["Fresh swarms"] < 0.05
+    assert table["Equivariant"]["In 3 dimensions"] > 0.3  # after three steps
+
+
 def test_cells(tmp_path):
     for name, table in zip(("control", "stimulated"), treated(4, 30), strict=True):
         table = table.with_columns(pl.col("kind").replace({"t0": "cd8+", "t1": "igm-"}))
@@ -233,6 +259,7 @@ def test_causal(figures):
         ("functionals", "--targets Median", "There is no target Median"),
         ("ages", "--data nowhere", "ages.csv"),
         ("embedding", "--data nowhere", "mnist.npz"),
+        ("darcy", "--data nowhere", "darcy.npz"),
         ("cells", "--data nowhere", "cells_control.parquet"),
         ("bags", "--data nowhere", "elephant.parquet"),
     ],

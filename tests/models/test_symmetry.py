@@ -89,7 +89,7 @@ def equivariant(model, y, w, x):
             around = offsets - np.einsum("mcd,c->md", own, array(block.ellipsoids.to_mean))[:, None]
             squares = np.einsum("mni,mij,mnj->mn", around, P, around)
             logits -= np.exp(array(block.ellipsoids.log_beta))[:, None] * squares[:, None]
-        p = shares_of(logits, w) * (1 + gamma / 4)
+        p = shares_of(logits - np.log(16), w) * (16 + 4 * gamma)
         pulls = gamma**0.5 * np.einsum("mhn,mnd->mhd", p, offsets)
         known = [own, np.einsum("mhn,nhd->mhd", p, mixed(block.vector_value, own)[:n]), pulls]
         scalars = [np.einsum("mhn,nhd->mhd", p, v).reshape(m, -1), p.sum(-1)]
