@@ -133,7 +133,7 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
     def errors(model: mtt.Model, cases: dict[str, mtt.Dataset]) -> dict[str, float]:
         return {name: mtt.evaluate(model, case)["relative_l2"] for name, case in cases.items()}
 
-    table = {}
+    table, models = {}, []
     for seed in range(config.seeds):
         fit = functools.partial(
             protocol.trained, seed=seed, batch_size=config.batch_size, loss=mtt.relative_l2
@@ -142,6 +142,7 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
             3, 1, space=2, width=config.width, depth=config.depth, rngs=nnx.Rngs(seed)
         )
         model, taken = seconds(functools.partial(fit, model, data), config.steps)
+        models.append(model)
         weighted = {name: examples(*fine, mesh) for name, mesh in meshes.items()}
         effort = {"Steps": config.steps, "Seconds": taken}
         protocol.record(table, "Geometric", errors(model, grids | weighted) | effort)
@@ -155,8 +156,8 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
         steps = config.fourier_steps or steps_within(train, taken, config.steps // 100 + 1)
         operator, taken = seconds(train, steps)
         protocol.record(table, "FNO", errors(operator, grids) | {"Steps": steps, "Seconds": taken})
-    shown = fine if meshes else (a, u)
-    return table, draw(model, *(fields[:1] for fields in shown), meshes)
+    a, u = fine if meshes else (a, u)
+    return table, draw(models[0], a[:1], u[:1], meshes)
 
 
 def draw(model: mtt.InContextMap, a: Fields, u: Fields, meshes: dict[str, Mesh]) -> Figure:
@@ -167,7 +168,7 @@ def draw(model: mtt.InContextMap, a: Fields, u: Fields, meshes: dict[str, Mesh])
     panels = [(first, "a", grid, a), (second, "u", grid, u)]
     for ax, (name, mesh) in zip(axes, meshes.items(), strict=True):
         mu = examples(a, u, mesh).measures[0]
-        panels.append((ax, name, mu, model.push(mu).points))
+        panels.append((ax, name, mu, np.array(model.push(mu).points)))
     for ax, title, mu, values in panels:
         x, y, _ = np.array(mu.points).T
         top = 1 if values is a else u.max()

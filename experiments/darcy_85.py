@@ -69,9 +69,10 @@ def solution(a: Field) -> Field:
         return -(down + across)
 
     def inverse_laplacian(f: np.ndarray) -> np.ndarray:
-        return fft.idstn(fft.dstn(f.reshape(n, n), 1) / (eigenvalues[:, None] + eigenvalues), 1)
+        spectrum = np.asarray(fft.dstn(f.reshape(n, n), 1))
+        return np.asarray(fft.idstn(spectrum / (eigenvalues[:, None] + eigenvalues), 1))
 
-    A, M = (LinearOperator((n * n, n * n), f, dtype=float) for f in (operator, inverse_laplacian))
+    A, M = (LinearOperator((n * n, n * n), f) for f in (operator, inverse_laplacian))  # pyright: ignore
     u, failed = cg(A, np.full(n * n, h * h), rtol=1e-5, M=M)
     if failed:
         raise RuntimeError("The conjugate gradients did not converge.")
@@ -85,7 +86,7 @@ def pairs(config: Config, part: str, count: int) -> Float[Array, "count 2 side s
     if not file.exists():
         seeds = FIRST_SEEDS[part] + np.arange(count)
         fields = (coefficient(seed, EVERY * (side - 1) + 1) for seed in seeds)
-        kept = [np.float32([a, solution(a)])[:, ::EVERY, ::EVERY].copy() for a in fields]
+        kept = [np.array([a, solution(a)])[:, ::EVERY, ::EVERY].astype("f") for a in fields]
         np.save(file.with_suffix(".partial.npy"), kept)
         file.with_suffix(".partial.npy").replace(file)
     return jnp.asarray(np.load(file))
@@ -128,24 +129,32 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
     """The mean relative L² error, with equal weights on the nodes as in the paper."""
     data = pairs(config, "train", config.examples)
     scored = pairs(config, config.split, config.scored)
-    table = {}
+    table, shown = {}, {}
 
     def score(name: str, guesses: Float[Array, "count side side"]) -> None:
+        shown.setdefault(name, guesses[0])
         errors = jax.vmap(mtt.relative_l2)(guesses, scored[:, 1])
         protocol.record(table, name, {"Relative L²": errors.mean()})
 
     score("The mean solution", jnp.broadcast_to(data[:, 1].mean(0), scored[:, 1].shape))
-    sizes = {"space": 2, "width": config.width, "depth": config.depth}
+    network = functools.partial(
+        mtt.GeometricTransformer,
+        2 + PATCH**2,
+        PATCH**2,
+        space=2,
+        width=config.width,
+        depth=config.depth,
+    )
     options = {"batch_size": config.batch_size, "learning_rate": config.learning_rate}
     for seed in range(config.seeds):
         for name, turned in (("Geometric", False), ("Geometric, with symmetries", True)):
-            model = mtt.GeometricTransformer(2 + PATCH**2, PATCH**2, **sizes, rngs=nnx.Rngs(seed))
+            model = network(rngs=nnx.Rngs(seed))
             task = mtt.Task(functools.partial(drawn, data, turned))
             model = protocol.trained(
                 model, task, config.steps, seed, loss=mtt.relative_l2, **options
             )
             score(name, protocol.each(jax.tree_util.Partial(predicted, model), scored))
-    return table, draw(scored[0], predicted(model, scored[0]))
+    return table, draw(scored[0], shown["Geometric, with symmetries"])
 
 
 def draw(pair: Pair, guess: Float[Array, "side side"]) -> Figure:

@@ -40,7 +40,7 @@ class Config(protocol.Settings):
     width: int = 8
     depth: int = 2
     heads: int = 8
-    geometric: tuple[int, int, int] = (32, 3, 4)
+    geometric: tuple[int, int, int] = (16, 2, 8)
     """The width, the depth and the heads of the geometric models."""
     scored: int = 100
     """How many fresh swarms to score on."""

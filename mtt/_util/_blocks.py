@@ -17,7 +17,7 @@ def ceil_div(n: int, d: int) -> int:
     return -(-n // d)
 
 
-def is_symbolic(*sizes: object) -> bool:
+def is_symbolic(*sizes: int) -> bool:
     """Tell whether any of these sizes is unknown, as it may be under `jax.export`."""
     return any(map(jax.export.is_symbolic_dim, sizes))
 

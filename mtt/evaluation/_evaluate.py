@@ -91,11 +91,12 @@ def evaluate(
     check_order(p)
     if not isinstance(geometry, Geometry | None):
         raise ValueError(f"geometry must be an mtt.Geometry, got {describe(geometry)}.")
-    geometry = geometry or geometry_of(model)
     layout = Layout.of(mesh, model)
 
     if isinstance(task, Dataset):
+        geometry = geometry_of(model, task.examples.mu.dim, geometry)
         return _on_held_out(model, task, p, key, search, layout, geometry)
+    geometry = geometry_of(model, jax.eval_shape(task.draw, key).mu.dim, geometry)
     return _on_fresh(cast(Predictor, model), task, count, sizes, p, key, search, layout, geometry)
 
 

@@ -20,7 +20,7 @@ from mtt.evaluation._outcome import (
     for_example,
     predict,
 )
-from mtt.maps import InContextMap, as_pytree
+from mtt.maps import as_pytree
 from mtt.measure import Geometry, Indices, Measure
 from mtt.saving import digest
 from mtt.tasks import Example, Moving, Task, by_atoms, corners, label
@@ -137,7 +137,7 @@ class EvaluationStep:
         if task.target is None:
             self._omitted["domain_error"] = "the task has no target beyond its examples"
             return None
-        if isinstance(model, InContextMap) and not model.takes_query_features():
+        if example.queries.dim < mu.dim:
             self._omitted["domain_error"] = "the queries are places, and the domain has features"
             return None
         is_moving = isinstance(task.sample, Moving)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 from mtt._util import AnyArray, describe
 from mtt.evaluation._places import geometry_of, nearest_copies, without_unscored
 from mtt.evaluation._prediction import Logits, Numbers, Prediction, are_classes, is_float
-from mtt.maps import InContextMap
+from mtt.maps import InContextMap, query_width
 from mtt.measure import Geometry, Measure
 from mtt.tasks import Dataset, Example, MeasureFunction, Task, under_condition
 
@@ -103,7 +103,7 @@ def predict(
     The two are compared in `geometry`, which is by default that of the model's outputs.
     """
     _check_target(example.y)
-    geometry = geometry or geometry_of(model)
+    geometry = geometry_of(model, example.mu.dim, geometry)
     outcome = _predict(for_example(model, example), example, key, geometry)
     if isinstance(outcome, Rows):
         return on_a_torus(geometry, outcome)
@@ -207,6 +207,8 @@ def _map_at(
     """Answer queries with a map. At the atoms, its pushforward holds the answers already."""
     if queries is None:
         return gamma.push(mu, key=key).points
+    if queries.dim == mu.dim:  # the data may know features at queries where the map takes none
+        queries = queries.with_points(queries.points[:, : query_width(gamma, mu.dim)])
     return MeasureFunction.of_model(gamma)(mu, queries, key=key)
 
 

@@ -1,6 +1,7 @@
 """Compares a prediction with its target in the geometry of the model's outputs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +13,15 @@ from mtt.measure import Geometry, Measure, frame, mixture, sanitised
 from mtt.transport import flat_places_in
 
 
-def geometry_of(model: object) -> Geometry:
-    """Return the geometry of a model's predictions. That of a plain function is flat."""
-    return model.output_geometry() if isinstance(model, Model) else Geometry()
+def geometry_of(model: object, dim: int, chosen: Geometry | None = None) -> Geometry:
+    """Return the geometry of a model's predictions for inputs of this dimension, unless chosen.
+
+    That of a plain function is flat. The result counts the place from the front, so that it also
+    suits a target that has no features.
+    """
+    geometry = chosen or (model.output_geometry() if isinstance(model, Model) else Geometry())
+    is_from_the_end = geometry.space is not None and geometry.space < 0
+    return replace(geometry, space=geometry.place_dim(dim)) if is_from_the_end else geometry
 
 
 def without_unscored(geometry: Geometry, points: AnyArray, target_dim: int) -> AnyArray:

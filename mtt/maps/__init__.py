@@ -15,6 +15,7 @@ from mtt.maps._base import (
     given_if_taken,
     is_causal,
     parts_of,
+    query_width,
     require_map,
 )
 from mtt.maps._containers import is_one_program, jit_with_parts, rings_of
@@ -87,6 +88,7 @@ __all__ = [
     "parts_of",
     "push_by_coreset",
     "query_function",
+    "query_width",
     "require_map",
     "rings_of",
     "soft_norm",

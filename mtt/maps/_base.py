@@ -299,6 +299,11 @@ def is_causal(model: object) -> bool:
     return any(getattr(part, "causal", False) for part in parts_of(model))
 
 
+def query_width(gamma: InContextMap, dim: int) -> int:
+    """Count the columns of the map's queries, in a context of this dimension."""
+    return dim if gamma.takes_query_features() else gamma.input_geometry().place_dim(dim)
+
+
 def require_map(gamma: object, name: str) -> None:
     """Refuse anything but an in-context map."""
     if not isinstance(gamma, InContextMap):

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._util import as_key, check_counts, is_traced, to_jax
-from mtt.maps._base import InContextMap, condition, require_map
+from mtt.maps._base import InContextMap, condition, query_width, require_map
 from mtt.measure import (
     Measure,
     Points,
@@ -87,14 +87,16 @@ def push_by_coreset(
     if mu.size <= LARGER * size:
         return Approximation(model.push(mu), 0.0)
 
+    width = query_width(model, mu.dim)
+
     def answer(context: Measure, x: Points) -> Array:
-        return model(jax.tree.map(to_jax, context), x)
+        return model(jax.tree.map(to_jax, context), x[:, :width])
 
     points, weights = np.asarray(sanitised(mu).points), np.asarray(mu.weights)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     context, error = best_coreset(answer, points, weights, size, rng)
     f, _ = condition(model, jax.tree.map(to_jax, context), None)
-    images = np.concatenate([_in_one_block(f, x) for x in _blocks(points)])
+    images = np.concatenate([_in_one_block(f, x) for x in _blocks(points[:, :width])])
     return Approximation(mu.with_points(images), error)
 
 

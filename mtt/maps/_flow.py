@@ -2,7 +2,6 @@
 
 import functools
 import numbers
-from collections.abc import Hashable
 from typing import final
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from mtt._jax import current_program, on_automatic_axes, reusing_jit, split_like, varying
+from mtt._jax import current_program, reusing_jit
 from mtt._util import (
     check_counts,
     describe,
@@ -27,18 +26,15 @@ from mtt.maps._base import (
     as_context,
     condition,
     given_if_taken,
-    is_causal,
     parts_of,
     require_map,
 )
-from mtt.maps._containers import is_one_program, rings_of
+from mtt.maps._containers import is_one_program
+from mtt.maps._flow_equation import integrate, placed_in
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._integration import (
-    Equation,
     Particles,
     Solution,
-    in_adaptive_steps,
-    in_equal_steps,
 )
 from mtt.maps._model import unwanted
 from mtt.maps._runge_kutta import TABLEAUS, Method, Time
@@ -50,7 +46,6 @@ from mtt.measure import (
     check_directions,
     jit,
     rows_as_atoms,
-    with_directions,
 )
 
 
@@ -209,7 +204,7 @@ class Flow(InContextMap):
         """Call the field outside the solver's loop, where `fit` can watch it. XLA drops this."""
         geometry = self.input_geometry()
         places, features = geometry.split(mu.points)
-        places = _placed(geometry, Particles(places, None), mu.weights).atoms
+        places = placed_in(geometry, Particles(places, None), mu.weights).atoms
         mu = mu.with_points(jnp.hstack([places, features]))
         t = 0.0 if key is None else self.duration * jax.random.uniform(key)
         self.velocity(mu, t, key=key)
@@ -250,14 +245,14 @@ class Flow(InContextMap):
         if self.sphere:
             _check_directions(self.input_geometry().place_dim(mu.dim), mu, x)
         if is_one_program(self.field):
-            integrate = functools.partial(jit(_integrate), keep=keep)
+            solve = functools.partial(jit(integrate), keep=keep)
         else:  # it is traced anew, as a user's code may have changed since the last call
-            integrate = reusing_jit(functools.partial(_integrate, keep=keep))
+            solve = reusing_jit(functools.partial(integrate, keep=keep))
         queries = None if x is None else rows_as_atoms(x, times)
         with written_in_jax("The field of a flow runs", "Branch with jnp.where."):
             if current_program() is not None:
                 self._show_field_its_input(mu, key)
-            solution = integrate(self, mu, key, queries)
+            solution = solve(self, mu, key, queries)
         _check_success(self, solution.failure)
         return solution
 
@@ -288,77 +283,6 @@ class AwaitingTime(InContextMap):
 
     def takes_query_features(self) -> bool:
         return self.field.takes_query_features()
-
-
-def _integrate(
-    flow: Flow, mu: Measure, key: PRNGKeyArray | None, queries: Measure | None, keep: bool
-) -> Solution:
-    """Move the atoms and any queries. The queries come as a measure, so that `jit` pads them."""
-    x, times = (None, None) if queries is None else (queries.points, queries.times)
-    if flow.steps is not None:
-        return _solution(flow, mu, key, x, times, keep)
-    # The loops in diffrax do not work on arrays that are split along explicit axes.
-    solve = functools.partial(_solution, keep=keep)
-    end, path, failure = on_automatic_axes(solve, flow, mu, key, x, times)
-    return Solution(jax.tree.map(split_like, Particles(mu.points, x), end), path, failure)
-
-
-def _solution(
-    flow: Flow, mu: Measure, key: PRNGKeyArray | None, x: Points | None, times: Times, keep: bool
-) -> Solution:
-    """Write down the equation of the flow, and solve it in equal or in adaptive steps."""
-    arrays = jax.tree.leaves((flow, mu.points, x))
-    dtype = jnp.result_type(
-        *(a for a in arrays if jnp.issubdtype(a.dtype, jnp.floating)), "float32"
-    )
-
-    geometry = flow.input_geometry()
-    space = geometry.place_dim(mu.dim)
-    points = jax.tree.map(lambda rows: rows.astype(dtype), Particles(mu.points, x))
-
-    def places_of(rows: Points) -> Points:
-        return rows[:, :space]
-
-    def placed(z: Particles) -> Particles:
-        return _placed(geometry, z, mu.weights)
-
-    def velocity(t: Time, z: Particles) -> Particles:
-        z = placed(z)
-        atoms, queries = jax.tree.map(_with_features, z, points)
-        # One key serves every step, so that dropout picks a single field.
-        f, nu = flow._field_at(t, mu.with_points(atoms), key)
-        v = Particles(nu.points, None if queries is None else f(queries, times))
-        v = jax.tree.map(lambda v: places_of(v).astype(dtype), v)
-        return jax.tree.map(geometry.tangent, z, v)
-
-    start = varying(placed(jax.tree.map(places_of, points)), like=(flow, mu, key, times))
-    equation = Equation(velocity, placed, start, flow.duration)
-    if flow.steps is None or flow.method is None:
-        solved = in_adaptive_steps(equation, mu, times, is_causal(flow), keep, _shared_axes(flow))
-    else:
-        solved = in_equal_steps(equation, mu.weights, flow.steps, TABLEAUS[flow.method], keep)
-    end, path, failure = solved
-    if path is not None:
-        path = jax.vmap(_with_features, (0, None))(path, points.atoms)
-    return Solution(jax.tree.map(_with_features, end, points), path, failure)
-
-
-def _with_features(places: Points, points: Points) -> Points:
-    """Follow these places with the features of the points that they came from."""
-    space = places.shape[1]
-    return places if space == points.shape[1] else jnp.hstack([places, points[:, space:]])
-
-
-def _placed(geometry: Geometry, z: Particles, weights: Float[Array, " n"]) -> Particles:
-    """Put the places back on their torus or sphere."""
-    if geometry.sphere:
-        z = z._replace(atoms=with_directions(z.atoms, weights))
-    return jax.tree.map(geometry.projected, z)
-
-
-def _shared_axes(flow: Flow) -> tuple[Hashable, ...]:
-    """Name the axes of a `shard_map` whose devices must take the same steps, as a ring's must."""
-    return tuple(jax.sharding.get_abstract_mesh().manual_axes) if rings_of(flow) else ()
 
 
 def _covariates(field: InContextMap) -> int:

@@ -154,10 +154,11 @@ def _summarize_and_answer(mixer: Mixer, norm: RowFunction, mu: Measure) -> Condi
     with recording(None):
         summary = mixer.summarize(normed)
     _check_summary(mixer, summary)
-    rule, state = checked_answer, (mixer, norm, summary)
     if is_recording():
-        rule, state = _recorded_answer, (normed, *state)
-    return query_function(rule, mu.dim, *state), mu.with_points(rule(*state, mu.points, mu.times))
+        f = query_function(_recorded_answer, mu.dim, normed, mixer, norm, summary)
+        return f, mu.with_points(f(mu.points, mu.times))
+    f = query_function(checked_answer, mu.dim, mixer, norm, summary)
+    return f, mu.with_points(checked_answer(mixer, norm, summary, mu.points, mu.times))
 
 
 def _recorded_answer(

@@ -168,7 +168,8 @@ class Geometry:
         """Tell which coordinates repeat, and give their periods, with 1 for the others."""
         periods = self.periods(x.shape[-1])
         dtype = jnp.result_type(x, jnp.float32)
-        return np.not_equal(periods, None), np.array([period or 1 for period in periods], dtype)
+        repeats = np.array([period is not None for period in periods])
+        return repeats, np.array([period or 1 for period in periods], dtype)
 
 
 def with_directions(x: Float[Array, "n d"], weights: Float[Array, " n"]) -> Float[Array, "n d"]:
@@ -195,8 +196,9 @@ def _checked_period(period: object) -> float | tuple[float | None, ...] | None:
     lengths = [np.asarray(length).item() for length in given.ravel()]
 
     def is_valid(length: object) -> bool:
-        is_number = isinstance(length, int | float) and not isinstance(length, bool)
-        return length is None or (is_number and 0 < length < math.inf)
+        if isinstance(length, int | float) and not isinstance(length, bool):
+            return 0 < length < math.inf
+        return length is None
 
     if given.ndim > 1 or not lengths or not all(map(is_valid, lengths)):
         raise ValueError(

@@ -41,7 +41,7 @@ def graph_on_grid(
     if nodes not in typing.get_args(Nodes):
         raise ValueError(f'nodes is "ends", "centres" or "periodic", got {describe(nodes)}.')
     _check_shape(table, len(box))
-    axes = [_axis(count, *ends, nodes) for count, ends in zip(table.shape, box, strict=False)]
+    axes = [_axis(n, low, high, nodes) for n, (low, high) in zip(table.shape, box, strict=False)]
     coordinates, weights = zip(*axes, strict=True)
     places = np.stack(np.meshgrid(*coordinates, indexing="ij"), -1).reshape(-1, len(box))
     points = numpy_for(table).hstack([places, table.reshape(len(places), -1)])

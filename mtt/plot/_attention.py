@@ -53,7 +53,8 @@ def attention_weights(
         raise ValueError(f"This {type(model).__name__} has no layer of attention to draw.")
     weights = np.asarray(mu.weights, float)
     live = weights > 0
-    places, _ = getattr(model, "body", model).input_geometry().split(np.asarray(mu.points)[live])
+    space = getattr(model, "body", model).input_geometry().place_dim(mu.dim)
+    places = np.asarray(mu.points)[live, :space]
     area = min(6000 / len(places), 40)
 
     figure, grid = grid_of(len(layers), max(layer.shape[1] for layer in layers), (2, 2))

@@ -22,7 +22,7 @@ def influences(
     predictor: Predictor, samples: Samples, given: Given
 ) -> list[Float[np.ndarray, "atoms k"]]:
     """Return d/dε F((1 − ε)μ + εδₓ) at ε = 0, for each atom x of each group μ."""
-    _, _, x_scale, y_scale, _ = predictor.coding
+    _, _, x_scale, y_scale, _, _ = predictor.coding
     gamma = _with_a_slope(predictor)
     spread = 1 if y_scale is None else np.array(y_scale.spread)
 

@@ -170,10 +170,10 @@ class Predictor(NamedTuple):
             blend = blend.body
         assert isinstance(blend, Blend)
         coding = saved["coding"]
-        scales = [coding[name] and Scale(**coding[name]) for name in "xyc"]
+        x, y, c = (coding[name] and Scale(**coding[name]) for name in "xyc")
         return cls(
             Coding(
-                _schema_from_json(coding["schema"]), coding["head"], *scales, coding.get("space")
+                _schema_from_json(coding["schema"]), coding["head"], x, y, c, coding.get("space")
             ),
             tuple(saved["methods"]),
             tuple(saved["shares"]),

@@ -11,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
 from mtt._util import check_counts, check_positive, describe, written_in_jax
-from mtt.maps import InContextMap, condition, is_causal
+from mtt.maps import InContextMap, condition, is_causal, query_width
 from mtt.measure import Geometry, Measure
 from mtt.testing._symmetry import Name, Symmetry
 
@@ -135,7 +135,7 @@ def check_map(
     if causal is None:
         causal = is_causal(gamma)
     wanted = Symmetry.of(gamma, symmetry, geometry, moves, vectors)
-    width = dim if gamma.takes_query_features() else wanted.geometry.place_dim(dim)
+    width = query_width(gamma, dim)
     rng = np.random.default_rng(seed)
     gamma = _without_zeros(gamma, rng)
     for _ in range(trials):

@@ -54,8 +54,8 @@ def set_input_units(
         if seen:
             flow = _flow_around(first, model)
             duration = None if flow is None else flow.duration
-            geometry = geometry_of(flow or first)
-            network = NewNetwork(units_of(first), duration, geometry, seen[0][0].mu.dim)
+            dim = seen[0][0].mu.dim
+            network = NewNetwork(units_of(first), duration, geometry_of(flow or first, dim), dim)
             _adapt_to_points(network, seen)
             _adapt_to_covariates(network.units, seen)
             reached.append(network)

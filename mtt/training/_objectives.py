@@ -81,7 +81,9 @@ class Supervised:
         self, model: Predictor, example: Example, key: PRNGKeyArray | None = None
     ) -> Scalar:
         """Return the loss on one example. A key turns dropout on."""
-        return self._loss_of(predict(model, example, key), example, geometry_of(model))
+        return self._loss_of(
+            predict(model, example, key), example, geometry_of(model, example.mu.dim)
+        )
 
     @highest_precision
     def _loss_of(self, outcome: Rows | MeasurePair, example: Example, geometry: Geometry) -> Scalar:

@@ -64,7 +64,7 @@ class Validator:
             if not isinstance(objective, Supervised):
                 return value_of(objective, model, example, key), fault
             outcome = predict(model, example)  # without a key, which is only for dropout
-            loss = objective._loss_of(outcome, example, geometry_of(model))
+            loss = objective._loss_of(outcome, example, geometry_of(model, example.mu.dim))
             return Value(loss, {}), jnp.maximum(fault, target_fault(outcome))
 
         self._compiled = layout.jit(lambda shared, xs: layout.map(one, shared, xs, in_turn=True))

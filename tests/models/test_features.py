@@ -154,3 +154,20 @@ def test_swapped_species_are_no_right_answer_whatever_their_codes():
     assert_close(losses, [4, 4], 0.02)
     places = mtt.Example(mu, y=mtt.Measure([[-1], [1]]), exact=True)
     assert mtt.Supervised()(still, places) == 0
+
+
+def test_a_target_may_leave_out_the_features_of_an_equivariant_flow():
+    field = mtt.EquivariantTransformer(1, width=2, depth=1, heads=1, rngs=nnx.Rngs(0))
+    field.vector_output.kernel[...] *= 0
+    still = mtt.Flow(field, steps=1, method="euler")
+    nu = mtt.Measure(POINTS[:, :2] + np.array([3, 4]), MU.weights)
+    assert_close(mtt.Supervised()(still, mtt.Example(MU, y=nu, exact=True)), 25)
+    assert_close(mtt.evaluate(still, mtt.Dataset([MU], [nu], holdout="all"))["wasserstein"], 5)
+
+
+def test_a_model_of_places_ignores_features_that_the_data_know_at_its_queries():
+    model = network(1, query_features=False)
+    data = mtt.Dataset([MU], [model(MU, POINTS[:3, :2]) + 1], queries=[POINTS[:3]], holdout="all")
+    assert_close(mtt.evaluate(model, data)["mean_error"], 1)
+    many = mtt.Measure(np.repeat(POINTS, 50, axis=0))
+    assert_close(mtt.push_by_coreset(model, many, 12).measure.points, model.push(many).points)
