@@ -67,7 +67,7 @@ def _reduced_angles(
         wrapped = xp.where(whole < 0, xp.negative(size), size)
     else:
         whole = times
-        fraction = np.zeros(times.shape)
+        fraction = np.zeros(())
         wrapped = times.astype(np.uint32)
 
     unit = 2 * np.pi / _TURN
