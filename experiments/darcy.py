@@ -34,7 +34,6 @@ Mesh = Int[np.ndarray, " nodes"]  # some nodes of a grid, by their numbers in C 
 class Config(protocol.Settings):
     """Learn the solution operator of Darcy flow. Run it on an idle machine."""
 
-    seeds: int = 1
     data: Path = Path("data")
     """The folder that holds darcy.npz."""
     steps: int = 3000
