@@ -156,10 +156,11 @@ class Geometry:
     def places_of(self, mu: Measure) -> Measure:
         """Return the measure of the places of μ's atoms, without their features."""
         self.periods(self.place_dim(mu.dim))
-        places, _ = self.split(mu.points)
+        if self.space is not None:
+            mu = mu.with_points(self.split(mu.points)[0])
         if not self.is_curved:
-            return mu if self.space is None else mu.with_points(places)
-        mu = sanitised(mu.with_points(places))
+            return mu
+        mu = sanitised(mu)
         if self.sphere and not is_traced(mu):
             check_directions(np.asarray(mu.points)[np.asarray(mu.weights) != 0], "live atom")
         return mu.with_points(with_directions(mu.points, mu.weights) if self.sphere else mu.points)

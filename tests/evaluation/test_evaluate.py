@@ -26,6 +26,7 @@ def test_figures_for_a_function_are_weighted_and_skip_dead_atoms():
             "mean_error": 1.75,
             "worst_error": 3,
             "relative_mse": 3.5 / 13.75,
+            "relative_l2": 0.5,
             "wasserstein": np.mean(distances),
             "worst_wasserstein": 2,
             "wasserstein_ott": np.mean(distances),

@@ -39,7 +39,7 @@ TINY = {
     "warm_start": f"{NETWORK} --data . --pairs 10 --sides 14 --timed 1",
     "darcy": f"{NETWORK} --data . --fourier-width 2 --fourier-steps 3",
     "darcy_85": f"{NETWORK} --patches 2 --examples 8 --scored 4",
-    "particles": f"{NETWORK} --geometric 4 1 1 --dim 2 --measures 20 --atoms 8 --scored 2",
+    "particles": f"{NETWORK} --geometric 4 1 1 --dim 2 --measures 200 --atoms 8 --scored 2",
 }
 
 

@@ -81,6 +81,6 @@ def test_a_square_would_be_noticed():
 
 
 def test_a_call_for_the_cpu_would_be_noticed(fused):
-    native = {"mtt_forward", "mtt_backward"}
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(target) for target in native]
-    assert custom_calls(exported("plain", "cpu", disabled_checks=allowed)) == native
+    step, arguments = training("plain")
+    assert custom_calls(step.lower(*arguments).as_text()) >= {"mtt_forward", "mtt_backward"}
+    assert not custom_calls(exported("plain", "cpu"))

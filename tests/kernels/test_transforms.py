@@ -75,13 +75,12 @@ def step(x):
 
 
 def exported(platform, n):
-    checks = [jax.export.DisabledSafetyCheck.custom_call(f"mtt_{x}ward") for x in ("for", "back")]
-    export = jax.export.export(jax.jit(step), platforms=[platform], disabled_checks=checks)
+    export = jax.export.export(jax.jit(step), platforms=[platform])
     return export(jax.ShapeDtypeStruct((n, 1, 4), jnp.float32)).mlir_module()
 
 
 def test_the_default_on_a_cpu_is_native_both_ways(fused):
-    program = exported("cpu", 6)
+    program = jax.jit(step).lower(jnp.ones((6, 1, 4))).as_text()
     assert "@mtt_forward" in program
     assert "@mtt_backward" in program
 

@@ -59,9 +59,11 @@ def test_a_run_carries_the_features_and_moves_each_species_its_own_way(tmp_path,
 
 
 def test_an_estimator_takes_the_places_of_a_table(tmp_path):
-    table = mtt.read_table(particles(0, False), **COLUMNS)
+    table = mtt.read_table(
+        particles(0, False).with_columns(pl.col("y") + pl.col("well")), **COLUMNS
+    )
     regressor = mtt.sklearn.MeasureRegressor(steps=2, width=4, depth=1, folds=2)
-    regressor.fit(table, [mu.mean()[0].item() for mu in table.values()])
+    regressor.fit(table, np.arange(6.0))
     mtt.save(regressor, tmp_path)
     assert {network.space for network in networks(mtt.load(tmp_path).model_)} == {2}
     with pytest.raises(ValueError, match="space=4 counts the leading columns"):

@@ -78,10 +78,9 @@ def test_a_checkpoint_of_format_1_resumes_as_often_as_it_is_broken(tmp_path):
     assert mtt.load(folder).standardize_features
 
 
-@pytest.mark.parametrize("name", ["format-3-features", "format-4"])
-def test_models_with_features_keep_their_function(name, tmp_path):
+def test_a_model_of_format_3_keeps_moving_its_features(tmp_path):
     """Before format 4, the residual network and the flow moved the features too."""
-    folder = SAVED / name
+    folder = SAVED / "format-3-features"
     expected = json.loads((folder / "expected.json").read_text())
     loaded = mtt.load(folder)
     mtt.save(loaded, tmp_path)

@@ -311,6 +311,22 @@ def record_format_3():
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
 
 
+def record_format_4():
+    sizes = {"width": 2, "depth": 1, "heads": 1, "rngs": nnx.Rngs(0)}
+    periodic = {"space": 1, "period": 4, "symmetry": "translation", "residual": True}
+    field = mtt.EquivariantTransformer(1, anisotropic=True, **sizes)
+    body = mtt.Chain(
+        mtt.GeometricTransformer(2, 2, **periodic, **sizes),
+        mtt.Flow(field, steps=1, method="euler"),
+        mtt.GeometricTransformer(2, 1, space=1, query_features=False, **sizes),
+    )
+    model = perturbed(mtt.Readout(body))
+    folder, mu = SAVED / "format-4", mtt.Measure(MU.points[:3], [1, 2, 5])
+    mtt.save(model, folder)
+    expected = {"points": model.body.push(mu).points.tolist(), "output": model(mu).tolist()}
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
 def record_release():
     registered, pen = perturbed(zoo()), perturbed(Pen(users_models()))
     mtt.save(registered, RELEASE / "registered")

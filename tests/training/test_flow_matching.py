@@ -64,7 +64,7 @@ SAME = mtt.Pointwise(jnp.abs)
     ("model", "y", "message"),
     [
         (SAME, MU, "trains an mtt.Flow"),
-        (mtt.Flow(SAME, sphere=True), MU, "sphere=False"),
+        (mtt.Flow(SAME, duration=0), MU, "duration cannot be 0"),
         (mtt.Flow(SAME), jnp.ones(2), "a measure of dimension 2"),
         (mtt.Flow(SAME), mtt.Measure([[1.0]]), "a measure of dimension 2"),
     ],

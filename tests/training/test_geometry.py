@@ -54,7 +54,7 @@ def test_a_field_that_is_learnt_in_the_plane_holds_in_space_in_any_units():
 
         return mtt.Task(sample, target)
 
-    model = trained(mtt.EquivariantTransformer(1, 1, **sizes()), task(2), 300)
+    model = trained(mtt.EquivariantTransformer(1, 1, **sizes(heads=4)), task(2), 300)
     assert mtt.evaluate(model, task(3), count=8)["relative_l2"] < 0.1
     mtt.testing.check_map(model, 4, domain=(0, 50), trials=1)
 
