@@ -71,11 +71,8 @@ def _like_displacements(network: NewNetwork, samples: list[Sample]) -> Iterator[
     first = samples[0]
     mean, spread = moments(targets_of(samples))
     count = _moved(network, len(mean))
-    if (
-        not count
-        == _moved(network, first.queries.values.shape[1])
-        == _moved(network, network.out_dim)
-    ):
+    widths = first.queries.values.shape[1], network.out_dim
+    if any(_moved(network, width) != count for width in widths):
         return
     mean, spread = mean[:count], spread[:count]
     if isinstance(first.examples.y, Measure):
