@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from mtt._util import Numbers, check_weights, float_array, is_traced
-from mtt.measure import positive
+from mtt.measure import positive, square_root
 
 
 def relative_l2(
@@ -51,5 +51,4 @@ def _norm(values: Float[Array, "m *d"], weights: Float[Array, " m"]) -> Float[Ar
     """Return (Σᵢ wᵢ |vᵢ|²)^½ without overflow, and with a gradient of 0 at 0."""
     rows = jnp.where(weights[:, None] == 0, 0, values.reshape(len(weights), -1))
     unit = positive(jax.lax.stop_gradient(jnp.abs(rows).max()))
-    square = (weights[:, None] * jnp.square(rows / unit)).sum()
-    return jnp.where(square == 0, 0, unit * jnp.sqrt(positive(square)))
+    return unit * square_root((weights[:, None] * jnp.square(rows / unit)).sum())

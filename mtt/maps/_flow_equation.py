@@ -9,9 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._jax import on_automatic_axes, split_like, varying
-from mtt.maps._base import (
-    is_causal,
-)
+from mtt.maps._base import is_causal
 from mtt.maps._containers import rings_of
 from mtt.maps._function import Points, Times
 from mtt.maps._integration import (
@@ -22,11 +20,7 @@ from mtt.maps._integration import (
     in_equal_steps,
 )
 from mtt.maps._runge_kutta import TABLEAUS, Time
-from mtt.measure import (
-    Geometry,
-    Measure,
-    with_directions,
-)
+from mtt.measure import Geometry, Measure, with_directions
 
 if TYPE_CHECKING:
     from mtt.maps._flow import Flow

@@ -41,6 +41,8 @@ from mtt.measure._rounding import (
     nearest_in_range,
     positive,
     power_of_two,
+    safe_norm,
+    square_root,
 )
 from mtt.measure._strata import Points, Strata, Weights
 from mtt.measure._times import comparable, time_array, warn_if_the_past_underflows
@@ -87,9 +89,11 @@ __all__ = [
     "query_function",
     "read_npz",
     "rows_as_atoms",
+    "safe_norm",
     "sanitise_points",
     "sanitised",
     "saturation",
+    "square_root",
     "stack",
     "time_array",
     "time_of_each",

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float
 from mtt._util import describe, is_traced
 from mtt.measure._dead import heaviest
 from mtt.measure._measure import Measure, sanitised
-from mtt.measure._rounding import positive
+from mtt.measure._rounding import positive, safe_norm
 
 Period = float | Sequence[float | None] | None
 Points = Float[Array, "*rows d"]
@@ -123,7 +123,7 @@ class Geometry:
         """Return the length of the shortest path from x to y. On the sphere it is their angle."""
         if self.sphere:
             return _angle(_direction(x), _direction(y))[..., 0]
-        return _length(self.displacement(x, y))[..., 0]
+        return safe_norm(self.displacement(x, y))
 
     def geodesic(self, x: Places, v: Places, t: ArrayLike = 1.0) -> tuple[Places, Places]:
         """Follow the straightest path that leaves x at velocity v. Return both at time t."""
@@ -135,9 +135,7 @@ class Geometry:
 
     def tangent(self, x: Places, v: Places) -> Places:
         """Return the part of a velocity v that keeps x in the space. x must be `projected`."""
-        if not self.sphere:
-            return v
-        return v - (v * x).sum(-1, keepdims=True) * x
+        return _tangent(x, v) if self.sphere else v
 
     def embedded(self, x: Places) -> Float[Array, "*rows _"]:
         """Return the places as points of a flat space, in which short distances are the same.
@@ -219,10 +217,13 @@ def _direction(x: Places) -> Places:
 
 
 def _length(v: Places) -> Float[Array, "*rows 1"]:
-    """Return |v|, with a gradient of 0 at 0."""
-    unit = positive(jax.lax.stop_gradient(jnp.abs(v).max(-1, keepdims=True)))
-    square = jnp.square(v / unit).sum(-1, keepdims=True)
-    return jnp.where(square == 0, 0, unit * jnp.sqrt(jnp.where(square == 0, 1, square)))
+    """Return |v|, as a column."""
+    return safe_norm(v)[..., None]
+
+
+def _tangent(x: Places, v: Places) -> Places:
+    """Project v on the sphere's tangent space at x, as v − ⟨v, x⟩ x."""
+    return v - (v * x).sum(-1, keepdims=True) * x
 
 
 def _angle(x: Places, y: Places) -> Float[Array, "*rows 1"]:
@@ -235,7 +236,7 @@ def _heading(x: Places, y: Places) -> Places:
     is_near = (x * y).sum(-1, keepdims=True) > 0
     chord = y - jnp.where(is_near, x, -x)  # the shorter, which loses no digits below
     least_aligned = jax.nn.one_hot(jnp.abs(x).argmin(-1), x.shape[-1], dtype=x.dtype)
-    towards, any_way = (v - (v * x).sum(-1, keepdims=True) * x for v in (chord, least_aligned))
+    towards, any_way = _tangent(x, chord), _tangent(x, least_aligned)
     # Between opposite points, what is left of the chord is rounding, and need not be tangent.
     is_lost = _length(towards) <= jnp.where(is_near, 0, 8 * jnp.finfo(x.dtype).eps)
     heading = jnp.where(is_lost, any_way, towards)

@@ -10,6 +10,17 @@ def positive(x: Array) -> Array:
     return jnp.where(x == 0, 1, x)
 
 
+def square_root(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Return √x, with a gradient of 0 at 0, where the plain root would give NaN."""
+    return jnp.where(x == 0, 0, jnp.sqrt(positive(x)))
+
+
+def safe_norm(v: Float[Array, "*rows d"]) -> Float[Array, "*rows"]:
+    """Return the Euclidean norm of each row, rescaled so that no square overflows or underflows."""
+    unit = positive(jax.lax.stop_gradient(jnp.abs(v).max(-1)))
+    return unit * square_root(jnp.square(v / unit[..., None]).sum(-1))
+
+
 def power_of_two(size: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Return the next power of two above `size` whose inverse is a float. It divides exactly."""
     size = jax.lax.stop_gradient(size)

@@ -6,7 +6,6 @@ Users reach these searches through `mtt.theory` and `mtt.evaluate`, which both b
 from mtt.search import _saved as _saved
 from mtt.search._ascent import Candidate, Scored, SearchSpace, climb, highest
 from mtt.search._box import Box
-from mtt.search._largest_error import safe_norm
 from mtt.search._models import Signature, input_dim
 from mtt.search._worst_case import WorstCase, worst_case
 from mtt.search._worst_causal_case import WorstCausalCase, worst_causal_case
@@ -22,7 +21,6 @@ __all__ = [
     "climb",
     "highest",
     "input_dim",
-    "safe_norm",
     "worst_case",
     "worst_causal_case",
 ]

@@ -15,7 +15,7 @@ from mtt._util import (
     written_in_jax,
 )
 from mtt.maps import Times, as_pytree
-from mtt.measure import Measure, unchecked
+from mtt.measure import Measure, safe_norm, unchecked
 from mtt.search._ascent import Candidate, Scalar, Scored, SearchSpace, climb, highest, into_cube
 from mtt.search._box import Box
 from mtt.search._models import Signature, input_dim
@@ -103,10 +103,3 @@ def _error(y: Array, truth: Array) -> Scalar:
     miss = y.ravel() - truth.ravel()
     error = jnp.where(jnp.isfinite(miss).all(), safe_norm(miss), jnp.inf)
     return jnp.where(jnp.isfinite(truth).all(), error, jnp.nan)
-
-
-def safe_norm(vector: Float[Array, " size"]) -> Scalar:
-    """Return the Euclidean norm, rescaled so that no square overflows or underflows."""
-    unit = jax.lax.stop_gradient(jnp.abs(vector).max())
-    scaled = jnp.where(unit == 0, 1, vector / jnp.where(unit == 0, 1, unit))
-    return unit * jnp.linalg.norm(scaled)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from mtt._util import as_key, check_counts, check_motion
-from mtt.measure import Measure
+from mtt.measure import Measure, safe_norm
 from mtt.search._ascent import Candidate, Scalar
-from mtt.search._largest_error import Domain, MeasureMap, ModelInput, largest_error, safe_norm
+from mtt.search._largest_error import Domain, MeasureMap, ModelInput, largest_error
 
 Frame = Float[Array, "tracks d"]
 

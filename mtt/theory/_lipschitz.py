@@ -16,9 +16,9 @@ from mtt._util import (
     written_in_jax,
 )
 from mtt.maps import InContextMap, as_context, as_pytree, parts_of
-from mtt.measure import Measure, positive
+from mtt.measure import Measure, positive, safe_norm
 from mtt.models import Reweighting
-from mtt.search import Signature, safe_norm
+from mtt.search import Signature
 from mtt.theory._lanczos import iterations_for, top_eigenvector
 
 Predictor = Callable[..., PyTree]  # a map, a head, or a plain function of (mu, x) or of mu

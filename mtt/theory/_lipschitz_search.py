@@ -15,7 +15,7 @@ from mtt._util import (
     written_in_jax,
 )
 from mtt.maps import Model, as_pytree, is_causal, parts_of
-from mtt.measure import Measure
+from mtt.measure import Measure, safe_norm
 from mtt.search import (
     Candidate,
     Scored,
@@ -24,7 +24,6 @@ from mtt.search import (
     climb,
     highest,
     input_dim,
-    safe_norm,
 )
 from mtt.theory._lipschitz import Predictor, Scalar, check_differentiable, spectral_norm
 

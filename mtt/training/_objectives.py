@@ -20,7 +20,7 @@ from mtt.evaluation import (
     predict,
     target_fault,
 )
-from mtt.measure import Geometry
+from mtt.measure import Geometry, square_root
 from mtt.tasks import Example
 from mtt.training._measure_losses import Scalar, sample_loss, transport_loss
 from mtt.training._row_losses import Loss, weighted_loss
@@ -104,13 +104,8 @@ class Supervised:
             value = jnp.dot(rows.weights, losses)
         else:
             value = weighted_loss(self.loss, rows)
-        return _root(value) if self.root and isinstance(rows.prediction, Numbers) else value
-
-
-def _root(value: Scalar) -> Scalar:
-    """Take the square root, with a gradient of 0 at 0, where an exact answer would give NaN."""
-    is_zero = value == 0
-    return jnp.where(is_zero, 0, jnp.sqrt(jnp.where(is_zero, 1, value)))
+        is_rooted = self.root and isinstance(rows.prediction, Numbers)
+        return square_root(value) if is_rooted else value
 
 
 def objective_of(objective: Objective | None, loss: Loss | None) -> Objective | None:
