@@ -71,11 +71,11 @@ def field(size: int, atoms: int, config: Config) -> dict[str, Call]:
     model = mtt.GeometricTransformer(2, 2, width=64, depth=3, rngs=nnx.Rngs(config.seed))
     plain = mtt.Transformer(2, 2, width=64, depth=3, rngs=nnx.Rngs(config.seed))
     calls = {
-        "mtt": in_jax(model.with_kernel(mtt.kernels.Fused()), *data),
-        "Plain": in_jax(plain.with_kernel(mtt.kernels.Fused()), *data),
+        "mtt": in_jax(model, *data),
+        "Plain": in_jax(plain, *data),
     }
     if ON_GPU:
-        calls["Tiled"] = in_jax(model, *data)  # the default there
+        calls["Tiled"] = in_jax(model.with_kernel(mtt.kernels.Tiled(1024, 1024)), *data)
     calls["torch"] = in_torch(model, *data, compiled=False)
     if config.compile_torch:
         calls["torch.compile"] = in_torch(model, *data, compiled=True)

@@ -15,14 +15,14 @@ from racing import Call, first_results, ratio, row, time_calls
 import mtt
 
 SHAPES = [
-    Shape(16, 4, 16, 64),
     Shape(16, 4, 16, 512),
-    Shape(1, 4, 16, 4096),
     Shape(4, 4, 16, 4096),
     Shape(4, 4, 16, 4096, causal=True),
     Shape(1, 4, 16, 32768),
     Shape(4, 8, 64, 2048),
 ]
+SPACES = [2, 8, 32]  # the coordinates of a place
+TILED = mtt.kernels.Tiled(1024, 1024)  # what a GPU runs without the CUDA kernel
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,43 @@ def attention_field(shape: Shape, seed: int) -> dict[str, Call]:
         return [x.transpose(1, 2) for x in (out, *torch.autograd.grad(out, tensors, cotangent))]
 
     return {
-        "rounded": in_mtt(mtt.kernels.Fused(), "default"),
-        "tiled, rounded": in_mtt(None, "default"),
+        "rounded": in_mtt(None, "default"),
+        "tiled, rounded": in_mtt(TILED, "default"),
         "cuDNN": functools.partial(jax.jit(in_cudnn), *(x.astype(jnp.bfloat16) for x in (g, *qkv))),
-        "precise": in_mtt(mtt.kernels.Fused(), "highest"),
-        "tiled, precise": in_mtt(None, "highest"),
+        "precise": in_mtt(None, "highest"),
+        "tiled, precise": in_mtt(TILED, "highest"),
         "torch": in_torch,
     }
+
+
+def places_field(space: int, seed: int) -> dict[str, Call]:
+    """Forward plus backward, for a geometric model's 4 heads on 16 measures of 1,024 atoms."""
+    rng = np.random.default_rng(seed)
+    q, k = rng.normal(size=(2, 16, 1024, 4, space + 8)) / np.sqrt(space)
+    g, v = rng.normal(size=(2, 16, 1024, 4, 16 + space))
+    arrays = [jnp.asarray(array) for array in (g, q, k, v, rng.uniform(0.1, 1, (16, 1024)))]
+
+    def in_mtt(kernel: mtt.kernels.Kernel | None) -> Call:
+        def passes(g: jax.Array, *qkvw: jax.Array) -> tuple[jax.Array, ...]:
+            out, pull = jax.vjp(functools.partial(mtt.attend, kernel=kernel, space=space), *qkvw)
+            return out, *pull(g)
+
+        return functools.partial(jax.jit(passes), *arrays)
+
+    return {"mtt": in_mtt(None), "tiled": in_mtt(TILED)}
+
+
+def places(config: Config) -> None:
+    """Print the table of attention with distances."""
+    fields = [places_field(space, config.seed) for space in SPACES]
+    for results in first_results(fields):
+        for actual, right in zip(results["mtt"], results["tiled"], strict=True):
+            np.testing.assert_allclose(actual, right, atol=1e-4 * np.abs(right).max())
+
+    row("Coordinates of a place", "mtt ms", "Tiled ms", "Tiled / mtt", heading=True)
+    for space, field in zip(SPACES, fields, strict=True):
+        own, tiled = time_calls(field, config.rounds).values()
+        row(str(space), f"{own:.3g}", f"{tiled:.3g}", ratio(tiled, own))
 
 
 def attention(config: Config) -> None:
@@ -108,6 +138,7 @@ def main(config: Config) -> None:
         return
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, torch {torch.__version__}")
     attention(config)
+    places(config)
 
 
 if __name__ == "__main__":

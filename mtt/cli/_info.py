@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 
 from mtt._util import version_of
-from mtt.kernels import cuda_is_built, cuda_problem, has_cuda, library
+from mtt.kernels import cuda_is_built, cuda_problem, library
 
 _PACKAGES = ("mtt", "jax", "jaxlib", "flax", "optax", "ott-jax", "pot", "orbax-checkpoint")
 _DEVICE_FILES = Path("/dev")
@@ -15,21 +15,10 @@ _DEVICE_FILES = Path("/dev")
 
 def default_kernel() -> str:
     """The kernel that `kernel=None` gives in float32, and why if it is not the fused one."""
-    supported, problem = library()
-    if jax.default_backend() != "cpu":
-        problem = f"it is the default only on CPUs, and JAX runs on the {jax.default_backend()}"
-    if problem:
+    on_cpu = jax.default_backend() == "cpu"
+    if problem := library().problem if on_cpu else cuda_problem():
         return f"tiled. The fused kernel is not in use: {problem}."
-    return f"fused, on {supported[0]}"
-
-
-def cuda_kernel() -> str:
-    """Whether the CUDA kernel was built, and on a GPU whether it can run."""
-    if not has_cuda():
-        return "built" if cuda_is_built() else "not built"
-    if problem := cuda_problem():
-        return f"not available: {problem}."
-    return "ready. To use it, pass kernel=mtt.kernels.Fused()."
+    return f"fused, on {library().instruction_sets[0]}" if on_cpu else "fused, in CUDA"
 
 
 def unseen_gpu() -> str | None:
@@ -54,7 +43,7 @@ def facts() -> dict[str, str]:
         lines["runtime"] = " ".join(jax.devices()[0].client.platform_version.split())
     lines["kernel"] = default_kernel()
     lines["instruction sets"] = ", ".join(library().instruction_sets) or "none"
-    lines["CUDA kernel"] = cuda_kernel()
+    lines["CUDA kernel"] = "built" if cuda_is_built() else "not built"
     lines["precision"] = jax.default_matmul_precision.value or "the device's default"
     if advice := unseen_gpu():
         lines["warning"] = advice

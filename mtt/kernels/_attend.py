@@ -85,7 +85,7 @@ def attend(
             its own.
         key_times: The keys' times, (*batch, n). Give both kinds of time, or neither.
         kernel: One of `mtt.kernels`. The default is the scalar kernel for many keys of size 1,
-            and otherwise the fused kernel on a CPU, or the tiled one on an accelerator.
+            and otherwise the fused kernel, or the tiled one where that cannot run.
         space: How many leading coordinates of q and k are places x and y. The logit is then
             ⟨q, k⟩/√k − |x − y|², where q and k are the remaining coordinates. All products are in
             full precision.

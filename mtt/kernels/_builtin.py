@@ -1,15 +1,13 @@
 """The kernels for one device. Each checks its settings, and chooses a pass."""
 
-import functools
 from dataclasses import dataclass
 from typing import final
 
 from mtt._util import check_counts, is_symbolic
-from mtt.kernels._cuda import in_cuda, runs_in_cuda
 from mtt.kernels._default import MOST_PANELS, by_default, fastest, with_scalar_keys
 from mtt.kernels._kernel import OnePass
 from mtt.kernels._library import library
-from mtt.kernels._native import Native, natively
+from mtt.kernels._native import Native
 from mtt.kernels._softmax import dense
 from mtt.kernels._tiled import InTiles, by_platform
 from mtt.kernels._types import Attended, Inputs
@@ -82,7 +80,6 @@ class Fused(OnePass):
     It computes in float32, in memory linear in the atoms, and skips dead and future keys. On a GPU
     its products follow `jax.default_matmul_precision`, as JAX's own do. The tiled kernel stands in
     for float64, on an accelerator that lacks the CUDA kernel, and there for heads larger than 64.
-    The CUDA kernel is never the default, and has not yet run on a GPU.
 
     Args:
         instruction_set: On a CPU, "avx512", "avx2" or "neon". The default is its fastest.
@@ -109,11 +106,7 @@ class Fused(OnePass):
             )
 
     def _attend(self, inputs: Inputs, wants_log: bool, space: int = 0) -> Attended:
-        native = Native(self.instruction_set, space=space)
-        if not runs_in_cuda(inputs, space):
-            return fastest(inputs, wants_log, native)
-        on_gpu = functools.partial(in_cuda, space=space)
-        return by_platform(inputs, wants_log, functools.partial(natively, native), on_gpu)
+        return fastest(inputs, wants_log, Native(self.instruction_set, space=space))
 
 
 @final

@@ -1,4 +1,4 @@
-"""The passes of attention in CUDA, which `Fused` calls on an NVIDIA GPU.
+"""The passes of attention in CUDA, which `Fused` and the default kernel call on an NVIDIA GPU.
 
 The CUDA code does the quadratic work alone. What is linear in the atoms happens here, where XLA
 fuses it with its neighbours: cleaning, padding, the logs of the weights and the quotient rule.
@@ -11,15 +11,14 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, PyTree
 
 from mtt._jax import call_on_gpu
+from mtt._util import ceil_div, is_symbolic
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._library import Shapes, call_entry_point, cuda_problem
-from mtt.kernels._places import expanded
 from mtt.kernels._softmax import clean, shift_of, weight_size
-from mtt.kernels._tiled import accelerator_tiles, cut, merged, portable, quotient_rule, uncut
+from mtt.kernels._tiled import Pass, accelerator_tiles, cut, merged, portable, quotient_rule, uncut
 from mtt.kernels._types import (
     Attended,
     Inputs,
@@ -35,12 +34,15 @@ Tree = TypeVar("Tree")
 
 # The sizes of a key and of a value that the kernel is compiled for. Others are padded to these.
 _HEAD_SIZES = ((8, 8), (16, 16), (16, 24), (32, 32), (48, 48), (64, 64))
-_SPATIAL_SIZES = ((8, 16), (8, 24), (16, 40))  # the same for a key without its place
-_MOST_DIRECT = 3  # coordinates of a place; with more, the tensor cores expand the square
-_PLACE = 8  # the coordinates that a place takes up
+_SPATIAL_SIZES = ((8, 16), (8, 24), (16, 48), (32, 80))  # the same for a key without its place
 # The settings of `jax.default_matmul_precision` under which XLA too rounds products on a GPU.
 _ROUNDING = (None, "default", "high", "bfloat16", "tensorfloat32", "TF32_TF32_F32")
 _SHORTEST_PART = 512  # rows
+
+
+def cuda_or(plain: Pass, inputs: Inputs, space: int = 0) -> Pass:
+    """Return the pass for an accelerator: in CUDA if that can run, and otherwise `plain`."""
+    return functools.partial(in_cuda, space=space) if runs_in_cuda(inputs, space) else plain
 
 
 def runs_in_cuda(inputs: Inputs, space: int) -> bool:
@@ -49,15 +51,14 @@ def runs_in_cuda(inputs: Inputs, space: int) -> bool:
 
 
 def suits_cuda(inputs: Inputs, space: int) -> bool:
-    """Tell whether the kernel is compiled for such heads, at least with their places expanded."""
-    shapes = jax.eval_shape(functools.partial(expanded, space=space), inputs)
-    return inputs.q.dtype == jnp.float32 and _Head.of(shapes, 0).padded_sizes is not None
+    """Tell whether the kernel is compiled for such heads, and the numbers of atoms are known."""
+    if inputs.q.dtype != jnp.float32 or is_symbolic(*inputs.q.shape, *inputs.k.shape):
+        return False
+    return _Head.of(inputs, space).padded_sizes is not None
 
 
 def in_cuda(inputs: Inputs, wants_log: bool, space: int) -> Attended:
     """Attend in CUDA, with all derivatives."""
-    if _Head.of(inputs, space).padded_sizes is None:
-        inputs, space = expanded(inputs, space), 0
     # Here, so that both passes share one ranking.
     inputs = inputs._replace(times=integer_times(inputs.times))
     return differentiable(OnGpu(space), inputs, wants_log)
@@ -67,6 +68,8 @@ class OnGpu(NamedTuple):
     """The passes in CUDA. The tiled ones stand in where a program may not call those."""
 
     space: int  # how many leading coordinates of q and k are places
+
+    exp = staticmethod(jnp.exp)
 
     def forward(self, inputs: Inputs) -> Softmax:
         return call_on_gpu(self._forward, accelerator_tiles(space=self.space).forward, inputs)
@@ -87,7 +90,7 @@ class OnGpu(NamedTuple):
         q, k, v, w, times = parts.cut(head.packed(inputs))
         rows = parts.number, *q.shape[1:-1]
         shapes = [(*rows, v.shape[-1]), (*rows, 1), (*rows, 1)]
-        found = Softmax(*_call("mtt_cuda_forward", head, shapes, q, k, v, jnp.log(w), times))
+        found = Softmax(*head.call("mtt_cuda_forward", shapes, q, k, v, jnp.log(w), times))
         out, peak, mass = merged(found) if parts.n > parts.most else parts.whole(found, parts.m)
         return Softmax(out[..., : head.value_dim], peak, mass)
 
@@ -95,7 +98,8 @@ class OnGpu(NamedTuple):
         head, parts = _Head.of(inputs, self.space), _Parts.of(inputs)
         q, k, v, w, times = parts.cut(head.packed(inputs))
         g_numerator, g_mass = quotient_rule(known, g)
-        per_query = parts.cut((shift_of(known.peak), widened(g_numerator, v.shape[-1]), g_mass))
+        g_numerator = head.factor(g_numerator, v.shape[-1])
+        per_query = parts.cut((shift_of(known.peak), g_numerator, g_mass))
         # As in `tilt`, just a weight's size joins the exponent, so that dw is right at w = 0.
         # The kernel skips keys whose size is zero.
         log_size = jnp.log(jnp.where(wants_dw | (w != 0), weight_size(w), 0))
@@ -103,14 +107,14 @@ class OnGpu(NamedTuple):
         like = q.shape, k.shape, v.shape, (*k.shape[:-1], 1)
         shapes = [(parts.number, *shape[1:]) for shape in like]
         arrays = q, k, v, jnp.log(w), log_size, per_query, times
-        dq, *per_key = _call("mtt_cuda_backward", head, shapes, *arrays)
+        dq, *per_key = head.call("mtt_cuda_backward", shapes, *arrays)
         dk, dv, dw = parts.whole(per_key, parts.n)
 
         size = weight_size(inputs.w)
         share = (inputs.w / size)[..., None, None]
-        dk, dv = head.gradient(inputs.k, dk), dv[..., : head.value_dim]
+        dk, dv = head.unpacked(dk), dv[..., : head.value_dim]
         return Gradients(
-            head.gradient(inputs.q, parts.whole(dq, parts.m)),
+            head.unpacked(parts.whole(dq, parts.m), head.scale),
             jnp.where(share == 0, 0, share * dk),  # a dead key's sums may have overflowed
             jnp.where(share == 0, 0, share * dv),
             dw.sum((-2, -1)) / size,  # each head has its own term
@@ -120,7 +124,7 @@ class OnGpu(NamedTuple):
 class _Head(NamedTuple):
     """The sizes of a head, and how its rows are laid out for the kernel.
 
-    A query or a key is padded with zeros. Any place follows it, as (x₁, x₂, x₃, 1, 0, 0, 0, 0).
+    A query or a key is padded with zeros, and any place follows it. A query is divided by √k.
     """
 
     space: int
@@ -134,10 +138,18 @@ class _Head(NamedTuple):
     @property
     def padded_sizes(self) -> tuple[int, int] | None:
         """The smallest compiled sizes that hold a key and a value, if there are any."""
-        if self.space > _MOST_DIRECT:
-            return None
         sizes = _SPATIAL_SIZES if self.space else _HEAD_SIZES
-        return next(((K, D) for K, D in sizes if self.key_dim <= K and self.value_dim <= D), None)
+        widest = max(self.value_dim, self.space)  # a kernel has as much room for a place
+        return next(((K, D) for K, D in sizes if self.key_dim <= K and widest <= D), None)
+
+    @property
+    def scale(self) -> float:
+        return 1 / math.sqrt(self.key_dim)
+
+    @property
+    def is_precise(self) -> bool:
+        """Whether the products keep the digits of float32."""
+        return bool(self.space) or jax.default_matmul_precision.value not in _ROUNDING
 
     def packed(self, inputs: Inputs) -> Inputs:
         """Clean the keys and the values, and lay out the rows."""
@@ -146,24 +158,30 @@ class _Head(NamedTuple):
         assert self.padded_sizes is not None
         key_dim, value_dim = self.padded_sizes
 
-        def laid_out(rows: Queries | Keys) -> Array:
-            if not self.space:
-                return widened(rows, key_dim)
-            x, rest = jnp.split(rows, [self.space], axis=-1)
-            parts = widened(rest, key_dim), widened(x, _MOST_DIRECT), jnp.ones_like(x[..., :1])
-            return widened(jnp.concatenate(parts, axis=-1), key_dim + _PLACE)
+        def laid_out(rows: Queries | Keys, scale: float = 1) -> Array:
+            place, rest = jnp.split(rows, [self.space], axis=-1)
+            place = widened(place, 4 * ceil_div(self.space, 4))  # rows are copied by 16 bytes
+            return jnp.concatenate([self.factor(scale * rest, key_dim), place], axis=-1)
 
-        return Inputs(laid_out(q), laid_out(k), widened(v, value_dim), w, times)
+        q, k, v = laid_out(q, self.scale), laid_out(k), self.factor(v, value_dim)
+        return Inputs(q, k, v, w, integer_times(times))
 
-    def gradient(self, rows: Queries | Keys, sums: Array) -> Queries | Keys:
-        """Find the gradient of one side's rows, from Σ ds × the packed rows of the other side."""
-        by_product = sums[..., : self.key_dim] / math.sqrt(self.key_dim)
-        if not self.space:
-            return by_product
-        places = sums[..., -_PLACE:]
-        y, total = places[..., : self.space], places[..., _MOST_DIRECT, None]
-        by_distance = 2 * (y - total * rows[..., : self.space])  # Σ ds × 2 (y − x)
-        return jnp.concatenate([by_distance, by_product], axis=-1)
+    def unpacked(self, gradient: Array, scale: float = 1) -> Queries | Keys:
+        """Return the gradient of the queries or of the keys, given that of their packed rows."""
+        assert self.padded_sizes is not None
+        rest, place = jnp.split(gradient, self.padded_sizes[:1], axis=-1)
+        parts = place[..., : self.space], scale * rest[..., : self.key_dim]
+        return jnp.concatenate(parts, axis=-1)
+
+    def factor(self, rows: Array, size: int) -> Array:
+        """Pad the rows, and round them if the tensor cores would otherwise cut off their bits."""
+        if not self.is_precise:
+            rows = jax.lax.reduce_precision(rows, exponent_bits=8, mantissa_bits=10)
+        return widened(rows, size)
+
+    def call(self, name: str, shapes: Shapes, *arrays: PyTree) -> Sequence[Array]:
+        """Call a function of the CUDA library, whose float32 results have these shapes."""
+        return call_entry_point(name, shapes, arrays, space=self.space, precise=self.is_precise)
 
 
 class _Parts(NamedTuple):
@@ -189,7 +207,7 @@ class _Parts(NamedTuple):
 
     @property
     def number(self) -> int:
-        return -(-max(self.m, self.n) // self.most)
+        return ceil_div(max(self.m, self.n), self.most)
 
     def cut(self, arrays: Tree) -> Tree:
         return cut(arrays, self.axis, self.most)
@@ -199,10 +217,3 @@ class _Parts(NamedTuple):
         if rows > self.most:
             return uncut(parts, self.axis, rows)
         return jax.tree.map(lambda terms: terms.sum(0), parts)
-
-
-def _call(name: str, head: _Head, shapes: Shapes, *arrays: PyTree) -> Sequence[Array]:
-    """Call a function of the CUDA library, whose float32 results have these shapes."""
-    scale = np.float32(1 / math.sqrt(head.key_dim))
-    precise = jax.default_matmul_precision.value not in _ROUNDING
-    return call_entry_point(name, shapes, arrays, scale=scale, space=head.space, precise=precise)

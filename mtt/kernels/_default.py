@@ -9,6 +9,7 @@ import functools
 import jax.numpy as jnp
 
 from mtt._util import is_symbolic
+from mtt.kernels._cuda import cuda_or
 from mtt.kernels._native import Native, natively, runs_natively
 from mtt.kernels._skipping import needed
 from mtt.kernels._softmax import ordinary
@@ -42,7 +43,8 @@ def with_scalar_keys(inputs: Inputs, wants_log: bool, panels: int) -> Attended:
 
 
 def fastest(inputs: Inputs, wants_log: bool, native: Native) -> Attended:
-    """Compute what `native` describes: in C++ wherever that can run, and otherwise in JAX."""
-    if not runs_natively(inputs.q):
-        return native.plain(inputs, wants_log)
-    return by_platform(inputs, wants_log, functools.partial(natively, native), native.plain)
+    """Compute what `native` describes: in C++ or CUDA where they can run, and otherwise in JAX."""
+    plain = native.plain
+    on_cpu = functools.partial(natively, native) if runs_natively(inputs.q) else plain
+    elsewhere = plain if native.panels else cuda_or(plain, inputs, native.space)
+    return by_platform(inputs, wants_log, on_cpu, elsewhere)

@@ -21,7 +21,7 @@ class Flash(Kernel):
     """Attention in bfloat16: cuDNN's flash attention on an NVIDIA GPU, and splash on a TPU.
 
     Elsewhere the tiled kernel takes the same rounded numbers, so that a model can be tried. This
-    kernel is never the default, and has not yet run on a GPU or a TPU.
+    kernel is never the default, and has not been run on a TPU.
 
     Memory is linear in the atoms. Expect errors of about 1%, and more if the logits are large.
     Only first derivatives in reverse mode exist, and the one in a zero weight is given as zero.

@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from mtt._jax import automatic, varying
 from mtt._util import check_mesh, is_traced
+from mtt.kernels._cuda import OnGpu, runs_in_cuda
 from mtt.kernels._derivatives import Gradients, Softmax, differentiable
 from mtt.kernels._kernel import OnePass
 from mtt.kernels._native import Native, runs_natively
@@ -21,7 +22,7 @@ from mtt.kernels._tiled import InTiles, KeyBlock, accelerator_tiles, by_platform
 from mtt.kernels._types import Attended, Averages, Inputs, PerHead
 
 Tree = TypeVar("Tree")
-Local = InTiles | Native  # the passes that a device runs on one block
+Local = InTiles | Native | OnGpu  # the passes that a device runs on one block
 
 
 @final
@@ -30,8 +31,8 @@ class Ring(OnePass):
     """Attention with the atoms split between the devices along one axis of a mesh.
 
     Each device keeps its queries, while the blocks of keys and values go round the ring. On each
-    block it runs the fused kernel if it is a CPU, and otherwise the tiled one. So its memory is
-    linear in its own share of the atoms, in the backward pass too.
+    block it runs the fused kernel if it is a CPU or an NVIDIA GPU, and otherwise the tiled one. So
+    its memory is linear in its own share of the atoms, in the backward pass too.
 
     Args:
         mesh: The devices.
@@ -125,7 +126,9 @@ class _RingPasses(NamedTuple):
         return self._with_local_kernel(over_all_blocks, inputs)
 
     def log_sum(self, known: Softmax) -> PerHead:
-        return self._with_local_kernel(lambda local, known: local.log_sum(known), known)
+        on_cpu = Native() if runs_natively(known.out) else cpu_tiles()
+        elsewhere = accelerator_tiles()  # which shares the natural logarithm with CUDA
+        return jax.lax.platform_dependent(known, cpu=on_cpu.log_sum, default=elsewhere.log_sum)
 
     def backward(self, inputs: Inputs, known: Softmax, g: Attended, wants_dw: bool) -> Gradients:
         def summed(local: Local, inputs: Inputs, known: Softmax, g: Attended) -> Gradients:
@@ -188,15 +191,17 @@ class _RingPasses(NamedTuple):
         return jax.lax.ppermute(arrays, self.axis, neighbours)
 
     def _with_local_kernel(
-        self, work: Callable[..., Tree], *arrays: Inputs | Softmax | Attended
+        self, work: Callable[..., Tree], inputs: Inputs, *more: Softmax | Attended
     ) -> Tree:
-        """Call work(local, *arrays), with the passes for the platform that the program runs on."""
+        """Call work(local, inputs, *more), with the passes for the program's platform."""
         space = self.space
-        on_cpu = Native(space=space) if runs_natively(arrays[0][0]) else cpu_tiles(space=space)
+        on_cpu = Native(space=space) if runs_natively(inputs.q) else cpu_tiles(space=space)
+        elsewhere = OnGpu(space) if runs_in_cuda(inputs, space) else accelerator_tiles(space=space)
         return jax.lax.platform_dependent(
-            *arrays,
+            inputs,
+            *more,
             cpu=functools.partial(work, on_cpu),
-            default=functools.partial(work, accelerator_tiles(space=space)),
+            default=functools.partial(work, elsewhere),
         )
 
 

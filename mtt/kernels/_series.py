@@ -19,6 +19,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from mtt._jax import anywhere, highest_precision
+from mtt.kernels._cuda import cuda_or
 from mtt.kernels._softmax import attended
 from mtt.kernels._tiled import InTiles, accelerator_tiles, by_platform, portable
 from mtt.kernels._types import Attended, Inputs
@@ -48,7 +49,8 @@ def _head(q: Line, k: Line, v: Rows, w: Line, most: int, wants_log: bool) -> Att
 
     def quadratic() -> Attended:
         one_head = Inputs(q[:, None, None], k[:, None, None], v[:, None], w, None)
-        return jax.tree.map(lambda array: array[:, 0], portable(one_head, wants_log))
+        found = by_platform(one_head, wants_log, portable, cuda_or(portable, one_head))
+        return jax.tree.map(lambda array: array[:, 0], found)
 
     def linear() -> Attended:
         return _sum(q, _moments(k, v, w, span, panels, wants_log), span, panels)
@@ -130,12 +132,13 @@ def _moments(k: Line, v: Rows, w: Line, span: _Span, panels: _Panels, wants_log:
     ends = jnp.stack([span.high, span.low])
     keys = k[:, None] - ends
     centres = jnp.stack([jnp.maximum(panels.centres, 0), jnp.minimum(panels.centres, 0)], -1)
-    # A spare panel is earlier than every key, so a CPU skips it.
+    # A spare panel is earlier than every key, so a CPU and the CUDA kernel skip it.
     times = panels.occupied.astype(jnp.int32), jnp.ones(len(k), jnp.int32)
     queries = math.sqrt(2) * centres[:, None]  # the kernel divides by √k, with k = 2
     inputs = Inputs(queries, keys[:, None], features.reshape(len(k), 1, -1), w, times)
-    on_cpu = InTiles(128, 1024, skips=True)
-    averages, log_sum = by_platform(inputs, wants_log, on_cpu.attend, accelerator_tiles().attend)
+    on_cpu = InTiles(128, 1024, skips=True).attend
+    elsewhere = cuda_or(accelerator_tiles().attend, inputs)
+    averages, log_sum = by_platform(inputs, wants_log, on_cpu, elsewhere)
     factorials = np.array([math.factorial(r) for r in range(powers.shape[1])], k.dtype)
     if log_sum is not None:
         log_sum = log_sum.ravel() + (centres * ends).sum(-1)

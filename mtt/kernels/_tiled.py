@@ -126,6 +126,8 @@ cpu_tiles = functools.partial(InTiles, 256, 256, skips=True)
 
 def by_platform(inputs: Inputs, wants_log: bool, on_cpu: Pass, elsewhere: Pass) -> Attended:
     """Choose a pass when the program is lowered, as only then is its platform known."""
+    if on_cpu is elsewhere:
+        return on_cpu(inputs, wants_log)
     return jax.lax.platform_dependent(
         inputs,
         cpu=functools.partial(on_cpu, wants_log=wants_log),

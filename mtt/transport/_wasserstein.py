@@ -79,10 +79,11 @@ def wasserstein(
     close two measures are. As a training loss, `energy_distance` and `sinkhorn_divergence` are
     usually better. See Peyré and Cuturi, "Computational Optimal Transport" (2019).
 
-    On a line it is exact, by sorting. In more dimensions, a CPU solves the linear program with POT,
-    also under `jit`, `vmap` and `grad`. Accelerators, exports and measures of more than 32,768
-    atoms in all use ott-jax's Sinkhorn, which lowers ε until the duality gap puts the value within
-    2%. If it never does, the call gives a `ConvergenceWarning`, or NaN under your own `jit`.
+    On a line it is exact, by sorting. In more dimensions POT solves the linear program, on a CPU
+    also under `jit`, `vmap` and `grad`. Programs for accelerators, exports and measures of more
+    than 32,768 atoms in all use ott-jax's Sinkhorn, which lowers ε until the duality gap puts the
+    value within 2%. If it never does, the call gives a `ConvergenceWarning`, or NaN under your own
+    `jit`.
 
     The gradient in the points and the weights is that of an optimal plan. Where no solver can give
     that to within 2%, it raises an error. Above one dimension there are no second derivatives.
@@ -141,18 +142,14 @@ def _solve(solver: "_Solver", mu: Measure, nu: Measure) -> tuple[Scalar, Flag | 
         value = exact_distance(checked_on_host(mu, "mu"), checked_on_host(nu, "nu"), solver.p)
         return value, True  # pyright: ignore[reportReturnType]
     is_plain = is_plain_call(mu, nu)
-    may_use_pot = is_plain and solver.prefers_simplex(mu.size, nu.size)
-    if may_use_pot and jax.default_backend() == "cpu":
+    if is_plain and solver.prefers_simplex(mu.size, nu.size):
         return _by_pot(mu, nu, solver.p), True
     if mu.dim == 1:
         return _on_a_line(mu, nu, solver.p), True
     if not is_plain:
         value, converged = _distance(solver, mu.points, mu.weights, nu.points, nu.weights)
         return value, converged > 0
-    value, converged = sinkhorn_distance(mu, nu, solver.p, solver.max_iterations)
-    if may_use_pot and not converged:
-        return _by_pot(mu, nu, solver.p), True
-    return value, converged
+    return sinkhorn_distance(mu, nu, solver.p, solver.max_iterations)
 
 
 def _by_pot(mu: Measure, nu: Measure, p: float) -> Scalar:

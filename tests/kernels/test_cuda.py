@@ -13,11 +13,12 @@ import numpy as np
 import pytest
 from cuda_on_host import CudaOnHost
 from flax import nnx
-from kernel_checks import check, check_places, draw, forward_and_backward
+from kernel_checks import check, check_heads, check_places, draw, draw_heads, forward_and_backward
 from oracles import assert_close, attention, attention_gradients
 
 import mtt
-from mtt.kernels import _cuda, _library
+from mtt.kernels import _cuda, _library, _ring, _series
+from mtt.kernels._types import Inputs
 
 HAS_GPU = not _library.cuda_problem()
 
@@ -41,6 +42,37 @@ def test_each_size_with_places(cuda, sizes):
     key_dim, value_dim = sizes
     space = 1 + _cuda._SPATIAL_SIZES.index(sizes)
     check_places(cuda, space, *draw(35, 70, 1, key_dim + space, value_dim - 1))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", [7, 24, 80])
+def test_places_with_many_axes(cuda, space):
+    g, q, k, v, w = draw(35, 70, 1, 3 + space, 5)
+    q[..., :space] /= np.sqrt(space)
+    k[..., :space] /= np.sqrt(space)
+    assert _cuda.suits_cuda(Inputs(q, k, v, w, None), space)
+    check_places(cuda, space, g, q, k, v, w)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("space", [2, 5])
+def test_the_gradients_of_two_clusters_600_bandwidths_apart(cuda, space):
+    g, variables = draw_heads(40, 60, space=space)
+    *_, x, y, log_gamma = variables
+    log_gamma[:] = -np.log(space)
+    x[::2] += 600
+    y[::2] += 600
+    check_heads(cuda, g, variables, tolerance=5e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slope", [0.01, 0.12, 3, -3])
+def test_logits_that_climb_along_the_keys(cuda, slope):
+    """The peak is raised seldom, in every other step, in every step, or never."""
+    g, q, k, v, w = draw(3, 200, heads=1, key_dim=1)
+    q[:] = slope
+    k[:, 0, 0] = np.arange(200) - 200 * (slope > 0)
+    check(cuda, g, q, k, v, w)
 
 
 @pytest.mark.slow
@@ -102,26 +134,51 @@ def as_with_a_gpu(monkeypatch):
 
 
 def test_a_program_for_one_gpu_calls_cuda_unless_it_is_exported(as_with_a_gpu):
-    fused = mtt.kernels.Fused()
-
-    def lowered(platform, kernel=fused, **options):
+    def lowered(platform, kernel=None, **options):
         step, x = gradient_step(kernel, **options)
         return step.trace(x).lower(lowering_platforms=(platform,)).as_text()
 
-    for program in lowered("cuda"), lowered("cuda", space=2), lowered("cuda", size=40, space=2):
+    for program in lowered("cuda"), lowered("cuda", mtt.kernels.Fused(), size=40, space=30):
         assert "@mtt_cuda_forward" in program
         assert "@mtt_cuda_backward" in program
     assert "@mtt_cuda" not in lowered("cuda", size=65)
     assert "@mtt_cuda" not in lowered("tpu")
-    assert "@mtt_cuda" not in lowered("cuda", kernel=None)
-    step, x = gradient_step(fused)
-    assert "@mtt_cuda" not in jax.export.export(step, platforms=["cuda"])(x).mlir_module()
+    assert "@mtt_cuda" not in lowered("cuda", mtt.kernels.Tiled())
+    step, x = gradient_step(None)
+    any_size = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 1, 4"), x.dtype)
+    for given in x, any_size:
+        assert "@mtt_cuda" not in jax.export.export(step, platforms=["cuda"])(given).mlir_module()
+
+
+@pytest.mark.parametrize("name", ["ring", "series"])
+def test_the_ring_and_the_series_call_cuda_too(as_with_a_gpu, name):
+    ring = mtt.kernels.Ring(jax.make_mesh((jax.device_count(),), ("atoms",)))
+    step, x = gradient_step(ring if name == "ring" else mtt.kernels.Scalar(), size=1)
+    assert "@mtt_cuda_backward" in step.trace(x).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.slow
+def test_a_ring_of_cuda_kernels(cuda, monkeypatch):
+    mtt.attend(*draw(2, 2)[1:], kernel=cuda)  # which loads the library
+    monkeypatch.setattr(_ring, "Native", lambda space=0: _cuda.OnGpu(space))
+    ring = mtt.kernels.Ring(jax.make_mesh((jax.device_count(),), ("cuda",)), "cuda")
+    times = np.linspace(-0.1, 1, 21, dtype="f"), np.linspace(1, 0, 50, dtype="f")
+    check(ring, *draw(21, 50), *times)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("panels", [1, 300])
+def test_the_series_in_cuda(cuda, monkeypatch, panels):
+    """One panel is too few, and of 300 most are spare."""
+    mtt.attend(*draw(2, 2)[1:], kernel=cuda)  # which loads the library
+    monkeypatch.setattr(_series, "by_platform", lambda *given: _cuda.in_cuda(*given[:2], 0))
+    monkeypatch.setattr(mtt.kernels._default, "runs_natively", lambda q: False)
+    check(mtt.kernels.Scalar(panels), *draw(301, 77, heads=1, key_dim=1, value_dim=1))
 
 
 @pytest.mark.slow
 def test_a_geometric_models_gradient_lowers_to_cuda_with_no_square(as_with_a_gpu):
-    kernel = mtt.kernels.Fused()
-    model = mtt.GeometricTransformer(2, 2, depth=1, causal=True, kernel=kernel, rngs=nnx.Rngs(0))
+    model = mtt.GeometricTransformer(2, 2, depth=1, causal=True, rngs=nnx.Rngs(0))
     batch = mtt.Measure(np.ones((2, 4000, 2)), times=np.ones((2, 4000)))
     step = jax.jit(jax.grad(lambda model, batch: jax.vmap(model.push)(batch).points.sum()))
     program = step.trace(model, batch).lower(lowering_platforms=("cuda",)).as_text()
@@ -153,7 +210,7 @@ def test_each_device_of_a_shard_map_calls_cuda(cuda):
 def test_a_failed_launch_is_an_error(cuda):
     mtt.attend(*draw(2, 2)[1:], kernel=cuda)  # which loads the library
     x, shapes = np.ones((2, 1, 3), "f"), [(2, 1, 3), (2, 1, 1), (2, 1, 1)]
-    call = functools.partial(_cuda._call, "mtt_cuda_forward", _cuda._Head(0, 3, 3), shapes)
+    call = functools.partial(_cuda._Head(0, 3, 3).call, "mtt_cuda_forward", shapes)
     with pytest.raises(jax.errors.JaxRuntimeError, match="could not start: it has no kernel for"):
         jax.block_until_ready(call(x, x, x, x[:, 0, 0]))
 
@@ -181,7 +238,7 @@ def test_both_libraries_refuse_arrays_that_they_would_read_past(cuda, library, n
     def averages(shapes):
         arrays = [np.ones(x, "i" if "times" in key else "f") for key, x in shapes.items()]
         if library == "cuda":
-            found = _cuda._call("mtt_cuda_forward", _cuda._Head(0, 8, 8), results, arrays)
+            found = _cuda._Head(0, 8, 8).call("mtt_cuda_forward", results, arrays)
         else:
             settings = {"instruction_set": _library.library().instruction_sets[0], "causal": True}
             settings |= {"panels": 0, "space": 0}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from helpers import compilations
+from meshes import mesh_of
 from oracles import assert_close
 
 import mtt
@@ -113,7 +114,7 @@ def test_it_works_under_transformations_on_batches_and_on_meshes():
     mu = cloud(8)
     expected = centred(mu, mu.points)
     batch = mtt.stack([mu, mu])
-    mesh = jax.make_mesh((4,), ("atoms",), axis_types=(jax.sharding.AxisType.Auto,))
+    mesh = mesh_of(atoms=4)
     split = jax.device_put(mu, jax.NamedSharding(mesh, jax.P("atoms")))
     for result in (jax.jit(f)(mu), jax.vmap(f)(batch)[1], f(batch)[1], f(split)):
         assert_same(result, expected)

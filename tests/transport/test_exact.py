@@ -162,12 +162,11 @@ def test_a_gradient_that_no_solver_can_give_is_refused(distance, n, platform):
         lowered(jax.grad(distance), *normal_pair(n), platform=platform)
 
 
-def test_an_accelerator_uses_sinkhorn_until_that_fails(monkeypatch):
+def test_a_plain_call_is_exact_on_an_accelerator_too(monkeypatch):
     mu, nu = normal_pair(100)
-    exact = wasserstein(mu, nu)
+    exact, _ = by_pot(mu, nu)
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    assert wasserstein(mu, nu) == by_sinkhorn(mu, nu) != exact
-    assert wasserstein(mu, nu, max_iterations=1) == exact
+    assert wasserstein(mu, nu) == pytest.approx(exact, rel=1e-6)
 
 
 @pytest.mark.parametrize("distance", [wasserstein, mtt.sinkhorn_divergence])

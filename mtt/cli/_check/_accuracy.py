@@ -38,22 +38,18 @@ def _kernels(m: int, n: int) -> Iterator[Check]:
     }
     if jax.default_backend() == "cpu":
         chosen |= {f"fused, {name}": kernels.Fused(name) for name in library().instruction_sets}
-    elif not kernels.cuda_problem():
-        chosen["fused, CUDA"] = kernels.Fused()
     for name, kernel in chosen.items():
         limit = _BFLOAT16 if name == "flash" else FLOAT32
         for causal in (False, True):
             measure = functools.partial(_attention, kernel, m, n, causal=causal)
             yield Check(f"attention, {name}{', causal' * causal}", measure, limit)
     yield Check("attention, scalar", lambda: _attention(kernels.Scalar(), m, n, size=1), FLOAT32)
-    if library().problem:
-        return
-    fused = functools.partial(_attention, kernels.Fused())
-    yield Check("attention, fused, with places", lambda: fused(m, n, size=10, space=2), FLOAT32)
-    yield Check("attention, fused, with few queries", lambda: fused(5, 10 * n), FLOAT32)
-    if not kernels.cuda_problem():
-        rounded = functools.partial(fused, m, n, precision="default")
-        yield Check("attention, fused, with rounded products", rounded, _TENSORFLOAT32)
+    default = functools.partial(_attention, None)
+    yield Check("attention, with places", lambda: default(m, n, size=10, space=2), FLOAT32)
+    yield Check("attention, with few queries", lambda: default(5, 10 * n), FLOAT32)
+    if kernels.has_cuda():
+        rounded = functools.partial(default, m, n, precision="default")
+        yield Check("attention, with rounded products", rounded, _TENSORFLOAT32)
 
 
 def _attention(

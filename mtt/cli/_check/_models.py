@@ -1,6 +1,5 @@
 """Whole models: one beside NumPy, training beside its known errors, and a run that is saved."""
 
-import functools
 import importlib.util
 import tempfile
 from collections.abc import Iterator
@@ -17,7 +16,6 @@ from mtt.cli._check._references import Cloud, drawn, error
 from mtt.cli._check._rows import FLOAT32, Check, Found
 from mtt.cli._demo import digit_transport, trained_on_digits
 from mtt.evaluation import evaluate
-from mtt.kernels import Fused, Kernel, cuda_problem
 from mtt.measure import Measure
 from mtt.models import GeometricTransformer
 from mtt.saving import load, save
@@ -33,12 +31,8 @@ def model_checks(tiny: bool) -> Iterator[Check]:
     steps = min(_DENSITY_ERRORS) if tiny else max(_DENSITY_ERRORS)
     limit = 2 * _DENSITY_ERRORS[steps]
     name = f"mean error on the density after {steps:,} steps"
-    chosen = {"": None} if cuda_problem() else {"": None, ", fused": Fused()}
-    for suffix, kernel in chosen.items():
-        beside_numpy = functools.partial(_geometric, 40 if tiny else 600, kernel)
-        yield Check(f"geometric model{suffix}", beside_numpy, FLOAT32)
-        training = functools.partial(_density, steps, "highest", kernel)
-        yield Check(f"{name}, in full precision{suffix}", training, limit)
+    yield Check("geometric model", lambda: _geometric(40 if tiny else 600), FLOAT32)
+    yield Check(f"{name}, in full precision", lambda: _density(steps, "highest"), limit)
     if jax.default_backend() != "cpu":
         yield Check(f"{name}, by default", lambda: _density(steps, None), limit, is_advisory=True)
 
@@ -49,9 +43,9 @@ def model_checks(tiny: bool) -> Iterator[Check]:
         yield Check("a run's saved model", _saved_run, FLOAT32)
 
 
-def _geometric(n: int, kernel: Kernel | None) -> Found:
+def _geometric(n: int) -> Found:
     """The images of the atoms, and a derivative in their points, in full precision."""
-    model = GeometricTransformer(2, 2, depth=2, kernel=kernel, rngs=nnx.Rngs(0))
+    model = GeometricTransformer(2, 2, depth=2, rngs=nnx.Rngs(0))
     flat = nnx.to_flat_state(nnx.state(model, nnx.Param))
     theta = {"/".join(map(str, path)): np.asarray(value[...], float) for path, value in flat}
     weights = np.exp(drawn(0, n))
@@ -78,9 +72,9 @@ def _geometric(n: int, kernel: Kernel | None) -> Found:
     return Found(np.max(errors), "values {:.1e}, gradients {:.1e}".format(*errors))
 
 
-def _density(steps: int, precision: str | None, kernel: Kernel | None = None) -> Found:
+def _density(steps: int, precision: str | None) -> Found:
     task = tasks.Task(tasks.GaussianMixtures(dim=2), tasks.Density())
-    model = GeometricTransformer(2, 1, width=32, kernel=kernel, rngs=nnx.Rngs(0))
+    model = GeometricTransformer(2, 1, width=32, rngs=nnx.Rngs(0))
     with jax.default_matmul_precision(precision):
         model = fit(model, task, steps, progress=False).model
     report = evaluate(model, task, count=128, sizes=[])

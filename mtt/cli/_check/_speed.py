@@ -19,7 +19,6 @@ from mtt.cli._check._rows import Check, Found
 from mtt.kernels import (
     Averages,
     Flash,
-    Fused,
     Kernel,
     Keys,
     Queries,
@@ -27,7 +26,6 @@ from mtt.kernels import (
     Values,
     Weights,
     attend,
-    cuda_problem,
     has_cuda,
 )
 from mtt.measure import Measure
@@ -66,19 +64,16 @@ def speed_checks(tiny: bool) -> Iterator[Check]:
     batch = 1 if jax.default_backend() == "cpu" else 4
     heads = _Size(batch, 64 if tiny else 4096, 16)
     model = _Size(2 * batch, 64 if tiny else 2048, 16)
-    attention, step = functools.partial(_attention, heads), functools.partial(_step, model)
+    attention = functools.cache(functools.partial(_attention, heads))  # each compiles once
+    step = functools.cache(functools.partial(_step, model))
 
-    def race(
-        what: str, make: Make, ours: Kernel | None, theirs: Kernel | None, limit: float
-    ) -> Check:
+    def race(what: str, make: Make, ours: Kernel | None, theirs: Kernel, limit: float) -> Check:
         return Check(f"time of {what}", lambda: _ratio(make(ours), make(theirs)), limit, True)
 
     for what, make in {f"attention, {heads}": attention, f"an Adam step, {model}": step}.items():
         yield race(f"{what}: default / jax.nn", make, None, _Unweighted("xla"), 1)
-        if not cuda_problem():
-            yield race(f"{what}: fused / default", make, Fused(), None, 1)
-            yield race(f"{what}: fused / cuDNN", make, Fused(), _Unweighted("cudnn"), 1.5)
         if has_cuda():
+            yield race(f"{what}: default / cuDNN", make, None, _Unweighted("cudnn"), 1.5)
             yield race(f"{what}: flash / cuDNN", make, Flash(), _Unweighted("cudnn"), 1.2)
         elif jax.default_backend() == "tpu":
             yield race(f"{what}: flash / jax.nn", make, Flash(), _Unweighted("xla"), 1)
@@ -103,7 +98,7 @@ def _beside_torch(size: _Size) -> Found:
         dq, *_ = torch.autograd.grad(out.square().sum(), qkv)
         return dq[0, 0, 0, 0].item()  # which waits for the device
 
-    in_mtt = _attention(size, None if cuda_problem() else Fused())
+    in_mtt = _attention(size, None)
     with jax.default_matmul_precision("highest"):
         return _ratio(lambda: jax.block_until_ready(in_mtt()), in_torch)
 

@@ -18,6 +18,9 @@
 #define MTT_DEVICE inline
 #define MTT_SELDOM inline
 #define MTT_UNROLL
+#define MTT_ROLLED
+#define MTT_PLACES_LOOP
+#define MTT_STEP_LOOP
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
@@ -39,7 +42,6 @@ To same_bits(From from) {
 }
 inline unsigned __float_as_uint(float x) { return same_bits<unsigned>(x); }
 inline float __uint_as_float(unsigned x) { return same_bits<float>(x); }
-inline float __fmul_rn(float a, float b) { return a * b; }
 
 namespace host {
 
@@ -64,6 +66,7 @@ struct Block {
   unsigned index;
   int current;
   std::vector<Thread> threads;
+  std::vector<float4> extra_memory;
   ucontext_t scheduler;
   std::function<void()> kernel;
 };
@@ -143,8 +146,10 @@ T from_partner(T x, int bits) {
   return same_bits<T>(*host::exchange({same_bits<float>(x)})(thread_index() % 32 ^ bits));
 }
 
-inline float fast_exp(float x) {
-  const float y = std::exp2(x * 1.44269504f);
+inline void* extra_shared_memory() { return host::block.extra_memory.data(); }
+
+inline float fast_exp2(float x) {
+  const float y = std::exp2(x);
   return std::fpclassify(y) == FP_SUBNORMAL ? 0 : y;
 }
 
@@ -154,12 +159,18 @@ inline void multiply_add(float (&sum)[4], const float (&a)[4], const float (&b)[
   const int lane = thread_index() % 32;
   for (int entry = 0; entry < 4; ++entry) {
     const int row = lane / 4 + 8 * (entry / 2), column = 2 * (lane % 4) + entry % 2;
-    double total = sum[entry];
+    double terms[9] = {sum[entry]};
+    int top = std::ilogb(sum[entry]);
     for (int i = 0; i < 8; ++i) {
       const float left = of(4 * (row % 8) + i % 4)[row / 8 + 2 * (i / 4)];
       const float right = of(4 * column + i % 4)[4 + i / 4];
-      total += double(host::first_11_bits(left)) * host::first_11_bits(right);
+      terms[i + 1] = double(host::first_11_bits(left)) * host::first_11_bits(right);
+      if (std::isnormal(terms[i + 1])) top = max(top, std::ilogb(left) + std::ilogb(right));
     }
+    // Hopper cuts each term off 25 bits below the largest exponent, and then the sum.
+    const double unit = std::ldexp(1.0, std::clamp(top, -300, 300) - 25);
+    double total = 0;
+    for (double term : terms) total += std::trunc(term / unit) * unit;
     sum[entry] = host::towards_zero(total);
   }
 }
@@ -180,11 +191,13 @@ inline void finish_copies() {
 inline const char* ask_driver() { return nullptr; }
 
 template <class Arguments>
-const char* start(void (*kernel)(Arguments), unsigned blocks, int threads, void*,
-                  const Arguments& arguments) {
+const char* start(void (*kernel)(Arguments), unsigned blocks, int threads, int bytes,
+                  int most_bytes, void*, const Arguments& arguments) {
+  if (bytes > most_bytes) return "too much shared memory";
   host::block.threads.resize(threads);
   host::block.kernel = [&] { kernel(arguments); };
   for (host::block.index = 0; host::block.index < blocks; ++host::block.index) {
+    host::block.extra_memory = std::vector<float4>(bytes / 16, {NAN, NAN, NAN, NAN});
     if (const char* error = host::run_block()) return error;
   }
   return nullptr;

@@ -7,13 +7,13 @@
 #include <climits>
 #include <cmath>
 
-#include "tiles.cuh"
+#include "places.cuh"
 
 namespace mtt::cuda {
 namespace {
 
-constexpr int kStep = kLanes;          // the rows of a tile that a warp takes at once
 constexpr float kSaturation = 79.85f;  // the log of `saturation` in mtt/measure/_dead.py
+constexpr float kSlack = 4;            // by how much a logit may exceed the peak
 
 // What a kernel is compiled for: the sizes of a key and of a value, and its kind.
 enum class Kind { kRounded, kPrecise, kSpatial };
@@ -21,56 +21,33 @@ enum class Kind { kRounded, kPrecise, kSpatial };
 template <int kKeySize, int kValueSize, Kind kKind>
 struct Sizes {
   static constexpr bool kPrecise = kKind != Kind::kRounded, kSpatial = kKind == Kind::kSpatial;
-  static constexpr int kInner = kKeySize, K = kInner + (kSpatial ? kPlace : 0), D = kValueSize;
+  static constexpr int K = kKeySize, D = kValueSize;
   static constexpr int kOwned = K + D <= 40 ? 32 : 16;  // rows, by a warp
   static constexpr int kCount = K + D <= 64 ? 64 : 32;  // rows of a tile
+  static constexpr int kBlocks = 1;
+  using Places = cuda::Places<kOwned, kCount, K>;
 };
 
-// sum = sum * decay + term, by Kahan's method: plain sums drift by 1e-4 over a million keys.
+// exp(x), as a factor for the tensor cores. Unless a product is precise, they cut off its last 13
+// bits, so it is raised by what those are worth on average.
 template <bool kPrecise>
-MTT_DEVICE void accumulate(float& sum, float& lost, float decay, float term) {
+struct Exponential {
+  static constexpr float kRaise = kPrecise ? 1 : 1.00035f, kLog2OfRaise = kPrecise ? 0 : 5.0485e-4f;
+
+  MTT_DEVICE static float of(float x) { return fast_exp2(fmaf(x, 1.44269504f, kLog2OfRaise)); }
+};
+
+// sum += term, by Kahan's method: plain sums drift by 1e-4 over a million keys.
+template <bool kPrecise>
+MTT_DEVICE void accumulate(float& sum, float& lost, float term) {
   if constexpr (kPrecise) {
-    const float before = __fmul_rn(sum, decay), gain = fmaf(lost, decay, term);
+    const float before = sum, gain = lost + term;
     sum = before + gain;
     lost = gain - (sum - before);
   } else {
-    sum = fmaf(sum, decay, term);
+    sum += term;
   }
 }
-
-// A warp's own queries or keys, and their logits with the rows of a tile.
-template <class S, Order kOrder>
-struct Owned {
-  Matrix<S::kOwned, S::kInner> rows;
-  float4 places[S::kOwned / 8];
-
-  MTT_DEVICE Owned(const Warp<S::kOwned>& warp, Rows<const float, S::K> all)
-      : rows(warp.template load<S::kInner>(all)) {
-    if constexpr (S::kSpatial) {
-      MTT_UNROLL for (int r = 0; r < S::kOwned / 8; ++r) places[r] = warp.place(all, r);
-    }
-  }
-
-  // log_w(r, c) is the log of the key's weight in that entry.
-  template <class LogWeight>
-  MTT_DEVICE auto logits(const Call& call, const Tile<S::kCount, S::K>& tile, int offset,
-                         LogWeight log_w) const {
-    auto s = tile.template dots<S::kPrecise, kStep, kOrder>(rows, offset);
-    s.for_each([&](int r, int c) { s[r][c] = fmaf(s[r][c], call.scale, log_w(r, c)); });
-    if constexpr (S::kSpatial) {
-      const auto subtract_square = [&](float float4::*axis) {
-        s.for_each([&](int r, int c) {
-          const float difference = places[r].*axis - tile.place(offset, c).*axis;
-          s[r][c] = fmaf(-difference, difference, s[r][c]);
-        });
-      };
-      subtract_square(&float4::x);
-      subtract_square(&float4::y);
-      if (call.space > 2) subtract_square(&float4::z);
-    }
-    return s;
-  }
-};
 
 template <class S>
 struct KeyTile {
@@ -80,19 +57,20 @@ struct KeyTile {
   Column<S::kCount, int> times;
 };
 
-// Calls use(logits, tile, offset) for this warp's queries and each step of the keys. A hidden key
-// has the logit -inf, and a step that has no other is skipped.
+// Calls use(logits, tile, step) for this warp's queries and each step of the keys. A hidden key has
+// the logit -inf, and a step that has no other is skipped.
 template <class S, class Use>
-MTT_DEVICE void for_visible_keys(const Call& call, const Warp<S::kOwned>& warp, Use use) {
+MTT_DEVICE void for_visible_keys(const Call& call, const Warp<S::kOwned>& warp,
+                                 const typename S::Places& places, Use use) {
   __shared__ KeyTile<S> tiles[2];
-  const auto k = warp.template of_head<S::K>(call.k, call.n);
-  const auto v = warp.template of_head<S::D>(call.v, call.n);
+  const auto k = warp.of_head(call.k, call.n, call.key_dim);
+  const auto v = warp.of_head(call.v, call.n, S::D);
   const auto log_w = warp.of_example(call.log_w, call.n);
   const auto key_times = warp.of_example(call.key_times, call.n);
   const auto query_times = warp.of_example(call.query_times, call.m);
   const bool causal = key_times.data;
 
-  const Owned<S, Order::kForward> q(warp, warp.template of_head<S::K>(call.q, call.m));
+  const auto q = warp.template load<S::K>(warp.of_head(call.q, call.m, call.key_dim));
   int times[S::kOwned / 8], latest = INT_MIN;
   MTT_UNROLL for (int r = 0; r < S::kOwned / 8; ++r) {
     times[r] = warp.load(query_times, r, INT_MIN);
@@ -100,75 +78,95 @@ MTT_DEVICE void for_visible_keys(const Call& call, const Warp<S::kOwned>& warp, 
   }
   for (int bits = 4; bits < kLanes; bits *= 2) latest = max(latest, from_partner(latest, bits));
 
-  const auto fetch = [&](KeyTile<S>& tile, int first) {
-    tile.k.fetch(k, first);
-    tile.v.fetch(v, first);
-    tile.log_w.fetch(log_w, first, -INFINITY);
-    tile.times.fetch(key_times, first, INT_MAX);
+  const auto fetch = [&](int turn, int first) {
+    tiles[turn].k.fetch(k, first);
+    tiles[turn].v.fetch(v, first);
+    tiles[turn].log_w.fetch(log_w, first, -INFINITY);
+    tiles[turn].times.fetch(key_times, first, INT_MAX);
+    if constexpr (S::kSpatial) places.fetch(turn, k, first);
   };
-  stream<S::kCount, kStep>(tiles, call.n, fetch, [&](const KeyTile<S>& tile, int offset) {
+  stream<S::kCount>(call.n, fetch, [&](Step step) {
+    const KeyTile<S>& tile = tiles[step.turn];
+    const int offset = step.offset;
     const auto matters = [&](int j) {
       return tile.log_w[j] != -INFINITY && (!causal || tile.times[j] <= latest);
     };
     if (warp.first >= call.m || !any_lane(matters(offset + lane()))) return;
 
-    const auto of_column = [&](int, int c) { return tile.log_w[offset + column_of(c)]; };
-    auto logits = q.logits(call, tile.k, offset, of_column);
+    const auto log_w = [&](int, int c) { return of_column(tile.log_w.entries + offset, c); };
+    auto logits = tile.k.template dots<S::kPrecise>(q, offset, log_w);
+    if constexpr (S::kSpatial) places.subtract_squares(logits, step);
     if (causal) {
       logits.for_each([&](int r, int c) {
         if (tile.times[offset + column_of(c)] > times[r]) logits[r][c] = -INFINITY;
       });
     }
-    use(logits, tile, offset);
+    use(logits, tile, step);
   });
 }
 
 template <class S>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, S::kBlocks)
 averages(const __grid_constant__ Forward call) {
+  using Exp = Exponential<S::kPrecise>;
   constexpr int kRows = S::kOwned / 8;  // of this lane
   const Warp<S::kOwned> warp(call, call.m);
+  const typename S::Places places(warp, warp.of_head(call.q, call.m, call.key_dim));
   Matrix<S::kOwned, S::D> out, lost;
   float peak[kRows], mass[kRows] = {}, lost_mass[kRows] = {};
   MTT_UNROLL for (int r = 0; r < kRows; ++r) peak[r] = -FLT_MAX;
 
   // The online softmax: what was summed under the old peak decays to the new one.
-  for_visible_keys<S>(call, warp, [&](auto& p, const KeyTile<S>& tile, int offset) {
-    float decay[kRows];
+  const auto raise_peak = [&](int r, float top) {
+    const float decay = Exponential<true>::of(peak[r] - top);
+    peak[r] = top;
+    mass[r] *= decay;
+    lost_mass[r] *= decay;
+    MTT_UNROLL for (float& x : out[r]) x *= decay;
+    MTT_UNROLL for (float& x : lost[r]) x *= decay;
+  };
+  for_visible_keys<S>(call, warp, places, [&](auto& p, const KeyTile<S>& tile, Step step) {
+    float top[kRows];
+    bool is_too_high = false;
     MTT_UNROLL for (int r = 0; r < kRows; ++r) {
-      float top = peak[r], sum = 0;
-      MTT_UNROLL for (float logit : p[r]) top = fmaxf(top, logit);
-      top = row_max(top);
-      MTT_UNROLL for (float& logit : p[r]) sum += logit = fast_exp(logit - top);
-      decay[r] = fast_exp(peak[r] - top);
-      peak[r] = top;
-      accumulate<S::kPrecise>(mass[r], lost_mass[r], decay[r], sum);
+      top[r] = peak[r];
+      MTT_UNROLL for (float logit : p[r]) top[r] = fmaxf(top[r], logit);
+      is_too_high |= top[r] - peak[r] > kSlack;
     }
-    const auto term = tile.v.template sums<S::kPrecise>(p, offset);
-    out.for_each([&](int r, int c) {
-      accumulate<S::kPrecise>(out[r][c], lost[r][c], decay[r], term[r][c]);
-    });
+    if (any_lane(is_too_high)) {
+      MTT_UNROLL for (int r = 0; r < kRows; ++r) raise_peak(r, row_max(top[r]));
+    }
+
+    MTT_UNROLL for (int r = 0; r < kRows; ++r) {
+      float sum = -0.0f;
+      MTT_UNROLL for (float& logit : p[r]) sum += logit = Exp::of(logit - peak[r]);
+      accumulate<S::kPrecise>(mass[r], lost_mass[r], sum);
+    }
+    const auto term = tile.v.template sums<S::kPrecise>(p, step.offset);
+    out.for_each([&](int r, int c) { accumulate<S::kPrecise>(out[r][c], lost[r][c], term[r][c]); });
   });
 
-  const auto peaks = warp.template of_head<1>(call.peak, call.m);
-  const auto masses = warp.template of_head<1>(call.mass, call.m);
+  const auto peaks = warp.of_head(call.peak, call.m);
+  const auto masses = warp.of_head(call.mass, call.m);
   MTT_UNROLL for (int r = 0; r < kRows; ++r) {
-    const float total = row_sum(mass[r]), inverse = total == 0 ? 0 : 1 / total;
+    const float total = row_sum(mass[r]) / Exp::kRaise, inverse = total == 0 ? 0 : 1 / total;
     MTT_UNROLL for (float& x : out[r]) x *= inverse;
     warp.store(total == 0 ? -INFINITY : peak[r], r, peaks);
     warp.store(total, r, masses);
   }
-  warp.store(out, warp.template of_head<S::D>(call.out, call.m));
+  warp.store(out, warp.of_head(call.out, call.m, S::D));
 }
 
 template <class S>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, S::kBlocks)
 query_gradient(const __grid_constant__ Backward call) {
+  using Exp = Exponential<S::kPrecise>;
   constexpr int kRows = S::kOwned / 8;
   const Warp<S::kOwned> warp(call, call.m);
-  const auto g = warp.template load<S::D>(warp.template of_head<S::D>(call.g, call.m));
-  const auto peaks = warp.template of_head<1>(call.peak, call.m);
-  const auto g_masses = warp.template of_head<1>(call.g_mass, call.m);
+  const typename S::Places places(warp, warp.of_head(call.q, call.m, call.key_dim));
+  const auto g = warp.template load<S::D>(warp.of_head(call.g, call.m, S::D));
+  const auto peaks = warp.of_head(call.peak, call.m);
+  const auto g_masses = warp.of_head(call.g_mass, call.m);
   float peak[kRows], g_mass[kRows];
   MTT_UNROLL for (int r = 0; r < kRows; ++r) {
     peak[r] = warp.load(peaks, r, 0.0f);
@@ -176,14 +174,17 @@ query_gradient(const __grid_constant__ Backward call) {
   }
 
   Matrix<S::kOwned, S::K> dq;
-  for_visible_keys<S>(call, warp, [&](const auto& logits, const KeyTile<S>& tile, int offset) {
-    auto ds = tile.v.template dots<S::kPrecise, kStep>(g, offset);
-    ds.for_each([&](int r, int c) {
-      ds[r][c] = fast_exp(logits[r][c] - peak[r]) * (ds[r][c] + g_mass[r]);
-    });
-    dq += tile.k.template sums<S::kPrecise>(ds, offset);
+  for_visible_keys<S>(call, warp, places, [&](auto& logits, const KeyTile<S>& tile, Step step) {
+    const auto by_mass = [&](int r, int) { return g_mass[r]; };
+    auto ds = tile.v.template dots<S::kPrecise>(g, step.offset, by_mass);
+    ds.for_each([&](int r, int c) { ds[r][c] *= Exp::of(logits[r][c] - peak[r]); });
+    dq += tile.k.template sums<S::kPrecise>(ds, step.offset);
+    if constexpr (S::kSpatial) places.pull_back(ds, step);
   });
-  warp.store(dq, warp.template of_head<S::K>(call.dq, call.m));
+
+  const auto dqs = warp.of_head(call.dq, call.m, call.key_dim);
+  warp.store(dq, dqs);
+  if constexpr (S::kSpatial) places.store_gradient(warp, dqs);
 }
 
 template <class S>
@@ -196,20 +197,23 @@ struct QueryTile {
 
 // Here a warp owns keys, so the rows of the logits are keys, and their columns are queries.
 template <class S>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kThreads, S::kBlocks)
 key_gradients(const __grid_constant__ Backward call) {
+  using Exp = Exponential<S::kPrecise>;
   constexpr int kRows = S::kOwned / 8;
   __shared__ QueryTile<S> tiles[2];
   const Warp<S::kOwned> warp(call, call.n);
-  const auto q = warp.template of_head<S::K>(call.q, call.m);
-  const auto g = warp.template of_head<S::D>(call.g, call.m);
-  const auto peak = warp.template of_head<1>(call.peak, call.m);
-  const auto g_mass = warp.template of_head<1>(call.g_mass, call.m);
+  const auto q = warp.of_head(call.q, call.m, call.key_dim);
+  const auto g = warp.of_head(call.g, call.m, S::D);
+  const auto peak = warp.of_head(call.peak, call.m);
+  const auto g_mass = warp.of_head(call.g_mass, call.m);
   const auto query_times = warp.of_example(call.query_times, call.m);
   const bool causal = query_times.data;
 
-  const Owned<S, Order::kTransposed> k(warp, warp.template of_head<S::K>(call.k, call.n));
-  const auto v = warp.template load<S::D>(warp.template of_head<S::D>(call.v, call.n));
+  const auto keys = warp.of_head(call.k, call.n, call.key_dim);
+  const typename S::Places places(warp, keys);
+  const auto k = warp.template load<S::K>(keys);
+  const auto v = warp.template load<S::D>(warp.of_head(call.v, call.n, S::D));
   const auto log_sizes = warp.of_example(call.log_size, call.n);
   const auto key_times = warp.of_example(call.key_times, call.n);
   float log_size[kRows];
@@ -229,48 +233,60 @@ key_gradients(const __grid_constant__ Backward call) {
   Matrix<S::kOwned, S::K> dk;
   Matrix<S::kOwned, S::D> dv;
   float dw[kRows] = {};
-  const auto fetch = [&](QueryTile<S>& tile, int first) {
-    tile.q.fetch(q, first);
-    tile.g.fetch(g, first);
-    tile.peak.fetch(peak, first, 0.0f);
-    tile.g_mass.fetch(g_mass, first, 0.0f);
-    tile.times.fetch(query_times, first, INT_MIN);
+  const auto fetch = [&](int turn, int first) {
+    tiles[turn].q.fetch(q, first);
+    tiles[turn].g.fetch(g, first);
+    tiles[turn].peak.fetch(peak, first, INFINITY);
+    tiles[turn].g_mass.fetch(g_mass, first, 0.0f);
+    tiles[turn].times.fetch(query_times, first, INT_MIN);
+    if constexpr (S::kSpatial) places.fetch(turn, q, first);
   };
-  stream<S::kCount, kStep>(tiles, call.m, fetch, [&](const QueryTile<S>& tile, int offset) {
+  stream<S::kCount>(call.m, fetch, [&](Step step) {
+    const QueryTile<S>& tile = tiles[step.turn];
+    const int offset = step.offset;
     if (!wanted || (causal && !any_lane(tile.times[offset + lane()] >= earliest))) return;
 
-    auto e = k.logits(call, tile.q, offset, [&](int r, int) { return log_size[r]; });
-    e.for_each([&](int r, int c) {
-      e[r][c] = fast_exp(fminf(e[r][c] - tile.peak[offset + column_of(c)], kSaturation));
-    });
+    const auto by_size = [&](int r, int) { return log_size[r]; };
+    auto e = tile.q.template dots<S::kPrecise, Order::kTransposed>(k, offset, by_size);
+    if constexpr (S::kSpatial) places.subtract_squares(e, step);
     if (causal) {
       e.for_each([&](int r, int c) {
-        if (times[r] > tile.times[offset + column_of(c)]) e[r][c] = 0;
+        if (times[r] > tile.times[offset + column_of(c)]) e[r][c] = -INFINITY;
       });
     }
+    e.for_each([&](int r, int c) {
+      e[r][c] = Exp::of(fminf(e[r][c] - of_column(tile.peak.entries + offset, c), kSaturation));
+    });
     dv += tile.g.template sums<S::kPrecise>(e, offset);
 
-    auto ds = tile.g.template dots<S::kPrecise, kStep>(v, offset);
-    float sum[kRows] = {};
-    ds.for_each([&](int r, int c) {
-      sum[r] += ds[r][c] = e[r][c] * (ds[r][c] + tile.g_mass[offset + column_of(c)]);
-    });
-    MTT_UNROLL for (int r = 0; r < kRows; ++r) dw[r] += sum[r];
+    const auto by_mass = [&](int, int c) { return of_column(tile.g_mass.entries + offset, c); };
+    auto ds = tile.g.template dots<S::kPrecise>(v, offset, by_mass);
+    MTT_UNROLL for (int r = 0; r < kRows; ++r) {
+      float sum = -0.0f;
+      MTT_UNROLL for (int c = 0; c < kStep / 4; ++c) sum += ds[r][c] *= e[r][c];
+      dw[r] += sum;
+    }
     dk += tile.q.template sums<S::kPrecise>(ds, offset);
+    if constexpr (S::kSpatial) places.pull_back(ds, step);
   });
 
-  warp.store(dk, warp.template of_head<S::K>(call.dk, call.n));
-  warp.store(dv, warp.template of_head<S::D>(call.dv, call.n));
-  const auto dws = warp.template of_head<1>(call.dw, call.n);
-  MTT_UNROLL for (int r = 0; r < kRows; ++r) warp.store(row_sum(dw[r]), r, dws);
+  const auto dks = warp.of_head(call.dk, call.n, call.key_dim);
+  warp.store(dk, dks);
+  if constexpr (S::kSpatial) places.store_gradient(warp, dks);
+  warp.store(dv, warp.of_head(call.dv, call.n, S::D));
+  const auto dws = warp.of_head(call.dw, call.n);
+  MTT_UNROLL for (int r = 0; r < kRows; ++r) warp.store(row_sum(dw[r]) / Exp::kRaise, r, dws);
 }
 
-// Starts a pass in which the warps own these many rows of each head.
+// Starts a pass in which the warps own these many rows of each head. A place may have up to D axes,
+// which keeps a block within the 99 KB of shared memory that the smallest GPUs allow it.
 template <class S, class Arguments>
 const char* run(void (*kernel)(Arguments), const Arguments& call, int rows, void* stream) {
+  constexpr int kPerAxis = S::Places::kBytesPerAxis;
   const Index blocks = Warp<S::kOwned>::blocks(call, rows);
   if (blocks > INT_MAX) return "the batch has too many heads for one launch";
-  return blocks ? start(kernel, blocks, kThreads, stream, call) : nullptr;
+  if (blocks == 0) return nullptr;
+  return start(kernel, blocks, kThreads, call.space * kPerAxis, S::D * kPerAxis, stream, call);
 }
 
 template <class S>
@@ -287,8 +303,8 @@ const char* run(const Backward& call, void* stream) {
 // Finds the kernels for the call's sizes, in a list of pairs.
 template <Kind kKind, int K, int D, int... kOthers, class Arguments>
 const char* run_one_of(const Arguments& call, void* stream) {
-  using S = Sizes<K, D, kKind>;
-  if (call.key_dim == S::K && call.value_dim == S::D) return run<S>(call, stream);
+  const int place = (call.space + 3) / 4 * 4;
+  if (call.key_dim == K + place && call.value_dim == D) return run<Sizes<K, D, kKind>>(call, stream);
   if constexpr (sizeof...(kOthers) > 0) {
     return run_one_of<kKind, kOthers...>(call, stream);
   } else {
@@ -304,7 +320,7 @@ const char* run_without_places(const Arguments& call, void* stream) {
 
 template <class Arguments>
 const char* run_any(const Arguments& call, void* stream) {
-  if (call.space) return run_one_of<Kind::kSpatial, 8, 16, 8, 24, 16, 40>(call, stream);
+  if (call.space) return run_one_of<Kind::kSpatial, 8, 16, 8, 24, 16, 48, 32, 80>(call, stream);
   if (call.precise) return run_without_places<Kind::kPrecise>(call, stream);
   return run_without_places<Kind::kRounded>(call, stream);
 }

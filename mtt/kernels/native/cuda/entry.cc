@@ -9,7 +9,6 @@ namespace {
 using AnyTimes = std::optional<Times>;
 
 struct Settings {
-  float scale;
   Index space;
   bool precise;
 };
@@ -25,7 +24,6 @@ ffi::Error submit(Pass call, const Layout& at, const Arguments& in, Settings set
   call.heads = at.heads;
   call.key_dim = at.key_dim;
   call.value_dim = at.value_dim;
-  call.scale = settings.scale;
   call.space = settings.space;
   call.precise = settings.precise;
   call.q = at.input(in.q);
@@ -40,23 +38,21 @@ ffi::Error submit(Pass call, const Layout& at, const Arguments& in, Settings set
   return error ? refusal(error) : ffi::Error::Success();
 }
 
-ffi::Error forward(void* stream, float scale, Index space, bool precise, Array q, Array k, Array v,
-                   Array log_w, AnyTimes query_times, AnyTimes key_times, Result out, Result peak,
-                   Result mass) {
+ffi::Error forward(void* stream, Index space, bool precise, Array q, Array k, Array v, Array log_w,
+                   AnyTimes query_times, AnyTimes key_times, Result out, Result peak, Result mass) {
   const Arguments in{q, k, v, log_w, query_times, key_times};
   return with_layout(in, out, [&](const Layout& at) {
     Forward call;
     call.out = at.output(out);
     call.peak = at.output(peak);
     call.mass = at.output(mass);
-    return submit(call, at, in, {scale, space, precise}, stream);
+    return submit(call, at, in, {space, precise}, stream);
   });
 }
 
-ffi::Error backward(void* stream, float scale, Index space, bool precise, Array q, Array k, Array v,
-                    Array log_w, Array log_size, Array peak, Array g, Array g_mass,
-                    AnyTimes query_times, AnyTimes key_times, Result dq, Result dk, Result dv,
-                    Result dw) {
+ffi::Error backward(void* stream, Index space, bool precise, Array q, Array k, Array v, Array log_w,
+                    Array log_size, Array peak, Array g, Array g_mass, AnyTimes query_times,
+                    AnyTimes key_times, Result dq, Result dk, Result dv, Result dw) {
   const Arguments in{q, k, v, log_w, query_times, key_times};
   return with_layout(in, dq, [&](const Layout& at) {
     Backward call;
@@ -68,14 +64,13 @@ ffi::Error backward(void* stream, float scale, Index space, bool precise, Array 
     call.dk = at.output(dk);
     call.dv = at.output(dv);
     call.dw = at.output(dw);
-    return submit(call, at, in, {scale, space, precise}, stream);
+    return submit(call, at, in, {space, precise}, stream);
   });
 }
 
 auto bind_arguments() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::PlatformStream<void*>>()
-      .Attr<float>("scale")
       .Attr<Index>("space")
       .Attr<bool>("precise")
       .Arg<Array>().Arg<Array>().Arg<Array>().Arg<Array>();  // q, k, v, log_w

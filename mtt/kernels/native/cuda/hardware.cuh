@@ -6,6 +6,9 @@
 #define MTT_DEVICE __device__ __forceinline__
 #define MTT_SELDOM static __device__ __noinline__
 #define MTT_UNROLL _Pragma("unroll")
+#define MTT_ROLLED _Pragma("unroll 1")
+#define MTT_PLACES_LOOP _Pragma("unroll 1")
+#define MTT_STEP_LOOP _Pragma("unroll 1")
 
 namespace mtt::cuda {
 
@@ -21,9 +24,15 @@ MTT_DEVICE T from_partner(T x, int bits) {
   return __shfl_xor_sync(~0u, x, bits);
 }
 
-MTT_DEVICE float fast_exp(float x) {
+// The block's shared memory beyond its variables, of the size that `start` was given.
+MTT_DEVICE void* extra_shared_memory() {
+  extern __shared__ float4 memory[];
+  return memory;
+}
+
+MTT_DEVICE float fast_exp2(float x) {
   float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 }
 
@@ -59,12 +68,18 @@ inline const char* ask_driver() {
   return message(cudaGetDeviceCount(&count));
 }
 
+// Launches a kernel, which never needs more than `most_bytes` of extra shared memory.
 template <class Arguments>
-const char* start(void (*kernel)(Arguments), unsigned blocks, int threads, void* stream,
-                  const Arguments& arguments) {
+const char* start(void (*kernel)(Arguments), unsigned blocks, int threads, int bytes,
+                  int most_bytes, void* stream, const Arguments& arguments) {
+  void* function = reinterpret_cast<void*>(kernel);
+  if (bytes) {  // The limit belongs to the function, so calls on other threads must agree on it.
+    const auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
+    if (const char* error = message(cudaFuncSetAttribute(function, limit, most_bytes))) return error;
+  }
   void* list[] = {const_cast<Arguments*>(&arguments)};
-  return message(cudaLaunchKernel(reinterpret_cast<void*>(kernel), blocks, threads, list, 0,
-                                  static_cast<cudaStream_t>(stream)));
+  const auto queue = static_cast<cudaStream_t>(stream);
+  return message(cudaLaunchKernel(function, blocks, threads, list, bytes, queue));
 }
 
 }  // namespace mtt::cuda

@@ -9,14 +9,23 @@
 namespace mtt::cuda {
 
 constexpr int kThreads = 4 * kLanes;  // of a block
+constexpr int kStep = kLanes;         // the rows of a tile that a warp takes at once
 
-// One head's rows, of kWidth entries each.
-template <class T, int kWidth>
+// Where those rows are: in which of the two tiles that take turns, and how far down.
+struct Step {
+  int turn, offset;
+};
+
+// One head's rows.
+template <class T>
 struct Rows {
   T* data;
   int stride, count;
 
   MTT_DEVICE T* operator[](int row) const { return data + Index(row) * stride; }
+
+  // A tile's rows past the end repeat the last one, and the passes give them no attention.
+  MTT_DEVICE T* or_last(int row) const { return (*this)[min(row, count - 1)]; }
 };
 
 // Few arrays are broadcast, so this stays out of the kernels' own code.
@@ -44,21 +53,21 @@ struct Warp {
     first = block_index() % per_head * kPerBlock + thread_index() / kLanes * kOwned;
   }
 
-  // Of an array of shape (*batch, count, heads, kWidth).
-  template <int kWidth, class T>
-  MTT_DEVICE Rows<T, kWidth> of_head(const Batched<T>& array, int count) const {
-    return {start_of(array) + head * kWidth, call.heads * kWidth, count};
+  // Of an array of shape (*batch, count, heads, width).
+  template <class T>
+  MTT_DEVICE Rows<T> of_head(const Batched<T>& array, int count, int width = 1) const {
+    return {start_of(array) + head * width, call.heads * width, count};
   }
 
   // Of an array of shape (*batch, count).
   template <class T>
-  MTT_DEVICE Rows<T, 1> of_example(const Batched<T>& array, int count) const {
+  MTT_DEVICE Rows<T> of_example(const Batched<T>& array, int count) const {
     return {start_of(array), 1, count};
   }
 
   // The first kColumns of this warp's rows.
-  template <int kColumns, int kWidth>
-  MTT_DEVICE Matrix<kOwned, kColumns> load(Rows<const float, kWidth> rows) const {
+  template <int kColumns>
+  MTT_DEVICE Matrix<kOwned, kColumns> load(Rows<const float> rows) const {
     Matrix<kOwned, kColumns> own;
     own.for_each([&](int r, int c) {
       if (first + row_of(r) < rows.count) own[r][c] = rows[first + row_of(r)][column_of(c)];
@@ -68,25 +77,18 @@ struct Warp {
 
   // The entry of this lane's r-th row, or `beyond` if that is past the end or the array is absent.
   template <class T>
-  MTT_DEVICE T load(Rows<const T, 1> rows, int r, T beyond) const {
+  MTT_DEVICE T load(Rows<const T> rows, int r, T beyond) const {
     return rows.data && first + row_of(r) < rows.count ? *rows[first + row_of(r)] : beyond;
   }
 
-  // The place in this lane's r-th row.
   template <int kWidth>
-  MTT_DEVICE float4 place(Rows<const float, kWidth> rows, int r) const {
-    if (first + row_of(r) >= rows.count) return {};
-    return *reinterpret_cast<const float4*>(rows[first + row_of(r)] + kWidth - kPlace);
-  }
-
-  template <int kWidth>
-  MTT_DEVICE void store(const Matrix<kOwned, kWidth>& own, Rows<float, kWidth> rows) const {
+  MTT_DEVICE void store(const Matrix<kOwned, kWidth>& own, Rows<float> rows) const {
     own.for_each([&](int r, int c) {
       if (first + row_of(r) < rows.count) rows[first + row_of(r)][column_of(c)] = own[r][c];
     });
   }
 
-  MTT_DEVICE void store(float x, int r, Rows<float, 1> rows) const {
+  MTT_DEVICE void store(float x, int r, Rows<float> rows) const {
     if (lane() % 4 == 0 && first + row_of(r) < rows.count) *rows[first + row_of(r)] = x;
   }
 
@@ -98,48 +100,40 @@ struct Warp {
   }
 };
 
-// kCount rows in shared memory.
+// The first kWidth entries of kCount rows, in shared memory.
 template <int kCount, int kWidth>
 class Tile {
  public:
-  // Starts to copy the rows from `first` on. Those past the end are zero.
-  MTT_DEVICE void fetch(Rows<const float, kWidth> rows, int first) {
+  // Starts to copy the rows from `first` on.
+  MTT_DEVICE void fetch(Rows<const float> rows, int first) {
     constexpr int kPieces = kCount * kWidth / 4;  // of 16 bytes
     MTT_UNROLL for (int round = 0; round < kPieces; round += kThreads) {
       const unsigned piece = round + thread_index();
       if (round + kThreads > kPieces && piece >= kPieces) break;
       const int row = piece / (kWidth / 4), column = piece % (kWidth / 4) * 4;
-      float* to = &entries_[slot(row)][column];
-      if (first + row < rows.count) {
-        start_copy<16>(to, rows[first + row] + column);
-      } else {
-        *reinterpret_cast<float4*>(to) = float4{};
-      }
+      start_copy<16>(&entries_[slot(row)][column], rows.or_last(first + row) + column);
     }
   }
 
-  // The inner products of a's rows with the start of kTaken of these rows, from `first` on.
-  template <bool kPrecise, int kTaken, Order kOrder = Order::kForward, int kRows, int kInner>
-  MTT_DEVICE Matrix<kRows, kTaken> dots(const Matrix<kRows, kInner>& a, int first) const {
-    return product<kPrecise, kTaken, kOrder>(a, [&](int i, int row) {
-      const float* pair = &entries_[first + row / 8 * 8 + slot(lane() / 4)][column_of(2 * i)];
+  // start(r, c) plus the inner products of a's rows with those of the step at `offset`.
+  template <bool kPrecise, Order kOrder = Order::kForward, int kRows, class Start>
+  MTT_DEVICE auto dots(const Matrix<kRows, kWidth>& a, int offset, Start start) const {
+    const auto transposed = [&](int i, int row) {
+      const float* pair = &entries_[offset + row / 8 * 8 + slot(lane() / 4)][column_of(2 * i)];
       return *reinterpret_cast<const float2*>(pair);
-    });
+    };
+    return product<kPrecise, kStep, kOrder>(a, transposed, start);
   }
 
-  // The sums of kTaken of these rows, from `first` on, with each row of p as their factors.
-  template <bool kPrecise, int kRows, int kTaken>
-  MTT_DEVICE Matrix<kRows, kWidth> sums(const Matrix<kRows, kTaken>& p, int first) const {
-    return product<kPrecise, kWidth, Order::kForward>(p, [&](int i, int column) {
-      const auto* eight = &entries_[first + 8 * i];
+  // The sums of the rows of the step at `offset`, with each row of p as their factors.
+  template <bool kPrecise, int kRows>
+  MTT_DEVICE auto sums(const Matrix<kRows, kStep>& p, int offset) const {
+    const auto rows = [&](int i, int column) {
+      const auto* eight = &entries_[offset + 8 * i];
       return float2{eight[slot(column_of(0))][column], eight[slot(column_of(1))][column]};
-    });
-  }
-
-  // The place in the row that this lane's c-th column of a product stands for.
-  MTT_DEVICE float4 place(int first, int c) const {
-    const float* row = entries_[first + c / 2 * 8 + slot(column_of(c % 2))];
-    return *reinterpret_cast<const float4*>(row + kWidth - kPlace);
+    };
+    const auto zero = [](int, int) { return kPrecise ? -0.0f : 0.0f; };  // which costs nothing
+    return product<kPrecise, kWidth, Order::kForward>(p, rows, zero);
   }
 
  private:
@@ -157,7 +151,7 @@ struct Column {
 
   MTT_DEVICE T operator[](int row) const { return entries[row]; }
 
-  MTT_DEVICE void fetch(Rows<const T, 1> rows, int first, T beyond) {
+  MTT_DEVICE void fetch(Rows<const T> rows, int first, T beyond) {
     static_assert(kCount <= kThreads);
     const int row = thread_index();
     if (row >= kCount || !rows.data) return;
@@ -169,16 +163,16 @@ struct Column {
   }
 };
 
-// Calls use(tile, offset) for each kStep of `count` rows, while fetch(tile, first) gets the next.
-template <int kCount, int kStep, class Tiles, class Fetch, class Use>
-MTT_DEVICE void stream(Tiles (&tiles)[2], int count, Fetch fetch, Use use) {
-  fetch(tiles[0], 0);
+// Calls use(step) for each kStep of `count` rows, while fetch(turn, first) gets the next tile.
+template <int kCount, class Fetch, class Use>
+MTT_DEVICE void stream(int count, Fetch fetch, Use use) {
+  fetch(0, 0);
   for (int first = 0, turn = 0; first < count; first += kCount, turn ^= 1) {
     finish_copies();
     wait_for_block();  // this tile has arrived, and every warp is done with the other
-    if (first + kCount < count) fetch(tiles[turn ^ 1], first + kCount);
-    _Pragma("unroll 1") for (int offset = 0; offset < kCount; offset += kStep) {
-      if (first + offset < count) use(tiles[turn], offset);
+    if (first + kCount < count) fetch(turn ^ 1, first + kCount);
+    MTT_STEP_LOOP for (int offset = 0; offset < kCount; offset += kStep) {
+      if (first + offset < count) use(Step{turn, offset});
     }
   }
 }
