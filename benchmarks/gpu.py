@@ -1,6 +1,8 @@
 """Claim: on an NVIDIA GPU, the fused kernel beats the tiled one and torch, and nears cuDNN."""
 
 import functools
+import os
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 import torch  # pyright: ignore[reportMissingImports]
 import tyro
 from attention_field import Shape, inputs
+from flax import nnx
 from racing import Call, first_results, ratio, row, time_calls
 
 import mtt
@@ -22,6 +25,7 @@ SHAPES = [
     Shape(4, 8, 64, 2048),
 ]
 SPACES = [2, 8, 32]  # the coordinates of a place
+ATOMS = [64, 2048]  # in training
 TILED = mtt.kernels.Tiled(1024, 1024)  # what a GPU runs without the CUDA kernel
 
 
@@ -126,6 +130,26 @@ def attention(config: Config) -> None:
             row(str(shape), *(f"{t:.3g}" for t in (own, *others)), *ratios)
 
 
+def step_time(device: Any, atoms: int) -> float:
+    """The median milliseconds for a step of `fit` on this device, once it is compiled."""
+    every = 200 if device.platform == "gpu" or atoms < 1000 else 10
+    stamps: list[float] = []
+    with jax.default_device(device), jax.default_matmul_precision(None):
+        task = mtt.Task(mtt.tasks.GaussianMixtures(dim=2, atoms=atoms), mtt.tasks.Density())
+        model = mtt.GeometricTransformer(2, 1, rngs=nnx.Rngs(0))
+        note = {"callback": lambda _: stamps.append(time.perf_counter()), "every": every}
+        mtt.fit(model, task, 4 * every, progress=False, **note)
+    return 1e3 * float(np.median(np.diff(stamps))) / every
+
+
+def training() -> None:
+    """Print the table of whole steps, beside this machine's own CPU."""
+    row("Atoms", "GPU ms", f"{os.cpu_count()} CPU cores, ms", "CPU / GPU", heading=True)
+    for atoms in ATOMS:
+        gpu, cpu = (step_time(jax.devices(kind)[0], atoms) for kind in ("gpu", "cpu"))
+        row(str(atoms), f"{gpu:.3g}", f"{cpu:.3g}", ratio(cpu, gpu))
+
+
 def tensor(array: Any) -> Any:
     """A copy for torch, on the GPU."""
     return torch.tensor(np.asarray(array, "f"), device="cuda")
@@ -139,6 +163,7 @@ def main(config: Config) -> None:
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, torch {torch.__version__}")
     attention(config)
     places(config)
+    training()
 
 
 if __name__ == "__main__":

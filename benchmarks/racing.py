@@ -56,11 +56,15 @@ def first_results(fields: list[dict[str, Call]]) -> list[dict[str, list[np.ndarr
             np.array(x if isinstance(x, jax.Array) else x.detach().cpu().numpy()) for x in call()
         ]
 
+    def compile_only(call: Any) -> None:
+        call.func.lower(*call.args).compile()
+
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for field in fields:
             for name, call in field.items():
-                if "torch" not in name:
-                    pool.submit(call)
+                # None runs yet, as that would disturb the trials by which XLA tunes the others.
+                if "torch" not in name and isinstance(call, functools.partial):
+                    pool.submit(compile_only, call)
     return [{name: result(call) for name, call in field.items()} for field in fields]
 
 

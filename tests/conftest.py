@@ -27,6 +27,11 @@ elif not ON_CPU and not cuda_problem():
     KERNELS["cuda"] = mtt.kernels.Fused()
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cpu") and not ON_CPU:
+        pytest.skip("JAX is not on the CPU")
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _room_for_programs():
     """Each compiled program holds memory maps, and Linux allows a process 65,530 of them."""

@@ -76,7 +76,7 @@ def test_logits_that_climb_along_the_keys(cuda, slope):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("m", "n"), [(140, 200), (5, 1100), (1100, 5)])
+@pytest.mark.parametrize(("m", "n"), [(270, 300), (5, 1100), (1100, 5)])
 def test_times_and_long_runs_of_dead_keys(cuda, m, n):
     g, q, k, v, w = draw(m, n)
     w[n // 4 : n // 2] = 0
@@ -116,6 +116,20 @@ def test_products_follow_the_precision_of_jax_and_round_without_bias(cuda):
         assert_close(actual, right, 2**-8)
     errors = found[0] / expected[0] - 1
     assert abs(errors.mean()) < 1e-4 < errors.std()  # cutting bits off would lose 7e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["default", "highest"])
+def test_later_atoms_change_no_bit_of_earlier_results(cuda, precision):
+    _, q, k, v, w = draw(150, 150, heads=1)
+    times = np.arange(150)
+    later = np.where(times < 110, 1, 30).astype("f")[:, None, None]
+    with jax.default_matmul_precision(precision):
+        before, after = (
+            mtt.attend(scale * q, scale * k, scale * v, w, times, times, kernel=cuda)
+            for scale in (1, later)
+        )
+    np.testing.assert_array_equal(before[:110], after[:110])
 
 
 def gradient_step(kernel, size=4, space=0):

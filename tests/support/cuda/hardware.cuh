@@ -19,8 +19,6 @@
 #define MTT_SELDOM inline
 #define MTT_UNROLL
 #define MTT_ROLLED
-#define MTT_PLACES_LOOP
-#define MTT_STEP_LOOP
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)

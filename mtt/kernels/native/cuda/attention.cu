@@ -22,9 +22,8 @@ template <int kKeySize, int kValueSize, Kind kKind>
 struct Sizes {
   static constexpr bool kPrecise = kKind != Kind::kRounded, kSpatial = kKind == Kind::kSpatial;
   static constexpr int K = kKeySize, D = kValueSize;
-  static constexpr int kOwned = K + D <= 40 ? 32 : 16;  // rows, by a warp
-  static constexpr int kCount = K + D <= 64 ? 64 : 32;  // rows of a tile
-  static constexpr int kBlocks = 1;
+  static constexpr int kOwned = K + D <= (kPrecise ? 40 : 64) ? 32 : 16;  // rows, by a warp
+  static constexpr int kCount = K + D <= 64 ? 64 : 32;                    // rows of a tile
   using Places = cuda::Places<kOwned, kCount, K>;
 };
 
@@ -85,7 +84,9 @@ MTT_DEVICE void for_visible_keys(const Call& call, const Warp<S::kOwned>& warp,
     tiles[turn].times.fetch(key_times, first, INT_MAX);
     if constexpr (S::kSpatial) places.fetch(turn, k, first);
   };
-  stream<S::kCount>(call.n, fetch, [&](Step step) {
+  Span keys{0, call.n};
+  if (causal) keys = span_of(key_times, INT_MIN, block_max(latest));
+  stream<S::kCount>(keys, fetch, [&](Step step) {
     const KeyTile<S>& tile = tiles[step.turn];
     const int offset = step.offset;
     const auto matters = [&](int j) {
@@ -106,18 +107,20 @@ MTT_DEVICE void for_visible_keys(const Call& call, const Warp<S::kOwned>& warp,
 }
 
 template <class S>
-__global__ void __launch_bounds__(kThreads, S::kBlocks)
+__global__ void __launch_bounds__(kThreads, 1)
 averages(const __grid_constant__ Forward call) {
   using Exp = Exponential<S::kPrecise>;
   constexpr int kRows = S::kOwned / 8;  // of this lane
-  const Warp<S::kOwned> warp(call, call.m);
+  const Warp<S::kOwned> warp(call, Side::kQueries);
   const typename S::Places places(warp, warp.of_head(call.q, call.m, call.key_dim));
   Matrix<S::kOwned, S::D> out, lost;
   float peak[kRows], mass[kRows] = {}, lost_mass[kRows] = {};
   MTT_UNROLL for (int r = 0; r < kRows; ++r) peak[r] = -FLT_MAX;
 
-  // The online softmax: what was summed under the old peak decays to the new one.
+  // The online softmax: what was summed under the old peak decays to the new one. Each row decides
+  // for itself, so that not even its rounding depends on other queries.
   const auto raise_peak = [&](int r, float top) {
+    if (top - peak[r] <= kSlack) return;
     const float decay = Exponential<true>::of(peak[r] - top);
     peak[r] = top;
     mass[r] *= decay;
@@ -158,11 +161,11 @@ averages(const __grid_constant__ Forward call) {
 }
 
 template <class S>
-__global__ void __launch_bounds__(kThreads, S::kBlocks)
+__global__ void __launch_bounds__(kThreads, 1)
 query_gradient(const __grid_constant__ Backward call) {
   using Exp = Exponential<S::kPrecise>;
   constexpr int kRows = S::kOwned / 8;
-  const Warp<S::kOwned> warp(call, call.m);
+  const Warp<S::kOwned> warp(call, Side::kQueries);
   const typename S::Places places(warp, warp.of_head(call.q, call.m, call.key_dim));
   const auto g = warp.template load<S::D>(warp.of_head(call.g, call.m, S::D));
   const auto peaks = warp.of_head(call.peak, call.m);
@@ -197,12 +200,12 @@ struct QueryTile {
 
 // Here a warp owns keys, so the rows of the logits are keys, and their columns are queries.
 template <class S>
-__global__ void __launch_bounds__(kThreads, S::kBlocks)
+__global__ void __launch_bounds__(kThreads, 1)
 key_gradients(const __grid_constant__ Backward call) {
   using Exp = Exponential<S::kPrecise>;
   constexpr int kRows = S::kOwned / 8;
   __shared__ QueryTile<S> tiles[2];
-  const Warp<S::kOwned> warp(call, call.n);
+  const Warp<S::kOwned> warp(call, Side::kKeys);
   const auto q = warp.of_head(call.q, call.m, call.key_dim);
   const auto g = warp.of_head(call.g, call.m, S::D);
   const auto peak = warp.of_head(call.peak, call.m);
@@ -241,7 +244,9 @@ key_gradients(const __grid_constant__ Backward call) {
     tiles[turn].times.fetch(query_times, first, INT_MIN);
     if constexpr (S::kSpatial) places.fetch(turn, q, first);
   };
-  stream<S::kCount>(call.m, fetch, [&](Step step) {
+  Span queries{0, call.m};
+  if (causal) queries = span_of(query_times, block_min(earliest), INT_MAX);
+  stream<S::kCount>(queries, fetch, [&](Step step) {
     const QueryTile<S>& tile = tiles[step.turn];
     const int offset = step.offset;
     if (!wanted || (causal && !any_lane(tile.times[offset + lane()] >= earliest))) return;
@@ -303,8 +308,9 @@ const char* run(const Backward& call, void* stream) {
 // Finds the kernels for the call's sizes, in a list of pairs.
 template <Kind kKind, int K, int D, int... kOthers, class Arguments>
 const char* run_one_of(const Arguments& call, void* stream) {
+  using S = Sizes<K, D, kKind>;
   const int place = (call.space + 3) / 4 * 4;
-  if (call.key_dim == K + place && call.value_dim == D) return run<Sizes<K, D, kKind>>(call, stream);
+  if (call.key_dim == K + place && call.value_dim == D) return run<S>(call, stream);
   if constexpr (sizeof...(kOthers) > 0) {
     return run_one_of<kKind, kOthers...>(call, stream);
   } else {

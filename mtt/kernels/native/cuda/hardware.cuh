@@ -7,8 +7,6 @@
 #define MTT_SELDOM static __device__ __noinline__
 #define MTT_UNROLL _Pragma("unroll")
 #define MTT_ROLLED _Pragma("unroll 1")
-#define MTT_PLACES_LOOP _Pragma("unroll 1")
-#define MTT_STEP_LOOP _Pragma("unroll 1")
 
 namespace mtt::cuda {
 
@@ -75,7 +73,7 @@ const char* start(void (*kernel)(Arguments), unsigned blocks, int threads, int b
   void* function = reinterpret_cast<void*>(kernel);
   if (bytes) {  // The limit belongs to the function, so calls on other threads must agree on it.
     const auto limit = cudaFuncAttributeMaxDynamicSharedMemorySize;
-    if (const char* error = message(cudaFuncSetAttribute(function, limit, most_bytes))) return error;
+    if (auto error = cudaFuncSetAttribute(function, limit, most_bytes)) return message(error);
   }
   void* list[] = {const_cast<Arguments*>(&arguments)};
   const auto queue = static_cast<cudaStream_t>(stream);

@@ -88,10 +88,13 @@ enum class Order { kForward, kTransposed };
 
 // start + a b. Here start(r, c) gives an entry, and b(i, column) gives this lane's two entries of
 // rows 8 i to 8 i + 7 of b, in `column`.
-template <bool kPrecise, int kColumns, Order kOrder, int kRows, int kInner, class Right, class Start>
+template <bool kPrecise, int kColumns, Order kOrder, int kRows, int kInner, class Right,
+          class Start>
 MTT_DEVICE Matrix<kRows, kColumns> product(const Matrix<kRows, kInner>& a, Right b, Start start) {
   float sums[kRows / 16][kColumns / 8][4] = {};
-  const auto entry = [&](int r, int c) -> float& { return sums[r / 2][c / 2][2 * (r % 2) + c % 2]; };
+  const auto entry = [&](int r, int c) -> float& {
+    return sums[r / 2][c / 2][2 * (r % 2) + c % 2];
+  };
   const auto for_each_block = [&](auto multiply) {
     MTT_UNROLL for (int i = 0; i < kInner / 8; ++i) {
       MTT_UNROLL for (int c = 0; c < kColumns / 8; ++c) {

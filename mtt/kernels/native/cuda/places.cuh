@@ -46,7 +46,7 @@ class Places {
   }
 
   MTT_DEVICE void subtract_squares(Matrix<kOwned, kStep>& logits, Step step) const {
-    MTT_PLACES_LOOP for (int a = 0; a < space_; ++a) {
+    MTT_ROLLED for (int a = 0; a < space_; ++a) {
       const auto difference = differences(axes_[a], step);
       logits.for_each([&](int r, int c) {
         logits[r][c] = fmaf(-difference[r][c], difference[r][c], logits[r][c]);
@@ -56,7 +56,7 @@ class Places {
 
   // Adds the terms of this step to the gradient of the own places, given that of the logits.
   MTT_DEVICE void pull_back(const Matrix<kOwned, kStep>& ds, Step step) const {
-    MTT_PLACES_LOOP for (int a = 0; a < space_; ++a) {
+    MTT_ROLLED for (int a = 0; a < space_; ++a) {
       const auto difference = differences(axes_[a], step);
       float sums[kRows] = {};
       ds.for_each([&](int r, int c) { sums[r] = fmaf(ds[r][c], difference[r][c], sums[r]); });
@@ -83,7 +83,9 @@ class Places {
     const OfQuad own = axis.own[quad()];
     const float* others = axis.tiles[step.turn] + step.offset;
     Matrix<kOwned, kStep> difference;
-    difference.for_each([&](int r, int c) { difference[r][c] = own.rows[r] - of_column(others, c); });
+    difference.for_each([&](int r, int c) {
+      difference[r][c] = own.rows[r] - of_column(others, c);
+    });
     return difference;
   }
 
