@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
+from mtt._jax import highest_precision
 from mtt._util import check_counts, check_positive, describe, written_in_jax
 from mtt.maps import InContextMap, condition, is_causal, query_width
 from mtt.measure import Geometry, Measure
@@ -80,6 +81,7 @@ class _Case(NamedTuple):
     rounding: float = 0.0  # a difference this small counts as none, however small the arrays are
 
 
+@highest_precision  # or an accelerator's rounding would pass for a broken law
 def check_map(
     gamma: InContextMap,
     dim: int,

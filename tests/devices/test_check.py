@@ -62,7 +62,7 @@ def test_the_race_with_cudnn_runs_on_a_stand_in(monkeypatch):
     assert check.row().verdict in ("ok", "over (advisory)")
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="JAX sees the device")
+@pytest.mark.cpu
 def test_info_tells_of_a_gpu_that_jax_does_not_see(monkeypatch, tmp_path, capsys):
     def printed():
         main(["info"])

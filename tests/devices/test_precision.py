@@ -210,3 +210,16 @@ def test_a_stored_run_on_latitudes_tells_them_apart():
     assert len(np.unique(found)) == 40
     # Only the network's own layers are rounded, each to a part in 2,000.
     assert np.abs(found - right).max() < 0.005 * np.ptp(right)
+
+
+@pytest.mark.parametrize("name", ROUNDINGS)
+def test_rounding_breaks_no_law(name):
+    class Centre(mtt.Mixer):
+        def summarize(self, mu):
+            return mu.weights @ mu.points
+
+        def answer(self, mean, x, times=None):
+            return x - mean
+
+    with rounded(name):
+        mtt.testing.check_map(Centre(), dim=2)

@@ -80,6 +80,7 @@ def test_a_square_would_be_noticed():
     assert largest_array(exported("dense", "cuda")) >= ATOMS**2
 
 
+@pytest.mark.cpu
 def test_a_call_for_the_cpu_would_be_noticed(fused):
     step, arguments = training("plain")
     assert custom_calls(step.lower(*arguments).as_text()) >= {"mtt_forward", "mtt_backward"}

@@ -67,6 +67,7 @@ def test_transforms(name):
     jax.tree.map(assert_close, through(lambda x, M: layer(x, M, M[0], before="gelu")[0]), expected)
 
 
+@pytest.mark.cpu
 def test_a_cpu_runs_it_natively_and_an_export_does_not(fused):
     step = jax.jit(jax.grad(loss(jax.vmap(lambda x, M: layer(x, M)[0], (0, None)))))
     arguments = jnp.ones((2, 4, 3)), jnp.ones((3, 2))

@@ -31,6 +31,7 @@ def visits(monkeypatch):
     return visits
 
 
+@pytest.mark.cpu
 def test_which_tiles_are_visited(visits):
     x, w, times = jnp.ones((16, 1, 2)), 1.0 * (jnp.arange(16) < 4), jnp.arange(16)
 

@@ -79,6 +79,7 @@ def exported(platform, n):
     return export(jax.ShapeDtypeStruct((n, 1, 4), jnp.float32)).mlir_module()
 
 
+@pytest.mark.cpu
 def test_the_default_on_a_cpu_is_native_both_ways(fused):
     program = jax.jit(step).lower(jnp.ones((6, 1, 4))).as_text()
     assert "@mtt_forward" in program

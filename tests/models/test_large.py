@@ -51,7 +51,8 @@ def test_remat_saves_memory_in_the_compiled_program():
     def temporary_bytes(**options):
         model = mtt.Transformer(2, 2, width=16, depth=6, rngs=nnx.Rngs(0), **options)
         gradient = jax.jit(jax.grad(lambda model, mu: model.push(mu).points.sum()))
-        compiled = gradient.lower(model, mtt.Measure(np.ones((1000, 2)))).compile()
+        mu = mtt.Measure(np.ones((50_000, 2)))  # enough to outweigh the workspace of a GPU
+        compiled = gradient.lower(model, mu).compile()
         return compiled.memory_analysis().temp_size_in_bytes
 
     assert temporary_bytes(remat=True) < temporary_bytes() / 2

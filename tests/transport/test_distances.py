@@ -166,7 +166,8 @@ def test_rounding_never_stops_the_solve_between_equal_measures_short():
 @pytest.mark.parametrize(
     "distance",
     [
-        *DISTANCES,
+        *DISTANCES[:-1],
+        pytest.param(wasserstein, marks=pytest.mark.cpu),  # elsewhere just a plain call is exact
         *(pytest.param(at_order(p), marks=pytest.mark.slow) for p in (1, 8)),
     ],
     ids=["W2", "divergence", "sliced", "default", "W1", "W8"],
@@ -283,6 +284,7 @@ def test_gradients_of_the_divergence():
     check_gradients(ours, oracle, (x, a, y, b), 1e-3)
 
 
+@pytest.mark.cpu
 def test_gradients_of_wasserstein_in_the_plane():
     check_gradients(in_jax, linear_program, with_dead_ends(2), 0.01)
     check_gradients(wasserstein, linear_program, with_dead_ends(2), 1e-5)
@@ -357,6 +359,7 @@ def test_a_live_nan_is_not_hidden(distance, dim):
     assert np.isnan(distance(mu, spoiled))
 
 
+@pytest.mark.cpu
 def test_float64(float64):
     arrays = clouds("two laws", 8, dim=1)
     assert in_jax(*pair(*arrays)) == pytest.approx(linear_program(*arrays), rel=1e-12)

@@ -60,6 +60,7 @@ def simplex(request, monkeypatch):
         monkeypatch.setattr(_simplex, "_BLOCK", 300)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("p", [1, 1.5, 2, 4])
 def test_the_value_and_every_gradient_are_pots(p, simplex):
     both = jax.jit(jax.value_and_grad(functools.partial(wasserstein, p=p), (0, 1)))
@@ -72,6 +73,7 @@ def test_the_value_and_every_gradient_are_pots(p, simplex):
             assert relative_error(ours, theirs) < 1e-4, seed
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("dim", [2, 20])
 @pytest.mark.parametrize("n", [256, 257, 1000])
 def test_the_gradient_has_no_cliff(n, dim):
@@ -101,6 +103,7 @@ def test_a_high_order_between_nearly_equal_weights(simplex):
     assert wasserstein(nu, nu, 4) == 0
 
 
+@pytest.mark.cpu
 def test_far_atoms_and_very_light_ones(simplex):
     x, y = np.random.default_rng(0).normal(size=(2, 30, 2))
     expected, (pulls, *_) = by_pot(Measure(x), Measure(y))
@@ -113,6 +116,7 @@ def test_far_atoms_and_very_light_ones(simplex):
     assert wasserstein(light, Measure(y)) == pytest.approx(np.sqrt(expected**2 + 100), rel=1e-5)
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("exact", [None, True])
 def test_every_transformation_gives_the_plain_value(exact):
     distance = functools.partial(wasserstein, exact=exact)
@@ -130,6 +134,7 @@ def test_every_transformation_gives_the_plain_value(exact):
     assert_close(jax.lax.map(jax.jacfwd(jax.checkpoint(at)), shifts[0]), slopes[0])
 
 
+@pytest.mark.cpu
 def test_each_device_of_a_mesh_solves_its_own_examples():
     mesh = mesh_of(batch=4)
     mu, nu = (Measure(x) for x in np.random.default_rng(0).normal(size=(2, 4, 300, 100)))
@@ -138,6 +143,7 @@ def test_each_device_of_a_mesh_solves_its_own_examples():
     chex.assert_trees_all_close(jax.jit(split)(mu, nu).points, each(mu, nu).points)
 
 
+@pytest.mark.cpu
 def test_only_a_program_for_this_cpu_calls_the_host():
     mu, nu = normal_pair(9)
     assert "callback" in lowered(wasserstein, mu, nu, platform="cpu")
@@ -198,6 +204,7 @@ def test_a_plain_call_on_a_mesh_is_exact():
         assert mtt.optimal_transport(mu, nu).cost == pytest.approx(expected**2)
 
 
+@pytest.mark.cpu
 def test_many_atoms_against_few_have_a_gradient():
     mu, nu = Measure(np.zeros((100_000, 2))), Measure(np.eye(2))
     assert "callback" in lowered(jax.grad(wasserstein), mu, nu, platform="cpu")

@@ -87,6 +87,7 @@ def test_on_a_line(p):
         assert wasserstein(mu, nu, p, exact=True) == expected, seed
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize("p", [1, 2])
 def test_in_the_plane(p):
     traced = jax.jit(functools.partial(wasserstein, p=p))
