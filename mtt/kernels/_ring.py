@@ -31,8 +31,8 @@ class Ring(OnePass):
     """Attention with the atoms split between the devices along one axis of a mesh.
 
     Each device keeps its queries, while the blocks of keys and values go round the ring. On each
-    block it runs the fused kernel if it is a CPU or an NVIDIA GPU, and otherwise the tiled one. So
-    its memory is linear in its own share of the atoms, in the backward pass too.
+    block it runs the fused kernel where it can, and otherwise the tiled one. So its memory is
+    linear in its own share of the atoms, in the backward pass too.
 
     Args:
         mesh: The devices.
