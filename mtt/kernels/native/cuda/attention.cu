@@ -84,9 +84,7 @@ MTT_DEVICE void for_visible_keys(const Call& call, const Warp<S::kOwned>& warp,
     tiles[turn].times.fetch(key_times, first, INT_MAX);
     if constexpr (S::kSpatial) places.fetch(turn, k, first);
   };
-  Span keys{0, call.n};
-  if (causal) keys = span_of(key_times, INT_MIN, block_max(latest));
-  stream<S::kCount>(keys, fetch, [&](Step step) {
+  stream<S::kCount>(call.n, fetch, [&](Step step) {
     const KeyTile<S>& tile = tiles[step.turn];
     const int offset = step.offset;
     const auto matters = [&](int j) {
@@ -111,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 averages(const __grid_constant__ Forward call) {
   using Exp = Exponential<S::kPrecise>;
   constexpr int kRows = S::kOwned / 8;  // of this lane
-  const Warp<S::kOwned> warp(call, Side::kQueries);
+  const Warp<S::kOwned> warp(call, call.m);
   const typename S::Places places(warp, warp.of_head(call.q, call.m, call.key_dim));
   Matrix<S::kOwned, S::D> out, lost;
   float peak[kRows], mass[kRows] = {}, lost_mass[kRows] = {};
@@ -165,7 +163,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 query_gradient(const __grid_constant__ Backward call) {
   using Exp = Exponential<S::kPrecise>;
   constexpr int kRows = S::kOwned / 8;
-  const Warp<S::kOwned> warp(call, Side::kQueries);
+  const Warp<S::kOwned> warp(call, call.m);
   const typename S::Places places(warp, warp.of_head(call.q, call.m, call.key_dim));
   const auto g = warp.template load<S::D>(warp.of_head(call.g, call.m, S::D));
   const auto peaks = warp.of_head(call.peak, call.m);
@@ -205,7 +203,7 @@ key_gradients(const __grid_constant__ Backward call) {
   using Exp = Exponential<S::kPrecise>;
   constexpr int kRows = S::kOwned / 8;
   __shared__ QueryTile<S> tiles[2];
-  const Warp<S::kOwned> warp(call, Side::kKeys);
+  const Warp<S::kOwned> warp(call, call.n);
   const auto q = warp.of_head(call.q, call.m, call.key_dim);
   const auto g = warp.of_head(call.g, call.m, S::D);
   const auto peak = warp.of_head(call.peak, call.m);
@@ -244,9 +242,7 @@ key_gradients(const __grid_constant__ Backward call) {
     tiles[turn].times.fetch(query_times, first, INT_MIN);
     if constexpr (S::kSpatial) places.fetch(turn, q, first);
   };
-  Span queries{0, call.m};
-  if (causal) queries = span_of(query_times, block_min(earliest), INT_MAX);
-  stream<S::kCount>(queries, fetch, [&](Step step) {
+  stream<S::kCount>(call.m, fetch, [&](Step step) {
     const QueryTile<S>& tile = tiles[step.turn];
     const int offset = step.offset;
     if (!wanted || (causal && !any_lane(tile.times[offset + lane()] >= earliest))) return;

@@ -33,8 +33,6 @@ MTT_SELDOM unsigned own_index(const Call& call, unsigned example, unsigned broad
   return call.batch.own_index(example, broadcast);
 }
 
-enum class Side { kQueries, kKeys };
-
 // The head that this block works on, and the first of the kOwned rows that this warp owns.
 template <int kOwned>
 struct Warp {
@@ -48,15 +46,11 @@ struct Warp {
   unsigned example, head;
   int first;
 
-  MTT_DEVICE Warp(const Call& call, Side side) : call(call) {
-    const int rows = side == Side::kQueries ? call.m : call.n;
+  MTT_DEVICE Warp(const Call& call, int rows) : call(call) {
     const unsigned per_head = (rows + kPerBlock - 1) / kPerBlock;
-    head = block_index() % call.heads;
-    example = block_index() / call.heads / per_head;
-    // If times are in order, late queries and early keys have the most work, so they start first.
-    const unsigned rank = block_index() / call.heads % per_head;
-    const unsigned position = side == Side::kQueries ? per_head - 1 - rank : rank;
-    first = position * kPerBlock + thread_index() / kLanes * kOwned;
+    head = block_index() / per_head % call.heads;
+    example = block_index() / per_head / call.heads;
+    first = block_index() % per_head * kPerBlock + thread_index() / kLanes * kOwned;
   }
 
   // Of an array of shape (*batch, count, heads, width).
@@ -169,43 +163,16 @@ struct Column {
   }
 };
 
-// The largest x among the threads of the block.
-MTT_DEVICE int block_max(int x) {
-  __shared__ int of_warps[kThreads / kLanes];
-  for (int bits = 1; bits < kLanes; bits *= 2) x = max(x, from_partner(x, bits));
-  wait_for_block();  // an earlier call has read its result
-  if (lane() == 0) of_warps[thread_index() / kLanes] = x;
-  wait_for_block();
-  for (int other : of_warps) x = max(x, other);
-  return x;
-}
-
-MTT_DEVICE int block_min(int x) { return ~block_max(~x); }
-
-// The rows from `begin` up to `end`.
-struct Span {
-  int begin, end;
-};
-
-// The least span that starts at a whole step, and holds every row whose time is in [from, to].
-MTT_DEVICE Span span_of(Rows<const int> times, int from, int to) {
-  Span span{times.count, 0};
-  for (int row = thread_index(); row < times.count; row += kThreads) {
-    if (from <= *times[row] && *times[row] <= to) span = {min(span.begin, row), row + 1};
-  }
-  return {block_min(span.begin) / kStep * kStep, block_max(span.end)};
-}
-
-// Calls use(step) for each kStep of these rows, while fetch(turn, first) gets the next tile.
+// Calls use(step) for each kStep of `count` rows, while fetch(turn, first) gets the next tile.
 template <int kCount, class Fetch, class Use>
-MTT_DEVICE void stream(Span rows, Fetch fetch, Use use) {
-  if (rows.begin < rows.end) fetch(0, rows.begin);
-  for (int first = rows.begin, turn = 0; first < rows.end; first += kCount, turn ^= 1) {
+MTT_DEVICE void stream(int count, Fetch fetch, Use use) {
+  fetch(0, 0);
+  for (int first = 0, turn = 0; first < count; first += kCount, turn ^= 1) {
     finish_copies();
     wait_for_block();  // this tile has arrived, and every warp is done with the other
-    if (first + kCount < rows.end) fetch(turn ^ 1, first + kCount);
+    if (first + kCount < count) fetch(turn ^ 1, first + kCount);
     MTT_ROLLED for (int offset = 0; offset < kCount; offset += kStep) {
-      if (first + offset < rows.end) use(Step{turn, offset});
+      if (first + offset < count) use(Step{turn, offset});
     }
   }
 }
