@@ -38,21 +38,25 @@ class Config:
     seed: int = 0
 
 
+def in_mtt(
+    arrays: list[jax.Array], kernel: mtt.kernels.Kernel | None, precision: str, **options: Any
+) -> Call:
+    """`mtt.attend`, forward plus backward. The arrays are the cotangent, q, k, v and w."""
+
+    def passes(g: jax.Array, *qkvw: jax.Array) -> tuple[jax.Array, ...]:
+        with jax.default_matmul_precision(precision):
+            out, pull = jax.vjp(functools.partial(mtt.attend, kernel=kernel, **options), *qkvw)
+            return out, *pull(g)
+
+    return functools.partial(jax.jit(passes), *arrays)
+
+
 def attention_field(shape: Shape, seed: int) -> dict[str, Call]:
     """Forward plus backward. cuDNN gets bfloat16 and no weights, and torch gets log w as a mask."""
     g, *qkv, w = map(jnp.asarray, inputs(shape, seed))
     times = jnp.arange(shape.atoms) if shape.causal else None
 
-    def in_mtt(kernel: mtt.kernels.Kernel | None, precision: str) -> Call:
-        def passes(g: jax.Array, *qkvw: jax.Array) -> tuple[jax.Array, ...]:
-            attend = functools.partial(
-                mtt.attend, query_times=times, key_times=times, kernel=kernel
-            )
-            with jax.default_matmul_precision(precision):
-                out, pull = jax.vjp(attend, *qkvw)
-                return out, *pull(g)
-
-        return functools.partial(jax.jit(passes), g, *qkv, w)
+    timed = functools.partial(in_mtt, [g, *qkv, w], query_times=times, key_times=times)
 
     def in_cudnn(g: jax.Array, *qkv: jax.Array) -> tuple[jax.Array, ...]:
         attend = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
@@ -70,11 +74,11 @@ def attention_field(shape: Shape, seed: int) -> dict[str, Call]:
         return [x.transpose(1, 2) for x in (out, *torch.autograd.grad(out, tensors, cotangent))]
 
     return {
-        "rounded": in_mtt(None, "default"),
-        "tiled, rounded": in_mtt(TILED, "default"),
+        "rounded": timed(None, "default"),
+        "tiled, rounded": timed(TILED, "default"),
         "cuDNN": functools.partial(jax.jit(in_cudnn), *(x.astype(jnp.bfloat16) for x in (g, *qkv))),
-        "precise": in_mtt(None, "highest"),
-        "tiled, precise": in_mtt(TILED, "highest"),
+        "precise": timed(None, "highest"),
+        "tiled, precise": timed(TILED, "highest"),
         "torch": in_torch,
     }
 
@@ -86,14 +90,8 @@ def places_field(space: int, seed: int) -> dict[str, Call]:
     g, v = rng.normal(size=(2, 16, 1024, 4, 16 + space))
     arrays = [jnp.asarray(array) for array in (g, q, k, v, rng.uniform(0.1, 1, (16, 1024)))]
 
-    def in_mtt(kernel: mtt.kernels.Kernel | None) -> Call:
-        def passes(g: jax.Array, *qkvw: jax.Array) -> tuple[jax.Array, ...]:
-            out, pull = jax.vjp(functools.partial(mtt.attend, kernel=kernel, space=space), *qkvw)
-            return out, *pull(g)
-
-        return functools.partial(jax.jit(passes), *arrays)
-
-    return {"mtt": in_mtt(None), "tiled": in_mtt(TILED)}
+    timed = functools.partial(in_mtt, arrays, precision="highest", space=space)
+    return {"mtt": timed(None), "tiled": timed(TILED)}
 
 
 def places(config: Config) -> None:
@@ -134,11 +132,14 @@ def step_time(device: Any, atoms: int) -> float:
     """The median milliseconds for a step of `fit` on this device, once it is compiled."""
     every = 200 if device.platform == "gpu" or atoms < 1000 else 10
     stamps: list[float] = []
+
+    def stamp(_: object) -> None:
+        stamps.append(time.perf_counter())
+
     with jax.default_device(device), jax.default_matmul_precision(None):
         task = mtt.Task(mtt.tasks.GaussianMixtures(dim=2, atoms=atoms), mtt.tasks.Density())
         model = mtt.GeometricTransformer(2, 1, rngs=nnx.Rngs(0))
-        note = {"callback": lambda _: stamps.append(time.perf_counter()), "every": every}
-        mtt.fit(model, task, 4 * every, progress=False, **note)
+        mtt.fit(model, task, 4 * every, every=every, callback=stamp, progress=False)
     return 1e3 * float(np.median(np.diff(stamps))) / every
 
 

@@ -62,8 +62,8 @@ def first_results(fields: list[dict[str, Call]]) -> list[dict[str, list[np.ndarr
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for field in fields:
             for name, call in field.items():
-                # None runs yet, as that would disturb the trials by which XLA tunes the others.
-                if "torch" not in name and isinstance(call, functools.partial):
+                # None runs yet, as that could disturb the trials by which XLA tunes the others.
+                if "torch" not in name:
                     pool.submit(compile_only, call)
     return [{name: result(call) for name, call in field.items()} for field in fields]
 

@@ -11,9 +11,16 @@ import types
 import jax
 import numpy as np
 import pytest
-from cuda_on_host import CudaOnHost
+from cuda_on_host import CudaOnHost, register
 from flax import nnx
-from kernel_checks import check, check_heads, check_places, draw, draw_heads, forward_and_backward
+from kernel_checks import (
+    check,
+    check_heads,
+    check_places,
+    draw,
+    draw_far_clusters,
+    forward_and_backward,
+)
 from oracles import assert_close, attention, attention_gradients
 
 import mtt
@@ -27,7 +34,10 @@ HAS_GPU = not _library.cuda_problem()
 def cuda():
     if not (HAS_GPU or shutil.which("c++")):
         pytest.skip("there is neither a GPU nor a compiler")
-    return mtt.kernels.Fused() if HAS_GPU else CudaOnHost()
+    if HAS_GPU:
+        return mtt.kernels.Fused()
+    register()  # for the tests that call the library directly
+    return CudaOnHost()
 
 
 @pytest.mark.slow
@@ -57,12 +67,7 @@ def test_places_with_many_axes(cuda, space):
 @pytest.mark.slow
 @pytest.mark.parametrize("space", [2, 5])
 def test_the_gradients_of_two_clusters_600_bandwidths_apart(cuda, space):
-    g, variables = draw_heads(40, 60, space=space)
-    *_, x, y, log_gamma = variables
-    log_gamma[:] = -np.log(space)
-    x[::2] += 600
-    y[::2] += 600
-    check_heads(cuda, g, variables, tolerance=5e-4)
+    check_heads(cuda, *draw_far_clusters(space), tolerance=5e-4)
 
 
 @pytest.mark.slow
@@ -152,7 +157,8 @@ def test_a_program_for_one_gpu_calls_cuda_unless_it_is_exported(as_with_a_gpu):
         step, x = gradient_step(kernel, **options)
         return step.trace(x).lower(lowering_platforms=(platform,)).as_text()
 
-    for program in lowered("cuda"), lowered("cuda", mtt.kernels.Fused(), size=40, space=30):
+    wide = lowered("cuda", mtt.kernels.Fused(), size=40, space=30)
+    for program in lowered("cuda"), lowered("cuda", space=2), wide:
         assert "@mtt_cuda_forward" in program
         assert "@mtt_cuda_backward" in program
     assert "@mtt_cuda" not in lowered("cuda", size=65)
@@ -173,7 +179,6 @@ def test_the_ring_and_the_series_call_cuda_too(as_with_a_gpu, name):
 
 @pytest.mark.slow
 def test_a_ring_of_cuda_kernels(cuda, monkeypatch):
-    mtt.attend(*draw(2, 2)[1:], kernel=cuda)  # which loads the library
     monkeypatch.setattr(_ring, "Native", lambda space=0: _cuda.OnGpu(space))
     ring = mtt.kernels.Ring(jax.make_mesh((jax.device_count(),), ("cuda",)), "cuda")
     times = np.linspace(-0.1, 1, 21, dtype="f"), np.linspace(1, 0, 50, dtype="f")
@@ -184,7 +189,6 @@ def test_a_ring_of_cuda_kernels(cuda, monkeypatch):
 @pytest.mark.parametrize("panels", [1, 300])
 def test_the_series_in_cuda(cuda, monkeypatch, panels):
     """One panel is too few, and of 300 most are spare."""
-    mtt.attend(*draw(2, 2)[1:], kernel=cuda)  # which loads the library
     monkeypatch.setattr(_series, "by_platform", lambda *given: _cuda.in_cuda(*given[:2], 0))
     monkeypatch.setattr(mtt.kernels._default, "runs_natively", lambda q: False)
     check(mtt.kernels.Scalar(panels), *draw(301, 77, heads=1, key_dim=1, value_dim=1))
@@ -222,7 +226,6 @@ def test_each_device_of_a_shard_map_calls_cuda(cuda):
 
 
 def test_a_failed_launch_is_an_error(cuda):
-    mtt.attend(*draw(2, 2)[1:], kernel=cuda)  # which loads the library
     x, shapes = np.ones((2, 1, 3), "f"), [(2, 1, 3), (2, 1, 1), (2, 1, 1)]
     call = functools.partial(_cuda._Head(0, 3, 3).call, "mtt_cuda_forward", shapes)
     with pytest.raises(jax.errors.JaxRuntimeError, match="could not start: it has no kernel for"):
@@ -244,7 +247,6 @@ def test_a_failed_launch_is_an_error(cuda):
 def test_both_libraries_refuse_arrays_that_they_would_read_past(cuda, library, name, shape, cause):
     if library == "cpu" and (HAS_GPU or _library.library().problem):
         pytest.skip("the C++ kernel is not in use")
-    mtt.attend(*draw(2, 2)[1:], kernel=cuda)  # which loads the library
     good = {"q": (4, 2, 1, 8), "k": (4, 3, 1, 8), "v": (1, 3, 1, 8), "w": (4, 3)}
     good |= {"query_times": (4, 2), "key_times": (1, 3)}
     results = [(4, 2, 1, 8), (4, 2, 1, 1), (4, 2, 1, 1)]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from kernel_checks import check_heads, draw_heads, heads_and_gradients, heads_of
+from kernel_checks import check_heads, draw_far_clusters, draw_heads, heads_and_gradients, heads_of
 from oracles import assert_close, derivative, geometric_heads
 
 import mtt
@@ -82,11 +82,8 @@ def test_two_clusters_600_bandwidths_apart(kernel, space):
     """A place is then known to 3e-5. The expanded square is wrong by 1e-2."""
     if type(kernel).__name__ == "CudaOnHost" and space > 3:
         pytest.skip("the tensor cores expand the square of so many coordinates")
-    g, variables = draw_heads(40, 60, space=space)
-    *_, x, y, log_gamma = variables
-    log_gamma[:] = -np.log(space)
-    x[::2] += 600
-    y[::2] += 600
+    g, variables = draw_far_clusters(space)
+    *_, y, log_gamma = variables
     heads = functools.partial(heads_of, kernel, None)
     direction = np.random.default_rng(0).normal(size=y.shape).astype("f")
 

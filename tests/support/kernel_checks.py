@@ -68,6 +68,16 @@ def draw_heads(m, n, heads=2, key_dim=3, value_dim=5, space=2):
     return g, [*qkvw, x, y, log_gamma / 2 - np.log(space, dtype="f")]
 
 
+def draw_far_clusters(space):
+    """As `draw_heads`, with the places in two clusters that are 600 bandwidths apart."""
+    g, variables = draw_heads(40, 60, space=space)
+    *_, x, y, log_gamma = variables
+    log_gamma[:] = -np.log(space)
+    x[::2] += 600
+    y[::2] += 600
+    return g, variables
+
+
 def heads_of(kernel, times, q, k, v, w, x, y, log_gamma):
     return mtt.kernels.geometric_heads(q, k, v, w, times, kernel, x=x, y=y, log_gamma=log_gamma)
 

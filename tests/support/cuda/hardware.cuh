@@ -165,7 +165,7 @@ inline void multiply_add(float (&sum)[4], const float (&a)[4], const float (&b)[
       terms[i + 1] = double(host::first_11_bits(left)) * host::first_11_bits(right);
       if (std::isnormal(terms[i + 1])) top = max(top, std::ilogb(left) + std::ilogb(right));
     }
-    // Hopper cuts each term off 25 bits below the largest exponent, and then the sum.
+    // A model of a tensor core: each term is cut off 25 bits below the largest, and then the sum.
     const double unit = std::ldexp(1.0, std::clamp(top, -300, 300) - 25);
     double total = 0;
     for (double term : terms) total += std::trunc(term / unit) * unit;
