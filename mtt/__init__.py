@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from mtt import discrete, distributed, kernels, mixers, plot, sequence, tasks, testing, theory
 from mtt._util import __version__ as __version__
+from mtt.estimation import Density, DensityNetwork, density, mutual_information
 from mtt.evaluation import Prediction, Report, evaluate, relative_l2
 from mtt.kernels import attend
 from mtt.maps import (
@@ -68,6 +69,8 @@ __all__ = [
     "Coupling",
     "Dataset",
     "DeepSets",
+    "Density",
+    "DensityNetwork",
     "Dropout",
     "EquivariantTransformer",
     "ErrorBars",
@@ -99,6 +102,7 @@ __all__ = [
     "attend",
     "attention_weights",
     "compress",
+    "density",
     "discrete",
     "distributed",
     "energy_distance",
@@ -111,6 +115,7 @@ __all__ = [
     "load",
     "mixers",
     "mixture",
+    "mutual_information",
     "optimal_transport",
     "plot",
     "predict_table",

@@ -16,6 +16,7 @@ from mtt.sklearn._data._samples import Samples as Samples
 from mtt.sklearn._data._samples import concatenated as concatenated
 from mtt.sklearn._data._samples import in_float32 as in_float32
 from mtt.sklearn._data._scale import Scale as Scale
+from mtt.sklearn._density import PretrainedDensity
 from mtt.sklearn._embedding import MeasureEmbedding
 from mtt.sklearn._estimators import MeasureClassifier, MeasureRegressor
 from mtt.sklearn._learning._learn import Learnt as Learnt
@@ -36,4 +37,10 @@ from mtt.sklearn._scores._scoring import compare as compare
 from mtt.sklearn._settings import Settings as Settings
 from mtt.sklearn._transport import MeasureTransport
 
-__all__ = ["MeasureClassifier", "MeasureEmbedding", "MeasureRegressor", "MeasureTransport"]
+__all__ = [
+    "MeasureClassifier",
+    "MeasureEmbedding",
+    "MeasureRegressor",
+    "MeasureTransport",
+    "PretrainedDensity",
+]

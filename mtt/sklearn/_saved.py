@@ -4,6 +4,7 @@ from mtt.saving import MIGRATIONS, add_holder, add_pickled, add_saved
 from mtt.sklearn._data._examples import Condition, Schema
 from mtt.sklearn._data._ranges import Ranges
 from mtt.sklearn._data._scale import Scale
+from mtt.sklearn._density import PretrainedDensity
 from mtt.sklearn._embedding import MeasureEmbedding
 from mtt.sklearn._encoder import Encoder, Roots
 from mtt.sklearn._estimators import MeasureClassifier, MeasureRegressor
@@ -54,6 +55,7 @@ MIGRATIONS["MeasureTransport", 1] = without_space
 add_pickled("MeasureClassifier", MeasureClassifier, version=3)
 add_pickled("MeasureRegressor", MeasureRegressor, version=3)
 add_pickled("MeasureTransport", MeasureTransport, version=2)
+add_pickled("PretrainedDensity", PretrainedDensity)
 add_pickled("Coding", Coding, version=2)  # 1 had no space, and takes its default
 add_pickled("Comparison", Comparison)
 add_pickled("Condition", Condition)

@@ -1,0 +1,296 @@
+"""`density`, and the estimate that it returns."""
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from mtt._util import (
+    AnyArray,
+    Numbers,
+    as_key,
+    check_counts,
+    check_positive,
+    describe,
+    first_rows,
+    is_eager,
+    is_traced,
+    padded_rows,
+    to_jax,
+)
+from mtt.estimation import _checks as checks
+from mtt.estimation import _display as display
+from mtt.estimation import _mixture as mixtures
+from mtt.estimation._columns import Bounds, Columns, read_sample, read_weights
+from mtt.estimation._entropy import cross_fitted
+from mtt.estimation._float64 import in_float64, needs_float64
+from mtt.estimation._mixture import Box, Mixture
+from mtt.estimation._network import ANCHORS, DensityNetwork, estimate, shipped_network
+from mtt.measure import Measure, check_measure
+
+if TYPE_CHECKING:  # matplotlib is slow to import
+    from matplotlib.axes import Axes
+
+_LARGEST = 1e36  # a larger offset is put there, so that float32 can subtract it
+
+
+@final
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["_mixture", "_box", "_origin", "_mu", "draws", "_network"],
+    meta_fields=["_columns", "_anchors"],
+)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Density:
+    """An estimated probability density, as `mtt.density` returns it.
+
+    It is a mixture of Gaussians, so it integrates to 1, and its score and samples are exact. It is
+    also a pytree, which can be an argument or a result of a function under `jax.jit`. It keeps a
+    copy of the sample, for `entropy`. In a notebook it draws itself.
+
+    Attributes:
+        draws: The number of independent draws that the sample was taken to hold.
+
+    >>> import mtt
+    >>> p = mtt.density([1.2, 1.9, 2.1, 2.4, 3.3])
+    >>> p
+    Density(dimension 1, from 5 draws)
+    """
+
+    _mixture: Mixture  # this, the box and the measure are relative to the origin
+    _box: Box | None
+    _origin: Float[Array, "2 d"]  # as a sum of two parts, which together hold a float64
+    _mu: Measure
+    draws: Float[Array, ""]
+    _network: DensityNetwork | None
+    _columns: Columns
+    _anchors: int
+
+    @property
+    def dim(self) -> int:
+        """The number of columns."""
+        return self._columns.dim
+
+    def log_prob(self, x: Numbers) -> Float[Array, "*m"]:
+        """Return log p(x). It is finite however far x lies, and −∞ only outside the bounds.
+
+        Args:
+            x: Points, (*m, d). On a line, any array of numbers. If the sample was a frame, the
+                columns of a frame are matched by name.
+
+        >>> import mtt
+        >>> near, far = mtt.density([1.2, 1.9, 2.1, 2.4, 3.3]).log_prob([2, 50])
+        >>> bool(near > far > -100)
+        True
+        """
+        rows, shape = self._columns.queries(x)
+        return self._answer(mixtures.log_prob, rows).reshape(shape)
+
+    def score(self, x: Numbers) -> Float[Array, "*m d"]:
+        """Return the gradient of log p at each point, in the shape of x.
+
+        Args:
+            x: Points, as for `log_prob`. Outside the bounds, the score is 0.
+
+        >>> import mtt
+        >>> bool(mtt.density([1.2, 1.9, 2.1, 2.4, 3.3]).score(5) < 0)
+        True
+        """
+        rows, shape = self._columns.queries(x)
+        is_flat = self.dim == 1 and np.shape(x) == shape
+        return self._answer(mixtures.score, rows).reshape(shape if is_flat else (*shape, self.dim))
+
+    def sample(self, key: PRNGKeyArray | int, n: int) -> Float[AnyArray, "n d"]:
+        """Draw n points from the density.
+
+        Args:
+            key: A random key, or an integer seed.
+            n: The number of points.
+
+        Returns:
+            An array (n, d), or (n,) if the sample had that shape. If float32 would blur the points,
+            as it does timestamps, it is a NumPy array of float64.
+
+        >>> import jax
+        >>> import mtt
+        >>> mtt.density([1.2, 1.9, 2.1, 2.4, 3.3]).sample(jax.random.key(0), 3).shape
+        (3,)
+        """
+        check_counts(least=0, n=n)
+        offsets = mixtures.sample(self._mixture, as_key(key, "key"), n, self._box)
+        if is_traced(offsets, self._origin):
+            points = offsets + self._origin[1] + self._origin[0]
+        else:
+            origin = np.asarray(self._origin, float).sum(0)
+            points = np.asarray(offsets, float) + origin
+            spacing = np.finfo(offsets.dtype).eps * np.abs(origin)
+            if (spacing * np.diag(self._mixture.frame.matrix) < 1e-4).all():
+                points = to_jax(points)
+        return points[:, 0] if self._columns.is_flat else points
+
+    def entropy(self) -> Float[Array, ""]:
+        """Estimate the differential entropy −∫ p log p of the sample's law, in nats.
+
+        It is cross-fitted: each fifth of the sample is scored by the density of the other four. So
+        it errs upwards on average, by the Kullback–Leibler divergence of the estimate.
+
+        >>> import numpy as np
+        >>> import mtt
+        >>> sample = np.random.default_rng(0).normal(size=60)  # whose law has 1.42
+        >>> round(float(mtt.density(sample).entropy()))
+        1
+        """
+        network = self._network or shipped_network()
+        likelihood = in_float64(cross_fitted) if needs_float64(self._mixture) else cross_fitted
+        return -likelihood(network, self._mu, self.draws, self._box, self._anchors)
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw the density as a curve, or by contours. Past two columns, it draws the first two.
+
+        Args:
+            ax: The axes of matplotlib to draw on. The default is pyplot's current ones.
+
+        >>> from matplotlib.figure import Figure
+        >>> import mtt
+        >>> mtt.density([1.2, 1.9, 2.1, 2.4, 3.3]).plot(Figure().subplots()).get_ylabel()
+        'density'
+        """
+        if ax is None:
+            from matplotlib import pyplot
+
+            ax = pyplot.gca()
+        origin = np.asarray(self._origin, float).sum(0)
+        display.draw(ax, self._mixture, self._box, self._mu, origin, self._columns)
+        return ax
+
+    def _answer(self, f: Any, rows: Float[AnyArray, "m d"]) -> Array:
+        """Call f on the rows, which are padded to a few sizes so that it rarely compiles."""
+        offsets = _offsets(rows, self._origin)
+        if is_traced(offsets) or not is_eager(self._mixture):
+            return f(self._mixture, offsets, self._box)
+        return first_rows(f(self._mixture, padded_rows(to_jax(offsets)), self._box), len(rows))
+
+    def __repr__(self) -> str:
+        if is_traced(self.draws) or np.ndim(self.draws):
+            return f"Density(dimension {self.dim})"
+        return f"Density(dimension {self.dim}, from {float(self.draws):,.0f} draws)"
+
+    def _repr_html_(self) -> str | None:
+        if is_traced(self) or np.ndim(self.draws):
+            return None  # Jupyter then shows the text
+        return display.html(repr(self), self.plot)
+
+
+def density(
+    sample: Numbers | Measure,
+    *,
+    weights: Numbers | None = None,
+    draws: float | Array | None = None,
+    bounds: Bounds | None = None,
+    network: DensityNetwork | None = None,
+    anchors: int = ANCHORS,
+) -> Density:
+    """Estimate the probability density of a sample, with no training and no bandwidth to choose.
+
+    A transformer that ships with mtt pushes each point to a few Gaussians, whose means, covariances
+    and weights it reads from the whole sample. It was trained on made-up laws to predict further
+    points. The estimate follows any affine map of the data, and values that were rounded do not
+    become spikes. It works under `jax.jit`, `jax.grad` and `jax.vmap`, which cannot check values.
+
+    Args:
+        sample: The points, in 1 to 16 dimensions: an array (n, d) or (n,), a frame of pandas or
+            polars, or a `Measure`. There must be at least d + 2.
+        weights: A weight for each point, unless the sample is a `Measure`.
+        draws: The number of independent draws behind the sample. The default is (Σ w)² / Σ w²,
+            which is n for equal weights, and suits importance weights. If the weights are counts,
+            as in a histogram, pass their sum.
+        bounds: Limits that no value can pass, as a pair (low, high) with `None` for no limit. Give
+            one pair for all columns, a list with one for each, or a dict by the columns' names.
+        network: A `DensityNetwork` of your own, such as a fine-tuned one.
+        anchors: The most points that carry Gaussians. In a larger sample, all points still shape
+            them. The time is proportional to this number times n.
+
+    Returns:
+        A `Density`, with `log_prob`, `score`, `sample` and `entropy`.
+
+    Raises:
+        ValueError: If a value is not finite or is outside the bounds, if there are too few points
+            or too many columns, or if a column is constant or a linear function of others.
+
+    >>> import numpy as np
+    >>> import mtt
+    >>> waits = np.random.default_rng(0).exponential(size=60)
+    >>> p = mtt.density(waits, bounds=(0, None))
+    >>> p.log_prob(-1).item()
+    -inf
+    """
+    check_counts(least=16, anchors=anchors)
+    if network is not None and not isinstance(network, DensityNetwork):
+        raise ValueError(f"network must be an mtt.DensityNetwork, got {describe(network)}.")
+    if isinstance(sample, Measure):
+        check_measure(sample, "sample")
+        if weights is not None:
+            raise ValueError(
+                "The sample is a Measure, which has its own weights. Leave weights= out."
+            )
+        sample, weights = sample.points, sample.weights
+    x, columns = read_sample(sample)
+    checks.check_shape(*x.shape)
+    box = None if bounds is None else columns.box(bounds)
+
+    weights = read_weights(weights, len(x))
+    draws = _checked_draws(draws, weights, columns.dim)
+    origin = _checked_origin(x, weights, box, columns)
+    mu = Measure(_offsets(x, origin), weights)
+    box = None if box is None else to_jax(_offsets(box, origin, np.inf))
+    arguments = network or shipped_network(), mu, draws, anchors
+    mixture = estimate(*arguments)
+    if needs_float64(mixture):
+        mixture = in_float64(estimate)(*arguments)
+    return Density(mixture, box, origin, mu, draws, network, columns, anchors)
+
+
+def _checked_draws(stated: Any, weights: Float[Array, " n"], d: int) -> Float[Array, ""]:
+    """Return the stated number of draws, or else Kish's effective sample size."""
+    if stated is not None:
+        check_positive(draws=stated)
+        draws = stated
+    elif is_traced(weights):
+        draws = 1 / jnp.square(weights).sum()
+    else:
+        shares = np.asarray(weights, float)
+        draws = shares.sum() ** 2 / (shares @ shares)
+    if is_traced(draws):
+        return jnp.asarray(draws, weights.dtype)
+    checks.check_draws(float(draws), d, is_stated=stated is not None)
+    return to_jax(np.asarray(draws), weights.dtype)
+
+
+def _checked_origin(
+    x: Float[AnyArray, "n d"], weights: Float[Array, " n"], box: AnyArray | None, columns: Columns
+) -> Float[Array, "2 d"]:
+    """Check the values, and return an origin near them. Traced values are used as they are."""
+    if is_traced(x, weights):
+        return jnp.zeros((2, columns.dim))
+    x, is_live = np.asarray(x), np.asarray(weights) > 0
+    checks.check_finite_rows(x, is_live, columns)
+    x = x[is_live]
+    if box is not None and not is_traced(box):
+        checks.check_inside(x, np.asarray(box), columns)
+    median = np.median(x, axis=0)
+    checks.check_spread(x - median, columns)
+    coarse = median.astype(np.float32)
+    return to_jax(np.stack([coarse, median - coarse]))
+
+
+def _offsets(x: AnyArray, origin: Float[Array, "2 d"], largest: float = _LARGEST) -> AnyArray:
+    """Subtract the origin, in float64 if the numbers are on the host, and then round."""
+    if is_traced(x, origin):
+        return jnp.clip(x - origin[0] - origin[1], -largest, largest)
+    offsets = np.asarray(x, float) - np.asarray(origin, float).sum(0)
+    with np.errstate(over="ignore"):
+        return np.clip(offsets, -largest, largest).astype(origin.dtype)
