@@ -17,11 +17,11 @@ test test-docs notebooks: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 test test-docs notebooks: export OMP_NUM_THREADS ?= 1
 NATIVE := $(wildcard mtt/kernels/native/*.* mtt/kernels/native/cuda/*)
 
-EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time gaussian lipschitz sinkhorn causal neural-process darcy-85 particles
-ON_DATA := ages embedding warm-start darcy
+EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time gaussian lipschitz sinkhorn causal neural-process darcy-85 particles known-laws
+ON_DATA := ages embedding warm-start darcy density
 
 .PHONY: demo check-device pack check-all test test-docs lint docs serve-docs bench experiments $(EXPERIMENTS) $(ON_DATA) cells bags \
-	theorem sequences tables robustness notebooks lab clean
+	pretrain theorem sequences tables robustness notebooks lab clean
 .NOTPARALLEL:  # each target uses every core, and some measure time
 
 demo: $(VENV)/.core
@@ -75,6 +75,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/transport.py
 	$(BIN)/python benchmarks/exact.py
 	$(BIN)/python benchmarks/generation.py
+	$(BIN)/python benchmarks/densities.py
 	$(BIN)/python benchmarks/tables.py
 	$(BIN)/python benchmarks/devices.py
 	$(BIN)/python benchmarks/gpu.py
@@ -87,6 +88,12 @@ $(EXPERIMENTS): $(VENV)/.core
 
 $(ON_DATA) cells bags: $(VENV)/.core
 	$(BIN)/python experiments/$(subst -,_,$@).py $(if $(DATA),--data "$(DATA)") $(ARGS)
+
+# Memory that glibc has returned would be faulted in again in every step.
+pretrain: export GLIBC_TUNABLES ?= glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4000000000:glibc.malloc.arena_max=1:glibc.malloc.hugetlb=1
+pretrain: export OMP_NUM_THREADS ?= 1
+pretrain: $(VENV)/.core
+	$(BIN)/python experiments/pretrain.py $(ARGS)
 
 theorem: $(VENV)/.core
 	$(BIN)/python experiments/theorem.py

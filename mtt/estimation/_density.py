@@ -29,7 +29,7 @@ from mtt.estimation._columns import Bounds, Columns, read_sample, read_weights
 from mtt.estimation._entropy import cross_fitted
 from mtt.estimation._float64 import in_float64, needs_float64
 from mtt.estimation._mixture import Box, Mixture
-from mtt.estimation._network import ANCHORS, DensityNetwork, estimate, shipped_network
+from mtt.estimation._network import DensityNetwork, default_anchors, estimate, shipped_network
 from mtt.measure import Measure, check_measure
 
 if TYPE_CHECKING:  # matplotlib is slow to import
@@ -192,7 +192,7 @@ def density(
     draws: float | Array | None = None,
     bounds: Bounds | None = None,
     network: DensityNetwork | None = None,
-    anchors: int = ANCHORS,
+    anchors: int | None = None,
 ) -> Density:
     """Estimate the probability density of a sample, with no training and no bandwidth to choose.
 
@@ -212,7 +212,7 @@ def density(
             one pair for all columns, a list with one for each, or a dict by the columns' names.
         network: A `DensityNetwork` of your own, such as a fine-tuned one.
         anchors: The most points that carry Gaussians. In a larger sample, all points still shape
-            them. The time is proportional to this number times n.
+            them. The default is 160 d, and at most 1,024. The time is proportional to it.
 
     Returns:
         A `Density`, with `log_prob`, `score`, `sample` and `entropy`.
@@ -228,7 +228,6 @@ def density(
     >>> p.log_prob(-1).item()
     -inf
     """
-    check_counts(least=16, anchors=anchors)
     if network is not None and not isinstance(network, DensityNetwork):
         raise ValueError(f"network must be an mtt.DensityNetwork, got {describe(network)}.")
     if isinstance(sample, Measure):
@@ -240,6 +239,8 @@ def density(
         sample, weights = sample.points, sample.weights
     x, columns = read_sample(sample)
     checks.check_shape(*x.shape)
+    anchors = default_anchors(columns.dim) if anchors is None else anchors
+    check_counts(least=16, anchors=anchors)
     box = None if bounds is None else columns.box(bounds)
 
     weights = read_weights(weights, len(x))

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float
 from mtt._jax import highest_precision
 from mtt.estimation._context import Whitened, whitened
 from mtt.estimation._mixture import Box
-from mtt.estimation._network import DensityNetwork
+from mtt.estimation._network import DensityNetwork, estimate
 from mtt.estimation._rounding import Column
 from mtt.measure import Measure, jit, unchecked
 
@@ -27,7 +27,7 @@ def cross_fitted(
     def score(shares: Float[Array, " n"]) -> Float[Array, ""]:
         rest = weights * (1 - shares)
         others = unchecked(points, rest / rest.sum(), None)
-        log_density = network.mixture(others, draws * (1 - 1 / FOLDS), anchors).log_prob(
+        log_density = estimate(network, others, draws * (1 - 1 / FOLDS), anchors).log_prob(
             points, box
         )
         return (weights * shares) @ log_density

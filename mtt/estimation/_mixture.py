@@ -45,9 +45,8 @@ class Mixture(NamedTuple):
             if box is None:
                 return jax.nn.logsumexp(levels - jnp.square(residuals).sum(0) / 2)
             low, high = box
-            below, above = (
-                _in_deviations(gap[:, None], slopes) for gap in (point - low, high - point)
-            )
+            below = _in_deviations((point - low)[:, None], slopes)
+            above = _in_deviations((high - point)[:, None], slopes)
             log_density = jax.nn.logsumexp(levels + _folded(residuals, below, above).sum(0))
             return jnp.where(((point < low) | (point > high)).any(), -jnp.inf, log_density)
 
@@ -76,19 +75,19 @@ class Mixture(NamedTuple):
             mean = centre[j] + (shifts[parts, j] - (rows[parts, j] * (x - centre)).sum(1)) / slope
             width = high[j] - low[j]
             mean = jnp.clip(mean, low[j] - width, high[j] + width)
-            limits = (
-                _in_deviations(gap, slope)
-                for gap in (mean - low[j] + width, high[j] + width - mean)
-            )
-            lowest, highest = limits
+            lowest = -_in_deviations(mean - low[j] + width, slope)
+            highest = _in_deviations(high[j] + width - mean, slope)
             noise = jax.random.truncated_normal(
-                jax.random.fold_in(noise_key, j), -lowest, highest, dtype=x.dtype
+                jax.random.fold_in(noise_key, j), lowest, highest, dtype=x.dtype
             )
             value = mean + noise / slope
             folded = value + 2 * jax.nn.relu(low[j] - value) - 2 * jax.nn.relu(value - high[j])
-            return x.at[:, j].set(jnp.clip(folded, low[j], high[j]))
+            return x.at[:, j].set(folded)
 
-        return jax.lax.fori_loop(0, d, draw_column, jnp.broadcast_to(centre, (n, d)))
+        x = jax.lax.fori_loop(0, d, draw_column, jnp.broadcast_to(centre, (n, d)))
+        # A draw stays inside the bounds even when it is shifted and rounded once more.
+        margin = 4 * jnp.finfo(x.dtype).eps
+        return jnp.clip(x, low * (1 + margin * jnp.sign(low)), high * (1 - margin * jnp.sign(high)))
 
 
 log_prob = jax.jit(Mixture.log_prob)

@@ -20,12 +20,12 @@ from mtt.estimation._mixture import Mixture, log_prob
 from mtt.estimation._tails import SCALES, guard_log_weights, guard_mass
 from mtt.kernels import Kernel, check_kernel
 from mtt.maps import Model, soft_norm
-from mtt.measure import Measure, jit
+from mtt.measure import Measure, jit, padded
 from mtt.saving import load
 from mtt.tasks import Example
 
-ANCHORS = 1024
 _NEIGHBOURS = np.array([1, 2, 4, 8, 16])  # the distances to these describe an anchor at first
+_OTHER_FACTS = 8
 _LOG_SCALES = np.float32([-0.7, 0, 0.9])  # of the covariances of an anchor's Gaussians, at first
 _LOG_SHARES = np.float32([-0.5, 0, -1.5])
 
@@ -64,7 +64,7 @@ class DensityNetwork(Model):
         self.width = width
         self.depth = depth
         self.kernel = kernel
-        self.embedding = initial.linear(len(_NEIGHBOURS) + 8, width, rngs)
+        self.embedding = initial.linear(len(_NEIGHBOURS) + _OTHER_FACTS, width, rngs)
         self.blocks = nnx.List(DensityBlock(width, rngs) for _ in range(depth))
         self.output = initial.linear(width, 3 * len(_LOG_SCALES), rngs, gain=0.02)
 
@@ -75,7 +75,7 @@ class DensityNetwork(Model):
 
     def __call__(self, mu: Measure, x: Numbers) -> Float[Array, "m 1"]:
         """Return the estimated log-density of μ's law, with a row for each query."""
-        mixture = estimate(self, mu, 1 / jnp.square(mu.weights).sum(), ANCHORS)
+        mixture = estimate(self, mu, 1 / jnp.square(mu.weights).sum(), default_anchors(mu.dim))
         return log_prob(mixture, float_array(x, "x"), None)[:, None]
 
     def loss(self, example: Example, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
@@ -92,7 +92,7 @@ class DensityNetwork(Model):
         return -queries.weights @ self(example.mu, queries.points)[:, 0]
 
     @highest_precision  # the logits are differences of large numbers
-    def mixture(self, mu: Measure, draws: Float[Array, ""], anchors: int) -> Mixture:
+    def _mixture(self, mu: Measure, draws: Float[Array, ""], anchors: int) -> Mixture:
         """Return the mixture of Gaussians for a sample of this many draws."""
         sample = whitened(mu, draws)
         context = context_of(sample, draws, anchors)
@@ -135,7 +135,7 @@ class DensityNetwork(Model):
             jnp.arcsinh(jnp.log1p(radii)),
             jnp.arcsinh(log_draws(context.weights[context.anchors])),
             jnp.arcsinh(log_draws(context.masses)),
-            jnp.arcsinh(log_draws(jnp.square(context.weights).sum())).repeat(k),
+            jnp.arcsinh(log_draws(context.weights @ context.weights)).repeat(k),  # 0 without ties
             (levelled(jnp.log(context.draws)) / 2 - 2.5).repeat(k),
             jnp.full_like(radii, np.log(d / 4)),
             jnp.full_like(radii, 2 / d - 1),
@@ -152,7 +152,8 @@ class DensityNetwork(Model):
         means = tokens.mean[:, None] + to_anchor[..., None] * offset[:, None]
         scales = jnp.exp(_LOG_SCALES + 5 * jnp.tanh(scale / 5))[..., None, None]
         covariances = scales * resolvable(tokens.mean, tokens.covariance)[:, None]
-        covariances = resolvable(0 * means, covariances + context.blurs[:, None])
+        covariances += context.blurs[:, None]
+        covariances = resolvable(jnp.zeros_like(means), covariances)  # so that each can be inverted
 
         is_live = context.masses > 0
         log_masses = jnp.where(is_live, jnp.log(jnp.where(is_live, context.masses, 1)), -jnp.inf)
@@ -161,7 +162,19 @@ class DensityNetwork(Model):
         return flat, jax.lax.collapse(means, 0, 2), jax.lax.collapse(covariances, 0, 2)
 
 
-estimate = jit(DensityNetwork.mixture)
+def default_anchors(d: int) -> int:
+    """Return about as many anchors as training used. On a line, more would start too narrow."""
+    return min(160 * d, 1024)
+
+
+def estimate(
+    network: DensityNetwork, mu: Measure, draws: Float[Array, ""], anchors: int
+) -> Mixture:
+    """Run the network, on a sample that is padded to a few sizes so that it rarely compiles."""
+    return _compiled(network, padded(mu), draws, anchors)
+
+
+_compiled = jit(DensityNetwork._mixture)
 
 
 @functools.cache

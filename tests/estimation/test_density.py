@@ -143,6 +143,13 @@ def test_a_far_query_gets_a_finite_density_that_falls_like_a_power():
     assert log_density[0] - log_density[1] == pytest.approx(5 * np.log(100), abs=0.5)
 
 
+def test_a_sample_of_a_new_size_compiles_nothing(caplog):
+    mtt.density(banana(0, 250))
+    with jax.log_compiles(), caplog.at_level("WARNING"):
+        mtt.density(banana(0, 243))
+    assert "Compiling" not in caplog.text
+
+
 def test_it_runs_under_jit_and_is_a_pytree():
     x, queries = np.float32(banana(0, 256)), np.float32(banana(1, 64))
     p = jax.jit(mtt.density)(x)

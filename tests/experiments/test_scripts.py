@@ -16,6 +16,8 @@ from pyramids import write_pyramids
 from run_tables import treated
 from sklearn.datasets import load_digits
 
+import mtt
+
 pytestmark = pytest.mark.slow
 
 ROOT = pathlib.Path(__file__).parents[2]
@@ -40,6 +42,8 @@ TINY = {
     "darcy": f"{NETWORK} --data . --fourier-width 2 --fourier-steps 3",
     "darcy_85": f"{NETWORK} --patches 2 --examples 8 --scored 4",
     "particles": f"{NETWORK} --geometric 4 1 1 --dim 2 --measures 200 --atoms 8 --scored 2",
+    "density": "--seeds 2 --sizes 200 --weighted-sizes 180 --dims 2",
+    "known_laws": "--seeds 1 --sizes 500 --score-size 500 --score-dims 2 --pair-dims 1",
 }
 
 
@@ -269,3 +273,40 @@ def test_bad_settings_are_named_before_any_training(name, arguments, message, tm
     assert done.returncode != 0
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_density(figures):
+    table = figures("density")
+    assert set(table) == {"200 points, d = 2", "180 weighted points, d = 2"}
+    for row in table.values():
+        best = max(row[name] for name in ("Kernel", "Adaptive", "Mixture", "Local covariances"))
+        assert row["Lead"] == pytest.approx(row["mtt"] - best)
+        assert row["mtt"] > row["Kernel"] == 0
+
+
+def test_known_laws(figures):
+    table = figures("known_laws")
+    assert (
+        table["Density, 500 points"]["mtt"] < table["Density, 500 points"]["Sheather–Jones"] < 0.02
+    )
+    assert table["Score, d = 2"]["mtt"] < table["Score, d = 2"]["Scott"]
+    assert max(table["Information, Gaussian"].values()) < 0.1
+
+
+def test_pretraining_goes_on_from_its_checkpoint_to_the_same_network(tmp_path):
+    tiny = "--steps 60 --width 8 --depth 1 --shapes 1 --batch-size 2 --every 2"
+    assert start("pretrain", f"{tiny} --out whole", tmp_path).returncode == 0
+    command = [sys.executable, ROOT / "experiments" / "pretrain.py", *tiny.split(), "--out", "cut"]
+    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    with subprocess.Popen(command, cwd=tmp_path, env=quick, stdout=subprocess.PIPE) as process:
+        assert process.stdout.readline().startswith(b"Step 2,")
+        process.kill()
+    assert not (tmp_path / "cut" / "network").exists()
+    assert "other settings" in start("pretrain", f"{tiny} --steps 70 --out cut", tmp_path).stderr
+    assert "Going on from step" in start("pretrain", f"{tiny} --out cut", tmp_path).stdout
+
+    whole, cut = (
+        mtt.load(tmp_path / name / "network").output.bias[...] for name in ("whole", "cut")
+    )
+    assert np.abs(whole).max() > 0  # it starts at zero
+    np.testing.assert_allclose(cut, whole, atol=1e-6)
