@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from mtt._util import initial
+from mtt._util import AnyArray, initial
 from mtt.estimation import _invariants as invariants
 from mtt.estimation._context import Context
 from mtt.estimation._heads import Gaussians, Moments, Peers, Windows, moments_in, peers_of
@@ -36,17 +36,18 @@ class Tokens(NamedTuple):
     log_gain: Float[Array, " k"]
 
 
-def resolution(dtype: DTypeLike) -> float:
-    """Return the least variance of a Gaussian, as a multiple of its squared distance from 0.
+def least_variance(mean_square: AnyArray | float, dtype: DTypeLike) -> AnyArray | float:
+    """Return the least variance that a Gaussian may have, given its mean of |y|².
 
     In float32, an expanded logit is rounded by about 1e-7 |y|² / variance.
     """
-    return 2e-12 if dtype == np.float64 else 2e-6
+    at_origin, relative = (1e-15, 2e-12) if dtype == np.float64 else (1e-9, 2e-6)
+    return at_origin + relative * mean_square
 
 
 def resolvable(mean: Float[Array, "*k d"], covariance: Float[Array, "*k d d"]) -> Array:
     """Add the least variance that the floats can tell from none, for a Gaussian at this place."""
-    floor = resolution(mean.dtype) * (jnp.square(mean).sum(-1) + trace(covariance) + 5e-4)
+    floor = jnp.asarray(least_variance(jnp.square(mean).sum(-1) + trace(covariance), mean.dtype))
     return covariance + floor[..., None, None] * jnp.eye(mean.shape[-1], dtype=mean.dtype)
 
 

@@ -5,6 +5,7 @@ from jaxtyping import Float
 
 from mtt._util import first
 from mtt.estimation._columns import Columns
+from mtt.estimation._origin import Precise, is_outside
 
 Rows = Float[np.ndarray, "n d"]
 
@@ -34,7 +35,11 @@ def check_draws(draws: float, d: int, is_stated: bool) -> None:
         cause = "draws is" if is_stated else "the weights are so uneven that they amount to"
         raise ValueError(
             f"A density in dimension {d} needs at least {d + 2} points, but {cause} {draws:.3g}."
-            + ("" if is_stated else " If the weights are counts, pass their sum as draws=.")
+            + (
+                ""
+                if is_stated
+                else " If they are counts, repeat the rows, or give mtt.density draws=."
+            )
         )
 
 
@@ -50,15 +55,15 @@ def check_finite_rows(x: Rows, is_live: np.ndarray, columns: Columns) -> None:
         )
 
 
-def check_inside(x: Rows, box: Float[np.ndarray, "2 d"], columns: Columns) -> None:
+def check_inside(x: Rows, is_live: np.ndarray, bounds: Precise, columns: Columns) -> None:
     """Refuse a point that lies outside the stated bounds."""
-    outside = (x < box[0]) | (x > box[1])
+    outside = np.asarray(is_outside(x, bounds)) & is_live[:, None]
     if outside.any():
         row, column = first(outside)
-        low, high = box[:, column]
+        low, high = bounds.whole()[:, column]
         raise ValueError(
-            f"The sample holds {x[row, column]} in {columns.called(column)}, which is outside "
-            f"the bounds ({low:g}, {high:g})."
+            f"The sample holds {x[row, column]} in row {row}, {columns.called(column)}, which is "
+            f"outside the bounds ({low:g}, {high:g})."
         )
 
 
@@ -72,7 +77,7 @@ def check_spread(
         columns: Their layout.
         kind_of_copy: What to call a column that is a function of a single other one.
     """
-    spreads = [_spread(values, columns.called(index)) for index, values in enumerate(offsets.T)]
+    spreads = checked_spreads(offsets, columns)
     # Scaling a row keeps any exact relation, and stops a far outlier from faking one.
     rows = np.column_stack([np.ones(len(offsets)), np.clip(offsets / spreads, -1e150, 1e150)])
     rows /= np.abs(rows).max(1, keepdims=True)
@@ -87,6 +92,11 @@ def check_spread(
         f"The sample has no density in dimension {columns.dim}, because {last} is {kind} of "
         f"{' and '.join(others)}. Drop it."
     )
+
+
+def checked_spreads(offsets: Rows, columns: Columns) -> list[float]:
+    """Return the spread of each column about its median, and refuse a constant one."""
+    return [_spread(values, columns.called(index)) for index, values in enumerate(offsets.T)]
 
 
 def _spread(offsets: Float[np.ndarray, " n"], name: str) -> float:

@@ -1,6 +1,8 @@
 """Reads what a user passes as a sample, as queries and as bounds."""
 
+import contextlib
 import numbers
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +33,8 @@ class Columns(NamedTuple):
             if missing := [name for name in self.names if name not in names]:
                 raise ValueError(f"x lacks {listed(missing)}, which the sample has as columns.")
             x = x[[x.columns[names.index(name)] for name in self.names]]
+        elif self.names is not None and self.dim > 1 and hasattr(x, "loc"):  # a row of pandas
+            return self.queries(x.to_frame().T)[0], ()
         points = _numbers(x, "x")
         if self.dim == 1 and (points.ndim < 2 or points.shape[-1] != 1):
             points = points[..., None]
@@ -86,7 +90,9 @@ def read_sample(sample: Any, name: str = "sample") -> tuple[Float[AnyArray, "n d
             f"Got {points.shape}."
         )
     rows = points[:, None] if points.ndim == 1 else points
-    return rows, Columns(rows.shape[1], _names_of(sample), points.ndim == 1)
+    title = getattr(sample, "name", None)  # of a series
+    names = (title,) if title and isinstance(title, str) else _names_of(sample)
+    return rows, Columns(rows.shape[1], names, points.ndim == 1)
 
 
 def read_weights(weights: Numbers | None, n: int) -> Float[Array, " n"]:
@@ -105,13 +111,23 @@ def _numbers(value: Any, name: str) -> Float[Array | np.ndarray, "..."]:
     """Convert to floats. A frame goes column by column, so that an error can name one."""
     names = _names_of(value)
     if names is None:
-        array = real_array(value, name)
+        array = _real(value, name)
         return numpy_for(array).asarray(array, float)
     if len(set(names)) < len(names):
         repeated = sorted({entry for entry in names if names.count(entry) > 1})
         raise ValueError(f"{name} has several columns named {listed(repeated)}. Keep one of each.")
-    columns = [real_array(value[key], f"Column {str(key)!r} of {name}") for key in value.columns]
+    columns = [_real(value[key], f"Column {str(key)!r} of {name}") for key in value.columns]
     return np.array(columns, float).T
+
+
+def _real(value: Any, name: str) -> AnyArray:
+    """Convert to real numbers. Objects such as decimals count, and a missing one becomes NaN."""
+    if re.search("date|time|duration", str(getattr(value, "dtype", "")), re.IGNORECASE):
+        raise ValueError(f"{name} holds dates or times. Convert them to numbers, such as seconds.")
+    if hasattr(value, "dtype") and not is_traced(value) and np.asarray(value).dtype == object:
+        with contextlib.suppress(TypeError, ValueError):  # `real_array` has the message
+            value = np.asarray(value, float)
+    return real_array(value, name)
 
 
 def _is_limit(value: object) -> bool:

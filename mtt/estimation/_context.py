@@ -35,11 +35,12 @@ class Context(NamedTuple):
     blurs: Float[Array, "k d d"]  # the covariance that hides the rounding around each anchor
 
 
-def whitened(mu: Measure, draws: Float[Array, ""]) -> Whitened:
+def whitened(mu: Measure, draws: Float[Array, ""], columns: Column | None = None) -> Whitened:
     """Merge equal rows, find the whitening, and sort the atoms by their radius in it."""
     mu = _merged(mu)
-    columns = sorted_columns(mu, draws)
-    frame = whitening(mu, blur_at(columns, jax.vmap(Column.median)(columns)))
+    columns = sorted_columns(mu, draws) if columns is None else columns
+    median = jax.vmap(Column.median)(columns)
+    frame = whitening(mu, median, blur_at(columns, median))
     squares = jax.lax.stop_gradient(jnp.square(frame(mu.points)).sum(-1))
     order = jnp.argsort(jnp.where(mu.weights > 0, squares, jnp.inf))
     return Whitened(unchecked(mu.points[order], mu.weights[order], None), columns, frame)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, final
 
 import jax
@@ -30,18 +31,17 @@ from mtt.estimation._entropy import cross_fitted
 from mtt.estimation._float64 import in_float64, needs_float64
 from mtt.estimation._mixture import Box, Mixture
 from mtt.estimation._network import DensityNetwork, default_anchors, estimate, shipped_network
+from mtt.estimation._origin import Precise, is_outside, offsets
 from mtt.measure import Measure, check_measure
 
 if TYPE_CHECKING:  # matplotlib is slow to import
     from matplotlib.axes import Axes
 
-_LARGEST = 1e36  # a larger offset is put there, so that float32 can subtract it
-
 
 @final
 @functools.partial(
     jax.tree_util.register_dataclass,
-    data_fields=["_mixture", "_box", "_origin", "_mu", "draws", "_network"],
+    data_fields=["_mixture", "_bounds", "_origin", "_mu", "draws", "_network"],
     meta_fields=["_columns", "_anchors"],
 )
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -61,9 +61,9 @@ class Density:
     Density(dimension 1, from 5 draws)
     """
 
-    _mixture: Mixture  # this, the box and the measure are relative to the origin
-    _box: Box | None
-    _origin: Float[Array, "2 d"]  # as a sum of two parts, which together hold a float64
+    _mixture: Mixture  # this and the measure are relative to the origin
+    _bounds: Precise | None
+    _origin: Precise
     _mu: Measure
     draws: Float[Array, ""]
     _network: DensityNetwork | None
@@ -88,7 +88,7 @@ class Density:
         True
         """
         rows, shape = self._columns.queries(x)
-        return self._answer(mixtures.log_prob, rows).reshape(shape)
+        return self._answer(mixtures.log_prob, rows, -np.inf).reshape(shape)
 
     def score(self, x: Numbers) -> Float[Array, "*m d"]:
         """Return the gradient of log p at each point, in the shape of x.
@@ -102,7 +102,9 @@ class Density:
         """
         rows, shape = self._columns.queries(x)
         is_flat = self.dim == 1 and np.shape(x) == shape
-        return self._answer(mixtures.score, rows).reshape(shape if is_flat else (*shape, self.dim))
+        return self._answer(mixtures.score, rows, 0).reshape(
+            shape if is_flat else (*shape, self.dim)
+        )
 
     def sample(self, key: PRNGKeyArray | int, n: int) -> Float[AnyArray, "n d"]:
         """Draw n points from the density.
@@ -121,13 +123,13 @@ class Density:
         (3,)
         """
         check_counts(least=0, n=n)
-        offsets = mixtures.sample(self._mixture, as_key(key, "key"), n, self._box)
-        if is_traced(offsets, self._origin):
-            points = offsets + self._origin[1] + self._origin[0]
+        x = mixtures.sample(self._mixture, as_key(key, "key"), n, self._box)
+        if is_traced(x, self._origin):
+            points = x + self._origin.fine + self._origin.coarse
         else:
-            origin = np.asarray(self._origin, float).sum(0)
-            points = np.asarray(offsets, float) + origin
-            spacing = np.finfo(offsets.dtype).eps * np.abs(origin)
+            origin = self._origin.whole()
+            points = np.asarray(x, float) + origin
+            spacing = np.finfo(x.dtype).eps * np.abs(origin)
             if (spacing * np.diag(self._mixture.frame.matrix) < 1e-4).all():
                 points = to_jax(points)
         return points[:, 0] if self._columns.is_flat else points
@@ -163,16 +165,29 @@ class Density:
             from matplotlib import pyplot
 
             ax = pyplot.gca()
-        origin = np.asarray(self._origin, float).sum(0)
+        origin = np.asarray(self._origin.whole())
         display.draw(ax, self._mixture, self._box, self._mu, origin, self._columns)
         return ax
 
-    def _answer(self, f: Any, rows: Float[AnyArray, "m d"]) -> Array:
+    @property
+    def _box(self) -> Box | None:
+        """The bounds, relative to the origin."""
+        return None if self._bounds is None else offsets(self._bounds.whole(), self._origin)
+
+    def _answer(
+        self, f: Callable[..., Array], rows: Float[AnyArray, "m d"], outside: float
+    ) -> Array:
         """Call f on the rows, which are padded to a few sizes so that it rarely compiles."""
-        offsets = _offsets(rows, self._origin)
-        if is_traced(offsets) or not is_eager(self._mixture):
-            return f(self._mixture, offsets, self._box)
-        return first_rows(f(self._mixture, padded_rows(to_jax(offsets)), self._box), len(rows))
+        if np.ndim(self.draws):
+            raise ValueError("This is a batch of densities, so call its methods under jax.vmap.")
+        x = offsets(rows, self._origin)
+        if is_traced(x, self._mixture) or not is_eager(self._mixture):
+            answers = f(self._mixture, x, self._box)
+        else:
+            answers = first_rows(f(self._mixture, padded_rows(x), self._box), len(rows))
+        if self._bounds is None:
+            return answers
+        return jnp.where(is_outside(rows, self._bounds).any(1), outside, answers.T).T
 
     def __repr__(self) -> str:
         if is_traced(self.draws) or np.ndim(self.draws):
@@ -241,18 +256,17 @@ def density(
     checks.check_shape(*x.shape)
     anchors = default_anchors(columns.dim) if anchors is None else anchors
     check_counts(least=16, anchors=anchors)
-    box = None if bounds is None else columns.box(bounds)
+    limits = None if bounds is None else Precise.of(columns.box(bounds))
 
     weights = read_weights(weights, len(x))
     draws = _checked_draws(draws, weights, columns.dim)
-    origin = _checked_origin(x, weights, box, columns)
-    mu = Measure(_offsets(x, origin), weights)
-    box = None if box is None else to_jax(_offsets(box, origin, np.inf))
+    origin = _checked_origin(x, weights, limits, columns)
+    mu = Measure(offsets(x, origin), weights)
     arguments = network or shipped_network(), mu, draws, anchors
     mixture = estimate(*arguments)
     if needs_float64(mixture):
         mixture = in_float64(estimate)(*arguments)
-    return Density(mixture, box, origin, mu, draws, network, columns, anchors)
+    return Density(mixture, limits, origin, mu, draws, network, columns, anchors)
 
 
 def _checked_draws(stated: Any, weights: Float[Array, " n"], d: int) -> Float[Array, ""]:
@@ -272,26 +286,15 @@ def _checked_draws(stated: Any, weights: Float[Array, " n"], d: int) -> Float[Ar
 
 
 def _checked_origin(
-    x: Float[AnyArray, "n d"], weights: Float[Array, " n"], box: AnyArray | None, columns: Columns
-) -> Float[Array, "2 d"]:
+    x: Float[AnyArray, "n d"], weights: Float[Array, " n"], bounds: Precise | None, columns: Columns
+) -> Precise:
     """Check the values, and return an origin near them. Traced values are used as they are."""
     if is_traced(x, weights):
-        return jnp.zeros((2, columns.dim))
+        return Precise.of(np.zeros(columns.dim))
     x, is_live = np.asarray(x), np.asarray(weights) > 0
     checks.check_finite_rows(x, is_live, columns)
-    x = x[is_live]
-    if box is not None and not is_traced(box):
-        checks.check_inside(x, np.asarray(box), columns)
-    median = np.median(x, axis=0)
-    checks.check_spread(x - median, columns)
-    coarse = median.astype(np.float32)
-    return to_jax(np.stack([coarse, median - coarse]))
-
-
-def _offsets(x: AnyArray, origin: Float[Array, "2 d"], largest: float = _LARGEST) -> AnyArray:
-    """Subtract the origin, in float64 if the numbers are on the host, and then round."""
-    if is_traced(x, origin):
-        return jnp.clip(x - origin[0] - origin[1], -largest, largest)
-    offsets = np.asarray(x, float) - np.asarray(origin, float).sum(0)
-    with np.errstate(over="ignore"):
-        return np.clip(offsets, -largest, largest).astype(origin.dtype)
+    if bounds is not None and not is_traced(bounds):
+        checks.check_inside(x, is_live, bounds, columns)
+    median = np.median(x[is_live], axis=0)
+    checks.check_spread(x[is_live] - median, columns)
+    return Precise.of(median)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import PyTree
 
 from mtt._util import is_eager, is_traced, to_jax
-from mtt.estimation._block import resolution
+from mtt.estimation._block import least_variance
 from mtt.estimation._mixture import Mixture
 
 T = TypeVar("T")
@@ -24,8 +24,8 @@ def needs_float64(mixture: Mixture) -> bool:
     _, log_weights, means, roots = jax.device_get(mixture)
     if means.dtype == np.float64:
         return False
-    least_variances = resolution(np.float32) * np.square(means, dtype=float).sum(1)
-    is_blurred = least_variances * np.square(roots, dtype=float).sum((1, 2)) > _BLURRED
+    floors = least_variance(np.square(means, dtype=float).sum(1), np.float32)
+    is_blurred = floors * np.square(roots, dtype=float).sum((1, 2)) > _BLURRED
     return bool(np.exp(log_weights) @ is_blurred > _TOLERATED)
 
 

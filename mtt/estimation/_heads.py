@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from mtt.estimation._attention import attend_to_others
@@ -92,15 +93,16 @@ def moments_in(
         kernel,
     )
     found, log_mass = found.reshape(k, H, -1), log_mass.reshape(k, H)
-    squares, mean = found[..., : -d - 3], found[..., -d - 3 : -3]
-    mean_log_density = found[..., -2]
-    entropy = log_mass - (queries * found[..., :-1]).sum(-1)  # relative to the sample, so ≤ 0
+    mean_key, mean_log_copies = found[..., :-1], found[..., -1]
+    mean_monomials, mean_log_density = mean_key[..., :-1], mean_key[..., -1]
+    squares, mean, _ = jnp.split(mean_monomials, np.cumsum([d * (d + 1) // 2, d]), axis=-1)
+    entropy = log_mass - (queries * mean_key).sum(-1)  # relative to the sample, so ≤ 0
     log_volume = gaussians.log_volume()[:, None] - d / 2 * windows.log_beta
     return Moments(
         mean=mean,
         covariance=unpacked(squares, d) - outer(mean),
         log_count=jnp.log(context.draws) + entropy.clip(-20, 0),
-        log_copies=found[..., -1],
+        log_copies=mean_log_copies,
         log_density=mean_log_density,
         log_excess=log_mass + (windows.alpha - 1) * mean_log_density - log_volume,
     )

@@ -32,7 +32,7 @@ class Mixture(NamedTuple):
 
     @highest_precision
     def log_prob(self, x: Float[Array, "m d"], box: Box | None) -> Float[Array, " m"]:
-        """Return the log-density at each row, in memory that does not grow with their number."""
+        """Return the log-density at rows inside the box, in memory that does not grow with m."""
         k, d = self.means.shape
         roots = self.roots.transpose(2, 1, 0).reshape(d, d * k)
         shifts = times(self.roots, self.means).T
@@ -47,8 +47,7 @@ class Mixture(NamedTuple):
             low, high = box
             below = _in_deviations((point - low)[:, None], slopes)
             above = _in_deviations((high - point)[:, None], slopes)
-            log_density = jax.nn.logsumexp(levels + _folded(residuals, below, above).sum(0))
-            return jnp.where(((point < low) | (point > high)).any(), -jnp.inf, log_density)
+            return jax.nn.logsumexp(levels + _folded(residuals, below, above).sum(0))
 
         return in_blocks(at, 4 * BLOCK // (k * d), x)
 
@@ -67,7 +66,7 @@ class Mixture(NamedTuple):
         choice_key, noise_key = jax.random.split(key)
         parts = jax.random.choice(choice_key, len(self.means), (n,), p=jnp.exp(self.log_weights))
         rows, shifts = self.roots @ W, times(self.roots, self.means)
-        low, high = jnp.array([[-jnp.inf], [jnp.inf]]).repeat(d, 1) if box is None else box
+        low, high = jnp.array([[-jnp.inf] * d, [jnp.inf] * d], W.dtype) if box is None else box
 
         def draw_column(j: Array, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
             """Fill in column j. Those from j on still hold the centre."""
@@ -104,7 +103,9 @@ def _in_deviations(gap: Array, slope: Array) -> Array:
     """Measure a distance to a bound in standard deviations, of which `slope` fit into a unit."""
     is_finite = jnp.isfinite(gap)
     deviations = jnp.where(is_finite, gap, 0) * slope
-    return jnp.where(is_finite, deviations, _NO_BOUND).clip(0, _NO_BOUND)
+    # A gap that is negative by rounding counts as 0, and keeps its gradient.
+    deviations -= jax.lax.stop_gradient(deviations.clip(max=0))
+    return jnp.where(is_finite, deviations, _NO_BOUND).clip(max=_NO_BOUND)
 
 
 def _folded(residual: Array, below: Array, above: Array) -> Array:

@@ -12,8 +12,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from mtt._jax import highest_precision
 from mtt._util import Numbers, check_counts, check_rngs, float_array, initial
-from mtt.estimation._block import DensityBlock, Tokens, resolution, resolvable
-from mtt.estimation._context import Context, context_of, whitened
+from mtt.estimation._block import DensityBlock, Tokens, least_variance, resolvable
+from mtt.estimation._context import Context, Whitened, context_of, whitened
 from mtt.estimation._invariants import levelled
 from mtt.estimation._matrices import inverse_root
 from mtt.estimation._mixture import Mixture, log_prob
@@ -91,10 +91,8 @@ class DensityNetwork(Model):
         queries = example.queries
         return -queries.weights @ self(example.mu, queries.points)[:, 0]
 
-    @highest_precision  # the logits are differences of large numbers
-    def _mixture(self, mu: Measure, draws: Float[Array, ""], anchors: int) -> Mixture:
+    def _mixture(self, sample: Whitened, draws: Float[Array, ""], anchors: int) -> Mixture:
         """Return the mixture of Gaussians for a sample of this many draws."""
-        sample = whitened(mu, draws)
         context = context_of(sample, draws, anchors)
 
         def step(tokens: Tokens, block: DensityBlock) -> tuple[Tokens, None]:
@@ -104,7 +102,7 @@ class DensityNetwork(Model):
         tokens, _ = jax.lax.scan(step, self._embed(context), blocks)
         log_weights, means, covariances = self._read(tokens, context)
 
-        d = mu.dim
+        d = sample.mu.dim
         guard_roots = (np.eye(d) / SCALES[:, None, None]).astype(means.dtype)
         log_weights += jnp.log1p(-guard_mass(draws))
         log_weights = jnp.concatenate([log_weights, guard_log_weights(draws)])
@@ -122,8 +120,8 @@ class DensityNetwork(Model):
         whole = 4 + radii[:, None]
         is_other = (context.masses > 0) & ~jnp.eye(k, dtype=bool)
         distances = jnp.where(is_other, jnp.minimum(distances, whole), whole)
-        nearest, _ = jax.lax.top_k(-distances, min(k, _NEIGHBOURS[-1]))
-        nearest = resolution(y.dtype) / 200 - nearest[:, np.minimum(_NEIGHBOURS, k) - 1]
+        negated, _ = jax.lax.top_k(-distances, min(k, _NEIGHBOURS[-1]))
+        nearest = -negated[:, np.minimum(_NEIGHBOURS, k) - 1] + 10 * least_variance(0, y.dtype)
         variance = nearest[:, 3]
 
         def log_draws(mass: Array) -> Array:
@@ -174,7 +172,12 @@ def estimate(
     return _compiled(network, padded(mu), draws, anchors)
 
 
-_compiled = jit(DensityNetwork._mixture)
+@jit
+@highest_precision  # the logits are differences of large numbers
+def _compiled(
+    network: DensityNetwork, mu: Measure, draws: Float[Array, ""], anchors: int
+) -> Mixture:
+    return network._mixture(whitened(mu, draws), draws, anchors)
 
 
 @functools.cache

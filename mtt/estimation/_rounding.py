@@ -19,7 +19,7 @@ class Column(NamedTuple):
     """The values of one column in ascending order. Those of dead atoms are infinite."""
 
     values: Float[Array, " n"]
-    mass_below: Float[Array, " n+1"]
+    mass_up_to: Float[Array, " n"]
     draws: Float[Array, ""]
 
     @classmethod
@@ -27,41 +27,39 @@ class Column(NamedTuple):
         """Sort a column of a sample that holds this many draws."""
         values = jnp.where(weights > 0, values, jnp.inf)
         values, weights = jax.lax.sort_key_val(values, weights)
-        return cls(values, jnp.pad(weights.cumsum(), (1, 0)), draws)
+        return cls(values, weights.cumsum(), draws)
 
     def median(self) -> Float[Array, ""]:
         """Return the weighted median, which is one of the values."""
-        return self.values[(self.mass_below[1:] < 0.5).sum()]
+        return self.values[(self.mass_up_to < 0.5).sum()]
 
-    def distinct(self) -> Array:
+    def _distinct(self) -> Array:
         """Count the different values."""
         return 1 + ((self.values[1:] > self.values[:-1]) & (self.values[1:] < jnp.inf)).sum()
 
     def step_at(self, value: Float[Array, ""]) -> Float[Array, ""]:
-        """Return the step of the grid around one of the values, or 0 if only one draw has it."""
+        """Return the step of the grid around one of the values, or 0 if the column has no ties."""
         below, above = self._below(value), self._above(value)
         gaps = jnp.stack([value - below, above - value])
         further = jnp.stack([below - self._below(below), self._above(above) - above])
         gaps = jnp.concatenate([gaps, _OFF_GRID * further])
         gap = jnp.where(jnp.isfinite(gaps), gaps, jnp.inf).min()
-
-        mass = self.mass_below[self._index(value, "right")] - self.mass_below[self._index(value)]
-        is_repeated = jnp.clip(mass * self.draws - 1, 0, 1)
         # If a small share t of the draws are ties, then the step is about 2t times the usual gap.
-        return jnp.where(gap < jnp.inf, gap, 0) * is_repeated * jnp.clip(2 * self._ties(), 0, 1)
+        return jnp.where(gap < jnp.inf, gap, 0) * jnp.clip(2 * self._ties(), 0, 1)
 
     def _ties(self) -> Float[Array, ""]:
         """Return the share of the draws that repeat an earlier value."""
-        return 1 - (self.distinct() + 0.5) / self.draws  # the half absorbs rounding in `draws`
-
-    def _index(self, value: Float[Array, ""], side: str = "left") -> Array:
-        return jnp.searchsorted(self.values, value, side)
+        return 1 - (self._distinct() + 0.5) / self.draws  # the half absorbs rounding in `draws`
 
     def _below(self, value: Float[Array, ""]) -> Float[Array, ""]:
-        return jnp.pad(self.values, (1, 0), constant_values=-jnp.inf)[self._index(value)]
+        """Return the next lower value, or −∞."""
+        index = jnp.searchsorted(self.values, value, "left")
+        return jnp.pad(self.values, (1, 0), constant_values=-jnp.inf)[index]
 
     def _above(self, value: Float[Array, ""]) -> Float[Array, ""]:
-        return jnp.pad(self.values, (0, 1), constant_values=jnp.inf)[self._index(value, "right")]
+        """Return the next higher value, or ∞."""
+        index = jnp.searchsorted(self.values, value, "right")
+        return jnp.pad(self.values, (0, 1), constant_values=jnp.inf)[index]
 
 
 def sorted_columns(mu: Measure, draws: Float[Array, ""]) -> Column:

@@ -4,6 +4,7 @@ from mtt.estimation._columns import Columns
 from mtt.estimation._density import Density
 from mtt.estimation._mixture import Mixture
 from mtt.estimation._network import DensityNetwork
+from mtt.estimation._origin import Precise
 from mtt.estimation._whitening import Whitening
 from mtt.saving import add_pickled, add_saved
 
@@ -12,4 +13,5 @@ add_saved("DensityNetwork", DensityNetwork, "width depth")
 add_pickled("Density", Density)
 add_pickled("DensityColumns", Columns)
 add_pickled("GaussianMixture", Mixture)
+add_pickled("Precise", Precise)
 add_pickled("Whitening", Whitening)

@@ -1,10 +1,11 @@
 """The coordinates in which the bulk of a sample has mean 0 and covariance I."""
 
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from mtt.estimation._matrices import inverse_root, trace
 from mtt.measure import Measure, positive, square_root
@@ -12,6 +13,7 @@ from mtt.measure import Measure, positive, square_root
 _ROUNDS = 8
 _BULK = 9  # a point counts less once its squared radius is this many times the typical one
 _IGNORED = 1e10  # and beyond this squared radius not at all
+_INSANE = 1e7  # times the geometric mean of the distances to a column's median
 _RIDGE = 1e-6  # keeps one round finite. The next round undoes it, in better coordinates.
 _FARTHEST = 1e12  # standard deviations. A farther point is put there, so that no square overflows.
 
@@ -27,7 +29,7 @@ class Whitening(NamedTuple):
         return jnp.clip(x - self.centre, -reach, reach) @ self.matrix.T
 
 
-def whitening(mu: Measure, blur: Float[Array, " d"]) -> Whitening:
+def whitening(mu: Measure, median: Float[Array, " d"], blur: Float[Array, " d"]) -> Whitening:
     """Whiten μ by a mean and a covariance in which far outliers have no say.
 
     Each round whitens by the weighted moments, and then lowers the weights of the far points. An
@@ -49,7 +51,16 @@ def whitening(mu: Measure, blur: Float[Array, " d"]) -> Whitening:
         weights = (squares < _IGNORED) * mu.weights / jnp.square(1 + squares / (_BULK * typical))
         return (frame, weights / weights.sum()), None
 
-    ranges = jax.lax.stop_gradient(positive(x.max(0) - x.min(0)))
-    start = Whitening(jnp.zeros_like(x[0]), jnp.diag(1 / ranges))
-    (frame, _), _ = jax.lax.scan(refine, (start, mu.weights), length=_ROUNDS)
+    sizes = jax.lax.stop_gradient(jnp.abs(x - median))
+    is_sane = _is_sane(sizes, jax.lax.stop_gradient(mu.weights))
+    start = Whitening(median, jnp.diag(1 / positive((is_sane[:, None] * sizes).max(0))))
+    weights = is_sane * mu.weights
+    (frame, _), _ = jax.lax.scan(refine, (start, weights / weights.sum()), length=_ROUNDS)
     return frame
+
+
+def _is_sane(sizes: Float[Array, "n d"], weights: Float[Array, " n"]) -> Bool[Array, " n"]:
+    """Rule out values such as 1e36 for "missing", beside which the rest would round to nothing."""
+    log_sizes = jnp.log(positive(sizes))
+    typical = weights @ log_sizes / positive(weights @ (sizes > 0))
+    return ((log_sizes < typical + math.log(_INSANE)) | (sizes == 0)).all(1)

@@ -43,7 +43,7 @@ class PretrainedDensity(DensityMixin, BaseEstimator):
         Only the ratios of `sample_weight` matter. For counts, see `draws` in `mtt.density`.
         """
         rows = validate_data(self, X, dtype=np.float64, ensure_min_samples=2)
-        sample = X if hasattr(self, "feature_names_in_") else rows
+        sample = X if hasattr(X, "columns") else rows
         self.density_ = density(
             sample, weights=sample_weight, bounds=self.bounds, network=self.network
         )

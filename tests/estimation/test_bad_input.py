@@ -30,6 +30,8 @@ def with_entry(value):
             "Column 'city' of sample must be real numbers",
         ),
         (pd.DataFrame(X, columns=["a", "a"]), {}, "several columns named 'a'"),
+        (pl.DataFrame({"a": [True, None] * 9}), {}, "NaN in row 1, column 'a'"),
+        (pd.Series(pd.date_range("2020", periods=9)), {}, "dates or times. Convert them"),
         (X[:3], {}, "dimension 2 needs at least 4 points, got 3"),
         ([], {}, "at least 3 points, got 0"),
         (X.T, {}, "250 columns.* at most 16 dimensions.* transpose"),

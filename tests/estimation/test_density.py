@@ -80,6 +80,17 @@ def test_nothing_lies_outside_the_bounds():
     assert np.isfinite(p.log_prob(p.sample(1, 20_000))).all()
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_points_on_a_bound_are_inside_however_they_are_rounded(dtype):
+    x = np.random.default_rng(0).normal(100.4, 0.2, N).clip(100.1, 100.7).astype(dtype)
+    p = mtt.density(x, bounds=(100.1, 100.7))
+    assert np.isfinite(p.log_prob(x)).all()
+    assert np.isfinite(jax.jit(p.log_prob)(x)).all()
+    assert p.log_prob(100.1 - 1e-9) == -np.inf
+    # Folding makes the density level at a bound.
+    assert abs(mtt.density(np.exp(banana(0)[:, 0]), bounds=(0, None)).score(0)) < 0.01
+
+
 @pytest.mark.parametrize("bounds", [None, BOX])
 def test_the_score_is_the_gradient_of_the_log_density(bounds):
     p = mtt.density(shares(0), bounds=bounds)
@@ -205,6 +216,12 @@ def test_the_columns_of_frames_are_matched_by_name(frame):
     expected = mtt.density(shares(0), bounds=BOX).log_prob(np.c_[c, d])
     queries = frame({"id": list("abcdefghi"), "wait": d, "share": c})
     np.testing.assert_array_equal(p.log_prob(queries), expected)
+
+
+def test_a_row_of_pandas_is_matched_by_name_and_objects_are_numbers():
+    frame = pd.DataFrame(banana(0), columns=["a", "b"])
+    p = mtt.density(frame.astype(object))
+    assert p.log_prob(frame[["b", "a"]].iloc[0]) == mtt.density(frame).log_prob(frame)[0]
 
 
 def test_a_pickle_gives_the_same_answers():

@@ -55,11 +55,39 @@ def test_a_column_may_be_discrete():
     marginal = (stats.norm.pdf(t) + stats.norm.pdf(t, 3)) / 2
     truth = -integrate.trapezoid(marginal * np.log(marginal), t) - stats.norm.entropy()
     assert mtt.mutual_information(label, 3 * label + rng.normal(size=N)) == pytest.approx(
-        truth, abs=0.12
+        truth, abs=0.08
     )
     assert mtt.mutual_information(label, rng.integers(3, size=N)) < 0.03
 
 
-def test_copies_of_rows_do_not_look_like_dependence():
-    x, y = (column[:200].repeat(3) for column in correlated(0))
-    assert mtt.mutual_information(x, y) < 0.03
+def test_labels_have_the_information_of_their_table():
+    k = np.arange(1000) % 5
+    assert mtt.mutual_information(np.eye(5)[k], k**2) == pytest.approx(np.log(5), abs=0.005)
+    bit, is_flipped = np.arange(1000) < 500, np.arange(1000) % 10 == 0
+    truth = np.log(2) - stats.entropy([0.1, 0.9])
+    assert mtt.mutual_information(bit, bit ^ is_flipped) == pytest.approx(truth, abs=0.005)
+
+
+@pytest.mark.parametrize(("rows", "most"), [(200, 0.03), (30, 0.1)])
+def test_copies_of_rows_do_not_look_like_dependence(rows, most):
+    x, y = (column[:rows].repeat(5) for column in correlated(0))
+    assert mtt.mutual_information(x, y) < most
+
+
+def test_uneven_weights_do_not_look_like_dependence():
+    weights = np.random.default_rng(1).lognormal(0, 2, N)
+    assert mtt.mutual_information(*correlated(0), weights=weights) < 0.1
+
+
+def test_a_point_mass_is_not_taken_for_copies():
+    x, y = np.exp(correlated(0)) * (np.arange(N) % 2)
+    assert np.log(2) / 2 < mtt.mutual_information(x, y) < np.log(2)  # its sharp edges cost some
+
+
+def test_a_rare_value_leaves_the_entropy_finite_though_a_fold_lacks_it():
+    x, is_rare = correlated(0)[0], np.arange(N) == 7
+    # A rounded column is blurred to a standard deviation of half its step.
+    blur = stats.norm(0, 0.5).logpdf(0)
+    assert mtt.density(is_rare).entropy() == pytest.approx(-blur, abs=0.15)
+    both = mtt.density(np.c_[x, is_rare]).entropy()
+    assert both == pytest.approx(-blur - stats.norm.logpdf(x).mean(), abs=0.15)
