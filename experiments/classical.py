@@ -139,7 +139,9 @@ def mixture_by_bic(z: Rows, w: Column) -> GaussianMixture:
 
 
 def _mixture(z: Rows, w: Column, queries: Rows) -> Column:
-    return guarded(mixture_by_bic(z, w).score_samples(queries), queries, effective_count(w))
+    return guarded(
+        np.asarray(mixture_by_bic(z, w).score_samples(queries)), queries, effective_count(w)
+    )
 
 
 RIVALS: dict[str, Callable[[Rows, Column, Rows], Column]] = {

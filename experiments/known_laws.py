@@ -15,7 +15,7 @@ import protocol
 from classical import Column, Rows
 from matplotlib.figure import Figure
 from numpy.random import Generator
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 import mtt
 
@@ -112,7 +112,8 @@ def density_errors(rng: Generator, name: str, n: int, estimate: Callable) -> dic
     logs["mtt"] = estimate(x).log_prob(GRID)
     truth = np.exp(law.log_density_and_score(GRID)[0])
     return {
-        name: np.trapezoid((np.exp(log) - truth) ** 2, GRID[:, 0]) for name, log in logs.items()
+        name: integrate.trapezoid((np.exp(log) - truth) ** 2, GRID[:, 0])
+        for name, log in logs.items()
     }
 
 

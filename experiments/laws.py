@@ -174,7 +174,7 @@ def law(rng: Generator, n: int, d: int, sample_size: int) -> Rows:
     if rng.random() < 0.4:  # one instrument measured all columns
         kinds[:] = kinds[0]
     for column in np.flatnonzero(rng.random(d) < share):
-        x[:, column] = distorted(rng, x[:, column], kinds[column])
+        x[:, column] = distorted(rng, x[:, column], int(kinds[column]))
     x = standardized(x)
 
     if rng.random() < 0.15:

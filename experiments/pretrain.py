@@ -23,7 +23,7 @@ from jaxtyping import Array, Float
 
 import mtt
 
-Flat = Float[Array | np.ndarray, " parameters"]
+Flat = Float[Array, " parameters"]
 
 
 class Shape(NamedTuple):
@@ -79,9 +79,9 @@ class Example(NamedTuple):
     """A padded sample, further points of its law, and the factor of its loss."""
 
     mu: mtt.Measure
-    draws: np.float32
+    draws: float
     held_out: Float[np.ndarray, "m d"]
-    importance: np.float32
+    importance: float
 
 
 def draw(rng: np.random.Generator, shape: Shape) -> Example:
@@ -92,13 +92,13 @@ def draw(rng: np.random.Generator, shape: Shape) -> Example:
     mu = mtt.Measure(np.pad(seen.points, [padding, (0, 0)]), np.pad(seen.weights, padding))
     # There is less to gain in large samples and in few dimensions, and it should count as much.
     importance = (n / 100) ** 0.25 / shape.dim**0.75
-    return Example(mu, np.float32(seen.draws), np.float32(seen.held_out), np.float32(importance))
+    return Example(mu, float(seen.draws), seen.held_out.astype(np.float32), importance)
 
 
 def main(config: Config) -> None:
     """Train, with a checkpoint now and then, and save the network."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # each thread computes its own
-    network = mtt.DensityNetwork(width=config.width, depth=config.depth, rngs=nnx.Rngs(0))
+    network: Any = mtt.DensityNetwork(width=config.width, depth=config.depth, rngs=nnx.Rngs(0))
     parameters, network_of = ravel_pytree(network)
     rate = optax.linear_onecycle_schedule(config.steps, config.learning_rate, 0.02, 0.99, 20, 100)
     optimizer = mtt.soap(rate, b2=0.99, weight_decay=0.02)
@@ -113,7 +113,7 @@ def main(config: Config) -> None:
 
         return jax.value_and_grad(loss)(parameters)
 
-    def on_example(parameters: Flat, seed: list[int], shape: Shape) -> tuple[float, Flat]:
+    def on_example(parameters: Flat, seed: list[int], shape: Shape) -> tuple[float, np.ndarray]:
         loss, g = gradient(parameters, draw(np.random.default_rng(seed), shape), shape.anchors)
         size = np.linalg.norm(g)
         if not np.isfinite(size):

@@ -19,9 +19,9 @@ from mtt.kernels import Kernel
 from mtt.maps import SoftNorm, affine, affines, gated
 
 # The windows start as a step of EM, a test of the fit at the anchor, and a wide neighbourhood.
-_TO_ANCHOR = np.float32([-2, 2, 0])
-_LOG_BETA = np.float32([0, 0.3, -1.2])
-_ALPHA = np.float32([1.5, 1.5, -1.5])
+_TO_ANCHOR = np.array([-2, 2, 0], np.float32)
+_LOG_BETA = np.array([0, 0.3, -1.2], np.float32)
+_ALPHA = np.array([1.5, 1.5, -1.5], np.float32)
 _WINDOWS, _PEERS = 3, 2
 _KEY, _MESSAGE = 8, 16
 _PARTS = _WINDOWS + _PEERS + 1  # the vectors that a block finds, and likewise the matrices
@@ -138,7 +138,7 @@ class DensityBlock(nnx.Module):
         softer = math.log(1 + d / 8)  # distances spread more in a high dimension
         windows = Windows(
             centre=gaussians.mean[:, None] + to_anchor[..., None] * offset[:, None],
-            log_beta=_LOG_BETA - softer + _bounded(log_beta, 2.5),
+            log_beta=_bounded(log_beta, 2.5) + _LOG_BETA - softer,
             alpha=1.2 * math.exp(-softer / 2) * jax.nn.sigmoid(_ALPHA + 2 * alpha),
         )
         moments = moments_in(windows, context, gaussians, kernel)
@@ -162,7 +162,7 @@ def _blended(
     offsets: Float[Array, "k H d"],
 ) -> Float[Array, "k d d"]:
     """Return a multiple of an average of the old covariance, the matrices and v vᵀ of offsets."""
-    start = np.float32([1.5] + [0] * _PARTS + [-1.5] * _WINDOWS)
+    start = np.array([1.5] + [0] * _PARTS + [-1.5] * _WINDOWS, np.float32)
     weights = jax.nn.softmax(start + 2 * gates[:, 1:]) * jnp.exp(_bounded(gates[:, :1], 2))
     candidates = jnp.concatenate([old[:, None], matrices, outer(offsets)], axis=1)
     return (weights[..., None, None] * candidates).sum(1)

@@ -88,7 +88,7 @@ class Density:
         True
         """
         rows, shape = self._columns.queries(x)
-        return self._answer(mixtures.log_prob, rows, -np.inf).reshape(shape)
+        return self._answer(mixtures.log_prob, rows, outside=-np.inf).reshape(shape)
 
     def score(self, x: Numbers) -> Float[Array, "*m d"]:
         """Return the gradient of log p at each point, in the shape of x.
@@ -102,9 +102,8 @@ class Density:
         """
         rows, shape = self._columns.queries(x)
         is_flat = self.dim == 1 and np.shape(x) == shape
-        return self._answer(mixtures.score, rows, 0).reshape(
-            shape if is_flat else (*shape, self.dim)
-        )
+        scores = self._answer(mixtures.score, rows, outside=0)
+        return scores.reshape(shape if is_flat else (*shape, self.dim))
 
     def sample(self, key: PRNGKeyArray | int, n: int) -> Float[AnyArray, "n d"]:
         """Draw n points from the density.

@@ -54,7 +54,7 @@ def html(title: str, plot: Callable[["Axes"], object]) -> str:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(4.2, 3), layout="constrained")
-    plot(figure.subplots())
+    plot(figure.add_subplot())
     picture = io.BytesIO()
     figure.savefig(picture, format="svg")
     return markup.elements("pre", [title]) + markup.image(picture.getvalue(), "The density")
@@ -69,7 +69,7 @@ def _nodes(mu: Measure, box: Box | None, column: int, count: int) -> Float[np.nd
     ends = np.clip([low - width / 4, high + width / 4], inner[0] - 2 * width, inner[1] + 2 * width)
     if box is not None:
         ends = np.clip(ends, *np.asarray(box)[:, column])
-    return np.linspace(*ends, count).astype(values.dtype)
+    return np.linspace(ends[0], ends[1], count).astype(values.dtype)
 
 
 def _blues(count: int) -> Float[np.ndarray, "count 4"]:

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from mtt._jax import highest_precision
+
 Vectors = Float[Array, "*k d"]
 Matrices = Float[Array, "*k d d"]
 Packed = Float[Array, "*k _"]  # the d (d + 1) / 2 entries on and above the diagonal
@@ -70,7 +72,7 @@ def inverse_root(S: Matrices) -> Matrices:
     identity = jnp.broadcast_to(jnp.eye(d, dtype=S.dtype)[..., None], matrices.shape)
 
     def eliminate(k: Array, rows: Array) -> Array:
-        scale = jax.lax.rsqrt(jnp.maximum(rows[k, k], _LEAST_PIVOT * matrices[k, k]))
+        scale = jax.lax.rsqrt(jnp.maximum(rows[k, k], _LEAST_PIVOT * jnp.abs(matrices[k, k])))
         row = scale * rows[k]
         factors = jnp.where((index > k)[:, None], scale * rows[:, k], 0)
         return jnp.where((index == k)[:, None, None], row, rows - factors[:, None] * row)
@@ -80,10 +82,11 @@ def inverse_root(S: Matrices) -> Matrices:
 
 
 @inverse_root.defjvp
+@highest_precision
 def _inverse_root_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     W = inverse_root(*primals)
     d = W.shape[-1]
-    lower_half = np.tri(d, dtype=W.dtype) - np.eye(d, dtype=W.dtype) / 2
+    lower_half = jnp.tri(d, dtype=W.dtype) - jnp.eye(d, dtype=W.dtype) / 2
     (dS,) = tangents
     return W, -(lower_half * (W @ ((dS + dS.mT) / 2) @ W.mT)) @ W
 
@@ -94,6 +97,7 @@ def log_determinant(W: Matrices) -> Float[Array, "*k"]:
 
 
 @jax.custom_jvp
+@highest_precision
 def inverse_and_log_determinant(S: Matrices) -> tuple[Matrices, Float[Array, "*k"]]:
     """Return S⁻¹ and log det S, for positive definite matrices."""
     W = inverse_root(S)
@@ -101,6 +105,7 @@ def inverse_and_log_determinant(S: Matrices) -> tuple[Matrices, Float[Array, "*k
 
 
 @inverse_and_log_determinant.defjvp
+@highest_precision
 def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[tuple, tuple]:
     P, log_det = inverse_and_log_determinant(*primals)
     (dS,) = tangents

@@ -26,8 +26,10 @@ from mtt.tasks import Example
 
 _NEIGHBOURS = np.array([1, 2, 4, 8, 16])  # the distances to these describe an anchor at first
 _OTHER_FACTS = 8
-_LOG_SCALES = np.float32([-0.7, 0, 0.9])  # of the covariances of an anchor's Gaussians, at first
-_LOG_SHARES = np.float32([-0.5, 0, -1.5])
+_LOG_SCALES = np.array(
+    [-0.7, 0, 0.9], np.float32
+)  # of the covariances of an anchor's Gaussians, at first
+_LOG_SHARES = np.array([-0.5, 0, -1.5], np.float32)
 
 
 @final
@@ -183,5 +185,5 @@ def _compiled(
 @functools.cache
 def shipped_network() -> DensityNetwork:
     """Load the shipped weights once. They stay concrete, even if the first call is under `jit`."""
-    with jax.core.eval_context():
+    with jax.ensure_compile_time_eval():
         return load(Path(__file__).parent / "weights")

@@ -39,7 +39,8 @@ def whitening(mu: Measure, median: Float[Array, " d"], blur: Float[Array, " d"])
     x, d = mu.points, mu.dim
 
     def refine(state: tuple[Whitening, Array], _: None) -> tuple[tuple[Whitening, Array], None]:
-        (_, W), weights = state
+        previous, weights = state
+        W = previous.matrix
         centre = weights @ x
         z = square_root(weights)[:, None] * Whitening(centre, W)(x)
         covariance = z.T @ z + (W * blur) @ (W * blur).T

@@ -37,7 +37,7 @@ class PretrainedDensity(DensityMixin, BaseEstimator):
         self.bounds = bounds
         self.network = network
 
-    def fit(self, X: Numbers, y: object = None, sample_weight: Numbers | None = None) -> Self:
+    def fit(self, X: Any, y: object = None, sample_weight: Numbers | None = None) -> Self:
         """Estimate the density of the rows of X, (n, d). y is ignored.
 
         Only the ratios of `sample_weight` matter. For counts, see `draws` in `mtt.density`.
@@ -49,13 +49,13 @@ class PretrainedDensity(DensityMixin, BaseEstimator):
         )
         return self
 
-    def score_samples(self, X: Numbers) -> Float[np.ndarray, " m"]:
+    def score_samples(self, X: Any) -> Float[np.ndarray, " m"]:
         """Return the log-density at each row of X."""
         check_is_fitted(self)
         rows: Any = validate_data(self, X, dtype=np.float64, reset=False)
         return np.asarray(self.density_.log_prob(rows), float)
 
-    def score(self, X: Numbers, y: object = None) -> float:
+    def score(self, X: Any, y: object = None) -> float:  # pyright: ignore[reportIncompatibleMethodOverride]
         """Return the total log-likelihood of the rows of X, as `KernelDensity` does."""
         return float(self.score_samples(X).sum())
 

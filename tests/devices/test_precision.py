@@ -76,6 +76,11 @@ def appended_positions(mu):
     return embedding.push(mtt.sequence.tokens([0] * 12, times=mu.points[:, 0])).points
 
 
+def density(mu):
+    network = mtt.DensityNetwork(width=4, depth=1, kernel=DENSE, rngs=nnx.Rngs(0))
+    return mtt.density(mu, network=network).log_prob(Y)
+
+
 def line(mu):
     return mu.with_points(mu.points[:, :1])
 
@@ -121,6 +126,7 @@ PROMISES = {type(target).__name__: functools.partial(target, x=Y) for target in 
     "expression": lambda mu: theory.elementary([1.0, 0.5], c=1, v=1).with_kernel(DENSE)(mu, Y),
     "Lipschitz": lambda mu: theory.lipschitz(lambda mu, x: jnp.tanh(x @ X.T), mu),
     "SOAP": soap_steps,
+    "density": density,
     "change of units": lambda mu: mtt.Pointwise(nnx.Linear(2, 2, rngs=nnx.Rngs(0))).push(mu),
     "units of queries": lambda mu: mtt.Pointwise(lambda x: X @ x)(mu, mu.points),
     "units of a condition": recoded,

@@ -1,6 +1,7 @@
 """What `mtt.density` promises whatever its weights are. Few shapes are used, as each compiles."""
 
 import base64
+import pathlib
 import pickle
 import re
 
@@ -229,6 +230,12 @@ def test_a_pickle_gives_the_same_answers():
     data = pickle.dumps(p)
     assert b"mtt.estimation" not in data  # so the classes are free to move
     np.testing.assert_array_equal(pickle.loads(data).log_prob(shares(1)), p.log_prob(shares(1)))
+
+
+def test_a_stored_pickle_of_version_1_still_gives_its_answers():
+    stored = pickle.loads((pathlib.Path(__file__).parent / "saved" / "version-1.pkl").read_bytes())
+    answers = stored["estimator"].score_samples(stored["queries"])
+    np.testing.assert_allclose(answers, stored["answers"], atol=1e-5)
 
 
 def test_the_curve_is_the_density_and_far_outliers_do_not_squash_it():

@@ -15,6 +15,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.neighbors import KernelDensity
 
 import mtt
+from mtt.estimation._network import shipped_network
 from mtt.sklearn import PretrainedDensity
 
 X = np.random.default_rng(0).lognormal(size=(250, 2))
@@ -23,6 +24,12 @@ X = np.random.default_rng(0).lognormal(size=(250, 2))
 def test_the_weights_are_under_two_megabytes():
     files = (pathlib.Path(mtt.__file__).parent / "estimation" / "weights").rglob("*")
     assert 1e5 < sum(file.stat().st_size for file in files) < 2e6
+
+
+def test_the_weights_can_first_be_loaded_under_jit():
+    shipped_network.cache_clear()
+    jax.eval_shape(mtt.density, np.float32(X))
+    assert np.isfinite(mtt.density(X).log_prob(X)).all()  # no tracer has stayed in the cache
 
 
 def test_changing_a_pretrained_copy_leaves_the_default_alone():
