@@ -93,14 +93,12 @@ def test_points_on_a_bound_are_inside_however_they_are_rounded(dtype):
 
 
 @pytest.mark.parametrize("bounds", [None, BOX])
+@jax.enable_x64(True)  # in float32, the differences would be mostly rounding
 def test_the_score_is_the_gradient_of_the_log_density(bounds):
     p = mtt.density(shares(0), bounds=bounds)
-    x = shares(1, 20).clip(0.02, [0.98, 9])
-    h = 1e-3
-    differences = [
-        (p.log_prob(x + step) - p.log_prob(x - step)) / (2 * h) for step in h * np.eye(2)
-    ]
-    np.testing.assert_allclose(p.score(x), np.transpose(differences), rtol=1e-2, atol=5e-3)
+    x, h = shares(1, 20), 1e-6
+    differences = [p.log_prob(x + step) - p.log_prob(x - step) for step in h * np.eye(2)]
+    np.testing.assert_allclose(p.score(x), np.transpose(differences) / (2 * h), atol=1e-5)
 
 
 @pytest.mark.parametrize("anchors", [1024, 64])
@@ -172,6 +170,7 @@ def test_it_runs_under_jit_and_is_a_pytree():
 
 
 @pytest.mark.slow
+@jax.enable_x64(True)
 def test_gradients_in_the_points_and_weights_match_differences():
     rng = np.random.default_rng(0)
     queries = banana(1, 64)
@@ -184,9 +183,9 @@ def test_gradients_in_the_points_and_weights_match_differences():
 
     _, gradient = likelihood(start)
     for columns in ([1, 1, 0], [0, 0, 1]):
-        step = 1e-3 * np.sign(gradient) * columns
+        step = 1e-7 * np.sign(gradient) * columns
         difference = (likelihood(start + step)[0] - likelihood(start - step)[0]) / 2
-        assert difference == pytest.approx(float((gradient * step).sum()), rel=0.02)
+        assert difference == pytest.approx(float((gradient * step).sum()), rel=1e-4)
     assert np.isfinite(likelihood(start.at[:5, 2].set(0).at[5].set(start[6]))[1]).all()
 
 

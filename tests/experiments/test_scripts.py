@@ -42,7 +42,7 @@ TINY = {
     "darcy": f"{NETWORK} --data . --fourier-width 2 --fourier-steps 3",
     "darcy_85": f"{NETWORK} --patches 2 --examples 8 --scored 4",
     "particles": f"{NETWORK} --geometric 4 1 1 --dim 2 --measures 200 --atoms 8 --scored 2",
-    "density": "--seeds 2 --sizes 200 --weighted-sizes 180 --dims 2",
+    "density": "--seeds 2 --sizes 200 --weighted-sizes 150 --dims 2",
     "known_laws": "--seeds 1 --sizes 500 --score-size 500 --score-dims 2 --pair-dims 1",
 }
 
@@ -277,7 +277,7 @@ def test_bad_settings_are_named_before_any_training(name, arguments, message, tm
 
 def test_density(figures):
     table = figures("density")
-    assert set(table) == {"200 points, d = 2", "180 weighted points, d = 2"}
+    assert set(table) == {"200 points, d = 2", "150 weighted points, d = 2"}
     for row in table.values():
         best = max(row[name] for name in ("Kernel", "Adaptive", "Mixture", "Local covariances"))
         assert row["Lead"] == pytest.approx(row["mtt"] - best)
