@@ -43,6 +43,8 @@ class PretrainedDensity(DensityMixin, BaseEstimator):
         Only the ratios of `sample_weight` matter. For counts, see `draws` in `mtt.density`.
         """
         rows = validate_data(self, X, dtype=np.float64, ensure_min_samples=2)
+        if sample_weight is not None and not np.asarray(sample_weight).any():
+            raise ValueError("Every sample_weight is zero. Make some of them positive.")
         sample = X if hasattr(X, "columns") else rows
         self.density_ = density(
             sample, weights=sample_weight, bounds=self.bounds, network=self.network

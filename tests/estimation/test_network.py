@@ -87,8 +87,11 @@ CHECKS = """
 from sklearn.utils.estimator_checks import check_estimator
 from mtt.sklearn import PretrainedDensity
 
-# scikit-learn exempts its own KernelDensity from this check too.
-exempt = {"check_sample_weight_equivalence_on_dense_data": "It fits 15 points in 30 dimensions."}
+# These fit data that have no density. scikit-learn exempts its KernelDensity from the first too.
+exempt = {
+    "check_sample_weight_equivalence_on_dense_data": "It has 15 points in 30 dimensions.",
+    "check_array_api_input": "Two of its columns are linear functions of the others.",
+}
 results = check_estimator(PretrainedDensity(), expected_failed_checks=exempt, on_fail=None)
 for result in results:
     print(result["status"], result["check_name"], repr(result["exception"]))
