@@ -51,9 +51,9 @@ SHAPES = (  # the slowest last
     Shape(3, 1024, 8192, 192, 1.5),
     Shape(10, 256, 2048, 192, 2.5),
 )
-LARGEST_GRADIENT = 4.0  # of one example. About one in a hundred is clipped.
+LARGEST_GRADIENT = 4.0  # of one example, so that a rare law cannot throw training off
 
-# In jax 0.10, these make a step on a CPU a third faster.
+# In jax 0.10, these make a step on a CPU about a quarter faster.
 OPTIONS = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_experimental_ynn_fusion_type": ""}
 
 

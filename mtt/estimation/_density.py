@@ -225,7 +225,7 @@ def density(
         bounds: Limits that no value can pass, as a pair (low, high) with `None` for no limit. Give
             one pair for all columns, a list with one for each, or a dict by the columns' names.
         network: A `DensityNetwork` of your own, such as a fine-tuned one.
-        anchors: The most points that carry Gaussians. In a larger sample, all points still shape
+        anchors: The most points that carry Gaussians. In a larger sample, the others still shape
             them. The default is 160 d, and at most 1,024. The time is proportional to it.
 
     Returns:
