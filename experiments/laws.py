@@ -8,11 +8,9 @@ outliers, rounding and weights. No real data is used.
 from typing import NamedTuple
 
 import numpy as np
+from classical import Column, Rows, effective_count
 from jaxtyping import Float
 from numpy.random import Generator
-
-Rows = Float[np.ndarray, "n d"]
-Column = Float[np.ndarray, " n"]
 
 
 class Observed(NamedTuple):
@@ -181,11 +179,6 @@ def law(rng: Generator, n: int, d: int, sample_size: int) -> Rows:
         is_outlier = rng.random((n, rng.choice([1, d]))) < log_uniform(rng, 0.002, 0.05) / d**0.5
         x += is_outlier * log_uniform(rng, 2, rng.choice([10, 1000])) * noise(rng, n, d)
     return x
-
-
-def effective_count(weights: Column) -> float:
-    """Return Kish's effective sample size."""
-    return float(weights.sum() ** 2 / (weights @ weights))
 
 
 def observe(rng: Generator, n: int, d: int, held_out: int) -> Observed:

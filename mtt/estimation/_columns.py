@@ -102,6 +102,12 @@ def read_weights(weights: Numbers | None, n: int) -> Float[Array, " n"]:
     return Measure(np.zeros((n, 1)), weights).weights
 
 
+def effective_count(weights: Float[Array, " n"]) -> AnyArray:
+    """Return Kish's effective sample size, (Σ w)² / Σ w². On the host, it is in float64."""
+    w = numpy_for(weights).asarray(weights, float)
+    return w.sum() ** 2 / (w * w).sum()
+
+
 def _names_of(table: Any) -> tuple[str, ...] | None:
     """Return the names of the columns of a frame of pandas or polars."""
     return tuple(map(str, table.columns)) if hasattr(table, "columns") else None

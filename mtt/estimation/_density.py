@@ -26,7 +26,7 @@ from mtt._util import (
 from mtt.estimation import _checks as checks
 from mtt.estimation import _display as display
 from mtt.estimation import _mixture as mixtures
-from mtt.estimation._columns import Bounds, Columns, read_sample, read_weights
+from mtt.estimation._columns import Bounds, Columns, effective_count, read_sample, read_weights
 from mtt.estimation._entropy import cross_fitted
 from mtt.estimation._float64 import in_float64, needs_float64
 from mtt.estimation._mixture import Box, Mixture
@@ -272,12 +272,7 @@ def _checked_draws(stated: Any, weights: Float[Array, " n"], d: int) -> Float[Ar
     """Return the stated number of draws, or else Kish's effective sample size."""
     if stated is not None:
         check_positive(draws=stated)
-        draws = stated
-    elif is_traced(weights):
-        draws = 1 / jnp.square(weights).sum()
-    else:
-        shares = np.asarray(weights, float)
-        draws = shares.sum() ** 2 / (shares @ shares)
+    draws = effective_count(weights) if stated is None else stated
     if is_traced(draws):
         return jnp.asarray(draws, weights.dtype)
     checks.check_draws(float(draws), d, is_stated=stated is not None)

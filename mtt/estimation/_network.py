@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from mtt._jax import highest_precision
 from mtt._util import Numbers, check_counts, check_rngs, float_array, initial
 from mtt.estimation._block import DensityBlock, Tokens, least_variance, resolvable
+from mtt.estimation._columns import effective_count
 from mtt.estimation._context import Context, Whitened, context_of, whitened
 from mtt.estimation._invariants import levelled
 from mtt.estimation._matrices import inverse_root
@@ -26,9 +27,8 @@ from mtt.tasks import Example
 
 _NEIGHBOURS = np.array([1, 2, 4, 8, 16])  # the distances to these describe an anchor at first
 _OTHER_FACTS = 8
-_LOG_SCALES = np.array(
-    [-0.7, 0, 0.9], np.float32
-)  # of the covariances of an anchor's Gaussians, at first
+# The sizes and the weights with which an anchor's three Gaussians start.
+_LOG_SCALES = np.array([-0.7, 0, 0.9], np.float32)
 _LOG_SHARES = np.array([-0.5, 0, -1.5], np.float32)
 
 
@@ -77,7 +77,8 @@ class DensityNetwork(Model):
 
     def __call__(self, mu: Measure, x: Numbers) -> Float[Array, "m 1"]:
         """Return the estimated log-density of μ's law, with a row for each query."""
-        mixture = estimate(self, mu, 1 / jnp.square(mu.weights).sum(), default_anchors(mu.dim))
+        draws = jnp.asarray(effective_count(mu.weights), mu.weights.dtype)
+        mixture = estimate(self, mu, draws, default_anchors(mu.dim))
         return log_prob(mixture, float_array(x, "x"), None)[:, None]
 
     def loss(self, example: Example, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
