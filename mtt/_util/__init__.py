@@ -39,6 +39,7 @@ from mtt._util._files import (
     write_text,
     writing_to,
 )
+from mtt._util._matrices import MANY_COLUMNS, Matrix, dense, is_sparse, stored_values
 from mtt._util._padding import (
     first_rows,
     is_eager,
@@ -48,13 +49,16 @@ from mtt._util._padding import (
     padded_sizes,
     placed_like,
 )
+from mtt._util._progress import progress_bar
 from mtt._util._version import __version__, version_of
 from mtt._util._warn import warn
 
 __all__ = [
     "BLOCK",
+    "MANY_COLUMNS",
     "AnyArray",
     "Json",
+    "Matrix",
     "MissingExtra",
     "Numbers",
     "__version__",
@@ -68,6 +72,7 @@ __all__ = [
     "check_positive",
     "check_rngs",
     "check_weights",
+    "dense",
     "describe",
     "fingerprint",
     "first",
@@ -77,6 +82,7 @@ __all__ = [
     "initial",
     "is_eager",
     "is_key",
+    "is_sparse",
     "is_symbolic",
     "is_traced",
     "listed",
@@ -90,10 +96,12 @@ __all__ = [
     "padded_sizes",
     "placed_like",
     "processes",
+    "progress_bar",
     "read_json",
     "real_array",
     "replacing",
     "require",
+    "stored_values",
     "to_jax",
     "version_of",
     "warn",

@@ -21,9 +21,12 @@ def fit(
     label: str | None = None,
     target_table: Path | None = None,
     given: tuple[str, ...] = (),
+    control: str | None = None,
+    descriptors: Path | None = None,
     related: str | None = None,
     arcsinh: float | None = None,
     compensate: bool = False,
+    components: int | None = None,
     head: Literal["reweighting", "pushforward", "flow"] | None = None,
     loss: Loss | None = None,
     steps: int | None = None,
@@ -39,6 +42,7 @@ def fit(
     depth: int | None = None,
     heads: int = 4,
     overwrite: bool = False,
+    quiet: bool = False,
     distributed: bool = False,
 ) -> int:
     """Train on a table that has a row for each atom. The same command resumes a broken run.
@@ -46,21 +50,30 @@ def fit(
     A setting that is left out is chosen from the table, and printed.
 
     Args:
-        table: A text, .xlsx, Parquet, .npz, .h5ad or FCS file, or a folder of FCS files.
+        table: A text, .xlsx, Parquet, .npz, .h5ad, .zarr or FCS file, or a folder of FCS files.
         group: The columns that say which measure a row belongs to.
-        points: The columns of the coordinates.
+        points: The columns of the coordinates, or patterns such as 'CD*'. For AnnData, X or the
+            name of a layer or of an entry of obsm takes that whole matrix.
         out: The run's folder.
         features: Columns of further numbers for each row, such as a charge. Distance is measured
             in the points alone, and a predicted measure keeps its features.
         weight: The column of the weights. By default a group's rows weigh the same.
-        target: Predict these columns, for each row. Give this, --label or --target-table.
+        target: Predict these columns, for each row. Give this, --label, --target-table or
+            --control.
         label: Predict this column's number or class, for each group.
         target_table: Predict this table's measure, for each group.
         given: Columns of numbers or classes that the model takes, such as a treatment. They may
             stand in --target-table alone.
-        related: A column, such as the donor, whose groups are only ever held out together.
+        control: The value of a --given column that marks the untreated rows. Predict each group's
+            treated rows from those.
+        descriptors: A table of numbers for each value of the first --given column, such as an
+            embedding of each drug. The run can then predict for new ones.
+        related: A column, such as the donor, whose groups are only ever held out together. Name
+            the treatment to hold out treatments, as --descriptors does by default.
         arcsinh: Take each point x as arcsinh(x / this), such as 5 for mass cytometry.
         compensate: Apply each FCS file's own spillover matrix, in predict and evaluate too.
+        components: How many principal components to work on: by default 50 for 500 columns or
+            more, and otherwise 0, which means the columns themselves.
         head: For --target-table. By default reweighting if the tables share their points, and
             otherwise flow, or on a line pushforward.
         loss: By default squared, cross-entropy, w1 or sinkhorn, as suits the target.
@@ -77,15 +90,17 @@ def fit(
         depth: The number of blocks.
         heads: The attention heads in each block.
         overwrite: Replace a finished, different or damaged run in --out.
+        quiet: Print only warnings and errors. The figures are in the report.
         distributed: Share the work between all the processes of a cluster that run this command.
     """
     arguments = dict(locals())
+    del arguments["quiet"]
     if arguments.pop("distributed"):
         initialize()
     from mtt.runs import fit_table  # the commands that read no table must run without polars
 
-    scores = fit_table(**arguments, mesh=all_devices())
-    if processes.leads():
+    scores = fit_table(**arguments, progress=not quiet, mesh=all_devices())
+    if processes.leads() and not quiet:
         print(scores)
     return 0
 
@@ -96,9 +111,12 @@ def predict(
     /,
     out: Path,
     given: tuple[str, ...] = (),
+    descriptors: Path | None = None,
     keep: tuple[str, ...] = (),
     keep_all: bool = False,
+    influence: bool = False,
     method: str | None = None,
+    quiet: bool = False,
 ) -> int:
     """Write a run's predictions for a table.
 
@@ -108,9 +126,12 @@ def predict(
         out: A .csv, .tsv, .parquet, .npz or .h5ad file.
         given: Conditions, as COLUMN=VALUE. Repeat a column for more values, or name it alone for
             all its classes. By default they come from the table, or else all classes are used.
+        descriptors: A table like that of mtt fit, with further treatments to predict for.
         keep: Copy these unused columns too, and write a row for each of the table's, in its order.
         keep_all: The same for all the unused columns.
+        influence: For a label, write each row with its influence on its group's prediction.
         method: A row of the run's figures, such as transformer, to use in place of the blend.
+        quiet: Print only warnings and errors.
     """
     from mtt.runs import predict_table
 
@@ -119,11 +140,14 @@ def predict(
         table,
         out=out,
         given=_by_column(given),
+        descriptors=descriptors,
         keep=keep_all or keep,
+        influence=influence,
         method=method,
         mesh=all_devices(),
     )
-    print(f"Wrote {len(frame):,} rows to {out}.")
+    if not quiet:
+        print(f"Wrote {len(frame):,} rows to {out}.")
     return 0
 
 
@@ -135,15 +159,19 @@ def _by_column(words: tuple[str, ...]) -> dict[str, list[str] | None]:
     return {column: own or None for column, own in values.items()}
 
 
-def evaluate(run: Path, table: Path, /, target_table: Path | None = None) -> int:
+def evaluate(
+    run: Path, table: Path, /, target_table: Path | None = None, descriptors: Path | None = None
+) -> int:
     """Print the figures of a run's blend on a table, and those of each of its methods.
 
     Args:
         run: The folder that mtt fit wrote.
         table: A table with the run's columns, its target or label included.
-        target_table: The true measures, if the run predicts measures.
+        target_table: The true measures, if the run predicts measures and has no --control.
+        descriptors: A table like that of mtt fit, with further treatments.
     """
     from mtt.runs import evaluate_table
 
-    print(evaluate_table(run, table, target_table=target_table, mesh=all_devices()))
+    tables = {"target_table": target_table, "descriptors": descriptors}
+    print(evaluate_table(run, table, **tables, mesh=all_devices()))
     return 0

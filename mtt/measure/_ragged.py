@@ -1,14 +1,16 @@
 """Holds many measures of different sizes without padding, as flat arrays on the host."""
 
 import functools
+import itertools
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
 from jaxtyping import Float, Int, Real, Shaped
 
+from mtt._util import dense, is_sparse
 from mtt.measure._batches import alike
 from mtt.measure._measure import Measure, unchecked
 
@@ -26,7 +28,8 @@ class Draw(NamedTuple):
 class Ragged:
     """Many measures, with the atoms of each after those of the last.
 
-    Measure i has the rows from `starts[i]` up to `starts[i + 1]`.
+    Measure i has the rows from `starts[i]` up to `starts[i + 1]`. The points of a table with very
+    many columns may be a sparse array, which `dense` converts.
     """
 
     starts: Int[np.ndarray, " measures+1"]
@@ -39,7 +42,7 @@ class Ragged:
     def of(measures: "Iterable[Measure] | Ragged") -> "Ragged":
         """Concatenate measures on one space, which come as a sequence or as a batch."""
         if isinstance(measures, Ragged):
-            return measures
+            return measures.dense() if is_sparse(measures.points) else measures
         if (
             isinstance(measures, Measure)
             and len(measures.batch_shape) == 1
@@ -106,7 +109,11 @@ class Ragged:
 
     def split(self, values: Shaped[np.ndarray, "n *shape"]) -> list[np.ndarray]:
         """Split an array with a value for each row into an array for each measure."""
-        return np.split(values, self.starts[1:-1])
+        return [values[start:end] for start, end in itertools.pairwise(self.starts)]
+
+    def dense(self) -> Self:
+        """Return the same measures, with their points as a NumPy array in float64."""
+        return replace(self, points=dense(self.points).astype(float, copy=False))
 
     def mean(self, values: Float[np.ndarray, "n k"]) -> Float[np.ndarray, "measures k"]:
         """Average values by weight within each measure."""

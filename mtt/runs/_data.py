@@ -14,14 +14,14 @@ Relatives = Shaped[np.ndarray, " examples"]  # the text of each in the related c
 
 
 class Data(NamedTuple):
-    """The examples of a table. A group recurs among the inputs once for each of its targets."""
+    """The examples of a table. A group is the input of an example for each of its targets."""
 
     question: Question
-    inputs: Groups
+    groups: Groups
     y: Any  # numbers or classes for each row or each group, or `Groups`
     given: Given
     relatives: Relatives | None
-    owners: Indices  # equal for the examples of one group
+    owners: Indices  # the group of each example
     checksum: str = ""  # of the numbers as the tables hold them; only training takes it
 
     @property
@@ -31,24 +31,43 @@ class Data(NamedTuple):
             return self.owners
         return np.unique(self.relatives, return_inverse=True)[1]
 
+    @property
+    def holds_out_treatments(self) -> bool:
+        """Whether the targets of one group belong to several families."""
+        pairs = np.unique(np.c_[self.owners, self.families], axis=0)
+        return len(pairs) > len(self.groups)
+
+    @property
+    def names(self) -> list[Key]:
+        """For each example, the key of what is held out: its group, or else its target."""
+        if self.holds_out_treatments:
+            return self.y.names
+        return [self.groups.names[owner] for owner in self.owners]
+
+    def dense(self) -> "Data":
+        """Return the same data, with all points in NumPy's float64."""
+        y = self.y.dense() if self.question.kind == "measure" else self.y
+        return self._replace(groups=self.groups.dense(), y=y)
+
     def examples(self) -> Examples:
         """Return them as an estimator takes them."""
-        y = self.y
-        if self.question.kind != "label":
-            y = self.inputs.split(y) if self.question.kind == "rows" else samples_of(y)
-        weights = np.ones(len(self.inputs))
-        inputs = samples_of(self.inputs)
-        return Examples(self.question.schema, inputs, y, self.given, self.families, weights)
+        question, y = self.question, self.y
+        if question.kind != "label":
+            y = self.groups.split(y) if question.kind == "rows" else samples_of(y)
+        inputs, weights = samples_of(self.groups).take(self.owners), np.ones(len(self.owners))
+        given = question.described(self.given)
+        return Examples(question.schema, inputs, y, given, self.families, weights)
 
     def keys(self, examples: Indices) -> list[Key]:
-        """Return the keys of these examples' groups, each once."""
-        return list(dict.fromkeys(self.inputs.names[i] for i in examples))
+        """Return the `names` of these examples, each once."""
+        names = self.names
+        return list(dict.fromkeys(names[i] for i in examples))
 
     def places(self, keys: list[Key]) -> Indices:
-        """Return the examples of the groups that have these keys, in the order of the keys."""
-        numbers = self.inputs.numbers
+        """Return the examples that have these `names`, in the order of the keys."""
+        numbers = (self.y if self.holds_out_treatments else self.groups).numbers
         ranks = {numbers[key]: rank for rank, key in enumerate(keys)}
-        found = np.array([ranks.get(numbers[key], -1) for key in self.inputs.names])
+        found = np.array([ranks.get(numbers[key], -1) for key in self.names])
         return np.argsort(found, kind="stable")[(found < 0).sum() :]
 
 

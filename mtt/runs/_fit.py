@@ -35,10 +35,13 @@ def fit_table(
     label: str | None = None,
     target_table: Table | None = None,
     given: Names | None = None,
+    control: str | float | None = None,
+    descriptors: Table | None = None,
     related: str | None = None,
     arcsinh: float | None = None,
     compensate: bool = False,
     out: str | os.PathLike[str],
+    components: int | None = None,
     head: str | None = None,
     loss: str | None = None,
     steps: int | None = None,
@@ -60,14 +63,15 @@ def fit_table(
     """Learn from a table, as `mtt fit` does, and return the held-out figures of each method.
 
     It trains a transformer and simpler methods, and blends them as the estimators of `mtt.sklearn`
-    do. Give one of `target`, `label` and `target_table`. The same call resumes an unfinished run,
-    and leaves a finished one as it is. `mtt.load(out)` is the blend, in the table's units. A
-    setting that is `None` is chosen from the table, and printed.
+    do. Give one of `target`, `label`, `target_table` and `control`. The same call resumes an
+    unfinished run, and leaves a finished one as it is. `mtt.load(out)` is the blend, in the table's
+    units. A setting that is `None` is chosen from the table, and printed.
 
     Args:
-        table: A file or a frame, as for `read_table`.
+        table: A file, a frame or an AnnData, as for `read_table`.
         group: The columns that say which measure a row belongs to.
-        points: The columns of the coordinates.
+        points: The columns of the coordinates, as names or as patterns such as "CD*". For an
+            AnnData, "X" or the name of a layer or of an entry of `obsm` takes that whole matrix.
         features: Columns of further numbers for each row, such as a charge or a function's value.
             The transformer measures distance in the points alone, and no method moves a feature.
         weight: The column of the weights, if there is one.
@@ -76,11 +80,20 @@ def fit_table(
         target_table: A table of the same columns, with a measure for each group.
         given: Columns of numbers or classes, with one value for each group, that the model takes
             as its condition. In a target table they may part a group into several targets.
-        related: A column, such as the donor, whose groups are only ever held out together.
+        control: The value of a `given` column that marks the untreated rows. The run learns to move
+            each group's untreated rows to its treated ones.
+        descriptors: A table with the first `given` column and any columns of numbers, such as an
+            embedding of each drug. The methods take those numbers, so they can predict for a
+            treatment that they never saw.
+        related: A column, such as the donor, whose groups are only ever held out together. If it
+            names the treatment, the folds hold out treatments. With `descriptors` it does so by
+            default.
         arcsinh: A cofactor, as for `read_table`. Predictions come back in the table's units.
         compensate: Whether to apply each FCS file's own spillover matrix, in `predict_table` and
             `evaluate_table` too.
         out: The run's folder.
+        components: How many principal components the methods work on. The default is 50 for 500
+            columns or more, and otherwise 0, which means the columns themselves.
         head: For a target table, "reweighting", "pushforward" or "flow".
         loss: "squared" or "absolute" for numbers, and "cross-entropy" for classes. For measures,
             "sinkhorn" or "energy", or on a line the exact "w1" or "w2". A flow takes none.
@@ -97,7 +110,7 @@ def fit_table(
         depth: The number of blocks.
         heads: The heads in each block.
         overwrite: Whether to replace a finished, different or damaged run in `out`.
-        progress: Whether to print the choices and show a progress bar.
+        progress: Whether to print the choices and, in a terminal or a notebook, progress bars.
         mesh: The devices, as for `mtt.fit`. Any number of them can split the batch.
 
     >>> import numpy as np
@@ -111,7 +124,16 @@ def fit_table(
     """
     columns = Columns.of(group, points, weight, features)
     question = question_of(
-        columns, target, label, target_table, given, related, arcsinh, compensate
+        columns,
+        target,
+        label,
+        target_table,
+        given,
+        related,
+        arcsinh,
+        compensate,
+        control,
+        descriptors is not None,
     )
     settings = Settings(
         head=head,
@@ -127,9 +149,10 @@ def fit_table(
         scale=scale,
         noise=noise,
         members=members,
-        space=columns.space,
+        components=components,
     )
-    request = Request(settings, holdout).checked(question)
+    request = Request(settings, holdout)
+    request.checked(question, dim=None)  # as far as it can be before a large table is read
     Layout.of(mesh)  # which refuses a bad mesh before anything is written
     folder = Folder(out)
     check_sharable(folder.path.absolute())
@@ -141,8 +164,13 @@ def fit_table(
 
     notes: list[str] = []
     classify = None if loss is None else loss == "cross-entropy"
-    data = processes.on_each(lambda: read_data(question, table, target_table, classify, notes))
-    sources = source_files(table) + source_files(target_table)
+    data = processes.on_each(
+        lambda: read_data(question, table, target_table, classify, notes, descriptors=descriptors)
+    )
+    columns = data.question.columns
+    request = request._replace(settings=settings._replace(space=columns.space))
+    request = request.checked(question, len(columns.points))
+    sources = [file for one in (table, target_table, descriptors) for file in source_files(one)]
     files = [checksum for checksum in map(fingerprint, sources) if checksum]
     run, setup = planned(data, request, notes, files)
     processes.agree(request.as_json() | {"table": run.data, "overwrite": bool(overwrite)})
@@ -194,7 +222,7 @@ def _earlier_run(folder: Folder, run: Run, data: Data, overwrite: bool) -> Run |
         has_checkpoint = processes.on_leader(lambda: MODEL.is_in(folder.checkpoint))
         checks_data = has_checkpoint and not finished and earlier.format_version > 1
         parts = [*earlier.split.values(), *earlier.folds]
-        if may_be_its_data(data, earlier.data, parts, checks_data):
+        if may_be_its_data(data.dense(), earlier.data, parts, checks_data):
             earlier = earlier._replace(data=run.data)
     difference = earlier.difference_from(run)
     if difference is None:

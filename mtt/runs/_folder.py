@@ -180,6 +180,17 @@ class Folder:
         return path.resolve() == (self.path / _BASELINES).resolve()
 
 
+def finished_run(path: str | os.PathLike[str]) -> tuple[Folder, Run]:
+    """Open a run that is to be used."""
+    folder = Folder(path)
+    run = folder.read()
+    if not folder.finished:
+        raise ValueError(
+            f"The run in {folder.path} is not finished. Repeat its command to resume it."
+        )
+    return folder, run
+
+
 def _remove(checkpoint: Path) -> None:
     remove_model(checkpoint)
     if not checkpoint.is_symlink():

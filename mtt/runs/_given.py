@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from mtt._util import describe, listed
+from mtt.runs._question import Question
 from mtt.runs._values import class_names, classes_in, numbered, per_group
 from mtt.sklearn import Condition, Given, one_hot
 from mtt.tables import Groups, RawTable, column_names, is_number, parse_numbers
@@ -14,14 +15,17 @@ from mtt.tables import Groups, RawTable, column_names, is_number, parse_numbers
 _ONE_VALUE = "A condition is one value for each group. If it parts the group, add it to the group."
 
 
-def settled(cells: RawTable, name: str) -> Condition:
+def settled(cells: RawTable, name: str, question: Question, is_described: bool) -> Condition:
     """It holds numbers if most of its values are numbers, so that a typing error is found."""
-    if cells.columns[name].dtype.is_numeric():
+    is_described &= name == question.given_names[0]
+    if cells.columns[name].dtype.is_numeric() and not is_described:
         return Condition(name)
     text = cells.text(name)
-    if is_number(text.unique()).mean() > 0.5:
+    if is_number(text.unique()).mean() > 0.5 and not is_described:
         return Condition(name)
-    return Condition(name, classes_in(class_names(text), name))
+    # Beside the control, one treatment is enough.
+    fewest = 1 if question.control and name in question.control.treatments else 2
+    return Condition(name, classes_in(class_names(text), name, fewest))
 
 
 def covariates(cells: RawTable, condition: Condition, groups: Groups) -> Given:
@@ -42,7 +46,8 @@ def unseen(name: str, classes: Iterable[str]) -> str:
     """What to say of a class that training never saw."""
     return (
         f"training never saw the class {name!r:.80}, only {listed(list(classes), 10)}. To predict "
-        "for those, leave the column out, or choose them with --given (in Python, given=)."
+        "for those, leave the column out, or choose them with --given (in Python, given=). A new "
+        "one needs a run with --descriptors, and its row in that table."
     )
 
 
@@ -53,8 +58,9 @@ def as_column(condition: Condition, values: Given) -> pl.Series:
     return pl.Series(values=condition.classes).gather(values.argmax(1))
 
 
-def chosen_values(given: object, conditions: tuple[Condition, ...]) -> dict[str, Given | None]:
+def chosen_values(given: object, question: Question) -> dict[str, Given | None]:
     """From `predict_table`'s argument. `None` stands for all the classes."""
+    conditions = question.given
     if given is None:
         return {}
     if not isinstance(given, Mapping) or not all(isinstance(name, str) for name in given):

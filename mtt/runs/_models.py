@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from mtt._util import processes
 from mtt.maps import Chain, Model, Pointwise
 from mtt.saving import describe_model, load, named_arrays, read_manifest, remove_model, write_model
-from mtt.sklearn import Predictor, Scale
+from mtt.sklearn import Predictor, Rescale
 
 
 def write_predictor(folder: Path, predictor: Predictor, arcsinh: float | None) -> None:
@@ -27,9 +27,7 @@ def predictor_in(folder: Path) -> Predictor:
 def _in_tables_units(predictor: Predictor, arcsinh: float | None) -> Model:
     coding, layers = predictor.coding, [predictor.in_users_units()]
     if arcsinh is not None:
-        dim = len(coding.x.centre)
-        cofactor = Scale([0.0] * dim, [arcsinh] * dim)
-        layers = [Pointwise(cofactor.layer()), Pointwise(jnp.arcsinh), *layers]
+        layers = [Pointwise(Rescale(1 / arcsinh)), Pointwise(jnp.arcsinh), *layers]
         if coding.head in ("pushforward", "flow"):
-            layers += [Pointwise(jnp.sinh), Pointwise(cofactor.layer(undo=True))]
+            layers += [Pointwise(jnp.sinh), Pointwise(Rescale(arcsinh))]
     return coding.with_head(Chain(*layers))

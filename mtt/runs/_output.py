@@ -2,8 +2,10 @@
 
 import numpy as np
 import polars as pl
+from jaxtyping import Float
 
 from mtt.runs._question import Question
+from mtt.sklearn import decision
 from mtt.tables import Groups, RawTable, column_names
 
 Named = dict[str, pl.Series | np.ndarray]
@@ -29,34 +31,59 @@ def kept_columns(cells: RawTable, names: tuple[str, ...] | None) -> dict[str, pl
     }
 
 
-def prediction_frame(
+def measures_frame(
+    atoms: Groups, conditions: dict[str, pl.Series], kept: dict[str, pl.Series] | None
+) -> pl.DataFrame:
+    """With columns to keep, it has the table's rows in their order."""
+    columns = atoms.to_frame().to_dict()
+    points = {name: columns[name] for name in columns if name not in atoms.columns.group}
+    frame = pl.DataFrame(_beside(_of_groups(atoms, conditions, atoms.owners), points))
+    if kept is None:
+        return frame
+    return pl.DataFrame(_beside(frame[np.argsort(atoms.order)].to_dict(), kept))
+
+
+def influence_columns(
+    question: Question, inputs: Groups, slopes: list[Float[np.ndarray, "atoms k"]]
+) -> dict[str, pl.Series]:
+    """Return each row's influence on a number, or on the log-odds of each class."""
+    rows = np.concatenate(slopes)[np.argsort(inputs.order)]
+    if question.classes is None:
+        return {f"influence on {question.targets[0]}": pl.Series(rows[:, 0])}
+    names = question.classes[1:] if len(question.classes) == 2 else question.classes
+    columns = decision(rows).reshape(len(rows), -1).T
+    return {f"influence on {x}": pl.Series(c) for x, c in zip(names, columns, strict=True)}
+
+
+def values_frame(
     question: Question,
     inputs: Groups,
     values: dict[str, np.ndarray],
-    y: Groups | np.ndarray,
+    y: np.ndarray,
     conditions: dict[str, pl.Series],
     kept: dict[str, pl.Series] | None,
+    of_rows: dict[str, pl.Series],
 ) -> pl.DataFrame:
-    """With columns to keep, it has the table's rows in their order, whatever is predicted."""
+    """Return predicted numbers or classes.
 
-    def of_groups(owners: np.ndarray) -> Named:
-        given = {name: column.gather(owners) for name, column in conditions.items()}
-        return {**inputs.key_columns(owners), **given}
-
-    if isinstance(y, Groups):
-        atoms = y.to_frame().to_dict()
-        points = {name: atoms[name] for name in atoms if name not in question.columns.group}
-        frame = pl.DataFrame(_beside(of_groups(inputs.owners), points))
-        if kept is None:
-            return frame
-        return pl.DataFrame(_beside(frame[np.argsort(inputs.order)].to_dict(), kept))
-    if question.kind == "label" and kept is None:
-        known = of_groups(np.arange(len(inputs)))
+    Args:
+        question: The run's.
+        inputs: The groups.
+        values: The columns of the points and the weights that were parsed, to be copied.
+        y: A row of numbers or logits for each group, or for each atom.
+        conditions: Their columns, with a value for each group.
+        kept: Columns to copy. With these, a label too is given for each of the table's rows.
+        of_rows: Columns to put last, which have the same effect.
+    """
+    if question.kind == "label" and kept is None and not of_rows:
+        known = _of_groups(inputs, conditions, np.arange(len(inputs)))
     else:
         as_given = np.argsort(inputs.order)
         owners = inputs.owners[as_given]
         names = *question.columns.points, *question.columns.weights
-        known = of_groups(owners) | {name: values[name] for name in names}
+        known = _of_groups(inputs, conditions, owners) | {
+            x: values[x] for x in names if x in values
+        }
         known = _beside(known, kept or {})
         y = y[owners if question.kind == "label" else as_given]
 
@@ -68,7 +95,13 @@ def prediction_frame(
         f"predicted {x}" if x in known or column_names.normalize(x) in taken else x
         for x in question.targets
     ]
-    return pl.DataFrame(_beside(known, dict(zip(names, map(pl.Series, found), strict=True))))
+    predicted = dict(zip(names, map(pl.Series, found), strict=True))
+    return pl.DataFrame(_beside(_beside(known, predicted), of_rows))
+
+
+def _of_groups(groups: Groups, conditions: dict[str, pl.Series], owners: np.ndarray) -> Named:
+    given = {name: column.gather(owners) for name, column in conditions.items()}
+    return {**groups.key_columns(owners), **given}
 
 
 def _beside(first: Named | dict[str, pl.Series], second: dict[str, pl.Series]) -> Named:

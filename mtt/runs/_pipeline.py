@@ -7,7 +7,7 @@ from mtt.distributed import Layout
 from mtt.runs._data import Data
 from mtt.runs._earlier import resume
 from mtt.runs._folder import Folder
-from mtt.runs._html import report
+from mtt.runs._report import report
 from mtt.runs._run import Run
 from mtt.sklearn import Comparison, Learnt, Setup, Workspace, learn
 from mtt.training import History
@@ -28,7 +28,7 @@ def carry_out(
         learnt = _on_test_groups(learn(setup, workspace), run, data, Layout.of(workspace.mesh))
     else:
         learnt, baselines = resume(
-            run.recipe, run.request.settings, data, run.split, run.folds, workspace
+            run.recipe, run.request.settings, data.dense(), run.split, run.folds, workspace
         )
         folder.write_baselines(baselines)
     if learnt.stage_losses:
@@ -36,7 +36,10 @@ def carry_out(
         log({"validation_step": steps, "validation_loss": losses})
     scores = learnt.comparison()
     folder.write_predictor(learnt.predictor, run.question.arcsinh)
-    processes.on_leader(lambda: folder.finish(report(run, history, scores, learnt), scores))
+    held_out = "treatments" if data.holds_out_treatments else "groups"
+    processes.on_leader(
+        lambda: folder.finish(report(run.notes, history, scores, learnt, held_out), scores)
+    )
     return scores
 
 

@@ -1,13 +1,31 @@
 """What a run is to predict, and from which columns."""
 
+import numbers
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from mtt._util import listed
-from mtt.sklearn import Condition, Kind, Schema
+import numpy as np
+
+from mtt._util import describe, listed
+from mtt.sklearn import Condition, Given, Kind, Schema
 from mtt.tables import Columns, Compensation, Names, check_cytometry_options, column_names
 
 Table = object  # the path of a file, or a frame of any library
+
+
+class Control(NamedTuple):
+    """What marks the untreated rows of a table that has the treated ones too."""
+
+    value: str
+    column: str = ""  # the condition that has this value
+    treatments: tuple[str, ...] = ()  # the conditions that vary within a group
+
+
+class Descriptors(NamedTuple):
+    """The numbers that stand for each class of the first condition."""
+
+    names: tuple[str, ...]
+    values: tuple[tuple[float, ...], ...]  # a row for each class
 
 
 class Question(NamedTuple):
@@ -21,6 +39,8 @@ class Question(NamedTuple):
     related: str | None = None  # groups that share its value stay on one side of every split
     arcsinh: float | None = None  # the cofactor of the points' transform
     compensate: bool = False  # whether FCS files get their own spillover matrices applied
+    control: Control | None = None
+    descriptors: Descriptors | None = None
 
     def compensation(self, trained: bool) -> Compensation:
         """A trained run also takes a table without a matrix, which may be compensated already."""
@@ -34,12 +54,28 @@ class Question(NamedTuple):
     @property
     def schema(self) -> Schema:
         """What an estimator needs to know of it."""
-        return Schema(self.kind, self.targets, self.classes, self.given)
+        given = self.given
+        if self.descriptors is not None:
+            numbers = (Condition(f"{given[0].name}: {name}") for name in self.descriptors.names)
+            given = (*numbers, *given[1:])
+        return Schema(self.kind, self.targets, self.classes, given)
+
+    def described(self, given: Given) -> Given:
+        """Return covariates as the `schema` has them, with descriptors in the place of a class."""
+        if self.descriptors is None:
+            return given
+        classes, others = np.split(given, [self.given[0].width], axis=1)
+        return np.hstack([classes @ np.array(self.descriptors.values), others])
 
     @property
     def as_asked(self) -> "Question":
         """Without what only the table could tell."""
-        return self._replace(classes=None, given=tuple(map(Condition, self.given_names)))
+        return self._replace(
+            classes=None,
+            given=tuple(map(Condition, self.given_names)),
+            control=self.control and Control(self.control.value),
+            descriptors=None,
+        )
 
 
 def question_of(
@@ -51,6 +87,8 @@ def question_of(
     related: str | None,
     arcsinh: float | None,
     compensate: bool = False,
+    control: object = None,
+    is_described: bool = False,
 ) -> Question:
     """From a user's arguments."""
     targets, labels = column_names.as_tuple(target, "target"), column_names.as_tuple(label, "label")
@@ -62,11 +100,19 @@ def question_of(
         raise ValueError(several_labels(labels))
     if len(relations) > 1:
         raise ValueError(f"related is one column, got {listed(relations, 5)}.")
-    if bool(targets) + len(labels) + (target_table is not None) != 1:
+    if bool(targets) + len(labels) + (target_table is not None) + (control is not None) != 1:
         raise ValueError(
-            "Give exactly one of a target (a value for each row), a label (one for each group) "
-            "and a target table (a measure for each group)."
+            "Give exactly one of a target (a value for each row), a label (one for each group), "
+            "a target table (a measure for each group) and a control (the value of a given column "
+            "that marks the untreated rows)."
         )
+    if control is not None and not isinstance(control, str | numbers.Real | np.bool_):
+        raise ValueError(f"control is one value of a given column, got {describe(control)}.")
+    if not conditions and (control is not None or is_described):
+        needs = "descriptors describe the" if control is None else "control is one of the"
+        raise ValueError(f"The {needs} values of a column. Name that column with --given.")
+    if is_described:  # they are for treatments that training never saw, so the folds test that
+        relations = relations or conditions[:1]
     if not columns.group:
         raise ValueError("Name at least one group column, which tells the measures apart.")
     of_rows = {"points": columns.points, "weight": columns.weights, "target": targets}
@@ -89,6 +135,7 @@ def question_of(
         related=next(iter(relations), None),
         arcsinh=arcsinh,
         compensate=compensate,
+        control=None if control is None else Control(str(control).strip()),
     )
 
 

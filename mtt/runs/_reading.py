@@ -1,6 +1,6 @@
 """From one table, or two, to examples. Import it late, because polars is slow to load."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +8,9 @@ import numpy as np
 from mtt._util import listed
 from mtt.measure import Indices
 from mtt.runs._checksum import checksum_of
+from mtt.runs._control import settled_control, split
 from mtt.runs._data import Data, Relatives
+from mtt.runs._descriptors import with_descriptors
 from mtt.runs._given import covariates, settled
 from mtt.runs._question import Question, Table
 from mtt.runs._values import are_codes, are_words, numbered, per_group, target_classes
@@ -20,6 +22,7 @@ _ONE_FAMILY = "A column of related groups has one value for each group."
 _NO_TARGETS = "The first table holds only the inputs, and each group has one condition there."
 
 Conditions = dict[str, tuple[Condition, Given]]
+Settle = Callable[[RawTable, Condition], Condition]  # finds its classes, unless they are known
 
 
 def read_data(
@@ -29,29 +32,54 @@ def read_data(
     classify: bool | None,
     notes: list[str],
     trained: bool = False,
+    descriptors: Table | None = None,
 ) -> Data:
     """Unless `classify` settles it, the cells decide whether the targets are classes.
 
     The question of a `trained` run knows its conditions, and does not need its related column.
     """
     related = [question.related] if question.related else []
-    wanted = [*question.columns.names, *question.targets, *([] if trained else related)]
-    if question.kind != "measure":
+    needs_related = not trained and target_table is None
+    wanted = [*question.columns.names, *question.targets, *related * needs_related]
+    if question.kind != "measure" or question.control is not None:
         wanted += question.given_names
     optional = _distinct([*question.given_names, *related])
     compensate = question.compensation(trained)
-    cells = read_columns(table, _distinct(wanted), optional=optional, compensate=compensate)
-    if related and question.related not in cells.columns:
+    cells = read_columns(
+        table, _distinct(wanted), optional=optional, compensate=compensate, roles=question.columns
+    )
+    question = question._replace(columns=question.columns.found_in(cells))
+
+    def settle(cells: RawTable, condition: Condition) -> Condition:
+        if trained:
+            return condition
+        return settled(cells, condition.name, question, descriptors is not None)
+
+    if question.kind != "measure":
+        data, others = _with_columns(question, cells, classify, notes, settle), cells
+    elif question.control is None:
+        data, others = _with_target_table(question, cells, target_table, notes, trained, settle)
+    else:
+        if not trained:
+            question = question._replace(control=settled_control(question, cells))
+        cells, others = split(question, cells, notes)
+        inputs = Groups.from_table(cells, question.columns)
+        data, others = _with_measures(question, inputs, cells, others, notes, trained, settle)
+
+    if related and data.relatives is None:
+        if not trained:
+            raise ValueError(f"Neither {cells.name} nor {others.name} has a column {related[0]!r}.")
         notes.append(
             f"The table has no column {question.related!r}, so the verdict takes its groups to be "
             "unrelated."
         )
+    if descriptors is not None:
+        data = data._replace(question=with_descriptors(data.question, descriptors))
+    if not trained:
+        data = data._replace(checksum=checksum_of(data, cells, others))
     if question.kind == "measure":
-        data = _with_measures(question, cells, target_table, notes, trained)
         data = data._replace(y=data.y.arcsinh(question.arcsinh))
-    else:
-        data = _with_columns(question, cells, classify, notes, trained)
-    return data._replace(inputs=data.inputs.arcsinh(question.arcsinh))
+    return data._replace(groups=data.groups.arcsinh(question.arcsinh))
 
 
 def _distinct(names: Iterable[str]) -> list[str]:
@@ -59,14 +87,14 @@ def _distinct(names: Iterable[str]) -> list[str]:
 
 
 def _with_columns(
-    question: Question, cells: RawTable, classify: bool | None, notes: list[str], trained: bool
+    question: Question, cells: RawTable, classify: bool | None, notes: list[str], settle: Settle
 ) -> Data:
     columns, kind, targets = question[:3]
     guess = classify is None and kind == "label"
     if classify is None:
         classify = len(targets) == 1 and are_words(cells, targets[0])
     values = parse_numbers(
-        cells, [*columns.points, *(() if classify else targets)], columns.weights
+        cells, [*columns.unparsed(cells), *(() if classify else targets)], columns.weights
     )
     inputs = Groups.from_table(cells, columns, values)
     if guess and not classify:
@@ -80,30 +108,47 @@ def _with_columns(
         y = y[inputs.order]
     else:
         y = per_group(cells, targets[0], inputs, y, "label", _ONE_LABEL)
-    given = _conditions(question.given, cells, inputs, trained)
+    given = _conditions(question.given, cells, inputs, settle)
     relatives = _relatives(question, cells, inputs)
-    data = _data(question, inputs, y, given, relatives, np.arange(len(inputs)))
-    return data if trained else data._replace(checksum=checksum_of(data, cells, cells))
+    return _data(question, inputs, y, given, relatives, np.arange(len(inputs)))
 
 
-def _with_measures(
-    question: Question, cells: RawTable, target_table: Table, notes: list[str], trained: bool
-) -> Data:
-    """A condition in the target table parts a group into several targets."""
+def _with_target_table(
+    question: Question,
+    cells: RawTable,
+    target_table: Table,
+    notes: list[str],
+    trained: bool,
+    settle: Settle,
+) -> tuple[Data, RawTable]:
     columns = question.columns
     inputs = Groups.from_table(cells, columns)
-    relatives = _relatives(question, cells, inputs)
-    # Only the conditions stay in memory while the second table is read.
-    for name in {*columns.names} - {*question.given_names}:
-        del cells.columns[name]
-
+    optional = _distinct([*question.given_names, *filter(None, [question.related])])
+    # Only those stay in memory while the second table is read.
+    for name in {*columns.names} - {*optional}:
+        cells.columns.pop(name, None)
     others = read_columns(
         target_table,
         columns.names,
         "The frame of targets",
-        optional=question.given_names,
+        optional=optional,
         compensate=question.compensation(trained),
+        roles=columns,
     )
+    return _with_measures(question, inputs, cells, others, notes, trained, settle)
+
+
+def _with_measures(
+    question: Question,
+    inputs: Groups,
+    cells: RawTable,
+    others: RawTable,
+    notes: list[str],
+    trained: bool,
+    settle: Settle,
+) -> tuple[Data, RawTable]:
+    """A condition among the targets' cells, `others`, parts a group into several targets."""
+    columns = question.columns
     of_targets = [c for c in question.given if c.name in others.columns]
     of_inputs = [c for c in question.given if c.name not in others.columns]
     for name, _ in of_inputs:
@@ -123,14 +168,14 @@ def _with_measures(
         others, targets = _only(others, targets.take(used))
     else:
         targets = targets.take(used)
-    given = _conditions(of_targets, others, targets, trained)
-    for name, (condition, values) in _conditions(of_inputs, cells, inputs, trained).items():
+    given = _conditions(of_targets, others, targets, settle)
+    for name, (condition, values) in _conditions(of_inputs, cells, inputs, settle).items():
         given[name] = condition, values[owners]
-    if len(owners) > len(inputs):
-        inputs = inputs.take(owners)
-    relatives = None if relatives is None else relatives[owners]
-    data = _data(question, inputs, targets, given, relatives, owners)
-    return data if trained else data._replace(checksum=checksum_of(data, cells, others))
+    if question.related in parting or question.related not in cells.columns:
+        relatives = _relatives(question, others, targets)
+    else:
+        relatives = _relatives(question, cells, inputs)[owners]  # pyright: ignore[reportOptionalSubscript]
+    return _data(question, inputs, targets, given, relatives, owners), others
 
 
 def _only(cells: RawTable, groups: Groups) -> tuple[RawTable, Groups]:
@@ -166,10 +211,9 @@ def _matched(
 
 
 def _conditions(
-    conditions: Iterable[Condition], cells: RawTable, groups: Groups, trained: bool
+    conditions: Iterable[Condition], cells: RawTable, groups: Groups, settle: Settle
 ) -> Conditions:
-    if not trained:
-        conditions = [settled(cells, name) for name, _ in conditions]
+    conditions = [settle(cells, condition) for condition in conditions]
     return {c.name: (c, covariates(cells, c, groups)) for c in conditions}
 
 
@@ -195,5 +239,5 @@ def _data(
 ) -> Data:
     in_order = [given[name] for name in question.given_names]
     question = question._replace(given=tuple(condition for condition, _ in in_order))
-    values = np.hstack([np.empty((len(inputs), 0)), *(values for _, values in in_order)])
+    values = np.hstack([np.empty((len(owners), 0)), *(values for _, values in in_order)])
     return Data(question, inputs, y, values, relatives, owners)

@@ -17,9 +17,9 @@ class Request(NamedTuple):
     settings: Settings
     holdout: float | None
 
-    def checked(self, question: Question) -> "Request":
-        """Return it in Python's own types, if the choices suit each other and the question."""
-        settings = self.settings.checked(question.schema, len(question.columns.points))
+    def checked(self, question: Question, dim: int | None) -> "Request":
+        """Return it in Python's own types, if it suits the question and any number of columns."""
+        settings = self.settings.checked(question.schema, dim)
         if self.holdout is None:
             return Request(settings, None)
         if not (isinstance(self.holdout, numbers.Real) and 0 <= self.holdout < 1):

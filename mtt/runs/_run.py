@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mtt._util import Json
 from mtt.runs._earlier import Recipe
-from mtt.runs._question import Question
+from mtt.runs._question import Control, Descriptors, Question
 from mtt.runs._request import FORMAT_1_DEFAULTS, Request
 from mtt.saving import RUN
 from mtt.sklearn import Condition, as_json
@@ -35,11 +35,16 @@ class Run(NamedTuple):
     def from_json(cls, saved: Json) -> "Run":
         """Read a run of any format. Earlier ones lack some entries."""
         asked = {"given": [], "compensate": False} | saved["question"]
+        control, descriptors = asked.get("control"), asked.get("descriptors")
         question = asked | {
             "columns": _columns(**asked["columns"]),
             "targets": tuple(asked["targets"]),
             "classes": _tuple(asked["classes"]),
             "given": tuple(Condition(c["name"], _tuple(c["classes"])) for c in asked["given"]),
+            "control": control
+            and Control(**control | {"treatments": tuple(control["treatments"])}),
+            "descriptors": descriptors
+            and Descriptors(tuple(descriptors["names"]), tuple(map(tuple, descriptors["values"]))),
         }
         return cls(
             Question(**question),
@@ -58,6 +63,8 @@ class Run(NamedTuple):
         """Say what keeps the call that planned `new` from being this run's, if anything does."""
         if self.question.compensate != new.question.compensate:
             return f"compensate={self.question.compensate}, not {new.question.compensate}"
+        if self.question.as_asked.control != new.question.as_asked.control:
+            return "another control"
         if self.question.as_asked != new.question.as_asked:
             return "other columns"
         defaults = FORMAT_1_DEFAULTS if self.format_version == 1 else {}
@@ -72,9 +79,13 @@ class Run(NamedTuple):
 
 
 def _columns(
-    group: list[str], points: list[str], weight: str | None, space: int | None = None
+    group: list[str],
+    points: list[str],
+    weight: str | None,
+    space: int | None = None,
+    matrix: str | None = None,
 ) -> Columns:
-    return Columns.of(group, points, weight)._replace(space=space)
+    return Columns.of(group, points, weight)._replace(space=space, matrix=matrix)
 
 
 def _tuple(names: list[str] | None) -> tuple[str, ...] | None:

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from mtt.runs._given import as_column, covariates
+from mtt.runs._question import Question
 from mtt.sklearn import Condition, Given, Predictor
 from mtt.tables import Groups, RawTable, column_names
 
@@ -19,38 +20,51 @@ class Scenario(NamedTuple):
 
 
 def scenarios(
-    predictor: Predictor, cells: RawTable, inputs: Groups, chosen: dict[str, Given | None]
+    question: Question,
+    predictor: Predictor,
+    cells: RawTable,
+    inputs: Groups,
+    chosen: dict[str, Given | None],
 ) -> list[Scenario]:
     """Every combination of the chosen values, beside those that the table holds."""
+    # A control's rows say how they were not treated, which is no condition to predict under.
+    treatments = () if question.control is None else question.control.treatments
     options: list[list[Given]] = []
-    schema = predictor.coding.schema
-    for condition, span in schema.spans:
+    for condition in question.given:
         name = condition.name
         values = chosen.get(name)
-        if name in cells.columns and name not in chosen:
+        if name in cells.columns and name not in (*chosen, *treatments):
             own = [covariates(cells, condition, inputs)]
         else:
             if values is None:
-                values = _all_classes(condition, predictor.given_ranges.high[span])
+                values = _all_values(condition, predictor)
             own = [np.broadcast_to(row, (len(inputs), len(row))) for row in values]
         options.append(own)
 
     def scenario(parts: tuple[Given, ...]) -> Scenario:
         columns = {}
-        for condition, values in zip(schema.given, parts, strict=True):
+        for condition, values in zip(question.given, parts, strict=True):
             if condition.name in chosen or condition.name not in inputs.columns.group:
-                columns[column_names.make_unique(condition.name, inputs.columns.names)] = as_column(
-                    condition, values
-                )
-        return Scenario(np.hstack([np.empty((len(inputs), 0)), *parts]), columns)
+                name = column_names.make_unique(condition.name, inputs.columns.names)
+                columns[name] = as_column(condition, values)
+        given = np.hstack([np.empty((len(inputs), 0)), *parts])
+        return Scenario(question.described(given), columns)
 
     return list(map(scenario, itertools.product(*options)))
 
 
-def _all_classes(condition: Condition, highest: list[float]) -> Given:
-    if condition.classes is None:
+def _all_values(condition: Condition, predictor: Predictor) -> Given:
+    """Return each class that training saw or that is described, or the only number that it saw."""
+    span = dict(predictor.coding.schema.spans).get(condition)
+    if span is None:
+        return np.eye(condition.width)
+    low, high = (ends[span] for ends in predictor.given_ranges)
+    if condition.classes is not None:
+        return np.eye(condition.width)[np.flatnonzero(high)]
+    if low != high:
         raise ValueError(
-            f"The run needs a number for {condition.name!r}. Give the table that column, or pass "
-            f"--given {condition.name}=VALUE (in Python, given={{{condition.name!r}: VALUE}})."
+            f"The run needs a number for {condition.name!r}. Pass --given {condition.name}=VALUE "
+            f"(in Python, given={{{condition.name!r}: VALUE}}). A run without a control also "
+            "takes it from a column of the table."
         )
-    return np.eye(condition.width)[np.flatnonzero(highest)]
+    return np.array([low])

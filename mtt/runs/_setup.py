@@ -9,7 +9,7 @@ from mtt.runs._question import Question
 from mtt.runs._request import Request
 from mtt.runs._run import Run
 from mtt.sklearn import Setup, set_up
-from mtt.tables import is_number
+from mtt.tables import column_names, is_number
 
 _MOST_TESTED = 2000  # families
 
@@ -27,7 +27,7 @@ def planned(data: Data, request: Request, notes: list[str], files: list[str]) ->
         *_given_in_words(data.question),
         *_other_reading(data, request),
         *notes,
-        _split_in_words(data.question, len(folds), len(split["test"])),
+        _split_in_words(data, len(folds), len(split["test"])),
         *setup.words,
     ]
     relatives = [] if data.relatives is None else np.unique(data.relatives[train]).tolist()
@@ -64,24 +64,27 @@ def _with_classes_in_turn(families: Indices, data: Data) -> Indices:
 
 def _data_in_words(data: Data) -> list[str]:
     question = data.question
-    sizes = np.array(list(dict(zip(data.inputs.names, data.inputs.sizes, strict=True)).values()))
+    sizes = data.groups.sizes
     low, high = sizes.min(), sizes.max()
     span = f"{low:,} to {high:,}" if low < high else f"{high:,}"
     if question.targets:
         what = f"{len(question.classes)} classes" if question.classes else "numbers"
         each = "row" if question.kind == "rows" else "group"
         target = f"{', '.join(question.targets)}, as {what} for each {each}"
-    elif len(data.inputs) > len(sizes):
-        target = f"{len(data.inputs):,} measures, by group and condition"
+    elif len(data.owners) > len(sizes):
+        target = f"{len(data.owners):,} measures, by group and condition"
     else:
         target = "a measure for each group"
-    points = ", ".join(question.columns.points[: question.columns.space])
+    points = column_names.in_brief(question.columns.points[: question.columns.space])
+    if question.control is not None:
+        value, column, _ = question.control
+        target += f", from the rows whose {column} is not {value!r}"
     if question.compensate:
         points += ", compensated by each file's spillover matrix"
     if question.arcsinh is not None:
         points += f", each as arcsinh(x / {question.arcsinh:g}), in the figures too"
     if question.columns.features:
-        points += f", with the features {', '.join(question.columns.features)}"
+        points += f", with the features {column_names.in_brief(question.columns.features)}"
     return [
         f"Data: {sizes.sum():,} rows in {len(sizes):,} groups of {span} rows.",
         f"Points: {points}.",
@@ -90,19 +93,25 @@ def _data_in_words(data: Data) -> list[str]:
 
 
 def _given_in_words(question: Question) -> list[str]:
-    return [
+    words = [
         f"Given: {name}, as {'a number' if classes is None else f'one of {listed(classes, 8)}'}."
         for name, classes in question.given
     ]
+    if question.descriptors is not None:
+        words[0] += f" Each is described by {listed(question.descriptors.names, 8)}."
+    return words
 
 
-def _split_in_words(question: Question, folds: int, tested: int) -> str:
+def _split_in_words(data: Data, folds: int, tested: int) -> str:
+    question = data.question
     words = f"Groups: {folds} folds decide the blend." if folds else "Groups: too few for folds."
     if tested:
         words += f" Another {tested:,} groups are held out for the figures."
     elif folds:
         words += " They also give the figures, each from methods and a blend that never saw it."
-    if question.related is not None:
+    if data.holds_out_treatments:
+        words += f" Each value of {question.related} is held out from all the groups at once."
+    elif question.related is not None:
         words += f" Those with the same {question.related} stay together."
     return words
 

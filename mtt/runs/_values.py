@@ -52,13 +52,13 @@ def _respelled(found: list[str], known: tuple[str, ...]) -> dict[str, str]:
     return {name: theirs.get(name, theirs.get(standard, name)) for name, standard in pairs}
 
 
-def classes_in(text: pl.Series, name: str) -> tuple[str, ...]:
+def classes_in(text: pl.Series, name: str, fewest: int = 2) -> tuple[str, ...]:
     """Those of a column, in order."""
     found = text.unique().sort().to_list()
-    if not 1 < len(found) <= _MOST_CLASSES:
+    if not fewest <= len(found) <= _MOST_CLASSES:
         raise ValueError(
-            f"The column {name!r} must hold from 2 to {_MOST_CLASSES:,} classes, but it holds "
-            f"{len(found):,}: {listed(found, 5)}."
+            f"The column {name!r} must hold from {fewest} to {_MOST_CLASSES:,} classes, but it "
+            f"holds {len(found):,}: {listed(found, 5)}."
         )
     return tuple(found)
 

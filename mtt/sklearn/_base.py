@@ -134,7 +134,7 @@ class MeasureEstimator(OfMeasures):
         estimator = cls(**{name: dict(x) if isinstance(x, list) else x for name, x in settings})
         estimator._predictor = Predictor.from_json(saved["predictor"], model)
         estimator.comparison_ = Comparison(**saved["comparison"])
-        estimator.n_features_in_ = len(estimator._predictor.coding.x.centre)
+        estimator.n_features_in_ = estimator._predictor.dim
         if saved["features"]:
             estimator.feature_names_in_ = np.array(saved["features"], object)
         estimator._restore(saved)

@@ -16,6 +16,7 @@ from mtt._util import Json, warn
 from mtt.sklearn._base import Seed, check_length, weights_of
 from mtt.sklearn._data._arguments import Conditions, Measures, by_key, samples_of
 from mtt.sklearn._data._examples import Schema
+from mtt.sklearn._influence import decision
 from mtt.sklearn._values import OfValues, PerGroup, is_per_atom, targets_of_atoms
 
 
@@ -23,14 +24,16 @@ from mtt.sklearn._values import OfValues, PerGroup, is_per_atom, targets_of_atom
 class MeasureClassifier(ClassifierMixin, OfValues):
     """Predicts a class for each measure, such as a sample of cells, or for each of its atoms.
 
-    X is a list with an array (atoms, features), a frame or a `Measure` for each group. The
-    estimator fits a transformer and several simpler methods on folds of the groups. Their
-    predictions for groups that they did not see decide how each is calibrated and how much it
-    counts. A setting that is `None` is chosen from the data, as `mtt fit` does.
+    X is a list with an array (atoms, features), a sparse matrix, a frame, an AnnData or a `Measure`
+    for each group. The estimator fits a transformer and several simpler methods on folds of the
+    groups. Their predictions for groups that they did not see decide how each is calibrated and
+    how much it counts. A setting that is `None` is chosen from the data, as `mtt fit` does.
 
     Args:
         space: How many leading columns are a place, in which the transformer measures distance.
             The default is the `points` of a table that was read with `features`.
+        components: How many principal components the methods work on. The default is 50 for 500
+            columns or more, and otherwise 0, which means the columns themselves.
         steps: The number of updates of each network.
         width: The dimension of the transformer's tokens.
         depth: The number of its blocks.
@@ -65,6 +68,7 @@ class MeasureClassifier(ClassifierMixin, OfValues):
         self,
         *,
         space: int | None = None,
+        components: int | None = None,
         steps: int | None = None,
         width: int | None = None,
         depth: int | None = None,
@@ -149,7 +153,7 @@ class MeasureClassifier(ClassifierMixin, OfValues):
     ) -> PerGroup:
         """Return the log-odds of the second of two classes. For more, return centred logits."""
         logits, samples = self._rows(X, given, method)
-        return self._by_group(_decision(logits), samples)
+        return self._by_group(decision(logits), samples)
 
     def score(  # pyright: ignore[reportIncompatibleMethodOverride]
         self,
@@ -170,7 +174,7 @@ class MeasureClassifier(ClassifierMixin, OfValues):
 
         A random forest has no slope. If it predicts alone, the slopes are the pooling network's.
         """
-        return list(map(_decision, self._influences(X, given)))
+        return list(map(decision, self._influences(X, given)))
 
     def _as_json(self) -> Json:
         values = self.classes_.astype(str) if self.classes_.dtype.kind == "M" else self.classes_
@@ -179,12 +183,6 @@ class MeasureClassifier(ClassifierMixin, OfValues):
 
     def _restore(self, saved: Json) -> None:
         self.classes_ = np.array(saved["classes"]["values"], saved["classes"]["dtype"])
-
-
-def _decision(logits: Float[np.ndarray, "n classes"]) -> Float[np.ndarray, "n *classes"]:
-    if logits.shape[1] == 2:
-        return logits[:, 1] - logits[:, 0]
-    return logits - logits.mean(1, keepdims=True)
 
 
 @final
@@ -210,6 +208,7 @@ class MeasureRegressor(RegressorMixin, OfValues):
         self,
         *,
         space: int | None = None,
+        components: int | None = None,
         steps: int | None = None,
         width: int | None = None,
         depth: int | None = None,

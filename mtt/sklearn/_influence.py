@@ -33,7 +33,14 @@ def influences(
         slopes = _slopes(gamma, points, np.pad(atoms.weights, (0, missing)), c)
         return spread * np.asarray(slopes, float)[:count]
 
-    return list(map(of_group, samples.groups, predictor.scaled_given(given)))
+    return list(map(of_group, predictor.reduced(samples).groups, predictor.scaled_given(given)))
+
+
+def decision(logits: Float[np.ndarray, "n classes"]) -> Float[np.ndarray, "n *classes"]:
+    """Return the log-odds of the second of two classes. For more, return centred logits."""
+    if logits.shape[1] == 2:
+        return logits[:, 1] - logits[:, 0]
+    return logits - logits.mean(1, keepdims=True)
 
 
 def _with_a_slope(predictor: Predictor) -> InContextMap:

@@ -63,3 +63,13 @@ def with_a_predictor(fields: Fields, make: Make) -> Fields:
 def without_space(fields: Fields, make: Make) -> Fields:
     """Give a pickled estimator the default of the setting `space`."""
     return fields | {"space": None}
+
+
+def without_components(fields: Fields, make: Make) -> Fields:
+    """Give a pickled estimator the default of the setting `components`."""
+    return fields | {"components": None}
+
+
+def without_groups(fields: Fields, make: Make) -> Fields:
+    """Give a pickled comparison no figures for single groups, and no intervals."""
+    return fields | {"by_group": {}, "intervals": {}}

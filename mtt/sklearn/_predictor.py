@@ -10,16 +10,27 @@ from jaxtyping import Bool, Float
 from mtt._util import Json, listed
 from mtt.distributed import Layout
 from mtt.maps import Chain, InContextMap, Model, Pointwise, Recoded
-from mtt.measure import Ragged
+from mtt.measure import Indices, Ragged
 from mtt.models import Pushforward, Readout, Reweighting
 from mtt.sklearn._data._examples import Condition, Examples, Given, Schema
-from mtt.sklearn._data._ranges import Codes, Ranges, check_conditions, warn_of_strays
+from mtt.sklearn._data._ranges import (
+    Codes,
+    Ranges,
+    check_conditions,
+    refuse_raw_counts,
+    warn_of_other_units,
+    warn_of_strays,
+)
 from mtt.sklearn._data._samples import Samples
 from mtt.sklearn._data._scale import Scale
+from mtt.sklearn._learning._baselines import NO_CHANGE
 from mtt.sklearn._maps._blend import Blend
+from mtt.sklearn._maps._moved import components_of, moved
 from mtt.sklearn._maps._outputs import Evaluator, Outputs
+from mtt.sklearn._maps._reduction import COLUMN_TRANSPORT, OnComponents, Reduction
 from mtt.sklearn._maps._warp import BothScales
-from mtt.sklearn._scores._scoring import Predictions
+from mtt.sklearn._scores._comparison import Comparison
+from mtt.sklearn._scores._scoring import Predictions, compare
 from mtt.sklearn._scores._verdict import BLEND
 
 
@@ -75,6 +86,8 @@ class Predictor(NamedTuple):
         max_atoms: A context of so many atoms is never replaced by a coreset.
         blend: The calibrated methods and their weights, in the units of the coding.
         covariates: The map that the scaled covariates pass through, if any.
+        reduction: The components, if there are very many columns. The coding, the ranges and the
+            blend are then those of the components.
     """
 
     coding: Coding
@@ -87,11 +100,21 @@ class Predictor(NamedTuple):
     max_atoms: int
     blend: Blend
     covariates: BothScales | None
+    reduction: Reduction | None = None
+
+    @property
+    def dim(self) -> int:
+        """The number of the user's columns."""
+        return len((self.reduction or self.coding.x).centre)
 
     @property
     def named_shares(self) -> dict[str, float]:
         """Each method's share, by its name."""
-        return dict(zip(self.methods, self.shares, strict=True))
+        shares = dict(zip(self.methods, self.shares, strict=True))
+        if self.reduction is None or self.reduction.transport is None:
+            return shares
+        own = self.reduction.share
+        return {name: (1 - own) * share for name, share in shares.items()} | {COLUMN_TRANSPORT: own}
 
     def knows(self, given: Given) -> Bool[np.ndarray, " groups"]:
         """Tell for each group whether training saw its classes of conditions."""
@@ -101,14 +124,27 @@ class Predictor(NamedTuple):
     def check(self, inputs: Samples, given: Given) -> None:
         """Warn of inputs and conditions that are unlike those of training."""
         check_conditions(given, self.coding.schema, self.given_ranges)
-        warn_of_strays(inputs, self.ranges, self.codes, self.coding.x)
+        ranges = self.ranges if self.reduction is None else Ranges(*self.reduction.ranges.tolist())
+        refuse_raw_counts(inputs, ranges)
+        if self.reduction is None:
+            warn_of_strays(inputs.dense(), ranges, self.codes, self.coding.x)
+        else:
+            warn_of_other_units(inputs, ranges)
+
+    def reduced(self, inputs: Samples) -> Samples:
+        """Return the groups as the coding takes them: their components, or else their columns."""
+        return inputs.dense() if self.reduction is None else components_of(self.reduction, inputs)
 
     def predict(
         self, inputs: Samples, given: Given, method: str | None, layout: Layout
     ) -> Predictions:
         """Predict by the method of this name, or by the blend."""
-        gamma, evaluator = self._map_of(method), self._evaluator(inputs, given, layout)
-        outputs = evaluator(gamma, np.arange(len(inputs)))
+        method, names = method or BLEND, [*self.named_shares, BLEND]
+        if method not in names:
+            raise ValueError(f"method is one of {listed(names)}, got {method!r}.")
+        reduced = self.reduced(inputs)
+        evaluator = self._evaluator(reduced, given, layout)
+        outputs = evaluator(self._map_of(method), np.arange(len(inputs)))
         is_finite = np.isfinite(outputs).all(1)
         if not is_finite.all():
             group = row = int(is_finite.argmin())
@@ -118,29 +154,52 @@ class Predictor(NamedTuple):
                 f"The model has no finite prediction for the group {inputs.keys[group]}. Are its "
                 "points in the units of training?"
             )
-        return self.coding.decoded(outputs, inputs)
+        return self._decoded(method, outputs, inputs, reduced, given)
 
     def predict_all(self, examples: Examples, layout: Layout) -> dict[str, Predictions]:
         """Predict by each method, and by the blend if there are several."""
-        evaluator = self._evaluator(examples.inputs, examples.given, layout)
+        inputs, reduced, given = examples.inputs, self.reduced(examples.inputs), examples.given
+        evaluator = self._evaluator(reduced, given, layout)
         everything = np.arange(examples.count)
         outputs = [evaluator(gamma, everything) for gamma in self.blend.members]
         named = dict(zip(self.methods, outputs, strict=True))
+        if COLUMN_TRANSPORT in self.named_shares:
+            named[COLUMN_TRANSPORT] = named[NO_CHANGE]
         if len(outputs) > 1:
             used = [outputs[j] for j in self.blend.used]
             named[BLEND] = evaluator.combined(self.blend, used, everything)
-        return {name: self.coding.decoded(y, examples.inputs) for name, y in named.items()}
+        return {name: self._decoded(name, y, inputs, reduced, given) for name, y in named.items()}
+
+    def compare(
+        self,
+        examples: Examples,
+        predicted: dict[str, Predictions],
+        notes: list[str],
+        folds: Indices | None = None,
+    ) -> Comparison:
+        """Score the predictions of each method. `folds` are those that held the examples out."""
+        shares = self.named_shares
+        return compare(examples, self.loss, predicted, notes, shares, folds, self.reduction)
 
     def scaled_given(self, given: Given) -> Given:
         """Return the covariates as the methods take them."""
         return self.coding.coded(given, self.covariates)
 
-    def _map_of(self, method: str | None) -> InContextMap:
-        if method in (None, BLEND):
+    def _map_of(self, method: str) -> InContextMap:
+        if method == BLEND:
             return self.blend
-        if method not in self.methods:
-            raise ValueError(f"method is one of {listed([*self.methods, BLEND])}, got {method!r}.")
-        return self.blend.members[self.methods.index(method)]
+        in_components = NO_CHANGE if method == COLUMN_TRANSPORT else method
+        return self.blend.members[self.methods.index(in_components)]
+
+    def _decoded(
+        self, method: str, outputs: Outputs, inputs: Samples, reduced: Samples, given: Given
+    ) -> Predictions:
+        predicted, reduction = self.coding.decoded(outputs, reduced), self.reduction
+        if reduction is None or not isinstance(predicted, Ragged):
+            return predicted
+        share = reduction.share if method == BLEND else float(method == COLUMN_TRANSPORT)
+        reduction = reduction.with_transport(reduction.transport, share)
+        return moved(reduction, inputs, reduced, predicted, given)
 
     def _evaluator(self, inputs: Samples, given: Given, layout: Layout) -> Evaluator:
         scaled, is_label = replace(inputs, scale=self.coding.x), self.coding.schema.kind == "label"
@@ -153,18 +212,23 @@ class Predictor(NamedTuple):
         for code in (self.covariates, c and c.layer()):
             body = body if code is None else Recoded(body, code)
         after = [] if y is None else [Pointwise(y.layer(undo=True))]
-        return Chain(Pointwise(x.layer()), body, *after)
+        chain = Chain(Pointwise(x.layer()), body, *after)
+        if self.reduction is None:
+            return chain
+        return Chain(OnComponents(self.reduction, chain, moves=self.coding.head is not None))
 
     def as_json(self) -> Json:
         """Return all but the maps, which `in_users_units` holds."""
         fields = self._asdict()
-        del fields["blend"], fields["covariates"]
+        del fields["blend"], fields["covariates"], fields["reduction"]
         return as_json(fields)
 
     @classmethod
     def from_json(cls, saved: Json, model: nnx.Module) -> "Predictor":
         """Join what `as_json` returned with a model that has `in_users_units` in it."""
-        blend, covariates = body_of(model), None
+        blend, covariates, reduction = body_of(model), None, None
+        if isinstance(blend, OnComponents):
+            blend, reduction = body_of(blend), blend.reduction
         while isinstance(blend, Recoded):
             covariates = blend.code if isinstance(blend.code, BothScales) else None
             blend = blend.body
@@ -184,6 +248,7 @@ class Predictor(NamedTuple):
             saved["max_atoms"],
             blend,
             covariates,
+            reduction,
         )
 
 

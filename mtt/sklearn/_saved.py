@@ -3,7 +3,7 @@
 from mtt.saving import MIGRATIONS, add_holder, add_pickled, add_saved
 from mtt.sklearn._data._examples import Condition, Schema
 from mtt.sklearn._data._ranges import Ranges
-from mtt.sklearn._data._scale import Scale
+from mtt.sklearn._data._scale import Rescale, Scale
 from mtt.sklearn._density import PretrainedDensity
 from mtt.sklearn._embedding import MeasureEmbedding
 from mtt.sklearn._encoder import Encoder, Roots
@@ -12,10 +12,16 @@ from mtt.sklearn._isometry import Isometry
 from mtt.sklearn._maps import _regression as regression
 from mtt.sklearn._maps._blend import Blend, Tempered, WithinRange
 from mtt.sklearn._maps._pooled import Pooled
+from mtt.sklearn._maps._reduction import ColumnTransport, OnComponents, Reduction
 from mtt.sklearn._maps._regressors import Affine, Forest, KernelExpansion, Nearest, OnDirections
 from mtt.sklearn._maps._summaries import Abundances, KernelMeans, Moments, Quantiles
 from mtt.sklearn._maps._warp import BothScales, Warp
-from mtt.sklearn._migration import with_a_predictor, without_space
+from mtt.sklearn._migration import (
+    with_a_predictor,
+    without_components,
+    without_groups,
+    without_space,
+)
 from mtt.sklearn._predictor import Coding, Predictor
 from mtt.sklearn._scores._comparison import Comparison
 from mtt.sklearn._transport import MeasureTransport
@@ -23,6 +29,12 @@ from mtt.sklearn._transport import MeasureTransport
 add_saved("Blend", Blend, "members weights bias used keeps_spread")
 add_saved("Tempered", Tempered, "body unit")
 add_saved("WithinRange", WithinRange, "steps ranges space")
+add_saved("OnComponents", OnComponents, "reduction body moves c")
+add_saved("Reduction", Reduction, "centre units axes ranges transport share")
+add_saved(
+    "ColumnTransport", ColumnTransport, "means effects slopes conditions weights factors power"
+)
+add_saved("Rescale", Rescale, "factor")
 add_saved("Pooled", Pooled, "body readout sharpness is_pointwise c")
 add_saved("Regression", regression.Regression, "summary regressor rule c")
 add_saved("EachRow", regression.EachRow, "scales regressor")
@@ -51,15 +63,18 @@ add_holder("MeasureTransport", MeasureTransport)
 MIGRATIONS["MeasureClassifier", 1] = MIGRATIONS["MeasureRegressor", 1] = with_a_predictor
 MIGRATIONS["MeasureClassifier", 2] = MIGRATIONS["MeasureRegressor", 2] = without_space
 MIGRATIONS["MeasureTransport", 1] = without_space
+MIGRATIONS["MeasureClassifier", 3] = MIGRATIONS["MeasureRegressor", 3] = without_components
+MIGRATIONS["MeasureTransport", 2] = without_components
+MIGRATIONS["Comparison", 1] = without_groups
 
-add_pickled("MeasureClassifier", MeasureClassifier, version=3)
-add_pickled("MeasureRegressor", MeasureRegressor, version=3)
-add_pickled("MeasureTransport", MeasureTransport, version=2)
+add_pickled("MeasureClassifier", MeasureClassifier, version=4)
+add_pickled("MeasureRegressor", MeasureRegressor, version=4)
+add_pickled("MeasureTransport", MeasureTransport, version=3)
 add_pickled("PretrainedDensity", PretrainedDensity)
 add_pickled("Coding", Coding, version=2)  # 1 had no space, and takes its default
-add_pickled("Comparison", Comparison)
+add_pickled("Comparison", Comparison, version=2)
 add_pickled("Condition", Condition)
-add_pickled("Predictor", Predictor)
+add_pickled("Predictor", Predictor, version=2)  # 1 had no reduction, and takes its default
 add_pickled("Ranges", Ranges)
 add_pickled("Scale", Scale)
 add_pickled("Schema", Schema)

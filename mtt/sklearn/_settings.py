@@ -29,9 +29,10 @@ class Settings(NamedTuple):
     noise: float | None = None
     members: int | None = None
     space: int | None = None
+    components: int | None = None
 
-    def checked(self, schema: Schema, dim: int) -> "Settings":
-        """Return them in Python's own types, if they suit each other and the targets."""
+    def checked(self, schema: Schema, dim: int | None) -> "Settings":
+        """Return them in Python's own types, if they suit the targets and any number of columns."""
         _check_head_and_loss(schema, dim, self.head, self.loss)
         for name, options in _OPTIONS.items():
             if getattr(self, name) not in (None, *options):
@@ -47,7 +48,7 @@ class Settings(NamedTuple):
         counts = {name: getattr(self, name) for name in _COUNTS if getattr(self, name) is not None}
         check_counts(**counts | {"heads": self.heads})
         whole = {name: int(value) for name, value in counts.items()}
-        if whole.get("space", 0) > dim:
+        if dim is not None and whole.get("space", 0) > dim:
             raise ValueError(
                 f"space={self.space} counts the leading columns that are a place, and X has {dim}."
             )
@@ -56,11 +57,27 @@ class Settings(NamedTuple):
                 'The plain transformer would move the features too. Choose head="flow", or the '
                 "geometric model."
             )
+        if self.components is not None:
+            _check_components(self.components, dim, self.space)
+            whole["components"] = int(self.components)
         noise = None if noise is None else float(noise)
         return self._replace(seed=int(self.seed), noise=noise, **whole)
 
 
-def _check_head_and_loss(schema: Schema, dim: int, head: str | None, loss: str | None) -> None:
+def _check_components(components: int, dim: int | None, space: int | None) -> None:
+    check_counts(least=0, components=components)
+    if dim is not None and components >= dim:
+        raise ValueError(
+            f"components must be fewer than the {dim:,} columns, got {components:,}. With 0, the "
+            "methods take the columns themselves."
+        )
+    if components and space not in (None, dim):
+        raise ValueError("Components would mix the places with the features. Leave one out.")
+
+
+def _check_head_and_loss(
+    schema: Schema, dim: int | None, head: str | None, loss: str | None
+) -> None:
     is_measure = schema.kind == "measure"
     if head is not None and not (is_measure and head in _HEADS):
         raise ValueError(
@@ -69,7 +86,7 @@ def _check_head_and_loss(schema: Schema, dim: int, head: str | None, loss: str |
     if head == "flow" and loss is not None:
         raise ValueError(f"The head flow trains by flow matching, and takes no loss, got {loss!r}.")
     if is_measure:
-        on_a_line = ["w1", "w2"] if dim == 1 else []
+        on_a_line = ["w1", "w2"] if dim in (1, None) else []
         suitable = [*on_a_line, "sinkhorn", "energy"]
     elif len(schema.targets) == 1:
         suitable = ["squared", "absolute", "cross-entropy"]

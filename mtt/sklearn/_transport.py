@@ -5,12 +5,13 @@ from typing import Self, final
 import numpy as np
 from jaxtyping import ArrayLike
 
+from mtt._util import stored_values
 from mtt.measure import Measure, Ragged
 from mtt.sklearn._base import MeasureEstimator, Seed, check_length, weights_of
 from mtt.sklearn._data._arguments import Conditions, Measures, samples_of, with_columns
 from mtt.sklearn._data._examples import Schema
-from mtt.sklearn._data._samples import Samples
-from mtt.sklearn._scores._populations import energy_distances
+from mtt.sklearn._data._samples import Atoms, Samples
+from mtt.sklearn._scores._populations import as_scored, energy_distances
 
 
 @final
@@ -30,6 +31,8 @@ class MeasureTransport(MeasureEstimator):
             default is "reweighting" if the targets lie on the atoms of their inputs, and otherwise
             "flow", or on a line "pushforward".
         loss: For a head that is no flow: "sinkhorn" or "energy", or on a line "w1" or "w2".
+        components: How many principal components the methods work on. The default is 50 for 500
+            columns or more, and otherwise 0, which means the columns themselves.
         steps: The number of updates of each network.
         width: The dimension of the transformer's tokens.
         depth: The number of its blocks.
@@ -59,6 +62,7 @@ class MeasureTransport(MeasureEstimator):
         self,
         *,
         space: int | None = None,
+        components: int | None = None,
         head: str | None = None,
         loss: str | None = None,
         steps: int | None = None,
@@ -102,6 +106,8 @@ class MeasureTransport(MeasureEstimator):
         The arguments are those of `MeasureClassifier.predict`.
         """
         predicted, _ = self._predict(X, given, method)
+        if isinstance(predicted, list):
+            return [Measure(group.points(), group.atoms.weights) for group in predicted]
         assert isinstance(predicted, Ragged)
         return [Measure(*atoms) for atoms in Samples.of(predicted).groups]
 
@@ -112,10 +118,13 @@ class MeasureTransport(MeasureEstimator):
         sample_weight: ArrayLike | None = None,
         given: Conditions = None,
     ) -> float:
-        """Return minus the mean energy distance to the targets, so that more is better."""
+        """Return minus the mean energy distance to the targets, so that more is better.
+
+        If the methods work on components, the distance is measured in those.
+        """
         predicted, samples = self._predict(X, given, None)
-        assert isinstance(predicted, Ragged)
-        distances = energy_distances(predicted, _targets(targets, samples).ragged())
+        true = self._predictor.reduced(_targets(targets, samples)).ragged()
+        distances = energy_distances(as_scored(predicted, self._predictor.reduction), true)
         return -float(np.average(distances, weights=weights_of(sample_weight, samples)))
 
 
@@ -130,6 +139,13 @@ def _targets(targets: Measures, inputs: Samples) -> Samples:
 
 def _equal_inputs(samples: Samples) -> np.ndarray:
     """Number the inputs so that equal ones share a number."""
+
+    def contents(atoms: Atoms) -> int:
+        places = getattr(atoms.points, "indices", np.zeros(0))  # of a sparse matrix
+        return hash(
+            tuple(x.tobytes() for x in (stored_values(atoms.points), places, atoms.weights))
+        )
+
     numbers: dict[int, int] = {}
-    hashes = (hash((x.tobytes(), weights.tobytes())) for x, weights in samples.groups)
+    hashes = samples.of_each(contents)
     return np.array([numbers.setdefault(one, len(numbers)) for one in hashes])

@@ -10,6 +10,8 @@ Reading has three steps, which `read_table` runs in order:
 
 from mtt.tables import _column_names as column_names
 from mtt.tables import _saved as _saved
+from mtt.tables._anndata import is_anndata
+from mtt.tables._anndata_output import Cells
 from mtt.tables._column_names import Names
 from mtt.tables._cytometry import Compensation, check_cytometry_options
 from mtt.tables._groups import Columns, Groups
@@ -20,6 +22,7 @@ from mtt.tables._read import read_columns, read_table, source_files
 from mtt.tables._write import check_output_path, write_frame, write_table
 
 __all__ = [
+    "Cells",
     "Columns",
     "Compensation",
     "Groups",
@@ -31,6 +34,7 @@ __all__ = [
     "check_output_path",
     "column_names",
     "fuzzy_keys",
+    "is_anndata",
     "is_number",
     "parse_numbers",
     "read_columns",

@@ -1,32 +1,32 @@
-"""Reads and writes AnnData as a table, with a row for each observation."""
+"""Reads AnnData as a table, with a row for each observation."""
 
 import sys
-import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 import polars as pl
 from scipy import sparse
 
-from mtt._util import require
-from mtt.tables._column_names import normalize
+from mtt._util import MANY_COLUMNS, Matrix, dense, is_sparse, listed, require, stored_values
+from mtt.tables._column_names import find, is_pattern, matching, normalize
 from mtt.tables._frames import from_numpy, from_pandas
-from mtt.tables._raw_table import RawTable, check_size
-from mtt.tables._selection import Selection
+from mtt.tables._raw_table import Annotations, Expansions, RawTable, check_size
+from mtt.tables._selection import Selection, expanded
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
-_INDEX = "obs_names"
+INDEX = "obs_names"
 
 
 def require_anndata() -> ModuleType:
     """Import anndata, or raise an error that says how to install it."""
-    return require("anndata", "An .h5ad file", "anndata")
+    return require("anndata", "An .h5ad file or a .zarr folder", "anndata")
 
 
 def is_anndata(source: object) -> TypeGuard["AnnData"]:
@@ -34,58 +34,36 @@ def is_anndata(source: object) -> TypeGuard["AnnData"]:
     return isinstance(source, getattr(sys.modules.get("anndata"), "AnnData", ()))
 
 
-def read_h5ad(path: Path, selection: Selection) -> RawTable:
-    """Read an `.h5ad` file into memory, and select its columns as `read_anndata` does."""
+def is_zarr(path: Path) -> bool:
+    """Return whether this is a Zarr folder, by its name or by its index in either version."""
+    has_index = any((path / index).is_file() for index in ("zarr.json", ".zgroup"))
+    return has_index or (path.is_dir() and path.suffix.lower() == ".zarr")
+
+
+def read_stored(path: Path, selection: Selection) -> RawTable:
+    """Read an `.h5ad` file or a Zarr folder into memory, and select as `read_anndata` does."""
     anndata = require_anndata()
-    check_size(str(path), size=path.stat().st_size)
+    read, kind, files = anndata.read_h5ad, ".h5ad file", [path]
+    if path.is_dir():
+        read, kind, files = anndata.read_zarr, "AnnData in Zarr", path.rglob("*")
+    check_size(str(path), size=sum(file.stat().st_size for file in files))
     try:
         with warnings.catch_warnings():
             # Neither bears on the values. A repeated name is refused if it is asked for.
             warnings.filterwarnings("ignore", "(Observation|Variable) names are not unique")
             warnings.filterwarnings("ignore", category=anndata.OldFormatWarning)
-            data = anndata.read_h5ad(path)
+            data = read(path)
     except MemoryError:
         raise
-    except Exception as error:  # HDF5, and each part of the format, has errors of its own
-        raise ValueError(f"{path} is not a whole .h5ad file: {error}") from None
+    except Exception as error:  # the storage, and each part of the format, has errors of its own
+        raise ValueError(f"{path} is not a whole {kind}: {error}") from None
     return read_anndata(data, selection, str(path))
-
-
-def read_anndata(data: "AnnData", selection: Selection, name: str) -> RawTable:
-    """Read the selected columns from `obs`, `X` and `obsm`, whose X_pca gives X_pca1, X_pca2, …."""
-    check_size(name, data.n_obs)
-    if data.isbacked:
-        data = data.to_memory()
-    index = data.obs_names.to_series()
-    names = [_INDEX]
-    if index.name is not None and index.name not in (_INDEX, *data.obs.columns):
-        names.append(str(index.name))
-    annotations = [*names, *map(str, data.obs.columns)]
-    blocks = [_Block([alias], index.to_frame()) for alias in names]
-    blocks.append(_Block(annotations[len(names) :], data.obs))
-    x = data.X  # which a view builds anew at each access
-    if x is not None:
-        blocks.append(_Block(list(map(str, data.var_names)), x))
-    blocks += _obsm_blocks(data, {normalize(x) for block in blocks for x in block.names})
-    header = [column for block in blocks for column in block.names]
-
-    positions = selection.locate(header, name)
-    # Only the annotations count as other columns, as thousands of sparse genes would not fit.
-    others = {key: i for key, i in positions.others.items() if i < len(annotations)}
-    positions = positions._replace(others=others)
-    columns: dict[int, pl.Series] = {}
-    start = 0
-    for block in blocks:
-        inside = [i for i in positions.all if start <= i < start + len(block.names)]
-        if inside:
-            columns.update(zip(inside, block.columns([i - start for i in inside]), strict=True))
-        start += len(block.names)
-    return positions.table(name, (columns[i] for i in positions.all))
 
 
 class _Block(NamedTuple):
     """Columns that are stored in one matrix."""
 
+    key: str  # where the AnnData keeps it, such as "obsm/X_pca"
     names: list[str]
     matrix: Any  # a pandas frame, or a dense or a sparse array
 
@@ -93,10 +71,110 @@ class _Block(NamedTuple):
         """Read columns all at once, because each slice of a sparse matrix passes over all of it."""
         if hasattr(self.matrix, "iloc"):
             return (from_pandas(self.matrix.iloc[:, position]) for position in positions)
-        if sparse.issparse(self.matrix):
-            values = self.matrix.asformat("csc" if self.matrix.format == "csc" else "csr")
-            return map(from_numpy, values[:, positions].toarray(order="F").T)
-        return map(from_numpy, np.asarray(self.matrix[:, positions]).T)
+        return map(from_numpy, dense(self.part(positions)).T.copy())
+
+    def part(self, positions: list[int]) -> Matrix:
+        """Return some columns of an array. All of them, in order, are not copied."""
+        matrix = sparse.csr_array(self.matrix) if is_sparse(self.matrix) else dense(self.matrix)
+        return matrix if positions == list(range(len(self.names))) else matrix[:, positions]
+
+
+def read_anndata(data: "AnnData", selection: Selection, name: str) -> RawTable:
+    """Read the selected columns from `obs`, `X` and `obsm`, whose X_pca gives X_pca1, X_pca2, …."""
+    check_size(name, data.n_obs)
+    if data.isbacked:
+        data = data.to_memory()
+    annotations = _obs_blocks(data)
+    key = selection.matrix or _matrix_named(data, selection.points, annotations)
+    variables = _variables(data, key, name)
+    taken = {normalize(x) for block in [*annotations, *variables] for x in block.names}
+    embeddings = list(_obsm_blocks(data, taken))
+    blocks = [*annotations, *variables, *embeddings]
+
+    # The points of a named matrix are looked for in it alone, as `obs` may repeat a gene's name.
+    homes = [block for block in [*variables, *embeddings] if block.key == key][:1] or blocks
+    expansions = _wholes(selection, homes if key else [], embeddings, annotations)
+    unexpanded = [point for point in selection.points if point not in expansions]
+    expansions |= selection._replace(points=unexpanded).expansions(_header(homes), name)
+    points = expanded(selection.points, expansions)
+    _check_variables_differ(data, points, name)
+    places = list(_by_block(homes, find(points, _header(homes), name)))
+
+    point_names = set(selection.points)
+    rest = [column for column in selection.required if column not in point_names]
+    table = _other_columns(blocks, annotations, selection._replace(required=rest, points=()), name)
+    point_names = set(map(normalize, points))
+    others = {x: cells for x, cells in table.others.items() if normalize(x) not in point_names}
+    table = replace(table, others=others, expansions=expansions)
+    if not points:
+        return table
+
+    (block, positions), is_one_block = places[0], len(places) == 1
+    own = list(positions.values())
+    var = data.var.iloc[own] if is_one_block and variables and block is variables[0] else None
+    described = Annotations(data.obs, var, key, is_one_block and is_sparse(block.matrix))
+    if is_one_block and len(points) >= MANY_COLUMNS and not hasattr(block.matrix, "iloc"):
+        matrix = _finite(block.part(own), points, table)
+        return replace(table, points=matrix, annotations=described)
+    columns = dict(zip(points, _read(places), strict=True))
+    return replace(table, columns=columns | table.columns, annotations=described)
+
+
+def _other_columns(
+    blocks: list[_Block], annotations: list[_Block], selection: Selection, name: str
+) -> RawTable:
+    """Only the annotations count as unused columns, as thousands of sparse genes would not fit."""
+    positions, count = selection.locate(_header(blocks), name), len(_header(annotations))
+    positions = positions._replace(others={x: i for x, i in positions.others.items() if i < count})
+    return positions.table(name, _read(_by_block(blocks, positions.all)))
+
+
+def _header(blocks: list[_Block]) -> list[str]:
+    return [name for block in blocks for name in block.names]
+
+
+def _by_block(
+    blocks: list[_Block], positions: list[int]
+) -> Iterator[tuple[_Block, dict[int, int]]]:
+    """Yield each block that is needed, and for each index into `positions` its own position."""
+    start = 0
+    for block in blocks:
+        end = start + len(block.names)
+        if inside := {i: at - start for i, at in enumerate(positions) if start <= at < end}:
+            yield block, inside
+        start = end
+
+
+def _read(places: Iterable[tuple[_Block, dict[int, int]]]) -> list[pl.Series]:
+    """Read what `_by_block` found, in the order in which it was asked for."""
+    columns: dict[int, pl.Series] = {}
+    for block, inside in places:
+        columns.update(zip(inside, block.columns(list(inside.values())), strict=True))
+    return [columns[i] for i in range(len(columns))]
+
+
+def _obs_blocks(data: "AnnData") -> list[_Block]:
+    """Return the index under each of its names, and then the columns of `obs`."""
+    index, aliases = data.obs_names.to_series(), [INDEX]
+    if index.name is not None and index.name not in (INDEX, *data.obs.columns):
+        aliases.append(str(index.name))
+    indices = [_Block("obs", [alias], index.to_frame()) for alias in aliases]
+    return [*indices, _Block("obs", list(map(str, data.obs.columns)), data.obs)]
+
+
+def _variables(data: "AnnData", key: str | None, name: str) -> list[_Block]:
+    """Return the variables, from the layer that `key` names or else from `X`, if there is one."""
+    kind, _, layer = (key or "").partition("/")
+    if kind != "layers":
+        key, matrix = "X", data.X  # which a view builds anew at each access
+    elif layer in data.layers:
+        matrix = data.layers[layer]
+    else:
+        raise ValueError(
+            f"{name} has no layer {layer!r}. Its layers are [{listed(list(data.layers))}]."
+        )
+    assert key is not None
+    return [] if matrix is None else [_Block(key, list(map(str, data.var_names)), matrix)]
 
 
 def _obsm_blocks(data: "AnnData", taken: set[str]) -> Iterator[_Block]:
@@ -106,56 +184,59 @@ def _obsm_blocks(data: "AnnData", taken: set[str]) -> Iterator[_Block]:
         if getattr(matrix, "ndim", None) == 2 and hasattr(matrix, "shape"):
             names = [f"{key}{j + 1}" for j in range(matrix.shape[1])]
             taken.update(map(normalize, names))
-            yield _Block(names, matrix)
+            yield _Block("" if hasattr(matrix, "iloc") else f"obsm/{key}", names, matrix)
     for key, matrix in matrices.items():
         if hasattr(matrix, "iloc"):
             # A protein often has the name of its gene.
             names = [f"{key}_{x}" if normalize(x) in taken else x for x in map(str, matrix.columns)]
             taken.update(map(normalize, names))
-            yield _Block(names, matrix)
+            yield _Block(f"obsm/{key}", names, matrix)
 
 
-def write_h5ad(frame: pl.DataFrame, points: Sequence[str], file: BinaryIO) -> None:
-    """Write a frame as AnnData, with the columns of the points in `X` and the rest in `obs`."""
-    anndata = require_anndata()
-    import pandas as pd
-
-    columns = frame.to_dict()
-    variables = [name for name in points if name in columns]
-    x = None
-    if variables:
-        x = np.stack([columns.pop(name).to_numpy() for name in variables], 1)
-    names = columns.pop(_INDEX, pl.Series(range(len(frame)))).cast(pl.String)
-    obs = pd.DataFrame(
-        {_check_obs_name(name): _obs_column(column) for name, column in columns.items()},
-        index=pd.Index(names.to_list(), dtype=object),
-    )
-    var = pd.DataFrame(index=pd.Index(variables, dtype=object))
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Observation names are not unique")
-        draft = Path(folder, "draft.h5ad")
-        anndata.AnnData(x, obs, var).write_h5ad(draft)
-        file.write(draft.read_bytes())
+def _matrix_named(data: "AnnData", points: Sequence[str], annotations: list[_Block]) -> str | None:
+    """Return the key of the one matrix that the points ask for, if they do."""
+    variables = list(map(str, data.var_names))
+    if points and all(is_pattern(point) and matching(point, variables) for point in points):
+        return "X"
+    if len(points) != 1 or points[0] in _header(annotations):
+        return None
+    keys = {x: f"{part}/{x}" for part in ("obsm", "layers") for x in getattr(data, part) if x}
+    keys |= {key: key for key in ["X", *keys.values()]}
+    return None if points[0] in variables else keys.get(points[0])
 
 
-def _obs_column(column: pl.Series) -> object:
-    """Convert a column to numbers or categories, which `obs` can store."""
-    import pandas as pd
+def _wholes(
+    selection: Selection, named: list[_Block], embeddings: list[_Block], annotations: list[_Block]
+) -> Expansions:
+    """Return the columns for each of the points that is a matrix's name, and no column's."""
+    columns = {*_header(annotations), *_header(named)}
+    wholes = {
+        alias: tuple(block.names)
+        for block in [*embeddings, *named[:1]]
+        for alias in (block.key, block.key.rpartition("/")[2])
+    }
+    return {x: wholes[x] for x in selection.points if x in wholes and x not in columns}
 
-    if column.dtype.is_decimal():
-        column = column.cast(pl.Float64)
-    if column.dtype.is_numeric() or (column.dtype == pl.Boolean and not column.has_nulls()):
-        return column.to_numpy()
-    text = column.cast(pl.String)
-    categories = pd.Index(text.drop_nulls().unique().sort().to_list(), dtype=object)
-    return pd.Categorical(text.to_list(), categories)
 
-
-def _check_obs_name(name: str) -> str:
-    """Return a column's name, or raise a `ValueError` if HDF5 cannot store it."""
-    if "/" in name or name in (".", "_index"):
+def _check_variables_differ(data: "AnnData", points: Sequence[str], name: str) -> None:
+    """Refuse points whose names cannot be told apart, since they are matched by name."""
+    repeated = set(map(str, data.var_names[data.var_names.duplicated()])).intersection(points)
+    if repeated:
         raise ValueError(
-            f"An .h5ad file cannot have a column {name!r} in its obs. Rename it, or write a "
-            ".parquet file."
+            f"{name} has several variables of one name: {listed(sorted(repeated), 5)}. Rename "
+            "them, as var_names_make_unique() does."
         )
-    return name
+
+
+def _finite(matrix: Matrix, names: Sequence[str], table: RawTable) -> Matrix:
+    """Return a matrix in floating point, or name the first cell that is not a finite number."""
+    if matrix.dtype not in (np.float32, np.float64):
+        matrix = matrix.astype(np.promote_types(matrix.dtype, np.float32))
+    if np.isfinite(stored_values(matrix)).all():
+        return matrix
+    with np.errstate(invalid="ignore"):
+        row = int(np.isfinite(matrix.sum(1)).argmin())
+    column = int(np.isfinite(dense(matrix[[row]])).argmin())
+    raise table.error(
+        row, names[column], "the cell is NaN or infinite. Fill it, or remove the row."
+    )

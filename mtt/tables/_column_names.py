@@ -4,7 +4,7 @@ import collections
 import re
 from collections.abc import Container, Iterable, Sequence
 
-from mtt._util import describe, listed
+from mtt._util import MANY_COLUMNS, describe, listed
 
 Names = str | Sequence[str]
 
@@ -60,11 +60,13 @@ def find(names: Sequence[str], header: Sequence[str], table: str) -> list[int]:
         exact[unescape(cell)].append(position)
         loose[normalize(cell)].append(position)
 
+    matches = [exact[name.strip()] or loose[normalize(name)] for name in names]
     positions: dict[int, str] = {}
-    for name in names:
-        found = exact[name.strip()] or loose[normalize(name)]
+    for name, found in zip(names, matches, strict=True):
         if not found:
-            raise ValueError(f"{table} has no column {name!r}. Its columns are {listed(header)}.")
+            _, *others = (x for x, match in zip(names, matches, strict=True) if not match)
+            more = f", and lacks {listed(others, 5)} too" if others else ""
+            raise ValueError(f"{table} has no column {name!r}{more}. {what_there_is(header)}")
         if len(found) > 1:
             raise ValueError(
                 f"{table} has {len(found)} columns that could be {name!r}: numbers "
@@ -74,6 +76,31 @@ def find(names: Sequence[str], header: Sequence[str], table: str) -> list[int]:
             raise ValueError(f"The column {header[found[0]]!r} of {table} is named twice.")
         positions[found[0]] = name
     return list(positions)
+
+
+def what_there_is(header: Sequence[str]) -> str:
+    """Name a table's columns for a message. Of thousands of genes, a few are enough."""
+    return f"Its columns are {listed(header, 60 if len(header) < MANY_COLUMNS else 12)}."
+
+
+def in_brief(names: Sequence[str]) -> str:
+    """Join names with commas. Of very many, give the first few and count the rest."""
+    if len(names) <= 60:
+        return ", ".join(names)
+    return f"{', '.join(names[:5])} and {len(names) - 5:,} more"
+
+
+def is_pattern(name: str) -> bool:
+    """Return whether a name has a * for any text, or a ? for any one character."""
+    return "*" in name or "?" in name
+
+
+def matching(pattern: str, header: Sequence[str]) -> list[str]:
+    """Return the names that fit a pattern. Letter case is ignored only if none fits otherwise."""
+    expression = re.escape(pattern.strip()).replace(r"\*", ".*").replace(r"\?", ".")
+    names = [name for name in map(unescape, header) if name]
+    exact, loose = re.compile(expression), re.compile(expression, re.IGNORECASE)
+    return list(filter(exact.fullmatch, names)) or list(filter(loose.fullmatch, names))
 
 
 def make_unique(name: str, taken: Container[str]) -> str:

@@ -123,7 +123,7 @@ def read_csv(text: str, selection: Selection, name: str) -> RawTable:
 def _find_body(text: str, selection: Selection, name: str) -> _Body:
     """Split the text by the first likely delimiter with which the rows fit the header."""
     misfitting = []
-    for delimiter in _sniff_delimiters(text, selection.required):
+    for delimiter in _sniff_delimiters(text, selection.literal):
         body = _split(text, delimiter, selection, name)
         if body.may_have_row_names or not body.misfits.any():
             for other in misfitting:
@@ -164,7 +164,7 @@ def _header(lines: Lines, delimiter: str, required: Sequence[str]) -> Header:
 def _split(text: str, delimiter: str, selection: Selection, name: str) -> _Body:
     """Split the text into lines, and keep those that hold data."""
     lines = Lines.of(text, delimiter)
-    header = _header(lines, delimiter, selection.required)
+    header = _header(lines, delimiter, selection.literal)
     if not header.names:
         raise ValueError(f"{name} is empty.")
     selection.locate(header.names, name)  # a missing column is the first thing to report

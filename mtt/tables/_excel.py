@@ -29,7 +29,7 @@ def read_excel(data: bytes, selection: Selection, name: str) -> RawTable:
     try:
         workbook = fastexcel.read_excel(data)
         sheets = {sheet: load(sheet, "string") for sheet in workbook.sheet_names}
-        sheet, header = _find_sheet(sheets, selection.required, name)
+        sheet, header = _find_sheet(sheets, selection.literal, name)
         floats = load(sheet, "float")
         # A stored number converts to a truth value, but text does not, even if it is "1.2".
         is_stored_number = load(sheet, "boolean").select(pl.all().is_not_null())

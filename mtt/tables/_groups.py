@@ -10,11 +10,13 @@ import numpy as np
 import polars as pl
 from jaxtyping import Int
 
+from mtt._util import dense
 from mtt.measure import Indices, Measure, Ragged
-from mtt.tables._column_names import Names, as_tuple, check_distinct, make_unique
+from mtt.tables._column_names import Names, as_tuple, check_distinct, in_brief, make_unique
 from mtt.tables._keys import Key, canonical_keys
 from mtt.tables._numbers import Column, parse_numbers
 from mtt.tables._raw_table import RawTable
+from mtt.tables._selection import expanded
 
 _SLICE_ROWS = 2**19
 
@@ -22,13 +24,15 @@ _SLICE_ROWS = 2**19
 class Columns(NamedTuple):
     """The names of the columns that hold the keys, the coordinates and the weights.
 
-    If the points end in features, `space` counts the columns before those.
+    If the points end in features, `space` counts the columns before those. If they were asked for
+    as a matrix of an AnnData, `matrix` is "X", "layers/NAME" or "obsm/NAME".
     """
 
     group: tuple[str, ...]
     points: tuple[str, ...]
     weight: str | None
     space: int | None = None
+    matrix: str | None = None
 
     @classmethod
     def of(
@@ -48,6 +52,19 @@ class Columns(NamedTuple):
         if not features:
             return columns
         return columns._replace(points=(*columns.points, *features), space=len(columns.points))
+
+    def found_in(self, table: RawTable) -> "Columns":
+        """Put the table's own columns in the place of each pattern, and of a matrix's name."""
+        if not table.expansions:
+            return self
+        places = expanded(self.points[: self.space], table.expansions)
+        features = expanded(self.features, table.expansions)
+        found = Columns.of(self.group, places, self.weight, features)
+        return found._replace(matrix=table.annotations and table.annotations.matrix)
+
+    def unparsed(self, table: RawTable) -> tuple[str, ...]:
+        """Return the points that `parse_numbers` must read: all, unless they came as a matrix."""
+        return self.points if table.points is None else ()
 
     @property
     def features(self) -> tuple[str, ...]:
@@ -78,8 +95,9 @@ class Columns(NamedTuple):
 class Groups(Ragged, Mapping[Key, Measure]):
     """A read-only mapping from a group's key to its measure, as `read_table` returns it.
 
-    The atoms of all groups are stored in float64, one group after another. A `Measure` is made
-    only when it is looked up.
+    The atoms of all groups are stored in float64, one group after another. Very many columns of
+    an AnnData keep their type instead, and stay sparse. A `Measure` is made only when it is looked
+    up.
 
     Attributes:
         columns: The names of the columns that the measures came from.
@@ -101,13 +119,16 @@ class Groups(Ragged, Mapping[Key, Measure]):
 
         Args:
             table: A table that has the columns.
-            columns: The roles of the columns.
+            columns: The roles of the columns, as they are found in that table.
             values: The result of `parse_numbers` for the points and the weight, if it is known.
         """
-        values = values or parse_numbers(table, columns.points, columns.weights)
+        values = values or parse_numbers(table, columns.unparsed(table), columns.weights)
         keys, spellings, sizes, order = _group_rows(table, columns.group)
         starts = np.concatenate([[0], sizes.cumsum()])
-        points = np.stack([values[name] for name in columns.points], 1).take(order, 0)
+        if table.points is None:
+            points = np.stack([values[name] for name in columns.points], 1).take(order, 0)
+        else:
+            points = table.points[order]
 
         if columns.weight is None:
             shares = np.ones(len(order))
@@ -166,7 +187,7 @@ class Groups(Ragged, Mapping[Key, Measure]):
         """Return a long table, with a row for each atom and weights that sum to 1 in each group."""
         taken = set(map(str.casefold, self.columns.names))
         weight = self.columns.weight or make_unique("weight", taken)
-        points = dict(zip(self.columns.points, self.points.T, strict=True))
+        points = dict(zip(self.columns.points, dense(self.points).T, strict=True))
         return pl.DataFrame({**self.key_columns(self.owners), **points, weight: self.shares})
 
     @property
@@ -185,7 +206,7 @@ class Groups(Ragged, Mapping[Key, Measure]):
         if key not in self.numbers:
             raise KeyError(f"No group {key!r}. Keys are tuples of text, such as {self.names[0]}.")
         rows = self.span(self.numbers[key])
-        return Measure(self.points[rows], self.shares[rows])
+        return Measure(dense(self.points[rows]), self.shares[rows])
 
     def __eq__(self, other: object) -> bool:
         return self is other  # as for a Measure
@@ -198,10 +219,8 @@ class Groups(Ragged, Mapping[Key, Measure]):
 
     def __repr__(self) -> str:
         group = ", ".join(self.columns.group)
-        points = ", ".join(self.columns.points)
-        return (
-            f"<{len(self):,} measures on ({points}) by ({group}), from {len(self.points):,} rows>"
-        )
+        points = in_brief(self.columns.points)
+        return f"<{len(self):,} measures on ({points}) by ({group}), from {len(self.order):,} rows>"
 
 
 def _group_rows(

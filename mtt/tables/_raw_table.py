@@ -2,15 +2,31 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import polars as pl
 from jaxtyping import Int
 
+from mtt._util import Matrix
 from mtt.tables._column_names import FORMULA
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Expansions = dict[str, tuple[str, ...]]
 
 MAX_ROWS = 10**8
 MAX_BYTES = 8 * 10**9
+
+
+class Annotations(NamedTuple):
+    """What an AnnData says of its cells and of the points' columns, and where the points lay."""
+
+    obs: "pd.DataFrame"
+    var: "pd.DataFrame | None"  # if the points are variables
+    matrix: str | None  # "X", "layers/NAME" or "obsm/NAME", if the points were asked for by it
+    is_sparse: bool
 
 
 @dataclass(frozen=True)
@@ -21,6 +37,10 @@ class RawTable:
         name: What messages call the table, such as its path.
         columns: The columns that were asked for, under the names that they were asked by.
         others: The remaining columns, if they were asked for.
+        expansions: The columns that each pattern, or each name of a matrix, stood for.
+        points: The points, if they are very many columns of one matrix. They are then finite
+            numbers, and not among `columns`.
+        annotations: Those of the whole AnnData, if the table is one.
         row_numbers: Each row's number as a spreadsheet shows it. By default rows count from 1.
         delimiter: The delimiter of a text file, which suggests its decimal mark.
         decimal_marks: The decimal marks that the first rows use, in any column.
@@ -33,6 +53,9 @@ class RawTable:
     name: str
     columns: dict[str, pl.Series]
     others: dict[str, pl.Series] = field(default_factory=dict)
+    expansions: Expansions = field(default_factory=dict)
+    points: Matrix | None = None
+    annotations: Annotations | None = None
     row_numbers: Int[np.ndarray, " n"] | None = None
     delimiter: str | None = None
     decimal_marks: str = ""
@@ -43,6 +66,8 @@ class RawTable:
     @property
     def height(self) -> int:
         """The number of rows."""
+        if self.points is not None:
+            return self.points.shape[0]
         return len(next(iter(self.columns.values())))
 
     def location(self, index: int, column: str) -> str:
@@ -91,6 +116,7 @@ class RawTable:
             self,
             columns=gather(self.columns),
             others=gather(self.others),
+            points=None if self.points is None else self.points[indices],
             row_numbers=indices + 1 if self.row_numbers is None else self.row_numbers[indices],
             stored_as_number=gather(self.stored_as_number),
         )

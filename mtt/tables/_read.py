@@ -8,7 +8,7 @@ import polars as pl
 
 from mtt._util import describe
 from mtt.measure import Measure
-from mtt.tables._anndata import is_anndata, read_anndata, read_h5ad
+from mtt.tables._anndata import is_anndata, is_zarr, read_anndata, read_stored
 from mtt.tables._column_names import Names
 from mtt.tables._csv import decode, read_csv
 from mtt.tables._cytometry import Compensation, check_cytometry_options, report_missing_spillover
@@ -45,11 +45,12 @@ def read_table(
 
     Args:
         path: A text file, which may be compressed; a workbook; a Parquet file; an `.npz` of
-            columns; an `.h5ad` file; an FCS file or a folder of them; a pandas or polars frame; or
-            an AnnData.
+            columns; an `.h5ad` file or a `.zarr` folder; an FCS file or a folder of them; a pandas
+            or polars frame; or an AnnData.
         group: The columns that say which measure a row belongs to. With none, the whole table is
             one measure, whose key is `()`.
-        points: The columns of the coordinates xᵢ.
+        points: The columns of the coordinates xᵢ, as names or as patterns such as "CD*". For an
+            AnnData, "X" or the name of a layer or of an entry of `obsm` takes that whole matrix.
         features: Columns of further numbers, such as a charge or a function's value. They follow
             the place in each point, so give a model `space=len(points)`. The estimators know that.
         weight: The column of the weights wᵢ. By default a group's rows weigh the same.
@@ -71,8 +72,8 @@ def read_table(
     columns = Columns.of(group, points, weight, features)
     cofactor, compensate = check_cytometry_options(arcsinh, compensate)
     columns.check_arcsinh(cofactor)
-    table = read_columns(path, columns.names, compensate=compensate)
-    return Groups.from_table(table, columns).arcsinh(cofactor)
+    table = read_columns(path, columns.names, compensate=compensate, roles=columns)
+    return Groups.from_table(table, columns.found_in(table)).arcsinh(cofactor)
 
 
 def read_columns(
@@ -82,6 +83,7 @@ def read_columns(
     others: bool = False,
     optional: Sequence[str] = (),
     compensate: Compensation = False,
+    roles: Columns | None = None,
 ) -> RawTable:
     """Read some columns of a table, without parsing their cells.
 
@@ -92,8 +94,11 @@ def read_columns(
         others: Whether to read all the remaining columns too.
         optional: Columns to read if the table has them.
         compensate: Whether to apply each FCS file's spillover matrix.
+        roles: They say which of the required columns are points, and so may stand for several.
     """
     selection = Selection(required, optional, others)
+    if roles is not None:
+        selection = selection._replace(points=roles.points, matrix=roles.matrix)
     if isinstance(source, str | os.PathLike):
         table = _read_file(Path(source).expanduser(), selection, compensate)
     elif isinstance(source, pl.DataFrame | pl.LazyFrame):
@@ -128,12 +133,14 @@ def _read_file(path: Path, selection: Selection, compensate: Compensation) -> Ra
     suffix = path.suffix.lower()
     if not path.exists():
         raise FileNotFoundError(f"{name} does not exist.")
+    if is_zarr(path):
+        return read_stored(path, selection)
     if find_fcs_files(path):
         return read_fcs(path, selection, compensate, read_columns)
     if path.is_dir():
         raise FileNotFoundError(f"{name} is a folder, and holds no FCS file.")
     if suffix == ".h5ad" or peek(path, len(_HDF5)) == _HDF5:
-        return read_h5ad(path, selection)
+        return read_stored(path, selection)
     if suffix == ".npz":
         return read_npz_columns(path, selection)
     if suffix == ".parquet" or peek(path, len(_PARQUET)) == _PARQUET:

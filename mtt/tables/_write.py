@@ -13,7 +13,8 @@ import polars as pl
 
 from mtt._util import describe, listed, replacing
 from mtt.measure import Measure, alike
-from mtt.tables._anndata import require_anndata, write_h5ad
+from mtt.tables._anndata import require_anndata
+from mtt.tables._anndata_output import Cells
 from mtt.tables._column_names import FORMULA, Names
 from mtt.tables._groups import Columns, Groups
 from mtt.tables._keys import Key
@@ -91,13 +92,14 @@ def write_frame(frame: pl.DataFrame, path: Path, points: Sequence[str]) -> None:
     suffix = path.suffix.lower()
     if suffix != ".parquet":
         _check_plain_dtypes(frame)
+    if suffix == ".h5ad":
+        Cells.of_frame(frame, points).write(path)
+        return
     contents = io.BytesIO()  # polars would wrap the error of a full disk in one of its own
     if suffix == ".parquet":
         frame.write_parquet(contents)
     elif suffix == ".npz":
         _write_npz(frame, contents)
-    elif suffix == ".h5ad":
-        write_h5ad(frame, points, contents)
     else:
         names = _escape_formulas(pl.Series(frame.columns))
         escaped = pl.DataFrame(dict(zip(names, map(_escape_formulas, frame), strict=True)))

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from mtt._util import processes
+from mtt._util import processes, progress_bar
 from mtt.distributed import abandon
 from mtt.evaluation import FAULTS
 from mtt.training._checkpoints import Checkpoints
@@ -121,12 +121,8 @@ class Loop:
         return f"The checkpoint has {self._good.step} steps, and the same call resumes from it."
 
     def _until_stopped(self, show: bool) -> str | None:
-        with tqdm(
-            total=self._last - self._first,
-            initial=self._good.step - self._first,
-            unit="step",
-            disable=not (show and processes.leads()),
-        ) as bar:
+        total, done = self._last - self._first, self._good.step - self._first
+        with progress_bar(show, total=total, initial=done, unit="step") as bar:
             try:
                 return self._take_steps(bar)
             except KeyboardInterrupt:

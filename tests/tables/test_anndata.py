@@ -95,15 +95,15 @@ def test_a_view_takes_no_more_memory_than_its_copy():
     assert peaks[1] < peaks[0] + 3 * x.nbytes
 
 
-def test_all_genes_of_a_sparse_matrix_take_one_pass(monkeypatch):
+def test_many_genes_of_a_sparse_matrix_take_one_pass(monkeypatch):
     x, data = many_genes(sparse.csr_matrix)
-    slices, index = [], sparse.csr_matrix.__getitem__
+    slices, index = [], sparse.csr_array.__getitem__
     monkeypatch.setattr(
-        sparse.csr_matrix, "__getitem__", lambda *both: slices.append(1) or index(*both)
+        sparse.csr_array, "__getitem__", lambda *both: slices.append(1) or index(*both)
     )
-    found = mtt.read_table(data, points=list(data.var_names[::-1]))
-    np.testing.assert_array_equal(found[()].points, x[:, ::-1])
+    found = mtt.read_table(data, points=list(data.var_names[:0:-1]))
     assert len(slices) == 1
+    np.testing.assert_array_equal(found[()].points, x[:, :0:-1])
 
 
 @pytest.mark.parametrize("source", ["memory", "view", "file"])

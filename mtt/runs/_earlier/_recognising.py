@@ -26,7 +26,7 @@ def may_be_its_data(
         return True
     if repeated == data.checksum:  # no number was computed, so rounding explains no difference
         return False
-    has_same_groups = {key for part in parts for key in part} == set(data.inputs.names)
+    has_same_groups = {key for part in parts for key in part} == set(data.groups.names)
     return checkpoint_checks_data and has_same_groups and _keeps_families_whole(data, parts)
 
 

@@ -51,7 +51,11 @@ def resume(
 
     def fitted(train: Examples, validation: Examples | None, name: str) -> list[Predictor]:
         network = _trained(recipe.plan, settings.seed, train, validation, name, workspace, notes)
-        simple = learn(set_up(train, settings._replace(folds=None)), workspace, with_networks=False)
+        simple = learn(
+            set_up(train, settings._replace(folds=None, components=0)),
+            workspace,
+            with_networks=False,
+        )
         return [of_one_network(network, examples.schema, *recipe), simple.predictor]
 
     train, validation, test = (data.places(split[part]) for part in ("train", "validation", "test"))

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 from jaxtyping import ArrayLike
+from scipy import sparse
 
-from mtt._util import describe, listed, real_array
+from mtt._util import describe, is_sparse, listed, real_array, stored_values
 from mtt.measure import Measure, Ragged, alike
 from mtt.sklearn._data._examples import Condition, Given, one_hot
 from mtt.sklearn._data._samples import Atoms, Samples
@@ -28,11 +29,13 @@ def samples_of(measures: Measures, name: str = "X") -> Samples:
     entries = _listed(measures, name)
     keys = list(measures) if isinstance(measures, Mapping) else range(len(entries))
     columns = _columns_of(entries[0])
-    groups = []
+    groups, known = [], {}  # an input may recur for each of its targets
     for i, entry in enumerate(entries):
-        atoms = _atoms(entry, name, i)
-        groups.append(_in_order(atoms, _columns_of(entry), columns, f"{name}[{i}]", f"{name}[0]"))
-        dims = groups[0].points.shape[1], atoms.points.shape[1]
+        if id(entry) not in known:
+            atoms, own = _atoms(entry, name, i), _columns_of(entry)
+            known[id(entry)] = _in_order(atoms, own, columns, f"{name}[{i}]", f"{name}[0]")
+        groups.append(known[id(entry)])
+        dims = groups[0].dim, groups[i].dim
         if dims[0] != dims[1]:
             raise ValueError(f"{name}[0] has {dims[0]} features, but {name}[{i}] has {dims[1]}.")
     return Samples(groups, keys, columns)
@@ -50,7 +53,7 @@ def with_columns(
     samples: Samples, dim: int, columns: tuple[str, ...] | None, name: str, other: str
 ) -> Samples:
     """Put the columns of `name` in the order that `other` has, and refuse any others."""
-    groups = [_in_order(atoms, samples.columns, columns, name, other) for atoms in samples.groups]
+    groups = samples.of_each(lambda atoms: _in_order(atoms, samples.columns, columns, name, other))
     if samples.dim != dim:
         raise ValueError(f"{name} has {samples.dim} features, but {other} {dim}.")
     return Samples(groups, samples.keys, columns or samples.columns)
@@ -70,8 +73,8 @@ def _listed(measures: Measures, name: str) -> list[Any]:
 
 
 def _columns_of(frame: object) -> tuple[str, ...] | None:
-    """Return the names of a frame's columns. As in scikit-learn, only text counts as names."""
-    names = list(getattr(frame, "columns", []))
+    """Return the names of a frame's columns, or of an AnnData's variables, if they are text."""
+    names = list(getattr(frame, "var_names", getattr(frame, "columns", [])))
     return tuple(names) if names and all(isinstance(name, str) for name in names) else None
 
 
@@ -80,12 +83,15 @@ def _in_order(
 ) -> Atoms:
     if own is None or wanted is None or own == wanted:
         return atoms
-    if sorted(own) != sorted(wanted) or len(set(own)) < len(own):
+    places = {column: place for place, column in enumerate(own)}
+    if sorted(own) != sorted(wanted) or len(places) < len(own):
+        missing = [column for column in wanted if column not in places]
+        lacks = f" It lacks {listed(missing, 5)}." if missing else ""
         raise ValueError(
             f"The feature names should match: {name} has {listed(own, 8)}, but {other} "
-            f"{listed(wanted, 8)}."
+            f"{listed(wanted, 8)}.{lacks}"
         )
-    return Atoms(atoms.points[:, [own.index(column) for column in wanted]], atoms.weights)
+    return Atoms(atoms.points[:, [places[column] for column in wanted]], atoms.weights)
 
 
 def _atoms(entry: object, argument: str, index: int) -> Atoms:
@@ -99,12 +105,16 @@ def _atoms(entry: object, argument: str, index: int) -> Atoms:
         points = np.where(is_usable[:, None], points, points[weights.argmax()])
         weights = weights / weights.sum()
     else:
-        points = np.asarray(real_array(entry, name))
-        if points.ndim != 2 or not points.size:
+        entry = getattr(entry, "X", entry) if hasattr(entry, "var_names") else entry
+        points = (
+            sparse.csr_array(entry) if is_sparse(entry) else np.asarray(real_array(entry, name))
+        )
+        if points.ndim != 2 or 0 in points.shape:
             raise ValueError(f"{argument} {_WANTED}, but {name} has the shape {points.shape}.")
-        weights = np.broadcast_to(1 / len(points), len(points))
-    if not np.isfinite(points).all():
-        row = int(np.isfinite(points).all(1).argmin())
+        weights = np.broadcast_to(1 / points.shape[0], points.shape[0])
+    if not np.isfinite(stored_values(points)).all():
+        with np.errstate(invalid="ignore"):
+            row = int(np.isfinite(points.sum(1)).argmin())
         raise ValueError(f"Row {row} of {name} holds NaN or infinity. Fill it, or remove it.")
     return Atoms(points, weights)
 

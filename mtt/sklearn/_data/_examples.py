@@ -134,6 +134,11 @@ class Examples(NamedTuple):
         )
         return Examples(self.schema, self.inputs.take(indices), y, given, families, weights)
 
+    def dense(self) -> "Examples":
+        """Return the same examples, with no sparse group among them."""
+        y = self.y.dense() if self.schema.kind == "measure" else self.y
+        return self._replace(inputs=self.inputs.dense(), y=y)
+
     def some_families(self, sizes: Int[np.ndarray, " examples"], budget: int) -> Indices:
         """Choose examples at random, a family at a time, until their sizes reach the budget."""
         if sizes.sum() <= budget:
@@ -155,15 +160,14 @@ class Examples(NamedTuple):
         return self._replace(inputs=inputs, y=_thinned(self.y, atoms, seed=1)[0])
 
 
-def _thinned(samples: Samples, size: int, seed: int) -> tuple[Samples, list[Indices]]:
-    """Return the subsamples, and their rows. Equal weights stay equal, as those of a sample."""
-    rng = np.random.default_rng(seed)
-    groups, kept = [], []
-    for atoms in samples.groups:
-        if len(atoms.weights) > size and np.ptp(atoms.weights) == 0:
-            rows, weights = rng.choice(len(atoms.weights), size, False), np.full(size, 1 / size)
-        else:
-            rows, weights = atoms.draw(size, rng)
-        groups.append(Atoms(atoms.points[rows], weights))
-        kept.append(rows)
-    return replace(samples, groups=groups), kept
+def _thinned(samples: Samples, size: int, seed: int) -> tuple[Samples, list[Indices | slice]]:
+    """Return the subsamples, and their rows. No group's rows depend on the other groups."""
+
+    def thinned(atoms: Atoms) -> tuple[Atoms, Indices | slice]:
+        if len(atoms.weights) <= size:
+            return atoms, slice(None)
+        rows, weights = atoms.some(size, np.random.default_rng(seed))
+        return Atoms(atoms.points[rows], weights), rows
+
+    pairs = samples.of_each(thinned)
+    return replace(samples, groups=[atoms for atoms, _ in pairs]), [rows for _, rows in pairs]

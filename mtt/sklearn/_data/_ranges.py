@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mtt._util import listed, warn
+from mtt._util import dense, listed, stored_values, warn
 from mtt.sklearn._data._examples import Given, Schema
 from mtt.sklearn._data._samples import Atoms, Samples
 from mtt.sklearn._data._scale import Scale
@@ -15,6 +15,7 @@ from mtt.sklearn._data._scale import Scale
 _MARGIN = 0.25
 _FARTHEST = 3
 _ROUNDING = 1e-6  # of a value, which float32 or a text file may have changed
+_FEWEST_COUNTED = 10  # rows, and columns
 
 Codes = list[list[float]]  # a column's index and a value, for each code for a missing value
 
@@ -40,8 +41,12 @@ class Ranges(NamedTuple):
 
 def extremes(samples: Samples) -> Float[np.ndarray, "2*groups d"]:
     """Return the least and the largest live value of each column in each group, unscaled."""
-    live = (atoms.live().points for atoms in samples.groups)
-    return np.array([end for x in live for end in (x.min(0), x.max(0))], float)
+
+    def ends(atoms: Atoms) -> list[np.ndarray]:
+        x = atoms.live().points
+        return [dense(x.min(0)).ravel(), dense(x.max(0)).ravel()]
+
+    return np.array(samples.of_each(ends), float).reshape(-1, samples.dim)
 
 
 def are_codes(points: np.ndarray, codes: Codes) -> Bool[np.ndarray, "n d"]:
@@ -85,8 +90,49 @@ def warn_of_strays(samples: Samples, ranges: Ranges, codes: Codes, scale: Scale)
         warn(f"{' '.join(faults)} Is it in the same unit? These predictions may be far off.")
 
 
+def are_counts(samples: Samples) -> bool:
+    """Tell whether all values are whole numbers, and none is negative."""
+
+    def of_group(atoms: Atoms) -> bool:
+        values = stored_values(atoms.points)
+        return bool(((values >= 0) & (values == np.round(values))).all())
+
+    return all(map(of_group, samples.groups))
+
+
+def refuse_raw_counts(samples: Samples, ranges: Ranges) -> None:
+    """Refuse counts that exceed the fractions, such as logarithms, that training saw."""
+    high = np.array(ranges.high)
+    saw_fractions = np.count_nonzero(high % 1) > np.count_nonzero(high) / 2
+    # A few numbers may all be whole by chance, or because someone has typed them.
+    is_plenty = samples.dim >= _FEWEST_COUNTED and samples.sizes.sum() >= _FEWEST_COUNTED
+    if saw_fractions and is_plenty and are_counts(samples):
+        largest = extremes(samples).max(0)
+        if np.count_nonzero(largest > high) > np.count_nonzero(largest) / 10:
+            raise ValueError(
+                f"The points look like raw counts: they are whole numbers, up to "
+                f"{largest.max():,.0f}. Training saw fractions up to {high.max():.3g}, such as "
+                "logarithms. Normalise and transform these cells as those of training were."
+            )
+
+
+def warn_of_other_units(samples: Samples, ranges: Ranges) -> None:
+    """Warn if very many columns are on another scale. A single one may lie anywhere."""
+    low, high = map(np.array, ranges)
+    ends = extremes(samples)
+    least, largest, width = ends.min(0), ends.max(0), high - low
+    is_far = (largest > high + width) | (least < low - width) | ((least < 0) & (low >= 0))
+    if np.count_nonzero(is_far & (width > 0)) > np.count_nonzero(width) / 10:
+        warn(
+            f"The points lie from {least.min():.3g} to {largest.max():.3g}, and those of training "
+            f"from {low.min():.3g} to {high.max():.3g}. Were they transformed in the same way? "
+            "These predictions may be far off."
+        )
+
+
 def check_conditions(given: Given, schema: Schema, ranges: Ranges) -> None:
     """Refuse a class that training never saw, and warn of a number outside its range."""
+    faults = []
     for (name, classes), span in schema.spans:
         values = given[:, span]
         low, high = (np.array(ends[span]) for ends in ranges)
@@ -94,9 +140,9 @@ def check_conditions(given: Given, schema: Schema, ranges: Ranges) -> None:
             margin = _ROUNDING * np.maximum(abs(low), abs(high))
             outside = np.unique(values[(values < low - margin) | (values > high + margin)])
             if len(outside):
-                warn(
+                faults.append(
                     f"Training saw {name!r} from {low.item():.10g} to {high.item():.10g}, and it "
-                    f"is given as {listed(outside.tolist(), 5)}. These predictions may be far off."
+                    f"is given as {listed(outside.tolist(), 5)}."
                 )
         elif (is_new := values.any(0) & (high == 0)).any():  # which only held-out groups had
             seen = list(itertools.compress(classes, high))
@@ -104,3 +150,7 @@ def check_conditions(given: Given, schema: Schema, ranges: Ranges) -> None:
                 f"For {name!r}, training never saw the class {classes[is_new.argmax()]!r:.80}, "
                 f"only {listed(seen, 10)}."
             )
+    if len(faults) > 2:  # an embedding has many numbers
+        faults[2:] = [f"So it is with {len(faults) - 2:,} more conditions."]
+    if faults:
+        warn(f"{' '.join(faults)} These predictions may be far off.")

@@ -1,24 +1,36 @@
 """`Samples`: many measures that stay in the user's own arrays, however large those are."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from jaxtyping import Float, Int, Real
+from jaxtyping import Float, Int
 
+from mtt._util import Matrix, dense, is_sparse
 from mtt.measure import Indices, Ragged
 from mtt.sklearn._data._scale import Rows, Scale
 
+T = TypeVar("T")
 Weights = Float[np.ndarray, " n"]
 
 
 class Atoms(NamedTuple):
     """The points and the weights of one measure, or of a part of it."""
 
-    points: Real[np.ndarray, "n d"]
+    points: Matrix  # only very many columns may be sparse
     weights: Weights
+
+    @property
+    def dim(self) -> int:
+        """The number of columns."""
+        return self.points.shape[1]
+
+    def mean(self) -> Float[np.ndarray, " d"]:
+        """Return the mean of each column, in float64."""
+        points, weights = self.live()
+        return weights @ points
 
     def take(self, rows: Indices | slice) -> "Atoms":
         """Select atoms. They keep their weights."""
@@ -36,6 +48,17 @@ class Atoms(NamedTuple):
         (rows,), (weights,) = whole.sample(np.array([0]), count, rng)
         distinct, places = np.unique(rows, return_inverse=True)
         return distinct, np.bincount(places, weights)
+
+    def some(self, count: int, rng: np.random.Generator) -> tuple[Indices, Weights]:
+        """Draw as `draw` does, but let equal weights stay equal, as those of a sample."""
+        if len(self.weights) > count and np.ptp(self.weights) == 0:
+            return rng.choice(len(self.weights), count, False), np.full(count, 1 / count)
+        return self.draw(count, rng)
+
+    def evenly(self, count: int) -> Indices:
+        """Return the row in the middle of each of `count` equal slices of the mass."""
+        mass = self.weights.cumsum()
+        return np.searchsorted(mass, (np.arange(count) + 0.5) / count * mass[-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +111,11 @@ class Samples:
         """Whether the live atoms of each group weigh the same. They then count as random draws."""
         return all(np.ptp(atoms.live().weights) == 0 for atoms in self.groups)
 
+    @property
+    def titles(self) -> list[str]:
+        """Each group's key as text."""
+        return [", ".join(map(str, key if isinstance(key, tuple) else [key])) for key in self.keys]
+
     def name_of(self, column: int) -> str:
         """Return what a message calls a column."""
         return str(column) if self.columns is None else repr(self.columns[column])
@@ -101,6 +129,18 @@ class Samples:
         """Select groups."""
         groups = [self.groups[i] for i in indices]
         return replace(self, groups=groups, keys=[self.keys[i] for i in indices])
+
+    def of_each(self, function: Callable[[Atoms], T]) -> list[T]:
+        """Apply a function to each group. One that recurs for several targets is computed once."""
+        distinct = {id(atoms): atoms for atoms in self.groups}
+        results = {key: function(atoms) for key, atoms in distinct.items()}
+        return [results[id(atoms)] for atoms in self.groups]
+
+    def dense(self) -> "Samples":
+        """Return the same groups, with no sparse one among them."""
+        if not any(is_sparse(atoms.points) for atoms in self.groups):
+            return self
+        return replace(self, groups=self.of_each(lambda x: Atoms(dense(x.points), x.weights)))
 
     def ragged(self) -> Ragged:
         """Copy all the atoms into one array."""

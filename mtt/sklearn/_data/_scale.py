@@ -1,12 +1,12 @@
 """The affine change from the user's units to those in which every method works."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, final
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 Rows = Float[np.ndarray, "n d"]
 PerColumn = Float[np.ndarray, " d"]
@@ -58,3 +58,15 @@ class Scale(NamedTuple):
         linear.kernel[...] = jnp.asarray(np.diag(np.power(self.spread, 1 if undo else -1)), "f")
         linear.bias[...] = jnp.asarray(self.undo(zero) if undo else self(zero), "f")
         return linear
+
+
+@final
+class Rescale(nnx.Module):
+    """Multiplies every column by one factor, which needs no matrix however many they are."""
+
+    def __init__(self, factor: float) -> None:
+        self.factor = factor
+
+    def __call__(self, x: Float[Array, " d"]) -> Float[Array, " d"]:
+        """Rescale a point."""
+        return self.factor * x

@@ -31,7 +31,7 @@ Method = Callable[[Indices], Sequence[InContextMap]]
 
 def cross_validated(problem: Problem, method: Method, mixes: bool = True) -> Candidate:
     """Fit a simple method for each fold. The variant that is chosen is fitted again on all."""
-    by_fold = [list(method(train)) for _, train in problem.splits()]
+    by_fold = [list(method(train)) for _, _, train in problem.splits()]
     return Candidate(
         by_fold, lambda variant: method(np.arange(problem.scored.count))[variant], mixes
     )

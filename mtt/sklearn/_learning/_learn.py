@@ -11,15 +11,18 @@ from mtt.measure import Indices
 from mtt.sklearn._data._examples import Examples
 from mtt.sklearn._data._ranges import Ranges
 from mtt.sklearn._learning._choosing import Choice, checked_choice, unchecked_choice
-from mtt.sklearn._learning._methods import networks, simple_methods
+from mtt.sklearn._learning._methods import networks, simple_methods, starts_in_words
 from mtt.sklearn._learning._plan import moving_head
 from mtt.sklearn._learning._problem import SCORED_ATOMS, Candidate, Problem
 from mtt.sklearn._learning._setup import Setup, settled
+from mtt.sklearn._learning._shifts import MEAN_SHIFT
 from mtt.sklearn._learning._training import Workspace
+from mtt.sklearn._learning._wide import FoldComponents, MeanEffects
 from mtt.sklearn._maps._blend import Blend
-from mtt.sklearn._predictor import Coding, Predictor
+from mtt.sklearn._maps._reduction import COLUMN_TRANSPORT
+from mtt.sklearn._predictor import Predictor
 from mtt.sklearn._scores._comparison import Comparison
-from mtt.sklearn._scores._scoring import Predictions, compare
+from mtt.sklearn._scores._scoring import Predictions
 from mtt.sklearn._settings import Settings
 
 # The distances between measures are slow, so their figures come from so many examples and atoms.
@@ -61,8 +64,7 @@ class Learnt(NamedTuple):
             )
         if not self.predicted:
             return Comparison({}, 0, notes, shares=predictor.named_shares)
-        shares = predictor.named_shares
-        return compare(self.held_out, predictor.loss, self.predicted, notes, shares, self.folds)
+        return predictor.compare(self.held_out, self.predicted, notes, self.folds)
 
 
 def set_up(examples: Examples, settings: Settings) -> Setup:
@@ -92,30 +94,60 @@ def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Lea
         workspace: Where the networks train.
         with_networks: Whether to train any, or to fit the simple methods alone.
     """
-    examples, seed, folds, plan, coding, points, covariates, _, doubts = setup
     problem = setup.problem(Layout.of(workspace.mesh))
     notes: list[str] = []
-    candidates = networks(problem, seed, workspace, notes) if with_networks else {}
-    candidates |= simple_methods(problem)
-    choice = (unchecked_choice if folds is None else checked_choice)(problem, candidates)
+    starts: list[str] = []
 
+    def fit(problem: Problem) -> dict[str, Candidate]:
+        found = networks(problem, setup.seed, workspace, notes, starts) if with_networks else {}
+        return found | simple_methods(problem)
+
+    moves_components = setup.reduction is not None and problem.moves_atoms
+    if moves_components and setup.folds is not None:
+        components = FoldComponents(setup, problem)
+        candidates, problem = components.candidates(fit), components.problem
+        reductions = components.reductions
+    else:
+        candidates, reductions = fit(problem), []
+    choice = (unchecked_choice if setup.folds is None else checked_choice)(problem, candidates)
+
+    shown = _shown(problem, choice)
+    held_out = setup.original.take(problem.scored_indices[shown]).thinned(SCORED_ATOMS)
+    held_out = held_out._replace(weights=problem.scored.weights[shown])
+    reduction, doubts = setup.reduction, choice.doubts
+    predicted: dict[str, Predictions] = {}
+    if moves_components:
+        effects = MeanEffects(setup, problem, choice, reductions)
+        reduction = effects.final
+        predicted |= effects.out_of_fold(shown, held_out)
+        doubts = _with_column_transport(doubts, bool(predicted)) if reduction.share else doubts
+    else:
+        rows = np.isin(problem.scored.owners, shown)
+        for name, outputs in choice.out_of_fold.items():
+            predicted[name] = setup.coding.decoded(outputs[rows], held_out.inputs)
+
+    maps = _blend(problem, candidates, choice), setup.covariates, reduction
     predictor = Predictor(
-        coding,
+        setup.coding,
         tuple(candidates),
         tuple(choice.stack.weights.mean(1).tolist()),
-        plan.loss,
-        points.ranges,
-        points.codes,
-        Ranges.of(examples.given),
-        plan.max_atoms,
-        *jax.tree.map(jnp.asarray, (_blend(problem, candidates, choice), covariates)),
+        setup.plan.loss,
+        setup.points.ranges,
+        setup.points.codes,
+        Ranges.of(setup.examples.given),
+        setup.plan.max_atoms,
+        *jax.tree.map(jnp.asarray, maps),
     )
-    held_out, shown_folds, predicted = _held_out(examples, problem, choice, coding)
-    left_out = examples.count - held_out.count - int((~choice.is_scored).sum()) if predicted else 0
-    notes = [*choice.notes, *dict.fromkeys(notes)]
-    doubts = [*doubts, *choice.doubts]
+    unscored = int((~choice.is_scored).sum())
     return Learnt(
-        predictor, held_out, predicted, choice.stage_losses, notes, doubts, left_out, shown_folds
+        predictor,
+        held_out,
+        predicted,
+        choice.stage_losses,
+        notes=[*choice.notes, *dict.fromkeys(notes), *starts_in_words(starts)],
+        doubts=[*setup.doubts, *doubts],
+        left_out=setup.examples.count - held_out.count - unscored if predicted else 0,
+        folds=None if problem.folds is None else problem.scored_folds[shown],
     )
 
 
@@ -125,17 +157,17 @@ def _blend(problem: Problem, candidates: dict[str, Candidate], choice: Choice) -
     return Blend.of(members, choice.stack.weights, keeps_spread=problem.moves_atoms)
 
 
-def _held_out(
-    examples: Examples, problem: Problem, choice: Choice, coding: Coding
-) -> tuple[Examples, Indices | None, dict[str, Predictions]]:
-    """Return the examples for the figures, with their folds and predictions."""
-    scored = examples.take(problem.scored_indices).thinned(SCORED_ATOMS)
-    scored = scored._replace(weights=problem.scored.weights)
-    shown = np.flatnonzero(choice.is_scored)
-    if examples.schema.kind == "measure":
-        sizes = scored.inputs.sizes[shown].clip(_MOST_MEASURED_ATOMS // _MOST_MEASURES)
-        shown = shown[scored.take(shown).some_families(sizes, _MOST_MEASURED_ATOMS)]
-    rows, held_out = np.isin(scored.owners, shown), scored.take(shown)
-    outputs = choice.out_of_fold.items()
-    folds = None if problem.folds is None else problem.scored_folds[shown]
-    return held_out, folds, {name: coding.decoded(y[rows], held_out.inputs) for name, y in outputs}
+def _shown(problem: Problem, choice: Choice) -> Indices:
+    """Return those of the scored examples that give the figures."""
+    scored, shown = problem.scored, np.flatnonzero(choice.is_scored)
+    if scored.schema.kind != "measure":
+        return shown
+    sizes = scored.inputs.sizes[shown].clip(_MOST_MEASURED_ATOMS // _MOST_MEASURES)
+    return shown[scored.take(shown).some_families(sizes, _MOST_MEASURED_ATOMS)]
+
+
+def _with_column_transport(doubts: list[str], is_checked: bool) -> list[str]:
+    """Correct what the choice in the components says, now that the columns have had their turn."""
+    if is_checked:  # the doubt was that nothing had been learnt
+        return []
+    return [doubt.replace(f"So {MEAN_SHIFT} ", f"So {COLUMN_TRANSPORT} ") for doubt in doubts]

@@ -52,12 +52,14 @@ def simple_methods(problem: Problem) -> dict[str, Candidate]:
 
 
 def networks(
-    problem: Problem, seed: int, workspace: Workspace, notes: list[str]
+    problem: Problem, seed: int, workspace: Workspace, notes: list[str], starts: list[str]
 ) -> dict[str, Candidate]:
-    """Train the transformer, and for labels the pooling network too."""
+    """Train the transformer, and for labels the pooling network too.
+
+    The name of each simple method that a transformer goes on from is added to `starts`.
+    """
     kind = problem.examples.schema.kind
     bags = Bags(problem) if kind == "label" else None
-    starts = []
 
     def for_transformer(train: Indices) -> Lesson:
         if bags is not None:
@@ -74,12 +76,16 @@ def networks(
         found[POOLING] = trained(
             problem, POOLING, lambda train: ForPooling(problem, train, bags), seed, unlogged, notes
         )
-    if starts:
-        notes.append(
-            "The transformer goes on from a simple method that is chosen within its fold: "
-            f"{', '.join(dict.fromkeys(starts))}. So its own gain is only its lead over that."
-        )
     return found
+
+
+def starts_in_words(starts: list[str]) -> list[str]:
+    """Say which simple methods the transformers went on from, if any did."""
+    words = (
+        "The transformer goes on from a simple method that is chosen within its fold: "
+        f"{', '.join(dict.fromkeys(starts))}. So its own gain is only its lead over that."
+    )
+    return [words] if starts else []
 
 
 def _best_start(problem: Problem, train: Indices, seed: int) -> tuple[str, InContextMap, Ragged]:
@@ -90,7 +96,9 @@ def _best_start(problem: Problem, train: Indices, seed: int) -> tuple[str, InCon
         was fitted without it, so that the network meets the errors that new groups will have.
     """
     examples = problem.examples.take(train)
-    inner = replace(problem, examples=examples, folds=folds_of(examples, None, seed))
+    inner = replace(
+        problem, examples=examples, folds=folds_of(examples, None, seed), only_fold=None
+    )
     methods = shifts(inner)
     if problem.plan.space is not None:  # so that they carry the features
         methods = {name: within_range(inner, method) for name, method in methods.items()}

@@ -41,6 +41,7 @@ class Problem:
         plan: The sizes of the transformer.
         warp: That of the points.
         layout: The devices.
+        only_fold: The one fold to fit the methods for, if the others have other coordinates.
     """
 
     examples: Examples
@@ -48,6 +49,7 @@ class Problem:
     plan: Plan
     warp: Warp
     layout: Layout
+    only_fold: int | None = None
 
     @functools.cached_property
     def _scored(self) -> tuple[Indices, np.ndarray | float]:
@@ -102,13 +104,17 @@ class Problem:
         """Whether the methods predict a new place for each atom."""
         return self.plan.head in ("flow", "pushforward")
 
-    def splits(self) -> Iterator[tuple[Indices, Indices]]:
-        """Yield the examples that each fold trains on: among all, and among the scored ones."""
+    def splits(self) -> Iterator[tuple[int, Indices, Indices]]:
+        """Yield each fold, and the examples that it trains on: among all, and the scored ones."""
         if self.folds is None:
-            yield np.arange(self.examples.count), np.arange(self.scored.count)
+            yield 0, np.arange(self.examples.count), np.arange(self.scored.count)
             return
-        for fold in range(self.folds.max() + 1):
-            yield np.flatnonzero(self.folds != fold), np.flatnonzero(self.scored_folds != fold)
+        for fold in range(self.folds.max() + 1) if self.only_fold is None else [self.only_fold]:
+            yield (
+                fold,
+                np.flatnonzero(self.folds != fold),
+                np.flatnonzero(self.scored_folds != fold),
+            )
 
     def out_of_fold(self, candidate: Candidate, variant: int) -> Outputs:
         """Predict each scored example by the variant that did not train on it."""

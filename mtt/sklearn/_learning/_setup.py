@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from mtt.distributed import Layout
 from mtt.sklearn._data._examples import Examples
+from mtt.sklearn._data._ranges import are_counts
 from mtt.sklearn._data._scale import Scale
 from mtt.sklearn._learning._columns import (
     Columns,
@@ -17,13 +18,17 @@ from mtt.sklearn._learning._columns import (
 from mtt.sklearn._learning._folds import Folds, folds_of
 from mtt.sklearn._learning._plan import Plan, plan_for
 from mtt.sklearn._learning._problem import Problem
+from mtt.sklearn._learning._reducing import component_count, reduced, reduction_of
+from mtt.sklearn._maps._reduction import Reduction
 from mtt.sklearn._maps._warp import BothScales
 from mtt.sklearn._predictor import Coding
 from mtt.sklearn._settings import Settings
 
+_LARGEST_LOGARITHM = 20
+
 
 class Setup(NamedTuple):
-    """Examples in the user's units, and how they will be learnt."""
+    """Examples in the user's units, or their components, and how they will be learnt."""
 
     examples: Examples
     seed: int
@@ -34,6 +39,8 @@ class Setup(NamedTuple):
     covariates: BothScales | None
     words: list[str]  # the choices, for the user
     doubts: list[str]  # those among the words that the user must not miss
+    original: Examples  # in the user's columns
+    reduction: Reduction | None = None  # from those to the components
 
     def problem(self, layout: Layout) -> Problem:
         """Return the problem that the methods solve, on these devices."""
@@ -51,13 +58,39 @@ class Setup(NamedTuple):
 
 
 def settled(examples: Examples, settings: Settings) -> Setup:
-    """Choose all that the checked settings leave open, without fitting anything."""
-    doubts = []
+    """Choose all that the checked settings leave open, without fitting any method."""
+    if count := component_count(examples, settings):
+        setup = _on_components(examples, settings, count)
+        if setup.plan.head != "reweighting":  # which must tell every atom from the others
+            return setup
+    examples, doubts = examples.dense(), []
     if examples.schema.kind == "measure":  # a cell that lacks a coordinate cannot be moved
         sides = [(side, codes_in(side)) for side in (examples.inputs, examples.y)]
         doubts = [words for side in sides for words in in_words(*side)]
         inputs, targets = (without_codes(*side) for side in sides)
         examples = examples._replace(inputs=inputs, y=targets)
+    setup = _as_they_are(examples, settings)
+    doubts += in_words(examples.inputs, setup.points.codes)
+    return setup._replace(words=[*doubts, *setup.words], doubts=doubts)
+
+
+def _on_components(examples: Examples, settings: Settings, count: int) -> Setup:
+    reduction = reduction_of(examples, count, settings.scale)
+    # Each fold has its own axes for measures, and only a common scale suits them all.
+    scale = "common" if examples.schema.kind == "measure" else None
+    setup = _as_they_are(reduced(examples, reduction), settings._replace(scale=scale, space=None))
+    words = [
+        f"Components: the first {count} principal ones of the {examples.inputs.dim:,} columns."
+    ]
+    if are_counts(examples.inputs) and reduction.ranges.max() > _LARGEST_LOGARITHM:
+        words.append(
+            "The points look like raw counts, whose components follow the largest counts. For "
+            "genes, normalised logarithms usually do better."
+        )
+    return setup._replace(words=[*words, *setup.words], original=examples, reduction=reduction)
+
+
+def _as_they_are(examples: Examples, settings: Settings) -> Setup:
     on_the_head: list[str] = []
     folds = folds_of(examples, settings.folds, settings.seed)
     plan = plan_for(examples, settings, on_the_head)
@@ -69,9 +102,8 @@ def settled(examples: Examples, settings: Settings) -> Setup:
         examples.schema, plan.head, points.scale, y_scale, given and given.scale, settings.space
     )
     covariates = given and BothScales(given.warp)
-    doubts += in_words(examples.inputs, points.codes)
-    words = [*doubts, *on_the_head, *plan.in_words()]
-    return Setup(examples, settings.seed, folds, plan, coding, points, covariates, words, doubts)
+    words, seed = [*on_the_head, *plan.in_words()], settings.seed
+    return Setup(examples, seed, folds, plan, coding, points, covariates, words, [], examples)
 
 
 def _target_scale(examples: Examples, head: str | None, x: Scale) -> Scale | None:

@@ -183,9 +183,7 @@ def _affordable_rows(problem: Problem, width: int, wanted: int) -> int:
 
 
 def _evenly_drawn(rows: np.ndarray, weights: np.ndarray, count: int) -> np.ndarray:
-    """Return the row in the middle of each of `count` equal slices of the mass."""
-    mass = weights.cumsum()
-    return rows[np.searchsorted(mass, (np.arange(count) + 0.5) / count * mass[-1])]
+    return rows[Atoms(rows, weights).evenly(count)]
 
 
 def _covariance(measures: Ragged, some: Indices) -> Matrix:

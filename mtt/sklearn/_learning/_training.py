@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from tqdm import tqdm
 
-from mtt._util import processes
+from mtt._util import progress_bar
 from mtt.maps import InContextMap, Model
 from mtt.measure import Indices
 from mtt.sklearn._learning._problem import Candidate, Problem
@@ -75,10 +74,10 @@ def trained(
     """Train the folds' networks. Their variants are the stages, and their mean predicts."""
     plan, splits = problem.plan, list(problem.splits())
     ends = stage_ends(plan.steps)
-    shows = workspace.progress and processes.leads()
-    bar = tqdm(
-        desc=name, total=len(splits) * plan.members * plan.steps, disable=not shows, delay=0.1
-    )
+    first_network = splits[0][0] * plan.members
+    title = name if problem.only_fold is None else f"{name} {problem.only_fold + 1}"
+    total = len(splits) * plan.members * plan.steps
+    bar = progress_bar(workspace.progress, desc=title, total=total, delay=0.1)
 
     def stages(lesson: Lesson, number: int) -> list[InContextMap]:
         own_seed = (seed + number * 2**16) % 2**32
@@ -86,7 +85,7 @@ def trained(
         maps = []
 
         def report(now: Progress | FitResult[Model]) -> None:
-            bar.update(number * plan.steps + len(now.history["loss"]) - bar.n)
+            bar.update((number - first_network) * plan.steps + len(now.history["loss"]) - bar.n)
             if number == 0:
                 workspace.log(now.history)
 
@@ -119,7 +118,7 @@ def trained(
 
     by_fold = []
     with bar:
-        for fold, (train, _) in enumerate(splits):
+        for fold, train, _ in splits:
             lesson = lesson_for(train)
             members = [stages(lesson, fold * plan.members + i) for i in range(plan.members)]
             by_fold.append([mean(stage) for stage in zip(*members, strict=True)])

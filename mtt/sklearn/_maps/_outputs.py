@@ -102,7 +102,7 @@ class Evaluator:
 
     def _regression(self, gamma: Regression, groups: Indices) -> Outputs:
         features, samples = self.features(gamma.summary)[groups], self.samples.take(groups)
-        gamma = _on_host(gamma)
+        gamma = on_host(gamma)
         if gamma.rule is None:
             estimates = np.asarray(gamma.estimates(features))
             return estimates if self.per_group else np.repeat(estimates, samples.sizes, axis=0)
@@ -163,7 +163,7 @@ def spread_out_each(
 
 def summaries(summary: Summary, samples: Samples) -> Float[np.ndarray, "groups k"]:
     """Summarise each whole group, if possible a piece at a time."""
-    summary = _on_host(summary)
+    summary = on_host(summary)
     if not isinstance(summary, PiecewiseSummary):
         return np.array([summary(x.astype("f"), weights) for x, weights in samples], float)
 
@@ -210,7 +210,7 @@ def _at_points(gamma: InContextMap, points: Float[np.ndarray, "rows d"], layout:
     return at_atoms(gamma, in_float32(pieces), _PIECE, layout)[: len(points)]
 
 
-def _on_host(module: T) -> T:
+def on_host(module: T) -> T:
     """Return the module with its arrays in NumPy."""
     return jax.tree.map(np.asarray, module)
 

@@ -24,6 +24,8 @@ class Comparison:
             part. It is `None` without figures, and in the results of a run of format 1.
         floor: For measures that are samples, the figures of one half of each against the other.
         shares: How much each method counts in the blend. They sum to 1.
+        by_group: For measures, each predicted group's own figures, as `figures` has their means.
+        intervals: For measures, the ends of a 95% interval for each of those means.
 
     >>> import mtt
     >>> mtt.Comparison({"transformer": {"MAE": 1}, "mean target": {"MAE": 2}}, 30, [])
@@ -38,6 +40,8 @@ class Comparison:
     verdict: Verdict | None = None
     floor: dict[str, float] = field(default_factory=dict)
     shares: dict[str, float] = field(default_factory=dict)
+    by_group: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
+    intervals: dict[str, dict[str, list[float]]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         if not self.figures:
@@ -60,8 +64,11 @@ class Comparison:
     def _cells(self) -> list[list[str]]:
         title = "On 1 group" if self.groups == 1 else f"On {self.groups:,} groups"
         shown = self.figures | ({_FLOOR: self.floor} if self.floor else {})
-        rows = [[name, *(f"{x:.4g}" for x in row.values())] for name, row in shown.items()]
         header = [title, *next(iter(self.figures.values()))]
+        rows = [
+            [name, *(f"{row[x]:.4g}" if x in row else "" for x in header[1:])]
+            for name, row in shown.items()
+        ]
         if BLEND not in self.figures:
             return [header, *rows]
         shares = {name: f"{share:.0%}" for name, share in self.shares.items()}

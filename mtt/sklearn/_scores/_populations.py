@@ -9,6 +9,9 @@ from jaxtyping import Float
 from mtt._util import next_power_of_two
 from mtt.evaluation import MeasurePair, evaluation_key, measure_pairs
 from mtt.measure import Measure, Ragged
+from mtt.sklearn._data._samples import Atoms, Samples, concatenated
+from mtt.sklearn._maps._moved import Moved, components_of
+from mtt.sklearn._maps._reduction import Reduction
 from mtt.sklearn._scores._verdict import Errors
 from mtt.tasks import Dataset, generator_for
 from mtt.transport import energy_distance, wasserstein
@@ -17,6 +20,25 @@ MOST_ATOMS = 1024  # in an energy distance
 MOST_TRANSPORTED = 512  # in a linear program
 _THREADS = 4
 _FEWEST_HALVED = 4  # atoms
+_MOST_ENTRIES = 10**8  # of one method's predictions in very many columns
+_FEWEST_SCORED = 32  # atoms of each of those
+
+
+def as_scored(predicted: object, reduction: Reduction | None) -> Ragged:
+    """Return predicted measures where their distances are measured: in any components."""
+    if isinstance(predicted, Ragged):
+        return predicted
+    assert isinstance(predicted, list)
+    assert reduction is not None
+    affordable = _MOST_ENTRIES // (len(predicted) * len(reduction.centre))
+    size = int(np.clip(affordable, _FEWEST_SCORED, MOST_ATOMS))
+
+    def reduced(group: Moved) -> Atoms:
+        group = group.thinned(size)
+        columns = Samples([Atoms(group.points(), group.atoms.weights)], [0])
+        return components_of(reduction, columns).groups[0]
+
+    return concatenated(list(map(reduced, predicted)))
 
 
 def distances(predicted: Ragged, targets: Ragged) -> Errors:

@@ -88,7 +88,7 @@ def _lead(
     owners: Int[np.ndarray, " examples"],
 ) -> Lead:
     """Student's interval is too narrow for a few rights and wrongs, so those need a sign test."""
-    mean, low, high = _paired_interval(differences, owners)
+    mean, low, high = mean_interval(differences, owners)
     is_sound = True
     if low == high or np.isin(differences, (-1, 0, 1)).all():
         totals = np.bincount(owners, differences)
@@ -97,12 +97,12 @@ def _lead(
     return Lead(baseline, figure, mean, low, high, bool(is_sound))
 
 
-def _paired_interval(
-    differences: Float[np.ndarray, " examples"], owners: Int[np.ndarray, " examples"]
+def mean_interval(
+    values: Float[np.ndarray, " examples"], families: Int[np.ndarray, " examples"]
 ) -> tuple[float, float, float]:
     """Return the mean over the examples, and Student's interval for it."""
-    mean = differences.mean()
-    reach = t.ppf((1 + _LEVEL) / 2, owners.max()) * standard_error(differences, owners)
+    mean, freedom = values.mean(), len(np.unique(families)) - 1
+    reach = t.ppf((1 + _LEVEL) / 2, freedom) * standard_error(values, families)
     return float(mean), float(mean - reach), float(mean + reach)
 
 

@@ -93,6 +93,10 @@ def read_fcs(
         str(path),
         _concatenate([part.columns for part in parts], totals),
         _concatenate([part.others for part in parts], totals),
+        {
+            pattern: tuple(dict.fromkeys(x for part in parts for x in part.expansions[pattern]))
+            for pattern in parts[0].expansions
+        },
         delimiter=sheet.delimiter,  # which, with the marks, tells how to parse the sheet's numbers
         decimal_marks=sheet.decimal_marks,
         describe_row=functools.partial(

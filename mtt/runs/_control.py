@@ -1,0 +1,109 @@
+"""One table that holds untreated and treated cells, and how to tell them apart."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+from jaxtyping import Bool
+
+from mtt._util import listed
+from mtt.runs._question import Control, Question
+from mtt.runs._values import class_names
+from mtt.tables import RawTable
+
+Rows = Bool[np.ndarray, " rows"]
+
+
+def settled_control(question: Question, cells: RawTable) -> Control:
+    """Find the first condition that has the control's value, and those that vary within a group."""
+    assert question.control is not None
+    value, group = question.control.value, question.columns.group
+    holders = [name for name in question.given_names if _holds(cells, name, value).any()]
+    if not holders:
+        found = (f"{name!r} holds {_values_in(cells, name)}" for name in question.given_names[:3])
+        raise ValueError(f"{cells.name} has no row with the control {value!r}: {'; '.join(found)}.")
+    if holders[0] in group:
+        raise ValueError(
+            f"The column {holders[0]!r} tells treated from untreated rows, so it cannot be part of "
+            "the group. A group is what has both, such as a cell type or a donor."
+        )
+    groups = _group_numbers(cells, group)
+
+    def varies(name: str) -> bool:
+        pairs = pl.DataFrame({"group": groups, "value": cells.columns[name]})
+        return pairs.n_unique() > pairs["group"].n_unique()
+
+    treatments = tuple(x for x in question.given_names if x == holders[0] or varies(x))
+    return Control(value, holders[0], treatments)
+
+
+def untreated(question: Question, cells: RawTable) -> Rows:
+    """Find the control's rows, which every group must have. Without its column, all are."""
+    assert question.control is not None
+    value, column, _ = question.control
+    if column not in cells.columns:
+        return np.ones(cells.height, bool)
+    cells.text(column)  # which refuses an empty cell
+    is_control = _holds(cells, column, value)
+    if not is_control.any():
+        raise ValueError(
+            f"{cells.name} has no row with the control {value!r}: {column!r} holds "
+            f"{_values_in(cells, column)}."
+        )
+    if lacking := _groups_without(is_control, cells, question.columns.group):
+        raise ValueError(
+            f"{cells.name} has no control rows, whose {column!r} is {value!r}, for "
+            f"{listed(lacking, 5)}. Each group needs both kinds of row, so remove those groups, "
+            "or choose wider ones."
+        )
+    return is_control
+
+
+def split(question: Question, cells: RawTable, notes: list[str]) -> tuple[RawTable, RawTable]:
+    """Return the untreated rows and the treated ones, each with its own conditions."""
+    assert question.control is not None
+    (value, column, treatments), group = question.control, question.columns.group
+    is_control = untreated(question, cells)
+    if is_control.all():
+        raise ValueError(f"{cells.name} has no treated rows: {column!r} is always {value!r}.")
+    if unused := _groups_without(~is_control, cells, group):
+        notes.append(f"These groups have no treated rows, and are not used: {listed(unused, 5)}.")
+    groups = _group_numbers(cells, group)
+    is_input = is_control & np.isin(groups, groups[~is_control])
+
+    def part(rows: Rows, without: set[str]) -> RawTable:
+        columns = {x: cells.columns[x] for x in cells.columns if x not in without - {*group}}
+        return replace(cells, columns=columns).take(np.flatnonzero(rows))
+
+    # The related column is read from the treated rows, so that it may name their treatment.
+    of_inputs = set(question.given_names) - {*treatments}
+    of_targets = {*treatments, question.related or column} - of_inputs
+    return part(is_input, of_targets), part(~is_control, of_inputs)
+
+
+def _holds(cells: RawTable, name: str, value: str) -> Rows:
+    """Find a value, in any spelling of a number or a truth value. Empty cells are passed over."""
+    text = cells.unescape(cells.columns[name].cast(pl.String).str.strip_chars().fill_null(""))
+    (wanted,) = class_names(pl.Series([value]))
+    is_same = class_names(text, (wanted,)) == wanted
+    if (number := pl.Series([value]).cast(pl.Float64, strict=False).item()) is not None:
+        numbers = text.str.replace(",", ".").cast(pl.Float64, strict=False)
+        is_same |= (numbers == number).fill_null(False)
+    return is_same.to_numpy()
+
+
+def _values_in(cells: RawTable, name: str) -> str:
+    return listed(cells.columns[name].drop_nulls().unique().sort().to_list(), 10)
+
+
+def _group_numbers(cells: RawTable, group: tuple[str, ...]) -> np.ndarray:
+    keys = pl.DataFrame({str(i): cells.text(name) for i, name in enumerate(group)})
+    return keys.select(pl.struct(pl.all()).rank("dense")).to_series().to_numpy()
+
+
+def _groups_without(rows: Rows, cells: RawTable, group: tuple[str, ...]) -> list[str]:
+    """Name the groups that have none of these rows."""
+    groups = _group_numbers(cells, group)
+    _, firsts = np.unique(groups, return_index=True)
+    lacking = firsts[~np.isin(groups[firsts], groups[rows])]
+    return list(map(", ".join, zip(*(cells.text(x).gather(lacking) for x in group), strict=True)))

@@ -1,0 +1,5 @@
+"""A run's report, as one HTML file that needs no other. It begins with the result."""
+
+from mtt.runs._report._page import report
+
+__all__ = ["report"]
