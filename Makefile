@@ -77,6 +77,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/densities.py
 	$(BIN)/python benchmarks/tables.py
+	$(BIN)/python benchmarks/genes.py
 	$(BIN)/python benchmarks/devices.py
 	$(BIN)/python benchmarks/gpu.py
 
@@ -86,6 +87,7 @@ experiments: $(EXPERIMENTS) $(if $(DATA),$(ON_DATA))
 $(EXPERIMENTS): $(VENV)/.core
 	$(BIN)/python experiments/$(subst -,_,$@).py $(ARGS)
 
+cells: $(VENV)/.anndata
 $(ON_DATA) cells bags: $(VENV)/.core
 	$(BIN)/python experiments/$(subst -,_,$@).py $(if $(DATA),--data "$(DATA)") $(ARGS)
 
@@ -123,7 +125,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # A stamp for each set of extras. A change to the C++ builds the kernel again.
-$(VENV)/.core $(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.bench $(VENV)/.notebooks: \
+$(VENV)/.core $(VENV)/.anndata $(VENV)/.test $(VENV)/.lint $(VENV)/.docs $(VENV)/.bench $(VENV)/.notebooks: \
 $(VENV)/.%: pyproject.toml $(NATIVE) $(if $(DEVICE),$(VENV)/.$(DEVICE)) | $(BIN)/python
 	$(INSTALL) '.$(if $(filter-out core,$*),[$*])'
 	touch $@

@@ -3,6 +3,8 @@
 Each trains on lists of populations, and yields a predictor after each of some numbers of steps.
 """
 
+import contextlib
+import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
@@ -73,7 +75,8 @@ def cellot(
     for done, wanted in itertools.pairwise([0, *steps]):
         solver.num_train_iters = wanted - done
         # The network that takes the inner steps is the one that transports, as in the paper.
-        potentials = solver(batches(target), batches(source), batches(target), batches(source))
+        with contextlib.redirect_stderr(io.StringIO()):  # the solver always draws a bar
+            potentials = solver(batches(target), batches(source), batches(target), batches(source))
         assert not isinstance(potentials, tuple)
 
         def predict(cells: Cells, transport: Callable = potentials.transport) -> Cells:

@@ -1,6 +1,6 @@
 """Claim: with its defaults, `mtt fit` predicts how a new cell type responds to a stimulus.
 
-`--data` names a folder with cells_control.parquet and cells_stimulated.parquet, which
+`--data` names a folder with cells_control.parquet, cells_stimulated.parquet and kang.h5ad, which
 docs/results.md describes.
 """
 
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import genes
 import polars as pl
 import tyro
 
@@ -24,9 +25,15 @@ class Config:
     """Predict stimulated cells from unstimulated ones."""
 
     data: Path
-    """The folder of the two tables."""
-    parts: tuple[Literal["test", "each"], ...] = ("test", "each")
-    """Hold out the two test types, and each type in turn."""
+    """The folder of the tables."""
+    parts: tuple[Literal["test", "each", "genes", "rivals"], ...] = (
+        "test",
+        "each",
+        "genes",
+        "rivals",
+    )
+    """For the markers, hold out the two test types, and each type in turn. For the genes, hold out
+    each type in turn, and do the same with CellOT and scGen."""
     steps: int | None = None
     seed: int = 0
 
@@ -34,10 +41,19 @@ class Config:
 def main(config: Config) -> None:
     """Print a comparison for each part."""
     try:
-        control = pl.read_parquet(config.data / "cells_control.parquet")
-        stimulated = pl.read_parquet(config.data / "cells_stimulated.parquet")
-    except OSError as error:
+        if {"test", "each"} & {*config.parts}:
+            compare_on_markers(config)
+        if {"genes", "rivals"} & {*config.parts}:
+            path, with_rivals = config.data / "kang.h5ad", "rivals" in config.parts
+            genes.compare(path, with_rivals, config.steps, config.seed)
+    except FileNotFoundError as error:
         sys.exit(f"cells: {error}")
+
+
+def compare_on_markers(config: Config) -> None:
+    """Print the figures for the mass cytometry."""
+    control = pl.read_parquet(config.data / "cells_control.parquet")
+    stimulated = pl.read_parquet(config.data / "cells_stimulated.parquet")
 
     def fit(types: pl.Expr, out: Path, folds: int | None = None) -> mtt.Comparison:
         return mtt.fit_table(

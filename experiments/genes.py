@@ -6,7 +6,6 @@ chooses a setting on it. docs/results.md describes the data.
 
 import functools
 import itertools
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -142,7 +141,6 @@ def print_table(first: str, rows: dict[str, np.ndarray]) -> None:
 
 def compare(path: Path, with_rivals: bool, steps: int | None, seed: int) -> None:
     """Print each method's scores, and the blend's paired differences from them."""
-    os.environ["TQDM_DISABLE"] = "1"  # ott-jax's solver has no setting for its bar
     study = Study(path)
     by_type = [by_mtt(study, kind, steps, seed) for kind in study.types]
     predicted = {method: [each[method] for each in by_type] for method in by_type[0]}

@@ -21,7 +21,7 @@ def fit(
     label: str | None = None,
     target_table: Path | None = None,
     given: tuple[str, ...] = (),
-    control: str | None = None,
+    control: str = "",
     descriptors: Path | None = None,
     related: str | None = None,
     arcsinh: float | None = None,
@@ -95,6 +95,7 @@ def fit(
     """
     arguments = dict(locals())
     del arguments["quiet"]
+    arguments["control"] = control or None  # the parser would take the word None for no control
     if arguments.pop("distributed"):
         initialize()
     from mtt.runs import fit_table  # the commands that read no table must run without polars

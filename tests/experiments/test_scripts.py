@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 
+import cell_data
 import matplotlib.image
 import numpy as np
 import polars as pl
@@ -205,6 +206,19 @@ def test_cells(tmp_path):
     rows = dict(re.findall(r"^(no change|mean shift) +\S+ +\S+ +(\S+)", done.stdout, re.M))
     assert float(rows["mean shift"]) < 0.2 * float(rows["no change"])
     assert "Training used" not in done.stdout
+
+
+def test_genes_beside_the_rivals(tmp_path):
+    data = cell_data.cells(3, 30, ("ctrl", "stim"))
+    data.obs["cell_type"] = data.obs["type"]
+    data.write_h5ad(tmp_path / "kang.h5ad")
+    done = start("cells", "--data . --steps 2 --parts rivals", tmp_path)
+    assert done.returncode == 0, done.stderr
+    first_table = done.stdout.split("The blend minus")[0]
+    rows = re.findall(r"^\| ([\w ]+) \| (\S+) ± \S+ \| (\S+) ±", first_table, re.M)
+    correlation, energy = ({row[0]: float(row[i]) for row in rows} for i in (1, 2))
+    assert correlation["no change"] == 0 < 0.9 < correlation["blend"]
+    assert energy["blend"] < energy["no change"] / 2 < min(energy["CellOT"], energy["scGen"])
 
 
 def test_bags(tmp_path):

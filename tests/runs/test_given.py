@@ -1,10 +1,8 @@
 """Runs with conditions: a treatment in the target table, and a dose beside a label or a target."""
 
-import base64
 import json
 import re
 import shutil
-from xml.etree import ElementTree
 
 import anndata
 import chex
@@ -12,6 +10,7 @@ import jax
 import numpy as np
 import polars as pl
 import pytest
+from cell_data import texts_in_pictures
 from helpers import compilations
 from oracles import assert_close
 from run_tables import FLAGS, SAVED_FLOW, SMALL, clouds, treated
@@ -63,8 +62,7 @@ def test_the_default_is_a_flow_that_keeps_the_spread_and_folds_give_the_figures(
 
     page = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     assert re.search(r"<h3>t\d, &lt;i&gt;shift</h3>", page)
-    picture = base64.b64decode(re.findall('base64,(.*?)"', page)[-1])
-    assert {"a", "b", "target", "predicted"} <= set(ElementTree.fromstring(picture).itertext())
+    assert {"a", "b", "true", "predicted"} <= texts_in_pictures(page)
 
 
 def test_a_saved_flow_with_a_condition_opens_and_predicts_the_same():

@@ -1,15 +1,14 @@
 """Each kind of target, from a table to figures and predictions in the user's terms."""
 
-import base64
 import json
 import re
 from types import SimpleNamespace
-from xml.etree import ElementTree
 
 import jax
 import numpy as np
 import polars as pl
 import pytest
+from cell_data import texts_in_pictures
 from helpers import compilations
 from oracles import assert_close
 from run_tables import SAVED_RUN, SMALL, clouds, histograms, treated
@@ -77,8 +76,14 @@ def test_a_class_for_each_group_and_users_text_stays_text(tmp_path):
     page = (run / "report.html").read_text(encoding="utf-8")
     assert "&lt;i&gt;x" in page
     assert not re.search("<i>|<b>|http", page)
-    _, picture = map(base64.b64decode, re.findall('base64,(.*?)"', page))
-    assert {"=<b>$high$", "low 字"} <= set(ElementTree.fromstring(picture).itertext())
+    assert {"<i>x", "low 字", "true positive rate", "true share"} <= texts_in_pictures(page)
+    assert "names the right class 100% of the time" in page
+    counts = "<th>true =&lt;b&gt;$high$</th><td>2</td><td>0</td></tr><tr><th>true low 字</th><td>0"
+    assert counts in page
+    rows = mtt.predict_table(run, table.drop("side"), influence=True)
+    assert rows["site"].equals(table["site"])
+    weighted = rows.group_by("site").agg((pl.col("influence on low 字") * pl.col("w")).sum())
+    assert weighted[:, 1].abs().max() < 1e-3 * rows["influence on low 字"].abs().max()
 
     renamed = mtt.evaluate_table(run, table.with_columns(pl.col("side").replace("low 字", "new")))
     high = (found["side"] != "low 字").mean()

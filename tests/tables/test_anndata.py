@@ -7,6 +7,7 @@ import anndata
 import numpy as np
 import pandas as pd
 import pytest
+from cell_data import as_zarr
 from oracles import assert_close
 from scipy import sparse
 
@@ -119,3 +120,48 @@ def test_frames_and_sparse_arrays_in_obsm_and_a_named_index_are_columns(source, 
     assert list(found) == [(name, name) for name in "wxyz"]
     expected = X[:, [2, 1, 0, 1, 1]] + [1, 0, 2, 3, 3]
     assert_close(np.vstack([mu.points for mu in found.values()]), expected)
+
+
+@pytest.mark.parametrize(
+    ("points", "names", "expected", "matrix"),
+    [
+        ("X", ["CD3", "CD4", "HLA/DR"], X, "X"),
+        ("counts", ["CD3", "CD4", "HLA/DR"], X + 1, "layers/counts"),
+        ("layers/counts", ["CD3", "CD4", "HLA/DR"], X + 1, "layers/counts"),
+        ("X_pca", ["X_pca1", "X_pca2"], -X[:, :2], "obsm/X_pca"),
+        ("protein", ["protein_CD4", "IgM"], X[:, :2] + 2, "obsm/protein"),
+        ("CD*", ["CD3", "CD4"], X[:, :2], "X"),
+        (["hla*", "X_pca"], ["HLA/DR", "X_pca1", "X_pca2"], np.c_[X[:, 2], -X[:, :2]], None),
+    ],
+)
+@pytest.mark.parametrize("source", ["memory", "zarr"])
+def test_points_take_a_whole_matrix_or_a_pattern(points, names, expected, matrix, source, tmp_path):
+    data = annotated(sparse.csr_matrix(X))
+    data.obs["x"] = data.obs["CD4"] = data.obs["CD8 score"] = -1.0  # which are not what is meant
+    data.layers["counts"] = X + 1
+    data.obsm["protein"] = pd.DataFrame(X[:, :2] + 2, data.obs_names, ["CD4", "IgM"])
+    if source == "zarr":
+        data = as_zarr(data, tmp_path / "cells.zarr")
+    found = mtt.read_table(data, points=points)
+    assert (list(found.columns.points), found.columns.matrix) == (names, matrix)
+    assert_close(found[()].points, expected)
+
+
+def test_many_genes_stay_sparse_until_a_data_set_needs_them():
+    x, data = many_genes(sparse.csc_matrix)
+    data.obs["half"] = np.arange(200) % 2
+    found = mtt.read_table(data, group="half", points="X", arcsinh=2)
+    assert sparse.issparse(found.points)
+    assert_close(found["1",].points, np.arcsinh(x[1::2] / 2))
+    mtt.Dataset(found, np.zeros(2), holdout=0)
+    assert "g4 and 495 more" in repr(found)
+
+
+def test_genes_of_one_name_and_an_empty_folder_are_refused(tmp_path):
+    data = annotated()
+    data.var_names = ["CD3", "CD3", "CD4"]
+    with pytest.raises(ValueError, match=r"one name: 'CD3'.*var_names_make_unique"):
+        mtt.read_table(data, points="X")
+    (tmp_path / "a.zarr").mkdir()
+    with pytest.raises(ValueError, match=r"a\.zarr is not a whole AnnData"):
+        mtt.read_table(tmp_path / "a.zarr", points="X")

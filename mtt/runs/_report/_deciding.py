@@ -102,7 +102,7 @@ def _draw(
     rows = by_size[
         np.union1d(drawing.spaced(len(by_size), _MOST_DOTS), np.arange(len(by_size))[-200:])
     ]
-    name, reach = label(f"influence on {of}"), np.abs(influence).max()
+    name, reach = label(f"influence on {of}"), np.quantile(np.abs(influence), 0.99)
     y = values[rows, 1] if len(markers) > 1 else influence[rows]
     dots = cells.scatter(
         values[rows, 0],
@@ -116,5 +116,5 @@ def _draw(
         rasterized=True,
     )
     cells.set(xlabel=label(markers[0]), ylabel=label(markers[1]) if markers[1:] else name)
-    figure.colorbar(dots, label=name)
+    figure.colorbar(dots, label=name, extend="both")
     return figure

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 PREDICTED, TRUE, BASELINE, INPUT = "#d55e00", "#0072b2", "#009e73", "#999999"  # for any eyes
-_OPEN_ROWS = 30
+_OPEN_ROWS = 20
 
 
 def section(title: str, words: str, *parts: str) -> str:

@@ -46,8 +46,8 @@ def sections(scores: Comparison, learnt: Learnt, contest: Contest) -> Iterator[s
         yield section(
             "Predicted against true effects",
             f"An effect is the change in a marker's mean. Each panel has the "
-            f"{min(effects.TOP_COLUMNS, examples.inputs.dim)} markers that truly change most, and a perfect prediction lies "
-            f"on the line. {_how_many(examples, _EFFECT_PANELS)}",
+            f"{min(effects.TOP_COLUMNS, examples.inputs.dim)} markers that truly change most, "
+            f"and a perfect prediction lies on the line. {_how_many(examples, _EFFECT_PANELS)}",
             image(_draw_effects(examples, ours, theirs, contest), "Predicted against true effects"),
         )
 
