@@ -47,7 +47,7 @@ def made_up(cells: int, genes: int, groups: int) -> anndata.AnnData:
         "type": [f"type {i // (2 * size)}" for i in order],
         "condition": [("ctrl", "stim")[i // size % 2] for i in order],
     }
-    return anndata.AnnData(sparse.vstack(parts, "csr")[order], obs)
+    return anndata.AnnData(sparse.csr_matrix(sparse.vstack(parts))[order], obs)
 
 
 def measured(*arguments: object) -> str:

@@ -7,6 +7,7 @@ import contextlib
 import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,11 +56,13 @@ def cellot(
     """
     pca = PCA(50, random_state=0).fit(np.vstack(control + treated))
     source, target = (pca.transform(np.vstack(side)) for side in (control, treated))
+    adam: Any = optax.adam(rate, b1=0.5, b2=0.9)  # ott-jax annotates it as a state
     solver = W2NeuralDual(
         50,
         ConvexNetwork(),
         ConvexNetwork(),
-        *(optax.adam(rate, b1=0.5, b2=0.9) for _ in "fg"),
+        optimizer_f=adam,
+        optimizer_g=adam,
         num_inner_iters=10,
         parallel_updates=False,
         pos_weights=False,
@@ -137,5 +140,7 @@ def scgen(
 
 
 @nnx.jit
-def _update(model: Autoencoder, optimizer: nnx.Optimizer, cells: Array, step: int) -> None:
-    optimizer.update(model, nnx.grad(Autoencoder.loss)(model, cells, jax.random.key(step)))
+def _update(model: Autoencoder, optimizer: nnx.Optimizer, cells: Cells, step: int) -> None:
+    optimizer.update(
+        model, nnx.grad(Autoencoder.loss)(model, jnp.asarray(cells), jax.random.key(step))
+    )

@@ -39,7 +39,7 @@ from mtt.sklearn._predictor import Predictor as Predictor
 from mtt.sklearn._predictor import as_json as as_json
 from mtt.sklearn._scores import _effects as effects  # noqa: F401
 from mtt.sklearn._scores._comparison import Comparison as Comparison
-from mtt.sklearn._scores._scoring import Predictions as Predictions
+from mtt.sklearn._scores._judging import Predictions as Predictions
 from mtt.sklearn._scores._scoring import compare as compare
 from mtt.sklearn._scores._verdict import distance_for as distance_for
 from mtt.sklearn._scores._verdict import mean_interval as mean_interval

@@ -29,7 +29,7 @@ from mtt.sklearn._learning._learn import learn, set_up
 from mtt.sklearn._learning._training import Workspace
 from mtt.sklearn._predictor import Predictor
 from mtt.sklearn._scores._comparison import Comparison
-from mtt.sklearn._scores._scoring import Predictions
+from mtt.sklearn._scores._judging import Predictions
 from mtt.sklearn._settings import Settings
 
 Seed = int | np.random.RandomState | None

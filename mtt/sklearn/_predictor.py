@@ -27,10 +27,17 @@ from mtt.sklearn._learning._baselines import NO_CHANGE
 from mtt.sklearn._maps._blend import Blend
 from mtt.sklearn._maps._moved import components_of, moved
 from mtt.sklearn._maps._outputs import Evaluator, Outputs
-from mtt.sklearn._maps._reduction import COLUMN_TRANSPORT, OnComponents, Reduction
+from mtt.sklearn._maps._reduction import (
+    ALL_SHARES,
+    COLUMN_TRANSPORT,
+    NO_SHARES,
+    OnComponents,
+    Reduction,
+)
 from mtt.sklearn._maps._warp import BothScales
 from mtt.sklearn._scores._comparison import Comparison
-from mtt.sklearn._scores._scoring import Predictions, compare
+from mtt.sklearn._scores._judging import Predictions
+from mtt.sklearn._scores._scoring import compare
 from mtt.sklearn._scores._verdict import BLEND
 
 
@@ -113,7 +120,7 @@ class Predictor(NamedTuple):
         shares = dict(zip(self.methods, self.shares, strict=True))
         if self.reduction is None or self.reduction.transport is None:
             return shares
-        own = self.reduction.share
+        own, _ = self.reduction.shares
         return {name: (1 - own) * share for name, share in shares.items()} | {COLUMN_TRANSPORT: own}
 
     def knows(self, given: Given) -> Bool[np.ndarray, " groups"]:
@@ -197,8 +204,9 @@ class Predictor(NamedTuple):
         predicted, reduction = self.coding.decoded(outputs, reduced), self.reduction
         if reduction is None or not isinstance(predicted, Ragged):
             return predicted
-        share = reduction.share if method == BLEND else float(method == COLUMN_TRANSPORT)
-        reduction = reduction.with_transport(reduction.transport, share)
+        if method != BLEND:
+            shares = ALL_SHARES if method == COLUMN_TRANSPORT else NO_SHARES
+            reduction = reduction.with_transport(reduction.transport, shares)
         return moved(reduction, inputs, reduced, predicted, given)
 
     def _evaluator(self, inputs: Samples, given: Given, layout: Layout) -> Evaluator:

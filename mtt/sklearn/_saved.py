@@ -30,7 +30,7 @@ add_saved("Blend", Blend, "members weights bias used keeps_spread")
 add_saved("Tempered", Tempered, "body unit")
 add_saved("WithinRange", WithinRange, "steps ranges space")
 add_saved("OnComponents", OnComponents, "reduction body moves c")
-add_saved("Reduction", Reduction, "centre units axes ranges transport share")
+add_saved("Reduction", Reduction, "centre units axes ranges transport shares")
 add_saved(
     "ColumnTransport", ColumnTransport, "means effects slopes conditions weights factors power"
 )

@@ -2,26 +2,30 @@
 
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
-import polars as pl
-from scipy import sparse
 
 from mtt._util import MANY_COLUMNS, Matrix, dense, is_sparse, listed, require, stored_values
+from mtt.tables._anndata_blocks import (
+    Block,
+    by_block,
+    header_of,
+    obs_blocks,
+    obsm_blocks,
+    read_places,
+    variable_blocks,
+)
 from mtt.tables._column_names import find, is_pattern, matching, normalize
-from mtt.tables._frames import from_numpy, from_pandas
 from mtt.tables._raw_table import Annotations, Expansions, RawTable, check_size
 from mtt.tables._selection import Selection, expanded
 
 if TYPE_CHECKING:
     from anndata import AnnData
-
-INDEX = "obs_names"
 
 
 def require_anndata() -> ModuleType:
@@ -60,45 +64,26 @@ def read_stored(path: Path, selection: Selection) -> RawTable:
     return read_anndata(data, selection, str(path))
 
 
-class _Block(NamedTuple):
-    """Columns that are stored in one matrix."""
-
-    key: str  # where the AnnData keeps it, such as "obsm/X_pca"
-    names: list[str]
-    matrix: Any  # a pandas frame, or a dense or a sparse array
-
-    def columns(self, positions: list[int]) -> Iterable[pl.Series]:
-        """Read columns all at once, because each slice of a sparse matrix passes over all of it."""
-        if hasattr(self.matrix, "iloc"):
-            return (from_pandas(self.matrix.iloc[:, position]) for position in positions)
-        return map(from_numpy, dense(self.part(positions)).T.copy())
-
-    def part(self, positions: list[int]) -> Matrix:
-        """Return some columns of an array. All of them, in order, are not copied."""
-        matrix = sparse.csr_array(self.matrix) if is_sparse(self.matrix) else dense(self.matrix)
-        return matrix if positions == list(range(len(self.names))) else matrix[:, positions]
-
-
 def read_anndata(data: "AnnData", selection: Selection, name: str) -> RawTable:
     """Read the selected columns from `obs`, `X` and `obsm`, whose X_pca gives X_pca1, X_pca2, …."""
     check_size(name, data.n_obs)
     if data.isbacked:
         data = data.to_memory()
-    annotations = _obs_blocks(data)
+    annotations = obs_blocks(data)
     key = selection.matrix or _matrix_named(data, selection.points, annotations)
-    variables = _variables(data, key, name)
+    variables = variable_blocks(data, key, name)
     taken = {normalize(x) for block in [*annotations, *variables] for x in block.names}
-    embeddings = list(_obsm_blocks(data, taken))
+    embeddings = list(obsm_blocks(data, taken))
     blocks = [*annotations, *variables, *embeddings]
 
     # The points of a named matrix are looked for in it alone, as `obs` may repeat a gene's name.
     homes = [block for block in [*variables, *embeddings] if block.key == key][:1] or blocks
     expansions = _wholes(selection, homes if key else [], embeddings, annotations)
     unexpanded = [point for point in selection.points if point not in expansions]
-    expansions |= selection._replace(points=unexpanded).expansions(_header(homes), name)
+    expansions |= selection._replace(points=unexpanded).expansions(header_of(homes), name)
     points = expanded(selection.points, expansions)
     _check_variables_differ(data, points, name)
-    places = list(_by_block(homes, find(points, _header(homes), name)))
+    places = list(by_block(homes, find(points, header_of(homes), name)))
 
     point_names = set(selection.points)
     rest = [column for column in selection.required if column not in point_names]
@@ -112,93 +97,29 @@ def read_anndata(data: "AnnData", selection: Selection, name: str) -> RawTable:
     (block, positions), is_one_block = places[0], len(places) == 1
     own = list(positions.values())
     var = data.var.iloc[own] if is_one_block and variables and block is variables[0] else None
-    described = Annotations(data.obs, var, key, is_one_block and is_sparse(block.matrix))
+    described = Annotations(data.obs, var, key, is_one_block and is_sparse(block.matrix))  # pyright: ignore[reportArgumentType]
     if is_one_block and len(points) >= MANY_COLUMNS and not hasattr(block.matrix, "iloc"):
         matrix = _finite(block.part(own), points, table)
         return replace(table, points=matrix, annotations=described)
-    columns = dict(zip(points, _read(places), strict=True))
+    columns = dict(zip(points, read_places(places), strict=True))
     return replace(table, columns=columns | table.columns, annotations=described)
 
 
 def _other_columns(
-    blocks: list[_Block], annotations: list[_Block], selection: Selection, name: str
+    blocks: list[Block], annotations: list[Block], selection: Selection, name: str
 ) -> RawTable:
     """Only the annotations count as unused columns, as thousands of sparse genes would not fit."""
-    positions, count = selection.locate(_header(blocks), name), len(_header(annotations))
+    positions, count = selection.locate(header_of(blocks), name), len(header_of(annotations))
     positions = positions._replace(others={x: i for x, i in positions.others.items() if i < count})
-    return positions.table(name, _read(_by_block(blocks, positions.all)))
+    return positions.table(name, read_places(by_block(blocks, positions.all)))
 
 
-def _header(blocks: list[_Block]) -> list[str]:
-    return [name for block in blocks for name in block.names]
-
-
-def _by_block(
-    blocks: list[_Block], positions: list[int]
-) -> Iterator[tuple[_Block, dict[int, int]]]:
-    """Yield each block that is needed, and for each index into `positions` its own position."""
-    start = 0
-    for block in blocks:
-        end = start + len(block.names)
-        if inside := {i: at - start for i, at in enumerate(positions) if start <= at < end}:
-            yield block, inside
-        start = end
-
-
-def _read(places: Iterable[tuple[_Block, dict[int, int]]]) -> list[pl.Series]:
-    """Read what `_by_block` found, in the order in which it was asked for."""
-    columns: dict[int, pl.Series] = {}
-    for block, inside in places:
-        columns.update(zip(inside, block.columns(list(inside.values())), strict=True))
-    return [columns[i] for i in range(len(columns))]
-
-
-def _obs_blocks(data: "AnnData") -> list[_Block]:
-    """Return the index under each of its names, and then the columns of `obs`."""
-    index, aliases = data.obs_names.to_series(), [INDEX]
-    if index.name is not None and index.name not in (INDEX, *data.obs.columns):
-        aliases.append(str(index.name))
-    indices = [_Block("obs", [alias], index.to_frame()) for alias in aliases]
-    return [*indices, _Block("obs", list(map(str, data.obs.columns)), data.obs)]
-
-
-def _variables(data: "AnnData", key: str | None, name: str) -> list[_Block]:
-    """Return the variables, from the layer that `key` names or else from `X`, if there is one."""
-    kind, _, layer = (key or "").partition("/")
-    if kind != "layers":
-        key, matrix = "X", data.X  # which a view builds anew at each access
-    elif layer in data.layers:
-        matrix = data.layers[layer]
-    else:
-        raise ValueError(
-            f"{name} has no layer {layer!r}. Its layers are [{listed(list(data.layers))}]."
-        )
-    assert key is not None
-    return [] if matrix is None else [_Block(key, list(map(str, data.var_names)), matrix)]
-
-
-def _obsm_blocks(data: "AnnData", taken: set[str]) -> Iterator[_Block]:
-    """Yield the arrays of `obsm` with numbered columns, and its frames by their names too."""
-    matrices: dict[str, Any] = dict(data.obsm)
-    for key, matrix in matrices.items():
-        if getattr(matrix, "ndim", None) == 2 and hasattr(matrix, "shape"):
-            names = [f"{key}{j + 1}" for j in range(matrix.shape[1])]
-            taken.update(map(normalize, names))
-            yield _Block("" if hasattr(matrix, "iloc") else f"obsm/{key}", names, matrix)
-    for key, matrix in matrices.items():
-        if hasattr(matrix, "iloc"):
-            # A protein often has the name of its gene.
-            names = [f"{key}_{x}" if normalize(x) in taken else x for x in map(str, matrix.columns)]
-            taken.update(map(normalize, names))
-            yield _Block(f"obsm/{key}", names, matrix)
-
-
-def _matrix_named(data: "AnnData", points: Sequence[str], annotations: list[_Block]) -> str | None:
+def _matrix_named(data: "AnnData", points: Sequence[str], annotations: list[Block]) -> str | None:
     """Return the key of the one matrix that the points ask for, if they do."""
     variables = list(map(str, data.var_names))
     if points and all(is_pattern(point) and matching(point, variables) for point in points):
         return "X"
-    if len(points) != 1 or points[0] in _header(annotations):
+    if len(points) != 1 or points[0] in header_of(annotations):
         return None
     keys = {x: f"{part}/{x}" for part in ("obsm", "layers") for x in getattr(data, part) if x}
     keys |= {key: key for key in ["X", *keys.values()]}
@@ -206,10 +127,10 @@ def _matrix_named(data: "AnnData", points: Sequence[str], annotations: list[_Blo
 
 
 def _wholes(
-    selection: Selection, named: list[_Block], embeddings: list[_Block], annotations: list[_Block]
+    selection: Selection, named: list[Block], embeddings: list[Block], annotations: list[Block]
 ) -> Expansions:
     """Return the columns for each of the points that is a matrix's name, and no column's."""
-    columns = {*_header(annotations), *_header(named)}
+    columns = {*header_of(annotations), *header_of(named)}
     wholes = {
         alias: tuple(block.names)
         for block in [*embeddings, *named[:1]]

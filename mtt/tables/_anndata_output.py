@@ -12,7 +12,8 @@ from jaxtyping import Float, Int
 from scipy import sparse
 
 from mtt._util import replacing
-from mtt.tables._anndata import INDEX, require_anndata
+from mtt.tables._anndata import require_anndata
+from mtt.tables._anndata_blocks import INDEX
 from mtt.tables._column_names import normalize
 from mtt.tables._raw_table import Annotations
 

@@ -78,8 +78,9 @@ def test_a_class_for_each_group_and_users_text_stays_text(tmp_path):
     assert not re.search("<i>|<b>|http", page)
     assert {"<i>x", "low 字", "true positive rate", "true share"} <= texts_in_pictures(page)
     assert "names the right class 100% of the time" in page
-    counts = "<th>true =&lt;b&gt;$high$</th><td>2</td><td>0</td></tr><tr><th>true low 字</th><td>0"
-    assert counts in page
+    counts = re.findall(r"<th>true [=l].*?</th><td>(\d)</td><td>(\d)</td>", page)
+    (right, wrong), (also_wrong, also_right) = np.array(counts, int)
+    assert (right + also_right, wrong + also_wrong) == (4, 0)
     rows = mtt.predict_table(run, table.drop("side"), influence=True)
     assert rows["site"].equals(table["site"])
     weighted = rows.group_by("site").agg((pl.col("influence on low 字") * pl.col("w")).sum())

@@ -82,12 +82,23 @@ def test_no_fold_sees_the_target_that_it_holds_out():
 
 
 def test_noise_gets_no_response():
-    rng = np.random.default_rng(0)
-    before, after = rng.normal(size=(2, 6, 50, 520))
-    found = learnt(list(before), list(after))
-    assert found.predictor.reduction.share <= 0.25
-    assert max(np.abs(each.effect).max() for each in found.predicted["blend"]) < 0.2
-    assert min(each.points().min() for each in found.predicted["blend"]) < -2  # no floor here
+    """The blend of the components takes noise for a small gain about one time in five."""
+    noise = np.random.default_rng(0).normal(size=(4, 2, 6, 50, 520))
+    fits = [learnt(list(before), list(after)) for before, after in noise]
+    assert sum("learnt nothing" in "".join(found.doubts) for found in fits) >= 2
+    predicted = [each for found in fits for each in found.predicted["blend"]]
+    assert max(np.abs(each.effect).max() for each in predicted) < 0.25
+    assert min(each.points().min() for each in predicted) < -2  # no floor here
+
+
+def test_a_response_beyond_the_components_is_found():
+    """It lies in one quiet column, and the two components follow loud ones."""
+    before, after = np.random.default_rng(0).normal(size=(2, 6, 50, 520)) * np.r_[9, 9, [0.1] * 518]
+    after[..., 7] += 2
+    found = learnt(list(before), list(after), components=2, scale="common")
+    assert not found.doubts
+    assert found.predicted["blend"][0].effect[7] > 1.4
+    assert abs(found.predicted["mean shift"][0].effect[7]) < 0.1
 
 
 def test_a_column_in_other_units_does_not_take_the_components_over():

@@ -11,7 +11,7 @@ from scipy.spatial.distance import cdist, pdist
 
 from mtt.measure import Ragged
 from mtt.sklearn import compare
-from mtt.sklearn._scores._verdict import _paired_interval, judged
+from mtt.sklearn._scores._verdict import judged, mean_interval
 
 
 def test_a_prediction_with_too_little_spread_is_not_called_a_win():
@@ -42,8 +42,8 @@ def test_a_prediction_with_too_little_spread_is_not_called_a_win():
 def test_the_interval_is_students_and_repeats_within_a_family_do_not_narrow_it():
     differences = np.random.default_rng(0).normal(0.3, 1, 9)
     expected = stats.ttest_1samp(differences, 0).confidence_interval()
-    assert_close(_paired_interval(differences, np.arange(9))[1:], expected, 1e-9)
-    assert_close(_paired_interval(differences.repeat(5), np.arange(45) // 5)[1:], expected, 1e-9)
+    assert_close(mean_interval(differences, np.arange(9))[1:], expected, 1e-9)
+    assert_close(mean_interval(differences.repeat(5), np.arange(45) // 5)[1:], expected, 1e-9)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ _MOST_DOTS = 2000
 
 def sections(learnt: Learnt) -> Iterator[str]:
     """Yield the section, unless the prediction depends on no cell."""
-    schema, columns = learnt.held_out.schema, learnt.held_out.inputs.columns or ()
+    schema, inputs = learnt.held_out.schema, learnt.held_out.inputs
     points, influence = _some_influences(learnt)
     if not np.isfinite(influence).all() or not influence.std(0).any():
         return
@@ -38,7 +38,7 @@ def sections(learnt: Learnt) -> Iterator[str]:
     values = dense(points[:, markers])
     drawn = int(influence.std(0).argmax())
     figure = _draw(
-        [columns[j] for j in markers], explained[markers], values, influence[:, drawn], names[drawn]
+        inputs.names_of(markers), explained[markers], values, influence[:, drawn], names[drawn]
     )
     yield section(
         "The cells and the markers that decide",
@@ -102,7 +102,7 @@ def _draw(
     rows = by_size[
         np.union1d(drawing.spaced(len(by_size), _MOST_DOTS), np.arange(len(by_size))[-200:])
     ]
-    name, reach = label(f"influence on {of}"), np.quantile(np.abs(influence), 0.99)
+    name, reach = label(f"influence on {of}"), float(np.quantile(np.abs(influence), 0.99))
     y = values[rows, 1] if len(markers) > 1 else influence[rows]
     dots = cells.scatter(
         values[rows, 0],

@@ -54,7 +54,7 @@ def sections(scores: Comparison, learnt: Learnt, contest: Contest) -> Iterator[s
     parts = []
     for group in spaced(examples.count, _DRAWN_GROUPS):
         columns = _responding(examples, group)
-        names = [label((examples.inputs.columns or ())[j]) for j in columns]
+        names = list(map(label, examples.inputs.names_of(columns)))
         picture = _draw_markers(_layers(examples, ours, group, columns), names)
         parts.append(markup.elements("h3", [examples.y.titles[group]]))
         parts.append(image(picture, "The distributions of the markers that respond"))
@@ -104,7 +104,7 @@ def _draw_effects(
         ax.axline((0, 0), slope=1, color="black", linewidth=0.6)
         ax.plot(true, of_theirs, "x", color=drawing.BASELINE, markersize=4, label=contest.baseline)
         ax.plot(true, of_ours, "o", color=drawing.PREDICTED, markersize=4, alpha=0.8, label="mtt")
-        _name_points(ax, true, of_ours, [(examples.inputs.columns or ())[j] for j in columns])
+        _name_points(ax, true, of_ours, examples.inputs.names_of(columns))
         ax.set(xlabel="true effect", ylabel="predicted effect")
         ax.set_title(label(examples.y.titles[group]), fontsize=10)
     drawing.add_legend(figure, axes[0])
@@ -172,7 +172,9 @@ def _draw_markers(layers: list[Layer], names: list[str]) -> "Figure":
                 ax.set(ylabel="share up to here")
         if len(names) > 1:
             areas = min(1000, 40 * len(weights)) * weights
-            axes[-1].scatter(*points.T[:2], areas, color, alpha=0.6, linewidths=0, rasterized=True)
+            axes[-1].scatter(
+                points[:, 0], points[:, 1], areas, color, alpha=0.6, linewidths=0, rasterized=True
+            )
     for ax, name in zip(axes, names, strict=False):
         ax.set_title(name, fontsize=10)
     if len(names) > 1:

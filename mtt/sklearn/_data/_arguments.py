@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike
 from scipy import sparse
 
-from mtt._util import describe, is_sparse, listed, real_array, stored_values
+from mtt._util import Matrix, describe, is_sparse, listed, real_array, stored_values
 from mtt.measure import Measure, Ragged, alike
 from mtt.sklearn._data._examples import Condition, Given, one_hot
 from mtt.sklearn._data._samples import Atoms, Samples
@@ -105,10 +105,7 @@ def _atoms(entry: object, argument: str, index: int) -> Atoms:
         points = np.where(is_usable[:, None], points, points[weights.argmax()])
         weights = weights / weights.sum()
     else:
-        entry = getattr(entry, "X", entry) if hasattr(entry, "var_names") else entry
-        points = (
-            sparse.csr_array(entry) if is_sparse(entry) else np.asarray(real_array(entry, name))
-        )
+        points = _matrix(entry, name)
         if points.ndim != 2 or 0 in points.shape:
             raise ValueError(f"{argument} {_WANTED}, but {name} has the shape {points.shape}.")
         weights = np.broadcast_to(1 / points.shape[0], points.shape[0])
@@ -117,6 +114,11 @@ def _atoms(entry: object, argument: str, index: int) -> Atoms:
             row = int(np.isfinite(points.sum(1)).argmin())
         raise ValueError(f"Row {row} of {name} holds NaN or infinity. Fill it, or remove it.")
     return Atoms(points, weights)
+
+
+def _matrix(entry: Any, name: str) -> Matrix:
+    matrix = entry.X if hasattr(entry, "var_names") else entry  # an AnnData
+    return sparse.csr_array(matrix) if is_sparse(matrix) else np.asarray(real_array(matrix, name))
 
 
 def conditions_of(given: Conditions, count: int) -> tuple[Condition, ...]:

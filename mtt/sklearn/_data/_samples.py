@@ -116,6 +116,10 @@ class Samples:
         """Each group's key as text."""
         return [", ".join(map(str, key if isinstance(key, tuple) else [key])) for key in self.keys]
 
+    def names_of(self, columns: Indices) -> list[str]:
+        """Return the names of these columns, or else their numbers."""
+        return [str(j) if self.columns is None else self.columns[j] for j in columns]
+
     def name_of(self, column: int) -> str:
         """Return what a message calls a column."""
         return str(column) if self.columns is None else repr(self.columns[column])

@@ -38,11 +38,16 @@ def unchecked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choi
         lacking = "groups, or too few with a second class,"
     members = [Member(method, -1, calibration) for method in range(len(names))]
     stack = Stack(members, _alone(names.index(name), len(names)))
-    doubt = (
-        f"There are too few {lacking} to check any method on groups that it has not seen. So "
-        f"{name} predicts, as the safest method."
-    )
+    doubt = too_few(lacking, name)
     return Choice(stack, np.ones(problem.scored.count, bool), {}, {}, [], [doubt])
+
+
+def too_few(what: str, method: str) -> str:
+    """Say that a method predicts without having been checked."""
+    return (
+        f"There are too few {what} to check any method on groups that it has not seen. So "
+        f"{method} predicts, as the safest method."
+    )
 
 
 def checked_choice(problem: Problem, candidates: dict[str, Candidate]) -> Choice:

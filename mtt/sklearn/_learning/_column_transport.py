@@ -1,4 +1,4 @@
-"""Fits column transport, and chooses its share in the mean effect from out-of-fold predictions."""
+"""Fits column transport, and chooses its shares in the mean effect from out-of-fold predictions."""
 
 import itertools
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from mtt._util import dense
 from mtt.sklearn._data._examples import Examples
 from mtt.sklearn._data._samples import Atoms
 from mtt.sklearn._learning._folds import Folds
-from mtt.sklearn._maps._reduction import ColumnTransport, Reduction
+from mtt.sklearn._maps._reduction import ColumnTransport, Reduction, Shares
 
 Effects = Float[np.ndarray, "examples d"]  # in the units of the reduction
 Chosen = Bool[np.ndarray, " examples"]
@@ -19,14 +19,14 @@ Chosen = Bool[np.ndarray, " examples"]
 _MOST_ENTRIES = 2 * 10**7  # examples times columns, as each example's numbers are kept
 _QUANTILES = 512
 _POWERS = 2.0, 4.0, 8.0
-_SHARES = np.linspace(0, 1, 5)
+_SHARES = 0.0, 0.25, 0.5, 0.75, 1.0
 
 
 class Setting(NamedTuple):
     """A fitted column transport, and how much it counts."""
 
-    transport: ColumnTransport | None = None
-    share: float = 0.0
+    transport: ColumnTransport
+    shares: Shares
 
 
 def is_affordable(examples: Examples) -> bool:
@@ -34,13 +34,15 @@ def is_affordable(examples: Examples) -> bool:
     return examples.count * examples.inputs.dim <= _MOST_ENTRIES
 
 
-def variants(examples: Examples, reduction: Reduction) -> list[ColumnTransport]:
+def variants(examples: Examples, reduction: Reduction, with_slopes: bool) -> list[ColumnTransport]:
     """Fit the method in all its variants, the smoothest first. They share their arrays."""
     means, after = (
         np.array([reduction.standardised(atoms.mean()) for atoms in side.groups], "f")
         for side in (examples.inputs, examples.y)
     )
-    slopes = np.array(list(map(_slopes, examples.inputs.groups, examples.y.groups)), "f")
+    slopes = np.zeros_like(means)
+    if with_slopes:
+        slopes[:] = list(map(_slopes, examples.inputs.groups, examples.y.groups))
     arrays = means, after - means, slopes, examples.given, examples.weights
 
     is_number, deviations = examples.schema.number_columns, examples.given.std(0)
@@ -75,26 +77,45 @@ def without(transport: ColumnTransport, held_out: Chosen) -> ColumnTransport:
 
 
 def chooser(
-    transports: list[ColumnTransport], folds: Folds, of_blend: Effects
+    transports: list[ColumnTransport],
+    folds: Folds,
+    of_folds: list[Reduction],
+    mean_moves: Float[np.ndarray, "examples k"],
+    keeps_moves: bool,
 ) -> Callable[[Chosen], Setting]:
-    """Return the function that chooses the variant and the share from some examples alone.
+    """Return the function that chooses the variant and the shares from some examples alone.
 
     It minimises the geometric mean of the squared errors of the out-of-fold effects.
 
     Args:
         transports: The variants, fitted to all the examples.
         folds: The fold of each example.
-        of_blend: The out-of-fold effects that the blend of the other methods predicts.
+        of_folds: The components of each fold.
+        mean_moves: The out-of-fold effects that the blend predicts, in those components.
+        keeps_moves: Whether the method may count only across the axes.
     """
-    true, weights = np.asarray(transports[0].effects), np.asarray(transports[0].weights)
+
+    def parted(effects: Effects) -> tuple[np.ndarray, Effects]:
+        """Split each example's effect into its components, and the rest."""
+        axes = [np.asarray(of_folds[fold].axes) for fold in folds]
+        moves = np.array(list(map(np.matmul, effects, axes)))
+        return moves, effects - np.array(list(map(np.matmul, axes, moves)))
+
+    true_moves, true_rest = parted(np.asarray(transports[0].effects))
     settings, errors = [], []
     for transport in transports:
-        own = np.empty_like(of_blend)
+        own = np.empty_like(true_rest)
         for held_out in (folds == fold for fold in np.unique(folds)):
             fitted = without(transport, held_out)
             own[held_out] = fitted(transport.means[held_out], transport.conditions[held_out])
-        for share in _SHARES:
-            settings.append(Setting(transport, float(share)))
-            errors.append(np.square(share * own + (1 - share) * of_blend - true).sum(1))
-    logarithms = np.log(np.array(errors, float) + 1e-30)
+        moves, rest = parted(own)
+        along = {
+            share: np.square(share * moves + (1 - share) * mean_moves - true_moves).sum(1)
+            for share in (_SHARES[:1] if keeps_moves else _SHARES)
+        }
+        across = {share: np.square(share * rest - true_rest).sum(1) for share in _SHARES}
+        for shares in itertools.product(along, across):
+            settings.append(Setting(transport, (shares[0], shares[1])))
+            errors.append(along[shares[0]] + across[shares[1]])
+    logarithms, weights = np.log(np.array(errors, float) + 1e-30), transports[0].weights
     return lambda chosen: settings[int(np.argmin(logarithms @ (weights * chosen)))]

@@ -10,19 +10,18 @@ from mtt.distributed import Layout
 from mtt.measure import Indices
 from mtt.sklearn._data._examples import Examples
 from mtt.sklearn._data._ranges import Ranges
-from mtt.sklearn._learning._choosing import Choice, checked_choice, unchecked_choice
+from mtt.sklearn._learning._choosing import Choice, checked_choice, too_few, unchecked_choice
 from mtt.sklearn._learning._methods import networks, simple_methods, starts_in_words
 from mtt.sklearn._learning._plan import moving_head
 from mtt.sklearn._learning._problem import SCORED_ATOMS, Candidate, Problem
 from mtt.sklearn._learning._setup import Setup, settled
-from mtt.sklearn._learning._shifts import MEAN_SHIFT
 from mtt.sklearn._learning._training import Workspace
 from mtt.sklearn._learning._wide import FoldComponents, MeanEffects
 from mtt.sklearn._maps._blend import Blend
 from mtt.sklearn._maps._reduction import COLUMN_TRANSPORT
 from mtt.sklearn._predictor import Predictor
 from mtt.sklearn._scores._comparison import Comparison
-from mtt.sklearn._scores._scoring import Predictions
+from mtt.sklearn._scores._judging import Predictions
 from mtt.sklearn._settings import Settings
 
 # The distances between measures are slow, so their figures come from so many examples and atoms.
@@ -120,7 +119,9 @@ def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Lea
         effects = MeanEffects(setup, problem, choice, reductions)
         reduction = effects.final
         predicted |= effects.out_of_fold(shown, held_out)
-        doubts = _with_column_transport(doubts, bool(predicted)) if reduction.share else doubts
+        notes += effects.in_words()
+        if any(reduction.shares):  # so something has been learnt, whatever the components showed
+            doubts = [] if predicted else [too_few("groups", COLUMN_TRANSPORT)]
     else:
         rows = np.isin(problem.scored.owners, shown)
         for name, outputs in choice.out_of_fold.items():
@@ -164,10 +165,3 @@ def _shown(problem: Problem, choice: Choice) -> Indices:
         return shown
     sizes = scored.inputs.sizes[shown].clip(_MOST_MEASURED_ATOMS // _MOST_MEASURES)
     return shown[scored.take(shown).some_families(sizes, _MOST_MEASURED_ATOMS)]
-
-
-def _with_column_transport(doubts: list[str], is_checked: bool) -> list[str]:
-    """Correct what the choice in the components says, now that the columns have had their turn."""
-    if is_checked:  # the doubt was that nothing had been learnt
-        return []
-    return [doubt.replace(f"So {MEAN_SHIFT} ", f"So {COLUMN_TRANSPORT} ") for doubt in doubts]

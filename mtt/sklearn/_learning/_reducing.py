@@ -42,7 +42,7 @@ def reduction_of(examples: Examples, count: int, scale: str | None) -> Reduction
         ends = np.vstack([ends, extremes(examples.y)])
     ranges = np.array([ends.min(0), ends.max(0)])
     axes = _axes(examples, units.astype("f"), count)
-    return Reduction(*(array.astype("f") for array in (centre, units, axes, ranges)))
+    return Reduction(centre.astype("f"), units.astype("f"), axes.astype("f"), ranges.astype("f"))
 
 
 def refitted(reduction: Reduction, examples: Examples) -> Reduction:
@@ -62,7 +62,8 @@ def _axes(examples: Examples, units: np.ndarray, count: int) -> Float[np.ndarray
     rows = _some_rows(_distinct(examples, with_targets=True)) @ sparse.diags_array(1.0 / units)
     axes, found = np.zeros((len(units), count)), min(count, min(rows.shape) - 1)
     if found and _varies(rows):
-        axes[:, :found] = PCA(found, svd_solver="arpack", random_state=0).fit(rows).components_.T
+        pca = PCA(found, svd_solver="arpack", random_state=0).fit(rows)
+        axes[:, :found] = np.asarray(pca.components_).T
     return axes
 
 

@@ -7,8 +7,6 @@ is always scored in the components of the fold that holds it out.
 from collections.abc import Callable
 from dataclasses import replace
 
-import numpy as np
-
 from mtt.measure import Indices, Ragged
 from mtt.sklearn._data._examples import Examples
 from mtt.sklearn._data._samples import Samples
@@ -19,7 +17,7 @@ from mtt.sklearn._learning._problem import Candidate, Problem
 from mtt.sklearn._learning._reducing import reduced, refitted
 from mtt.sklearn._learning._setup import Setup
 from mtt.sklearn._maps._moved import Moved
-from mtt.sklearn._maps._reduction import COLUMN_TRANSPORT, Reduction
+from mtt.sklearn._maps._reduction import ALL_SHARES, COLUMN_TRANSPORT, NO_SHARES, Reduction, Shares
 from mtt.sklearn._scores._verdict import BLEND
 
 Candidates = dict[str, Candidate]
@@ -77,24 +75,34 @@ class MeanEffects:
         # With only some of the examples, a condition would be taken for its nearest neighbour.
         if examples.count < problem.examples.count or not column_transport.is_affordable(examples):
             return
-        transports = column_transport.variants(examples, setup.reduction)
+        # If the components showed no response, a gain in them would be chance. Slopes would gain
+        # even on pure noise, as they draw a sample's mean towards those of the others.
+        shows_none = bool(choice.out_of_fold and choice.doubts)
+        transports = column_transport.variants(examples, setup.reduction, not shows_none)
         if not choice.out_of_fold:
-            self.final = setup.reduction.with_transport(transports[-1], 1.0)
+            self.final = setup.reduction.with_transport(transports[-1], ALL_SHARES)
             return
 
         folds = problem.scored_folds
         moves = self._moves(BLEND)
-        mean_moves = moves.mean(moves.points)
-        of_blend = [of_folds[fold].axes @ z for fold, z in zip(folds, mean_moves, strict=True)]
-        choose = column_transport.chooser(transports, folds, np.array(of_blend, "f"))
+        choose = column_transport.chooser(
+            transports, folds, of_folds, moves.mean(moves.points), keeps_moves=shows_none
+        )
         self.final = setup.reduction.with_transport(*choose(choice.is_scored))
 
         def of_fold(fold: int) -> Setting:
-            transport, share = choose(choice.is_scored & (folds != fold))
-            assert transport is not None
-            return Setting(column_transport.without(transport, folds == fold), share)
+            transport, shares = choose(choice.is_scored & (folds != fold))
+            return Setting(column_transport.without(transport, folds == fold), shares)
 
         self._of_folds = [x.with_transport(*of_fold(fold)) for fold, x in enumerate(of_folds)]
+
+    def in_words(self) -> list[str]:
+        """Say what the table of shares leaves out."""
+        across = self.final.shares[1]
+        words = (
+            f"Beyond the components, the blend takes {across:.0%} of {COLUMN_TRANSPORT}'s effect."
+        )
+        return [words] if across else []
 
     def out_of_fold(self, shown: Indices, held_out: Examples) -> dict[str, list[Moved]]:
         """Return each method's predictions in the columns, for these of the scored examples."""
@@ -102,10 +110,11 @@ class MeanEffects:
             return {}
         folds = self._problem.scored_folds[shown]
 
-        def predictions(method: str, share: float | None, stays: bool = False) -> list[Moved]:
+        def predictions(method: str, shares: Shares | None, stays: bool = False) -> list[Moved]:
             moves = self._moves(method)
             reductions = [
-                x if share is None else x.with_transport(x.transport, share) for x in self._of_folds
+                x if shares is None else x.with_transport(x.transport, shares)
+                for x in self._of_folds
             ]
             parts = zip(held_out.inputs.groups, shown, folds, held_out.given, strict=True)
             return [
@@ -113,9 +122,11 @@ class MeanEffects:
                 for atoms, i, fold, c in parts
             ]
 
-        found = {name: predictions(name, 0) for name in self._choice.out_of_fold if name != BLEND}
+        found = {
+            name: predictions(name, NO_SHARES) for name in self._choice.out_of_fold if name != BLEND
+        }
         if self.final.transport is not None:
-            found[COLUMN_TRANSPORT] = predictions(BLEND, 1, stays=True)
+            found[COLUMN_TRANSPORT] = predictions(BLEND, ALL_SHARES, stays=True)
         return found | {BLEND: predictions(BLEND, None)}
 
     def _moves(self, method: str) -> Ragged:

@@ -22,8 +22,10 @@ from mtt.sklearn._maps._summaries import Weights, squared_distances
 from mtt.sklearn._maps._warp import Numbers
 
 PerColumn = Float[Numbers, " d"]
+Shares = tuple[float, float]
 
 COLUMN_TRANSPORT = "column transport"
+NO_SHARES, ALL_SHARES = (0.0, 0.0), (1.0, 1.0)
 _CUT_STEPS = 8  # each leaves less than half of the excess, and the last ones none
 _UNRESOLVED = 1e-6  # of |m|²: among nearer means, rounding would choose the neighbour
 _TIE = 1e-3  # of the least distance between conditions
@@ -94,7 +96,7 @@ class Reduction(nnx.Module):
         axes: The principal axes, in those units.
         ranges: The least and the largest value of each column in training.
         transport: The method that works on the columns themselves, in those units, if there is one.
-        share: How much it counts in the blend's mean effect.
+        shares: How much it counts in the mean effect along the axes, and how much across them.
     """
 
     def __init__(
@@ -104,18 +106,18 @@ class Reduction(nnx.Module):
         axes: Float[Numbers, "d k"],
         ranges: Float[Numbers, "2 d"],
         transport: ColumnTransport | None = None,
-        share: float = 0.0,
+        shares: Shares = NO_SHARES,
     ) -> None:
         self.centre = centre
         self.units = units
         self.axes = axes
         self.ranges = ranges
         self.transport = transport
-        self.share = share
+        self.shares = tuple(shares)
 
-    def with_transport(self, transport: ColumnTransport | None, share: float) -> "Reduction":
+    def with_transport(self, transport: ColumnTransport | None, shares: Shares) -> "Reduction":
         """Return the same components, with this method beside them."""
-        return Reduction(self.centre, self.units, self.axes, self.ranges, transport, share)
+        return Reduction(self.centre, self.units, self.axes, self.ranges, transport, shares)
 
     def standardised(self, x: Float[Numbers, "n d"]) -> Float[Numbers, "n d"]:
         """Centre the columns, and divide them by their units."""
@@ -132,11 +134,13 @@ class Reduction(nnx.Module):
     def correction(
         self, mean: PerColumn, mean_move: Float[Numbers, " k"], c: Float[Numbers, " covariates"]
     ) -> PerColumn:
-        """Return the shift of a group that gives column transport its share in the mean effect."""
-        if self.transport is None or not self.share:
+        """Return the shift of a group that gives column transport its shares in the mean effect."""
+        if self.transport is None or not any(self.shares):
             return 0 * mean
         (effect,) = self.transport(self.standardised(mean[None]), c[None])
-        return self.share * (self.units * effect - self.in_columns(mean_move))
+        (along, across), own_move = self.shares, effect @ self.axes
+        rest = self.units * effect - self.in_columns(own_move)
+        return along * self.in_columns(own_move - mean_move) + across * rest
 
 
 def cuts(images: Float[Numbers, "n d"], weights: Weights) -> PerColumn:

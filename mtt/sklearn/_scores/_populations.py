@@ -5,16 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 from jaxtyping import Float
+from scipy.spatial.distance import cdist, pdist, squareform
 
-from mtt._util import next_power_of_two
 from mtt.evaluation import MeasurePair, evaluation_key, measure_pairs
-from mtt.measure import Measure, Ragged
+from mtt.measure import Ragged
 from mtt.sklearn._data._samples import Atoms, Samples, concatenated
 from mtt.sklearn._maps._moved import Moved, components_of
 from mtt.sklearn._maps._reduction import Reduction
 from mtt.sklearn._scores._verdict import Errors
 from mtt.tasks import Dataset, generator_for
-from mtt.transport import energy_distance, wasserstein
+from mtt.transport import wasserstein
 
 MOST_ATOMS = 1024  # in an energy distance
 MOST_TRANSPORTED = 512  # in a linear program
@@ -95,29 +95,30 @@ def _spreads(groups: Ragged) -> Float[np.ndarray, " groups"]:
 
 
 def energy_distances(predicted: Ragged, targets: Ragged) -> Float[np.ndarray, " groups"]:
-    """Every method meets the same rows of each target."""
-    size = min(int(max(predicted.sizes.max(), targets.sizes.max())), MOST_ATOMS)
-    size = next_power_of_two(size)  # so that few programs serve all
+    """Every method meets the same rows of each target.
 
-    def one(group: int, centre: np.ndarray) -> float:
-        mu = _subsample(predicted, group, size, centre, np.random.default_rng([0, group]))
-        nu = _subsample(targets, group, size, centre, np.random.default_rng([1, group]))
-        energy = energy_distance(mu, nu, unbiased=are_samples(targets))
-        if are_samples(targets) and np.ptp(predicted.shares[predicted.span(group)]):
-            # A prediction with weights is a law and no sample, so its side needs no correction.
-            energy -= energy_distance(mu, mu, unbiased=True) / 2
-        return float(energy)
+    This is `mtt.energy_distance` in float64 on the host, where no size needs padding or compiling.
+    """
+    is_unbiased = are_samples(targets)
 
-    return np.array([one(*pair) for pair in enumerate(targets.mean(targets.points))])
+    def within(atoms: Atoms, is_sample: bool) -> float:
+        x, weights = atoms
+        total = weights @ squareform(pdist(x)) @ weights
+        return total / (1 - weights @ weights) if is_sample and total else total
+
+    def one(group: int) -> float:
+        ours = _subsample(predicted, group, np.random.default_rng([0, group]))
+        true = _subsample(targets, group, np.random.default_rng([1, group]))
+        between = ours.weights @ cdist(ours.points, true.points) @ true.weights
+        # A prediction with weights is a law and no sample, so its side needs no correction.
+        is_sample = is_unbiased and not np.ptp(predicted.shares[predicted.span(group)])
+        return 2 * between - within(ours, is_sample) - within(true, is_unbiased)
+
+    return np.array(list(map(one, range(len(targets)))))
 
 
-def _subsample(
-    groups: Ragged, group: int, size: int, centre: np.ndarray, rng: np.random.Generator
-) -> Measure:
-    """Of exactly this size, and centred before float32 rounds it."""
+def _subsample(groups: Ragged, group: int, rng: np.random.Generator) -> Atoms:
     span = groups.span(group)
-    if groups.sizes[group] > size and np.ptp(groups.shares[span]) == 0:
-        # A row that was drawn twice would bias the estimate.
-        return Measure(rng.choice(groups.points[span], size, replace=False) - centre)
-    (rows,), (weights,) = groups.sample(np.array([group]), size, rng)
-    return Measure(groups.points[rows] - centre, weights)
+    atoms = Atoms(groups.points[span], groups.shares[span].astype(float)).live()
+    rows, weights = atoms.some(MOST_ATOMS, rng)
+    return Atoms(atoms.points[rows], weights)
