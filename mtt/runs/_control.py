@@ -13,6 +13,8 @@ from mtt.tables import RawTable
 
 Rows = Bool[np.ndarray, " rows"]
 
+_FEWEST_ROWS = 10  # of a population, among much larger ones
+
 
 def settled_control(question: Question, cells: RawTable) -> Control:
     """Find the first condition that has the control's value, and those that vary within a group."""
@@ -27,12 +29,22 @@ def settled_control(question: Question, cells: RawTable) -> Control:
             f"The column {holders[0]!r} tells treated from untreated rows, so it cannot be part of "
             "the group. A group is what has both, such as a cell type or a donor."
         )
-    groups = _group_numbers(cells, group)
+    groups, is_control = _group_numbers(cells, group), _holds(cells, holders[0], value)
 
-    def varies(name: str) -> bool:
+    def varies(name: str, among_controls: bool = False) -> bool:
         pairs = pl.DataFrame({"group": groups, "value": cells.columns[name]})
+        if among_controls:
+            pairs = pairs.filter(is_control).fill_nan(None).drop_nulls()
         return pairs.n_unique() > pairs["group"].n_unique()
 
+    others = [name for name in question.given_names if name != holders[0]]
+    for name in others:
+        if varies(name, among_controls=True):
+            raise ValueError(
+                f"The control rows of a group have several values of {name!r}, whose own effect "
+                f"would pass for the treatment's. Add {name!r} to the group, so that treated rows "
+                f"meet their own controls, and name {group[0]!r} as related."
+            )
     treatments = tuple(x for x in question.given_names if x == holders[0] or varies(x))
     return Control(value, holders[0], treatments)
 
@@ -53,8 +65,8 @@ def untreated(question: Question, cells: RawTable) -> Rows:
     if lacking := _groups_without(is_control, cells, question.columns.group):
         raise ValueError(
             f"{cells.name} has no control rows, whose {column!r} is {value!r}, for "
-            f"{listed(lacking, 5)}. Each group needs both kinds of row, so remove those groups, "
-            "or choose wider ones."
+            f"{listed(lacking, 5)}. Predictions start from those rows, so remove these groups, or "
+            "train on wider ones."
         )
     return is_control
 
@@ -69,7 +81,10 @@ def split(question: Question, cells: RawTable, notes: list[str]) -> tuple[RawTab
     if unused := _groups_without(~is_control, cells, group):
         notes.append(f"These groups have no treated rows, and are not used: {listed(unused, 5)}.")
     groups = _group_numbers(cells, group)
-    is_input = is_control & np.isin(groups, groups[~is_control])
+    is_used = _in_large_enough_samples(question, cells, groups, is_control, notes)
+    is_input, is_target = is_used & is_control, is_used & ~is_control
+    is_input &= np.isin(groups, groups[is_target])
+    is_target &= np.isin(groups, groups[is_input])
 
     def part(rows: Rows, without: set[str]) -> RawTable:
         columns = {x: cells.columns[x] for x in cells.columns if x not in without - {*group}}
@@ -78,7 +93,31 @@ def split(question: Question, cells: RawTable, notes: list[str]) -> tuple[RawTab
     # The related column is read from the treated rows, so that it may name their treatment.
     of_inputs = set(question.given_names) - {*treatments}
     of_targets = {*treatments, question.related or column} - of_inputs
-    return part(is_input, of_targets), part(~is_control, of_inputs)
+    return part(is_input, of_targets), part(is_target, of_inputs)
+
+
+def _in_large_enough_samples(
+    question: Question, cells: RawTable, groups: np.ndarray, is_control: Rows, notes: list[str]
+) -> Rows:
+    """Leave out the few stray cells of a rare type, whose noise would pass for a response."""
+    assert question.control is not None
+    treatments = (cells.columns[x].rank("dense").fill_null(0) for x in question.control.treatments)
+    keys = np.column_stack([groups, *(x.to_numpy() * ~is_control for x in treatments)])
+    _, populations, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+    sizes = counts[populations]
+    is_large = sizes >= _FEWEST_ROWS
+    typical = min(np.median(sizes[is_control]), np.median(sizes[~is_control]))
+    has_pairs = np.isin(groups[is_large & is_control], groups[is_large & ~is_control]).any()
+    if is_large.all() or question.columns.weight or typical < 3 * _FEWEST_ROWS or not has_pairs:
+        return np.ones(len(sizes), bool)
+    small = (
+        cells.text(x).filter(~is_large) for x in (*question.columns.group, question.control.column)
+    )
+    names = list(dict.fromkeys(map(", ".join, zip(*small, strict=True))))
+    notes.append(
+        f"These have fewer than {_FEWEST_ROWS} rows, and are not used: {listed(names, 5)}."
+    )
+    return is_large
 
 
 def _holds(cells: RawTable, name: str, value: str) -> Rows:

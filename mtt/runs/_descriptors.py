@@ -12,13 +12,19 @@ from mtt.sklearn import Condition
 from mtt.tables import RawTable, parse_numbers, read_columns
 
 _FRAME = "The frame of descriptors"
+_ROUNDING = 1e-3  # of a column's largest number, as a text file may keep few digits
 
 
 def with_descriptors(question: Question, table: Table) -> Question:
     """Describe the classes of the first condition by all the other columns of a table."""
     (column, classes), *_ = question.given
     assert classes is not None
-    cells = read_columns(table, [column], _FRAME, others=True)
+    try:
+        cells = read_columns(table, [column], _FRAME, others=True)
+    except ValueError as error:
+        if len(question.given) > 1:
+            raise ValueError(f"{error} Descriptors belong to the first given column.") from None
+        raise
     # A column without a name is the index that pandas and R write.
     others = {x: cells.others[x] for x in cells.others if not re.fullmatch(r"column \d+", x)}
     if not others:
@@ -38,7 +44,16 @@ def with_more_descriptors(question: Question, table: Table | None) -> Question:
     (column, classes), *others = question.given
     names, values = question.descriptors
     rows = dict(zip(classes or (), values, strict=True))
-    rows |= _rows(read_columns(table, [column, *names], _FRAME), question, names)
+    cells = read_columns(table, [column, *names], _FRAME)
+    new, tolerance = _rows(cells, question, names), _ROUNDING * np.abs(values).max(0)
+    if changed := [
+        x for x in new if (abs(np.subtract(new[x], rows.get(x, new[x]))) > tolerance).any()
+    ]:
+        raise ValueError(
+            f"{cells.name} describes {listed(changed, 5)} by other numbers than training saw. The "
+            "new treatments must be described in the same way, or the run must be fitted again."
+        )
+    rows |= new | rows
     return question._replace(
         given=(Condition(column, tuple(rows)), *others),
         descriptors=Descriptors(names, tuple(rows.values())),

@@ -38,16 +38,16 @@ def covariates(cells: RawTable, condition: Condition, groups: Groups) -> Given:
     places = numbered(text, classes)
     if places.min() < 0:
         index = int(places.argmin())
-        raise cells.error(index, name, unseen(text[index], classes))
+        cure = "For the known ones, leave the column out, or use --given (in Python, given=)."
+        raise cells.error(index, name, f"{unseen(text[index], classes)} {cure}")
     return one_hot(per_group(cells, name, groups, places, "condition", _ONE_VALUE), len(classes))
 
 
 def unseen(name: str, classes: Iterable[str]) -> str:
     """What to say of a class that training never saw."""
     return (
-        f"training never saw the class {name!r:.80}, only {listed(list(classes), 10)}. To predict "
-        "for those, leave the column out, or choose them with --given (in Python, given=). A new "
-        "one needs a run with --descriptors, and its row in that table."
+        f"training never saw the class {name!r:.80}, only {listed(list(classes), 10)}. A new one "
+        "needs a run with --descriptors, and its row in that table."
     )
 
 

@@ -24,12 +24,14 @@ class Populations(NamedTuple):
         question: The run's.
         atoms: The groups with their predicted weights, and their points unless `moved` has those.
         moved: Each group's prediction, if it has very many columns.
+        reweights: Whether it is the weights that are predicted.
         conditions: The columns that say which condition it is, with a value for each group.
     """
 
     question: Question
     atoms: Groups
     moved: list[Moved] | None
+    reweights: bool
     conditions: dict[str, pl.Series]
 
     @classmethod
@@ -43,13 +45,13 @@ class Populations(NamedTuple):
     ) -> "Populations":
         """Return a predictor's result in the table's own units."""
         if isinstance(predicted, list):
-            return cls(question, as_read, predicted, conditions)
+            return cls(question, as_read, predicted, reweights, conditions)
         assert isinstance(predicted, Ragged)
         if reweights:  # the points that were read have never been rounded
             atoms = replace(as_read.dense(), shares=predicted.shares)
         else:
             atoms = replace(as_read, points=predicted.points).undo_arcsinh(question.arcsinh)
-        return cls(question, atoms, None, conditions)
+        return cls(question, atoms, None, reweights, conditions)
 
     def blocks(self) -> Iterator[Float[np.ndarray, "rows d"]]:
         """Yield the points in the order of the table's rows."""
@@ -101,7 +103,9 @@ def as_cells(parts: list[Populations], table: RawTable) -> Cells:
         in_order = np.argsort(part.atoms.order)
         owners = part.atoms.owners[in_order]
         conditions = {name: column.gather(owners) for name, column in part.conditions.items()}
-        return pl.DataFrame({**conditions, weight: part.atoms.shares[in_order]})
+        if part.reweights or not columns.weight:  # otherwise the table's own weights still hold
+            conditions[weight] = pl.Series(part.atoms.shares[in_order])
+        return pl.DataFrame(conditions)
 
     rows = np.arange(table.height) if table.row_numbers is None else table.row_numbers - 1
     return Cells.like(

@@ -63,7 +63,7 @@ def predict_table(
         keep: Columns that the run does not use, such as an id, to copy into the result. `True`
             copies all. The result then always has the table's rows, in their order.
         influence: For a label, whether to return the table's rows, each with its influence on the
-            blend's prediction for its group.
+            blend's prediction for its group. Unless `keep` names some, all unused columns are kept.
         method: A name in the run's figures, such as "transformer", to use in place of the blend.
         mesh: The devices, as for `mtt.fit`.
 
@@ -86,7 +86,7 @@ def predict_table(
     question = with_more_descriptors(saved.question, descriptors)
     _check_influence(influence, question, method)
     chosen = chosen_values(given, question)
-    cells, kept = _read(question, table, chosen, keep)
+    cells, kept = _read(question, table, chosen, keep or bool(influence))
     values = parse_numbers(cells, question.columns.unparsed(cells), question.columns.weights)
     as_read = Groups.from_table(cells, question.columns, values)
     predictor, samples = folder.predictor(saved), samples_of(as_read.arcsinh(question.arcsinh))

@@ -44,7 +44,8 @@ def read_data(
         compensate=compensate,
         roles=question.columns,
     )
-    question = question._replace(columns=question.columns.found_in(cells))
+    if not trained:
+        question = question._replace(columns=question.columns.found_in(cells))
 
     def settle(cells: RawTable, condition: Condition) -> Condition:
         if trained:

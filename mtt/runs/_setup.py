@@ -9,7 +9,7 @@ from mtt.runs._question import Question
 from mtt.runs._request import Request
 from mtt.runs._run import Run
 from mtt.sklearn import Setup, set_up
-from mtt.tables import column_names, is_number
+from mtt.tables import Groups, column_names, is_number
 
 _MOST_TESTED = 2000  # families
 
@@ -65,16 +65,14 @@ def _with_classes_in_turn(families: Indices, data: Data) -> Indices:
 def _data_in_words(data: Data) -> list[str]:
     question = data.question
     sizes = data.groups.sizes
-    low, high = sizes.min(), sizes.max()
-    span = f"{low:,} to {high:,}" if low < high else f"{high:,}"
     if question.targets:
         what = f"{len(question.classes)} classes" if question.classes else "numbers"
         each = "row" if question.kind == "rows" else "group"
         target = f"{', '.join(question.targets)}, as {what} for each {each}"
     elif len(data.owners) > len(sizes):
-        target = f"{len(data.owners):,} measures, by group and condition"
+        target = f"{len(data.owners):,} measures of {_span(data.y)}, by group and condition"
     else:
-        target = "a measure for each group"
+        target = f"a measure of {_span(data.y)} for each group"
     points = column_names.in_brief(question.columns.points[: question.columns.space])
     if question.control is not None:
         value, column, _ = question.control
@@ -86,10 +84,15 @@ def _data_in_words(data: Data) -> list[str]:
     if question.columns.features:
         points += f", with the features {column_names.in_brief(question.columns.features)}"
     return [
-        f"Data: {sizes.sum():,} rows in {len(sizes):,} groups of {span} rows.",
+        f"Data: {sizes.sum():,} rows in {len(sizes):,} groups of {_span(data.groups)}.",
         f"Points: {points}.",
         f"Target: {target}.",
     ]
+
+
+def _span(groups: Groups) -> str:
+    low, high = groups.sizes.min(), groups.sizes.max()
+    return f"{low:,} to {high:,} rows" if low < high else f"{high:,} rows"
 
 
 def _given_in_words(question: Question) -> list[str]:

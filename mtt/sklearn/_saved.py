@@ -32,7 +32,9 @@ add_saved("WithinRange", WithinRange, "steps ranges space")
 add_saved("OnComponents", OnComponents, "reduction body moves c")
 add_saved("Reduction", Reduction, "centre units axes ranges transport shares")
 add_saved(
-    "ColumnTransport", ColumnTransport, "means effects slopes conditions weights factors power"
+    "ColumnTransport",
+    ColumnTransport,
+    "means effects slopes conditions weights noise factors power",
 )
 add_saved("Rescale", Rescale, "factor")
 add_saved("Pooled", Pooled, "body readout sharpness is_pointwise c")

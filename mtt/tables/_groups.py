@@ -64,6 +64,9 @@ class Columns(NamedTuple):
 
     def unparsed(self, table: RawTable) -> tuple[str, ...]:
         """Return the points that `parse_numbers` must read: all, unless they came as a matrix."""
+        for name in table.expansions:
+            if name in self.points:  # a trained run's column, which is not to be read as a pattern
+                raise ValueError(f"{table.name} has no column {name!r}.")
         return self.points if table.points is None else ()
 
     @property

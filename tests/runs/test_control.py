@@ -15,6 +15,7 @@ from mtt.tables import Columns
 
 CONTROL, AFTER = treated(3, 20)
 BOTH = pl.concat([CONTROL.with_columns(drug=pl.lit("none")), AFTER], how="diagonal")
+TIMED = BOTH.with_columns(time=6 + 18 * (pl.int_range(pl.len()) % 2))
 ROLES = {"group": "kind", "points": ["a", "b"]}
 
 
@@ -65,6 +66,7 @@ def test_a_dose_belongs_to_the_treatment_and_a_sex_to_the_group():
         (BOTH, "--given drug --control None", "no row with the control 'None': 'drug' holds '<i>"),
         (BOTH[20:], "--given drug --control none", "no control rows.* for 't0'"),
         (BOTH[:60], "--given drug --control none", "no treated rows"),
+        (TIMED, "--given drug time --control none", "several values of 'time'.*Add 'time' to the"),
         (BOTH, "--control none", "Name that column with --given"),
         (BOTH, "--given drug --control none --label a", "exactly one of"),
         (BOTH, "--given drug --control none --group kind drug", "cannot be part of the group"),
@@ -77,6 +79,18 @@ def test_a_bad_control_gets_one_message(table, flags, message, tmp_path, capsys)
     (line,) = capsys.readouterr().err.splitlines()
     assert pl.Series([line]).str.contains(message).item()
     assert not (tmp_path / "run").exists()
+
+
+def test_a_few_stray_cells_are_no_example():
+    control, after = treated(3, 40)
+    is_stray = (pl.col("kind") == "t1") & (pl.col("drug") == "=widen")
+    parts = (
+        control.with_columns(drug=pl.lit("none"))[38:],
+        after.filter(~is_stray),
+        after.filter(is_stray)[:2],
+    )
+    data = read(pl.concat(parts, how="diagonal"), "drug", "none")
+    assert data.y.names == [("t1", "<i>shift"), ("t2", "<i>shift"), ("t2", "=widen")]
 
 
 def screen():
@@ -122,6 +136,8 @@ def test_descriptors_predict_for_a_treatment_that_training_never_saw(tmp_path, c
 
     with pytest.raises(ValueError, match=r"never saw the class 'd12'.*--descriptors"):
         mtt.predict_table(run, table, given={"drug": "d12"})
+    with pytest.raises(ValueError, match=r"describes 'd0', .* by other numbers than training saw"):
+        mtt.predict_table(run, table, descriptors=descriptors.with_columns(u=-pl.col("u")))
     found = mtt.predict_table(run, table, given={"drug": ["d12", "d13"]}, descriptors=drugs)
     before = table.filter(drug="none")["a", "b"].to_numpy().mean(0)
     for drug in ("d12", "d13"):

@@ -160,7 +160,9 @@ def test_bad_input_gets_one_message_and_writes_nothing(table, message, run, tmp_
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("change", [np.expm1, lambda x: (x - x.mean(0)) / (x.std(0) + 0.1)])
+@pytest.mark.parametrize(
+    "change", [np.expm1, np.zeros_like, lambda x: (x - x.mean(0)) / (x.std(0) + 0.1)]
+)
 def test_another_transform_gets_a_warning(change, run):
     with pytest.warns(UserWarning, match="transformed in the same way"):
         mtt.predict_table(run, with_x(change(1.5 * matrix(NEW))), given=STIM, method="mean shift")
@@ -188,12 +190,15 @@ def test_the_report_leads_with_the_result_and_keeps_names_as_text(run):
 
 
 @pytest.mark.slow
-def test_genes_give_labels_and_each_cells_influence(tmp_path):
-    """Only a fifth of a sick sample's cells respond."""
-    data = cells(1, 1000, ("ctrl", "stim"))
+@pytest.mark.parametrize("sick_cells", [10, 50])
+def test_genes_give_labels_and_each_cells_influence(sick_cells, tmp_path):
+    """Of the 50 cells of a sick sample, a few respond, or else all do."""
+    data = cells(1, 1100, ("ctrl", "stim"))
     control, responding = (rows(data, condition=x) for x in ("ctrl", "stim"))
-    data = anndata.concat([control[:960], responding[:120]])
-    data.obs["sample"] = np.r_[np.arange(960) % 24, 2 * (np.arange(120) % 12)]
+    samples, places = np.divmod(np.arange(1200), 50)
+    responds = (samples % 2 == 0) & (places < sick_cells)
+    data = anndata.concat([control[: (~responds).sum()], responding[: responds.sum()]])
+    data.obs["sample"] = np.r_[samples[~responds], samples[responds]]
     data.obs["state"] = np.where(data.obs["sample"] % 2, "healthy", "sick")
     roles = {"group": "sample", "points": "X", "label": "state", "components": 2}
     scores = mtt.fit_table(data, **roles, out=tmp_path, progress=False, **TINY)
@@ -202,7 +207,7 @@ def test_genes_give_labels_and_each_cells_influence(tmp_path):
     found = mtt.predict_table(tmp_path, data, influence=True, keep="condition")
     assert found.columns == ["sample", "condition", "state", "influence on sick"]
     means = dict(found.group_by("condition").agg(pl.mean("influence on sick")).rows())
-    assert means["stim"] > 0 > means["ctrl"]
+    assert means["stim"] > 0 > means["ctrl"] or sick_cells == 50
     texts = texts_in_pictures((tmp_path / "report.html").read_text(encoding="utf-8"))
     drawn = [j for j, name in enumerate(NAMES) if name in texts]
     assert len(drawn) == 12

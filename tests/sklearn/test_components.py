@@ -63,10 +63,17 @@ def test_column_transport_weighs_the_examples_of_its_condition_by_distance():
     means, effects = np.array([[0.0], [3], [1], [1]]), np.array([[1.0], [2], [50], [70]])
     slopes, conditions = np.array([[-0.5], [0], [0], [0]]), np.array([[0.0], [0], [1], [0]])
     transport = ColumnTransport(
-        means, effects, slopes, conditions, np.array([1, 1, 1, 0]), np.ones(1), 2.0
+        means,
+        effects,
+        slopes,
+        conditions,
+        np.array([1, 1, 1, 0]),
+        np.array([0, 4, 0, 0]),
+        np.ones(1),
+        2.0,
     )
     found = transport(np.array([[1.0], [1.0]]), np.array([[0.0], [1.0]]))
-    np.testing.assert_allclose(found[:, 0], [(0.5 + 2 / 4) / (1 + 1 / 4), 50], rtol=1e-5)
+    np.testing.assert_allclose(found[:, 0], [(0.5 + 2 / 8) / (1 + 1 / 8), 50], rtol=1e-5)
 
 
 def test_no_fold_sees_the_target_that_it_holds_out():

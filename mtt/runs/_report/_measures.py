@@ -117,7 +117,7 @@ def _name_points(ax: "Axes", x: np.ndarray, y: np.ndarray, names: list[str]) -> 
     named: list[int] = []
     for i in range(len(names)):
         if len(named) < _NAMED and all(
-            (abs(places[i] - places[j]) > (0.35, 0.07)).any() for j in named
+            (abs(places[i] - places[j]) > (0.4, 0.09)).any() for j in named
         ):
             named.append(i)
             is_left = x[i] > np.mean(ax.get_xlim())
@@ -131,8 +131,7 @@ def _responding(examples: Examples, group: int) -> Indices:
     """Rank the columns by the change in their mean and deviation, in units of the deviation."""
 
     def moments(atoms: Atoms) -> Float[np.ndarray, "2 d"]:
-        mean, (x, weights) = atoms.mean(), atoms.live()
-        return np.array([mean, np.sqrt(np.abs(weights @ x.astype(float) ** 2 - mean**2))])
+        return np.array([atoms.mean(), np.sqrt(atoms.variances())])
 
     before, after = moments(examples.inputs.groups[group]), moments(examples.y.groups[group])
     # The shift counts for more, or a gene that one more cell shows would seem to respond.

@@ -64,7 +64,7 @@ def _results(scores: Comparison, learnt: Learnt, held_out: str) -> Iterator[str]
     else:
         yield from _values.sections(learnt, contest)
     if kind == "label":
-        yield from _deciding.sections(learnt)
+        yield from _deciding.sections(learnt, np.asarray(learnt.predicted[contest.used]))
     yield section(
         "All methods",
         "mtt fits several methods, and predicts with their blend. These are the means of the "

@@ -9,6 +9,7 @@ from scipy.special import log_softmax
 from mtt.sklearn import Comparison, Learnt, distance_for, effects, mean_interval
 
 _NETWORKS = "transformer", "pooling network", "blend"
+_SHIFT = "mean shift"
 _PRIORS = {
     "no change": "assuming no change",
     "commonest class": "always naming the commonest class",
@@ -56,9 +57,19 @@ def headline(scores: Comparison, learnt: Learnt, contest: Contest, held_out: str
     start = f"For {held_out} that it never saw, mtt"
     if examples.family_count < 2:
         return f"{start} could not be tested: there are too few to tell a gain from chance."
-    _, low, high = mean_interval(_gains(scores, learnt, contest), examples.families)
+
+    def interval(rival: str) -> tuple[float, float]:
+        gains = _gains(scores, learnt, contest._replace(prior=rival))
+        return mean_interval(gains, examples.families)[1:]
+
+    low, high = interval(contest.prior)
     if low > 0:
-        return f"{start} predicts {what} clearly better than {prior}."
+        # Most treatments share a response, which a shift predicts without telling them apart.
+        is_generic = (
+            held_out == "treatments" and _SHIFT in scores.figures and interval(_SHIFT)[0] <= 0
+        )
+        but = f", but not clearly better than a simple {_SHIFT}" if is_generic else ""
+        return f"{start} predicts {what} clearly better than {prior}{but}."
     if high < 0:
         return f"{start} predicts {what} worse than {prior}."
     return f"{start} does not predict {what} clearly better than {prior}."

@@ -150,24 +150,30 @@ class Examples(NamedTuple):
         order = np.lexsort((rng.permutation(families.max() + 1)[families], turns))
         return np.sort(order[sizes[order].cumsum() <= budget])
 
-    def thinned(self, atoms: int) -> "Examples":
-        """Subsample each group to at most so many atoms. A label needs its whole group."""
+    def thinned(self, atoms: int, kept: Indices | None = None) -> "Examples":
+        """Subsample each group to at most so many atoms. A label needs its whole group.
+
+        The result is that of `take(kept)` afterwards, but no other group is copied.
+        """
+        kept = np.arange(self.count) if kept is None else kept
+        some = self.take(kept)
         if self.schema.kind == "label":
-            return self
-        inputs, rows = _thinned(self.inputs, atoms, seed=0)
+            return some
+        inputs, rows = _thinned(self.inputs, atoms, kept, seed=0)
         if self.schema.kind == "rows":
-            return self._replace(inputs=inputs, y=[y[r] for y, r in zip(self.y, rows, strict=True)])
-        return self._replace(inputs=inputs, y=_thinned(self.y, atoms, seed=1)[0])
+            return some._replace(inputs=inputs, y=[y[r] for y, r in zip(some.y, rows, strict=True)])
+        return some._replace(inputs=inputs, y=_thinned(self.y, atoms, kept, seed=1)[0])
 
 
-def _thinned(samples: Samples, size: int, seed: int) -> tuple[Samples, list[Indices | slice]]:
-    """Return the subsamples, and their rows. No group's rows depend on the other groups."""
+def _thinned(
+    samples: Samples, size: int, kept: Indices, seed: int
+) -> tuple[Samples, list[Indices]]:
+    """Return the subsamples of the kept groups, and their rows."""
+    rng = np.random.default_rng(seed)
+    draws = [atoms.some(size, rng) for atoms in samples.groups]
 
-    def thinned(atoms: Atoms) -> tuple[Atoms, Indices | slice]:
-        if len(atoms.weights) <= size:
-            return atoms, slice(None)
-        rows, weights = atoms.some(size, np.random.default_rng(seed))
-        return Atoms(atoms.points[rows], weights), rows
+    def drawn(group: int) -> Atoms:
+        atoms, (rows, weights) = samples.groups[group], draws[group]
+        return atoms if len(atoms.weights) <= size else Atoms(atoms.points[rows], weights)
 
-    pairs = samples.of_each(thinned)
-    return replace(samples, groups=[atoms for atoms, _ in pairs]), [rows for _, rows in pairs]
+    return replace(samples.take(kept), groups=list(map(drawn, kept))), [draws[i][0] for i in kept]

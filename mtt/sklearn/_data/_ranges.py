@@ -100,13 +100,17 @@ def are_counts(samples: Samples) -> bool:
     return all(map(of_group, samples.groups))
 
 
+def _are_fractions(values: np.ndarray) -> bool:
+    return bool(np.count_nonzero(values % 1) > np.count_nonzero(values) / 2)
+
+
 def refuse_raw_counts(samples: Samples, ranges: Ranges) -> None:
     """Refuse counts that exceed the fractions, such as logarithms, that training saw."""
-    high = np.array(ranges.high)
-    saw_fractions = np.count_nonzero(high % 1) > np.count_nonzero(high) / 2
+    low, high = map(np.array, ranges)
+    saw_logarithms = _are_fractions(high) and np.median(low) >= 0
     # A few numbers may all be whole by chance, or because someone has typed them.
     is_plenty = samples.dim >= _FEWEST_COUNTED and samples.sizes.sum() >= _FEWEST_COUNTED
-    if saw_fractions and is_plenty and are_counts(samples):
+    if saw_logarithms and is_plenty and are_counts(samples):
         largest = extremes(samples).max(0)
         if np.count_nonzero(largest > high) > np.count_nonzero(largest) / 10:
             raise ValueError(
@@ -122,7 +126,10 @@ def warn_of_other_units(samples: Samples, ranges: Ranges) -> None:
     ends = extremes(samples)
     least, largest, width = ends.min(0), ends.max(0), high - low
     is_far = (largest > high + width) | (least < low - width) | ((least < 0) & (low >= 0))
-    if np.count_nonzero(is_far & (width > 0)) > np.count_nonzero(width) / 10:
+    are_far = np.count_nonzero(is_far & (width > 0)) > np.count_nonzero(width) / 10
+    are_flat = np.ptp(ends) < (high.max() - low.min()) / 10
+    are_no_counts = _are_fractions(largest) and not _are_fractions(high)
+    if are_far or are_flat or are_no_counts:
         warn(
             f"The points lie from {least.min():.3g} to {largest.max():.3g}, and those of training "
             f"from {low.min():.3g} to {high.max():.3g}. Were they transformed in the same way? "

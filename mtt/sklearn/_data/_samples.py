@@ -32,6 +32,13 @@ class Atoms(NamedTuple):
         points, weights = self.live()
         return weights @ points
 
+    def variances(self) -> Float[np.ndarray, " d"]:
+        """Return the variance of each column, in float64."""
+        (points, weights), mean = self.live(), self.mean()
+        if is_sparse(points):
+            return np.maximum(weights @ points.astype(float) ** 2 - mean**2, 0)
+        return weights @ (points - mean) ** 2
+
     def take(self, rows: Indices | slice) -> "Atoms":
         """Select atoms. They keep their weights."""
         return Atoms(self.points[rows], self.weights[rows])

@@ -43,7 +43,14 @@ def variants(examples: Examples, reduction: Reduction, with_slopes: bool) -> lis
     slopes = np.zeros_like(means)
     if with_slopes:
         slopes[:] = list(map(_slopes, examples.inputs.groups, examples.y.groups))
-    arrays = means, after - means, slopes, examples.given, examples.weights
+
+    def error_of_mean(atoms: Atoms) -> float:
+        return float(
+            (atoms.weights @ atoms.weights) * (atoms.variances() / reduction.units**2).sum()
+        )
+
+    noise = np.add(examples.inputs.of_each(error_of_mean), examples.y.of_each(error_of_mean))
+    arrays = means, after - means, slopes, examples.given, examples.weights, noise
 
     is_number, deviations = examples.schema.number_columns, examples.given.std(0)
     # A class must match before any number counts.
@@ -69,11 +76,9 @@ def _slopes(before: Atoms, after: Atoms) -> Float[np.ndarray, " d"]:
 
 def without(transport: ColumnTransport, held_out: Chosen) -> ColumnTransport:
     """Return the method as it is fitted without some of its examples."""
-    means, effects, slopes = transport.means, transport.effects, transport.slopes
+    arrays = transport.means, transport.effects, transport.slopes, transport.conditions
     weights = transport.weights * ~held_out
-    return ColumnTransport(
-        means, effects, slopes, transport.conditions, weights, transport.factors, transport.power
-    )
+    return ColumnTransport(*arrays, weights, transport.noise, transport.factors, transport.power)
 
 
 def chooser(

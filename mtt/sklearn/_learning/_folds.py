@@ -19,7 +19,7 @@ def folds_of(examples: Examples, wanted: int | None, seed: int) -> Folds | None:
     if wanted is not None and wanted > families:
         raise ValueError(
             f"There are {families} groups, or sets of related groups, which cannot make {wanted} "
-            "folds. Lower folds."
+            "folds. Lower folds, or leave it out."
         )
     count = wanted or min(_FOLDS, families)
     is_label = examples.schema.kind == "label"

@@ -111,7 +111,7 @@ def learn(setup: Setup, workspace: Workspace, with_networks: bool = True) -> Lea
     choice = (unchecked_choice if setup.folds is None else checked_choice)(problem, candidates)
 
     shown = _shown(problem, choice)
-    held_out = setup.original.take(problem.scored_indices[shown]).thinned(SCORED_ATOMS)
+    held_out = setup.original.take(problem.scored_indices).thinned(SCORED_ATOMS, shown)
     held_out = held_out._replace(weights=problem.scored.weights[shown])
     reduction, doubts = setup.reduction, choice.doubts
     predicted: dict[str, Predictions] = {}

@@ -37,8 +37,9 @@ class ColumnTransport(nnx.Module):
 
     Example j predicts the effect eⱼ + sⱼ (m − mⱼ) for a population with the means m. The slope sⱼ
     says how much less a column changes where it starts higher. The examples of the nearest
-    condition are averaged, with weights |m − mⱼ|^(−power). This is the linear form of Athey and
-    Imbens, "Identification and inference in nonlinear difference-in-differences models" (2006).
+    condition are averaged, with weights (|m − mⱼ|² + vⱼ)^(−power / 2). This is a linear form of
+    Athey and Imbens, "Identification and inference in nonlinear difference-in-differences models"
+    (2006).
 
     Args:
         means: Each example's mⱼ.
@@ -46,6 +47,7 @@ class ColumnTransport(nnx.Module):
         slopes: Its sⱼ.
         conditions: Its covariates.
         weights: How much it counts, which may be not at all.
+        noise: The squared error vⱼ that the sampling of its atoms leaves in its effect.
         factors: The weight of each covariate in the distance between conditions.
         power: How quickly an example's weight falls with the distance between the means.
     """
@@ -57,6 +59,7 @@ class ColumnTransport(nnx.Module):
         slopes: Float[Numbers, "examples d"],
         conditions: Float[Numbers, "examples covariates"],
         weights: Float[Numbers, " examples"],
+        noise: Float[Numbers, " examples"],
         factors: Float[Numbers, " covariates"],
         power: float,
     ) -> None:
@@ -65,6 +68,7 @@ class ColumnTransport(nnx.Module):
         self.slopes = slopes
         self.conditions = conditions
         self.weights = weights
+        self.noise = noise
         self.factors = factors
         self.power = power
 
@@ -78,7 +82,7 @@ class ColumnTransport(nnx.Module):
         is_nearest = gaps <= (1 + _TIE) * gaps.min(1, keepdims=True)
 
         least = _UNRESOLVED * (means**2).sum(1, keepdims=True) + 1e-30
-        squares = xp.abs(squared_distances(means, self.means)) + least
+        squares = xp.abs(squared_distances(means, self.means)) + self.noise + least
         squares = xp.where(is_nearest, squares, xp.inf)
         shares = self.weights * (squares.min(1, keepdims=True) / squares) ** (self.power / 2)
         shares = shares / shares.sum(1, keepdims=True)

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
-from mtt._util import dense
 from mtt.measure import Ragged
 from mtt.sklearn._data._examples import Examples
+from mtt.sklearn._data._samples import Atoms
 from mtt.sklearn._maps._moved import components_of
 from mtt.sklearn._maps._reduction import Reduction
 from mtt.sklearn._scores._comparison import Comparison
@@ -39,7 +39,8 @@ from mtt.sklearn._scores._verdict import (
 )
 
 _COLUMN_SPREADS = 0.5, 2
-_SPREAD_GROUPS = 50
+_INSPECTED_GROUPS = 20
+_INSPECTED_ATOMS = 256
 
 
 def compare_measures(
@@ -122,20 +123,26 @@ def _on_columns(examples: Examples, predicted: Ragged, targets: Ragged) -> list[
 def _on_many_columns(examples: Examples, predicted: Predictions) -> list[str]:
     """The components leave out each column's own noise, which a treatment may change too."""
     assert isinstance(predicted, list)
-    ours = true = 0.0
-    for i in range(0, examples.count, math.ceil(examples.count / _SPREAD_GROUPS)):
+    spreads, zeros = np.zeros(2), np.zeros(2)
+    groups = range(0, examples.count, math.ceil(examples.count / _INSPECTED_GROUPS))
+    for i in groups:
+        true, ours = examples.y.groups[i], predicted[i].thinned(_INSPECTED_ATOMS)
         columns = most_changed(true_effect(examples.inputs, examples.y, i))
-        x, weights = examples.y.groups[i]
-        true += _total_deviation(dense(x[:, columns]), weights)
-        ours += _total_deviation(predicted[i].columns(columns), predicted[i].atoms.weights)
-    return [
+        for side, atoms in enumerate([Atoms(ours.points(), ours.atoms.weights), true]):
+            spreads[side] += np.sqrt(atoms.variances()[columns]).sum()
+            zeros[side] += (1 - atoms.weights @ (atoms.points != 0).sum(1) / atoms.dim) / len(
+                groups
+            )
+    notes = [
         "The distances and the spread are measured in the principal components. In the columns "
-        f"that change most, the predictions have {ours / (true or 1):.2f} times the true spread."
+        f"that change most, the predictions have {spreads[0] / (spreads[1] or 1):.2f} times the "
+        "true spread."
     ]
-
-
-def _total_deviation(x: np.ndarray, weights: np.ndarray) -> float:
-    return float(np.sqrt(weights @ (x - weights @ x) ** 2).sum())
+    if zeros[1] > 0.01:
+        notes.append(
+            f"{zeros[0]:.0%} of the predicted values are zero, and {zeros[1]:.0%} of the true."
+        )
+    return notes
 
 
 def _on_subsamples(predicted: Ragged, targets: Ragged) -> list[str]:
