@@ -13,5 +13,5 @@ def progress_bar(is_wanted: bool, **options: Any) -> "tqdm":
     """Return a bar that is drawn in a terminal or a notebook, and never into a pipe or a file."""
     from tqdm import tqdm
 
-    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    is_watched = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
     return tqdm(disable=not (is_wanted and is_watched and leads()), **options)

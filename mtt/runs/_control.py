@@ -9,7 +9,7 @@ from jaxtyping import Bool
 from mtt._util import listed
 from mtt.runs._question import Control, Question
 from mtt.runs._values import class_names
-from mtt.tables import RawTable
+from mtt.tables import RawTable, fuzzy_keys
 
 Rows = Bool[np.ndarray, " rows"]
 
@@ -55,12 +55,18 @@ def untreated(question: Question, cells: RawTable) -> Rows:
     value, column, _ = question.control
     if column not in cells.columns:
         return np.ones(cells.height, bool)
-    cells.text(column)  # which refuses an empty cell
-    is_control = _holds(cells, column, value)
+    text, is_control = cells.text(column), _holds(cells, column, value)
     if not is_control.any():
         raise ValueError(
             f"{cells.name} has no row with the control {value!r}: {column!r} holds "
             f"{_values_in(cells, column)}."
+        )
+    others = text.filter(~is_control).unique().sort()
+    control, *keys = fuzzy_keys((x,) for x in [value, *others])
+    if control in keys:
+        raise ValueError(
+            f"{cells.name} has {others[keys.index(control)]!r} in {column!r}, which looks like the "
+            f"control {value!r}, but would count as a treatment. Spell them the same."
         )
     if lacking := _groups_without(is_control, cells, question.columns.group):
         raise ValueError(

@@ -67,6 +67,11 @@ def test_a_dose_belongs_to_the_treatment_and_a_sex_to_the_group():
         (BOTH[20:], "--given drug --control none", "no control rows.* for 't0'"),
         (BOTH[:60], "--given drug --control none", "no treated rows"),
         (TIMED, "--given drug time --control none", "several values of 'time'.*Add 'time' to the"),
+        (
+            pl.concat([BOTH, BOTH[:1].with_columns(drug=pl.lit("NONE"))]),
+            "--given drug --control none",
+            "'NONE' in 'drug', which looks like",
+        ),
         (BOTH, "--control none", "Name that column with --given"),
         (BOTH, "--given drug --control none --label a", "exactly one of"),
         (BOTH, "--given drug --control none --group kind drug", "cannot be part of the group"),

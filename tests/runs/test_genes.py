@@ -202,7 +202,7 @@ def test_genes_give_labels_and_each_cells_influence(sick_cells, tmp_path):
     data.obs["state"] = np.where(data.obs["sample"] % 2, "healthy", "sick")
     roles = {"group": "sample", "points": "X", "label": "state", "components": 2}
     scores = mtt.fit_table(data, **roles, out=tmp_path, progress=False, **TINY)
-    assert scores.figures["blend"]["accuracy"] == pytest.approx(1)
+    assert scores.figures["ridge regression"]["accuracy"] == pytest.approx(1)
 
     found = mtt.predict_table(tmp_path, data, influence=True, keep="condition")
     assert found.columns == ["sample", "condition", "state", "influence on sick"]

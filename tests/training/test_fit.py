@@ -6,12 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import tqdm
 from flax import nnx
 from oracles import assert_close
 
 import mtt
 from mtt import Measure
-from mtt.training import _loop
 
 SAMPLE = mtt.tasks.UniformBoxes(1, atoms=(4, 12), queries=6)
 RNG = np.random.default_rng(0)
@@ -46,7 +46,10 @@ def test_the_defaults_learn_what_needs_the_context():
     assert error(mtt.ContextFree) > 0.2
 
 
-def test_it_compiles_once_leaves_the_model_alone_and_shows_progress(capsys):
+def test_it_compiles_once_leaves_the_model_alone_and_shows_progress(capsys, monkeypatch):
+    mtt.fit(affine(), DOUBLE, 3)
+    assert not capsys.readouterr().err  # which is no terminal
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     model = affine()
     before = jax.tree.map(np.array, model)
     task = mtt.Task(chex.assert_max_traces(SAMPLE.__call__, n=1), DOUBLE.target)
@@ -238,7 +241,7 @@ def test_noise_that_would_be_frozen_in_a_target_is_warned_of():
 
 
 def test_ctrl_c_keeps_the_model(monkeypatch):
-    class Interrupted(_loop.tqdm):
+    class Interrupted(tqdm.tqdm):
         def update(self):
             self.n += 1
             if self.n == 4:
@@ -246,7 +249,7 @@ def test_ctrl_c_keeps_the_model(monkeypatch):
 
     descent = optax.sgd(0.1)
     expected = fit(affine(), DOUBLE, 3, optimizer=descent)
-    monkeypatch.setattr(_loop, "tqdm", Interrupted)
+    monkeypatch.setattr(tqdm, "tqdm", Interrupted)
     with pytest.warns(RuntimeWarning, match="interrupted. The model after 3 steps is kept"):
         result = fit(affine(), DOUBLE, 50, optimizer=descent)
     chex.assert_trees_all_equal((result.model, result.history), (expected.model, expected.history))
