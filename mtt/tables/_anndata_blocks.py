@@ -75,9 +75,8 @@ def variable_blocks(data: "AnnData", key: str | None, name: str) -> list[Block]:
     elif layer in data.layers:
         matrix = data.layers[layer]
     else:
-        raise ValueError(
-            f"{name} has no layer {layer!r}. Its layers are [{listed(list(data.layers))}]."
-        )
+        layers = [x for x in data.layers if x]  # later versions list X too, as None
+        raise ValueError(f"{name} has no layer {layer!r}. Its layers are [{listed(layers)}].")
     assert key is not None
     return [] if matrix is None else [Block(key, list(map(str, data.var_names)), matrix)]
 

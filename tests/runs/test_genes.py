@@ -121,7 +121,7 @@ def test_the_command_writes_blocks_and_never_fills_the_matrix(run, tmp_path, mon
     assert capsys.readouterr() == ("", "")
     assert source.read_bytes() == contents
     found = anndata.read_h5ad(out)
-    assert found.obs.equals(expected.obs)
+    assert found.obs.to_dict() == expected.obs.to_dict()
     assert abs(found.X - expected.X).max() < 1e-4
 
 
