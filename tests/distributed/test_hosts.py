@@ -84,6 +84,7 @@ def script(text):
 def test_one_script_trains_evaluates_and_saves_on_both_axes(start, tmp_path):
     program = """
     import json, os, polars as pl, pytest, sys
+    sys.stderr.isatty = lambda: True  # or no process would draw a bar
     own = jax.process_index()
     mesh = jax.make_mesh((2, 2), ("atoms", "batch"))  # the ring crosses the processes
     task = mtt.Task(mtt.tasks.GaussianMixtures(dim=2, atoms=13), mtt.tasks.MeanShift())
