@@ -22,8 +22,7 @@ def settled_control(question: Question, cells: RawTable) -> Control:
     value, group = question.control.value, question.columns.group
     holders = [name for name in question.given_names if _holds(cells, name, value).any()]
     if not holders:
-        found = (f"{name!r} holds {_values_in(cells, name)}" for name in question.given_names[:3])
-        raise ValueError(f"{cells.name} has no row with the control {value!r}: {'; '.join(found)}.")
+        raise _absent(cells, value, question.given_names[:3])
     if holders[0] in group:
         raise ValueError(
             f"The column {holders[0]!r} tells treated from untreated rows, so it cannot be part of "
@@ -57,10 +56,7 @@ def untreated(question: Question, cells: RawTable) -> Rows:
         return np.ones(cells.height, bool)
     text, is_control = cells.text(column), _holds(cells, column, value)
     if not is_control.any():
-        raise ValueError(
-            f"{cells.name} has no row with the control {value!r}: {column!r} holds "
-            f"{_values_in(cells, column)}."
-        )
+        raise _absent(cells, value, (column,))
     others = text.filter(~is_control).unique().sort()
     control, *keys = fuzzy_keys((x,) for x in [value, *others])
     if control in keys:
@@ -137,8 +133,11 @@ def _holds(cells: RawTable, name: str, value: str) -> Rows:
     return is_same.to_numpy()
 
 
-def _values_in(cells: RawTable, name: str) -> str:
-    return listed(cells.columns[name].drop_nulls().unique().sort().to_list(), 10)
+def _absent(cells: RawTable, value: str, columns: tuple[str, ...]) -> ValueError:
+    """Return the error for a control that none of these columns has."""
+    values = (cells.columns[name].drop_nulls().unique().sort().to_list() for name in columns)
+    found = (f"{name!r} holds {listed(own, 10)}" for name, own in zip(columns, values, strict=True))
+    return ValueError(f"{cells.name} has no row with the control {value!r}: {'; '.join(found)}.")
 
 
 def _group_numbers(cells: RawTable, group: tuple[str, ...]) -> np.ndarray:

@@ -122,7 +122,10 @@ def predict_table(
 
     result = as_cells(parts, cells).in_memory() if returns_cells else frame()
     if file is not None and writes_cells:
-        processes.on_leader(lambda: as_cells(parts, cells).write(file))
+        stored = as_cells(parts, cells)
+        if is_anndata(result):  # whose values are computed already
+            stored = stored._replace(blocks=lambda: [result.X])  # pyright: ignore
+        processes.on_leader(lambda: stored.write(file))
     elif file is not None:
         written = result if isinstance(result, pl.DataFrame) else frame()
         processes.on_leader(lambda: write_frame(written, file, question.columns.points))

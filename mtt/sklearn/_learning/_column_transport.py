@@ -5,16 +5,16 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from mtt._util import dense
 from mtt.sklearn._data._examples import Examples
 from mtt.sklearn._data._samples import Atoms
 from mtt.sklearn._learning._folds import Folds
+from mtt.sklearn._learning._stacking import Chosen
 from mtt.sklearn._maps._reduction import ColumnTransport, Reduction, Shares
 
 Effects = Float[np.ndarray, "examples d"]  # in the units of the reduction
-Chosen = Bool[np.ndarray, " examples"]
 
 _MOST_ENTRIES = 2 * 10**7  # examples times columns, as each example's numbers are kept
 _QUANTILES = 512

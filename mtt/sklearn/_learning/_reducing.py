@@ -34,8 +34,8 @@ def reduction_of(examples: Examples, count: int, scale: str | None) -> Reduction
     centre, widths = rows.mean(0), np.ptp(ends, axis=0)
     units = np.ones(len(centre))
     if scale == "column":
-        squares = (rows**2).mean(0) - centre**2 if is_sparse(rows) else rows.var(0)
-        units = np.where((widths > 0) & (squares > 0), np.sqrt(squares.clip(0)), 1)
+        variances = Atoms(rows, np.full(rows.shape[0], 1 / rows.shape[0])).variances()
+        units = np.where((widths > 0) & (variances > 0), np.sqrt(variances), 1)
     elif scale is None and widths.any():
         units = np.maximum(widths / (_WIDEST * np.median(widths[widths > 0])), 1)
     if examples.schema.kind == "measure":

@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from jaxtyping import Float
 
 from mtt.measure import Ragged
 from mtt.sklearn._data._examples import Examples
@@ -58,8 +57,8 @@ def compare_measures(
     measures = {method: as_scored(y, reduction) for method, y in predicted.items()}
     each = {method: distances(y, targets) for method, y in measures.items()}
     if examples.inputs.dim >= FEWEST_COLUMNS:
-        for method, y in predicted.items():
-            each[method][EFFECT_CORRELATION] = _effect_correlations(examples, y)
+        for method, correlations in _effect_correlations(examples, predicted).items():
+            each[method][EFFECT_CORRELATION] = correlations
 
     def score(each: Errors, ours: Ragged, true: Ragged) -> Score:
         means = {
@@ -88,15 +87,16 @@ def compare_measures(
     )
 
 
-def _effect_correlations(
-    examples: Examples, predicted: Predictions
-) -> Float[np.ndarray, " groups"]:
-    assert not isinstance(predicted, np.ndarray)
-    inputs, groups = examples.inputs, range(examples.count)
-    pairs = (
-        (predicted_effect(inputs, predicted, i), true_effect(inputs, examples.y, i)) for i in groups
-    )
-    return np.array([effect_correlation(*pair) for pair in pairs])
+def _effect_correlations(examples: Examples, predicted: dict[str, Predictions]) -> Errors:
+    """Return each method's correlation for each group."""
+    correlations = {method: np.empty(examples.count) for method in predicted}
+    for i in range(examples.count):
+        true = true_effect(examples.inputs, examples.y, i)
+        for method, y in predicted.items():
+            assert not isinstance(y, np.ndarray)
+            ours = predicted_effect(examples.inputs, y, i)
+            correlations[method][i] = effect_correlation(ours, true)
+    return correlations
 
 
 def _intervals(examples: Examples, each: dict[str, Errors]) -> dict[str, dict[str, list[float]]]:
