@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree, Shaped
 from mtt._util import AnyArray, describe
 from mtt.evaluation._places import geometry_of, nearest_copies, without_unscored
 from mtt.evaluation._prediction import Logits, Numbers, Prediction, are_classes, is_float
-from mtt.maps import InContextMap, query_width
+from mtt.maps import InContextMap, has_noise, query_width
 from mtt.measure import Geometry, Measure
 from mtt.tasks import Dataset, Example, MeasureFunction, Task, under_condition
 
@@ -103,6 +103,8 @@ def predict(
     The two are compared in `geometry`, which is by default that of the model's outputs.
     """
     _check_target(example.y)
+    if key is None and has_noise(model):  # so that a score is the same each time
+        key = jax.random.key(0)
     geometry = geometry_of(model, example.mu.dim, geometry)
     outcome = _predict(for_example(model, example), example, key, geometry)
     if isinstance(outcome, Rows):
@@ -195,18 +197,19 @@ def _as_predict_at(model: Predictor) -> PredictAt | None:
     """Bring a model that answers queries to the one form, or return `None` for any other."""
     if hasattr(model, "predict_at"):
         return model.predict_at  # pyright: ignore[reportFunctionMemberAccess]
-    if isinstance(model, InContextMap):
-        return functools.partial(_map_at, model)
     function = MeasureFunction.of_model(model)
-    return function if function.takes_queries else None
+    if not function.takes_queries:
+        return None
+    return functools.partial(_map_at, model) if isinstance(model, InContextMap) else function
 
 
 def _map_at(
     gamma: InContextMap, mu: Measure, queries: Measure | None, *, key: PRNGKeyArray | None
 ) -> Array:
     """Answer queries with a map. At the atoms, its pushforward holds the answers already."""
-    if queries is None:
+    if queries is None and gamma.is_pushforward():
         return gamma.push(mu, key=key).points
+    queries = mu if queries is None else queries
     if queries.dim == mu.dim:  # the data may know features at queries where the map takes none
         queries = queries.with_points(queries.points[:, : query_width(gamma, mu.dim)])
     return MeasureFunction.of_model(gamma)(mu, queries, key=key)

@@ -24,15 +24,17 @@ from mtt.maps._display import count
 from mtt.maps._dropout import Dropout, check_rate, drop
 from mtt.maps._ensemble import Ensemble
 from mtt.maps._fit_defaults import FitDefaults, OptimizerName
-from mtt.maps._flow import Flow
+from mtt.maps._flow import Flow, Population
 from mtt.maps._function import Function, Points, Times, query_function
 from mtt.maps._fusion import affine, affines, gated, times_rows
 from mtt.maps._mixer import CompiledMixer, Mixer, check_context, check_query_times, checked_answer
 from mtt.maps._model import Model, unwanted
 from mtt.maps._multihead import Context, MultiHead
+from mtt.maps._noise import LearntNoise, has_noise
 from mtt.maps._norms import OnTokens, RowFunction, SoftNorm, applied, deferred, soft_norm
 from mtt.maps._pointwise import MLP, Pointwise, as_attribute
 from mtt.maps._recoded import Recoded
+from mtt.maps._reweighting import Reweighting, Split
 from mtt.maps._units import Units
 
 __all__ = [
@@ -50,6 +52,7 @@ __all__ = [
     "Flow",
     "Function",
     "InContextMap",
+    "LearntNoise",
     "Mixer",
     "Model",
     "MultiHead",
@@ -57,9 +60,12 @@ __all__ = [
     "OptimizerName",
     "Points",
     "Pointwise",
+    "Population",
     "Recoded",
+    "Reweighting",
     "RowFunction",
     "SoftNorm",
+    "Split",
     "Times",
     "Units",
     "affine",
@@ -82,6 +88,7 @@ __all__ = [
     "fold",
     "gated",
     "given_if_taken",
+    "has_noise",
     "is_causal",
     "is_one_program",
     "jit_with_parts",

@@ -55,7 +55,7 @@ def attention_weights(
     if not isinstance(model, Model):
         raise ValueError(f"model must be one of mtt's models, got {describe(model)}.")
     check_measure(mu)
-    if not isinstance(model, InContextMap):
+    if not isinstance(model, InContextMap) or not model.is_pushforward():
         model = getattr(model, "body", model)
     if x is None or isinstance(x, Measure):
         if times is not None:

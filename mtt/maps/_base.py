@@ -19,6 +19,8 @@ from mtt.measure import Geometry, Measure, as_query_function, check_measure, col
 
 Conditioned = tuple[Function, Measure]
 
+_SPREAD_OUT, _COLLAPSED = 0.5, 0.99  # the share of the heaviest atom
+
 
 class InContextMap(Model):
     """The base class for a map Γ(μ, x) of a measure μ, the context, and a query point x.
@@ -54,7 +56,8 @@ class InContextMap(Model):
 
         Returns:
             The pair (f, ν). `f(x, times=None)` answers the queries in the rows of x, (m, d), each
-            on its own and without reading μ again. ν has the atoms f(yⱼ) and the weights of μ.
+            on its own and without reading μ again. ν has the atoms f(yⱼ) and the weights of μ,
+            unless `is_pushforward` says otherwise.
         """
         raise NotImplementedError(f"{type(self).__name__} must define condition(mu, key=None).")
 
@@ -101,12 +104,12 @@ class InContextMap(Model):
         return f(x, times)
 
     def push(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Measure:
-        """Return the pushforward Γ(μ, ·)♯μ, in which each atom has moved and kept its weight."""
+        """Return the next measure. It is Γ(μ, ·)♯μ, unless `is_pushforward` says otherwise."""
         _, nu = condition(self, mu, key)
         return nu
 
     def trajectory(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> list[Measure]:
-        """Return the measure after each step of the map, with the weights and times of μ.
+        """Return the measure after each step of the map.
 
         A chain takes a step for each layer. A network takes one for each block, and its measures
         are those of the tokens, of dimension `width`. A flow gives evenly spaced times. Any other
@@ -133,6 +136,14 @@ class InContextMap(Model):
 
     def takes_query_features(self) -> bool:
         """Return whether a query has all the columns of an atom, and not just those of a place."""
+        return True
+
+    def is_pushforward(self) -> bool:
+        """Return whether the next measure has the atoms f(yⱼ) and the weights of μ.
+
+        Override it in a map that changes weights, divides atoms or adds noise, as `Reweighting`,
+        `Split` and some flows do. `mtt.testing.check_map` then tries the laws that remain.
+        """
         return True
 
     def __matmul__(self, first: "InContextMap") -> "Chain":
@@ -212,6 +223,10 @@ class Chain(InContextMap):
     def takes_query_features(self) -> bool:
         """Return whether the first layer takes features in its queries."""
         return not self.order or self.layers[0].takes_query_features()
+
+    def is_pushforward(self) -> bool:
+        """Return whether every layer is one."""
+        return all(gamma.is_pushforward() for gamma in self.maps)
 
     def input_geometry(self) -> Geometry:
         """Return that of the first layer."""
@@ -343,12 +358,30 @@ def _checked_result(gamma: InContextMap, mu: Measure, result: Conditioned) -> Co
             f"as in `return f, mu.with_points(f(mu.points, mu.times))`, got {describe(result)}."
         )
     f, nu = result
-    if _drops_weights(mu, nu):
+    if not gamma.is_pushforward():
+        warn_if_collapsed(gamma, mu, nu)
+    elif _drops_weights(mu, nu):
         warn(
             f"{type(gamma).__name__}.condition returns a measure with weights of its own, and a "
-            "pushforward keeps those of μ. Make it with mu.with_points(...)."
+            "pushforward keeps those of μ. Make it with mu.with_points(...). If it is meant to "
+            "change them, let its is_pushforward return False."
         )
     return as_query_function(f, mu.dim), nu
+
+
+def warn_if_collapsed(gamma: InContextMap, mu: Measure, nu: Measure) -> None:
+    """Warn if one atom is known to have taken nearly all the weight, which μ had spread out."""
+    if nu.weights is mu.weights or is_traced(mu.weights, nu.weights):
+        return
+    before, after = (np.max(np.asarray(rho.weights, float)) for rho in (mu, nu))
+    if before <= _SPREAD_OUT and after >= _COLLAPSED:
+        warn(
+            f"The weights have collapsed onto one atom, which holds {after:.1%} of the mass after "
+            f"this {type(gamma).__name__}. The growth or the scores differ too much between the "
+            "atoms, so the result is a sample of size one. Use more atoms, or a shorter duration "
+            "or milder scores.",
+            RuntimeWarning,
+        )
 
 
 def _drops_weights(mu: Measure, nu: Measure) -> bool:

@@ -71,6 +71,12 @@ def push_by_coreset(
             f"model must be an in-context map, got a {type(model).__name__}. Pass its .body."
         )
     require_map(model, "model")
+    if not model.is_pushforward():
+        raise ValueError(
+            f"push_by_coreset moves each atom as a query, and this {type(model).__name__} also "
+            "changes weights, divides atoms or has noise. Pass its .body, or for a flow, use "
+            "flow.carry with a sample of μ as the context."
+        )
     check_measure(mu)
     check_counts(least=2, size=size)
     key = as_key(0 if key is None else key, "key")

@@ -1,52 +1,62 @@
 """`Flow`, the continuous-depth limit of a residual stack of in-context maps."""
 
 import functools
-import numbers
-from typing import final
+from typing import NamedTuple, final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import nnx
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from mtt._jax import current_program, reusing_jit
-from mtt._util import (
-    check_counts,
-    describe,
-    float_array,
-    is_traced,
-    written_in_jax,
-)
-from mtt.kernels import is_recording
-from mtt.maps._adaptive import MOST_STEPS, STOPS
+from mtt._util import as_key, check_finite, float_array, written_in_jax
+from mtt.kernels import is_recording, peak, tilt
+from mtt.maps import _flow_checks as checks
 from mtt.maps._base import (
     Conditioned,
     InContextMap,
     as_context,
     condition,
+    fold,
     given_if_taken,
-    parts_of,
     require_map,
+    warn_if_collapsed,
 )
 from mtt.maps._containers import is_one_program
-from mtt.maps._flow_equation import integrate, placed_in
+from mtt.maps._flow_equation import Span, integrate, placed_in, with_log_masses
+from mtt.maps._flow_time import AwaitingTime, wants_more_than_time
 from mtt.maps._function import Function, Points, Times, query_function
-from mtt.maps._integration import (
-    Particles,
-    Solution,
-)
+from mtt.maps._integration import Particles, Solution
 from mtt.maps._model import unwanted
-from mtt.maps._runge_kutta import TABLEAUS, Method, Time
+from mtt.maps._noise import LearntNoise, NoiseArgument, as_noise
+from mtt.maps._runge_kutta import Method, Time
 from mtt.measure import (
     Geometry,
     Measure,
     Period,
     QueryColumns,
-    check_directions,
+    check_measure,
     jit,
     rows_as_atoms,
+    sanitised,
 )
+
+_GROWTH_KEY = 2**20 + 1  # far from the indices that a chain or a network folds in
+
+
+class Population(NamedTuple):
+    """A measure with its total mass, as `Flow.advance` returns it.
+
+    Attributes:
+        measure: The probability measure.
+        log_mass: The logarithm of its mass, as a multiple of the mass at the start.
+
+    >>> import mtt
+    >>> print(f"{mtt.Flow(mtt.Pointwise(abs)).advance(mtt.Measure([[1]])).log_mass:.1f}")
+    0.0
+    """
+
+    measure: Measure
+    log_mass: Float[Array, ""]
 
 
 @final
@@ -66,6 +76,13 @@ class Flow(InContextMap):
     field sees the features carried along. A flow takes `space` and `period` from its field, if
     that was built with them.
 
+    With `noise` and `growth`, the atoms also diffuse, and gain or lose mass:
+
+        dX = field(μₜ, X) dt + σ dW        d log m = growth(μₜ, X) dt        μₜ ∝ Σ mⱼ δ(Xⱼ)
+
+    A flow with noise needs a `key`, and gives each atom and each query noise of its own. It takes
+    as many steps of diffrax's ShARK as keep the error near 0.2% of the length of a path.
+
     With `steps` or `method`, the flow is a stack of equal steps, like a residual network whose
     layers share their parameters. Its cost is then fixed, and it does not estimate its error.
 
@@ -76,7 +93,8 @@ class Flow(InContextMap):
         duration: T. A negative one runs backwards.
         steps: A number of equal steps. With `method` alone, it is 16.
         method: The rule for equal steps: "rk4", "midpoint" or "euler". They call the field 4, 2 and
-            1 times a step, and those are their orders. With `steps` alone, it is "rk4".
+            1 times a step, and those are their orders. With `steps` alone, it is "rk4", or with
+            noise ShARK, which calls the field twice.
         space: How many leading coordinates are a point's place, and move.
         period: The period of the places, if they lie on a torus. See `mtt.Geometry`. The field
             sees them within [0, period), and so they are returned.
@@ -84,6 +102,10 @@ class Flow(InContextMap):
             field is projected onto the tangent space.
         time_dependent: Whether the field is `field.given([t])`. Under `flow.given(c)` it is then
             `field.given([t, *c])`, or `field.given((t, c))` if c is any other pytree than numbers.
+            The growth gets the same, if it takes a condition.
+        noise: σ, in units of length over the square root of time: a number, or one for each
+            coordinate of a place. With "learn" or an `mtt.LearntNoise`, `fit` trains it.
+        growth: An in-context map with one output, which is the rate of birth less that of death.
 
     >>> import numpy as np
     >>> import mtt
@@ -104,20 +126,22 @@ class Flow(InContextMap):
         period: Period = None,
         sphere: bool = False,
         time_dependent: bool = False,
+        noise: NoiseArgument = None,
+        growth: InContextMap | None = None,
     ) -> None:
         require_map(field, "field")
-        if steps is not None or method is not None:
-            steps = STOPS if steps is None else steps
-            method = "rk4" if method is None else method
-            _check_equal_steps(steps, method)
+        if growth is not None:
+            require_map(growth, "growth")
         if time_dependent and not field.takes_condition():
             raise ValueError(
                 f"time_dependent=True gives the field the time as its condition, and this "
                 f"{type(field).__name__} takes none. Build it with covariates=1, or define given."
             )
         self.field = field
-        self.duration = _checked_duration(duration)
-        self.steps = None if steps is None else int(steps)
+        self.growth = growth
+        self.noise = as_noise(noise)
+        self.duration = checks.checked_duration(duration)
+        self.steps, method = checks.checked_steps(steps, method, self.noise is not None)
         self.method: Method | None = method
         own = Geometry(space, period, sphere)
         self.space = own.space
@@ -132,7 +156,7 @@ class Flow(InContextMap):
         f moves the atoms again in each call, so give it all your queries at once.
         """
         mu = as_context(mu)
-        return self._function(mu, key), mu.with_points(self._solve(mu, key).end.atoms)
+        return self._function(mu, key), self._population(mu, self._solve(mu, key).end.atoms).measure
 
     def __call__(
         self,
@@ -150,7 +174,57 @@ class Flow(InContextMap):
         mu = as_context(mu)
         path = self._solve(mu, key, keep=True).path
         assert path is not None
-        return [mu.with_points(points) for points in path]
+        measures = [self._population(mu, rows).measure for rows in path]
+        if self.growth is not None:
+            warn_if_collapsed(self, mu, measures[-1])
+        return measures
+
+    def log_mass(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Float[Array, ""]:
+        """Return the logarithm of the factor by which the total mass grows until time T.
+
+        With the same key, it belongs to the measure that `push` returns.
+        """
+        return self.advance(mu, key=key).log_mass
+
+    def advance(
+        self,
+        mu: Measure,
+        start: ArrayLike = 0.0,
+        duration: ArrayLike | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> Population:
+        """Run μ from any time, for any duration, and return the measure with its mass.
+
+        Both may be traced, so new values compile nothing. The duration is by default the flow's.
+        """
+        mu = as_context(mu)
+        end = self._solve(mu, key, span=self._span(start, duration)).end
+        return self._checked_population(mu, end.atoms)
+
+    def carry(
+        self,
+        mu: Measure,
+        riders: Measure,
+        start: ArrayLike = 0.0,
+        duration: ArrayLike | None = None,
+        *,
+        key: PRNGKeyArray | None = None,
+    ) -> tuple[Population, Population]:
+        """Advance μ, and with it a second measure whose atoms are queries. Return both.
+
+        The riders move, spread and grow in the field of μ, and do not act on it or on each other.
+        So they stay independent samples, and their cost is linear in their number.
+        """
+        mu = as_context(mu)
+        check_measure(riders, "riders")
+        if riders.dim != self._columns(mu).width:
+            raise self._columns(mu).refusal(riders.points.shape)
+        riders = sanitised(riders)
+        span = self._span(start, duration)
+        atoms, queries = self._solve(mu, key, riders.points, riders.times, span).end
+        assert queries is not None
+        return self._checked_population(mu, atoms), self._population(riders, queries)
 
     def velocity(
         self, mu: Measure, t: ArrayLike = 0.0, *, key: PRNGKeyArray | None = None
@@ -159,14 +233,41 @@ class Flow(InContextMap):
         _, nu = self._field_at(float_array(t, "t"), mu, key)
         return nu.points[:, : self.input_geometry().place_dim(mu.dim)]
 
+    def growth_rate(
+        self, mu: Measure, t: ArrayLike = 0.0, *, key: PRNGKeyArray | None = None
+    ) -> Float[Array, " n"]:
+        """Return the rate at which each atom's mass grows at time t. It is 0 without growth."""
+        if self.growth is None:
+            return jnp.zeros_like(as_context(mu).weights)
+        _, nu = self._growth_at(float_array(t, "t"), mu, key)
+        return nu.points[:, 0]
+
+    def noise_level(self) -> Float[Array, " *space"]:
+        """Return σ, whether it is fixed or learnt. It is 0 without noise."""
+        if isinstance(self.noise, LearntNoise):
+            return self.noise()
+        return jnp.asarray(self.noise or 0, float)
+
+    def without_noise(self) -> "Flow":
+        """Return the flow of the same field and growth, in which nothing is random."""
+        return self._with(self.field, self.growth, None)
+
     def given(self, c: PyTree) -> "Flow":
-        """Return the flow of the field under the condition c."""
+        """Return the flow of the field and the growth under the condition c."""
         if not self.takes_condition():
             raise unwanted(self, c)
-        if self.time_dependent:
-            field = AwaitingTime(self.field, c)
-        else:
-            field = given_if_taken(self.field, c)
+
+        def under_condition(gamma: InContextMap) -> InContextMap:
+            if not self.time_dependent:
+                return given_if_taken(gamma, c)
+            return AwaitingTime(gamma, c) if wants_more_than_time(gamma) else gamma
+
+        growth = None if self.growth is None else under_condition(self.growth)
+        return self._with(under_condition(self.field), growth, self.noise)
+
+    def _with(
+        self, field: InContextMap, growth: InContextMap | None, noise: NoiseArgument
+    ) -> "Flow":
         return Flow(
             field,
             self.duration,
@@ -176,7 +277,13 @@ class Flow(InContextMap):
             period=self.period,
             sphere=self.sphere,
             time_dependent=self.time_dependent,
+            noise=noise,
+            growth=growth,
         )
+
+    def is_pushforward(self) -> bool:
+        """Return whether the flow has neither noise nor growth."""
+        return self.noise is None and self.growth is None
 
     def input_geometry(self) -> Geometry:
         """Return the geometry of the flow's own arguments, or for any left out, its field's."""
@@ -191,42 +298,75 @@ class Flow(InContextMap):
         return self.input_geometry()
 
     def takes_query_features(self) -> bool:
-        """Return whether the field takes features in its queries."""
-        return self.field.takes_query_features()
+        """Return whether the field or the growth takes features in its queries."""
+        return any(gamma.takes_query_features() for gamma in self._maps())
 
     def takes_condition(self) -> bool:
-        if not self.time_dependent:
-            return self.field.takes_condition()
-        wants_time_alone = isinstance(self.field, AwaitingTime) or _covariates(self.field) == 1
-        return not wants_time_alone
+        if self.time_dependent:
+            return any(map(wants_more_than_time, self._maps()))
+        return any(gamma.takes_condition() for gamma in self._maps())
 
-    def _show_field_its_input(self, mu: Measure, key: PRNGKeyArray | None) -> None:
-        """Call the field outside the solver's loop, where `fit` can watch it. XLA drops this."""
+    def _maps(self) -> list[InContextMap]:
+        return [self.field] if self.growth is None else [self.field, self.growth]
+
+    def _span(self, start: ArrayLike, duration: ArrayLike | None) -> Span:
+        duration = self.duration if duration is None else duration
+        span = Span(float_array(start, "start"), float_array(duration, "duration"))
+        if any(map(jnp.ndim, span)):
+            raise ValueError("start and duration are one number each. Map over more with jax.vmap.")
+        check_finite(**span._asdict())
+        return span
+
+    def _population(self, mu: Measure, rows: Points) -> Population:
+        """Give μ the points, and any log-masses, in these rows of a solution."""
+        if self.growth is None:
+            return Population(mu.with_points(rows), jnp.zeros((), rows.dtype))
+        return _grown(mu.with_points(rows))
+
+    def _checked_population(self, mu: Measure, rows: Points) -> Population:
+        population = self._population(mu, rows)
+        if self.growth is not None:
+            warn_if_collapsed(self, mu, population.measure)
+        return population
+
+    def _show_maps_their_input(self, mu: Measure, key: PRNGKeyArray | None, span: Span) -> None:
+        """Call the maps outside the solver's loop, where `fit` can watch them. XLA drops this."""
         geometry = self.input_geometry()
         places, features = geometry.split(mu.points)
         places = placed_in(geometry, Particles(places, None), mu.weights).atoms
         mu = mu.with_points(jnp.hstack([places, features]))
-        t = 0.0 if key is None else self.duration * jax.random.uniform(key)
+        t = span.start + (0.0 if key is None else span.duration * jax.random.uniform(key))
         self.velocity(mu, t, key=key)
+        self.growth_rate(mu, t, key=key)
 
     def _field_at(self, t: Time, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
         """Condition the field at time t on μ."""
         field = given_if_taken(self.field, t[None]) if self.time_dependent else self.field
         f, nu = condition(field, mu, key)
-        _check_dimension(self, mu, nu)
+        checks.check_velocities(self, mu, nu)
         return f, nu
+
+    def _growth_at(self, t: Time, mu: Measure, key: PRNGKeyArray | None) -> Conditioned:
+        """Condition the growth at time t on μ."""
+        assert self.growth is not None
+        growth = given_if_taken(self.growth, t[None]) if self.time_dependent else self.growth
+        f, nu = condition(growth, mu, fold(key, _GROWTH_KEY))
+        checks.check_rates(self, mu, nu)
+        return f, nu
+
+    def _columns(self, mu: Measure) -> QueryColumns:
+        space = self.input_geometry().place_dim(mu.dim)
+        return QueryColumns(mu.dim, space, self.takes_query_features())
 
     def _function(self, mu: Measure, key: PRNGKeyArray | None) -> Function:
         """Return Γ(μ, ·), which solves the equation when it is called."""
-        space = self.input_geometry().place_dim(mu.dim)
-        columns = QueryColumns(mu.dim, space, self.takes_query_features())
-        return query_function(Flow._answer, columns, self, mu, key)
+        return query_function(Flow._answer, self._columns(mu), self, mu, key)
 
     def _answer(self, mu: Measure, key: PRNGKeyArray | None, x: Points, times: Times) -> Points:
         """Move queries along with the atoms of μ."""
         queries = self._solve(mu, key, x, times).end.queries
         assert queries is not None
-        return queries
+        return queries if self.growth is None else queries[:, :-1]
 
     def _solve(
         self,
@@ -234,6 +374,7 @@ class Flow(InContextMap):
         key: PRNGKeyArray | None,
         x: Points | None = None,
         times: Times = None,
+        span: Span | None = None,
         keep: bool = False,
     ) -> Solution:
         """Solve the equation, and raise if that fails. With `keep`, record the atoms' path."""
@@ -243,116 +384,29 @@ class Flow(InContextMap):
                 "on one of the measures in flow.trajectory(mu)."
             )
         if self.sphere:
-            _check_directions(self.input_geometry().place_dim(mu.dim), mu, x)
-        if is_one_program(self.field):
+            checks.check_on_sphere(self.input_geometry().place_dim(mu.dim), mu, x)
+        if self.noise is not None:
+            checks.check_noise(self, mu, key)
+            key = as_key(key, "key")
+        span = self._span(0, None) if span is None else span
+        if all(map(is_one_program, self._maps())):
             solve = functools.partial(jit(integrate), keep=keep)
         else:  # it is traced anew, as a user's code may have changed since the last call
             solve = reusing_jit(functools.partial(integrate, keep=keep))
         queries = None if x is None else rows_as_atoms(x, times)
         with written_in_jax("The field of a flow runs", "Branch with jnp.where."):
             if current_program() is not None:
-                self._show_field_its_input(mu, key)
-            solution = solve(self, mu, key, queries)
-        _check_success(self, solution.failure)
+                self._show_maps_their_input(mu, key, span)
+            solution = solve(self, mu, key, queries, span)
+        checks.check_success(self, span, solution.failure)
         return solution
 
 
-@final
-class AwaitingTime(InContextMap):
-    """A time-dependent field that has been given its condition c, and still needs the time."""
-
-    def __init__(self, field: InContextMap, c: PyTree) -> None:
-        self.field = field
-        holds_numbers = isinstance(c, tuple) and all(isinstance(x, numbers.Real) for x in c)
-        if holds_numbers or not isinstance(c, Measure | dict | tuple):
-            c = jnp.atleast_1d(float_array(c, "The condition"))
-            _check_room_for_time(field, c)
-        self.c = nnx.data(c)
-
-    def condition(self, mu: Measure, key: PRNGKeyArray | None = None) -> Conditioned:
-        raise ValueError("This field needs the time. Call field.given([t]).")
-
-    def given(self, c: ArrayLike) -> InContextMap:
-        t = float_array(c, "The time").reshape(())
-        if isinstance(self.c, jax.Array):
-            return self.field.given(jnp.concatenate([t[None], self.c]))
-        return self.field.given((t, self.c))
-
-    def input_geometry(self) -> Geometry:
-        return self.field.input_geometry()
-
-    def takes_query_features(self) -> bool:
-        return self.field.takes_query_features()
-
-
-def _covariates(field: InContextMap) -> int:
-    """Count the covariates of the field's networks, or give 0 if it has its own `given`."""
-    maps = [part for part in parts_of(field) if isinstance(part, InContextMap)]
-    return max(getattr(gamma, "covariates", 0) for gamma in maps)
-
-
-def _check_room_for_time(field: InContextMap, c: Array) -> None:
-    """Refuse a condition that leaves none of the network's covariates for the time."""
-    if _covariates(field) == c.size:
-        raise ValueError(
-            f"The field takes the time and then the {c.size} numbers of the condition, so its "
-            f"network needs covariates={c.size + 1}, and has {c.size}."
-        )
-
-
-def _check_equal_steps(steps: int, method: object) -> None:
-    """Refuse a bad number of steps, or an unknown method."""
-    check_counts(steps=steps)
-    if not isinstance(method, str) or method not in TABLEAUS:
-        raise ValueError(f"method must be one of {list(TABLEAUS)}, got {describe(method)}.")
-
-
-def _checked_duration(duration: object) -> float:
-    """Convert the duration to a float, which must be finite and not traced."""
-    is_number = isinstance(duration, numbers.Real) or getattr(duration, "shape", None) == ()
-    if not is_number or is_traced(duration) or not np.isfinite(np.asarray(duration, float)):
-        raise ValueError(
-            f"duration must be a finite number, known outside jit, got {describe(duration)}. "
-            "To vary or to learn it, scale the field."
-        )
-    return float(np.asarray(duration, float))
-
-
-def _check_dimension(flow: Flow, mu: Measure, nu: Measure) -> None:
-    """Refuse a field that does not give each place a velocity."""
-    space = flow.input_geometry().place_dim(mu.dim)
-    if nu.dim not in (mu.dim, space):
-        raise ValueError(
-            f"A field gives each place a velocity, so it must keep the dimension, or return the "
-            f"{space} coordinates of a place. But this {type(flow.field).__name__} takes dimension "
-            f"{mu.dim} to {nu.dim}. If the last coordinates are features, give the flow space=."
-        )
-
-
-def _check_directions(space: int, mu: Measure, x: Points | None) -> None:
-    """Refuse a live atom or a query at the origin, which has no place on the sphere."""
-    if is_traced(mu, x):
-        return
-    check_directions(np.asarray(mu.points)[np.asarray(mu.weights) != 0, :space], "live atom")
-    if x is not None:
-        check_directions(np.asarray(x)[:, :space], "query")
-
-
-def _check_success(flow: Flow, failure: Time) -> None:
-    """Raise an error that says when the flow failed, if it did and that is known."""
-    if is_traced(failure) or np.isinf(failure):
-        return
-    if flow.steps is None:
-        raise ValueError(
-            f"The flow cannot meet its tolerance beyond t = {float(failure) * flow.duration:.4g}. "
-            "Either the solution blows up there, or the field is not finite, or it changes too "
-            f"fast to follow in {MOST_STEPS:,} steps. Shorten the duration, or make the field "
-            "smoother or slower."
-        )
-    step = round(float(failure) * flow.steps)
-    h = flow.duration / flow.steps
-    raise ValueError(
-        f"The flow leaves the finite numbers in step {step + 1} of {flow.steps}, between "
-        f"t = {step * h:.4g} and t = {(step + 1) * h:.4g}. Leave out steps and method, and it "
-        "chooses its own steps. If it still fails, shorten the duration."
-    )
+@jit
+def _grown(solved: Measure) -> Population:
+    """Take the log-masses out of the last column, and into the weights and the total."""
+    points, log_masses = solved.points[:, :-1], sanitised(solved).points[:, -1]
+    weights = solved.weights / solved.weights.sum()
+    shift = peak(log_masses, weights)
+    log_mass = shift[0] + jnp.log(tilt(log_masses, weights, shift).sum())
+    return Population(with_log_masses(solved.with_points(points), log_masses), log_mass)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from mtt._jax import highest_precision, largest_along, varying, with_derivative_of
 from mtt.maps import _adaptive, _runge_kutta
@@ -32,7 +32,7 @@ class Equation(NamedTuple):
     velocity: Callable[[Time, Particles], Particles]
     placed: Callable[[Particles], Particles]  # puts the places back on their torus or sphere
     start: Particles
-    duration: float
+    duration: Time
 
 
 class Solution(NamedTuple):
@@ -43,20 +43,29 @@ class Solution(NamedTuple):
     failure: Time  # the share of the duration after which it failed, or else infinity
 
 
-def in_equal_steps(
-    equation: Equation, weights: Float[Array, " n"], steps: int, tableau: Tableau, keep: bool
-) -> Solution:
-    """Solve the equation in equal steps. It fails if a step leaves the finite numbers."""
+Advance = Callable[[Particles, Int[Array, ""]], Particles]  # takes the step of this index
+
+
+def runge_kutta_steps(equation: Equation, tableau: Tableau, steps: int) -> Advance:
+    """Return the function that takes one of so many equal steps."""
     velocity, placed, start, duration = equation
-    dtype = start.atoms.dtype
     h = duration / steps
 
-    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def advance(z: Particles, t: Time) -> Particles:
+    def advance(z: Particles, index: Int[Array, ""]) -> Particles:
+        t = h * index.astype(start.atoms.dtype)
         return placed(_runge_kutta.step(velocity, t, z, h, tableau))
 
+    return advance
+
+
+def in_equal_steps(
+    advance: Advance, start: Particles, weights: Float[Array, " n"], steps: int, keep: bool
+) -> Solution:
+    """Solve an equation in equal steps. It fails if a step leaves the finite numbers."""
+    advance = jax.checkpoint(advance)  # pyright: ignore[reportPrivateImportUsage]
+
     def step(z: Particles, index: Array) -> tuple[Particles, tuple[Array | None, Array]]:
-        z = advance(z, h * index.astype(dtype))
+        z = advance(z, index)
         return z, (z.atoms if keep else None, _stays_finite(start, z, weights))
 
     end, (path, finite) = jax.lax.scan(step, start, jnp.arange(steps))
@@ -115,7 +124,7 @@ def in_adaptive_steps(
         return equation.placed(Particles(atoms, queries))
 
     # NaN that came in with the atoms is no failure of the flow.
-    failure = jnp.where(~is_dead & _are_finite(start[:n], mu.weights), given_up, jnp.inf).min()
+    failure = jnp.where(~is_dead & are_finite(start[:n], mu.weights), given_up, jnp.inf).min()
     return Solution(placed(path[-1]), jax.vmap(placed)(path).atoms if keep else None, failure)
 
 
@@ -191,14 +200,14 @@ def _earliest(times: Array, among: Bool[Array, " n"]) -> Array:
     return jnp.where(among, times, times[jnp.argmax(among)]).min()
 
 
-def _are_finite(atoms: Points, weights: Float[Array, " n"]) -> Array:
+def are_finite(atoms: Points, weights: Float[Array, " n"]) -> Array:
     """Tell whether all live atoms are finite."""
     return (jnp.isfinite(atoms).all(-1) | (weights == 0)).all()
 
 
 def _stays_finite(start: Particles, now: Particles, weights: Float[Array, " n"]) -> Array:
     """Tell whether all points are still finite, apart from any that NaN in the input explains."""
-    finite = _are_finite(now.atoms, weights)
+    finite = are_finite(now.atoms, weights)
     if start.queries is not None and now.queries is not None:
         finite &= (jnp.isfinite(now.queries).all(-1) | ~jnp.isfinite(start.queries).all(-1)).all()
-    return finite | ~_are_finite(start.atoms, weights)
+    return finite | ~are_finite(start.atoms, weights)

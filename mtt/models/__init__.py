@@ -6,7 +6,7 @@ from mtt.models._equivariant import EquivariantTransformer
 from mtt.models._error_bars import ErrorBars, Normal
 from mtt.models._geometric import GeometricTransformer
 from mtt.models._given import Given
-from mtt.models._heads import Head, Pushforward, Readout, Reweighting
+from mtt.models._heads import Head, Pushforward, Readout
 from mtt.models._layers import input_layer, layer_norm, output_layer
 from mtt.models._networks import ContextFree, DeepSets, Transformer
 from mtt.models._residual import Residual
@@ -24,7 +24,6 @@ __all__ = [
     "Pushforward",
     "Readout",
     "Residual",
-    "Reweighting",
     "Transformer",
     "input_layer",
     "layer_norm",

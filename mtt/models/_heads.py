@@ -6,9 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
-from mtt.kernels import softmax
 from mtt.maps import InContextMap, Model, given_if_taken, require_map, unwanted
-from mtt.measure import Geometry, Measure, jit, sanitised, unchecked
+from mtt.measure import Geometry, Measure, unchecked
 
 
 class Head(Model):
@@ -88,44 +87,6 @@ class Pushforward(Head):
     def output_geometry(self) -> Geometry:
         """Return that of the body's outputs."""
         return self.body.output_geometry()
-
-
-@final
-class Reweighting(Head):
-    """A head that predicts a measure by changing the weights: μ ↦ ν ∝ exp(Λ(μ, ·)) μ.
-
-    The atoms stay where they are, and a dead atom stays dead. Use it for a histogram on fixed bins,
-    or for a Bayesian update.
-
-    Args:
-        body: The in-context map Λ, with `out_dim=1`.
-
-    >>> import jax.numpy as jnp
-    >>> import mtt
-    >>> head = mtt.Reweighting(mtt.Pointwise(jnp.log))
-    >>> print(head(mtt.Measure([[1], [3]])).weights.round(4))
-    [0.25 0.75]
-    """
-
-    def __call__(self, mu: Measure, *, key: PRNGKeyArray | None = None) -> Measure:
-        """Return the predicted measure. A key turns dropout on."""
-        scores = sanitised(self.body.push(mu, key=key))
-        if scores.dim != 1:
-            raise ValueError(
-                f"Reweighting needs one number for each atom, but its body returns {scores.dim}. "
-                "Build the body with out_dim=1."
-            )
-        return unchecked(mu.points, _tilted(scores), mu.times)
-
-    def output_geometry(self) -> Geometry:
-        """Return the torus on which the body takes its points, if there is one. They stay there."""
-        geometry = self.body.input_geometry()
-        return geometry if geometry.is_curved else Geometry()
-
-
-@jit
-def _tilted(scores: Measure) -> Float[Array, " n"]:
-    return softmax(scores.points[:, 0], scores.weights)
 
 
 @final

@@ -58,6 +58,8 @@ class Residual(nnx.Module):
         """Condition the layer, with its norm and its skip connection, on a measure of tokens."""
         before, after = (norm, None) if self.norm_first else (None, norm)
         f, update = layer.condition_after(before, mu, fold(key, 0))
+        if update.size != mu.size:
+            raise ValueError("A block adds one row to each token, so no sublayer can split atoms.")
         if update.dim != mu.dim:
             raise ValueError(
                 f"A block adds each sublayer's output to tokens of width {mu.dim}, but this "

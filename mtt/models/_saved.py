@@ -7,7 +7,7 @@ from mtt.models._error_bars import ErrorBars, Normal
 from mtt.models._geometric import GeometricTransformer
 from mtt.models._geometric_parts import GatedMLP, SpatialResidual
 from mtt.models._given import Given
-from mtt.models._heads import Pushforward, Readout, Reweighting
+from mtt.models._heads import Pushforward, Readout
 from mtt.models._networks import ContextFree, DeepSets, Transformer
 from mtt.models._residual import Residual
 from mtt.saving import add_pickled, add_saved
@@ -47,7 +47,6 @@ add_saved("SoftNorm", SoftNorm)
 add_saved("SpatialResidual", SpatialResidual, "space")
 add_saved("Given", Given, "network c")
 add_saved("Pushforward", Pushforward, "body")
-add_saved("Reweighting", Reweighting, "body")
 add_saved("Readout", Readout, "body then")
 add_saved("ErrorBars", ErrorBars, "body")
 

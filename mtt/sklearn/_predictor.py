@@ -9,9 +9,9 @@ from jaxtyping import Bool, Float
 
 from mtt._util import Json, listed
 from mtt.distributed import Layout
-from mtt.maps import Chain, InContextMap, Model, Pointwise, Recoded
+from mtt.maps import Chain, InContextMap, Model, Pointwise, Recoded, Reweighting
 from mtt.measure import Indices, Ragged
-from mtt.models import Pushforward, Readout, Reweighting
+from mtt.models import Pushforward, Readout
 from mtt.sklearn._data._examples import Condition, Examples, Given, Schema
 from mtt.sklearn._data._ranges import (
     Codes,

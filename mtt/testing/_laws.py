@@ -12,16 +12,18 @@ from jaxtyping import Array, ArrayLike, Float
 
 from mtt._jax import highest_precision
 from mtt._util import check_counts, check_positive, describe, written_in_jax
-from mtt.maps import InContextMap, condition, is_causal, query_width
+from mtt.maps import Flow, InContextMap, condition, is_causal, query_width
 from mtt.measure import Geometry, Measure
 from mtt.testing._symmetry import Name, Symmetry
 
 _ATOMS = 7  # the last is a spare one, so that most cases share one compiled program
+_WAVES = 16
 _JITTER = 2e-6  # a relative change of the input that stands for the rounding in a map
 _MEASURE = "law 1 (the output depends on the measure alone)"
 _QUERIES = "law 2 (queries do not see each other)"
 _PUSHFORWARD = "law 3 (𝒯(μ) has the atoms Γ(μ, y) and the weights of μ)"
 _CAUSALITY = "law 6 (the output at time t depends only on atoms with time ≤ t)"
+_PROBABILITY = "the rule that 𝒯(μ) is a probability measure"
 _FINITENESS = "the rule that outputs are finite"
 
 
@@ -103,6 +105,10 @@ def check_map(
     not see the future. Parameters that are all zero get small random values first, in a copy, as
     a map that starts as the identity would hide its faults.
 
+    If `gamma.is_pushforward()` is false, 𝒯(μ) may have other weights or more atoms. It must then
+    be a probability measure that depends on μ alone. With noise the laws hold only in
+    distribution, so a flow is tried without its noise.
+
     Args:
         gamma: The map. It runs under `jax.jit`.
         dim: The dimension of its points.
@@ -139,12 +145,19 @@ def check_map(
     wanted = Symmetry.of(gamma, symmetry, geometry, moves, vectors)
     width = query_width(gamma, dim)
     rng = np.random.default_rng(seed)
-    gamma = _without_zeros(gamma, rng)
+    gamma = _without_zeros(_without_noise(gamma), rng)
     for _ in range(trials):
         given = _random_input(dim, causal, domain, rng)
         given = given._replace(x=given.x[:, :width])
         for case in itertools.chain(_cases(gamma, given, rng), _moved(gamma, wanted, given, rng)):
             _judge(gamma, case, tolerance)
+
+
+def _without_noise(gamma: InContextMap) -> InContextMap:
+    def is_noisy(part: object) -> bool:
+        return isinstance(part, Flow) and part.noise is not None
+
+    return jax.tree.map(lambda x: x.without_noise() if is_noisy(x) else x, gamma, is_leaf=is_noisy)
 
 
 def _without_zeros(gamma: InContextMap, rng: np.random.Generator) -> InContextMap:
@@ -210,34 +223,21 @@ def _cases(gamma: InContextMap, spare: _Input, rng: np.random.Generator) -> Iter
     yield _Case(_FINITENESS, "is not finite", plain, np.where(np.isfinite(y), 0, np.nan), 0)
     rounding = _rounding(gamma, plain, rng)
 
-    def same(law: str, change: str, changed: _Input) -> _Case:
-        return _Case(law, change, changed, _apply(gamma, changed)[0], y, rounding)
-
-    yield same(_MEASURE, "changes when the atoms are permuted", plain.atoms(np.roll(live, 1)[::-1]))
-    twins = spare.atoms(np.append(live, 0))
-    twins.weights[[0, -1]] *= 0.25, 0.75
-    yield same(_MEASURE, "changes when the first atom is split in two", twins)
-    yield same(_MEASURE, "changes when a dead atom, of weight zero, is added", spare)
-    for junk in (100 * np.abs(spare.points).max(), np.nan):
-        points = np.vstack([plain.points, np.full_like(plain.points[0], junk)])
-        change = f"changes when a dead atom, of weight zero, is added at {junk:.3g}"
-        yield same(_MEASURE, change, spare._replace(points=points))
+    for change, changed in _same_measures(plain, spare):
+        answers, other_nu = _apply(gamma, changed)
+        yield _Case(_MEASURE, change, changed, answers, y, rounding)
+        if not gamma.is_pushforward():  # or else law 3 ties 𝒯(μ) to the answers
+            found, expected = _waves(other_nu, like=nu), _waves(nu, like=nu)
+            yield _Case(_MEASURE, f"of push {change}", changed, found, expected)
 
     for i in range(_ATOMS):
         alone = plain.queries(np.array([i]))
         change = "changes when a query is asked without the others"
         yield _Case(_QUERIES, change, alone, _apply(gamma, alone)[0][0], y[i], rounding)
 
-    at_atoms = plain._replace(x=plain.points[:, : plain.x.shape[1]], query_times=plain.times)
-    images, _ = _apply(gamma, at_atoms)
-    shares = plain.weights / plain.weights.sum()
-    change = "of push is not Γ(μ, ·) at the atoms"
-    yield _Case(_PUSHFORWARD, change, at_atoms, nu.points, images, rounding)
-    yield _Case(_PUSHFORWARD, "of push has other weights", plain, nu.weights, shares)
+    yield from _of_the_next_measure(gamma, plain, nu, rounding)
     if plain.times is None or plain.query_times is None:
         return
-    kept_times = np.empty(0) if nu.times is None else nu.times
-    yield _Case(_PUSHFORWARD, "of push has other times", plain, kept_times, plain.times)
 
     now = rng.integers(2)
     later = plain.times > now
@@ -248,6 +248,52 @@ def _cases(gamma: InContextMap, spare: _Input, rng: np.random.Generator) -> Iter
     )
     change = f"at times up to {now} changes when later atoms move and gain weight"
     yield _Case(_CAUSALITY, change, moved, _apply(gamma, moved)[0][past], y[past], rounding)
+
+
+def _same_measures(plain: _Input, spare: _Input) -> Iterator[tuple[str, _Input]]:
+    """Yield other ways to write the measure of `plain`, each with the words for its failure."""
+    live = np.arange(_ATOMS - 1)
+    yield "changes when the atoms are permuted", plain.atoms(np.roll(live, 1)[::-1])
+    twins = spare.atoms(np.append(live, 0))
+    twins.weights[[0, -1]] *= 0.25, 0.75
+    yield "changes when the first atom is split in two", twins
+    yield "changes when a dead atom, of weight zero, is added", spare
+    for junk in (100 * np.abs(spare.points).max(), np.nan):
+        points = np.vstack([plain.points, np.full_like(plain.points[0], junk)])
+        change = f"changes when a dead atom, of weight zero, is added at {junk:.3g}"
+        yield change, spare._replace(points=points)
+
+
+def _waves(nu: Measure, like: Measure) -> Float[np.ndarray, " waves"]:
+    """Integrate some waves, about as long as `like` is wide. Other measures give other values."""
+    points, weights = (np.asarray(x, float) for x in (nu.points, nu.weights))
+    reference = np.asarray(like.points, float)[np.asarray(like.weights) > 0]
+    widths = np.ptp(reference, axis=0) + 0.01 * np.abs(reference).max(0)
+    z = (points[weights != 0] - reference.mean(0)) / np.where(widths > 0, widths, 1)
+    rng = np.random.default_rng(0)
+    phases = 2 * z @ rng.normal(size=(nu.dim, _WAVES)) / nu.dim**0.5 + rng.uniform(0, 7, _WAVES)
+    return weights[weights != 0] @ (2 + np.cos(phases))
+
+
+def _of_the_next_measure(
+    gamma: InContextMap, plain: _Input, nu: Measure, rounding: float
+) -> Iterator[_Case]:
+    """Yield the cases of law 3. A map that is no pushforward keeps only a part of it."""
+    if gamma.is_pushforward() or nu.size == len(plain.points):
+        at_atoms = plain._replace(x=plain.points[:, : plain.x.shape[1]], query_times=plain.times)
+        images, _ = _apply(gamma, at_atoms)
+        points = nu.points if gamma.is_pushforward() else nu.points[:, : images.shape[1]]
+        change = "of push is not Γ(μ, ·) at the atoms"
+        yield _Case(_PUSHFORWARD, change, at_atoms, points, images, rounding)
+        if plain.times is not None:
+            kept_times = np.empty(0) if nu.times is None else nu.times
+            yield _Case(_PUSHFORWARD, "of push has other times", plain, kept_times, plain.times)
+    if gamma.is_pushforward():
+        shares = plain.weights / plain.weights.sum()
+        yield _Case(_PUSHFORWARD, "of push has other weights", plain, nu.weights, shares)
+    else:
+        sums = [nu.weights.sum(), np.abs(nu.weights).sum()]
+        yield _Case(_PROBABILITY, "of push has weights that are no probabilities", plain, sums, 1)
 
 
 def _moved(

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from mtt._util import check_counts, describe
-from mtt.maps import MLP, Attention, Chain, InContextMap, Pointwise, require_map
+from mtt.maps import MLP, Attention, Chain, InContextMap, Pointwise, Reweighting, require_map
 from mtt.measure import Measure
 from mtt.models import Block, ContextFree, DeepSets, Head, Transformer
 from mtt.search import input_dim
@@ -128,7 +128,7 @@ def check_bounds(model: InContextMap | Head, in_dim: int | None = None) -> Verdi
       model.blocks.layers[0].mixer: d_tok = 6 > 5, k = 6 > 1, d_head = 6 > 1
     """
     path = "model"
-    if isinstance(model, Head):
+    if isinstance(model, Head | Reweighting):
         model = model.body
         path = "model.body"
     require_map(model, "model")

@@ -15,9 +15,8 @@ from mtt._util import (
     is_traced,
     written_in_jax,
 )
-from mtt.maps import InContextMap, as_context, as_pytree, parts_of
+from mtt.maps import InContextMap, Reweighting, as_context, as_pytree, parts_of
 from mtt.measure import Measure, positive, safe_norm
-from mtt.models import Reweighting
 from mtt.search import Signature
 from mtt.theory._lanczos import iterations_for, top_eigenvector
 
@@ -112,6 +111,11 @@ def check_differentiable(model: Predictor) -> None:
         raise ValueError(
             "Reweighting changes weights and moves no atom, so it has no such constant. "
             "Pass its .body."
+        )
+    if isinstance(model, InContextMap) and not model.is_pushforward():
+        raise ValueError(
+            "This map changes weights, divides atoms or has noise, so its atoms do not just move "
+            "with those of μ, and it has no such constant. Pass a part of it that only moves them."
         )
     if any(getattr(part, "vocabulary", None) for part in parts_of(model)):
         raise ValueError(

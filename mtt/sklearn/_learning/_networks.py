@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from mtt.maps import Chain, Flow, InContextMap, Model, Pointwise
+from mtt.maps import Chain, Flow, InContextMap, Model, Pointwise, Reweighting
 from mtt.measure import Indices, Ragged
-from mtt.models import GeometricTransformer, Pushforward, Reweighting, Transformer
+from mtt.models import GeometricTransformer, Pushforward, Transformer
 from mtt.sklearn._data._samples import Samples, in_float32
 from mtt.sklearn._data._scale import Scale
 from mtt.sklearn._learning._objective import NamedLoss
