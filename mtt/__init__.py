@@ -48,8 +48,8 @@ from mtt.models import (
     Transformer,
 )
 from mtt.saving import load, register, save, upgrade_pickle
-from mtt.tasks import Dataset, Example, Task
-from mtt.training import FitResult, FlowMatching, Progress, Supervised, fit, soap
+from mtt.tasks import Dataset, Example, Snapshot, Task, snapshots
+from mtt.training import FitResult, FlowMatching, Progress, SnapshotMatching, Supervised, fit, soap
 from mtt.transport import (
     ConvergenceWarning,
     Coupling,
@@ -100,6 +100,8 @@ __all__ = [
     "Report",
     "Residual",
     "Reweighting",
+    "Snapshot",
+    "SnapshotMatching",
     "Split",
     "Supervised",
     "Task",
@@ -134,6 +136,7 @@ __all__ = [
     "sequence",
     "sinkhorn_divergence",
     "sliced_wasserstein",
+    "snapshots",
     "soap",
     "stack",
     "tasks",

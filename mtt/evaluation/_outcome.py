@@ -19,7 +19,7 @@ from mtt.evaluation._places import geometry_of, nearest_copies, without_unscored
 from mtt.evaluation._prediction import Logits, Numbers, Prediction, are_classes, is_float
 from mtt.maps import InContextMap, has_noise, query_width
 from mtt.measure import Geometry, Measure
-from mtt.tasks import Dataset, Example, MeasureFunction, Task, under_condition
+from mtt.tasks import Dataset, Example, MeasureFunction, Snapshot, Task, under_condition
 
 Predictor = Callable[..., PyTree]  # a map, a head, or a plain function of (mu, x) or of mu
 PredictAt = Callable[..., PyTree]  # (mu, queries or None for the atoms, key=) ↦ a row for each
@@ -220,6 +220,12 @@ def _check_target(y: PyTree) -> None:
         raise ValueError(
             "The example has no target: its y is None. Give the task a target, or give each "
             "example a y. To train without one, pass objective= to fit."
+        )
+    if isinstance(y, Snapshot):
+        raise ValueError(
+            "The targets are snapshots, which an mtt.Flow learns with mtt.SnapshotMatching(). To "
+            "score one, pass the data set to fit as validation=, or compare the measures that "
+            "flow.advance returns with the samples."
         )
     if not isinstance(y, Measure) and not hasattr(y, "shape"):
         raise ValueError(

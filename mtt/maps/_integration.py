@@ -51,6 +51,7 @@ def runge_kutta_steps(equation: Equation, tableau: Tableau, steps: int) -> Advan
     velocity, placed, start, duration = equation
     h = duration / steps
 
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
     def advance(z: Particles, index: Int[Array, ""]) -> Particles:
         t = h * index.astype(start.atoms.dtype)
         return placed(_runge_kutta.step(velocity, t, z, h, tableau))
@@ -62,7 +63,6 @@ def in_equal_steps(
     advance: Advance, start: Particles, weights: Float[Array, " n"], steps: int, keep: bool
 ) -> Solution:
     """Solve an equation in equal steps. It fails if a step leaves the finite numbers."""
-    advance = jax.checkpoint(advance)  # pyright: ignore[reportPrivateImportUsage]
 
     def step(z: Particles, index: Array) -> tuple[Particles, tuple[Array | None, Array]]:
         z = advance(z, index)

@@ -18,6 +18,10 @@ from mtt.tasks._labelling import label as label
 from mtt.tasks._moving import Moving
 from mtt.tasks._samplers import GaussianMixtures, UniformBoxes
 from mtt.tasks._sequences import teacher_forcing
+from mtt.tasks._snapshots import Snapshot as Snapshot
+from mtt.tasks._snapshots import TimeCourse as TimeCourse
+from mtt.tasks._snapshots import snapshots as snapshots
+from mtt.tasks._snapshots import time_courses as time_courses
 from mtt.tasks._storage import generator_for as generator_for
 from mtt.tasks._targets import (
     CDF,

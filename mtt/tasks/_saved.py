@@ -6,6 +6,7 @@ from mtt.tasks._dataset import Dataset
 from mtt.tasks._example import Example
 from mtt.tasks._moving import Moving
 from mtt.tasks._samplers import GaussianMixtures, UniformBoxes
+from mtt.tasks._snapshots import Snapshot
 from mtt.tasks._storage import StoredExamples
 from mtt.tasks._targets import (
     CDF,
@@ -22,6 +23,7 @@ from mtt.tasks._task import Task
 add_pickled("Dataset", Dataset, version=2)
 add_pickled("StoredExamples", StoredExamples)
 add_pickled("Example", Example)
+add_pickled("Snapshot", Snapshot)
 add_pickled("Task", Task)
 add_pickled("Causal", Causal)
 add_pickled("Moving", Moving)

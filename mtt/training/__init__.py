@@ -9,6 +9,7 @@ from mtt.training._loop import checkpoint_period
 from mtt.training._measure_losses import Scalar, sample_loss, squared_wasserstein
 from mtt.training._objectives import Supervised
 from mtt.training._result import FitResult, Progress
+from mtt.training._snapshot_matching import SnapshotMatching
 from mtt.training._soap import soap
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "History",
     "Progress",
     "Scalar",
+    "SnapshotMatching",
     "Supervised",
     "checkpoint_period",
     "fit",

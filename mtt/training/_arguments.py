@@ -3,19 +3,20 @@
 from typing import NamedTuple
 
 import jax
+import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from mtt.distributed import Layout
 from mtt.maps import OptimizerName
 from mtt.measure import Measure
-from mtt.tasks import Dataset, Task
-from mtt.training._batches import Batches
+from mtt.tasks import Dataset, Snapshot, Task
+from mtt.training._flows import flow_in
 from mtt.training._measure_losses import transport_loss
 from mtt.training._objectives import Objective, Supervised
 from mtt.training._optimizers import DefaultOptimizer, Rate, fine_tuning_rate_of, stated_defaults
+from mtt.training._snapshot_matching import SnapshotMatching
 
 _ALWAYS_KEPT = "objective", "validation", "every", "batch_size", "seed", "mesh", "ema"
 
@@ -57,16 +58,27 @@ class Defaults(NamedTuple):
         """Choose them as they were in the revision of checkpoints under which training began."""
         stated = stated_defaults(model)
         objective = Supervised(root=stated.root_loss and task.has_exact_targets)
+        if _learns_from_snapshots(model, task):
+            objective = SnapshotMatching()
         optimizer = DefaultOptimizer.of(stated, fine_tuning_rate_of(model))
         if revision <= 3:
             optimizer = optimizer._replace(name=stated.optimizer or "adamw")
         if revision <= 2:
             optimizer = optimizer._replace(highest_rate=None)
-            if _has_measures_as_targets(task):
+            if isinstance(_a_target(task), Measure):
                 objective = Supervised(transport_loss)
         return cls(objective, optimizer)
 
 
-def _has_measures_as_targets(task: Task | Dataset) -> bool:
-    example = Batches(task, 1, jax.random.key(0), Layout()).example(0, 0)
-    return isinstance(example.y, Measure)
+def _learns_from_snapshots(model: nnx.Module, task: Task | Dataset) -> bool:
+    """Tell whether this is a flow whose targets are snapshots, or measures if it has noise."""
+    flow = flow_in(model)
+    if flow is None:
+        return False
+    return isinstance(_a_target(task), Snapshot if flow.noise is None else Snapshot | Measure)
+
+
+def _a_target(task: Task | Dataset) -> object:
+    if isinstance(task, Dataset):
+        return task.examples.batch(np.array([0]), np.random.default_rng(0)).y
+    return jax.eval_shape(task.draw, jax.random.key(0)).y

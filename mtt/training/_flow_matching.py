@@ -1,35 +1,27 @@
 """`FlowMatching`: trains the field of a flow without solving its equation."""
 
+import math
 from dataclasses import dataclass, replace
-from typing import Protocol, final, runtime_checkable
+from typing import final
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from mtt._util import describe
-from mtt.evaluation import for_example, in_flat_space
-from mtt.maps import Model
-from mtt.measure import Geometry, Measure, sanitised
+from mtt._util import check_positive
+from mtt.evaluation import in_flat_space
+from mtt.kernels import softmax
+from mtt.maps import Flow, Model
+from mtt.measure import Geometry, Measure, positive, sanitised, unchecked
 from mtt.tasks import Example
+from mtt.training._flows import flow_and_target
 from mtt.training._measure_losses import Scalar
-from mtt.transport import rough_plan
+from mtt.transport import rough_plan, rough_unbalanced_plan
 
 # Of features over places in the pairing. A wrong partner teaches a wrong flow, a far one does not.
 _EMPHASIS = 8
 
-
-@runtime_checkable
-class Flowing(Protocol):
-    """What training asks of a model that moves atoms along a field, as `mtt.Flow` does."""
-
-    duration: float
-
-    def velocity(
-        self, mu: Measure, t: ArrayLike, *, key: PRNGKeyArray | None
-    ) -> Float[Array, "n d"]: ...
-
-    def input_geometry(self) -> Geometry: ...
+_LEAST_GAIN = 1e-4  # an atom with no partner still keeps this share of its weight
 
 
 @final
@@ -50,9 +42,20 @@ class FlowMatching:
     On a torus or on the sphere, z follows the shortest path from x to y, and the field learns its
     velocity there. Features are carried along. If ν has them too, like is paired with like.
 
+    With `unbalanced`, the plan may give an atom more or less than its weight, so that a cluster
+    that has grown is not taken for one that others have moved to. A flow with growth learns that
+    gain as its rate, together with any known change of the total mass, and still ends at ν. For a
+    flow without growth, both marginals are free, and an atom counts by the mass that it sends.
+
+    The targets may also be those of `mtt.snapshots`. For noise, use `SnapshotMatching`.
+
     See Lipman et al., "Flow Matching for Generative Modeling" (2023), and for the coupling, Tong et
     al., "Improving and Generalizing Flow-Based Generative Models with Minibatch Optimal Transport".
     For curved spaces, see Chen and Lipman, "Flow Matching on General Geometries" (2024).
+
+    Args:
+        unbalanced: The penalty ρ of `mtt.optimal_transport`, as a multiple of the measures' total
+            variance. With 1, mass moves up to about their radius, and grows or shrinks beyond that.
 
     >>> from flax import nnx
     >>> import mtt
@@ -64,52 +67,56 @@ class FlowMatching:
     2.5
     """
 
+    unbalanced: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.unbalanced is not None:
+            check_positive(unbalanced=self.unbalanced)
+
     def __call__(self, model: Model, example: Example, key: PRNGKeyArray) -> Scalar:
         """Return the loss of a `Flow`, or of a head on one such as `Pushforward`, on an example."""
-        flow = _flow_of(model, example)
+        flow, (nu, start, duration, log_mass) = flow_and_target(model, example, self)
+        if flow.noise is not None:
+            raise ValueError(
+                "FlowMatching learns a field that reaches the target without noise, and this flow "
+                "has noise. Train it with mtt.SnapshotMatching(), or leave the noise out."
+            )
         geometry = flow.input_geometry()
-        mu, nu = map(sanitised, _ends_of(example, geometry))
+        mu, nu = sanitised(example.mu), sanitised(nu)
         partner_key, time_key, dropout_key = jax.random.split(key, 3)
-        _, features = geometry.split(mu.points)
-        x, y = _partners(geometry, mu, nu, partner_key)
+        plan = self._plan(flow, mu, nu)
+        x, features = geometry.split(mu.points)
+        y = _places(geometry, mu, nu)[jax.random.categorical(partner_key, jnp.log(plan))]
         t = jax.random.uniform(time_key, dtype=y.dtype)
         z, wanted = geometry.geodesic(x, geometry.displacement(x, y), t)
         mu_t = mu.with_points(jnp.hstack([z, features]))
-        velocity = flow.velocity(mu_t, t * flow.duration, key=dropout_key)
-        errors = flow.duration * geometry.tangent(z, velocity) - wanted
-        return mu.with_points(errors**2).mean().mean()
+
+        gains = jnp.log(jnp.maximum(plan.sum(1) / positive(mu.weights), _LEAST_GAIN))
+        if flow.growth is not None:
+            mu_t = unchecked(mu_t.points, softmax(t * gains, mu.weights), mu.times)
+        velocity = flow.velocity(mu_t, start + t * duration, key=dropout_key)
+        errors = jnp.square(duration * geometry.tangent(z, velocity) - wanted).mean(1)
+        if flow.growth is None:
+            weights = mu.weights if self.unbalanced is None else plan.sum(1)
+            return unchecked(errors[:, None], weights, None).mean()[0]
+
+        rates = flow.growth_rate(mu_t, start + t * duration, key=dropout_key)
+        misses = duration * rates - gains - (0 if log_mass is None else log_mass)
+        variance = jnp.diag(geometry.places_of(mu_t).covariance()).mean()  # gives them one unit
+        return mu_t.with_points((errors + positive(variance) * misses**2)[:, None]).mean()[0]
+
+    def _plan(self, flow: Flow, mu: Measure, nu: Measure) -> Float[Array, "n m"]:
+        geometry = flow.input_geometry()
+        if nu.dim < mu.dim:  # ν has no features to pair by
+            mu = geometry.places_of(mu)
+            geometry = replace(geometry, space=None)
+        mu, nu = in_flat_space(geometry, mu, nu, _EMPHASIS)
+        if self.unbalanced is None:
+            return rough_plan(mu, nu)
+        rho = float(self.unbalanced)
+        return rough_unbalanced_plan(mu, nu, (rho, rho if flow.growth is None else math.inf))
 
 
-def _partners(
-    geometry: Geometry, mu: Measure, nu: Measure, key: PRNGKeyArray
-) -> tuple[Float[Array, "n space"], Float[Array, "n space"]]:
-    """Return the places of μ, and for each a place of ν that is drawn from its row of the plan."""
-    if nu.dim < mu.dim:  # ν has no features to pair by
-        mu = geometry.places_of(mu)
-        geometry = replace(geometry, space=None)
-    plan = rough_plan(*in_flat_space(geometry, mu, nu, _EMPHASIS))
-    x, y = geometry.places_of(mu).points, geometry.places_of(nu).points
-    return x, y[jax.random.categorical(key, jnp.log(plan))]
-
-
-def _flow_of(model: Model, example: Example) -> Flowing:
-    """Find and check the flow to train, under the example's condition."""
-    flow = model if isinstance(model, Flowing) else getattr(model, "body", model)
-    if not isinstance(flow, Flowing):
-        raise ValueError(
-            f"FlowMatching trains an mtt.Flow, got a {type(flow).__name__}. Build the field with "
-            "covariates=1, and pass mtt.Flow(field, time_dependent=True)."
-        )
-    if not flow.duration:
-        raise ValueError("FlowMatching follows paths for some time, so the duration cannot be 0.")
-    return for_example(flow, example)  # pyright: ignore[reportArgumentType, reportReturnType]
-
-
-def _ends_of(example: Example, geometry: Geometry) -> tuple[Measure, Measure]:
-    mu, nu = example.mu, example.y
-    if not isinstance(nu, Measure) or nu.dim not in (mu.dim, geometry.place_dim(mu.dim)):
-        raise ValueError(
-            f"FlowMatching needs a target that is a measure of dimension {mu.dim}, as the input "
-            f"is, or of its places alone, got {describe(nu)}."
-        )
-    return mu, nu
+def _places(geometry: Geometry, mu: Measure, nu: Measure) -> Float[Array, "m space"]:
+    """Return the places of ν, which may lack the features of μ."""
+    return nu.points[:, : geometry.place_dim(mu.dim)]

@@ -75,7 +75,7 @@ def _like_displacements(network: NewNetwork, samples: list[Sample]) -> Iterator[
     if any(_moved(network, width) != count for width in widths):
         return
     mean, spread = mean[:count], spread[:count]
-    if isinstance(first.examples.y, Measure):
+    if isinstance(first.target, Measure):
         # No atom has a partner, so any may have to cross either measure.
         start, start_spread = (x[:count] for x in moments([sample.atoms for sample in samples]))
         if network.geometry.is_curved:  # where a difference of means is no displacement

@@ -6,12 +6,11 @@ import numpy as np
 from flax import nnx
 
 from mtt.evaluation import geometry_of
-from mtt.maps import Units, parts_of
+from mtt.maps import Flow, Reweighting, Split, Units, parts_of
 from mtt.measure import Geometry
-from mtt.training._flow_matching import Flowing
 from mtt.training._moments import Columns, Rows, moments, usable
 from mtt.training._objectives import Objective
-from mtt.training._samples import Sample, targets_of
+from mtt.training._samples import Sample, duration_of, targets_of
 from mtt.training._watching import Inputs, Seen, units_of, watch_first
 
 _HALF_WIDTH = 3**0.5  # in standard deviations; a uniform column then spans [−1, 1]
@@ -44,7 +43,7 @@ def set_input_units(
     """Set and freeze the units of each new network, in the order in which they are called.
 
     Returns:
-        Those that the objective reached, in that order.
+        Those that the objective reached, in that order, and whose outputs still need units.
     """
     reached = []
     while networks := new_networks(model):
@@ -53,24 +52,52 @@ def set_input_units(
             break
         if seen:
             flow = _flow_around(first, model)
-            duration = None if flow is None else flow.duration
+            duration = None if flow is None else duration_of(flow, samples)
             dim = seen[0][0].mu.dim
             network = NewNetwork(units_of(first), duration, geometry_of(flow or first, dim), dim)
             _adapt_to_points(network, seen)
             _adapt_to_covariates(network.units, seen)
-            reached.append(network)
+            if not _set_for_weights(network, first, model):
+                reached.append(network)
         units_of(first).freeze()
     for unreached in networks:
         units_of(unreached).freeze()
     return reached
 
 
-def _flow_around(network: nnx.Module, model: nnx.Module) -> Flowing | None:
+def _flow_around(network: nnx.Module, model: nnx.Module) -> Flow | None:
     """Return the flow that holds this network, if one does."""
     for flow in parts_of(model):
-        if isinstance(flow, Flowing) and any(part is network for part in parts_of(flow)):
+        if isinstance(flow, Flow) and _holds(flow, network):
             return flow
     return None
+
+
+def _holds(model: object, network: nnx.Module) -> bool:
+    return any(part is network for part in parts_of(model))
+
+
+def _set_for_weights(network: NewNetwork, module: nnx.Module, model: nnx.Module) -> bool:
+    """Set the output units of a network that decides weights, and tell whether it is one.
+
+    No target tells those. A logit has no unit, a rate is per time, and an offset is like a point.
+    """
+    count = network.out_dim
+    for part in parts_of(model):
+        if isinstance(part, Reweighting) and _holds(part, module):
+            scale = np.ones(count)
+        elif isinstance(part, Flow) and _holds(part.growth, module):
+            scale = np.full(count, 1 / abs(network.duration or 1) if count == 1 else 1.0)
+        elif isinstance(part, Split) and _holds(part, module):
+            space = part.input_geometry().place_dim(network.in_dim)
+            lengths = np.asarray(network.units.points.of_columns(network.in_dim)[1])[:space]
+            scale = np.r_[np.tile(lengths, part.parts), np.ones(part.parts)]
+        else:
+            continue
+        if len(scale) == count:
+            network.units.outputs.set(np.zeros(count), scale)
+        return True
+    return False
 
 
 def _adapt_to_points(network: NewNetwork, seen: Seen) -> None:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import PRNGKeyArray
+from jaxtyping import PRNGKeyArray, PyTree
 
+from mtt.maps import Flow
 from mtt.measure import Measure
-from mtt.tasks import Example
+from mtt.tasks import Example, Snapshot
 from mtt.training._moments import Rows
 from mtt.training._trainer import Trainer
 
@@ -39,10 +40,16 @@ class Sample:
             return self.atoms
         return Rows.of(_queries_of(self.examples))
 
+    @property
+    def target(self) -> PyTree:
+        """Its y, or of a snapshot the measure alone."""
+        y = self.examples.y
+        return y.measure if isinstance(y, Snapshot) else y
+
     @functools.cached_property
     def targets(self) -> Rows | None:
         """All its targets, if each is a measure or an array of numbers."""
-        y = self.examples.y
+        y = self.target
         if isinstance(y, Measure):
             return Rows.of(y) if len(y.batch_shape) == 1 else None
         if not (self.has_whole_targets or _holds(y, jnp.floating)) or not y.size:
@@ -68,6 +75,12 @@ def first_samples(trainer: Trainer) -> list[Sample]:
     count = np.clip(_MOST_NUMBERS / numbers, FEWEST_EXAMPLES, _MOST_EXAMPLES)
     steps = range(math.ceil(count / batches.size))
     return [Sample(step, batches.local(step), trainer.keys(step)) for step in steps]
+
+
+def duration_of(flow: Flow, samples: list[Sample]) -> float:
+    """Return the time for which a flow usually runs: from one snapshot to the next, or its own."""
+    snapshots = [x.examples.y for x in samples if isinstance(x.examples.y, Snapshot)]
+    return float(np.mean([y.duration for y in snapshots])) if snapshots else flow.duration
 
 
 def targets_of(samples: list[Sample]) -> list[Rows]:

@@ -19,6 +19,7 @@ from mtt.transport._pair import check_order
 from mtt.transport._rough import rough_plan
 from mtt.transport._sinkhorn._coupling import entropic_map
 from mtt.transport._sliced import sliced_wasserstein
+from mtt.transport._unbalanced import rough_unbalanced_plan
 from mtt.transport._wasserstein import wasserstein
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "optimal_transport",
     "report",
     "rough_plan",
+    "rough_unbalanced_plan",
     "self_pairing_bias",
     "sinkhorn_divergence",
     "sliced_wasserstein",

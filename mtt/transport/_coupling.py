@@ -44,7 +44,8 @@ class Coupling(abc.ABC):
         """The dual potentials (f, g) at the atoms, with their free constant set by ∫ f dμ = ∫ g dν.
 
         Exact ones satisfy fᵢ + gⱼ ≤ c(xᵢ, yⱼ), with equality where Pᵢⱼ > 0. Entropic ones satisfy
-        Pᵢⱼ = aᵢ bⱼ exp((fᵢ + gⱼ − c(xᵢ, yⱼ)) / ε).
+        Pᵢⱼ = aᵢ bⱼ exp((fᵢ + gⱼ − c(xᵢ, yⱼ)) / ε). So do unbalanced ones, with the masses in a and
+        b, and they have no free constant.
         """
 
     @property

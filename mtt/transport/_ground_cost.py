@@ -137,10 +137,10 @@ def ground_cost(
     mu, nu = (unchecked(*normalised_atoms(rho, dtype), None) for rho in (mu, nu))
     if function is None:
         return SquaredEuclidean.between(mu, nu), mu, nu
-    return CustomCost(function), _on_live_points(mu), _on_live_points(nu)
+    return CustomCost(function), on_live_points(mu), on_live_points(nu)
 
 
-def _on_live_points(mu: Measure) -> Measure:
+def on_live_points(mu: Measure) -> Measure:
     """Move every dead atom onto a live one, as a user's cost may be undefined anywhere else."""
     live_point = heaviest(jax.lax.stop_gradient(mu.points), mu.weights)
     return mu.with_points(jnp.where((mu.weights == 0)[:, None], live_point, mu.points))

@@ -1,8 +1,10 @@
 """`optimal_transport`: checks its arguments, and chooses a solver."""
 
+from collections.abc import Sequence
 from typing import Literal, overload
 
 import jax.numpy as jnp
+from jaxtyping import ArrayLike
 
 from mtt._util import check_counts, check_positive, describe, is_traced
 from mtt.measure import Geometry, Measure, Period, check_measure
@@ -14,6 +16,10 @@ from mtt.transport._exact._coupling import exact_coupling
 from mtt.transport._geodesic import CouplingOfPlaces, GeodesicCost
 from mtt.transport._pair import check_pair
 from mtt.transport._sinkhorn._coupling import entropic_coupling
+from mtt.transport._unbalanced import penalties_of, unbalanced_coupling
+
+Unbalanced = float | Sequence[float] | None
+Masses = ArrayLike | Sequence[ArrayLike] | None
 
 
 @overload
@@ -27,6 +33,8 @@ def optimal_transport(
     space: int | None = ...,
     period: Period = ...,
     sphere: bool = ...,
+    unbalanced: Unbalanced = ...,
+    masses: Masses = ...,
     max_iterations: int = ...,
     return_converged: Literal[False] = ...,
 ) -> Coupling: ...
@@ -41,6 +49,8 @@ def optimal_transport(
     space: int | None = ...,
     period: Period = ...,
     sphere: bool = ...,
+    unbalanced: Unbalanced = ...,
+    masses: Masses = ...,
     max_iterations: int = ...,
     return_converged: Literal[True],
 ) -> tuple[Coupling, Flag]: ...
@@ -54,6 +64,8 @@ def optimal_transport(
     space: int | None = None,
     period: Period = None,
     sphere: bool = False,
+    unbalanced: Unbalanced = None,
+    masses: Masses = None,
     max_iterations: int = 30_000,
     return_converged: bool = False,
 ) -> Coupling | tuple[Coupling, Flag]:
@@ -72,6 +84,11 @@ def optimal_transport(
     misplaces more than 0.1% of the mass, it gives a `ConvergenceWarning`, or NaN under your own
     `jit`.
 
+    With `unbalanced=ρ`, the marginals are free, and each adds the penalty ρ KL(P1 | μ) or
+    ρ KL(Pᵀ1 | ν). Mass is then destroyed and created rather than moved at a cost far above ρ, and
+    the plan's row sums show by how much each atom grows. See Chizat, Peyré, Schmitzer and Vialard,
+    "Scaling Algorithms for Unbalanced Transport Problems" (2018).
+
     Args:
         mu: The source measure.
         nu: The target measure.
@@ -87,6 +104,10 @@ def optimal_transport(
             which cost nothing, and which the map carries along.
         period: The period of the places, if they lie on a torus. See `mtt.Geometry`.
         sphere: Whether the places are directions, on the unit sphere.
+        unbalanced: ρ, in the units of the cost, or a pair for μ and ν, in which `math.inf` keeps
+            that marginal exact. The solve is entropic, and its default ε is at most 2% of ρ and of
+            the median cost. Under a JAX transformation, it needs `epsilon` as a Python number.
+        masses: The total masses of μ and ν, for an unbalanced problem. By default both are 1.
         max_iterations: The largest number of Sinkhorn iterations.
         return_converged: Whether to return a flag of convergence, in place of a warning or NaN.
 
@@ -109,6 +130,10 @@ def optimal_transport(
         raise ValueError(f"exact=True solves at ε = 0, but epsilon is {epsilon}. Pass one of them.")
     if epsilon is not None:
         check_positive(epsilon=epsilon)
+    if unbalanced is None and masses is not None:
+        raise ValueError("masses are for unbalanced transport. Pass its penalty as unbalanced=.")
+    if unbalanced is not None and exact:
+        raise ValueError("Unbalanced transport is entropic, so leave exact=True out.")
     geometry = Geometry(space, period, sphere)
     if geometry.is_curved and cost is not None:
         raise ValueError("period and sphere choose the cost, so leave them out, or else cost.")
@@ -120,19 +145,24 @@ def optimal_transport(
         cost = GeodesicCost(geometry)
     warn_if_pairs_are_slow("optimal_transport", mu, nu)
 
-    if exact is None:
+    if exact is None and unbalanced is None:
         exact = epsilon is None and is_plain_call(mu, nu) and is_affordable(mu.size, nu.size)
     if exact:
         _check_solvable_on_host(mu, nu)
         coupling, converged = exact_coupling(mu, nu, cost), jnp.array(True)
     else:
-        coupling, converged = entropic_coupling(mu, nu, cost, epsilon, max_iterations)
+        if unbalanced is None:
+            coupling, converged = entropic_coupling(mu, nu, cost, epsilon, max_iterations)
+        else:
+            coupling, converged = unbalanced_coupling(
+                mu, nu, cost, penalties_of(unbalanced), masses, epsilon, max_iterations
+            )
         if not return_converged:
             coupling = coupling.warn_or_nan(
                 converged,
                 f"optimal_transport did not converge in {max_iterations} iterations, or within "
                 "the precision of its floats. Raise epsilon or max_iterations, remove any far "
-                "atoms, or pass exact=True.",
+                "atoms, or for a balanced problem pass exact=True.",
             )
     if geometry != Geometry():
         coupling = CouplingOfPlaces(coupling, source, geometry, bool(exact))

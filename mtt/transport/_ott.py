@@ -18,6 +18,7 @@ with jax.ensure_compile_time_eval(), warnings.catch_warnings():  # this may run 
     from ott.solvers.linear.acceleration import Momentum
     from ott.solvers.linear.sinkhorn import Sinkhorn
 
+_LIGHTEST = 1e-30  # the weight that a dead atom gets, so that its logarithm is finite
 RUN_LENGTH = 30  # iterations, after which the scalings are absorbed so that they stay in range
 
 
@@ -69,6 +70,32 @@ def run_sinkhorn(
     dg = jnp.where(v > 0, out.g - jnp.log(v), 0)
     finite = jnp.isfinite(df).all() & jnp.isfinite(dg).all()
     return jnp.where(finite, df, 0), jnp.where(finite, dg, 0), finite
+
+
+def run_unbalanced_sinkhorn(
+    costs: Array,
+    a: Rows,
+    b: Columns,
+    penalties: tuple[float, float],
+    tolerance: float,
+    iterations: int,
+) -> tuple[Rows, Columns, Flag]:
+    """Solve at ε = 1, for the f and g with which the plan is aᵢ bⱼ exp(fᵢ + gⱼ − Cᵢⱼ).
+
+    ott regularises by the plan's plain entropy, which changes when an atom is split in two. With
+    the weights folded into the costs, it is the divergence from a ⊗ b.
+    """
+    a, b = jnp.maximum(a, _LIGHTEST), jnp.maximum(b, _LIGHTEST)
+    geometry = Geometry(cost_matrix=costs - jnp.log(a)[:, None] - jnp.log(b), epsilon=1.0)
+    tau_a, tau_b = (1 / (1 + 1 / rho) for rho in penalties)
+    solver = Sinkhorn(
+        threshold=tolerance,
+        max_iterations=iterations,
+        inner_iterations=min(iterations, 10),
+        recenter_potentials=max(tau_a, tau_b) < 1,
+    )
+    out = solver(LinearProblem(geometry, a, b, tau_a=tau_a, tau_b=tau_b))
+    return out.f, out.g, out.converged
 
 
 def is_squared_euclidean(cost: CostFunction) -> bool:

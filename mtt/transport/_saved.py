@@ -7,7 +7,9 @@ from mtt.transport._exact._coupling import ExactCoupling
 from mtt.transport._geodesic import CouplingOfPlaces, GeodesicCost
 from mtt.transport._ground_cost import CustomCost, SquaredEuclidean
 from mtt.transport._sinkhorn._coupling import EntropicCoupling
+from mtt.transport._unbalanced import UnbalancedCoupling
 
+add_pickled("UnbalancedCoupling", UnbalancedCoupling)
 add_pickled("Compression", Compression)
 add_pickled("Potentials", Potentials)
 add_pickled("ExactCoupling", ExactCoupling)
