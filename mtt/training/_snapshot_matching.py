@@ -14,7 +14,7 @@ from mtt.measure import Measure, frame, positive, sanitised, unchecked
 from mtt.tasks import Example
 from mtt.training._flows import flow_and_target
 from mtt.training._measure_losses import Scalar
-from mtt.transport import energy_distance
+from mtt.transport import energy_of_weighted_sample
 
 
 @final
@@ -69,7 +69,7 @@ class SnapshotMatching:
         dim = min(riders.dim, nu.dim)  # either may lack the features
         ends = [rho.with_points(rho.points[:, :dim]) for rho in (of_riders.measure, nu)]
         prediction, target = in_flat_space(geometry_of(flow, context.dim), *ends)
-        energy = energy_distance(prediction, target, unbiased=True)
+        energy = energy_of_weighted_sample(prediction, target)
         if log_mass is None or flow.growth is None:
             return energy, {"energy": energy}
         mass_error = (of_context.log_mass + of_riders.log_mass) / 2 - log_mass

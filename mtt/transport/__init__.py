@@ -10,7 +10,7 @@ from mtt.transport._convergence import ConvergenceWarning, Unconverged, report, 
 from mtt.transport._costs import squared_distance
 from mtt.transport._coupling import Coupling
 from mtt.transport._divergence import sinkhorn_divergence
-from mtt.transport._energy import energy_distance, self_pairing_bias
+from mtt.transport._energy import energy_distance, energy_of_weighted_sample, self_pairing_bias
 from mtt.transport._exact import has_pot
 from mtt.transport._geodesic import flat_places_in
 from mtt.transport._line import cumulative, sorted_atoms
@@ -30,6 +30,7 @@ __all__ = [
     "compress",
     "cumulative",
     "energy_distance",
+    "energy_of_weighted_sample",
     "entropic_map",
     "flat_places_in",
     "has_pot",

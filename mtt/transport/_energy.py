@@ -95,6 +95,25 @@ def self_pairing_bias(mu: Measure) -> Scalar:
     return unit * _bias(x, a)
 
 
+@highest_precision
+def energy_of_weighted_sample(mu: Measure, nu: Measure) -> Scalar:
+    """Return the unbiased energy distance, in a form that is safe to minimise over μ's weights.
+
+    The usual form divides all pairs of μ by 1 − Σ wᵢ². It then falls without limit if one atom
+    takes the weight, and the others fly off. Here each pair is divided by 1 − min(wᵢ, wⱼ). That is
+    the same for equal weights, and no atom gains by leaving the range of ν.
+    """
+    x, a, y, b, unit, _ = Pair.of(mu, nu).in_safe_units()
+
+    def to_others(point: Float[Array, " d"], weight: Scalar) -> Scalar:
+        shares = a / positive(1 - jnp.minimum(a, weight))
+        return (shares * power(squared_distances_from(point, x.T), 0.5)).sum()
+
+    within_mu = (a * in_blocks(to_others, BLOCK // len(x), x, a)).sum()
+    within_nu = _mean_distance(y, b, y, b) / _distinct_pairs(b)
+    return unit * (2 * _mean_distance(x, a, y, b) - within_mu - within_nu)
+
+
 @jit_solver
 @highest_precision
 def _energy_distance(mu: Measure, nu: Measure, unbiased: bool) -> Scalar:
