@@ -1,0 +1,64 @@
+"""Claim: unpaired samples are enough to recover a population's interaction, noise and growth.
+
+The model knows only that space has no origin and no preferred direction. Beside it stands the same
+model, trained on the atoms of its own context in place of atoms that ride along.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import protocol
+import swarms
+from matplotlib.figure import Figure
+
+import mtt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(swarms.Settings):
+    """Recover the law of a swarm from snapshots."""
+
+
+def on_fresh_samples(flow: mtt.Flow, samples: mtt.Measure) -> tuple[np.ndarray, np.ndarray]:
+    """The velocity and the growth rate at each atom of each sample."""
+    velocities = protocol.each(flow.field, samples, samples.points)
+    return np.asarray(velocities), np.asarray(protocol.each(flow.growth, samples, samples.points))
+
+
+def main(config: Config) -> tuple[protocol.Table, Figure]:
+    """The noise, and the errors of the drift and the growth at the first three times."""
+    fresh, _ = swarms.observed(config.key, config.scored)
+    samples = mtt.Measure(fresh[:, :3].reshape(-1, swarms.SEEN, 2))
+    true_drift, true_growth = on_fresh_samples(swarms.TRUTH, samples)
+    table: protocol.Table = {}
+    flows = [swarms.learnt(config, seed) for seed in range(config.seeds)]
+    for flow in flows:
+        drift, growth = on_fresh_samples(flow, samples)
+        figures = {
+            f"Noise, truly {swarms.NOISE}": flow.noise_level(),
+            "Drift, relative error": np.linalg.norm(drift - true_drift)
+            / np.linalg.norm(true_drift),
+            "Growth, correlation": np.corrcoef(growth.ravel(), true_growth.ravel())[0, 1],
+        }
+        protocol.record(table, "Equivariant", figures)
+    return table, draw(flows[0], samples[1])
+
+
+def draw(flow: mtt.Flow, mu: mtt.Measure) -> Figure:
+    """The true and the learnt law on one fresh sample."""
+    figure, axes = protocol.panels(2, width=4.6, height=3.8)
+    x = np.asarray(mu.points)
+    limit = float(np.abs(swarms.TRUTH.growth_rate(mu)).max())
+    for ax, title, model in zip(axes, ("True", "Learnt"), (swarms.TRUTH, flow), strict=True):
+        rates, velocities = jax.device_get((model.growth_rate(mu), model.velocity(mu)))
+        dots = ax.scatter(*x.T, c=rates, s=14, cmap="coolwarm", vmin=-limit, vmax=limit)
+        ax.quiver(*x[::2].T, *velocities[::2].T, angles="xy", scale_units="xy", scale=2, width=3e-3)
+        ax.set(title=title, aspect="equal", xticks=[], yticks=[])
+        ax.margins(0.1)
+    figure.colorbar(dots, ax=axes, label="growth rate")  # pyright: ignore
+    return figure
+
+
+if __name__ == "__main__":
+    protocol.run("swarm_law", Config, main)
