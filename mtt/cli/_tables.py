@@ -12,9 +12,9 @@ Loss = Literal["squared", "absolute", "cross-entropy", "w1", "w2", "sinkhorn", "
 def fit(
     table: Path,
     /,
-    group: list[str],
     points: list[str],
     out: Path,
+    group: tuple[str, ...] = (),
     features: tuple[str, ...] = (),
     weight: str | None = None,
     target: tuple[str, ...] = (),
@@ -23,6 +23,9 @@ def fit(
     given: tuple[str, ...] = (),
     control: str = "",
     descriptors: Path | None = None,
+    time: str | None = None,
+    mass: str | None = None,
+    mass_from_counts: bool = False,
     related: str | None = None,
     arcsinh: float | None = None,
     compensate: bool = False,
@@ -51,15 +54,16 @@ def fit(
 
     Args:
         table: A text, .xlsx, Parquet, .npz, .h5ad, .zarr or FCS file, or a folder of FCS files.
-        group: The columns that say which measure a row belongs to.
         points: The columns of the coordinates, or patterns such as 'CD*'. For AnnData, X or the
             name of a layer or of an entry of obsm takes that whole matrix.
         out: The run's folder.
+        group: The columns that say which measure a row belongs to. With --time they name its
+            population, and may be left out if there is one.
         features: Columns of further numbers for each row, such as a charge. Distance is measured
             in the points alone, and a predicted measure keeps its features.
         weight: The column of the weights. By default a group's rows weigh the same.
-        target: Predict these columns, for each row. Give this, --label, --target-table or
-            --control.
+        target: Predict these columns, for each row. Give this, --label, --target-table,
+            --control or --time.
         label: Predict this column's number or class, for each group.
         target_table: Predict this table's measure, for each group.
         given: Columns of numbers or classes that the model takes, such as a treatment. They may
@@ -68,6 +72,10 @@ def fit(
             treated rows from those.
         descriptors: A table of numbers for each value of the first --given column, such as an
             embedding of each drug. The run can then predict for new ones.
+        time: The column of the times, if the table holds snapshots. Learn how a population moves,
+            spreads and grows between them.
+        mass: With --time, a column with each snapshot's total mass, from which growth is learnt.
+        mass_from_counts: Take that mass to be the snapshot's number of rows, or their total weight.
         related: A column, such as the donor, whose groups are only ever held out together. Name
             the treatment to hold out treatments, as --descriptors does by default.
         arcsinh: Take each point x as arcsinh(x / this), such as 5 for mass cytometry.
@@ -111,6 +119,7 @@ def predict(
     table: Path,
     /,
     out: Path,
+    at: tuple[float, ...] = (),
     given: tuple[str, ...] = (),
     descriptors: Path | None = None,
     keep: tuple[str, ...] = (),
@@ -125,6 +134,8 @@ def predict(
         run: The folder that mtt fit wrote.
         table: A table with the run's group, point and weight columns.
         out: A .csv, .tsv, .parquet, .npz or .h5ad file.
+        at: The times to predict, for a run with --time. Each population starts from its earliest
+            rows in the table.
         given: Conditions, as COLUMN=VALUE. Repeat a column for more values, or name it alone for
             all its classes. By default they come from the table, or else all classes are used.
         descriptors: A table like that of mtt fit, with further treatments to predict for.
@@ -140,6 +151,7 @@ def predict(
         run,
         table,
         out=out,
+        at=at or None,
         given=_by_column(given),
         descriptors=descriptors,
         keep=keep_all or keep,

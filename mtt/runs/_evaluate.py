@@ -12,6 +12,7 @@ from mtt.runs._folder import finished_run
 from mtt.runs._question import Table
 from mtt.runs._reading import read_data
 from mtt.runs._run import Run
+from mtt.runs._time import evaluated_in_time
 from mtt.sklearn import Comparison
 from mtt.tables import Key, fuzzy_keys
 
@@ -29,7 +30,8 @@ def evaluate_table(
 
     Args:
         run: The folder that `fit_table` wrote. It knows the columns.
-        table: A file or a frame, with the target's or the label's column if the run has one.
+        table: A file or a frame, with the target's or the label's column if the run has one. For
+            a run on snapshots, each population's later ones are predicted from its first.
         target_table: The true measures, if the run predicts measures and has no `control`.
         descriptors: A table like that of `fit_table`, with further treatments.
         mesh: The devices, as for `mtt.fit`.
@@ -41,10 +43,11 @@ def evaluate_table(
     folder, saved = finished_run(run)
     question = with_more_descriptors(saved.question, descriptors)
     notes: list[str] = []
-    if question.control is not None and target_table is not None:
-        raise ValueError(
-            f"{folder.path} has a control, and takes both kinds of row from one table."
-        )
+    if (question.control or question.timing) and target_table is not None:
+        what = "a control" if question.control else "a column of times"
+        raise ValueError(f"{folder.path} has {what}, and takes both kinds of row from one table.")
+    if question.timing is not None:
+        return evaluated_in_time(folder, saved, table)
     if question.kind == "measure" and question.control is None and target_table is None:
         raise ValueError(f"{folder.path} predicts measures. Give a target table of the true ones.")
     if question.kind != "measure" and target_table is not None:

@@ -1,6 +1,8 @@
 """`fit_table`: trains on a table, in a folder from which it can resume."""
 
+import functools
 import os
+from pathlib import Path
 
 from jax.sharding import Mesh
 
@@ -10,11 +12,12 @@ from mtt.runs._data import Data
 from mtt.runs._earlier import may_be_its_data
 from mtt.runs._folder import Folder
 from mtt.runs._pipeline import carry_out
-from mtt.runs._question import Table, question_of
+from mtt.runs._question import Table, Timing, question_of
 from mtt.runs._reading import read_data
 from mtt.runs._request import Request
 from mtt.runs._run import Run
 from mtt.runs._setup import planned
+from mtt.runs._time import carry_out_in_time, planned_in_time, read_courses
 from mtt.saving import MODEL, check_sharable, held
 from mtt.sklearn import Comparison, Settings, Workspace
 from mtt.tables import Columns, Names, source_files
@@ -27,7 +30,7 @@ _OVERWRITE = "replace that run with --overwrite (in Python, overwrite=True)."
 def fit_table(
     table: Table,
     *,
-    group: Names,
+    group: Names = (),
     points: Names,
     features: Names = (),
     weight: str | None = None,
@@ -37,6 +40,9 @@ def fit_table(
     given: Names | None = None,
     control: str | float | None = None,
     descriptors: Table | None = None,
+    time: str | None = None,
+    mass: str | None = None,
+    mass_from_counts: bool = False,
     related: str | None = None,
     arcsinh: float | None = None,
     compensate: bool = False,
@@ -63,13 +69,15 @@ def fit_table(
     """Learn from a table, as `mtt fit` does, and return the held-out figures of each method.
 
     It trains a transformer and simpler methods, and blends them as the estimators of `mtt.sklearn`
-    do. Give one of `target`, `label`, `target_table` and `control`. The same call resumes an
-    unfinished run, and leaves a finished one as it is. `mtt.load(out)` is the blend, in the table's
-    units. A setting that is `None` is chosen from the table, and printed.
+    do. Give one of `target`, `label`, `target_table`, `control` and `time`. The same call resumes
+    an unfinished run, and leaves a finished one as it is. `mtt.load(out)` is the blend, in the
+    table's units, or with `time` a `MeasureDynamics`. A setting that is `None` is chosen from the
+    table, and printed.
 
     Args:
         table: A file, a frame or an AnnData, as for `read_table`.
-        group: The columns that say which measure a row belongs to.
+        group: The columns that say which measure a row belongs to. With `time` they name its
+            population, and may be left out if there is one.
         points: The columns of the coordinates, as names or as patterns such as "CD*". For an
             AnnData, "X" or the name of a layer or of an entry of `obsm` takes that whole matrix.
         features: Columns of further numbers for each row, such as a charge or a function's value.
@@ -85,6 +93,10 @@ def fit_table(
         descriptors: A table with the first `given` column and any columns of numbers, such as an
             embedding of each drug. The methods take those numbers, so they can predict for a
             treatment that they never saw.
+        time: The column of the times, if the table holds snapshots. The run learns how a
+            population changes, as `mtt.sklearn.MeasureDynamics` does, and takes the same settings.
+        mass: With `time`, a column with each snapshot's total mass, from which growth is learnt.
+        mass_from_counts: Whether that mass is the snapshot's number of rows, or their total weight.
         related: A column, such as the donor, whose groups are only ever held out together. If it
             names the treatment, the folds hold out treatments. With `descriptors` it does so by
             default.
@@ -134,6 +146,7 @@ def fit_table(
         compensate,
         control,
         descriptors is not None,
+        Timing.of(time, mass, mass_from_counts),
     )
     settings = Settings(
         head=head,
@@ -162,23 +175,27 @@ def fit_table(
         if progress and processes.leads():
             print(text, flush=True)
 
-    notes: list[str] = []
-    classify = None if loss is None else loss == "cross-entropy"
-    data = processes.on_each(
-        lambda: read_data(question, table, target_table, classify, notes, descriptors=descriptors)
-    )
-    columns = data.question.columns
-    request = request._replace(settings=settings._replace(space=columns.space))
-    request = request.checked(question, len(columns.points))
     sources = [file for one in (table, target_table, descriptors) for file in source_files(one)]
-    files = [checksum for checksum in map(fingerprint, sources) if checksum]
-    run, setup = planned(data, request, notes, files)
+    if question.timing is None:
+        notes: list[str] = []
+        classify = None if loss is None else loss == "cross-entropy"
+        data = processes.on_each(
+            lambda: read_data(question, table, target_table, classify, notes, False, descriptors)
+        )
+        request = request.for_columns(data.question)
+        run, setup = planned(data, request, notes, _checksums(sources))
+        work = functools.partial(carry_out, data=data, setup=setup)
+    else:
+        data, snapshots = None, processes.on_each(lambda: read_courses(question, table))
+        request = request.for_columns(snapshots.question)
+        run, setup = planned_in_time(snapshots, request, _checksums(sources))
+        work = functools.partial(carry_out_in_time, setup=setup)
     processes.agree(request.as_json() | {"table": run.data, "overwrite": bool(overwrite)})
 
     def resumably(run: Run) -> Comparison:
         say("\n".join(run.notes))
         try:
-            return carry_out(run, data, setup, folder, Workspace(mesh, progress))
+            return work(run, folder=folder, workspace=Workspace(mesh, progress))
         except KeyboardInterrupt as interruption:
             message = f"{interruption} The same command resumes the run."
             raise KeyboardInterrupt(message.strip()) from None
@@ -207,7 +224,11 @@ def fit_table(
     return scores
 
 
-def _earlier_run(folder: Folder, run: Run, data: Data, overwrite: bool) -> Run | None:
+def _checksums(files: list[Path]) -> list[str]:
+    return [checksum for checksum in map(fingerprint, files) if checksum]
+
+
+def _earlier_run(folder: Folder, run: Run, data: Data | None, overwrite: bool) -> Run | None:
     """The same run, if the folder holds it and it is to be kept. Any other must be overwritten."""
     damage = processes.on_leader(folder.damage)
     if damage and overwrite:
@@ -218,7 +239,7 @@ def _earlier_run(folder: Folder, run: Run, data: Data, overwrite: bool) -> Run |
     finished = processes.on_leader(lambda: folder.finished)
     if earlier is None:
         return None
-    if earlier.recipe is not None:
+    if earlier.recipe is not None and data is not None:
         has_checkpoint = processes.on_leader(lambda: MODEL.is_in(folder.checkpoint))
         checks_data = has_checkpoint and not finished and earlier.format_version > 1
         parts = [*earlier.split.values(), *earlier.folds]

@@ -37,10 +37,10 @@ def measures_frame(
     """With columns to keep, it has the table's rows in their order."""
     columns = atoms.to_frame().to_dict()
     points = {name: columns[name] for name in columns if name not in atoms.columns.group}
-    frame = pl.DataFrame(_beside(_of_groups(atoms, conditions, atoms.owners), points))
+    frame = pl.DataFrame(beside(_of_groups(atoms, conditions, atoms.owners), points))
     if kept is None:
         return frame
-    return pl.DataFrame(_beside(frame[np.argsort(atoms.order)].to_dict(), kept))
+    return pl.DataFrame(beside(frame[np.argsort(atoms.order)].to_dict(), kept))
 
 
 def influence_columns(
@@ -84,7 +84,7 @@ def values_frame(
         known = _of_groups(inputs, conditions, owners) | {
             x: values[x] for x in names if x in values
         }
-        known = _beside(known, kept or {})
+        known = beside(known, kept or {})
         y = y[owners if question.kind == "label" else as_given]
 
     found = y.T
@@ -96,7 +96,7 @@ def values_frame(
         for x in question.targets
     ]
     predicted = dict(zip(names, map(pl.Series, found), strict=True))
-    return pl.DataFrame(_beside(_beside(known, predicted), of_rows))
+    return pl.DataFrame(beside(beside(known, predicted), of_rows))
 
 
 def _of_groups(groups: Groups, conditions: dict[str, pl.Series], owners: np.ndarray) -> Named:
@@ -104,7 +104,7 @@ def _of_groups(groups: Groups, conditions: dict[str, pl.Series], owners: np.ndar
     return {**groups.key_columns(owners), **given}
 
 
-def _beside(first: Named | dict[str, pl.Series], second: dict[str, pl.Series]) -> Named:
+def beside(first: Named | dict[str, pl.Series], second: dict[str, pl.Series]) -> Named:
     """Both, with no column lost to another of its name."""
     both: Named = {**first}
     for name, column in second.items():

@@ -1,7 +1,7 @@
 """`predict_table`: a finished run's predictions for another table."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from mtt.runs._populations import Populations, as_cells, check_fits_a_frame
 from mtt.runs._question import Question, Table
 from mtt.runs._run import Run
 from mtt.runs._scenarios import scenarios
+from mtt.runs._time import predicted_in_time
 from mtt.sklearn import influences
 from mtt.tables import (
     Groups,
@@ -42,6 +43,7 @@ def predict_table(
     table: Table,
     *,
     out: str | os.PathLike[str] | None = None,
+    at: float | Sequence[float] | None = None,
     given: Mapping[str, object] | None = None,
     descriptors: Table | None = None,
     keep: bool | Names = False,
@@ -56,6 +58,8 @@ def predict_table(
         table: A file, a frame or an AnnData with the group, point and weight columns. It needs no
             target. If the run has a `control`, only the untreated rows are moved.
         out: A .csv, .tsv, .parquet, .npz or .h5ad file to write them to as well.
+        at: The times to predict, for a run on snapshots. Each population starts from its earliest
+            rows in the table, or from the first time of training if the table has no times.
         given: For any of the run's conditions, a value, several, or `None` for all its classes.
             Each group gets a prediction for every combination. Any other condition comes from the
             table's column, and without such a column has all its classes.
@@ -73,9 +77,13 @@ def predict_table(
         and weight columns of the atoms. The conditions have their columns too, and one
         combination's rows follow another's.
 
-        If the run predicts measures and `table` is an AnnData, the result is an AnnData. If `table`
-        is the path of one and `out` ends in .h5ad, 500 columns or more go to that file in blocks,
-        and the frame has the other columns alone.
+        With `at`, the starting rows come once for each time, in their order, with that time and
+        their new points and weights. If the run knows masses, "relative mass" is the population's
+        total as a multiple of that at its start.
+
+        If any other run predicts measures and `table` is an AnnData, the result is an AnnData. If
+        `table` is the path of one and `out` ends in .h5ad, 500 columns or more go to that file in
+        blocks, and the frame has the other columns alone.
 
     >>> import mtt
     >>> mtt.predict_table("runs/cells", "cells.csv", out="predicted.csv")  # doctest: +SKIP
@@ -86,6 +94,12 @@ def predict_table(
     question = with_more_descriptors(saved.question, descriptors)
     _check_influence(influence, question, method)
     chosen = chosen_values(given, question)
+    _check_times(at, question)
+    if question.timing is not None:
+        paths = predicted_in_time(folder, question, table, at, keep, method)
+        if file is not None:
+            processes.on_leader(lambda: write_frame(paths, file, question.columns.points))
+        return paths
     cells, kept = _read(question, table, chosen, keep or bool(influence))
     values = parse_numbers(cells, question.columns.unparsed(cells), question.columns.weights)
     as_read = Groups.from_table(cells, question.columns, values)
@@ -164,6 +178,15 @@ def _checked_output(out: object, folder: Folder, run: Run, tables: list[Table]) 
             f"The predictions would replace {file}, which trained the run. Choose another name."
         )
     return file
+
+
+def _check_times(at: object, question: Question) -> None:
+    if at is None and question.timing is not None:
+        raise ValueError(
+            "This run follows populations in time. Give the times to predict with --at."
+        )
+    if at is not None and question.timing is None:
+        raise ValueError("--at is for a run that was fitted with --time, and this one was not.")
 
 
 def _check_influence(influence: bool, question: Question, method: str | None) -> None:

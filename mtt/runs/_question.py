@@ -28,6 +28,26 @@ class Descriptors(NamedTuple):
     values: tuple[tuple[float, ...], ...]  # a row for each class
 
 
+class Timing(NamedTuple):
+    """The columns that make a table one of snapshots."""
+
+    column: str
+    mass: str | None = None
+    from_counts: bool = False  # whether a snapshot's mass is the number, or the weight, of its rows
+
+    @classmethod
+    def of(cls, time: str | None, mass: str | None, from_counts: bool) -> "Timing | None":
+        """Check a user's arguments."""
+        times, masses = column_names.as_tuple(time, "time"), column_names.as_tuple(mass, "mass")
+        if not times and (masses or from_counts):
+            raise ValueError(
+                "Masses are for snapshots in time. Name the times' column with --time."
+            )
+        if len(times) > 1 or len(masses) + bool(from_counts) > 1:
+            raise ValueError("Give one column of times, and at most one source of the masses.")
+        return cls(times[0], next(iter(masses), None), bool(from_counts)) if times else None
+
+
 class Question(NamedTuple):
     """The roles of the columns."""
 
@@ -41,6 +61,7 @@ class Question(NamedTuple):
     compensate: bool = False  # whether FCS files get their own spillover matrices applied
     control: Control | None = None
     descriptors: Descriptors | None = None
+    timing: Timing | None = None
 
     def compensation(self, trained: bool) -> Compensation:
         """A trained run also takes a table without a matrix, which may be compensated already."""
@@ -89,6 +110,7 @@ def question_of(
     compensate: bool = False,
     control: object = None,
     is_described: bool = False,
+    timing: Timing | None = None,
 ) -> Question:
     """From a user's arguments."""
     targets, labels = column_names.as_tuple(target, "target"), column_names.as_tuple(label, "label")
@@ -100,11 +122,12 @@ def question_of(
         raise ValueError(several_labels(labels))
     if len(relations) > 1:
         raise ValueError(f"related is one column, got {listed(relations, 5)}.")
-    if bool(targets) + len(labels) + (target_table is not None) + (control is not None) != 1:
+    kinds = targets or None, labels or None, target_table, control, timing
+    if sum(kind is not None for kind in kinds) != 1:
         raise ValueError(
             "Give exactly one of a target (a value for each row), a label (one for each group), "
-            "a target table (a measure for each group) and a control (the value of a given column "
-            "that marks the untreated rows)."
+            "a target table (a measure for each group), a control (the value of a given column "
+            "that marks the untreated rows) and a time (the column that tells snapshots apart)."
         )
     if control is not None and not isinstance(control, str | numbers.Real | np.bool_):
         raise ValueError(f"control is one value of a given column, got {describe(control)}.")
@@ -113,12 +136,17 @@ def question_of(
         raise ValueError(f"The {needs} values of a column. Name that column with --given.")
     if is_described:  # they are for treatments that training never saw, so the folds test that
         relations = relations or conditions[:1]
-    if not columns.group:
+    if not columns.group and timing is None:
         raise ValueError("Name at least one group column, which tells the measures apart.")
     of_rows = {"points": columns.points, "weight": columns.weights, "target": targets}
     column_names.check_distinct(**of_rows, label=labels, given=conditions)
     column_names.check_distinct(**of_rows, related=relations)
     column_names.check_distinct(group=columns.group, target=targets)
+
+    if timing is not None:
+        of_time = {"time": (timing.column,), "mass": tuple(filter(None, [timing.mass]))}
+        column_names.check_distinct(**of_rows, **of_time, group=columns.group)
+        column_names.check_distinct(**of_time, related=relations)
 
     kind: Kind = "measure"
     if targets:
@@ -136,6 +164,7 @@ def question_of(
         arcsinh=arcsinh,
         compensate=compensate,
         control=None if control is None else Control(str(control).strip()),
+        timing=timing,
     )
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from mtt._util import Json
 from mtt.runs._earlier import Recipe
-from mtt.runs._question import Control, Descriptors, Question
+from mtt.runs._question import Control, Descriptors, Question, Timing
 from mtt.runs._request import FORMAT_1_DEFAULTS, Request
 from mtt.saving import RUN
 from mtt.sklearn import Condition, as_json
@@ -43,6 +43,7 @@ class Run(NamedTuple):
             "given": tuple(Condition(c["name"], _tuple(c["classes"])) for c in asked["given"]),
             "control": control
             and Control(**control | {"treatments": tuple(control["treatments"])}),
+            "timing": asked.get("timing") and Timing(**asked["timing"]),
             "descriptors": descriptors
             and Descriptors(tuple(descriptors["names"]), tuple(map(tuple, descriptors["values"]))),
         }

@@ -19,7 +19,7 @@ from mtt.saving._folder import (
     remove_model,
     write_model,
 )
-from mtt.saving._holders import add_holder
+from mtt.saving._holders import add_holder, taken_apart
 from mtt.saving._manifest import MODEL, RUN, TRAINING, Manifest
 from mtt.saving._matching import migrated, mismatch
 from mtt.saving._migration import current_arrays, current_paths
@@ -66,6 +66,7 @@ __all__ = [
     "register",
     "remove_model",
     "save",
+    "taken_apart",
     "unpickle_model",
     "unpickle_record",
     "upgrade_pickle",

@@ -19,6 +19,15 @@ from mtt.sklearn._data._samples import in_float32 as in_float32
 from mtt.sklearn._data._scale import Rescale as Rescale
 from mtt.sklearn._data._scale import Scale as Scale
 from mtt.sklearn._density import PretrainedDensity
+from mtt.sklearn._dynamics._courses import Courses as Courses
+from mtt.sklearn._dynamics._courses import Outlook as Outlook
+from mtt.sklearn._dynamics._courses import check_width as check_width
+from mtt.sklearn._dynamics._estimator import MeasureDynamics
+from mtt.sklearn._dynamics._estimator import as_times as as_times
+from mtt.sklearn._dynamics._forecaster import Forecaster as Forecaster
+from mtt.sklearn._dynamics._learning import DynamicsSetup as DynamicsSetup
+from mtt.sklearn._dynamics._learning import evaluate_dynamics as evaluate_dynamics
+from mtt.sklearn._dynamics._learning import learn_dynamics as learn_dynamics
 from mtt.sklearn._embedding import MeasureEmbedding
 from mtt.sklearn._estimators import MeasureClassifier, MeasureRegressor
 from mtt.sklearn._influence import decision as decision
@@ -48,6 +57,7 @@ from mtt.sklearn._transport import MeasureTransport
 
 __all__ = [
     "MeasureClassifier",
+    "MeasureDynamics",
     "MeasureEmbedding",
     "MeasureRegressor",
     "MeasureTransport",

@@ -47,6 +47,13 @@ class OfMeasures(BaseEstimator):
         tags.input_tags.three_d_array = True  # groups of equal sizes
         return tags
 
+    def _keep(self, arguments: dict[str, Any]) -> None:
+        """Keep each argument of the constructor as an attribute, as scikit-learn requires."""
+        vars(self).update({name: arguments[name] for name in self._get_param_names()})
+
+    def _settings_as_json(self) -> Json:
+        return {name: _setting_as_json(x) for name, x in self.get_params().items()}
+
     def _keep_features(self, samples: Samples) -> None:
         self.n_features_in_ = samples.dim
         vars(self).pop("feature_names_in_", None)
@@ -56,9 +63,13 @@ class OfMeasures(BaseEstimator):
     def _samples(self, X: Measures) -> Samples:
         """Check X, and put its columns in the order that `fit` saw."""
         check_is_fitted(self, "n_features_in_")
+        return self._in_order(samples_of(X), "X")
+
+    def _in_order(self, samples: Samples, name: str) -> Samples:
+        check_is_fitted(self, "n_features_in_")
         names = tuple(getattr(self, "feature_names_in_", ())) or None
         fitted = f"{type(self).__name__} was fitted on"
-        return with_columns(samples_of(X), self.n_features_in_, names, "X", fitted)
+        return with_columns(samples, self.n_features_in_, names, name, fitted)
 
 
 class MeasureEstimator(OfMeasures):
@@ -66,10 +77,6 @@ class MeasureEstimator(OfMeasures):
 
     comparison_: Comparison
     _predictor: Predictor
-
-    def _keep(self, arguments: dict[str, Any]) -> None:
-        """Keep each argument of the constructor as an attribute, as scikit-learn requires."""
-        vars(self).update({name: arguments[name] for name in self._get_param_names()})
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -142,7 +149,7 @@ class MeasureEstimator(OfMeasures):
 
     def _as_json(self) -> Json:
         return {
-            "settings": {name: _setting_as_json(x) for name, x in self.get_params().items()},
+            "settings": self._settings_as_json(),
             "predictor": self._predictor.as_json(),
             "comparison": dataclasses.asdict(self.comparison_),
             "features": list(getattr(self, "feature_names_in_", ())),

@@ -3,8 +3,14 @@
 from mtt.saving import MIGRATIONS, add_holder, add_pickled, add_saved
 from mtt.sklearn._data._examples import Condition, Schema
 from mtt.sklearn._data._ranges import Ranges
+from mtt.sklearn._data._samples import Atoms
 from mtt.sklearn._data._scale import Rescale, Scale
 from mtt.sklearn._density import PretrainedDensity
+from mtt.sklearn._dynamics import _blending
+from mtt.sklearn._dynamics._estimator import MeasureDynamics
+from mtt.sklearn._dynamics._flows import Clock
+from mtt.sklearn._dynamics._forecaster import Forecaster, StoredMethods, Units
+from mtt.sklearn._dynamics._methods import Methods
 from mtt.sklearn._embedding import MeasureEmbedding
 from mtt.sklearn._encoder import Encoder, Roots
 from mtt.sklearn._estimators import MeasureClassifier, MeasureRegressor
@@ -57,10 +63,12 @@ add_saved("Abundances", Abundances, "centres warp")
 add_saved("KernelMeans", KernelMeans, "landmarks width warp")
 add_saved("Warp", Warp, "table")
 add_saved("BothScales", BothScales, "warp")
+add_saved("DynamicsMethods", StoredMethods, "transformer field points weights")
 
 add_holder("MeasureClassifier", MeasureClassifier)
 add_holder("MeasureRegressor", MeasureRegressor)
 add_holder("MeasureTransport", MeasureTransport)
+add_holder("MeasureDynamics", MeasureDynamics)
 
 MIGRATIONS["MeasureClassifier", 1] = MIGRATIONS["MeasureRegressor", 1] = with_a_predictor
 MIGRATIONS["MeasureClassifier", 2] = MIGRATIONS["MeasureRegressor", 2] = without_space
@@ -84,3 +92,10 @@ add_pickled("MeasureEmbedding", MeasureEmbedding)
 add_pickled("ShapeEncoder", Encoder)
 add_pickled("Roots", Roots)
 add_pickled("Isometry", Isometry)
+add_pickled("MeasureDynamics", MeasureDynamics)
+add_pickled("Forecaster", Forecaster)
+add_pickled("ForecasterUnits", Units)
+add_pickled("ForecasterMethods", Methods)
+add_pickled("ForecasterBlend", _blending.Blend)
+add_pickled("Clock", Clock)
+add_pickled("Atoms", Atoms)

@@ -6,7 +6,7 @@ from mtt.tasks._dataset import Dataset
 from mtt.tasks._example import Example
 from mtt.tasks._moving import Moving
 from mtt.tasks._samplers import GaussianMixtures, UniformBoxes
-from mtt.tasks._snapshots import Snapshot
+from mtt.tasks._snapshots import Snapshot, TimeCourse
 from mtt.tasks._storage import StoredExamples
 from mtt.tasks._targets import (
     CDF,
@@ -37,3 +37,4 @@ add_pickled("MeanShift", MeanShift)
 add_pickled("Quantile", Quantile)
 add_pickled("Standardize", Standardize)
 add_pickled("Whiten", Whiten)
+add_pickled("TimeCourse", TimeCourse)

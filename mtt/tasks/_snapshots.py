@@ -43,6 +43,42 @@ class TimeCourse(NamedTuple):
     samples: list[Any]
     log_masses: Float[np.ndarray, " times"] | None
 
+    @classmethod
+    def of(cls, name: str, samples: list[Any], times: Any, masses: Any) -> "TimeCourse":
+        """Check and sort the samples of the population that messages call by this name."""
+        subject = name[0].upper() + name[1:]
+        clock = np.asarray(real_array(list(times), "times"), float)
+        if clock.shape != (len(samples),):
+            raise ValueError(
+                f"{subject} has {len(samples)} samples, and there are {clock.size} times."
+            )
+        seen = [i for i in np.argsort(clock) if samples[i] is not None]
+        if not np.isfinite(clock[seen]).all():
+            raise ValueError(f"The times must be finite, got {describe(times)}.")
+        if len(seen) < 2:
+            raise ValueError(
+                f"{subject} is seen at {'a single time' if seen else 'no time'}, which shows "
+                "nothing of how it changes. Give it samples at two times or more, or leave it out."
+            )
+        if not (gaps := np.diff(clock[seen])).all():
+            raise ValueError(
+                f"{subject} has two samples at the time {clock[seen][gaps.argmin()]:g}. Join "
+                "them, or give replicates as populations of their own."
+            )
+        course = cls(clock, samples, None).at(seen)
+        if masses is None:
+            return course
+        if len(masses := list(masses)) != len(samples):
+            raise ValueError(f"{subject} has {len(samples)} samples, and {len(masses)} masses.")
+        totals = np.asarray(real_array([masses[i] for i in seen], "masses"), float)
+        if not (is_valid := np.isfinite(totals) & (totals > 0)).all():
+            bad = is_valid.argmin()
+            raise ValueError(
+                f"A mass must be positive and finite, but {name} has {totals[bad]:g} at the "
+                f"time {course.times[bad]:g}. If it has died out by then, leave that time out."
+            )
+        return course._replace(log_masses=np.log(totals))
+
     def at(self, indices: Sequence[int] | np.ndarray) -> "TimeCourse":
         """Select some of its times."""
         log_masses = None if self.log_masses is None else self.log_masses[indices]
@@ -115,7 +151,7 @@ def time_courses(series: Iterable[Any], times: Any, masses: Any) -> list[TimeCou
     else:
         totals = _for_each_population(masses, len(populations), "masses", shared=False)
     rows = enumerate(zip(populations, clocks, totals, strict=True))
-    return [_course(f"Population {i}", list(samples), *rest) for i, (samples, *rest) in rows]
+    return [TimeCourse.of(f"population {i}", list(samples), *rest) for i, (samples, *rest) in rows]
 
 
 def _is_sample(value: object) -> bool:
@@ -138,35 +174,3 @@ def _for_each_population(values: Any, count: int, name: str, shared: bool = True
             f"{describe(values)}."
         )
     return entries
-
-
-def _course(name: str, samples: list[Any], times: Any, masses: Any) -> TimeCourse:
-    clock = np.asarray(real_array(list(times), "times"), float)
-    if clock.shape != (len(samples),):
-        raise ValueError(f"{name} has {len(samples)} samples, and there are {clock.size} times.")
-    seen = [i for i in np.argsort(clock) if samples[i] is not None]
-    if not np.isfinite(clock[seen]).all():
-        raise ValueError(f"The times must be finite, got {describe(times)}.")
-    if len(seen) < 2:
-        raise ValueError(
-            f"{name} is seen at {'a single time' if seen else 'no time'}, which shows nothing of "
-            "how it changes. Give it samples at two times or more, or leave it out."
-        )
-    if not (gaps := np.diff(clock[seen])).all():
-        raise ValueError(
-            f"{name} has two samples at the time {clock[seen][gaps.argmin()]:g}. Join them, or "
-            "give replicates as populations of their own."
-        )
-    course = TimeCourse(clock, samples, None).at(seen)
-    if masses is None:
-        return course
-    if len(masses := list(masses)) != len(samples):
-        raise ValueError(f"{name} has {len(samples)} samples, and {len(masses)} masses.")
-    totals = np.asarray(real_array([masses[i] for i in seen], "masses"), float)
-    if not (is_valid := np.isfinite(totals) & (totals > 0)).all():
-        bad = is_valid.argmin()
-        raise ValueError(
-            f"A mass must be positive and finite, but {name.lower()} has {totals[bad]:g} at the "
-            f"time {course.times[bad]:g}. If it has died out by then, leave that time out."
-        )
-    return course._replace(log_masses=np.log(totals))

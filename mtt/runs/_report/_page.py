@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from mtt._util import markup
-from mtt.runs._report import _deciding, _measures, _values
+from mtt.runs._report import _deciding, _measures, _time, _values
 from mtt.runs._report._drawing import image, panels, section
 from mtt.runs._report._summary import Contest, headline, in_figures
-from mtt.sklearn import Comparison, Learnt
+from mtt.sklearn import Comparison, Courses, Forecaster, Learnt
 from mtt.training import History
 
 if TYPE_CHECKING:
@@ -35,16 +35,32 @@ def report(
         learnt: The predictor, and the predictions that gave those figures.
         held_out: What the folds held out, such as "groups".
     """
+    return _page(_results(scores, learnt, held_out), settings, history, learnt.predictor.loss)
+
+
+def report_in_time(
+    settings: list[str],
+    history: History,
+    scores: Comparison,
+    forecaster: Forecaster,
+    courses: Courses,
+    time: str,
+) -> str:
+    """Return the page of a run on snapshots. `time` is the name of the times' column."""
+    return _page(_time.sections(scores, forecaster, courses, time), settings, history, "snapshot")
+
+
+def _page(results: Iterator[str], settings: list[str], history: History, loss: str) -> str:
     parts = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><title>mtt report</title>',
         f'<meta name="viewport" content="width=device-width"><style>{_STYLE}</style>',
-        *_results(scores, learnt, held_out),
+        *results,
         section(
             "Settings",
             "These were chosen from the table, unless you gave them. The curve is the training "
             "loss of the first transformer.",
             f"<ul>{markup.elements('li', settings)}</ul>",
-            image(_draw_loss(history, learnt.predictor.loss), "The loss curve"),
+            image(_draw_loss(history, loss), "The loss curve"),
         ),
     ]
     return "\n".join([*parts, "</html>\n"])

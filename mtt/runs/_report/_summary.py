@@ -15,7 +15,7 @@ _PRIORS = {
     "commonest class": "always naming the commonest class",
     "mean target": "always giving the mean",
 }
-_OF_TRANSFORMER = {
+OF_TRANSFORMER = {
     "win": "The transformer alone is clearly better than every other method.",
     "loss": "The transformer alone is clearly worse than at least one other method.",
     "no clear difference": "The transformer alone shows no clear lead over the other methods.",
@@ -96,7 +96,7 @@ def in_figures(scores: Comparison, contest: Contest) -> str:
     )
     if baseline != prior:
         sentences.append(f"The best simple method, {baseline}, has {theirs[error]:.3g}.")
-    return " ".join([*sentences, _OF_TRANSFORMER[scores.verdict or "no clear difference"]])
+    return " ".join([*sentences, OF_TRANSFORMER[scores.verdict or "no clear difference"]])
 
 
 def _gains(scores: Comparison, learnt: Learnt, contest: Contest) -> Float[np.ndarray, " examples"]:

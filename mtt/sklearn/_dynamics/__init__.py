@@ -1,0 +1,1 @@
+"""`MeasureDynamics`, and the methods that it blends."""
