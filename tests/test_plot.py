@@ -52,6 +52,14 @@ def test_a_film_has_a_frame_for_each_measure(tmp_path):
     assert film._repr_html_().count("data:image/png") == 3
 
 
+def test_discs_follow_weights_that_change(tmp_path):
+    steps = [mtt.Measure([[0, 0], [1, 1]], weights) for weights in ([1, 1], [1, 4])]
+    still, film = mtt.plot.trajectory(steps), mtt.plot.animate(steps, tmp_path / "a.gif")
+    for figure in (still, film._fig):
+        small, large = figure.axes[0].collections[-1].get_sizes()
+        assert large == pytest.approx(4 * small)
+
+
 @pytest.mark.parametrize(
     ("measures", "options", "message"),
     [

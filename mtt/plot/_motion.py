@@ -52,13 +52,13 @@ def trajectory(
 
     figure, panels = _panels(measures, times)
     for ax, (places, weights, times) in panels:
-        paths = places[:, np.argsort(-weights, kind="stable")[:_MOST_PATHS]]
+        paths = places[:, np.argsort(-weights[-1], kind="stable")[:_MOST_PATHS]]
         segments = np.stack([paths[:-1], paths[1:]], axis=2)  # by step, atom, end and coordinate
         shades = np.repeat(np.linspace(0.25, 0.9, len(times) - 1), paths.shape[1])
         colours = colormaps["Blues"](shades)
         lines = LineCollection(list(segments.reshape(-1, 2, 2)), colors=colours, linewidths=0.8)
         ax.add_collection(lines, autolim=False)
-        _discs(ax, places[-1], weights)
+        _discs(ax, places[-1], weights[-1])
     return finish(figure, path)
 
 
@@ -69,7 +69,7 @@ def animate(
     times: ArrayLike | None = None,
     fps: float = 10,
 ) -> "Animation":
-    """Animate a moving measure, with a frame for each step.
+    """Animate a moving measure, with a frame for each step. A disc's area is the atom's weight.
 
     Args:
         measures: A trajectory, or a dict of trajectories of one length, as for `trajectory`.
@@ -97,7 +97,7 @@ def animate(
     lengths = {len(motion.times) for _, motion in panels}
     if len(lengths) > 1:
         raise ValueError(f"A film needs trajectories of one length, got {sorted(lengths)}.")
-    discs = [_discs(ax, motion.places[0], motion.weights) for ax, motion in panels]
+    discs = [_discs(ax, motion.places[0], motion.weights[0]) for ax, motion in panels]
     clock = panels[0][1].times
     title = figure.suptitle("")
 
@@ -105,6 +105,7 @@ def animate(
         title.set_text(f"step {frame}" if times is None else f"t = {clock[frame]:.3g}")
         for dots, (_, motion) in zip(discs, panels, strict=True):
             dots.set_offsets(motion.places[frame])
+            dots.set_sizes(_areas(motion.weights[frame]))
         return discs
 
     show(0)
@@ -117,10 +118,10 @@ def animate(
 
 
 class _Motion(NamedTuple):
-    """The live atoms' positions at each time, in the plane of the picture."""
+    """The live atoms at each time, with their positions in the plane of the picture."""
 
     places: Float[np.ndarray, "steps n 2"]
-    weights: Float[np.ndarray, " n"]
+    weights: Float[np.ndarray, "steps n"]
     times: Float[np.ndarray, " steps"]
 
 
@@ -171,12 +172,12 @@ def _motion(measures: list[Measure], times: ArrayLike | None) -> _Motion:
             f"times must have an entry for each of the {len(measures)} measures, "
             f"got {describe(clock)}."
         )
-    weights = np.asarray(measures[0].weights, float)
-    live = weights > 0
+    weights = np.array([mu.weights for mu in measures], float)
+    live = weights[0] > 0
     places = np.stack([np.asarray(mu.points, float)[live, :2] for mu in measures])
     if places.shape[-1] == 1:
         places = np.dstack([np.broadcast_to(clock[:, None, None], places.shape), places])
-    return _Motion(places, weights[live], clock)
+    return _Motion(places, weights[:, live], clock)
 
 
 def _discs(
@@ -184,5 +185,8 @@ def _discs(
 ) -> "PathCollection":
     """Draw each atom as a disc whose area is its weight."""
     x, y = places.T
-    areas = disc_areas(weights).clip(2)  # so that many atoms still show
-    return ax.scatter(x, y, s=areas, color="C3", alpha=0.7, linewidths=0, zorder=3)
+    return ax.scatter(x, y, s=_areas(weights), color="C3", alpha=0.7, linewidths=0, zorder=3)
+
+
+def _areas(weights: Float[np.ndarray, " n"]) -> Float[np.ndarray, " n"]:
+    return disc_areas(weights).clip(2)  # so that many atoms still show
