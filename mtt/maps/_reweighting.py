@@ -1,6 +1,5 @@
 """`Reweighting` and `Split`: the maps that do what a pushforward cannot."""
 
-import copy
 from typing import Self, final
 
 import jax
@@ -37,9 +36,9 @@ class ChangingWeights(InContextMap):
         """Return the same map, with the condition c given to its body."""
         if not self.takes_condition():
             raise unwanted(self.body, c)
-        conditional = copy.copy(self)
-        conditional.body = given_if_taken(self.body, c)
-        return conditional
+        return jax.tree.map(
+            lambda body: given_if_taken(body, c), self, is_leaf=lambda part: part is self.body
+        )
 
     def takes_condition(self) -> bool:
         return self.body.takes_condition()

@@ -93,6 +93,7 @@ def run_unbalanced_sinkhorn(
         max_iterations=iterations,
         inner_iterations=min(iterations, 10),
         recenter_potentials=max(tau_a, tau_b) < 1,
+        implicit_diff=None,  # a derivative is that of the iterations
     )
     out = solver(LinearProblem(geometry, a, b, tau_a=tau_a, tau_b=tau_b))
     return out.f, out.g, out.converged

@@ -120,7 +120,11 @@ def test_masses_come_only_from_where_the_user_says(weight, timing, masses):
     [
         (TABLE.filter((pl.col(TIME) == 0) | (pl.col("dish") != "B")), {}, "B is seen at a single"),
         (TABLE.with_columns(pl.col(TIME) + pl.col("y")), {}, "Round the times"),
-        (TABLE.with_columns(pl.format("day {}", TIME).alias(TIME)), {}, "'day .*not a number"),
+        (
+            TABLE.with_columns(pl.format("day {}", TIME).alias(TIME)),
+            {},
+            "'day .*not a finite number",
+        ),
         (TABLE.with_columns(total=0), {"mass": "total"}, "'total'.*mass must be positive"),
         (TABLE, {"mass": "id"}, "total of a population at one time"),
         (TABLE, {"mass": "total", "mass_from_counts": True}, "at most one source"),

@@ -188,7 +188,7 @@ def prediction(model):
         return model.logits(IDS)
     if isinstance(model, sequence.Encoder):
         return model.encode(IDS if model.embedding.vocabulary else MU)
-    if isinstance(model, mtt.InContextMap):
+    if isinstance(model, mtt.InContextMap) and not isinstance(model, mtt.Reweighting):
         return model.push(MU).points
     output = model(MU, MU.points) if isinstance(model, mtt.ErrorBars) else model(MU)
     return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(output)])

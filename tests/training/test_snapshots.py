@@ -20,7 +20,8 @@ def test_each_sample_is_paired_with_the_next_of_its_population():
     series = [[three, one, two], [three, None, one]]
     data = mtt.snapshots(series, [7, 0, 2], [[8, 1, 2], [5, None, 10]], holdout=[1])
     assert data.test.tolist() == [2]
-    mu, _, y, *_ = data.examples.batch(np.arange(3), np.random.default_rng(0))
+    batch = data.examples.batch(np.arange(3), np.random.default_rng(0))
+    mu, y = batch.mu, batch.y
     assert_close(mu.mean()[:, 0], [1, 2, 1])
     assert_close(y.measure.mean()[:, 0], [2, 3, 3])
     assert_close(np.array(y[1:]), [[0, 2, 2], [2, 5, 5], np.log([2, 4, 0.5])])

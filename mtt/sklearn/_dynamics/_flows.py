@@ -123,14 +123,13 @@ def trained(
         max_atoms=recipe.max_atoms,
     )
     data.fingerprint = workspace.fingerprint
-    devices = 1 if workspace.mesh is None else workspace.mesh.size
     result = resumed(
         flow,
         data,
         recipe.steps,
         notes,
         objective=_Objective(),
-        batch_size=math.ceil(_BATCH_SIZE / devices) * devices,
+        batch_size=_BATCH_SIZE,
         learning_rate=_RATE,
         every=checkpoint_period(recipe.steps),
         callback=lambda now: report(now.history),

@@ -50,12 +50,12 @@ def followed(
 ) -> dict[str, Outlook]:
     """Predict by each of these methods. After the last snapshot, the atoms stay where they are."""
     course = _most_alike(courses, x, start)
+    draws = rng.random(len(x.weights))  # first, as the later draws depend on the times
     here = _last_snapshot(course, start)
     knots = np.r_[start, course.times[here + 1 :]]
     needed = np.searchsorted(knots, times.max()) + 1
     stops = _partners(x, course.samples[here : here + needed], rng)
     places = np.interp(times, knots, np.arange(len(knots)))  # a gap's number, plus the share of it
-    draws = rng.random(len(x.weights))
 
     def position(progress: Callable[[float, Shares], Shares], place: float) -> np.ndarray:
         before, after = stops[int(place)], stops[int(np.ceil(place))]
