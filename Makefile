@@ -17,8 +17,8 @@ test test-docs notebooks: export GLIBC_TUNABLES ?= glibc.malloc.hugetlb=1
 test test-docs notebooks: export OMP_NUM_THREADS ?= 1
 NATIVE := $(wildcard mtt/kernels/native/*.* mtt/kernels/native/cuda/*)
 
-EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time gaussian lipschitz sinkhorn causal neural-process darcy-85 particles known-laws
-ON_DATA := ages embedding warm-start darcy density
+EXPERIMENTS := functionals context-length weights maximum clustering regression digits depth-as-time gaussian lipschitz sinkhorn causal neural-process darcy-85 particles known-laws swarm-law swarm-forecast lorenz-63 lorenz-96
+ON_DATA := ages embedding warm-start darcy density time-courses
 
 .PHONY: demo check-device pack check-all test test-docs lint docs serve-docs bench experiments $(EXPERIMENTS) $(ON_DATA) cells bags \
 	pretrain theorem sequences tables robustness notebooks lab clean

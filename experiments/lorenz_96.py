@@ -50,7 +50,7 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
         protocol.record(table, f"{name}, spread over error", {f"{members} members": spread})
 
     for members in config.members:
-        runs, cycles = max(config.runs // 16, 1), max(config.cycles // 2, 1)
+        runs, cycles = max(config.runs // 8, 1), max(config.cycles // 2, 1)
         score("LETKF", filtering.tuned_transform_filter(SYSTEM, members, runs, cycles), members)
     models = []
     for seed in range(config.seeds):

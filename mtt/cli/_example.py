@@ -13,32 +13,41 @@ _KINDS = {"resting": (0, 0), "growing": (2, 0), "active": (1, 1.5)}  # their cen
 _GENES = 600
 _CELLS = 120  # of one type in one condition
 _FAMILIES = "lymphoid", "myeloid"
+_DAYS = 0, 1, 2, 4, 6
+_SAMPLED = 400  # cells on each day
 
 
-def example(out: Path | None = None, genes: bool = False, seed: int = 0) -> int:
+def example(out: Path | None = None, genes: bool = False, days: bool = False, seed: int = 0) -> int:
     """Write a small made-up table to try mtt fit on: cells of three kinds, in many samples.
 
     Each sample has its own offset and gain, as a drifting instrument would give. So a cell's kind
     shows only beside the other cells of its sample.
 
     Args:
-        out: A new .csv, .tsv, .parquet, .npz or .h5ad file. The default is cells.csv, or with
-            --genes cells.h5ad.
+        out: A new .csv, .tsv, .parquet, .npz or .h5ad file. The default is cells.csv, with
+            --genes cells.h5ad, and with --days days.csv.
         genes: Write the genes of six cell types instead, before and after a stimulus.
+        days: Write a time course instead, of cells that mature into two kinds and multiply.
         seed: Decides the cells.
     """
     import polars as pl  # the commands that read no table must run without it
 
     from mtt.tables import check_output_path, write_frame
 
-    file = check_output_path(out or Path("cells.h5ad" if genes else "cells.csv"))
+    if genes and days:
+        raise ValueError("--genes and --days are two examples. Choose one.")
+    make, name, groups = _drifting, "cells.csv", f"in {_SAMPLES} samples"
+    if genes:
+        make, name, groups = _stimulated, "cells.h5ad", f"of {3 * len(_FAMILIES)} types"
+    if days:
+        make, name, groups = _maturing, "days.csv", f"on {len(_DAYS)} days"
+    file = check_output_path(out or Path(name))
     if file.exists():
         raise FileExistsError(f"{file} exists. Remove it, or choose another name with --out.")
     check_counts(least=0, seed=seed)
-    table, points = (_stimulated if genes else _drifting)(np.random.default_rng(seed))
+    table, points = make(np.random.default_rng(seed))
     frame = pl.DataFrame(table)
     write_frame(frame, file, points)
-    groups = f"of {3 * len(_FAMILIES)} types" if genes else f"in {_SAMPLES} samples"
     print(f"Wrote {len(frame):,} cells {groups} to {file}.")
     return 0
 
@@ -71,3 +80,16 @@ def _stimulated(rng: np.random.Generator) -> tuple[Table, list[str]]:
     names = [f"G{j + 1}" for j in range(_GENES)]
     expression = dict(zip(names, np.log1p(np.vstack(counts), dtype="f").T, strict=True))
     return {"cell_type": types, "condition": conditions, **expression}, names
+
+
+def _maturing(rng: np.random.Generator) -> tuple[Table, list[str]]:
+    """Return fresh cells for each day. They part into two fates, and the upper one multiplies."""
+    day = np.repeat(_DAYS, _SAMPLED)
+    upper, lower = np.exp(day / 4), 1  # the mass of each fate
+    fate = np.where(rng.random(len(day)) < upper / (upper + lower), 1, -1)
+    path = np.c_[6 * np.sin(day / 5), fate * (1 + 3 * (1 - np.cos(day / 4)))]
+    spread = np.sqrt(0.1 + 0.02 * day)[:, None]
+    maturity, marker = (path + spread * rng.normal(size=path.shape)).round(2).T
+    total = (5000 * (upper + lower)).round()
+    table: Table = {"day": day, "maturity": maturity, "marker": marker, "total": total}
+    return table, ["maturity", "marker"]

@@ -64,7 +64,7 @@ class SnapshotMatching:
         halves_key, flow_key = jax.random.split(key)
         context, riders = _halves(sanitised(example.mu), halves_key)
         riders = riders.with_points(riders.points[:, : query_width(flow, riders.dim)])
-        of_context, of_riders = flow.carry(context, riders, start, duration, key=flow_key)
+        _, of_riders = flow.carry(context, riders, start, duration, key=flow_key)
 
         dim = min(riders.dim, nu.dim)  # either may lack the features
         ends = [rho.with_points(rho.points[:, :dim]) for rho in (of_riders.measure, nu)]
@@ -72,10 +72,20 @@ class SnapshotMatching:
         energy = energy_of_weighted_sample(prediction, target)
         if log_mass is None or flow.growth is None:
             return energy, {"energy": energy}
-        mass_error = (of_context.log_mass + of_riders.log_mass) / 2 - log_mass
+        mass_error = of_riders.log_mass - log_mass
+        squared_bias = mass_error**2 - _variance_of_log_mass(riders, of_riders.measure)
         radius = jax.lax.stop_gradient(frame(target).scale) * target.dim**0.5
-        loss = energy + self.mass_weight * radius * mass_error**2
+        loss = energy + self.mass_weight * radius * squared_bias
         return loss, {"energy": energy, "mass_error": jnp.abs(mass_error)}
+
+
+def _variance_of_log_mass(before: Measure, after: Measure) -> Scalar:
+    """Estimate how the log-mass of independent atoms varies between samples, by the delta method.
+
+    Left in the loss, that variance would reward a growth rate that is too even.
+    """
+    pairs = positive(1 - jnp.square(before.weights).sum())
+    return jnp.square(after.weights - before.weights).sum() / pairs
 
 
 def _halves(mu: Measure, key: PRNGKeyArray) -> tuple[Measure, Measure]:

@@ -45,6 +45,11 @@ TINY = {
     "particles": f"{NETWORK} --geometric 4 1 1 --dim 2 --measures 200 --atoms 8 --scored 2",
     "density": "--seeds 2 --sizes 200 --weighted-sizes 150 --dims 2",
     "known_laws": "--seeds 1 --sizes 500 --score-size 500 --score-dims 2 --pair-dims 1",
+    "swarm_law": "--seeds 1 --steps 3 --populations 2 --scored 1",
+    "swarm_forecast": "--seeds 1 --steps 3 --populations 2 --scored 2",
+    "lorenz_63": "--seeds 1 --steps 20 --width 4 --runs 8 --cycles 300",
+    "lorenz_96": "--steps 20 --width 4 --members 10 --runs 2 --cycles 200",
+    "time_courses": "--seeds 1 --steps 3 --data .",
 }
 
 
@@ -196,6 +201,41 @@ def test_particles(figures):
     assert table["Equivariant"]["In 3 dimensions"] > 0.3  # after three steps
 
 
+def test_swarm_law(figures):
+    untrained = figures("swarm_law")["Riders"]
+    assert untrained["Drift, relative error"] == pytest.approx(1, abs=0.3)
+
+
+def test_swarm_forecast(figures):
+    table = figures("swarm_forecast")
+    floor = table["A second true simulation"]["W₂, t = 4"]
+    assert 0 < floor < min(table[name]["W₂, t = 4"] for name in ("Equivariant", "Context-free"))
+
+
+def test_lorenz_63(figures):
+    """The published figure of the square-root filter is 0.844."""
+    assert figures("lorenz_63")["Square-root filter"]["RMSE"] == pytest.approx(0.844, rel=0.2)
+
+
+def test_lorenz_96(figures):
+    """The published figure of the LETKF is 0.467."""
+    assert figures("lorenz_96")["LETKF"]["10 members"] == pytest.approx(0.467, rel=0.2)
+
+
+def test_time_courses(figures, tmp_path):
+    """The cells shift by 3 and double in each step, so interpolation is exact."""
+    x = np.random.default_rng(0).normal(size=(20, 2))
+    cells = np.concatenate(
+        [np.c_[[t] * 20, x[:, 0] + 3 * t, x[:, 1]].repeat(2**t, 0) for t in range(3)]
+    )
+    for name in ("growing_cells", "emt"):
+        pl.DataFrame(cells, ["samples", "x1", "x2"]).write_csv(tmp_path / f"{name}.csv")
+    table = figures("time_courses")
+    assert table["emt, Nearest snapshot"]["Mean W₁"] == pytest.approx(3)
+    assert max(table["growing_cells, Transport"].values()) < 1e-5
+    assert table["growing_cells, Nearest snapshot"]["Worst mass error, %"] == 50
+
+
 def test_cells(tmp_path):
     for name, table in zip(("control", "stimulated"), treated(4, 30), strict=True):
         table = table.with_columns(pl.col("kind").replace({"t0": "cd8+", "t1": "igm-"}))
@@ -278,6 +318,7 @@ def test_causal(figures):
         ("ages", "--data nowhere", "ages.csv"),
         ("embedding", "--data nowhere", "mnist.npz"),
         ("darcy", "--data nowhere", "darcy.npz"),
+        ("time_courses", "--data nowhere", "growing_cells.csv"),
         ("cells", "--data nowhere", "cells_control.parquet"),
         ("bags", "--data nowhere", "elephant.parquet"),
     ],

@@ -11,6 +11,7 @@ import warnings
 import chex
 import jax
 import numpy as np
+import polars as pl
 import pytest
 import stored_examples as stored
 from flax import nnx
@@ -219,3 +220,11 @@ def test_a_saved_estimator_and_its_pickle_answer_the_same_by_every_method():
         for method, expected in json.loads((folder / "expected.json").read_text()).items():
             found = classifier.decision_function(bags, method=method)
             np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-4, err_msg=method)
+
+
+def test_a_saved_run_on_snapshots_answers_the_same():
+    folder = RELEASE.with_name("format-4-dynamics")
+    assert_as_recorded(stored.of_dynamics(mtt.load(folder)), folder / "expected.npz")
+    table = pl.DataFrame({"x": [0, 1]})
+    later = mtt.predict_table(folder, table, at=1, method="transport interpolation")
+    np.testing.assert_allclose(later.select("x", "relative mass"), [[2, 3], [4, 3]], rtol=1e-5)

@@ -1,13 +1,14 @@
 """Tiny examples of everything that older versions of mtt stored, and how to question each.
 
 To write them again, put this folder on the path with that version of mtt, and call
-`record_release()` for release 0.1.0 (e1cb4e9), `record_first()` for 41c574d, or
-`record_format_3()`.
+`record_release()` for release 0.1.0 (e1cb4e9), `record_first()` for 41c574d, or one of the
+other functions named `record_`.
 """
 
 import functools
 import json
 import pickle
+import shutil
 import tempfile
 import warnings
 from pathlib import Path
@@ -325,6 +326,33 @@ def record_format_4():
     mtt.save(model, folder)
     expected = {"points": model.body.push(mu).points.tolist(), "output": model(mu).tolist()}
     (folder / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def of_dynamics(dynamics):
+    """What a fitted `MeasureDynamics` answers without drawing anything at random."""
+    flow, mu = dynamics.model_, mtt.Measure([[0.0], [1]])
+    (moved,) = dynamics.predict(mu, [1], method="transport interpolation")
+    return {
+        "velocity": flow.velocity(mu),
+        "growth": flow.growth_rate(mu),
+        "noise": flow.noise_level(),
+        "points": moved.points,
+        "mass": dynamics.predict_mass(mu, [1], method="transport interpolation"),
+    }
+
+
+def record_dynamics():
+    """A run on snapshots, without its report and its checkpoint."""
+    import polars as pl
+
+    folder = SAVED / "format-4-dynamics"
+    table = pl.DataFrame({"t": [0, 0, 2, 2], "x": [0, 1, 4, 7], "m": [1, 1, 9, 9]})
+    sizes = {"steps": 20, "width": 2, "heads": 1}
+    mtt.fit_table(table, points="x", time="t", mass="m", out=folder, **sizes)
+    shutil.rmtree(folder / "checkpoint")
+    for name in ("report.html", "metrics.jsonl"):
+        (folder / name).unlink()
+    np.savez(folder / "expected.npz", **of_dynamics(mtt.load(folder)))
 
 
 def record_release():
