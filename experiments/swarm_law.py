@@ -10,6 +10,7 @@ import jax
 import numpy as np
 import protocol
 import swarms
+from jaxtyping import Array, PRNGKeyArray
 from matplotlib.figure import Figure
 
 import mtt
@@ -18,6 +19,17 @@ import mtt
 @dataclass(frozen=True, kw_only=True)
 class Config(swarms.Settings):
     """Recover the law of a swarm from snapshots."""
+
+    seeds: int = 3
+
+
+def on_own_context(flow: mtt.Flow, example: mtt.Example, key: PRNGKeyArray) -> Array:
+    """A loss like `SnapshotMatching`, in which the atoms that are scored see each other."""
+    nu, start, duration, log_mass = example.y
+    context = mtt.Measure(example.mu.points[: swarms.SEEN // 2])  # as many atoms as riders see
+    later = flow.advance(context, start, duration, key=key)
+    energy = mtt.energy_distance(later.measure, nu, unbiased=True)
+    return energy + swarms.ON_RIDERS.mass_weight * (later.log_mass - log_mass) ** 2
 
 
 def on_fresh_samples(flow: mtt.Flow, samples: mtt.Measure) -> tuple[np.ndarray, np.ndarray]:
@@ -32,17 +44,19 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
     samples = mtt.Measure(fresh[:, :3].reshape(-1, swarms.SEEN, 2))
     true_drift, true_growth = on_fresh_samples(swarms.TRUTH, samples)
     table: protocol.Table = {}
-    flows = [swarms.learnt(config, seed) for seed in range(config.seeds)]
-    for flow in flows:
-        drift, growth = on_fresh_samples(flow, samples)
-        figures = {
-            f"Noise, truly {swarms.NOISE}": flow.noise_level(),
-            "Drift, relative error": np.linalg.norm(drift - true_drift)
-            / np.linalg.norm(true_drift),
-            "Growth, correlation": np.corrcoef(growth.ravel(), true_growth.ravel())[0, 1],
-        }
-        protocol.record(table, "Equivariant", figures)
-    return table, draw(flows[0], samples[1])
+    flows = {}
+    for name, objective in (("Riders", swarms.ON_RIDERS), ("Own context", on_own_context)):
+        for seed in range(config.seeds):
+            flow = flows[name, seed] = swarms.learnt(config, seed, objective=objective)
+            drift, growth = on_fresh_samples(flow, samples)
+            drift_error = np.linalg.norm(drift - true_drift) / np.linalg.norm(true_drift)
+            figures = {
+                f"Noise, truly {swarms.NOISE}": flow.noise_level(),
+                "Drift, relative error": drift_error,
+                "Growth, correlation": np.corrcoef(growth.ravel(), true_growth.ravel())[0, 1],
+            }
+            protocol.record(table, name, figures)
+    return table, draw(flows["Riders", 0], samples[1])
 
 
 def draw(flow: mtt.Flow, mu: mtt.Measure) -> Figure:

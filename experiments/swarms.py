@@ -21,6 +21,7 @@ import mtt
 
 NOISE, GAP, TIMES = 0.25, 0.5, 5
 PARTICLES, SEEN = 768, 256  # in a simulation, and in each sample of it
+ON_RIDERS = mtt.SnapshotMatching(mass_weight=5)
 
 Points = Float[Array, "m 2"]
 
@@ -32,10 +33,10 @@ class Settings(protocol.Settings):
     seeds: int = 1
     populations: int = 50
     """How many to train on."""
-    steps: int = 2000
+    steps: int = 3000
     width: int = 8
     heads: int = 6
-    batch: int = 4
+    batch: int = 2
     scored: int = 10
     """How many fresh populations to score on."""
 
@@ -111,7 +112,9 @@ def observed(key: PRNGKeyArray, count: int) -> tuple[np.ndarray, np.ndarray]:
     return np.asarray(samples), np.asarray(masses)
 
 
-def learnt(config: Settings, seed: int, sees_the_measure: bool = True) -> mtt.Flow:
+def learnt(
+    config: Settings, seed: int, sees_the_measure: bool = True, objective: Callable = ON_RIDERS
+) -> mtt.Flow:
     """Train a field, a growth rate and the noise on samples alone."""
     rngs = nnx.Rngs(seed)
     if sees_the_measure:
@@ -123,4 +126,5 @@ def learnt(config: Settings, seed: int, sees_the_measure: bool = True) -> mtt.Fl
     flow = mtt.Flow(field, GAP, steps=3, noise="learn", growth=growth)
     samples, masses = observed(jax.random.key(seed), config.populations)
     data = mtt.snapshots(samples, GAP * np.arange(TIMES), masses, max_atoms=SEEN)
-    return protocol.trained(flow, data, config.steps, seed, batch_size=config.batch)
+    options = {"objective": objective, "learning_rate": 0.01, "batch_size": config.batch}
+    return protocol.trained(flow, data, config.steps, seed, **options)

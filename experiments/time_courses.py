@@ -52,7 +52,7 @@ def read(path: Path) -> Course:
     """Read a file whose column `samples` is the time."""
     try:
         measures = mtt.read_table(path, group="samples", points="x*")
-        return dict(sorted((float(str(t)), np.asarray(mu.points)) for t, mu in measures.items()))
+        return dict(sorted((float(t), np.asarray(mu.points)) for (t,), mu in measures.items()))
     except (OSError, ValueError) as error:
         sys.exit(f"time_courses: cannot read {path}: {error} See docs/dynamics.md.")
 

@@ -26,9 +26,9 @@ class SnapshotMatching:
     along as queries. With ν the later sample, r its radius, and M the factor by which the mass
     grew, the loss is
 
-        energy(riders, ν) + mass_weight · r · (log M of the flow − log M)²
+        energy(riders, ν) + mass_weight · r · (log M of the riders − log M)²
 
-    The energy distance is in its unbiased form, which assumes independent atoms. Atoms that
+    Both terms are in their unbiased forms, which assume independent atoms. Atoms that
     interact are not independent, and a model could lower the loss by spacing them evenly, with
     repulsion in place of noise. Riders do not see each other, so they leave no such way.
 
