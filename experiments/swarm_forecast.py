@@ -5,6 +5,7 @@ model stands a field that ignores the measure, with the same data and the same o
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -32,7 +33,7 @@ def forecasts(flow: mtt.Flow, starts: list[mtt.Measure], key: jax.Array) -> list
     return [swarms.run(flow, mu, LAST + 1, key) for mu, key in zip(starts, keys, strict=True)]
 
 
-def figures_of(courses: list[swarms.Course], truths: list[swarms.Course]) -> dict[str, float]:
+def figures_of(courses: list[swarms.Course], truths: list[swarms.Course]) -> dict[str, Any]:
     """The mean W₂ at the last trained time and at twice that, and the final error of the mass."""
     pairs = list(zip(courses, truths, strict=True))
     figures = {

@@ -8,7 +8,7 @@ So particles gather from afar and push each other away nearby, and a crowded one
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +90,7 @@ def start(key: PRNGKeyArray) -> mtt.Measure:
 def run(flow: mtt.Flow, mu: mtt.Measure, times: int, key: PRNGKeyArray) -> Course:
     """Follow a population from the time 0, for so many times in all."""
 
-    def over_a_gap(now: mtt.Population, key: PRNGKeyArray) -> tuple[mtt.Population, ...]:
+    def over_a_gap(now: mtt.Population, key: PRNGKeyArray) -> tuple[mtt.Population, mtt.Population]:
         measure, gain = flow.advance(now.measure, 0, GAP, key=key)
         later = mtt.Population(measure, now.log_mass + gain)
         return later, later
@@ -118,7 +118,7 @@ def learnt(
     """Train a field, a growth rate and the noise on samples alone."""
     rngs = nnx.Rngs(seed)
     if sees_the_measure:
-        sizes = {"width": config.width, "depth": 1, "heads": config.heads}
+        sizes: dict[str, Any] = {"width": config.width, "depth": 1, "heads": config.heads}
         field = mtt.EquivariantTransformer(**sizes, rngs=rngs)
         growth = mtt.EquivariantTransformer(scalars=1, vectors=0, **sizes, rngs=rngs)
     else:

@@ -8,7 +8,7 @@ snapshots on either side of the gap.
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import ot
@@ -85,18 +85,18 @@ def learnt_guesses(
     methods = {BLEND: None, "Its transformer": "transformer", "Its field": "context-free field"}
     return {
         name: Guess(
-            dynamics.predict(x, [time], method=method)[0],
-            len(samples[0]) * dynamics.predict_mass(x, [time], method=method)[0],
+            dynamics.predict(x, time, method=method)[0],
+            len(samples[0]) * dynamics.predict_mass(x, time, method=method)[0],
         )
         for name, method in methods.items()
     }
 
 
-def figures_of(guesses: dict[float, Guess], course: Course, has_masses: bool) -> dict[str, float]:
+def figures_of(guesses: dict[float, Guess], course: Course, has_masses: bool) -> dict[str, Any]:
     """Score one method at every inner time. W₁ favours a narrow guess, and the energy does not."""
     pairs = [(guess.measure, mtt.Measure(course[t])) for t, guess in guesses.items()]
     distances = [float(mtt.wasserstein(mu, nu, p=1, exact=True)) for mu, nu in pairs]
-    figures = {f"W₁, t = {t:g}": w for t, w in zip(guesses, distances, strict=True)}
+    figures: dict[str, Any] = {f"W₁, t = {t:g}": w for t, w in zip(guesses, distances, strict=True)}
     figures["Mean W₁"] = np.mean(distances)
     figures["Mean energy"] = np.mean([mtt.energy_distance(mu, nu) for mu, nu in pairs])
     if has_masses:

@@ -31,7 +31,7 @@ class Diffusion(NamedTuple):
 
     levels: Float[Array, " d"]  # σ for each column of the state
     key: PRNGKeyArray
-    fewest_steps: Float[Array, ""] | int  # that a curved space needs
+    fewest_steps: Float[Array, ""] | float  # that a curved space needs
 
 
 class _Additive(diffrax.AbstractTerm):
@@ -95,9 +95,9 @@ def noisy_steps(
 
 
 class _Try(NamedTuple):
-    """A solution in `count` steps, and its largest error over what is allowed."""
+    """A solution in so many steps, and its largest error over what is allowed."""
 
-    count: Int[Array, ""]
+    steps: Int[Array, ""]
     path: Particles  # with a leading axis for the stops
     ratio: Float[Array, ""]
 
@@ -129,7 +129,7 @@ def in_enough_steps(
 
     def solve(last: _Try) -> _Try:
         growth = jnp.clip(jnp.ceil(1.25 * last.ratio), 2, _MOST_GROWTH).astype(int)
-        count = jnp.where(last.count > 0, jnp.minimum(growth * last.count, MOST_STEPS), fewest)
+        count = jnp.where(last.steps > 0, jnp.minimum(growth * last.steps, MOST_STEPS), fewest)
 
         def advance(index: Array, state: tuple[Particles, Array, Array]) -> tuple:
             path, lengths, errors = state
@@ -147,7 +147,7 @@ def in_enough_steps(
     fewest = STOPS * jnp.ceil(fewest / STOPS).astype(int)
     untried = _Try(0 * fewest, at_rest, jnp.full((), jnp.inf, start.atoms.dtype))
     count, path, ratio = jax.lax.while_loop(
-        lambda last: (last.ratio > 1) & (last.count < MOST_STEPS),
+        lambda last: (last.ratio > 1) & (last.steps < MOST_STEPS),
         solve,
         varying(jax.lax.stop_gradient(untried)),
     )

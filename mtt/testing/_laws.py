@@ -292,7 +292,7 @@ def _of_the_next_measure(
         shares = plain.weights / plain.weights.sum()
         yield _Case(_PUSHFORWARD, "of push has other weights", plain, nu.weights, shares)
     else:
-        sums = [nu.weights.sum(), np.abs(nu.weights).sum()]
+        sums = np.array([nu.weights.sum(), np.abs(nu.weights).sum()])
         yield _Case(_PROBABILITY, "of push has weights that are no probabilities", plain, sums, 1)
 
 

@@ -80,7 +80,8 @@ def first_samples(trainer: Trainer) -> list[Sample]:
 def duration_of(flow: Flow, samples: list[Sample]) -> float:
     """Return the time for which a flow usually runs: from one snapshot to the next, or its own."""
     snapshots = [x.examples.y for x in samples if isinstance(x.examples.y, Snapshot)]
-    return float(np.mean([y.duration for y in snapshots])) if snapshots else flow.duration
+    durations = [np.ravel(y.duration) for y in snapshots]
+    return float(np.concatenate(durations).mean()) if durations else flow.duration
 
 
 def targets_of(samples: list[Sample]) -> list[Rows]:

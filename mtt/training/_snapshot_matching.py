@@ -67,8 +67,10 @@ class SnapshotMatching:
         _, of_riders = flow.carry(context, riders, start, duration, key=flow_key)
 
         dim = min(riders.dim, nu.dim)  # either may lack the features
-        ends = [rho.with_points(rho.points[:, :dim]) for rho in (of_riders.measure, nu)]
-        prediction, target = in_flat_space(geometry_of(flow, context.dim), *ends)
+        prediction, target = (
+            rho.with_points(rho.points[:, :dim]) for rho in (of_riders.measure, nu)
+        )
+        prediction, target = in_flat_space(geometry_of(flow, context.dim), prediction, target)
         energy = energy_of_weighted_sample(prediction, target)
         if log_mass is None or flow.growth is None:
             return energy, {"energy": energy}

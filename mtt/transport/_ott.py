@@ -96,7 +96,7 @@ def run_unbalanced_sinkhorn(
         implicit_diff=None,  # a derivative is that of the iterations
     )
     out = solver(LinearProblem(geometry, a, b, tau_a=tau_a, tau_b=tau_b))
-    return out.f, out.g, out.converged
+    return out.f, out.g, jnp.asarray(out.converged)
 
 
 def is_squared_euclidean(cost: CostFunction) -> bool:

@@ -112,7 +112,7 @@ def unbalanced_coupling(
 
     # The masses, and a constant in the costs, only scale the plan. Without them its mass is near 1.
     least = jax.lax.stop_gradient(costs.min())
-    relative = tuple(rho / epsilon for rho in penalties)
+    relative = penalties[0] / epsilon, penalties[1] / epsilon
     f, g, converged = _solve((costs - least) / epsilon, a, b, relative, _TOLERANCE, max_iterations)
     log_rows = _log_growth(f, g, (costs - least) / epsilon, b)
     log_scale, f_shift, g_shift = _scaling(relative, log_masses, least / epsilon)

@@ -350,7 +350,7 @@ def record_dynamics():
     sizes = {"steps": 20, "width": 2, "heads": 1}
     mtt.fit_table(table, points="x", time="t", mass="m", out=folder, **sizes)
     shutil.rmtree(folder / "checkpoint")
-    for name in ("report.html", "metrics.jsonl"):
+    for name in ("report.html", "metrics.jsonl", ".lock"):
         (folder / name).unlink()
     np.savez(folder / "expected.npz", **of_dynamics(mtt.load(folder)))
 

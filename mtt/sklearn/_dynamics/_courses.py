@@ -1,7 +1,7 @@
 """The populations that `MeasureDynamics` learns from, and the form of a prediction."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -87,7 +87,7 @@ def title(population: str, time: float) -> str:
     return f"{population} at {time:.12g}" if population else f"time {time:.12g}"
 
 
-def courses_of(series: Any, times: Any, masses: Any, groups: Sequence[object] | None) -> Courses:
+def courses_of(series: Any, times: Any, masses: Any, groups: Any) -> Courses:
     """Check the arguments of `MeasureDynamics.fit`."""
     each = time_courses(series, times, masses)
     if groups is not None and np.shape(groups) != (len(each),):

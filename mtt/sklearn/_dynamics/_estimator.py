@@ -164,11 +164,10 @@ class MeasureDynamics(OfMeasures):
         self, x: Measure | ArrayLike, times: ArrayLike, start: float | None, method: str | None
     ) -> Outlook:
         samples = self._in_order(one_sample(x, "x"), "x")
-        if start is None:
-            start = self._forecaster.span[0]
-        (start,), times = as_times([start], "start"), as_times(times, "times")
-        self._forecaster.check(samples, [start], times)
-        return self._forecaster.sound_outlook(next(iter(samples)), start, times, method)
+        (first,) = as_times([self._forecaster.span[0] if start is None else start], "start")
+        times = as_times(times, "times")
+        self._forecaster.check(samples, [first], times)
+        return self._forecaster.sound_outlook(next(iter(samples)), first, times, method)
 
     @property
     def forecaster(self) -> Forecaster:

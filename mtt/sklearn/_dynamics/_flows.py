@@ -23,7 +23,7 @@ from mtt.tasks import Example, TimeCourse, snapshots
 from mtt.training import History, SnapshotMatching, checkpoint_period
 
 FIELD = "context-free field"
-FLOWS = TRANSFORMER, FIELD
+FLOWS: tuple[str, str] = TRANSFORMER, FIELD
 
 _STEPS_IN_GAP = 3
 _CONTEXT_ATOMS = 512
@@ -88,8 +88,9 @@ class Recipe(NamedTuple):
         def network(outputs: int) -> InContextMap:
             if method == FIELD:
                 return ContextFree(dim, outputs, width=self.width, depth=self.depth + 1, rngs=rngs)
-            sizes = {"width": self.width, "depth": self.depth, "heads": self.heads}
-            return GeometricTransformer(dim, outputs, **sizes, rngs=rngs)
+            return GeometricTransformer(
+                dim, outputs, width=self.width, depth=self.depth, heads=self.heads, rngs=rngs
+            )
 
         growth = network(1) if grows else None
         return Flow(network(dim), steps=_STEPS_IN_GAP, noise=LearntNoise(dim), growth=growth)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mtt.measure import Ragged
+from mtt.measure import Indices, Ragged
 from mtt.sklearn._data._samples import Atoms, concatenated
 from mtt.sklearn._dynamics._courses import Outlook, title
 from mtt.sklearn._scores._comparison import Comparison
@@ -37,8 +37,8 @@ def first_sample(course: TimeCourse) -> Atoms:
 def trials_of(
     name: str,
     course: TimeCourse,
-    scored: Sequence[int],
-    families: Sequence[int],
+    scored: Indices,
+    families: Indices,
     outlooks: Mapping[str, Outlook],
 ) -> list[Trial]:
     """Pair the `scored` snapshots of a population with the outlooks for their times."""
