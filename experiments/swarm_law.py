@@ -20,7 +20,7 @@ import mtt
 class Config(swarms.Settings):
     """Recover the law of a swarm from snapshots."""
 
-    seeds: int = 3
+    seeds: int = 2
 
 
 def on_own_context(flow: mtt.Flow, example: mtt.Example, key: PRNGKeyArray) -> Array:

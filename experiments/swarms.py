@@ -21,7 +21,7 @@ import mtt
 
 NOISE, GAP, TIMES = 0.25, 0.5, 5
 PARTICLES, SEEN = 768, 256  # in a simulation, and in each sample of it
-ON_RIDERS = mtt.SnapshotMatching(mass_weight=5)
+ON_RIDERS = mtt.SnapshotMatching(mass_weight=10)
 
 Points = Float[Array, "m 2"]
 
@@ -34,7 +34,7 @@ class Settings(protocol.Settings):
     populations: int = 50
     """How many to train on."""
     steps: int = 3000
-    width: int = 8
+    width: int = 2
     heads: int = 6
     batch: int = 2
     scored: int = 10
