@@ -60,7 +60,7 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
             protocol.record(table, name, figures_of(courses, truths))
             shown.setdefault(name, courses[0].measures[LAST])
 
-    figure, axes = protocol.panels(len(shown), width=3, height=3.2)
+    figure, axes = protocol.panels(len(shown), width=3, height=3.5)
     for ax, (name, mu) in zip(axes, shown.items(), strict=True):
         areas = 6 * mu.size * np.asarray(mu.weights)
         ax.scatter(*np.asarray(mu.points).T, s=areas, color="C3", alpha=0.6, linewidths=0)

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 import mtt
 
 HAS_MASSES = {"growing_cells": True, "emt": False}  # whether a file's counts are masses
-BLEND = "MeasureDynamics"
+ESTIMATOR = "MeasureDynamics"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,13 +76,13 @@ def simple_guesses(course: Course, time: float) -> dict[str, Guess]:
 def learnt_guesses(
     course: Course, time: float, has_masses: bool, atoms: int, steps: int | None, seed: int
 ) -> dict[str, Guess]:
-    """Fit the estimator, and predict with about so many atoms by its blend and by each flow."""
+    """Fit the estimator, and predict with about so many atoms by default and by each flow."""
     samples = list(course.values())
     masses = list(map(len, samples)) if has_masses else None
     dynamics = mtt.sklearn.MeasureDynamics(steps=steps, random_state=seed)
     dynamics.fit(samples, list(course), masses)
     x = np.repeat(samples[0], max(round(atoms / len(samples[0])), 1), axis=0)
-    methods = {BLEND: None, "Its transformer": "transformer", "Its field": "context-free field"}
+    methods = {ESTIMATOR: None, "Its transformer": "transformer", "Its field": "context-free field"}
     return {
         name: Guess(
             dynamics.predict(x, time, method=method)[0],
@@ -126,7 +126,7 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
                 own = {t: guesses[t][method] for t in inner}
                 protocol.record(table, f"{name}, {method}", figures_of(own, course, has_masses))
         t = inner[len(inner) // 2]
-        for method, guesses in (("Transport", simple), (BLEND, learnt[0])):
+        for method, guesses in (("Transport", simple), (ESTIMATOR, learnt[0])):
             draw(next(panels), guesses[t][method].measure, course[t], f"{name}: {method}")
     return table, figure
 

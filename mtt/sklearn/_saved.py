@@ -6,7 +6,7 @@ from mtt.sklearn._data._ranges import Ranges
 from mtt.sklearn._data._samples import Atoms
 from mtt.sklearn._data._scale import Rescale, Scale
 from mtt.sklearn._density import PretrainedDensity
-from mtt.sklearn._dynamics import _blending
+from mtt.sklearn._dynamics import _choice
 from mtt.sklearn._dynamics._estimator import MeasureDynamics
 from mtt.sklearn._dynamics._flows import Clock
 from mtt.sklearn._dynamics._forecaster import Forecaster, StoredMethods, Units
@@ -96,6 +96,7 @@ add_pickled("MeasureDynamics", MeasureDynamics)
 add_pickled("Forecaster", Forecaster)
 add_pickled("ForecasterUnits", Units)
 add_pickled("ForecasterMethods", Methods)
-add_pickled("ForecasterBlend", _blending.Blend)
+add_pickled("ForecasterChoice", _choice.Choice)
+add_pickled("ForecasterPair", _choice.Pair)
 add_pickled("Clock", Clock)
 add_pickled("Atoms", Atoms)

@@ -147,3 +147,12 @@ def test_predicting_needs_times_and_warns_beyond_the_last(run, capsys):
     assert "--at" in capsys.readouterr().err
     with pytest.warns(UserWarning, match="beyond the last time of training, 2"):
         mtt.predict_table(run, TABLE, at=3)
+
+
+def test_the_example_is_a_time_course_whose_mass_triples(tmp_path):
+    file = tmp_path / "days.csv"
+    assert main(["example", "--days", "--out", str(file)]) == 0
+    columns, timing = Columns.of((), ["maturity", "marker"], None), Timing("day", "total")
+    (course,) = read_courses(question_of(columns, *[None] * 6, timing=timing), file).courses.each
+    assert course.times.tolist() == [0, 1, 2, 4, 6]
+    assert np.exp(np.ptp(course.log_masses)) == pytest.approx(3, abs=0.5)

@@ -1,4 +1,4 @@
-"""`MeasureDynamics`: what it learns, its simple methods, its blend, and its messages."""
+"""`MeasureDynamics`: what it learns, its simple methods, its choice, and its messages."""
 
 import pickle
 
@@ -14,7 +14,7 @@ from sklearn.exceptions import NotFittedError
 
 import mtt
 from mtt.sklearn import Atoms, MeasureDynamics
-from mtt.sklearn._dynamics._blending import Blend, Forms
+from mtt.sklearn._dynamics._choice import Choice, Losses
 from mtt.sklearn._dynamics._courses import courses_of
 from mtt.sklearn._dynamics._folds import folds_of
 from mtt.sklearn._dynamics._following import followed, remembered
@@ -188,18 +188,28 @@ def test_a_part_of_a_population_follows_its_own_paths_and_copies_spread_over_the
     assert sorted(outlooks["transport interpolation"].points.ravel()) == [11] * 3 + [12] * 3
 
 
-def test_the_blend_finds_the_true_mixture_and_passes_over_a_broken_method():
-    centres = dict(zip(METHODS, [np.nan, 0, 10, 20, 0, 30], strict=True))
+def test_one_method_is_chosen_even_if_a_mixture_is_nearer_and_a_broken_one_never():
+    centres = dict(zip(METHODS, [np.nan, -4, 9, 3, 0, 30], strict=True))
     predicted = {name: uniform(RNG.normal(x, 1, (300, 1))) for name, x in centres.items()}
-    true = uniform(RNG.normal(np.repeat([0, 20], [700, 300]), 1)[:, None])
-    errors = dict(zip(METHODS, [np.nan, 0.3, 1, 1, 1, -0.2], strict=True))
-    forms = Forms.of(predicted, true, errors)
-    blend = Blend.of([forms])
-    assert blend.shares == {"context-free field": 0.7, "neighbours pooled": 0.3}
-    assert blend.later_mass_shares == {"context-free field": 0.4, "no change": 0.6}
-    x = predicted["no change"].points
-    expected = 2 * cdist(x, true.points).mean() - pdist(x).mean()
-    assert forms.energy[-1, -1] == pytest.approx(expected)
+    true = uniform(RNG.normal(size=(400, 1)))
+    errors = dict(zip(METHODS, [0, 0.3, 0.1, 1, 0, -0.2], strict=True))
+    losses = Losses.of(predicted, true, errors)
+    assert Choice.of([losses], has_masses=True) == (
+        ("neighbours pooled", "transport interpolation"),
+        ("context-free field", "no change"),
+        "context-free field",
+    )
+    x, y = predicted["no change"].points, true.points
+    expected = 2 * cdist(x, y).mean() - pdist(x).mean() - pdist(y).mean()
+    assert losses.energy["no change"] == pytest.approx(expected)
+
+
+def test_every_atom_follows_the_method_that_has_the_share(dynamics):
+    shares, hour = dynamics.comparison_.shares, HOURS[0] + 15
+    (chosen,) = [name for name, share in shares.items() if share]
+    ours, theirs = (dynamics.predict(SERIES[0], hour, method=m)[0] for m in (None, chosen))
+    np.testing.assert_array_equal(ours.points, theirs.points)
+    np.testing.assert_array_equal(ours.weights, theirs.weights)
 
 
 @pytest.mark.parametrize(("groups", "times"), [([0], 6), ([0, 1], 2), ([0, 0, 1, 2, 2, 3], 5)])

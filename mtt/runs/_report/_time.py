@@ -62,7 +62,7 @@ def sections(
         )
     yield section(
         "All methods",
-        "mtt fits several methods, and each row follows one of them, as their shares say.",
+        "mtt fits several methods, and predicts by the one that has the whole share.",
         scores._repr_html_(),
     )
 

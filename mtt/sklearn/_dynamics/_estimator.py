@@ -32,8 +32,8 @@ class MeasureDynamics(OfMeasures):
 
     No atom needs a partner at another time, and the samples may have any sizes. The estimator fits
     two flows with noise, a transformer and a field that ignores the measure. Beside them stand
-    simple methods, which interpolate between the snapshots. It blends them all by their distances
-    to snapshots that they did not see, at held-out times or of held-out populations.
+    simple methods, which interpolate between the snapshots. It predicts by the method that is
+    nearest to snapshots that it did not see, at held-out times or of held-out populations.
 
     Args:
         steps: The number of updates of each flow.
@@ -46,7 +46,7 @@ class MeasureDynamics(OfMeasures):
         random_state: Decides the folds, the training and the noise of the predictions.
 
     Attributes:
-        comparison_: The figures of each method and of the blend, on held-out snapshots.
+        comparison_: The figures of each method on held-out snapshots. "blend" is the choice.
         model_: The better of the two flows, as an `mtt.Flow` in your units of space and time.
 
     >>> import numpy as np
@@ -120,7 +120,7 @@ class MeasureDynamics(OfMeasures):
             x: One population's sample, at the first time of training or at `start`.
             times: The times to predict. One beyond the last time of training gives a warning.
             start: The time of x.
-            method: A name in `comparison_`, such as "transformer", to use in place of the blend.
+            method: A name in `comparison_`, such as "transformer", in place of the chosen method.
         """
         return [Measure(*atoms) for atoms in self._outlook(x, times, start, method).samples]
 

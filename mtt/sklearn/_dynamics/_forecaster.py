@@ -1,4 +1,4 @@
-"""`Forecaster`: the fitted methods and their blend, in the user's units."""
+"""`Forecaster`: the fitted methods and the choice among them, in the user's units."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,10 +13,10 @@ from mtt.maps import Chain, Flow, InContextMap, Pointwise
 from mtt.sklearn._data._ranges import Codes, Ranges, warn_of_strays
 from mtt.sklearn._data._samples import Atoms, Samples
 from mtt.sklearn._data._scale import Rescale, Scale
-from mtt.sklearn._dynamics._blending import Blend
+from mtt.sklearn._dynamics._choice import Choice, Pair
 from mtt.sklearn._dynamics._courses import Outlook, Times, is_collapsed
 from mtt.sklearn._dynamics._flows import FLOWS, Clock
-from mtt.sklearn._dynamics._methods import METHODS, Methods, blended
+from mtt.sklearn._dynamics._methods import METHODS, Methods
 from mtt.sklearn._learning._columns import without_codes
 from mtt.sklearn._scores._verdict import BLEND
 from mtt.tasks import TimeCourse
@@ -54,7 +54,7 @@ class Forecaster(NamedTuple):
 
     units: Units
     methods: Methods
-    blend: Blend
+    choice: Choice
     seed: int
 
     @property
@@ -93,14 +93,14 @@ class Forecaster(NamedTuple):
         warn_of_strays(samples, self.units.ranges, self.units.codes, self.units.scale)
 
     def outlook(self, x: Atoms, start: float, times: Times, method: str | None = None) -> Outlook:
-        """Predict by the method of this name, or by the blend. The result may hold NaN."""
+        """Predict by the method of this name, or by the chosen ones. The result may hold NaN."""
         if method not in (None, BLEND, *METHODS):
             raise ValueError(f"method is one of {listed([*METHODS, BLEND], 10)}, got {method!r}.")
         (scaled,) = self.units.scaled(Samples([x], [0]))
         if method in METHODS:
             outlook = self.methods.outlooks([method], scaled, start, times, self.seed)[method]
         else:
-            outlook = self._of_blend(scaled, start, times)
+            outlook = self._of_choice(scaled, start, times)
         outlook = self.units.restored(outlook, x, self._is_later(times))
         outlook.points[times == start] = x.points
         return outlook
@@ -126,28 +126,27 @@ class Forecaster(NamedTuple):
         first, last = self.span
         return times > last + _ROUNDING * (last - first)
 
-    def _of_blend(self, x: Atoms, start: float, times: Times) -> Outlook:
-        """Where the snapshots end, the methods that have a law take over all the atoms."""
+    def _of_choice(self, x: Atoms, start: float, times: Times) -> Outlook:
+        """Where the snapshots end, a method that has a law takes over."""
 
-        def stage(x: Atoms, start: float, times: Times, first_field: int) -> Outlook:
-            shares, mass_shares = self.blend[first_field : first_field + 2]
-            seed = self.seed + first_field
-            outlooks = self.methods.outlooks({*shares, *mass_shares}, x, start, times, seed)
-            return blended(outlooks, shares, mass_shares, seed)
+        def stage(pair: Pair, x: Atoms, start: float, times: Times, seed: int) -> Outlook:
+            outlooks = self.methods.outlooks(pair, x, start, times, seed)
+            return outlooks[pair.measure]._replace(log_masses=outlooks[pair.mass].log_masses)
 
         handover = max(start, self.span[1])
         is_later = self._is_later(times)
-        outlook = stage(x, start, np.where(is_later, handover, times), 0)
+        until_handover = np.where(is_later, handover, times)
+        outlook = stage(self.choice.within, x, start, until_handover, self.seed)
         if is_later.any():
-            later = stage(outlook.samples[is_later.argmax()], handover, times[is_later], 2)
+            handed = outlook.samples[is_later.argmax()]
+            later = stage(self.choice.later, handed, handover, times[is_later], self.seed + 1)
             outlook.points[is_later], outlook.weights[is_later] = later.points, later.weights
             outlook.log_masses[is_later] += later.log_masses
         return outlook
 
     def flow_in_users_units(self) -> Flow:
-        """Return the flow that has the larger share, with the user's points and times."""
-        shares = self.blend.later_shares
-        flow = self.methods.flows[max(FLOWS, key=lambda name: shares.get(name, 0))]
+        """Return the better flow, with the user's points and times."""
+        flow = self.methods.flows[self.choice.flow]
         scale, gap = self.units.scale, self.methods.clock.gap
         first, last = self.span
         low, high = map(np.array, self.units.ranges)
@@ -172,7 +171,7 @@ class Forecaster(NamedTuple):
         return stored, {
             "units": self.units,
             "clock": clock,
-            "blend": self.blend,
+            "choice": self.choice,
             "seed": self.seed,
             "courses": [
                 {
@@ -200,10 +199,11 @@ class Forecaster(NamedTuple):
         ]
         flows = dict(zip(FLOWS, (stored.transformer, stored.field), strict=True))
         scale, ranges, codes = saved["units"]
+        within, later, flow = saved["choice"]
         return cls(
             Units(Scale(*scale), Ranges(*ranges), codes),
             Methods(flows, courses, Clock(*saved["clock"])),
-            Blend(*saved["blend"]),
+            Choice(Pair(*within), Pair(*later), flow),
             saved["seed"],
         )
 

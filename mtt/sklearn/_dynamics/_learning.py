@@ -1,4 +1,4 @@
-"""Checks the methods on held-out snapshots, blends them, and trains them on all the data."""
+"""Checks the methods on held-out snapshots, chooses among them, and trains them on all the data."""
 
 from typing import NamedTuple
 
@@ -7,13 +7,13 @@ import numpy as np
 from mtt._util import progress_bar
 from mtt.sklearn._data._samples import Samples
 from mtt.sklearn._dynamics import _folds
-from mtt.sklearn._dynamics._blending import Blend, Forms
-from mtt.sklearn._dynamics._courses import Courses, Outlook
+from mtt.sklearn._dynamics._choice import Choice, Losses, Pair
+from mtt.sklearn._dynamics._courses import Courses
 from mtt.sklearn._dynamics._flows import FLOWS, Clock, Recipe, trained
 from mtt.sklearn._dynamics._folds import Fold
 from mtt.sklearn._dynamics._following import remembered
 from mtt.sklearn._dynamics._forecaster import Forecaster, Units
-from mtt.sklearn._dynamics._methods import METHODS, Methods, blended
+from mtt.sklearn._dynamics._methods import METHODS, Methods
 from mtt.sklearn._dynamics._scoring import Trial, compared, first_sample, trials_of
 from mtt.sklearn._learning import _columns
 from mtt.sklearn._learning._training import Workspace
@@ -95,9 +95,9 @@ def learn_dynamics(setup: DynamicsSetup, workspace: Workspace) -> tuple[Forecast
             for number, fold in enumerate(folds)
         ]
         methods = fitted(scaled, len(folds))
-    forms = [[_forms(trial, units) for trial in trials] for trials in by_fold]
-    blend = Blend.of([one for own in forms for one in own])
-    return Forecaster(units, methods, blend, seed), _comparison(by_fold, forms, blend, notes)
+    losses = [[_losses(trial, units) for trial in trials] for trials in by_fold]
+    choice = Choice.of([one for own in losses for one in own], courses.has_masses)
+    return Forecaster(units, methods, choice, seed), _comparison(by_fold, losses, choice, notes)
 
 
 def _trials(setup: DynamicsSetup, fold: Fold, methods: Methods) -> list[Trial]:
@@ -116,42 +116,37 @@ def _trials(setup: DynamicsSetup, fold: Fold, methods: Methods) -> list[Trial]:
     return trials
 
 
-def _forms(trial: Trial, units: Units) -> Forms:
-    """Measure in the scaled columns, so that the blend does not depend on their units."""
+def _losses(trial: Trial, units: Units) -> Losses:
+    """Measure in the scaled columns, so that the choice does not depend on their units."""
     true, *predicted = units.scaled(Samples([trial.true, *trial.predicted.values()], ()))
     errors = {name: x - (trial.true_log_mass or 0) for name, x in trial.log_masses.items()}
-    return Forms.of(dict(zip(trial.predicted, predicted, strict=True)), true, errors)
+    return Losses.of(dict(zip(trial.predicted, predicted, strict=True)), true, errors)
 
 
 def _comparison(
-    by_fold: list[list[Trial]], forms: list[list[Forms]], blend: Blend, notes: list[str]
+    by_fold: list[list[Trial]], losses: list[list[Losses]], choice: Choice, notes: list[str]
 ) -> Comparison:
-    """Score each fold's blend with the shares that the other folds would choose."""
-    shares = ", ".join(f"{share:.0%} {name}" for name, share in blend.shares.items())
+    """Score the choice in each fold by the methods that the other folds would choose."""
+    chosen = f"The blend is one method here: {choice.within.measure}."
     if not by_fold:
         untested = "Nothing could be held out, which takes a third time or a second population."
-        return Comparison(
-            {}, 0, [f"{untested} The blend is {shares}.", *notes], shares=blend.shares
-        )
+        return Comparison({}, 0, [f"{untested} {chosen}", *notes], shares=choice.shares)
     if len(by_fold) == 1:
-        note = f"The blend is {shares}. It has no figures, as the one fold has chosen its shares."
-        return compared(by_fold[0], blend.shares, [note, *notes])
+        note = f"{chosen} The one fold has chosen it, so its figures may be too good."
+        return compared(by_fold[0], choice.shares, [note, *notes])
     trials = []
     for fold, own in enumerate(by_fold):
-        others = Blend.of([one for i, theirs in enumerate(forms) if i != fold for one in theirs])
-        trials += [_with_blend(trial, others) for trial in own]
-    return compared(trials, blend.shares, notes)
+        others = [one for i, theirs in enumerate(losses) if i != fold for one in theirs]
+        pair = Choice.of(others, own[0].true_log_mass is not None).within
+        trials += [_with_blend(trial, pair) for trial in own]
+    note = f"{chosen} Its row scores the method that the other folds chose for each snapshot."
+    return compared(trials, choice.shares, [note, *notes])
 
 
-def _with_blend(trial: Trial, blend: Blend) -> Trial:
-    outlooks = {
-        name: Outlook(points[None], weights[None], np.array([trial.log_masses[name]]))
-        for name, (points, weights) in trial.predicted.items()
-    }
-    outlook = blended(outlooks, blend.shares, blend.mass_shares, 0)
+def _with_blend(trial: Trial, pair: Pair) -> Trial:
     return trial._replace(
-        predicted=trial.predicted | {BLEND: outlook.samples[0]},
-        log_masses=trial.log_masses | {BLEND: float(outlook.log_masses[0])},
+        predicted=trial.predicted | {BLEND: trial.predicted[pair.measure]},
+        log_masses=trial.log_masses | {BLEND: trial.log_masses[pair.mass]},
     )
 
 
@@ -163,4 +158,4 @@ def evaluate_dynamics(forecaster: Forecaster, courses: Courses, notes: list[str]
         outlooks = {m: forecaster.outlook(x, start, times, m) for m in (*METHODS, BLEND)}
         scored = np.arange(1, len(course.times))
         trials += trials_of(name, course, scored, np.full(len(scored), family), outlooks)
-    return compared(trials, forecaster.blend.shares, notes)
+    return compared(trials, forecaster.choice.shares, notes)

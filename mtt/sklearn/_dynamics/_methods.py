@@ -1,6 +1,6 @@
-"""All the methods, fitted on some populations, and how a blend of them predicts."""
+"""All the methods, fitted on some populations."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -15,8 +15,6 @@ from mtt.tasks import TimeCourse
 
 METHODS = *FLOWS, *PROGRESS, NO_CHANGE
 LAWS = *FLOWS, NO_CHANGE  # the methods that can go on after the last snapshot
-
-Shares = dict[str, float]  # by method. They are positive, and sum to 1.
 
 
 class Methods(NamedTuple):
@@ -37,23 +35,3 @@ class Methods(NamedTuple):
         if set(names) & set(PROGRESS):
             outlooks |= followed(self.courses, x, start, times, np.random.default_rng(seed))
         return {name: outlooks[name] for name in names}
-
-
-def blended(
-    outlooks: Mapping[str, Outlook], shares: Shares, mass_shares: Shares, seed: int
-) -> Outlook:
-    """Let each atom follow one method, so that the blend is a mixture of the methods' measures.
-
-    A mean of their points would lose the spread.
-    """
-    first = outlooks[next(iter(shares))]
-    count = first.weights.shape[1]
-    levels = (np.random.default_rng([seed, len(METHODS)]).permutation(count) + 0.5) / count
-    owners = np.searchsorted(np.cumsum(list(shares.values()))[:-1], levels)
-    points, weights = np.empty_like(first.points), np.empty_like(first.weights)
-    for owner, name in enumerate(shares):
-        rows = owners == owner
-        points[:, rows] = outlooks[name].points[:, rows]
-        weights[:, rows] = outlooks[name].weights[:, rows]
-    log_masses = np.sum([s * outlooks[name].log_masses for name, s in mass_shares.items()], 0)
-    return Outlook(points, weights / weights.sum(1, keepdims=True), log_masses)
