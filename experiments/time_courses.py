@@ -109,7 +109,7 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
     """The distances of each method's predictions to the held-out snapshots."""
     courses = {name: read(config.data / f"{name}.csv") for name in HAS_MASSES}
     table: protocol.Table = {}
-    figure, axes = protocol.panels(4, width=3.2, height=3.2)
+    figure, axes = protocol.panels(6, width=2.7, height=2.9)
     panels = iter(axes)
     for name, course in courses.items():
         has_masses, inner = HAS_MASSES[name], list(course)[1:-1]
@@ -126,8 +126,9 @@ def main(config: Config) -> tuple[protocol.Table, Figure]:
                 own = {t: guesses[t][method] for t in inner}
                 protocol.record(table, f"{name}, {method}", figures_of(own, course, has_masses))
         t = inner[len(inner) // 2]
-        for method, guesses in (("Transport", simple), (ESTIMATOR, learnt[0])):
-            draw(next(panels), guesses[t][method].measure, course[t], f"{name}: {method}")
+        shown = simple[t] | learnt[0][t]
+        for method in ("Transport", ESTIMATOR, "Its field"):
+            draw(next(panels), shown[method].measure, course[t], f"{name}\n{method}")
     return table, figure
 
 
