@@ -156,8 +156,8 @@ def _check_finite(table: RawTable, name: str, values: Column) -> None:
     if is_bad.all() and not column.dtype.is_numeric() and not is_number(table.text(name)).any():
         cause = (
             f"{str(cell)!r:.80} is not a finite number, and the whole column is text. Leave it "
-            "out, use it as a group or as classes to predict, or turn it into numbers, such as a "
-            "column of 0 and 1 for each value."
+            "out, use it as a group or as classes to predict, or turn it into numbers, such as "
+            "days since the start for a time, or a column of 0 and 1 for each value."
         )
     elif cell is None or cell != cell:
         cause = "the cell is empty or NaN. Fill it, or remove the row."

@@ -58,7 +58,8 @@ class TimeCourse(NamedTuple):
         if len(seen) < 2:
             raise ValueError(
                 f"{subject} is seen at {'a single time' if seen else 'no time'}, which shows "
-                "nothing of how it changes. Give it samples at two times or more, or leave it out."
+                "nothing of how it changes. Give it samples at two times or more, or leave it out. "
+                "If each dish or animal was measured once, let them form one population."
             )
         if not (gaps := np.diff(clock[seen])).all():
             raise ValueError(
@@ -145,13 +146,20 @@ def time_courses(series: Iterable[Any], times: Any, masses: Any) -> list[TimeCou
         )
     if any(map(_is_sample, populations)):
         populations = [populations]
+    populations = [list(x) if np.iterable(x) else x for x in populations]
+    for samples in populations:
+        if not np.iterable(samples) or any(map(np.isscalar, samples)):
+            raise ValueError(
+                "series must hold samples of the shape (atoms, features), in a list for each "
+                f"population, but it holds {describe(samples)}. One feature has the shape (n, 1)."
+            )
     clocks = _for_each_population(times, len(populations), "times")
     if masses is None:
         totals = [None] * len(populations)
     else:
         totals = _for_each_population(masses, len(populations), "masses", shared=False)
     rows = enumerate(zip(populations, clocks, totals, strict=True))
-    return [TimeCourse.of(f"population {i}", list(samples), *rest) for i, (samples, *rest) in rows]
+    return [TimeCourse.of(f"population {i}", samples, *rest) for i, (samples, *rest) in rows]
 
 
 def _is_sample(value: object) -> bool:
@@ -166,6 +174,8 @@ def _for_each_population(values: Any, count: int, name: str, shared: bool = True
     if not np.iterable(values):
         raise ValueError(f"{name} must have a number for each time, got {describe(values)}.")
     entries = list(values)
+    if any(isinstance(entry, str) for entry in entries):
+        raise ValueError(f"{name} must be numbers, and not text, got {describe(values)}.")
     if not any(map(np.iterable, entries)) and (shared or count == 1):
         return [entries] * count
     if len(entries) != count or not all(map(np.iterable, entries)):

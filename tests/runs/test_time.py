@@ -54,8 +54,8 @@ def test_predictions_are_the_estimators_for_each_populations_first_rows(run):
     np.testing.assert_allclose(ours.select("x", "y"), mu.points, atol=1e-5)
     np.testing.assert_allclose(ours["weight"], mu.weights, atol=1e-6)
     np.testing.assert_allclose(ours["relative mass"], dynamics.predict_mass(x, [2])[0], rtol=1e-5)
-    without_times = mtt.predict_table(run, first.drop(TIME), at=[0.5, 2])
-    np.testing.assert_allclose(without_times["x"], later["x"], atol=1e-5)
+    with pytest.raises(ValueError, match="has no column '<b>day"):  # no start is guessed
+        mtt.predict_table(run, first.rename({TIME: "timepoint"}), at=2)
 
 
 def test_a_table_of_later_rows_starts_at_their_time(run):
@@ -63,7 +63,7 @@ def test_a_table_of_later_rows_starts_at_their_time(run):
     later = mtt.predict_table(run, rows, at=[1, 2], method="transport interpolation")
     np.testing.assert_array_equal(later["x"][:40], rows.filter(pl.col(TIME) == 1)["x"])
     np.testing.assert_allclose(later["relative mass"], np.repeat([1, 2], 40))
-    with pytest.raises(ValueError, match=r"from the time 1.*only followed forwards"):
+    with pytest.raises(ValueError, match=r"of (=A|B) is from the time 1.*only followed forwards"):
         mtt.predict_table(run, rows, at=0.5)
 
 

@@ -225,6 +225,6 @@ def test_a_saved_estimator_and_its_pickle_answer_the_same_by_every_method():
 def test_a_saved_run_on_snapshots_answers_the_same():
     folder = RELEASE.with_name("format-4-dynamics")
     assert_as_recorded(stored.of_dynamics(mtt.load(folder)), folder / "expected.npz")
-    table = pl.DataFrame({"x": [0, 1]})
+    table = pl.DataFrame({"t": 0, "x": [0, 1]})
     later = mtt.predict_table(folder, table, at=1, method="transport interpolation")
     np.testing.assert_allclose(later.select("x", "relative mass"), [[2, 3], [4, 3]], rtol=1e-5)

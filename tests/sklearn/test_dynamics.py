@@ -184,8 +184,46 @@ def test_the_simple_methods_are_those_of_pot():
 def test_a_part_of_a_population_follows_its_own_paths_and_copies_spread_over_them():
     before, after = np.array([[0.0], [10]]), np.array([[1.0], [2], [11], [12]])
     courses = remembered(courses_of([before, after], [0, 1], None, None).each, RNG)
-    outlooks = followed(courses, uniform(np.full((6, 1), 9.0)), 0, np.array([1.0]), RNG)
+    outlooks = followed(courses, uniform(np.full((6, 1), 10.0)), 0, np.array([1.0]), RNG)
     assert sorted(outlooks["transport interpolation"].points.ravel()) == [11] * 3 + [12] * 3
+
+
+@pytest.mark.parametrize("dim", [2, 20])
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_shifted_sample_keeps_its_offset_and_its_spread(dim, start):
+    def at(time, size=400):
+        return RNG.normal(0, 0.3, (size, dim)) + time * np.eye(dim)[0]
+
+    courses = remembered(courses_of([at(0), at(4)], [0, 4], None, None).each, RNG)
+    x = at(start, 300) + np.eye(dim)[1]
+    outlook = followed(courses, uniform(x), start, np.array([4.0]), RNG)["transport interpolation"]
+    np.testing.assert_allclose(outlook.points[0].mean(0)[:2], [4, 1], atol=0.1)
+    np.testing.assert_allclose(outlook.points[0].std(0)[:2], 0.3, rtol=0.25)
+
+
+def test_after_its_own_last_snapshot_a_sample_follows_a_population_that_was_seen_later():
+    clocks = [np.array([0, 1, 2]), np.array([0, 2, 4, 6])]
+    series = [[RNG.normal([t, i], 0.1, (100, 2)) for t in own] for i, own in enumerate(clocks)]
+    masses = [2.0**own for own in clocks]
+    courses = remembered(courses_of(series, clocks, masses, None).each, RNG)
+    outlooks = followed(courses, uniform(series[0][0]), 0, np.array([5.0, 1, 7]), RNG)
+    line = outlooks["transport interpolation"]
+    np.testing.assert_allclose(line.points.mean(1), [[5, 0], [1, 0], [6, 0]], atol=0.06)
+    assert_close(np.exp(line.log_masses), [32, 2, 64])
+
+
+@pytest.mark.parametrize(
+    ("has_masses", "miss", "chosen"),
+    [(True, 0.1, "transformer"), (False, 0.1, "neighbours pooled"), (True, 1, "neighbours pooled")],
+)
+def test_with_masses_a_simple_method_is_chosen_only_if_the_flows_clearly_lose(
+    has_masses, miss, chosen
+):
+    x = RNG.normal(size=(300, 1))
+    predicted = dict.fromkeys(METHODS, uniform(x + 5))
+    predicted |= {"transformer": uniform(x + miss), "neighbours pooled": uniform(x)}
+    losses = Losses.of(predicted, uniform(x), dict.fromkeys(METHODS, 0))
+    assert Choice.of([losses], has_masses).within == (chosen, chosen)
 
 
 def test_one_method_is_chosen_even_if_a_mixture_is_nearer_and_a_broken_one_never():
@@ -194,7 +232,7 @@ def test_one_method_is_chosen_even_if_a_mixture_is_nearer_and_a_broken_one_never
     true = uniform(RNG.normal(size=(400, 1)))
     errors = dict(zip(METHODS, [0, 0.3, 0.1, 1, 0, -0.2], strict=True))
     losses = Losses.of(predicted, true, errors)
-    assert Choice.of([losses], has_masses=True) == (
+    assert Choice.of([losses], has_masses=False) == (
         ("neighbours pooled", "transport interpolation"),
         ("context-free field", "no change"),
         "context-free field",

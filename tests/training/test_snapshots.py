@@ -30,6 +30,9 @@ def test_each_sample_is_paired_with_the_next_of_its_population():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        (([np.ones(4)] * 2, [0, 1]), r"One feature has the shape \(n, 1\)"),
+        (({0: np.ones((4, 1)), 2: np.ones((4, 1))}, [0, 2]), "series must hold samples"),
+        (([np.ones((4, 1))] * 2, ["d0", "d1"]), "times must be numbers"),
         (([np.ones((4, 1))], [0]), "Population 0 is seen at a single time"),
         (([np.ones((4, 1))] * 2, [1, 1]), "two samples at the time 1"),
         (([np.ones((4, 1))] * 2, [0, 1, 2]), "2 samples, and there are 3 times"),

@@ -31,14 +31,13 @@ def predicted_in_time(
     keeps = keep is True or bool(names)
     cells = read_columns(
         table,
-        columns.names,
+        [*columns.names, time],
         others=keeps,
-        optional=[time],
         compensate=question.compensation(trained=True),
         roles=columns,
     )
     forecaster = forecaster_in(folder.path)
-    cells, clock = _earliest(cells, question, forecaster.span[0])
+    cells, clock = _earliest(cells, question)
     groups = Groups.from_table(cells, columns)
     samples, starts = samples_of(groups).dense(), clock[groups.order[groups.starts[:-1]]]
     forecaster.check(samples, starts.tolist(), times)
@@ -64,12 +63,10 @@ def predicted_in_time(
     return pl.concat(map(frame, range(len(times))))
 
 
-def _earliest(cells: RawTable, question: Question, first: float) -> tuple[RawTable, np.ndarray]:
+def _earliest(cells: RawTable, question: Question) -> tuple[RawTable, np.ndarray]:
     """Return the rows of each population's first snapshot, and their times."""
     assert question.timing is not None
     columns, time = question.columns, question.timing.column
-    if time not in cells.columns:
-        return cells, np.full(cells.height, first)
     values = parse_numbers(cells, columns.unparsed(cells), [time, *columns.weights])
     groups = Groups.from_table(cells, columns, values)
     starts = np.minimum.reduceat(values[time][groups.order], groups.starts[:-1])

@@ -32,6 +32,7 @@ PROGRESS: dict[str, Callable[[float, Shares], Shares]] = {
 _MOST_ATOMS = 1024  # of a snapshot that is kept
 _MOST_POPULATIONS = 64
 _COMPARED_ATOMS = 256
+_ALIGNING_STEPS = 30
 
 
 def remembered(courses: list[TimeCourse], rng: np.random.Generator) -> list[TimeCourse]:
@@ -48,27 +49,62 @@ def remembered(courses: list[TimeCourse], rng: np.random.Generator) -> list[Time
 def followed(
     courses: list[TimeCourse], x: Atoms, start: float, times: Times, rng: np.random.Generator
 ) -> dict[str, Outlook]:
-    """Predict by each of these methods. After the last snapshot, the atoms stay where they are."""
-    course = _most_alike(courses, x, start)
+    """Predict by each of these methods.
+
+    Where the population that they follow ends, they go on with one that was seen later. After the
+    last snapshot of all, the atoms stay where they are.
+    """
+    unfinished = [course for course in courses if course.times[-1] > start]
+    if not unfinished:
+        return {name: Outlook.unchanged(x, len(times)) for name in PROGRESS}
+    course = _most_alike(unfinished, x, start)
+    end, is_later = course.times[-1], times > course.times[-1]
+    outlooks = _along(course, x, start, np.minimum(times, end), rng)
+    if is_later.any():
+        at_end = outlooks[INTERPOLATION].samples[is_later.argmax()]  # where all methods agree
+        for name, later in followed(courses, at_end, end, times[is_later], rng).items():
+            outlooks[name].points[is_later] = later.points
+            outlooks[name].log_masses[is_later] += later.log_masses
+    return outlooks
+
+
+def _along(
+    course: TimeCourse, x: Atoms, start: float, times: Times, rng: np.random.Generator
+) -> dict[str, Outlook]:
+    """Lead x through the snapshots of one population that come after the start."""
     draws = rng.random(len(x.weights))  # first, as the later draws depend on the times
     here = _last_snapshot(course, start)
     knots = np.r_[start, course.times[here + 1 :]]
     needed = np.searchsorted(knots, times.max()) + 1
-    stops = _partners(x, course.samples[here : here + needed], rng)
+    snapshots = [_at(course, start, rng), *course.samples[here + 1 : here + needed]]
+    stops = _partners(x, snapshots, rng)
     places = np.interp(times, knots, np.arange(len(knots)))  # a gap's number, plus the share of it
+    log_masses = np.zeros(len(times) + 1)
+    if course.log_masses is not None:
+        log_masses = np.interp(np.r_[start, times], course.times, course.log_masses)
 
     def position(progress: Callable[[float, Shares], Shares], place: float) -> np.ndarray:
         before, after = stops[int(place)], stops[int(np.ceil(place))]
         return before + progress(place % 1, draws)[:, None] * (after - before)
 
-    still = Outlook.unchanged(x, len(times))
-    if course.log_masses is not None:
-        log_masses = np.interp(np.r_[start, times], course.times, course.log_masses)
-        still = still._replace(log_masses=log_masses[1:] - log_masses[0])
     return {
-        name: still._replace(points=np.stack([position(progress, place) for place in places]))
+        name: Outlook.unchanged(x, len(times))._replace(
+            points=np.stack([position(progress, place) for place in places]),
+            log_masses=log_masses[1:] - log_masses[0],
+        )
         for name, progress in PROGRESS.items()
     }
+
+
+def _at(course: TimeCourse, time: float, rng: np.random.Generator) -> Atoms:
+    """Interpolate a population at a time before its last."""
+    here = _last_snapshot(course, time)
+    earlier, later = course.samples[here : here + 2]
+    share = (time - course.times[here]) / (course.times[here + 1] - course.times[here])
+    if share <= 0:
+        return earlier
+    partners = later.points[_moved(np.arange(len(earlier.weights)), earlier, later, rng)]
+    return earlier._replace(points=earlier.points + float(share) * (partners - earlier.points))
 
 
 def _last_snapshot(course: TimeCourse, time: float) -> int:
@@ -77,8 +113,8 @@ def _last_snapshot(course: TimeCourse, time: float) -> int:
 
 
 def _most_alike(courses: list[TimeCourse], x: Atoms, start: float) -> TimeCourse:
-    """Choose the population that was most like x at its time, among those that were seen later."""
-    courses = [one for one in courses if one.times[0] <= start < one.times[-1]] or courses
+    """Choose the population that was most like x at its time. Those seen by then come first."""
+    courses = [one for one in courses if one.times[0] <= start] or courses
     if len(courses) == 1:
         return courses[0]
 
@@ -92,13 +128,33 @@ def _most_alike(courses: list[TimeCourse], x: Atoms, start: float) -> TimeCourse
 
 def _partners(x: Atoms, snapshots: list[Atoms], rng: np.random.Generator) -> list[np.ndarray]:
     """Return the points of x, and their partners in each snapshot after the first."""
-    rows = pairwise_distances_argmin(x.points, snapshots[0].points.astype(float))
+    first = snapshots[0].points.astype(float)
+    offset = _offset(x, first)
+    rows = pairwise_distances_argmin(x.points - offset, first)
     stops = [x.points]
     for earlier, later in itertools.pairwise(snapshots):
-        plan = optimal_transport(Measure(*earlier), Measure(*later), exact=True).plan
-        rows = _drawn(np.asarray(plan), rows, rng)
-        stops.append(later.points[rows].astype(float))
+        rows = _moved(rows, earlier, later, rng)
+        stops.append(later.points[rows] + offset)
     return stops
+
+
+def _offset(x: Atoms, points: Float[np.ndarray, "m d"]) -> Float[np.ndarray, " d"]:
+    """Return how far x lies beside these points. If it is a part of them, that is 0.
+
+    Without it, all of a shifted sample would follow the few points at the nearest edge.
+    """
+    rows, weights = x.some(_MOST_ATOMS, np.random.default_rng(0))
+    ours, offset = x.points[rows], np.zeros(points.shape[1])
+    for _ in range(_ALIGNING_STEPS):
+        nearest = points[pairwise_distances_argmin(ours - offset, points)]
+        offset = np.average(ours - nearest, axis=0, weights=weights)
+    return offset
+
+
+def _moved(rows: Indices, earlier: Atoms, later: Atoms, rng: np.random.Generator) -> Indices:
+    """Draw a partner in the later snapshot for each of these rows of the earlier one."""
+    plan = optimal_transport(Measure(*earlier), Measure(*later), exact=True).plan
+    return _drawn(np.asarray(plan), rows, rng)
 
 
 def _drawn(plan: Float[np.ndarray, "n m"], rows: Indices, rng: np.random.Generator) -> Indices:

@@ -72,8 +72,9 @@ class Forecaster(NamedTuple):
         """Refuse times that cannot be predicted, and warn of what training never saw."""
         first, last = self.span
         if times.min() < max(starts):
+            whose = f" of {samples.titles[np.argmax(starts)]}" if len(starts) > 1 else ""
             raise ValueError(
-                f"The sample is from the time {max(starts):.12g}, and a population is only "
+                f"The sample{whose} is from the time {max(starts):.12g}, and a population is only "
                 f"followed forwards, but a prediction is wanted at {times.min():.12g}."
             )
         earliest, latest = min(starts), times.max()
