@@ -95,7 +95,6 @@ def self_pairing_bias(mu: Measure) -> Scalar:
     return unit * _bias(x, a)
 
 
-@highest_precision
 def energy_of_weighted_sample(mu: Measure, nu: Measure) -> Scalar:
     """Return the unbiased energy distance, in a form that is safe to minimise over μ's weights.
 

@@ -17,7 +17,6 @@ from rounding import ROUNDINGS, rounded
 import mtt
 from mtt import tasks, theory
 from mtt.maps._recoded import Recoded
-from mtt.transport import energy_of_weighted_sample
 from mtt.transport._rough import rough_plan
 
 RNG = np.random.default_rng(0)
@@ -115,7 +114,6 @@ PROMISES = {type(target).__name__: functools.partial(target, x=Y) for target in 
     "sharp plan": lambda mu: mtt.optimal_transport(mu, NU).plan,
     "plan of a user's cost": functools.partial(plan, cost=lambda x, y: -x @ y),
     "unbalanced plan": functools.partial(plan, unbalanced=1.0),
-    "energy of a weighted sample": lambda mu: energy_of_weighted_sample(mu, NU),
     "rough plan": lambda mu: rough_plan(mu, NU),
     "geometric head": geometric_head,
     "geometric head on a ring": lambda mu: geometric_head(mu, mtt.kernels.Ring(mesh_of(atoms=2))),

@@ -48,7 +48,7 @@ TINY = {
     "swarm_law": "--seeds 1 --steps 3 --populations 2 --scored 1",
     "swarm_forecast": "--seeds 1 --steps 3 --populations 2 --scored 2",
     "lorenz_63": "--seeds 1 --steps 20 --width 4 --runs 8 --cycles 300",
-    "lorenz_96": "--steps 20 --width 4 --members 10 --runs 2 --cycles 200",
+    "lorenz_96": "--steps 20 --width 4 --members 10 --runs 4",
     "time_courses": "--seeds 1 --steps 3 --data .",
 }
 

@@ -1,3 +1,5 @@
+import contextlib
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -71,9 +73,10 @@ def test_pushforward_head():
     chex.assert_trees_all_equal(mtt.Pushforward(small())(MU), small().push(MU))
 
 
-@pytest.mark.parametrize("sharpness", [1, 1000])
-def test_reweighting_head(sharpness):
-    nu = mtt.Reweighting(mtt.Pointwise(lambda x: sharpness * x[:1]))(MU)
+@pytest.mark.parametrize(("sharpness", "collapses"), [(1, False), (1000, True)])
+def test_reweighting_head(sharpness, collapses):
+    with pytest.warns(RuntimeWarning, match="collapsed") if collapses else contextlib.nullcontext():
+        nu = mtt.Reweighting(mtt.Pointwise(lambda x: sharpness * x[:1]))(MU)
     scores = np.where(WEIGHTS > 0, sharpness * POINTS[:, 0], -np.inf)
     expected = WEIGHTS * np.exp(scores - scores.max())
     assert_close(nu.weights, expected / expected.sum())

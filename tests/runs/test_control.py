@@ -184,7 +184,7 @@ def test_bad_descriptors_are_named(descriptors, message):
 
 
 def test_a_run_with_another_control_is_not_resumed(tmp_path, monkeypatch):
-    monkeypatch.setattr("mtt.runs._fit.carry_out", lambda *_: None)
+    monkeypatch.setattr("mtt.runs._fit.carry_out", lambda *_, **__: None)
     for _ in range(2):
         mtt.fit_table(BOTH, **ROLES, given="drug", control="none", out=tmp_path, **SMALL)
     with pytest.raises(ValueError, match="run with another control"):

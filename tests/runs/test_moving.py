@@ -34,7 +34,7 @@ def round_differently(monkeypatch, error=2**-51):
     monkeypatch.setattr(np.linalg, "inv", lambda matrix: inv(matrix) * (1 + error))
 
 
-def interrupt(*arguments):
+def interrupt(*_, **__):
     raise Recognised
 
 
