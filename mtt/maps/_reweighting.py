@@ -82,8 +82,9 @@ class Reweighting(ChangingWeights):
     >>> import jax.numpy as jnp
     >>> import mtt
     >>> by_size = mtt.Reweighting(mtt.Pointwise(jnp.log))
-    >>> print((by_size @ by_size).push(mtt.Measure([[1], [3]])).weights.round(4))
-    [0.1 0.9]
+    >>> nu = (by_size @ by_size).push(mtt.Measure([[1], [3]]))
+    >>> [round(weight, 4) for weight in nu.weights.tolist()]
+    [0.1, 0.9]
     """
 
     @jit_with_parts
