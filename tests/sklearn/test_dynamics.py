@@ -45,6 +45,11 @@ def plain(points):
 SERIES = list(map(sample, HOURS))
 
 
+@pytest.fixture(autouse=True)
+def the_same_draws_in_any_order_of_tests():
+    RNG.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 @pytest.fixture(scope="module")
 def dynamics(optimised):
     return MeasureDynamics(steps=150, width=16, heads=2).fit(SERIES, HOURS, mass(HOURS))

@@ -35,7 +35,7 @@ class Losses(NamedTuple):
         samples = true, predicted[NO_CHANGE]
         fewest = min(MOST_ATOMS, *(1 / (x.weights @ x.weights) for x in samples))
         variance = true.weights @ np.square(true.points - true.weights @ true.points).sum(1)
-        chance = 6 * np.sqrt(2 * variance) / fewest  # the 95th percentile for two equal clusters
+        chance = 6 * np.sqrt(2 * variance) / fewest  # the 98th percentile for two equal clusters
         losses = cls(dict.fromkeys(predicted, np.inf), dict.fromkeys(predicted, np.inf), chance)
         target = concatenated([true])
         for name, atoms in predicted.items():

@@ -81,6 +81,11 @@ class Outlook(NamedTuple):
         """The measure at each time."""
         return list(map(Atoms, self.points, self.weights))
 
+    def continue_with(self, later: "Outlook", is_later: np.ndarray) -> None:
+        """At the later times, which so far hold a handover, put what becomes of that."""
+        self.points[is_later], self.weights[is_later] = later.points, later.weights
+        self.log_masses[is_later] += later.log_masses
+
 
 def title(population: str, time: float) -> str:
     """Name a snapshot."""

@@ -63,8 +63,7 @@ def followed(
     if is_later.any():
         at_end = outlooks[INTERPOLATION].samples[is_later.argmax()]  # where all methods agree
         for name, later in followed(courses, at_end, end, times[is_later], rng).items():
-            outlooks[name].points[is_later] = later.points
-            outlooks[name].log_masses[is_later] += later.log_masses
+            outlooks[name].continue_with(later, is_later)
     return outlooks
 
 

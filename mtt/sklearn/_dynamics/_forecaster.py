@@ -141,8 +141,7 @@ class Forecaster(NamedTuple):
         if is_later.any():
             handed = outlook.samples[is_later.argmax()]
             later = stage(self.choice.later, handed, handover, times[is_later], self.seed + 1)
-            outlook.points[is_later], outlook.weights[is_later] = later.points, later.weights
-            outlook.log_masses[is_later] += later.log_masses
+            outlook.continue_with(later, is_later)
         return outlook
 
     def flow_in_users_units(self) -> Flow:
